@@ -1,0 +1,1 @@
+//! Raw CUDA bindings.
