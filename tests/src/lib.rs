@@ -1,1 +1,26 @@
-//! What the suites share.
+//! The harness that the `host`, `standin` and `gpu` suites share.
+//!
+//! Each [`Case`] runs in a child process with a time limit, so it may crash, hang, kill a context
+//! or load libraries of its own choosing without harming the others.
+
+mod case;
+mod child;
+mod executor;
+mod suite;
+
+use std::path::{Path, PathBuf};
+
+pub use case::Case;
+pub use executor::block_on;
+pub use suite::Suite;
+
+/// How a case ends.
+pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// The folder that `cargo xtask fetch` fills, or the one that `CUDA_TESTS_CACHE` names.
+pub fn cache() -> PathBuf {
+    match std::env::var_os("CUDA_TESTS_CACHE") {
+        Some(folder) => folder.into(),
+        None => Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(".cache"),
+    }
+}
