@@ -1,1 +1,5 @@
 //! Raw CUDA bindings.
+
+mod library;
+
+pub use library::{Library, LoadError, Loaded, SkipReason, Skipped, Version, include_dirs};
