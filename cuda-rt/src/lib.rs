@@ -1,1 +1,5 @@
 //! Safe CUDA.
+
+mod limits;
+
+pub use limits::{CacheConfig, Limit};
