@@ -1,5 +1,112 @@
-//! Raw CUDA bindings.
+//! Exact bindings to the CUDA driver, the CUDA runtime and NVRTC, loaded at run time.
+//!
+//! Building needs no toolkit, and one binary runs on CUDA 12.0 to 13.5 and later minors. The first
+//! call into a library [finds and opens it](Library::load).
+//!
+//! ```
+//! use cuda_sys::Library;
+//! use cuda_sys::driver::{CUresult, cuDriverGetVersion};
+//!
+//! let mut version = 0;
+//! // SAFETY: the pointer is to a live integer.
+//! match unsafe { cuDriverGetVersion(&mut version) } {
+//!     CUresult::CUDA_SUCCESS => println!("driver {version}"),
+//!     code => println!("{:?}: {:?}", code.name(), Library::Driver.check("cuDriverGetVersion")),
+//! }
+//! ```
+//!
+//! # Names
+//!
+//! - A function has the name of the exact symbol that it calls, such as `cuMemAlloc_v2`. The plain
+//!   name is there too where every supported header maps it to that symbol.
+//! - A C enum is an integer newtype with associated constants, since a newer library may return a
+//!   value that these bindings have not seen. The integer's type is the same on every target.
+//! - Structs and unions are zeroed by [`Default`]. Always start from that, as in
+//!   `CUmemPoolProps { maxSize, ..Default::default() }`: CUDA gives meaning to reserved bytes, so
+//!   **a release may add fields**. The reserved ones are hidden, and may change.
+//! - A member that is anonymous in C is called `__bindgen_anon_1`.
+//!
+//! # Safety
+//!
+//! Each function has the contract of its C namesake, as NVIDIA or Khronos documents it.
+//!
+//! # When a function is not there
+//!
+//! The call returns at once, without a panic. [`Library::check`] says why.
+//!
+//! | API | No library | No such symbol, or the runtime's other major |
+//! |---|---|---|
+//! | driver | `CUDA_ERROR_SHARED_OBJECT_INIT_FAILED` | `CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND` |
+//! | runtime | `cudaErrorSharedObjectInitFailed` | `cudaErrorSharedObjectSymbolNotFound` |
+//! | NVRTC | `NVRTC_ERROR_INTERNAL_ERROR` | `NVRTC_ERROR_INTERNAL_ERROR` |
+//! | OpenCL | `CL_PLATFORM_NOT_FOUND_KHR` | `CL_INVALID_OPERATION` |
+//!
+//! A function that returns a string gives a fixed message, `cudaCreateChannelDesc` gives a format
+//! of the kind `None`, and `clCreateUserEvent` gives null and stores the code. No other output is
+//! written.
 
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("CUDA 12 and later support only 64-bit targets");
+
+#[macro_use]
+mod macros;
+
+mod batch_layout;
+mod call;
 mod library;
+mod unavailable;
 
 pub use library::{Library, LoadError, Loaded, SkipReason, Skipped, Version, include_dirs};
+pub use unavailable::Unavailable;
+
+#[rustfmt::skip]
+#[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, unused_imports)]
+#[allow(clippy::missing_safety_doc, clippy::too_many_arguments, clippy::enum_variant_names)]
+#[allow(clippy::zero_ptr, clippy::manual_dangling_ptr)]
+mod generated {
+    pub mod driver;
+    pub mod nvrtc;
+    #[cfg(feature = "opencl")]
+    pub mod opencl;
+    pub mod runtime;
+    pub mod runtime12;
+    pub mod runtime13;
+}
+
+/// The driver API, `cuda.h`.
+pub mod driver {
+    pub use crate::generated::driver::*;
+}
+
+/// The part of the runtime API, `cuda_runtime_api.h`, that has one ABI in CUDA 12 and 13.
+///
+/// CUDA 13 reuses some names with other signatures and layouts. Those are in [`v12`](runtime::v12)
+/// and [`v13`](runtime::v13), and work only with a runtime of that major.
+pub mod runtime {
+    pub use crate::generated::runtime::*;
+
+    /// The whole runtime API of CUDA 12.
+    pub mod v12 {
+        #[doc(no_inline)]
+        pub use crate::generated::runtime::*;
+        pub use crate::generated::runtime12::*;
+    }
+
+    /// The whole runtime API of CUDA 13.
+    pub mod v13 {
+        #[doc(no_inline)]
+        pub use crate::generated::runtime::*;
+        pub use crate::generated::runtime13::*;
+    }
+}
+
+/// The run-time compiler, `nvrtc.h`.
+pub mod nvrtc {
+    pub use crate::generated::nvrtc::*;
+}
+
+/// OpenCL's event calls, from `CL/cl.h`.
+#[cfg(feature = "opencl")]
+pub mod opencl {
+    pub use crate::generated::opencl::*;
+}

@@ -1,1 +1,39 @@
-fn main() {}
+//! The workspace's own tools. Run `cargo xtask help`.
+
+mod api;
+mod fetch;
+mod headers;
+mod known;
+mod module;
+mod regen;
+mod support;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// The workspace's own tools.
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Command {
+    /// Download the pinned headers, and the libraries that the tests load, into .cache
+    Fetch,
+    /// Generate cuda-sys's bindings from the headers
+    Regen(regen::Options),
+}
+
+fn main() -> std::process::ExitCode {
+    match run(Command::parse()) {
+        Ok(()) => std::process::ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            std::process::ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Fetch => fetch::everything_for_tests(),
+        Command::Regen(options) => regen::run(&options),
+    }
+}

@@ -1,0 +1,309 @@
+//! A C API as plain data.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::{Result, bail};
+
+use crate::headers::Version;
+
+#[derive(Clone, Debug, Default)]
+pub struct Api {
+    pub types: BTreeMap<String, Definition>,
+    pub constants: BTreeMap<String, Constant>,
+    pub functions: BTreeMap<String, Function>,
+    /// Plain function names, and the symbols that the header's macros map them to.
+    pub renames: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Definition {
+    Alias(Type),
+    Enum(Enum),
+    Opaque,
+    Record(Record),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Enum {
+    pub signed: bool,
+    pub variants: Vec<(String, i64)>,
+}
+
+/// A struct or a union.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Record {
+    pub is_union: bool,
+    /// The alignment that the header asks for, if it does.
+    pub forced_align: Option<usize>,
+    pub fields: Vec<Field>,
+    /// Members of an anonymous union that is bound as one plain field, each with that field's name.
+    pub overlays: Vec<(Field, String)>,
+    pub layout: Layout,
+    /// The layout on Windows, where it differs.
+    pub windows_layout: Option<Layout>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Field {
+    pub name: String,
+    pub ty: Type,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Layout {
+    pub size: usize,
+    pub align: usize,
+    pub offsets: BTreeMap<String, usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Constant {
+    pub ty: Type,
+    pub value: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Function {
+    pub since: Version,
+    pub parameters: Vec<Field>,
+    pub returns: Type,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Type {
+    Named(String),
+    Pointer {
+        mutable: bool,
+        to: Box<Type>,
+    },
+    Array(Box<Type>, usize),
+    /// A nullable function pointer.
+    Callback {
+        parameters: Vec<Type>,
+        returns: Box<Type>,
+    },
+    Unit,
+}
+
+impl Api {
+    /// Follows aliases until `ty` is not one.
+    pub fn resolve<'a>(&'a self, ty: &'a Type) -> &'a Type {
+        match ty.name().and_then(|name| self.types.get(name)) {
+            Some(Definition::Alias(target)) => self.resolve(target),
+            _ => ty,
+        }
+    }
+
+    /// The enum, record or opaque type that `ty` is, with its name.
+    pub fn definition(&self, ty: &Type) -> Option<(&String, &Definition)> {
+        self.types.get_key_value(self.resolve(ty).name()?)
+    }
+
+    pub fn record(&self, ty: &Type) -> Option<&Record> {
+        match self.definition(ty)? {
+            (_, Definition::Record(record)) => Some(record),
+            _ => None,
+        }
+    }
+
+    /// `ty` with no alias left in it.
+    pub fn canonical(&self, ty: &Type) -> Type {
+        let mut ty = ty.clone();
+        ty.for_each_named(&mut |named| {
+            if let Some(Definition::Alias(target)) = named.name().and_then(|n| self.types.get(n)) {
+                *named = self.canonical(target);
+            }
+        });
+        ty
+    }
+
+    /// The size of `ty` on Linux.
+    pub fn size_of(&self, ty: &Type) -> usize {
+        match self.resolve(ty) {
+            Type::Array(element, length) => self.size_of(element) * length,
+            Type::Pointer { .. } | Type::Callback { .. } => 8,
+            Type::Unit => 0,
+            named @ Type::Named(name) => match name.as_str() {
+                "c_char" | "c_schar" | "c_uchar" | "i8" | "u8" => 1,
+                "c_short" | "c_ushort" | "i16" | "u16" => 2,
+                "c_long" | "c_ulong" | "c_longlong" | "c_ulonglong" => 8,
+                "i64" | "u64" | "f64" | "isize" | "usize" => 8,
+                _ => self.record(named).map_or(4, |record| record.layout.size),
+            },
+        }
+    }
+}
+
+impl Definition {
+    /// The types that this one is made of.
+    pub fn parts_mut(&mut self) -> Vec<&mut Type> {
+        match self {
+            Self::Alias(ty) => vec![ty],
+            Self::Record(record) => {
+                let overlays = record.overlays.iter_mut().map(|(field, _)| field);
+                record
+                    .fields
+                    .iter_mut()
+                    .chain(overlays)
+                    .map(|field| &mut field.ty)
+                    .collect()
+            }
+            Self::Enum(_) | Self::Opaque => Vec::new(),
+        }
+    }
+
+    /// The names of the types that this one is made of.
+    pub fn mentions(&self) -> Vec<String> {
+        self.clone()
+            .parts_mut()
+            .into_iter()
+            .flat_map(|ty| ty.mentions())
+            .collect()
+    }
+}
+
+impl Field {
+    /// Whether this stands for a struct or union member that has no name in C.
+    pub fn is_anonymous(&self) -> bool {
+        self.name.starts_with("__bindgen_anon_")
+    }
+}
+
+impl Function {
+    pub fn ty(&self) -> Type {
+        Type::Callback {
+            parameters: self
+                .parameters
+                .iter()
+                .map(|field| field.ty.clone())
+                .collect(),
+            returns: Box::new(self.returns.clone()),
+        }
+    }
+}
+
+impl Type {
+    pub fn named(name: &str) -> Self {
+        Self::Named(name.to_owned())
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Named(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    pub fn for_each_named(&mut self, visit: &mut impl FnMut(&mut Type)) {
+        match self {
+            Self::Named(_) => visit(self),
+            Self::Pointer { to: inner, .. } | Self::Array(inner, _) => inner.for_each_named(visit),
+            Self::Callback {
+                parameters,
+                returns,
+            } => {
+                parameters
+                    .iter_mut()
+                    .for_each(|ty| ty.for_each_named(visit));
+                returns.for_each_named(visit);
+            }
+            Self::Unit => {}
+        }
+    }
+
+    pub fn mentions(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        self.clone()
+            .for_each_named(&mut |ty| names.extend(ty.name().map(str::to_owned)));
+        names
+    }
+
+    pub fn from_syn(ty: &syn::Type) -> Result<Self> {
+        Ok(match ty {
+            syn::Type::Ptr(pointer) => Self::Pointer {
+                mutable: pointer.mutability.is_some(),
+                to: Box::new(Self::from_syn(&pointer.elem)?),
+            },
+            syn::Type::Array(array) => Self::Array(
+                Box::new(Self::from_syn(&array.elem)?),
+                usize::try_from(integer(&array.len)?)?,
+            ),
+            syn::Type::BareFn(function) => Self::Callback {
+                parameters: (function.inputs.iter())
+                    .map(|input| Self::from_syn(&input.ty))
+                    .collect::<Result<_>>()?,
+                returns: Box::new(Self::from_return(&function.output)?),
+            },
+            syn::Type::Path(path) => {
+                let Some(last) = path.path.segments.last() else {
+                    bail!("an empty path")
+                };
+                match &last.arguments {
+                    syn::PathArguments::None => Self::Named(last.ident.to_string()),
+                    syn::PathArguments::AngleBracketed(generic) if last.ident == "Option" => {
+                        match generic.args.first() {
+                            Some(syn::GenericArgument::Type(inner)) => Self::from_syn(inner)?,
+                            _ => bail!("an Option of no type"),
+                        }
+                    }
+                    _ => bail!("cannot bind the generic type {}", last.ident),
+                }
+            }
+            other => bail!("cannot bind the type {other:?}"),
+        })
+    }
+
+    pub fn from_return(output: &syn::ReturnType) -> Result<Self> {
+        match output {
+            syn::ReturnType::Default => Ok(Self::Unit),
+            syn::ReturnType::Type(_, ty) => Self::from_syn(ty),
+        }
+    }
+}
+
+/// Writes the type as Rust.
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named(name) => f.write_str(name),
+            Self::Pointer { mutable: true, to } => write!(f, "*mut {to}"),
+            Self::Pointer { mutable: false, to } => write!(f, "*const {to}"),
+            Self::Array(element, length) => write!(f, "[{element}; {length}]"),
+            Self::Callback {
+                parameters,
+                returns,
+            } => {
+                let parameters: Vec<_> = parameters.iter().map(Self::to_string).collect();
+                write!(
+                    f,
+                    "Option<unsafe extern \"C\" fn({})",
+                    parameters.join(", ")
+                )?;
+                match **returns {
+                    Self::Unit => f.write_str(">"),
+                    _ => write!(f, " -> {returns}>"),
+                }
+            }
+            Self::Unit => f.write_str("()"),
+        }
+    }
+}
+
+/// The integer in `7`, `-7`, `Newtype(7)` or `7 as Type`.
+pub fn integer(expression: &syn::Expr) -> Result<i64> {
+    match expression {
+        syn::Expr::Lit(syn::ExprLit {
+            lit: syn::Lit::Int(int),
+            ..
+        }) => Ok(int.base10_parse()?),
+        syn::Expr::Unary(syn::ExprUnary {
+            op: syn::UnOp::Neg(_),
+            expr,
+            ..
+        }) => Ok(-integer(expr)?),
+        syn::Expr::Cast(cast) => integer(&cast.expr),
+        syn::Expr::Call(call) if call.args.len() == 1 => integer(&call.args[0]),
+        _ => bail!("not an integer"),
+    }
+}

@@ -1,0 +1,125 @@
+//! The headers that the bindings are made from and held against.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::fetch::{self, Purpose};
+use crate::support::root;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl Version {
+    pub const fn new(major: u32, minor: u32) -> Self {
+        Self { major, minor }
+    }
+
+    /// Reads `12.4`, or the start of `12.4.127`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split('.').map(|number| number.parse().ok());
+        Some(Self::new(numbers.next()??, numbers.next()??))
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Library {
+    Driver,
+    Runtime,
+    Nvrtc,
+    OpenCl,
+}
+
+impl Library {
+    pub fn header(self) -> &'static str {
+        match self {
+            Self::Driver => "cuda.h",
+            Self::Runtime => "cuda_runtime_api.h",
+            Self::Nvrtc => "nvrtc.h",
+            Self::OpenCl => "CL/cl_ext.h",
+        }
+    }
+}
+
+/// One library's header in one toolkit.
+#[derive(Clone, Debug)]
+pub struct Header {
+    pub library: Library,
+    pub version: Version,
+    pub include: PathBuf,
+}
+
+impl Header {
+    pub fn path(&self) -> PathBuf {
+        self.include.join(self.library.header())
+    }
+
+    /// The compiler flags that the header needs on any target.
+    pub fn flags(&self) -> Vec<String> {
+        // C99 would silently drop the alignment of CUtensorMap.
+        let mut flags = vec![
+            "-std=gnu11".to_owned(),
+            format!("-I{}", self.include.display()),
+        ];
+        if self.library == Library::OpenCl {
+            // Without SSE, cl_platform.h needs none of the compiler's own headers.
+            let opencl = [
+                "-DCL_TARGET_OPENCL_VERSION=300",
+                "-U__SSE__",
+                "-U__SSE2__",
+                "-U__MMX__",
+            ];
+            flags.extend(opencl.map(str::to_owned));
+        }
+        flags
+    }
+}
+
+/// The flags with which clang compiles for `target`, using nothing from the host's system.
+pub fn freestanding_flags(target: &str) -> [String; 3] {
+    let stand_ins = root().join("xtask/include");
+    [
+        format!("--target={target}"),
+        "-nostdinc".to_owned(),
+        format!("-I{}", stand_ins.display()),
+    ]
+}
+
+/// Fetches the headers pinned for `purposes`, and lists them by library, oldest first.
+pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
+    fetch::fetch(purposes)?;
+    let mut headers = Vec::new();
+    for pin in fetch::pins()?
+        .iter()
+        .filter(|pin| purposes.contains(&pin.purpose))
+    {
+        let mut add = |library, version, folder: PathBuf| {
+            headers.push(Header {
+                library,
+                version,
+                include: folder.join("include"),
+            });
+        };
+        let toolkit = fetch::toolkit_folder(pin.version);
+        if pin.package.contains("runtime") {
+            add(Library::Driver, pin.version, toolkit.clone());
+            add(Library::Runtime, pin.version, toolkit);
+        } else if pin.package.contains("nvrtc") {
+            add(Library::Nvrtc, pin.version, toolkit);
+        } else if pin.package.contains("opencl") {
+            add(Library::OpenCl, Version::new(3, 0), fetch::opencl_folder());
+        }
+    }
+    headers.sort_by_key(|header| (header.library, header.version));
+    Ok(headers)
+}

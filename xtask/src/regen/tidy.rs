@@ -1,0 +1,243 @@
+//! Makes one header's API complete, and gives its types names that later headers will not disturb.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+
+use super::read::Macros;
+use crate::api::{Api, Constant, Definition, Type};
+use crate::headers::Library;
+use crate::known;
+
+pub fn tidy(api: &mut Api, macros: &Macros, library: Library) -> Result<()> {
+    // The runtime's header also declares the calls that only device code can make.
+    api.functions.retain(|name, _| !name.starts_with('_'));
+    api.constants.retain(|name, _| is_public(name));
+    for (name, body) in macros.iter().filter(|(name, _)| is_public(name)) {
+        add_macro(api, name, body).with_context(|| format!("cannot bind the macro {name}"))?;
+    }
+    for (name, since) in known::NVRTC_ARRIVALS {
+        if let Some(function) = api.functions.get_mut(*name) {
+            function.since = *since;
+        }
+    }
+    if library == Library::OpenCl {
+        keep_opencl_events(api);
+    }
+    name_enums_after_typedefs(api);
+    name_nested_records_after_fields(api);
+    place_anonymous_members(api);
+    Ok(())
+}
+
+fn is_public(name: &str) -> bool {
+    ["cu", "CU", "nvrtc", "NVRTC", "CL_"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+}
+
+/// Adds the macros that bindgen drops or mistypes: casts, and other names for things.
+fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
+    let words: Vec<_> = body.iter().map(String::as_str).collect();
+    match words[..] {
+        [target] | [_, "(", target, ")"] if api.functions.contains_key(target) => {
+            if target != name {
+                api.renames.insert(name.to_owned(), target.to_owned());
+            }
+        }
+        [target] if api.types.contains_key(target) => {
+            api.types
+                .insert(name.to_owned(), Definition::Alias(Type::named(target)));
+        }
+        [target] => {
+            for definition in api.types.values_mut() {
+                if let Definition::Enum(definition) = definition
+                    && let Some(&(_, value)) = definition.variants.iter().find(|(v, _)| v == target)
+                {
+                    definition.variants.push((name.to_owned(), value));
+                }
+            }
+        }
+        ["(", "~", "0u" | "0U", ")"] => {
+            let constant = Constant {
+                ty: Type::named("u32"),
+                value: u32::MAX.into(),
+            };
+            api.constants.insert(name.to_owned(), constant);
+        }
+        ["(", "(", ref cast @ .., ")"] if !name.starts_with("CL_") => {
+            let (ty, operand) = match cast {
+                ["void", "*", ")", operand @ ..] => (
+                    Type::Pointer {
+                        mutable: true,
+                        to: Box::new(Type::named("c_void")),
+                    },
+                    operand,
+                ),
+                ["int", ")", operand @ ..] => (Type::named("c_int"), operand),
+                [ty, ")", operand @ ..] => (Type::named(ty), operand),
+                _ => return Ok(()),
+            };
+            let operand = operand.concat();
+            let value = match (api.constants.get(&operand), operand.strip_prefix("0x")) {
+                (Some(constant), _) => constant.value,
+                (None, Some(digits)) => i64::from_str_radix(digits, 16)?,
+                (None, None) => operand.parse()?,
+            };
+            api.constants
+                .insert(name.to_owned(), Constant { ty, value });
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn keep_opencl_events(api: &mut Api) {
+    api.functions.retain(|name, function| {
+        let listed = known::OPENCL_FUNCTIONS
+            .iter()
+            .find(|(listed, _)| listed == name);
+        listed.map(|&(_, since)| function.since = since).is_some()
+    });
+    api.constants.retain(|name, constant| {
+        let ty = known::opencl_constant_type(name, constant.value);
+        ty.map(|ty| constant.ty = Type::named(ty)).is_some()
+    });
+    api.renames.clear();
+    // cl_ulong is in no signature, but it is what a profiling query writes.
+    let mut pending = vec!["cl_ulong".to_owned()];
+    pending.extend(
+        api.functions
+            .values()
+            .flat_map(|function| function.ty().mentions()),
+    );
+    pending.extend(
+        api.constants
+            .values()
+            .flat_map(|constant| constant.ty.mentions()),
+    );
+    let mut needed = BTreeSet::new();
+    while let Some(name) = pending.pop() {
+        if let Some(definition) = api.types.get(&name)
+            && needed.insert(name)
+        {
+            pending.extend(definition.mentions());
+        }
+    }
+    api.types.retain(|name, _| needed.contains(name));
+}
+
+/// Defines `typedef enum tag { .. } name` as `name`, and leaves `tag` as an alias.
+fn name_enums_after_typedefs(api: &mut Api) {
+    let mut names = BTreeMap::new();
+    for (name, definition) in &api.types {
+        if let Definition::Alias(Type::Named(tag)) = definition
+            && let Some(Definition::Enum(_)) = api.types.get(tag)
+            && (tag.ends_with("_enum") || tag == "cudaError")
+        {
+            names.entry(tag.clone()).or_insert(name.clone());
+        }
+    }
+    rename(api, &names);
+    for (tag, name) in names {
+        api.types.insert(tag, Definition::Alias(Type::Named(name)));
+    }
+}
+
+/// bindgen numbers the unnamed types inside a record, so a new member would renumber the rest.
+fn name_nested_records_after_fields(api: &mut Api) {
+    let is_numbered = |name: &str| name.contains("_bindgen_ty_");
+    loop {
+        let mut names = BTreeMap::new();
+        for (parent, definition) in api.types.iter().filter(|(name, _)| !is_numbered(name)) {
+            let Definition::Record(record) = definition else {
+                continue;
+            };
+            for field in &record.fields {
+                for nested in field
+                    .ty
+                    .mentions()
+                    .into_iter()
+                    .filter(|name| is_numbered(name))
+                {
+                    let field = field.name.trim_start_matches("__bindgen_");
+                    names.entry(nested).or_insert(format!("{parent}_{field}"));
+                }
+            }
+        }
+        if names.is_empty() {
+            return;
+        }
+        rename(api, &names);
+    }
+}
+
+fn rename(api: &mut Api, names: &BTreeMap<String, String>) {
+    for (old, new) in names {
+        if let Some(definition) = api.types.remove(old) {
+            api.types.insert(new.clone(), definition);
+        }
+    }
+    let in_types = api.types.values_mut().flat_map(Definition::parts_mut);
+    let in_functions = api.functions.values_mut().flat_map(|function| {
+        function
+            .parameters
+            .iter_mut()
+            .map(|field| &mut field.ty)
+            .chain([&mut function.returns])
+    });
+    for ty in in_types.chain(in_functions) {
+        ty.for_each_named(&mut |named| {
+            if let Some(new) = named.name().and_then(|name| names.get(name)) {
+                *named = Type::named(new);
+            }
+        });
+    }
+}
+
+/// libclang gives no offset for an anonymous member. It is the first aligned one that is free.
+fn place_anonymous_members(api: &mut Api) {
+    let mut places = Vec::new();
+    for (name, definition) in &api.types {
+        let Definition::Record(record) = definition else {
+            continue;
+        };
+        let mut end: usize = 0;
+        for field in &record.fields {
+            let offset = record
+                .layout
+                .offsets
+                .get(&field.name)
+                .copied()
+                .unwrap_or_else(|| {
+                    let align = api
+                        .record(&field.ty)
+                        .map_or(1, |member| member.layout.align);
+                    let offset = if record.is_union {
+                        0
+                    } else {
+                        end.next_multiple_of(align)
+                    };
+                    places.push((name.clone(), field.name.clone(), offset));
+                    offset
+                });
+            end = offset + api.size_of(&field.ty);
+        }
+    }
+    for (name, field, offset) in places {
+        if let Some(Definition::Record(record)) = api.types.get_mut(&name) {
+            record.layout.offsets.insert(field, offset);
+        }
+    }
+}
+
+pub fn note_windows_layouts(api: &mut Api, windows: Api) {
+    for (name, on_windows) in windows.types {
+        if let Definition::Record(on_windows) = on_windows
+            && let Some(Definition::Record(record)) = api.types.get_mut(&name)
+            && record.layout != on_windows.layout
+        {
+            record.windows_layout = Some(on_windows.layout);
+        }
+    }
+}
