@@ -5,6 +5,7 @@ use std::time::Duration;
 fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
+        cuda_tests::facts::cases(),
     ])
     .limit(Duration::from_secs(20))
     .needs_gpu(find_gpu)
@@ -12,8 +13,10 @@ fn main() -> std::process::ExitCode {
 }
 
 fn find_gpu() -> Result<(), String> {
-    match std::path::Path::new("/dev/nvidiactl").exists() {
-        true => Ok(()),
-        false => Err("there is no /dev/nvidiactl".into()),
+    // The whole search report would bury the test results.
+    cuda_sys::Library::Driver.load().map_err(|_| "the CUDA driver could not be loaded")?;
+    match cuda_tests::raw!(cuInit(0)) {
+        cuda_sys::driver::CUresult::CUDA_SUCCESS => Ok(()),
+        code => Err(format!("cuInit returned {code:?}")),
     }
 }

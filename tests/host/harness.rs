@@ -12,10 +12,7 @@ pub fn cases() -> Vec<Case> {
     if std::env::var_os(PLANT).is_some() {
         return planted();
     }
-    cases![
-        each_way_to_fail_is_a_failure,
-        a_missing_prerequisite_is_reported_or_fails_when_required,
-    ]
+    cases![each_way_to_fail_is_a_failure, a_missing_prerequisite_is_reported_or_fails_when_required,]
 }
 
 fn planted() -> Vec<Case> {
@@ -43,22 +40,14 @@ fn run_planted(filter: &str, require: &str) -> std::io::Result<(bool, String)> {
         .args([filter, "--color=never"])
         .envs([(PLANT, "1"), ("CUDA_TESTS_REQUIRE", require)])
         .output()?;
-    Ok((
-        output.status.success(),
-        String::from_utf8_lossy(&output.stdout).into_owned(),
-    ))
+    Ok((output.status.success(), String::from_utf8_lossy(&output.stdout).into_owned()))
 }
 
 fn each_way_to_fail_is_a_failure() -> Outcome {
     let (passed, report) = run_planted("planted::fails", "0")?;
     assert!(!passed, "{report}");
-    for text in [
-        "0 passed; 5 failed",
-        "planted error",
-        "planted panic",
-        "after 50ms",
-        "stray line",
-    ] {
+    for text in ["0 passed; 5 failed", "planted error", "planted panic", "after 50ms", "stray line"]
+    {
         assert!(report.contains(text), "no {text:?} in {report}");
     }
     Ok(())
@@ -66,18 +55,9 @@ fn each_way_to_fail_is_a_failure() -> Outcome {
 
 fn a_missing_prerequisite_is_reported_or_fails_when_required() -> Outcome {
     let (passed, report) = run_planted("planted::lacks", "0")?;
-    assert!(
-        passed && report.contains("0 passed; 0 failed; 2 ignored"),
-        "{report}"
-    );
-    assert!(
-        report.contains("not run: needs no-such-program"),
-        "{report}"
-    );
+    assert!(passed && report.contains("0 passed; 0 failed; 2 ignored"), "{report}");
+    assert!(report.contains("not run: needs no-such-program"), "{report}");
     let (passed, report) = run_planted("planted::lacks", "1")?;
-    assert!(
-        !passed && report.contains("0 passed; 1 failed; 1 ignored"),
-        "{report}"
-    );
+    assert!(!passed && report.contains("0 passed; 1 failed; 1 ignored"), "{report}");
     Ok(())
 }

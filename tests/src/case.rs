@@ -44,6 +44,7 @@ pub struct Case {
     pub(crate) limit: Option<Duration>,
     pub(crate) software: Vec<Prerequisite>,
     pub(crate) hardware: Vec<Prerequisite>,
+    pub(crate) preparations: Vec<Prerequisite>,
     pub(crate) unsanitized: Option<&'static str>,
     pub(crate) alone: bool,
     pub(crate) silent: bool,
@@ -62,6 +63,7 @@ impl Case {
             limit: None,
             software: Vec::new(),
             hardware: Vec::new(),
+            preparations: Vec::new(),
             unsanitized: None,
             alone: false,
             silent: false,
@@ -88,8 +90,7 @@ impl Case {
 
     /// Sets a variable in the case's process.
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        self.env
-            .push((name.as_ref().into(), Some(value.as_ref().into())));
+        self.env.push((name.as_ref().into(), Some(value.as_ref().into())));
         self
     }
 
@@ -97,6 +98,11 @@ impl Case {
     pub fn env_remove(mut self, name: impl AsRef<OsStr>) -> Self {
         self.env.push((name.as_ref().into(), None));
         self
+    }
+
+    /// Whether the case sets or removes this variable.
+    pub fn sets(&self, name: &str) -> bool {
+        self.env.iter().any(|(set, _)| set == name)
     }
 
     /// Replaces the suite's time limit.
@@ -144,6 +150,25 @@ impl Case {
         self
     }
 
+    /// Runs `step` in the suite's own process just before the case, which fails if it does.
+    pub fn prepare(
+        mut self,
+        step: impl Fn() -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.preparations.push(Arc::new(step));
+        self
+    }
+
+    /// Runs `step` in the case's process, ahead of the case itself.
+    pub fn first(mut self, step: impl Fn() + Send + Sync + 'static) -> Self {
+        let body = self.body;
+        self.body = Arc::new(move || {
+            step();
+            body()
+        });
+        self
+    }
+
     /// Faults, leaks or provokes API errors on purpose, so the sanitizer leaves it out.
     pub fn plants_faults(mut self) -> Self {
         self.unsanitized = Some("plants a fault or a leak");
@@ -173,8 +198,6 @@ impl Case {
 
 impl fmt::Debug for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Case")
-            .field("name", &self.name)
-            .finish_non_exhaustive()
+        f.debug_struct("Case").field("name", &self.name).finish_non_exhaustive()
     }
 }

@@ -37,11 +37,7 @@ fn execute(
     sanitize: bool,
 ) -> io::Result<(Option<ExitStatus>, String)> {
     let suite = std::env::current_exe()?;
-    let mut command = if sanitize {
-        sanitizer(suite)
-    } else {
-        Command::new(suite)
-    };
+    let mut command = if sanitize { sanitizer(suite) } else { Command::new(suite) };
     command.args([FLAG, &case.name]);
     for (name, value) in &case.env {
         match value {
@@ -52,10 +48,7 @@ fn execute(
 
     // A file, unlike a pipe, never fills up and cannot be held open by a grandchild.
     let mut log = tempfile::tempfile()?;
-    command
-        .stdin(Stdio::null())
-        .stdout(log.try_clone()?)
-        .stderr(log.try_clone()?);
+    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
     let status = wait(command.spawn()?, limit)?;
 
     let mut output = Vec::new();

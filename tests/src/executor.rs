@@ -20,10 +20,7 @@ impl Wake for Sleeper {
 
 /// Runs a future on this thread. It is polled only when woken, so a lost wake-up is a hang.
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    let sleeper = Arc::new(Sleeper {
-        thread: thread::current(),
-        woken: AtomicBool::new(false),
-    });
+    let sleeper = Arc::new(Sleeper { thread: thread::current(), woken: AtomicBool::new(false) });
     let waker = Waker::from(sleeper.clone());
     let mut future = pin!(future.into_future());
     loop {

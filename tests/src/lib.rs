@@ -2,10 +2,13 @@
 //!
 //! Each [`Case`] runs in a child process with a time limit, so it may crash, hang, kill a context
 //! or load libraries of its own choosing without harming the others.
+#![allow(clippy::macro_metavars_in_unsafe, reason = "`raw!` exists to make unchecked calls")]
 
 mod case;
 mod child;
 mod executor;
+pub mod facts;
+pub mod raw;
 mod suite;
 
 use std::path::{Path, PathBuf};

@@ -40,11 +40,7 @@ impl Suite {
     /// A suite of the cases of several topics, with a minute for each case.
     pub fn new(topics: impl IntoIterator<Item = Vec<Case>>) -> Self {
         let cases = topics.into_iter().flatten().collect();
-        Self {
-            cases,
-            limit: Duration::from_secs(60),
-            find_gpu: None,
-        }
+        Self { cases, limit: Duration::from_secs(60), find_gpu: None }
     }
 
     /// Sets the time limit of each case that has none of its own.
@@ -72,23 +68,13 @@ impl Suite {
         let arguments = Arguments::from_iter(words);
 
         self.cases.sort_by(|a, b| a.name.cmp(&b.name));
-        if let Some(pair) = self
-            .cases
-            .windows(2)
-            .find(|pair| pair[0].name == pair[1].name)
-        {
-            eprintln!(
-                "error: two cases are called {}; give each a `variant`",
-                pair[0].name
-            );
+        if let Some(pair) = self.cases.windows(2).find(|pair| pair[0].name == pair[1].name) {
+            eprintln!("error: two cases are called {}; give each a `variant`", pair[0].name);
             return ExitCode::FAILURE;
         }
         self.cases.sort_by_key(|case| case.alone);
 
-        let no_gpu = self
-            .find_gpu
-            .filter(|_| !arguments.list)
-            .and_then(|find| find().err());
+        let no_gpu = self.find_gpu.filter(|_| !arguments.list).and_then(|find| find().err());
         if let Some(reason) = &no_gpu {
             if require_gpu {
                 eprintln!("error: --require-gpu was given, but there is no GPU: {reason}");
@@ -131,17 +117,12 @@ impl Run {
         if let Some(reason) = self.reason_not_to_run(case)? {
             return Ok(Completion::ignored_with(format!("not run: {reason}")));
         }
+        case.preparations.iter().try_for_each(|step| step())?;
         let slowdown = if self.sanitize { SANITIZER_SLOWDOWN } else { 1 };
         let limit = case.limit.unwrap_or(self.limit) * slowdown;
         let _turn = match case.alone {
-            true => (
-                Some(self.machine.write().unwrap_or_else(PoisonError::into_inner)),
-                None,
-            ),
-            false => (
-                None,
-                Some(self.machine.read().unwrap_or_else(PoisonError::into_inner)),
-            ),
+            true => (Some(self.machine.write().unwrap_or_else(PoisonError::into_inner)), None),
+            false => (None, Some(self.machine.read().unwrap_or_else(PoisonError::into_inner))),
         };
         let output = child::run(case, limit, self.sanitize)?;
         if self.show_output && !output.is_empty() {

@@ -1,8 +1,13 @@
 //! Cases that run against the stand-in driver.
 
+mod checker;
+#[expect(dead_code)]
+mod driver;
+
 fn main() -> std::process::ExitCode {
-    cuda_tests::Suite::new([
+    let topics = [
         // One line for each topic.
-    ])
-    .run()
+        checker::cases(),
+    ];
+    cuda_tests::Suite::new(topics.map(driver::by_default)).run()
 }

@@ -1,0 +1,204 @@
+/* Relaxed-mode capture, and graphs.
+ *
+ * Races between a graph's own nodes are found when the capture ends. A launch then queues the
+ * nodes one after another.
+ */
+#include "standin.h"
+
+struct CUgraphExec_st {
+    Handle handle;
+    /* The identity of the graph whose node handles address this one's nodes. */
+    unsigned long long source;
+    Op *nodes;
+    size_t count;
+    Op *last_launch;
+};
+
+enum { INDEX_BITS = 24 };
+
+static CUgraphNode node_handle(CUgraph graph, size_t index) {
+    return (CUgraphNode)(uintptr_t)(graph->id << INDEX_BITS | index);
+}
+
+Op *capture(CUstream stream, Op op) {
+    CUgraph graph = stream->capture;
+    stream->capture_clock.ticks[stream->lane]++;
+    op.clock = stream->capture_clock;
+    if (!op.continues) stream->last_node = node_handle(graph, graph->count);
+    APPEND(graph->nodes, graph->count, op);
+    return &graph->nodes[graph->count - 1];
+}
+
+CUresult break_capture(CUgraph graph, CUresult code) {
+    object("%s breaks a capture", this_call);
+    graph->broken = true;
+    return code;
+}
+
+CUgraph open_capture(CUcontext context) {
+    for (int lane = 0; lane < LANES && lanes[lane]; lane++)
+        if (lanes[lane]->capture && lanes[lane]->handle.context == context) return lanes[lane]->capture;
+    return NULL;
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
+    static unsigned long long ids;
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    if (mode != CU_STREAM_CAPTURE_MODE_RELAXED) return UNMODELLED("this capture mode");
+    if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
+    stream->capture = create(GRAPH, sizeof *stream->capture, NULL);
+    stream->capture->origin = stream;
+    stream->capture->id = ++ids;
+    stream->capture_clock = (Clock){0};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
+    ENTER();
+    *out = NULL;
+    TRY(check_current(stream, STREAM));
+    CUgraph graph = stream->capture;
+    if (!graph) return CUDA_ERROR_ILLEGAL_STATE;
+    if (graph->origin != stream) return CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
+    CUresult result = graph->broken ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+    for (int lane = 0; lane < LANES && lanes[lane]; lane++) {
+        CUstream member = lanes[lane];
+        if (member->capture != graph) continue;
+        if (!result && member->capture_clock.ticks[lane] > stream->capture_clock.ticks[lane])
+            result = CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+        member->capture = NULL;
+        member->last_node = NULL;
+    }
+    graph->origin = NULL;
+    if (result) {
+        destroy(graph);
+        return result;
+    }
+    check_graph_races(graph->nodes, graph->count);
+    *out = graph;
+    return CUDA_SUCCESS;
+}
+
+/* Of the stream's dependencies, only its own last node is given. */
+static CUresult capture_info(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                             CUgraph *graph, const CUgraphNode **nodes, size_t *count) {
+    TRY(check(stream, STREAM));
+    *status = !stream->capture ? CU_STREAM_CAPTURE_STATUS_NONE
+            : stream->capture->broken ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+            : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    if (!stream->capture) return CUDA_SUCCESS;
+    if (id) *id = stream->capture->id;
+    if (graph) *graph = stream->capture;
+    if (nodes) *nodes = &stream->last_node;
+    if (count) *count = stream->last_node != NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    ENTER();
+    return capture_info(stream, status, NULL, NULL, NULL, NULL);
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **nodes, size_t *count) {
+    ENTER();
+    return capture_info(stream, status, id, graph, nodes, count);
+}
+
+CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **nodes,
+                                   const CUgraphEdgeData **edges, size_t *count) {
+    static const CUgraphEdgeData plain_edge;
+    ENTER();
+    if (edges) *edges = &plain_edge;
+    return capture_info(stream, status, id, graph, nodes, count);
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    ENTER();
+    TRY(check(graph, GRAPH));
+    if (graph->origin) return object("a graph was destroyed during its capture");
+    destroy(graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
+    ENTER();
+    TRY(check(graph, GRAPH));
+    size_t found = 0;
+    for (size_t i = 0; i < graph->count && (!nodes || found < *count); i++) {
+        if (graph->nodes[i].continues) continue;
+        if (nodes) nodes[found] = node_handle(graph, i);
+        found++;
+    }
+    *count = found;
+    return CUDA_SUCCESS;
+}
+
+static void copy_nodes(CUgraphExec executable, CUgraph graph) {
+    free(executable->nodes);
+    executable->nodes = calloc(graph->count + 1, sizeof(Op));
+    executable->count = graph->count;
+    for (size_t i = 0; i < graph->count; i++) executable->nodes[i] = graph->nodes[i];
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
+    ENTER_CONTEXT();
+    TRY(check(graph, GRAPH));
+    *executable = create(EXECUTABLE, sizeof **executable, context);
+    (*executable)->source = graph->id;
+    copy_nodes(*executable, graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecUpdate_v2(CUgraphExec executable, CUgraph graph, CUgraphExecUpdateResultInfo *info) {
+    ENTER();
+    TRY(check(executable, EXECUTABLE));
+    TRY(check(graph, GRAPH));
+    bool same = executable->count == graph->count;
+    for (size_t i = 0; same && i < graph->count; i++) same = executable->nodes[i].kind == graph->nodes[i].kind;
+    *info = (CUgraphExecUpdateResultInfo){same ? CU_GRAPH_EXEC_UPDATE_SUCCESS : CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED};
+    if (!same) return CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
+    copy_nodes(executable, graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode node,
+                                           const CUDA_KERNEL_NODE_PARAMS *p) {
+    ENTER();
+    TRY(check(executable, EXECUTABLE));
+    if ((uintptr_t)node >> INDEX_BITS != executable->source)
+        return object("%s: the node is not of the graph that was instantiated", this_call);
+    Op op, *old = &executable->nodes[(uintptr_t)node & ((1 << INDEX_BITS) - 1)];
+    REQUIRE(old->kind == KERNEL);
+    CUlaunchConfig config = {p->gridDimX, p->gridDimY, p->gridDimZ,
+                             p->blockDimX, p->blockDimY, p->blockDimZ, p->sharedMemBytes};
+    TRY(kernel_op(&op, p->func, &config, p->kernelParams, p->extra));
+    op.stream = old->stream;
+    op.clock = old->clock;
+    *old = op;
+    check_graph_races(executable->nodes, executable->count);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    TRY(check(executable, EXECUTABLE));
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    /* Launches of one executable graph never overlap. */
+    if (executable->last_launch) enqueue(stream, (Op){WAIT_EVENT, .after = executable->last_launch});
+    for (size_t i = 0; i < executable->count; i++) {
+        for (int j = 0; j < MAX_SPANS; j++) TRY(check_span(executable->nodes[i].spans[j]));
+        executable->last_launch = enqueue(stream, executable->nodes[i]);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    ENTER();
+    TRY(check(executable, EXECUTABLE));
+    destroy(executable);
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,35 @@
+/* The kernels of tests/src/kernels.cu, for the CPU. */
+#include "standin.h"
+
+static uint32_t *buffer(const Op *op, int index) { return (uint32_t *)bytes_at(op->kernel.arguments[index]); }
+static uint32_t scalar(const Op *op, int index) { return op->kernel.arguments[index]; }
+static size_t length(const Op *op) { return op->spans[0].width / sizeof(uint32_t); }
+
+static void mix(Op *op) {
+    uint32_t *out = buffer(op, 0), *a = buffer(op, 1), *b = buffer(op, 2);
+    for (size_t i = 0; i < length(op); i++) out[i] = a[i] * 3 + b[i] + scalar(op, 3);
+}
+
+static void stir(Op *op) {
+    uint32_t *data = buffer(op, 0);
+    for (size_t i = 0; i < length(op); i++) data[i] = data[i] * 5 + scalar(op, 1);
+}
+
+static void add(Op *op) {
+    uint32_t *data = buffer(op, 0);
+    for (size_t i = 0; i < length(op); i++) data[i] += scalar(op, 1);
+}
+
+static void dawdle(Op *) {}
+
+static void crash(Op *op) { op->stream->handle.context->fault = CUDA_ERROR_ILLEGAL_ADDRESS; }
+
+const Kernel *find_kernel(const char *name) {
+    static const Kernel kernels[] = {
+        {"mix", "wrrss", mix}, {"stir", "wss", stir}, {"add", "wss", add},
+        {"dawdle", "s", dawdle}, {"crash", "", crash},
+    };
+    for (size_t i = 0; i < COUNT(kernels); i++)
+        if (!strcmp(kernels[i].name, name)) return &kernels[i];
+    return NULL;
+}

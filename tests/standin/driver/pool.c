@@ -1,0 +1,123 @@
+/* Stream-ordered allocation. Allocating and freeing both count as writes of the whole region. */
+#include "standin.h"
+
+static CUmemoryPool *pools;
+static size_t pool_count;
+
+static void trim(CUmemoryPool pool, uint64_t keep) {
+    if (keep < pool->used + pool->freeing) keep = pool->used + pool->freeing;
+    if (keep >= pool->reserved) return;
+    bytes_taken[pool->device] -= pool->reserved - keep;
+    pool->reserved = keep;
+}
+
+void trim_pools_to_thresholds(void) {
+    for (size_t i = 0; i < pool_count; i++) trim(pools[i], pools[i]->threshold);
+}
+
+CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
+    ENTER();
+    if (!attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)) return CUDA_ERROR_NOT_SUPPORTED;
+    REQUIRE(properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED);
+    REQUIRE(properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+    REQUIRE(properties->location.id >= 0 && properties->location.id < DEVICES);
+    *pool = create(POOL, sizeof **pool, NULL);
+    (*pool)->device = properties->location.id;
+    APPEND(pools, pool_count, *pool);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolDestroy(CUmemoryPool pool) {
+    ENTER();
+    TRY(check(pool, POOL));
+    trim(pool, pool->threshold = 0);
+    destroy(pool);
+    return CUDA_SUCCESS;
+}
+
+static uint64_t *field(CUmemoryPool pool, CUmemPool_attribute which) {
+    switch (which) {
+    case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: return &pool->threshold;
+    case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: return &pool->reserved;
+    case CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH: return &pool->reserved_high;
+    case CU_MEMPOOL_ATTR_USED_MEM_CURRENT: return &pool->used;
+    case CU_MEMPOOL_ATTR_USED_MEM_HIGH: return &pool->used_high;
+    default: return NULL;
+    }
+}
+
+CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void *value) {
+    ENTER();
+    TRY(check(pool, POOL));
+    if (!field(pool, which)) return UNMODELLED("this attribute");
+    *(uint64_t *)value = *field(pool, which);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute which, void *value) {
+    ENTER();
+    TRY(check(pool, POOL));
+    /* The others say how addresses may be reused, and here none is. */
+    if (field(pool, which)) *field(pool, which) = *(uint64_t *)value;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep) {
+    ENTER();
+    TRY(check(pool, POOL));
+    trim(pool, keep);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc *map, size_t count) {
+    ENTER();
+    TRY(check(pool, POOL));
+    for (size_t i = 0; i < count; i++) {
+        REQUIRE(map[i].location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+        REQUIRE(map[i].location.id >= 0 && map[i].location.id < DEVICES);
+        pool->peers[map[i].location.id] = map[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool pool, CUstream stream) {
+    ENTER();
+    TRY(check(pool, POOL));
+    TRY(check_current(stream, STREAM));
+    if (stream->capture) return UNMODELLED("a memory node");
+    REQUIRE(size);
+    uint64_t spare = pool->reserved - pool->used, growth = size > spare ? size - spare : 0;
+    if (growth > DEVICE_BYTES - bytes_taken[pool->device]) return CUDA_ERROR_OUT_OF_MEMORY;
+    bytes_taken[pool->device] += growth;
+    pool->reserved += growth;
+    pool->used += size;
+    if (pool->used_high < pool->used) pool->used_high = pool->used;
+    if (pool->reserved_high < pool->reserved) pool->reserved_high = pool->reserved;
+
+    Region *region = new_region(POOLED, size, stream->handle.context);
+    region->pool = pool;
+    *address = region->start;
+    enqueue(stream, (Op){ALLOCATE, .spans = {span(*address, size, true)}});
+    return CUDA_SUCCESS;
+}
+
+static void run_free(Op *op) {
+    Region *region = find_region(op->spans[0].start);
+    region->pool->freeing -= region->size;
+    release_region(region);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    if (stream->capture) return UNMODELLED("a memory node");
+    Region *region = find_region(address);
+    if (!region || region->start != address || region->free_queued || !region->pool)
+        return object("cuMemFreeAsync: %#llx is not a live allocation from a pool", address);
+    region->free_queued = true;
+    region->pool->used -= region->size;
+    region->pool->freeing += region->size;
+    live[MEMORY]--;
+    enqueue(stream, (Op){FREE, .spans = {span(address, region->size, true)}, .run = run_free});
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,172 @@
+/* Runs queued operations.
+ *
+ * A call that waits runs only what it depends on. The device thread runs host functions, and at
+ * the `RUNNING` pace everything else too, a moment later. The host learns that work has finished
+ * only by asking, so running it early hides no race.
+ */
+#include "standin.h"
+
+#include <pthread.h>
+#include <time.h>
+
+enum { NAP_MICROSECONDS = 500, DEADLOCK_SECONDS = 20 };
+
+CUstream lanes[LANES];
+static bool device_thread_is_idle;
+
+#define EACH_STREAM(stream) \
+    for (CUstream *lane_ = lanes, stream; lane_ < lanes + LANES && (stream = *lane_); lane_++)
+
+Op *enqueue(CUstream stream, Op op) {
+    if (!op.call) op.call = this_call;
+    op.stream = stream;
+    if (stream->capture) return capture(stream, op);
+    op.clock = host_clock;
+    Op *queued = malloc(sizeof op);
+    *queued = op;
+    if (stream->head) stream->tail->next = queued;
+    else stream->head = queued;
+    stream->tail = queued;
+    if (device_thread_is_idle) notify();
+    return queued;
+}
+
+static bool has_work(CUstream stream) { return stream->head && !stream->handle.context->fault; }
+
+static void begin(Op *op) {
+    join(&op->clock, &op->stream->clock);
+    if (op->kind == WAIT_EVENT) join(&op->clock, &op->after->clock);
+    op->clock.ticks[op->stream->lane]++;
+}
+
+static void finish(Op *op) {
+    if (op->stream->handle.context->fault) return;
+    op->done = true;
+    op->stream->clock = op->clock;
+    op->stream->head = op->next;
+}
+
+/* Runs a stream's next operation if it is ready. A host function is left to the device thread. */
+static bool step(CUstream stream) {
+    if (!has_work(stream)) return false;
+    Op *op = stream->head;
+    if (op->kind == WAIT_EVENT && !op->after->done) return false;
+    if (op->kind == WAIT_VALUE && !wait_is_over(op)) return false;
+    if (op->kind == HOST_FUNCTION) {
+        op->host.wanted = true;
+        return false;
+    }
+    begin(op);
+    if (record_accesses(op) && op->run) op->run(op);
+    finish(op);
+    return true;
+}
+
+static bool step_each(void) {
+    bool moved = false;
+    EACH_STREAM(stream) moved |= step(stream);
+    return moved;
+}
+
+/* Runs what the operation depends on, as far as it can go now. */
+static bool pull(Op *op) {
+    while (!op->done) {
+        if (settings.pace == HELD || !has_work(op->stream)) return false;
+        Op *head = op->stream->head;
+        if (step(op->stream)) continue;
+        if (head->kind == WAIT_EVENT ? !pull(head->after) : head->kind != WAIT_VALUE || !step_each())
+            return false;
+    }
+    return true;
+}
+
+static CUresult observe(Op *op) {
+    TRY(op->stream->handle.context->fault);
+    if (!op->done) return CUDA_ERROR_NOT_READY;
+    join(&host_clock, &op->clock);
+    return CUDA_SUCCESS;
+}
+
+/* The first query of unfinished work says so, which makes callers take their slow path. */
+CUresult query(Op *op) {
+    if (!op) return CUDA_SUCCESS;
+    CUresult result = observe(op);
+    pull(op);
+    return result;
+}
+
+CUresult synchronize(Op *op) {
+    if (!op) return CUDA_SUCCESS;
+    time_t deadline = time(NULL) + DEADLOCK_SECONDS;
+    while (!pull(op) && !op->stream->handle.context->fault) {
+        if (time(NULL) > deadline) return object("%s is deadlocked", this_call);
+        pause_for(NAP_MICROSECONDS);
+    }
+    trim_pools_to_thresholds();
+    return observe(op);
+}
+
+CUresult synchronize_context(CUcontext context) {
+    settings.device_waits++;
+    EACH_STREAM(stream)
+        if (stream->handle.context == context) TRY(synchronize(stream->tail));
+    return context->fault;
+}
+
+static bool host_function_is_due(void) {
+    EACH_STREAM(stream)
+        if (has_work(stream) && stream->head->kind == HOST_FUNCTION) return true;
+    return false;
+}
+
+void run_everything(void) {
+    do {
+        while (step_each()) {}
+        if (host_function_is_due()) pause_for(NAP_MICROSECONDS);
+    } while (host_function_is_due() || step_each());
+}
+
+CUresult wait_implicitly(CUcontext context) {
+    TRY(context->fault);
+    if (open_capture(context)) return object("%s waits for the device during a capture", this_call);
+    if (settings.pace != HELD) run_everything();
+    EACH_STREAM(stream)
+        if (stream->handle.context == context && has_work(stream))
+            return object("%s would block behind a closed wait or held work", this_call);
+    return synchronize_context(context);
+}
+
+static void run_host_function(Op *op) {
+    begin(op);
+    join(&host_clock, &op->clock);
+    in_host_function = true;
+    unlock();
+    op->host.function(op->host.data);
+    lock();
+    in_host_function = false;
+    finish(op);
+    notify();
+}
+
+static void *device_thread(void *) {
+    lock();
+    for (;;) {
+        device_thread_is_idle = true;
+        EACH_STREAM(stream) device_thread_is_idle &= !has_work(stream);
+        if (device_thread_is_idle) pause_for(0);
+        device_thread_is_idle = false;
+        pause_for(NAP_MICROSECONDS);
+        while (settings.pace == RUNNING && step_each()) {}
+        EACH_STREAM(stream) {
+            Op *op = stream->head;
+            if (has_work(stream) && op->kind == HOST_FUNCTION && op->host.wanted) run_host_function(op);
+        }
+    }
+    return NULL;
+}
+
+void start_device_thread(void) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, device_thread, NULL)) abort();
+    pthread_detach(thread);
+}

@@ -1,0 +1,227 @@
+/* A stand-in for libcuda that runs work on the CPU and objects to misuse.
+ *
+ * One lock guards all state. Objects are never freed and device addresses are never reused, so a
+ * stale one is always recognised. A function that is not modelled is not exported.
+ */
+#pragma once
+
+#include <cuda.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define TRY(call) do { CUresult result_ = (call); if (result_) return result_; } while (0)
+#define REQUIRE(condition) do { if (!(condition)) return CUDA_ERROR_INVALID_VALUE; } while (0)
+#define APPEND(array, length, value) \
+    ((array) = realloc((array), ((length) + 1) * sizeof *(array)), (array)[(length)++] = (value))
+
+enum { DEVICES = 2, LANES = 128, MAX_PARAMETERS = 5, MAX_SPANS = 3 };
+#define DEVICE_BYTES ((size_t)1 << 30)
+
+/* control.c: what tests set and read */
+
+typedef enum { RUNNING, ON_DEMAND, HELD } Pace;
+
+typedef struct {
+    Pace pace;
+    int version;
+    bool late_pageable_copies;
+    uint64_t waits_to_ignore, waits_before_ignoring;
+    uint64_t device_waits;
+    struct { bool set; int value; } attributes[CU_DEVICE_ATTRIBUTE_MAX];
+} Settings;
+extern Settings settings;
+
+/* Reports misuse. That ends the process, unless the test has said that it expects some. */
+CUresult object(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define UNMODELLED(what) object("%s: %s is not modelled", __func__, what)
+
+/* Begins each driver function: locks until it returns, counts the call, and fails it on demand. */
+#define ENTER() \
+    __attribute__((cleanup(leave))) CUresult entered_ = enter(__func__); \
+    TRY(entered_)
+CUresult enter(const char *name);
+void leave(CUresult *);
+extern __thread const char *this_call;
+extern __thread bool in_host_function;
+extern bool initialised;
+
+void lock(void);
+void unlock(void);
+/* Gives up the lock until `notify`, or for some microseconds if that is not 0. */
+void pause_for(long microseconds);
+void notify(void);
+
+typedef enum { CONTEXT, STREAM, EVENT, POOL, MEMORY, PINNED, MODULE, GRAPH, EXECUTABLE, KINDS } Kind;
+extern int64_t live[KINDS];
+
+/* The first member of each object. */
+typedef struct {
+    Kind kind;
+    bool destroyed;
+    CUcontext context;
+} Handle;
+void *create(Kind kind, size_t size, CUcontext context);
+void destroy(void *handle);
+/* Fails unless the handle is live, of this kind, and its context has not faulted. */
+CUresult check(const void *handle, Kind kind);
+
+/* context.c */
+
+struct CUctx_st {
+    Handle handle;
+    int device, retains;
+    CUresult fault;
+    bool peers[DEVICES];
+    size_t limits[CU_LIMIT_MAX];
+    CUfunc_cache cache_config;
+};
+extern struct CUctx_st primaries[DEVICES];
+CUresult get_current(CUcontext *context);
+/* `ENTER`, for a function that works on the current `context`. */
+#define ENTER_CONTEXT() ENTER(); CUcontext context; TRY(get_current(&context))
+/* `check`, and the handle's context must be current. */
+CUresult check_current(const void *handle, Kind kind);
+int attribute(CUdevice_attribute which);
+
+/* race.c: vector clocks */
+
+/* For each stream, how many of its operations are known to have finished. */
+typedef struct { uint32_t ticks[LANES]; } Clock;
+/* What the host has learnt. It is shared by all threads, whose own locks cannot be seen. */
+extern Clock host_clock;
+void join(Clock *into, const Clock *other);
+
+typedef struct {
+    CUdeviceptr start;
+    size_t width, rows, pitch;
+    bool writes;
+} Span;
+static inline Span span(CUdeviceptr start, size_t bytes, bool writes) {
+    return (Span){start, bytes, 1, bytes, writes};
+}
+static inline size_t extent(Span s) { return s.rows ? (s.rows - 1) * s.pitch + s.width : 0; }
+
+typedef struct Op Op;
+/* Objects if the operation's memory is gone, or an earlier use of it is not ordered before. */
+bool record_accesses(const Op *op);
+void check_graph_races(const Op *nodes, size_t count);
+
+/* memory.c and pool.c */
+
+typedef enum { PLAIN, POOLED, MANAGED, HOST, GLOBAL } Origin;
+typedef struct {
+    Origin origin;
+    CUdeviceptr start;
+    size_t size;
+    unsigned char *bytes;
+    CUcontext context;
+    CUmemoryPool pool;
+    bool free_queued, freed;
+    struct Access *accesses;
+    size_t access_count;
+    /* The clock that each signal word hands to the streams that wait on it. */
+    struct Word *words;
+    size_t word_count;
+} Region;
+Region *new_region(Origin origin, size_t size, CUcontext context);
+void release_region(Region *region);
+/* Null for pageable memory. */
+Region *find_region(CUdeviceptr address);
+unsigned char *bytes_at(CUdeviceptr address);
+/* Objects unless the span lies within one allocation that has not been freed. */
+CUresult check_span(Span span);
+bool reachable(const Region *region, CUcontext from);
+extern size_t bytes_taken[DEVICES];
+/* Objects unless the host knows that each use has finished, those by other devices too. */
+void check_unused(const Region *region);
+
+struct CUmemPoolHandle_st {
+    Handle handle;
+    int device;
+    bool peers[DEVICES];
+    uint64_t used, freeing, reserved, used_high, reserved_high, threshold;
+};
+void trim_pools_to_thresholds(void);
+
+/* schedule.c: queues of operations */
+
+typedef enum { MARK, WAIT_EVENT, WAIT_VALUE, WRITE_VALUE, COPY, FILL, KERNEL, HOST_FUNCTION,
+               ALLOCATE, FREE } OpKind;
+
+struct Op {
+    OpKind kind;
+    const char *call;
+    CUstream stream;
+    Op *next;
+    /* Until it has run, what the host knew when it was queued. */
+    Clock clock;
+    bool done;
+    /* Not a graph node of its own: a later part of a batch. */
+    bool continues;
+    Span spans[MAX_SPANS];
+    void (*run)(Op *);
+    union {
+        Op *after;
+        struct { CUdeviceptr address; uint64_t value; unsigned size, test; } word;
+        struct { Span to, from; void *staged; } copy;
+        struct { uint32_t value; unsigned size; } fill;
+        struct { CUfunction function; size_t threads; uint64_t arguments[MAX_PARAMETERS]; } kernel;
+        struct { CUhostFn function; void *data; bool wanted; } host;
+    };
+};
+
+struct CUstream_st {
+    Handle handle;
+    int lane, priority;
+    unsigned long long id;
+    Op *head, *tail;
+    Clock clock;
+    CUgraph capture;
+    Clock capture_clock;
+    CUgraphNode last_node;
+};
+extern CUstream lanes[LANES];
+
+/* Queues a copy of the operation, or adds it to the stream's capture. */
+Op *enqueue(CUstream stream, Op op);
+CUresult synchronize(Op *op);
+CUresult query(Op *op);
+CUresult synchronize_context(CUcontext context);
+/* For calls that wait for the whole device as a side effect: objects if that could last for ever. */
+CUresult wait_implicitly(CUcontext context);
+void run_everything(void);
+void start_device_thread(void);
+
+/* signal.c */
+
+bool wait_is_over(const Op *op);
+
+/* graph.c */
+
+struct CUgraph_st {
+    Handle handle;
+    CUstream origin;
+    unsigned long long id;
+    bool broken;
+    Op *nodes;
+    size_t count;
+};
+Op *capture(CUstream stream, Op op);
+CUresult break_capture(CUgraph graph, CUresult code);
+CUgraph open_capture(CUcontext context);
+
+/* module.c and kernels.c */
+
+typedef struct {
+    const char *name;
+    /* One letter each: a buffer of words that is `r`ead or `w`ritten, or a 32-bit `s`calar. With
+     * buffers, the last scalar is their length. */
+    const char *parameters;
+    void (*run)(Op *);
+} Kernel;
+const Kernel *find_kernel(const char *name);
+CUresult kernel_op(Op *op, CUfunction function, const CUlaunchConfig *config, void **parameters,
+                   void **extra);

@@ -1,0 +1,170 @@
+/* Streams, events and host functions. */
+#include "standin.h"
+
+struct CUevent_st {
+    Handle handle;
+    unsigned flags;
+    Op *record;
+    /* Set while its latest record was made in a capture. */
+    CUgraph capture;
+    Clock capture_clock;
+};
+
+/* A lane is free once the host knows that all the work of its destroyed stream has finished. */
+static bool is_free(int lane) {
+    CUstream old = lanes[lane];
+    return !old || (old->handle.destroyed && !old->head && host_clock.ticks[lane] >= old->clock.ticks[lane]);
+}
+
+static CUresult create_stream(CUstream *stream, unsigned flags, int priority) {
+    static unsigned long long ids;
+    CUcontext context;
+    TRY(get_current(&context));
+    if (flags != CU_STREAM_NON_BLOCKING) return UNMODELLED("a blocking stream");
+    int lane = 0;
+    while (lane < LANES && !is_free(lane)) lane++;
+    if (lane == LANES) return UNMODELLED("this number of streams");
+    *stream = lanes[lane] = create(STREAM, sizeof **stream, context);
+    (*stream)->lane = lane;
+    (*stream)->id = ++ids;
+    (*stream)->priority = priority < -5 ? -5 : priority > 0 ? 0 : priority;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    ENTER();
+    return create_stream(stream, flags, 0);
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
+    ENTER();
+    return create_stream(stream, flags, priority);
+}
+
+CUresult cuStreamDestroy_v2(CUstream stream) {
+    ENTER();
+    TRY(check(stream, STREAM));
+    if (stream->capture) return object("a stream was destroyed during its capture");
+    destroy(stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int *priority) {
+    ENTER();
+    TRY(check(stream, STREAM));
+    *priority = stream->priority;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetFlags(CUstream stream, unsigned *flags) {
+    ENTER();
+    TRY(check(stream, STREAM));
+    *flags = CU_STREAM_NON_BLOCKING;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {
+    ENTER();
+    TRY(check(stream, STREAM));
+    *id = stream->id;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    ENTER();
+    TRY(check(stream, STREAM));
+    *context = stream->handle.context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return query(stream->tail);
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return synchronize(stream->tail);
+}
+
+static CUresult wait_in_capture(CUstream stream, CUevent event, bool ignored) {
+    if (!event->capture->origin) return object("a stream waits for an event of a finished capture");
+    if (stream->capture && stream->capture != event->capture)
+        return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_MERGE);
+    if (!stream->capture) stream->capture_clock = (Clock){0};
+    stream->capture = event->capture;
+    if (!ignored) join(&stream->capture_clock, &event->capture_clock);
+    return CUDA_SUCCESS;
+}
+
+static bool ignores_this_wait(void) {
+    if (settings.waits_before_ignoring) return settings.waits_before_ignoring--, false;
+    if (settings.waits_to_ignore) return settings.waits_to_ignore--, true;
+    return false;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    TRY(check(event, EVENT));
+    if (flags) return UNMODELLED("an external wait");
+    bool ignored = ignores_this_wait();
+    if (event->capture) return wait_in_capture(stream, event, ignored);
+    if (!event->record) return CUDA_SUCCESS;
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    if (!ignored) enqueue(stream, (Op){WAIT_EVENT, .after = event->record});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    enqueue(stream, (Op){HOST_FUNCTION, .host = {function, data}});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    ENTER_CONTEXT();
+    if (flags & CU_EVENT_INTERPROCESS) return UNMODELLED("an interprocess event");
+    *event = create(EVENT, sizeof **event, context);
+    (*event)->flags = flags;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy_v2(CUevent event) {
+    ENTER();
+    TRY(check(event, EVENT));
+    destroy(event);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    TRY(check_current(event, EVENT));
+    event->capture = stream->capture;
+    event->capture_clock = stream->capture_clock;
+    event->record = stream->capture ? NULL : enqueue(stream, (Op){MARK});
+    return CUDA_SUCCESS;
+}
+
+static CUresult check_uncaptured(CUevent event) {
+    TRY(check(event, EVENT));
+    return event->capture ? break_capture(event->capture, CUDA_ERROR_CAPTURED_EVENT) : CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+    ENTER();
+    TRY(check_uncaptured(event));
+    return query(event->record);
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    ENTER();
+    TRY(check_uncaptured(event));
+    return synchronize(event->record);
+}
