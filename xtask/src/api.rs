@@ -142,12 +142,7 @@ impl Definition {
             Self::Alias(ty) => vec![ty],
             Self::Record(record) => {
                 let overlays = record.overlays.iter_mut().map(|(field, _)| field);
-                record
-                    .fields
-                    .iter_mut()
-                    .chain(overlays)
-                    .map(|field| &mut field.ty)
-                    .collect()
+                record.fields.iter_mut().chain(overlays).map(|field| &mut field.ty).collect()
             }
             Self::Enum(_) | Self::Opaque => Vec::new(),
         }
@@ -155,11 +150,7 @@ impl Definition {
 
     /// The names of the types that this one is made of.
     pub fn mentions(&self) -> Vec<String> {
-        self.clone()
-            .parts_mut()
-            .into_iter()
-            .flat_map(|ty| ty.mentions())
-            .collect()
+        self.clone().parts_mut().into_iter().flat_map(|ty| ty.mentions()).collect()
     }
 }
 
@@ -173,11 +164,7 @@ impl Field {
 impl Function {
     pub fn ty(&self) -> Type {
         Type::Callback {
-            parameters: self
-                .parameters
-                .iter()
-                .map(|field| field.ty.clone())
-                .collect(),
+            parameters: self.parameters.iter().map(|field| field.ty.clone()).collect(),
             returns: Box::new(self.returns.clone()),
         }
     }
@@ -199,13 +186,8 @@ impl Type {
         match self {
             Self::Named(_) => visit(self),
             Self::Pointer { to: inner, .. } | Self::Array(inner, _) => inner.for_each_named(visit),
-            Self::Callback {
-                parameters,
-                returns,
-            } => {
-                parameters
-                    .iter_mut()
-                    .for_each(|ty| ty.for_each_named(visit));
+            Self::Callback { parameters, returns } => {
+                parameters.iter_mut().for_each(|ty| ty.for_each_named(visit));
                 returns.for_each_named(visit);
             }
             Self::Unit => {}
@@ -214,8 +196,7 @@ impl Type {
 
     pub fn mentions(&self) -> Vec<String> {
         let mut names = Vec::new();
-        self.clone()
-            .for_each_named(&mut |ty| names.extend(ty.name().map(str::to_owned)));
+        self.clone().for_each_named(&mut |ty| names.extend(ty.name().map(str::to_owned)));
         names
     }
 
@@ -236,9 +217,7 @@ impl Type {
                 returns: Box::new(Self::from_return(&function.output)?),
             },
             syn::Type::Path(path) => {
-                let Some(last) = path.path.segments.last() else {
-                    bail!("an empty path")
-                };
+                let Some(last) = path.path.segments.last() else { bail!("an empty path") };
                 match &last.arguments {
                     syn::PathArguments::None => Self::Named(last.ident.to_string()),
                     syn::PathArguments::AngleBracketed(generic) if last.ident == "Option" => {
@@ -270,16 +249,9 @@ impl fmt::Display for Type {
             Self::Pointer { mutable: true, to } => write!(f, "*mut {to}"),
             Self::Pointer { mutable: false, to } => write!(f, "*const {to}"),
             Self::Array(element, length) => write!(f, "[{element}; {length}]"),
-            Self::Callback {
-                parameters,
-                returns,
-            } => {
+            Self::Callback { parameters, returns } => {
                 let parameters: Vec<_> = parameters.iter().map(Self::to_string).collect();
-                write!(
-                    f,
-                    "Option<unsafe extern \"C\" fn({})",
-                    parameters.join(", ")
-                )?;
+                write!(f, "Option<unsafe extern \"C\" fn({})", parameters.join(", "))?;
                 match **returns {
                     Self::Unit => f.write_str(">"),
                     _ => write!(f, " -> {returns}>"),
@@ -293,15 +265,8 @@ impl fmt::Display for Type {
 /// The integer in `7`, `-7`, `Newtype(7)` or `7 as Type`.
 pub fn integer(expression: &syn::Expr) -> Result<i64> {
     match expression {
-        syn::Expr::Lit(syn::ExprLit {
-            lit: syn::Lit::Int(int),
-            ..
-        }) => Ok(int.base10_parse()?),
-        syn::Expr::Unary(syn::ExprUnary {
-            op: syn::UnOp::Neg(_),
-            expr,
-            ..
-        }) => Ok(-integer(expr)?),
+        syn::Expr::Lit(syn::ExprLit { lit: syn::Lit::Int(int), .. }) => Ok(int.base10_parse()?),
+        syn::Expr::Unary(syn::ExprUnary { op: syn::UnOp::Neg(_), expr, .. }) => Ok(-integer(expr)?),
         syn::Expr::Cast(cast) => integer(&cast.expr),
         syn::Expr::Call(call) if call.args.len() == 1 => integer(&call.args[0]),
         _ => bail!("not an integer"),

@@ -54,8 +54,7 @@ pub fn fetch(purposes: &[Purpose]) -> Result<()> {
     in_parallel(&missing, |(pin, folders)| {
         let name = format!("{} {}", pin.package, pin.release);
         eprintln!("fetching {name}");
-        pin.unpack(folders)
-            .with_context(|| format!("could not fetch {name}"))
+        pin.unpack(folders).with_context(|| format!("could not fetch {name}"))
     })?;
     Ok(())
 }
@@ -125,10 +124,7 @@ impl Pin {
             vec![opencl_folder()]
         } else if self.is_crt() {
             let versions = toolkit_versions(pins).into_iter();
-            versions
-                .filter(|v| v.major == self.version.major)
-                .map(toolkit_folder)
-                .collect()
+            versions.filter(|v| v.major == self.version.major).map(toolkit_folder).collect()
         } else {
             vec![toolkit_folder(self.version)]
         }
@@ -136,10 +132,7 @@ impl Pin {
 
     fn stamp(&self, folder: &Path) -> (PathBuf, String) {
         let file = folder.join(format!(".{}-{:?}", self.package, self.purpose));
-        (
-            file,
-            format!("{} {}\n", self.release, self.hashes.join(" ")),
-        )
+        (file, format!("{} {}\n", self.release, self.hashes.join(" ")))
     }
 
     fn is_unpacked_in(&self, folder: &Path) -> bool {
@@ -167,15 +160,10 @@ impl Pin {
         let python = python(&sh)?;
         let wheel = self.download(&sh, python, scratch.path())?;
         let unpacked = scratch.path().join("unpacked");
-        cmd!(sh, "{python} -m zipfile -e {wheel} {unpacked}")
-            .quiet()
-            .run()?;
+        cmd!(sh, "{python} -m zipfile -e {wheel} {unpacked}").quiet().run()?;
 
         for file in files_under(&unpacked)? {
-            let member = file
-                .strip_prefix(&unpacked)?
-                .to_string_lossy()
-                .replace('\\', "/");
+            let member = file.strip_prefix(&unpacked)?.to_string_lossy().replace('\\', "/");
             let Some(place) = self.place(&member) else {
                 continue;
             };
@@ -196,16 +184,9 @@ impl Pin {
 
     /// Has pip download the wheel and check its hash, and keeps a copy in `.cache/wheels`.
     fn download(&self, sh: &Shell, python: &str, scratch: &Path) -> Result<PathBuf> {
-        let hashes: String = self
-            .hashes
-            .iter()
-            .map(|h| format!(" --hash=sha256:{h}"))
-            .collect();
+        let hashes: String = self.hashes.iter().map(|h| format!(" --hash=sha256:{h}")).collect();
         let requirement = scratch.join("requirement.txt");
-        sh.write_file(
-            &requirement,
-            format!("{}=={}{hashes}\n", self.package, self.release),
-        )?;
+        sh.write_file(&requirement, format!("{}=={}{hashes}\n", self.package, self.release))?;
         // Headers are the same for every platform, so every host takes them from the same wheel.
         let platform: &[&str] = match self.purpose {
             Purpose::Headers | Purpose::ExtraHeaders => &["--platform", "manylinux2014_x86_64"],
@@ -214,17 +195,14 @@ impl Pin {
         let kept = sh.create_dir(cache().join("wheels"))?;
         let fresh = scratch.join("wheel");
         let pip = || {
-            cmd!(
-                sh,
-                "{python} -m pip download --quiet --disable-pip-version-check"
-            )
-            .args(["--no-deps", "--only-binary", ":all:", "--require-hashes"])
-            .args(platform)
-            .arg("--requirement")
-            .arg(&requirement)
-            .arg("--dest")
-            .arg(&fresh)
-            .quiet()
+            cmd!(sh, "{python} -m pip download --quiet --disable-pip-version-check")
+                .args(["--no-deps", "--only-binary", ":all:", "--require-hashes"])
+                .args(platform)
+                .arg("--requirement")
+                .arg(&requirement)
+                .arg("--dest")
+                .arg(&fresh)
+                .quiet()
         };
         let offline = pip().arg("--no-index").arg("--find-links").arg(&kept);
         let prefix = format!("{}-{}-", self.package.replace('-', "_"), self.release);
@@ -232,10 +210,7 @@ impl Pin {
         if !sh.read_dir(&kept)?.iter().any(is_this) || offline.ignore_stderr().run().is_err() {
             pip().run().context("pip failed; its message is above")?;
         }
-        let wheel = sh
-            .read_dir(&fresh)?
-            .pop()
-            .context("pip downloaded nothing")?;
+        let wheel = sh.read_dir(&fresh)?.pop().context("pip downloaded nothing")?;
         let copy = kept.join(file_name(&wheel));
         if !copy.exists() {
             sh.copy_file(&wheel, copy)?;
@@ -245,10 +220,7 @@ impl Pin {
 }
 
 fn file_name(path: &Path) -> String {
-    path.file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned()
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 fn python(sh: &Shell) -> Result<&'static str> {

@@ -67,18 +67,10 @@ impl Header {
     /// The compiler flags that the header needs on any target.
     pub fn flags(&self) -> Vec<String> {
         // C99 would silently drop the alignment of CUtensorMap.
-        let mut flags = vec![
-            "-std=gnu11".to_owned(),
-            format!("-I{}", self.include.display()),
-        ];
+        let mut flags = vec!["-std=gnu11".to_owned(), format!("-I{}", self.include.display())];
         if self.library == Library::OpenCl {
             // Without SSE, cl_platform.h needs none of the compiler's own headers.
-            let opencl = [
-                "-DCL_TARGET_OPENCL_VERSION=300",
-                "-U__SSE__",
-                "-U__SSE2__",
-                "-U__MMX__",
-            ];
+            let opencl = ["-DCL_TARGET_OPENCL_VERSION=300", "-U__SSE__", "-U__SSE2__", "-U__MMX__"];
             flags.extend(opencl.map(str::to_owned));
         }
         flags
@@ -88,27 +80,16 @@ impl Header {
 /// The flags with which clang compiles for `target`, using nothing from the host's system.
 pub fn freestanding_flags(target: &str) -> [String; 3] {
     let stand_ins = root().join("xtask/include");
-    [
-        format!("--target={target}"),
-        "-nostdinc".to_owned(),
-        format!("-I{}", stand_ins.display()),
-    ]
+    [format!("--target={target}"), "-nostdinc".to_owned(), format!("-I{}", stand_ins.display())]
 }
 
 /// Fetches the headers pinned for `purposes`, and lists them by library, oldest first.
 pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
     fetch::fetch(purposes)?;
     let mut headers = Vec::new();
-    for pin in fetch::pins()?
-        .iter()
-        .filter(|pin| purposes.contains(&pin.purpose))
-    {
+    for pin in fetch::pins()?.iter().filter(|pin| purposes.contains(&pin.purpose)) {
         let mut add = |library, version, folder: PathBuf| {
-            headers.push(Header {
-                library,
-                version,
-                include: folder.join("include"),
-            });
+            headers.push(Header { library, version, include: folder.join("include") });
         };
         let toolkit = fetch::toolkit_folder(pin.version);
         if pin.package.contains("runtime") {

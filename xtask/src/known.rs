@@ -37,13 +37,8 @@ pub const OPENCL_FUNCTIONS: &[(&str, Version)] = &[
 
 /// The type of an OpenCL constant of `CL/cl.h`, or `None` if it has nothing to do with events.
 pub fn opencl_constant_type(name: &str, value: i64) -> Option<&'static str> {
-    const STATUSES: [&str; 5] = [
-        "CL_SUCCESS",
-        "CL_COMPLETE",
-        "CL_RUNNING",
-        "CL_SUBMITTED",
-        "CL_QUEUED",
-    ];
+    const STATUSES: [&str; 5] =
+        ["CL_SUCCESS", "CL_COMPLETE", "CL_RUNNING", "CL_SUBMITTED", "CL_QUEUED"];
     const VENDORS: [&str; 7] = ["_KHR", "_EXT", "_ARM", "_INTEL", "_IMG", "_QCOM", "_AMD"];
     if name == "CL_PLATFORM_NOT_FOUND_KHR" || STATUSES.contains(&name) {
         Some("cl_int")
@@ -66,12 +61,5 @@ pub fn opencl_constant_type(name: &str, value: i64) -> Option<&'static str> {
 /// Whether a field only holds room for later versions.
 pub fn is_reserved(field: &str) -> bool {
     let stem = field.trim_end_matches(|c: char| c.is_ascii_digit());
-    [
-        "reserved",
-        "padding",
-        "unused",
-        "_internal_padding",
-        "_oversize",
-    ]
-    .contains(&stem)
+    ["reserved", "padding", "unused", "_internal_padding", "_oversize"].contains(&stem)
 }

@@ -1,6 +1,7 @@
 //! The workspace's own tools. Run `cargo xtask help`.
 
 mod api;
+mod bundle;
 mod fetch;
 mod headers;
 mod known;
@@ -15,6 +16,8 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
+    /// Pack the GPU suite, examples and benchmarks into dist, for a machine with no Rust
+    Bundle(bundle::Options),
     /// Download the pinned headers, and the libraries that the tests load, into .cache
     Fetch,
     /// Generate cuda-sys's bindings from the headers
@@ -33,6 +36,7 @@ fn main() -> std::process::ExitCode {
 
 fn run(command: Command) -> Result<()> {
     match command {
+        Command::Bundle(options) => bundle::run(&options),
         Command::Fetch => fetch::everything_for_tests(),
         Command::Regen(options) => regen::run(&options),
     }

@@ -38,10 +38,6 @@ impl Module {
 
     /// What its version numbers are versions of.
     pub fn product(self) -> &'static str {
-        if self == Self::OpenCl {
-            "OpenCL"
-        } else {
-            "CUDA"
-        }
+        if self == Self::OpenCl { "OpenCL" } else { "CUDA" }
     }
 }

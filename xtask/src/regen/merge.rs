@@ -41,10 +41,7 @@ pub fn merge(apis: &[(Version, &Api)]) -> Result<Api> {
         for (name, function) in &api.functions {
             let mut function = function.clone();
             if let Some(old) = older.functions.get(name) {
-                let (from, to) = (
-                    merged.canonical(&old.ty()),
-                    merged.canonical(&function.ty()),
-                );
+                let (from, to) = (merged.canonical(&old.ty()), merged.canonical(&function.ty()));
                 ensure!(
                     from == to,
                     "CUDA {version} changed the signature of {name} from {from} to {to}"
@@ -55,9 +52,7 @@ pub fn merge(apis: &[(Version, &Api)]) -> Result<Api> {
         }
     }
     merged.renames = settled_renames(apis);
-    merged
-        .renames
-        .retain(|name, _| !merged.functions.contains_key(name));
+    merged.renames.retain(|name, _| !merged.functions.contains_key(name));
     Ok(merged)
 }
 
@@ -65,10 +60,7 @@ pub fn merge_enums(old: &Enum, new: &Enum) -> Enum {
     let is_gone = |(name, _): &&(String, i64)| new.variants.iter().all(|(kept, _)| kept != name);
     let mut variants = new.variants.clone();
     variants.extend(old.variants.iter().filter(is_gone).cloned());
-    Enum {
-        signed: old.signed || new.signed,
-        variants,
-    }
+    Enum { signed: old.signed || new.signed, variants }
 }
 
 /// When a header gives a struct a new tag, the old tag becomes an alias, so both name one type.
@@ -79,9 +71,7 @@ fn keep_renamed_tags(merged: &mut Api, older: &Api, newest: &Api) {
             && !newest.types.contains_key(tag)
             && newest.types.contains_key(name)
         {
-            merged
-                .types
-                .insert(tag.clone(), Definition::Alias(Type::named(name)));
+            merged.types.insert(tag.clone(), Definition::Alias(Type::named(name)));
         }
     }
 }
@@ -99,16 +89,8 @@ pub fn keep_plain_fields_of(api: &mut Api, name: &str, old: &Record) {
     let Some(Definition::Record(mut record)) = api.types.get(name).cloned() else {
         return;
     };
-    for field in record
-        .fields
-        .iter_mut()
-        .filter(|field| field.is_anonymous())
-    {
-        let Some(union) = api
-            .record(&field.ty)
-            .filter(|nested| nested.is_union)
-            .cloned()
-        else {
+    for field in record.fields.iter_mut().filter(|field| field.is_anonymous()) {
+        let Some(union) = api.record(&field.ty).filter(|nested| nested.is_union).cloned() else {
             continue;
         };
         let Some(plain) = union.fields.iter().find(|member| {
@@ -118,27 +100,16 @@ pub fn keep_plain_fields_of(api: &mut Api, name: &str, old: &Record) {
         }) else {
             continue;
         };
-        let others = union
-            .fields
-            .iter()
-            .filter(|member| member.name != plain.name);
-        record
-            .overlays
-            .extend(others.map(|member| (member.clone(), plain.name.clone())));
-        for layout in [&mut record.layout]
-            .into_iter()
-            .chain(&mut record.windows_layout)
-        {
+        let others = union.fields.iter().filter(|member| member.name != plain.name);
+        record.overlays.extend(others.map(|member| (member.clone(), plain.name.clone())));
+        for layout in [&mut record.layout].into_iter().chain(&mut record.windows_layout) {
             let offset = layout.offsets.remove(&field.name);
-            layout
-                .offsets
-                .extend(offset.map(|offset| (plain.name.clone(), offset)));
+            layout.offsets.extend(offset.map(|offset| (plain.name.clone(), offset)));
         }
         api.types.remove(&field.ty.to_string());
         *field = plain.clone();
     }
-    api.types
-        .insert(name.to_owned(), Definition::Record(record));
+    api.types.insert(name.to_owned(), Definition::Record(record));
 }
 
 /// The plain names that stand for one symbol in every header that has them. A header that came
@@ -152,9 +123,7 @@ fn settled_renames(apis: &[(Version, &Api)]) -> BTreeMap<String, String> {
             }
         }
     }
-    let settled = symbols
-        .into_iter()
-        .filter(|(_, symbols)| symbols.len() == 1);
+    let settled = symbols.into_iter().filter(|(_, symbols)| symbols.len() == 1);
     settled
         .filter_map(|(name, symbols)| Some((name.clone(), (*symbols.first()?).clone())))
         .collect()

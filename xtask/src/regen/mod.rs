@@ -35,9 +35,8 @@ pub fn run(_: &Options) -> Result<()> {
 fn use_pinned_libclang() -> Result<()> {
     fetch::fetch(&[Purpose::Libclang])?;
     let names = std::env::vars_os().map(|(name, _)| name);
-    let extra: Vec<_> = names
-        .filter(|name| name.to_string_lossy().starts_with("BINDGEN_"))
-        .collect();
+    let extra: Vec<_> =
+        names.filter(|name| name.to_string_lossy().starts_with("BINDGEN_")).collect();
     // SAFETY: this is the only thread: those that fetched have been joined.
     unsafe {
         std::env::set_var("LIBCLANG_PATH", fetch::libclang_folder());
@@ -56,11 +55,7 @@ fn generate(headers: &[Header]) -> Result<BTreeMap<String, String>> {
         let chosen = headers.iter().zip(&apis).filter(|(header, _)| {
             header.library == library && major.is_none_or(|major| header.version.major == major)
         });
-        merge::merge(
-            &chosen
-                .map(|(header, api)| (header.version, api))
-                .collect::<Vec<_>>(),
-        )
+        merge::merge(&chosen.map(|(header, api)| (header.version, api)).collect::<Vec<_>>())
     };
     let mut runtime12 = merged(Library::Runtime, Some(12))?;
     let mut runtime13 = merged(Library::Runtime, Some(13))?;

@@ -20,11 +20,7 @@ pub fn read(header: &Header) -> Result<Api> {
     let mut api = read("x86_64-unknown-linux-gnu")?;
     // `long` is the only type in these headers whose size depends on the target.
     let is_long = |name: &String| name == "c_long" || name == "c_ulong";
-    if api
-        .types
-        .values()
-        .any(|ty| ty.mentions().iter().any(is_long))
-    {
+    if api.types.values().any(|ty| ty.mentions().iter().any(is_long)) {
         tidy::note_windows_layouts(&mut api, read("x86_64-pc-windows-msvc")?);
     }
     Ok(api)
@@ -51,9 +47,8 @@ fn read_for(header: &Header, target: &str) -> Result<Api> {
     let mut api = Api::default();
     let items = syn::parse_file(&bindings.to_string())?.items;
     // A type's constants and layout asserts may come before the type.
-    let (details, declarations): (Vec<_>, Vec<_>) = items
-        .iter()
-        .partition(|item| matches!(item, syn::Item::Impl(_) | syn::Item::Const(_)));
+    let (details, declarations): (Vec<_>, Vec<_>) =
+        items.iter().partition(|item| matches!(item, syn::Item::Impl(_) | syn::Item::Const(_)));
     for item in declarations.into_iter().chain(details) {
         add_item(&mut api, item, header.version)?;
     }
@@ -66,10 +61,7 @@ struct MacroCollector(Rc<RefCell<Macros>>);
 
 impl ParseCallbacks for MacroCollector {
     fn modify_macro(&self, name: &str, tokens: &mut Vec<Token>) {
-        let body = tokens
-            .iter()
-            .skip(1)
-            .map(|token| String::from_utf8_lossy(&token.raw).into());
+        let body = tokens.iter().skip(1).map(|token| String::from_utf8_lossy(&token.raw).into());
         self.0.borrow_mut().insert(name.to_owned(), body.collect());
     }
 }
@@ -85,18 +77,11 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
             if let syn::UseTree::Path(path) = &item.tree
                 && let syn::UseTree::Rename(rename) = &*path.tree
             {
-                define(
-                    &rename.rename,
-                    Definition::Alias(Type::Named(rename.ident.to_string())),
-                );
+                define(&rename.rename, Definition::Alias(Type::Named(rename.ident.to_string())));
             }
         }
         syn::Item::Struct(item) => {
-            let first = item
-                .fields
-                .iter()
-                .next()
-                .context("a struct with no fields")?;
+            let first = item.fields.iter().next().context("a struct with no fields")?;
             let definition = match &first.ident {
                 None => Definition::Enum(Enum {
                     signed: Type::from_syn(&first.ty)? == Type::named("c_int"),
@@ -108,10 +93,7 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
             define(&item.ident, definition);
         }
         syn::Item::Union(item) => {
-            define(
-                &item.ident,
-                record(&item.attrs, item.fields.named.iter(), true)?,
-            );
+            define(&item.ident, record(&item.attrs, item.fields.named.iter(), true)?);
         }
         syn::Item::Impl(block) => {
             let name = Type::from_syn(&block.self_ty)?.to_string();
@@ -129,15 +111,13 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
         syn::Item::Const(constant) => {
             if let Ok(value) = integer(&constant.expr) {
                 let ty = Type::from_syn(&constant.ty)?;
-                api.constants
-                    .insert(constant.ident.to_string(), Constant { ty, value });
+                api.constants.insert(constant.ident.to_string(), Constant { ty, value });
             }
         }
         syn::Item::ForeignMod(block) => {
             for item in &block.items {
                 if let syn::ForeignItem::Fn(item) = item {
-                    api.functions
-                        .insert(item.sig.ident.to_string(), function(&item.sig, since)?);
+                    api.functions.insert(item.sig.ident.to_string(), function(&item.sig, since)?);
                 }
             }
         }
@@ -149,21 +129,16 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
 pub fn function(signature: &syn::Signature, since: Version) -> Result<Function> {
     let parameter = |input: &syn::FnArg| match input {
         syn::FnArg::Typed(syn::PatType { pat, ty, .. }) => match &**pat {
-            syn::Pat::Ident(name) => Ok(Field {
-                name: name.ident.to_string(),
-                ty: Type::from_syn(ty)?,
-            }),
+            syn::Pat::Ident(name) => {
+                Ok(Field { name: name.ident.to_string(), ty: Type::from_syn(ty)? })
+            }
             _ => bail!("{} has a parameter with no name", signature.ident),
         },
         syn::FnArg::Receiver(_) => bail!("{} is a method", signature.ident),
     };
     Ok(Function {
         since,
-        parameters: signature
-            .inputs
-            .iter()
-            .map(parameter)
-            .collect::<Result<_>>()?,
+        parameters: signature.inputs.iter().map(parameter).collect::<Result<_>>()?,
         returns: Type::from_return(&signature.output)?,
     })
 }
@@ -173,14 +148,8 @@ fn record<'a>(
     fields: impl Iterator<Item = &'a syn::Field>,
     is_union: bool,
 ) -> Result<Definition> {
-    let mut record = Record {
-        is_union,
-        ..Record::default()
-    };
-    for attribute in attributes
-        .iter()
-        .filter(|attribute| attribute.path().is_ident("repr"))
-    {
+    let mut record = Record { is_union, ..Record::default() };
+    for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("repr")) {
         attribute.parse_nested_meta(|meta| {
             if meta.path.is_ident("align") {
                 let content;
@@ -193,15 +162,8 @@ fn record<'a>(
         })?;
     }
     for field in fields {
-        let name = field
-            .ident
-            .as_ref()
-            .context("a field with no name")?
-            .to_string();
-        record.fields.push(Field {
-            name,
-            ty: Type::from_syn(&field.ty)?,
-        });
+        let name = field.ident.as_ref().context("a field with no name")?.to_string();
+        record.fields.push(Field { name, ty: Type::from_syn(&field.ty)? });
     }
     Ok(Definition::Record(record))
 }
@@ -217,10 +179,8 @@ fn add_layout(api: &mut Api, block: &syn::Expr) -> Result<()> {
         if let syn::Stmt::Expr(syn::Expr::Index(index), _) = statement
             && let (syn::Expr::Array(array), syn::Expr::Binary(difference)) =
                 (&*index.expr, &*index.index)
-            && let Some(syn::Expr::Lit(syn::ExprLit {
-                lit: syn::Lit::Str(label),
-                ..
-            })) = array.elems.first()
+            && let Some(syn::Expr::Lit(syn::ExprLit { lit: syn::Lit::Str(label), .. })) =
+                array.elems.first()
         {
             let (label, number) = (label.value(), usize::try_from(integer(&difference.right)?)?);
             if let Some(record) = label.strip_prefix("Size of ") {

@@ -22,10 +22,7 @@ pub fn take_shared(old: &mut Api, new: &mut Api) -> Api {
             && old.canonical(&first.ty()) == new.canonical(&function.ty())
             && is_shared(&function.ty())
         {
-            let function = crate::api::Function {
-                since: first.since,
-                ..function.clone()
-            };
+            let function = crate::api::Function { since: first.since, ..function.clone() };
             shared.functions.insert(name.clone(), function);
         }
     }
@@ -42,12 +39,7 @@ pub fn take_shared(old: &mut Api, new: &mut Api) -> Api {
     // A shared item brings along the types that only the newer major has names for.
     let in_both = |name: &&String| old.types.contains_key(*name) && !different.contains(*name);
     let mut pending: Vec<_> = new.types.keys().filter(in_both).cloned().collect();
-    pending.extend(
-        shared
-            .functions
-            .values()
-            .flat_map(|function| function.ty().mentions()),
-    );
+    pending.extend(shared.functions.values().flat_map(|function| function.ty().mentions()));
     while let Some(name) = pending.pop() {
         let Some(mut definition) = new.types.remove(&name) else {
             continue;
@@ -61,12 +53,9 @@ pub fn take_shared(old: &mut Api, new: &mut Api) -> Api {
         shared.types.insert(name, definition);
     }
     for api in [old, new] {
-        api.functions
-            .retain(|name, _| !shared.functions.contains_key(name));
-        api.renames
-            .retain(|name, _| !shared.renames.contains_key(name));
-        api.constants
-            .retain(|name, _| !shared.constants.contains_key(name));
+        api.functions.retain(|name, _| !shared.functions.contains_key(name));
+        api.renames.retain(|name, _| !shared.renames.contains_key(name));
+        api.constants.retain(|name, _| !shared.constants.contains_key(name));
     }
     shared
 }
@@ -78,11 +67,7 @@ fn different_types(old: &Api, new: &Api) -> BTreeSet<String> {
     loop {
         let count = different.len();
         for (name, definition) in old.types.iter().chain(&new.types) {
-            if definition
-                .mentions()
-                .iter()
-                .any(|part| different.contains(part))
-            {
+            if definition.mentions().iter().any(|part| different.contains(part)) {
                 different.insert(name.clone());
             }
         }
@@ -101,15 +86,11 @@ fn serves_both(old: &Api, new: &Api, name: &str) -> bool {
         }
         (Definition::Record(a), Definition::Record(b)) => {
             (a.layout.size, a.layout.align) == (b.layout.size, b.layout.align)
-                && a.fields
-                    .iter()
-                    .filter(|field| !is_reserved(&field.name))
-                    .all(|field| {
-                        let kept = b.fields.iter().find(|kept| kept.name == field.name);
-                        kept.is_some_and(|kept| old.canonical(&field.ty) == new.canonical(&kept.ty))
-                            && a.layout.offsets.get(&field.name)
-                                == b.layout.offsets.get(&field.name)
-                    })
+                && a.fields.iter().filter(|field| !is_reserved(&field.name)).all(|field| {
+                    let kept = b.fields.iter().find(|kept| kept.name == field.name);
+                    kept.is_some_and(|kept| old.canonical(&field.ty) == new.canonical(&kept.ty))
+                        && a.layout.offsets.get(&field.name) == b.layout.offsets.get(&field.name)
+                })
         }
         _ => false,
     }

@@ -31,9 +31,7 @@ pub fn tidy(api: &mut Api, macros: &Macros, library: Library) -> Result<()> {
 }
 
 fn is_public(name: &str) -> bool {
-    ["cu", "CU", "nvrtc", "NVRTC", "CL_"]
-        .iter()
-        .any(|prefix| name.starts_with(prefix))
+    ["cu", "CU", "nvrtc", "NVRTC", "CL_"].iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// Adds the macros that bindgen drops or mistypes: casts, and other names for things.
@@ -46,8 +44,7 @@ fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
             }
         }
         [target] if api.types.contains_key(target) => {
-            api.types
-                .insert(name.to_owned(), Definition::Alias(Type::named(target)));
+            api.types.insert(name.to_owned(), Definition::Alias(Type::named(target)));
         }
         [target] => {
             for definition in api.types.values_mut() {
@@ -59,21 +56,14 @@ fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
             }
         }
         ["(", "~", "0u" | "0U", ")"] => {
-            let constant = Constant {
-                ty: Type::named("u32"),
-                value: u32::MAX.into(),
-            };
+            let constant = Constant { ty: Type::named("u32"), value: u32::MAX.into() };
             api.constants.insert(name.to_owned(), constant);
         }
         ["(", "(", ref cast @ .., ")"] if !name.starts_with("CL_") => {
             let (ty, operand) = match cast {
-                ["void", "*", ")", operand @ ..] => (
-                    Type::Pointer {
-                        mutable: true,
-                        to: Box::new(Type::named("c_void")),
-                    },
-                    operand,
-                ),
+                ["void", "*", ")", operand @ ..] => {
+                    (Type::Pointer { mutable: true, to: Box::new(Type::named("c_void")) }, operand)
+                }
                 ["int", ")", operand @ ..] => (Type::named("c_int"), operand),
                 [ty, ")", operand @ ..] => (Type::named(ty), operand),
                 _ => return Ok(()),
@@ -84,8 +74,7 @@ fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
                 (None, Some(digits)) => i64::from_str_radix(digits, 16)?,
                 (None, None) => operand.parse()?,
             };
-            api.constants
-                .insert(name.to_owned(), Constant { ty, value });
+            api.constants.insert(name.to_owned(), Constant { ty, value });
         }
         _ => {}
     }
@@ -94,9 +83,7 @@ fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
 
 fn keep_opencl_events(api: &mut Api) {
     api.functions.retain(|name, function| {
-        let listed = known::OPENCL_FUNCTIONS
-            .iter()
-            .find(|(listed, _)| listed == name);
+        let listed = known::OPENCL_FUNCTIONS.iter().find(|(listed, _)| listed == name);
         listed.map(|&(_, since)| function.since = since).is_some()
     });
     api.constants.retain(|name, constant| {
@@ -106,16 +93,8 @@ fn keep_opencl_events(api: &mut Api) {
     api.renames.clear();
     // cl_ulong is in no signature, but it is what a profiling query writes.
     let mut pending = vec!["cl_ulong".to_owned()];
-    pending.extend(
-        api.functions
-            .values()
-            .flat_map(|function| function.ty().mentions()),
-    );
-    pending.extend(
-        api.constants
-            .values()
-            .flat_map(|constant| constant.ty.mentions()),
-    );
+    pending.extend(api.functions.values().flat_map(|function| function.ty().mentions()));
+    pending.extend(api.constants.values().flat_map(|constant| constant.ty.mentions()));
     let mut needed = BTreeSet::new();
     while let Some(name) = pending.pop() {
         if let Some(definition) = api.types.get(&name)
@@ -154,12 +133,7 @@ fn name_nested_records_after_fields(api: &mut Api) {
                 continue;
             };
             for field in &record.fields {
-                for nested in field
-                    .ty
-                    .mentions()
-                    .into_iter()
-                    .filter(|name| is_numbered(name))
-                {
+                for nested in field.ty.mentions().into_iter().filter(|name| is_numbered(name)) {
                     let field = field.name.trim_start_matches("__bindgen_");
                     names.entry(nested).or_insert(format!("{parent}_{field}"));
                 }
@@ -180,11 +154,7 @@ fn rename(api: &mut Api, names: &BTreeMap<String, String>) {
     }
     let in_types = api.types.values_mut().flat_map(Definition::parts_mut);
     let in_functions = api.functions.values_mut().flat_map(|function| {
-        function
-            .parameters
-            .iter_mut()
-            .map(|field| &mut field.ty)
-            .chain([&mut function.returns])
+        function.parameters.iter_mut().map(|field| &mut field.ty).chain([&mut function.returns])
     });
     for ty in in_types.chain(in_functions) {
         ty.for_each_named(&mut |named| {
@@ -204,23 +174,12 @@ fn place_anonymous_members(api: &mut Api) {
         };
         let mut end: usize = 0;
         for field in &record.fields {
-            let offset = record
-                .layout
-                .offsets
-                .get(&field.name)
-                .copied()
-                .unwrap_or_else(|| {
-                    let align = api
-                        .record(&field.ty)
-                        .map_or(1, |member| member.layout.align);
-                    let offset = if record.is_union {
-                        0
-                    } else {
-                        end.next_multiple_of(align)
-                    };
-                    places.push((name.clone(), field.name.clone(), offset));
-                    offset
-                });
+            let offset = record.layout.offsets.get(&field.name).copied().unwrap_or_else(|| {
+                let align = api.record(&field.ty).map_or(1, |member| member.layout.align);
+                let offset = if record.is_union { 0 } else { end.next_multiple_of(align) };
+                places.push((name.clone(), field.name.clone(), offset));
+                offset
+            });
             end = offset + api.size_of(&field.ty);
         }
     }

@@ -62,13 +62,10 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn each_record(&self) -> impl Iterator<Item = (&String, &Record)> {
-        self.api
-            .types
-            .iter()
-            .filter_map(|(name, definition)| match definition {
-                Definition::Record(record) => Some((name, record)),
-                _ => None,
-            })
+        self.api.types.iter().filter_map(|(name, definition)| match definition {
+            Definition::Record(record) => Some((name, record)),
+            _ => None,
+        })
     }
 
     fn aliases(&self, out: &mut String) -> fmt::Result {
@@ -82,10 +79,7 @@ impl Writer<'_> {
                     writeln!(out, "pub use super::{target} as {name};")?;
                 }
                 Some((target, Definition::Enum(_))) => {
-                    writeln!(
-                        out,
-                        "pub use crate::generated::runtime::{target} as {name};"
-                    )?;
+                    writeln!(out, "pub use crate::generated::runtime::{target} as {name};")?;
                 }
                 _ => writeln!(out, "pub type {name} = {target};")?,
             }
@@ -111,23 +105,12 @@ impl Writer<'_> {
             };
             let mut variants = variants.clone();
             for (_, value) in &mut variants {
-                *value = if *signed {
-                    (*value as i32).into()
-                } else {
-                    (*value as u32).into()
-                };
+                *value = if *signed { (*value as i32).into() } else { (*value as u32).into() };
             }
             variants.sort_by_key(|&(_, value)| value);
             writeln!(out, "#[repr(transparent)]")?;
-            writeln!(
-                out,
-                "#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]"
-            )?;
-            writeln!(
-                out,
-                "pub struct {name}(pub {});",
-                if *signed { "c_int" } else { "c_uint" }
-            )?;
+            writeln!(out, "#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]")?;
+            writeln!(out, "pub struct {name}(pub {});", if *signed { "c_int" } else { "c_uint" })?;
             writeln!(out, "impl {name} {{")?;
             for (variant, value) in &variants {
                 writeln!(out, "    pub const {variant}: Self = Self({value});")?;
@@ -137,10 +120,7 @@ impl Writer<'_> {
                     out,
                     "\n    /// The code's C name, if these bindings know it. This needs no library."
                 )?;
-                writeln!(
-                    out,
-                    "    pub const fn name(self) -> Option<&'static str> {{"
-                )?;
+                writeln!(out, "    pub const fn name(self) -> Option<&'static str> {{")?;
                 writeln!(out, "        Some(match self.0 {{")?;
                 variants.dedup_by_key(|&mut (_, value)| value);
                 for (variant, value) in &variants {
@@ -166,11 +146,7 @@ impl Writer<'_> {
             }
             writeln!(out, "\n    /// Since {} {since}.", self.module.product())?;
             writeln!(out, "    #[since({}, {})]", since.major, since.minor)?;
-            if function
-                .parameters
-                .iter()
-                .any(|parameter| parameter.name == "errcode_ret")
-            {
+            if function.parameters.iter().any(|parameter| parameter.name == "errcode_ret") {
                 writeln!(out, "    #[status(errcode_ret)]")?;
             }
             writeln!(out, "    fn {name}({list}) -> {};", function.returns)?;
@@ -226,15 +202,8 @@ fn write_record(out: &mut String, name: &str, record: &Record) -> fmt::Result {
         Some(align) => writeln!(out, "#[repr(C, align({align}))]")?,
         None => writeln!(out, "#[repr(C)]")?,
     }
-    let (keyword, debug) = if record.is_union {
-        ("union", "")
-    } else {
-        ("struct", ", Debug")
-    };
-    writeln!(
-        out,
-        "#[derive(Clone, Copy{debug})]\npub {keyword} {name} {{"
-    )?;
+    let (keyword, debug) = if record.is_union { ("union", "") } else { ("struct", ", Debug") };
+    writeln!(out, "#[derive(Clone, Copy{debug})]\npub {keyword} {name} {{")?;
     for field in &record.fields {
         if is_reserved(&field.name) {
             writeln!(out, "    #[doc(hidden)]")?;
@@ -246,11 +215,7 @@ fn write_record(out: &mut String, name: &str, record: &Record) -> fmt::Result {
         writeln!(out, "opaque_debug!({name});")?;
     }
     for (member, plain) in &record.overlays {
-        writeln!(
-            out,
-            "overlay!({name}, {plain}, {0}, {0}_mut, {1});",
-            member.name, member.ty
-        )?;
+        writeln!(out, "overlay!({name}, {plain}, {0}, {0}_mut, {1});", member.name, member.ty)?;
     }
     writeln!(out)
 }

@@ -1,0 +1,156 @@
+//! Packs prebuilt programs and a script that runs them, for a GPU machine that has no Rust.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use xshell::{Shell, cmd};
+
+const SIZE_LIMIT: u64 = 50 << 20;
+
+/// The runtimes that the suite loads, under `.cache` here and under `cache` in the bundle.
+const RUNTIMES: [&str; 2] = ["cuda/12.9/lib/libcudart.so.12", "cuda/13.0/lib/libcudart.so.13"];
+
+/// An example whose source has one of these holds a stream. compute-sanitizer waits for each
+/// launch, so under it that would never end.
+const HOLDS_A_STREAM: [&str; 3] = ["Signal", "Gate", ".gate("];
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Rebuild only these parts, and keep the others as they are
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Part {
+    Suite,
+    Examples,
+    Clients,
+    Bench,
+}
+
+/// A program that cargo built.
+struct Program {
+    name: String,
+    source: PathBuf,
+    file: PathBuf,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    ensure!(cfg!(target_os = "linux"), "a bundle is built on Linux, for Linux");
+    let shell = Shell::new()?;
+    shell.change_dir(crate::support::root());
+    shell.set_var("CARGO_PROFILE_RELEASE_STRIP", "symbols");
+    let dist = shell.create_dir("dist")?;
+
+    let everything = options.parts.is_empty();
+    for part in if everything { Part::value_variants() } else { &options.parts } {
+        let folder = dist.join(format!("{part:?}").to_lowercase());
+        shell.remove_path(&folder)?;
+        shell.create_dir(&folder)?;
+        match part {
+            Part::Suite => suite(&shell, &folder)?,
+            Part::Examples => examples(&shell, &folder)?,
+            Part::Clients => {
+                for client in shell.read_dir("tests/clients").unwrap_or_default() {
+                    workspace(&shell, &client, &folder, everything)?;
+                }
+            }
+            Part::Bench => workspace(&shell, Path::new("tests/bench"), &folder, everything)?,
+        }
+    }
+    runtimes(&shell, &dist.join("cache"))?;
+    shell.copy_file("xtask/src/bundle/run", &dist)?;
+
+    shell.remove_path(dist.join("logs"))?;
+    let size = size(&dist)?;
+    ensure!(size <= SIZE_LIMIT, "dist holds {size} bytes, over the limit of {SIZE_LIMIT}");
+    println!(
+        "dist holds {} MiB. Copy it to the GPU machine and run dist/run",
+        size.div_ceil(1 << 20)
+    );
+    Ok(())
+}
+
+/// Builds targets of this workspace. Speed does not matter to them, so rebuilding is made quick.
+fn members(shell: &Shell, targets: &str) -> Result<Vec<Program>> {
+    let _incremental = shell.push_env("CARGO_PROFILE_RELEASE_INCREMENTAL", "true");
+    let light = "--config=profile.release.package.cuda-tests.opt-level=1";
+    // Both packages each time, so that both parts see the same features.
+    build(shell, &["--package=cuda-tests", "--package=cuda-rt", light, targets])
+}
+
+fn suite(shell: &Shell, folder: &Path) -> Result<()> {
+    members(shell, "--test=gpu")?.iter().try_for_each(|program| program.copy(shell, folder))
+}
+
+fn examples(shell: &Shell, folder: &Path) -> Result<()> {
+    for example in members(shell, "--examples")? {
+        example.copy(shell, folder)?;
+        let source = shell.read_file(&example.source)?;
+        if HOLDS_A_STREAM.iter().any(|word| source.contains(word)) {
+            shell.write_file(folder.join(format!("{}.holds-a-stream", example.name)), "")?;
+        }
+    }
+    Ok(())
+}
+
+/// Builds a workspace of its own. These depend on other projects, which may need a toolkit: if
+/// one is `optional` and cannot be built, the bundle reports it as not run.
+fn workspace(shell: &Shell, root: &Path, folder: &Path, optional: bool) -> Result<()> {
+    if !shell.path_exists(root.join("Cargo.toml")) {
+        return Ok(());
+    }
+    let manifest = format!("--manifest-path={}", root.join("Cargo.toml").display());
+    match build(shell, &[&manifest, "--workspace", "--bins", "--target-dir=target/outside"]) {
+        Ok(programs) => programs.iter().try_for_each(|program| program.copy(shell, folder)),
+        Err(error) if optional => {
+            eprintln!("warning: leaving out {}: {error:#}", root.display());
+            let name = root.file_name().unwrap_or_default().display();
+            Ok(shell.write_file(folder.join(format!("{name}.not-built")), "")?)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn build(shell: &Shell, arguments: &[&str]) -> Result<Vec<Program>> {
+    let cargo = std::env::var_os("CARGO").unwrap_or("cargo".into());
+    let format = "--message-format=json-render-diagnostics";
+    let mut programs = Vec::new();
+    for line in cmd!(shell, "{cargo} build --release {format} {arguments...}").read()?.lines() {
+        let message: serde_json::Value =
+            serde_json::from_str(line).context("reading cargo's output")?;
+        let fields =
+            [&message["target"]["name"], &message["target"]["src_path"], &message["executable"]];
+        if let [Some(name), Some(source), Some(file)] = fields.map(|field| field.as_str()) {
+            programs.push(Program { name: name.into(), source: source.into(), file: file.into() });
+        }
+    }
+    Ok(programs)
+}
+
+impl Program {
+    fn copy(&self, shell: &Shell, folder: &Path) -> Result<()> {
+        Ok(shell.copy_file(&self.file, folder.join(&self.name))?)
+    }
+}
+
+fn runtimes(shell: &Shell, cache: &Path) -> Result<()> {
+    for runtime in RUNTIMES {
+        let (from, to) = (Path::new(".cache").join(runtime), cache.join(runtime));
+        if shell.path_exists(&from) {
+            shell.create_dir(to.with_file_name(""))?;
+            shell.copy_file(from, to)?;
+        } else {
+            eprintln!("warning: leaving out {}; `cargo xtask fetch` gets it", from.display());
+        }
+    }
+    Ok(())
+}
+
+fn size(path: &Path) -> std::io::Result<u64> {
+    match path.is_dir() {
+        true => path.read_dir()?.map(|entry| size(&entry?.path())).sum(),
+        false => Ok(path.metadata()?.len()),
+    }
+}
