@@ -5,15 +5,17 @@
 //! directory plays no part.
 
 mod headers;
+mod pattern;
 mod variables;
 
-use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 pub(crate) use self::headers::*;
+use self::pattern::expand;
+pub(crate) use self::pattern::matching;
 
 /// The variables that by custom name a toolkit.
 pub(crate) const TOOLKIT_VARIABLES: [&str; 5] = [
@@ -76,7 +78,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    fn new(found_by: &'static str, root: PathBuf) -> Self {
+    pub(crate) fn new(found_by: &'static str, root: PathBuf) -> Self {
         Self {
             root,
             found_by,
@@ -316,67 +318,25 @@ impl Machine {
 }
 
 /// The top of the installation, given it or something in it such as `bin/nvcc` or `lib64`.
-fn toolkit_around(path: &Path) -> PathBuf {
+pub(crate) fn toolkit_around(path: &Path) -> PathBuf {
     const INNER: [&str; 8] = [
         "bin", "Scripts", "include", "lib", "lib64", "stubs", "x64", "x86_64",
     ];
-    let is_inner = |path: &Path| path.is_file() || INNER.iter().any(|name| path.ends_with(name));
-    path.ancestors()
-        .find(|path| !is_inner(path))
-        .unwrap_or(path)
-        .components()
-        .collect()
+    let is_inner = |path: &Path| {
+        let name = path
+            .file_name()
+            .and_then(|name| name.to_str())
+            .unwrap_or_default();
+        let for_one_target =
+            name.ends_with("-linux-gnu") || path.parent().is_some_and(|it| it.ends_with("targets"));
+        INNER.contains(&name) || name == "targets" || for_one_target || path.is_file()
+    };
+    let top = path.ancestors().find(|path| !is_inner(path));
+    top.unwrap_or(path).components().collect()
 }
 
 fn unique(mut places: Vec<Place>) -> Vec<Place> {
     let mut seen = HashSet::new();
     places.retain(|place| seen.insert(place.root.clone()));
     places
-}
-
-/// As [`matching`], but with no match gives the pattern itself, so that an error can list it.
-fn expand(base: &Path, pattern: &str) -> Vec<PathBuf> {
-    let found = matching(base, pattern);
-    if found.is_empty() {
-        vec![base.join(pattern)]
-    } else {
-        found
-    }
-}
-
-/// The paths below `base` that match a pattern with at most one `*` a component, newest first.
-pub(crate) fn matching(base: &Path, pattern: &str) -> Vec<PathBuf> {
-    pattern
-        .split('/')
-        .fold(vec![base.to_owned()], |folders, part| {
-            folders
-                .iter()
-                .flat_map(|folder| children(folder, part))
-                .collect()
-        })
-}
-
-fn children(folder: &Path, pattern: &str) -> Vec<PathBuf> {
-    let Some((start, end)) = pattern.split_once('*') else {
-        let path = folder.join(pattern);
-        return Vec::from_iter(path.exists().then_some(path));
-    };
-    let entries = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .map_while(Result::ok);
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .filter(|name| {
-            name.strip_prefix(start)
-                .is_some_and(|rest| rest.ends_with(end))
-        })
-        .collect();
-    names.sort_by_cached_key(|name| {
-        let numbers = name
-            .split(|c: char| !c.is_ascii_digit())
-            .filter_map(|it| it.parse().ok());
-        (Reverse(numbers.collect::<Vec<u32>>()), name.clone())
-    });
-    names.iter().map(|name| folder.join(name)).collect()
 }

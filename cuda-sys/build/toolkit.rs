@@ -1,0 +1,196 @@
+//! Finds a toolkit, links its libcudart, and tells dependants' build scripts where it is.
+
+use std::env;
+use std::fmt::Write;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{self, Path, PathBuf};
+
+use crate::places::{self, Machine, Place};
+
+const OVERRIDE: &str = "CUDA_SYS_RUNTIME";
+
+/// `PATH` also steers the search. It is left out because editors and shells disagree on it, and
+/// each would rebuild the other's work.
+const WATCHED: [&str; 6] = [
+    OVERRIDE,
+    "DOCS_RS",
+    "PKG_CONFIG_PATH",
+    "PKG_CONFIG_LIBDIR",
+    "CONDA_PREFIX",
+    "VIRTUAL_ENV",
+];
+
+struct Toolkit {
+    root: PathBuf,
+    /// As in `CUDA_VERSION`.
+    version: u32,
+    include: Vec<PathBuf>,
+    /// The file to link against.
+    cudart: PathBuf,
+    nvcc: Option<PathBuf>,
+}
+
+pub(crate) fn link() -> Result<(), String> {
+    for variable in WATCHED.iter().chain(&places::TOOLKIT_VARIABLES) {
+        println!("cargo::rerun-if-env-changed={variable}");
+    }
+    if env::var_os("DOCS_RS").is_some() {
+        return Ok(());
+    }
+    let machine = Machine {
+        windows: env::var_os("CARGO_CFG_WINDOWS").is_some(),
+        arch: env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_default(),
+        ..Machine::host()
+    };
+    let toolkit = find(&machine)?;
+    let lib = toolkit.cudart.parent().unwrap_or(&toolkit.root);
+    let (major, minor) = (toolkit.version / 1000, toolkit.version % 1000 / 10);
+    let search = if machine.windows {
+        lib.to_owned()
+    } else {
+        stage(&toolkit.cudart, major)?
+    };
+    let include = env::join_paths(&toolkit.include).map_err(|error| error.to_string())?;
+
+    println!("cargo::rerun-if-changed={}", toolkit.cudart.display());
+    println!("cargo::rustc-link-search=native={}", search.display());
+    println!("cargo::rustc-link-lib=dylib=cudart");
+    println!("cargo::metadata=root={}", toolkit.root.display());
+    println!("cargo::metadata=include={}", include.display());
+    println!("cargo::metadata=lib={}", lib.display());
+    println!("cargo::metadata=version={major}.{minor}");
+    if let Some(nvcc) = toolkit.nvcc {
+        println!("cargo::metadata=nvcc={}", nvcc.display());
+    }
+    Ok(())
+}
+
+/// Copies libcudart to a folder of its own. There it has the plain name that wheels lack, `cargo
+/// run` and `cargo test` find it, and the linker sees none of a conda prefix's other libraries.
+fn stage(cudart: &Path, major: u32) -> Result<PathBuf, String> {
+    let folder = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    for name in ["libcudart.so".to_owned(), format!("libcudart.so.{major}")] {
+        fs::read(cudart)
+            .and_then(|bytes| fs::write(folder.join(name), bytes))
+            .map_err(|error| format!("cannot copy {}: {error}", cudart.display()))?;
+    }
+    Ok(folder)
+}
+
+fn find(machine: &Machine) -> Result<Toolkit, String> {
+    if let Some(file) = machine.value(OVERRIDE) {
+        let root = match file.is_absolute() && file.is_file() {
+            true => Ok(places::toolkit_around(&file)),
+            false => Err("is not the full path of a file".into()),
+        };
+        let toolkit = root.and_then(|root| examine(machine, &Place::new(OVERRIDE, root)));
+        return toolkit.map_err(|why| format!("{OVERRIDE} is {}, which {why}", file.display()));
+    }
+
+    let mut tried = String::new();
+    let mut usable = |place: Place| {
+        let outcome = examine(machine, &place);
+        if let Err(why) = &outcome {
+            let _ = write!(
+                tried,
+                "\n  {} ({}) {why}",
+                place.root.display(),
+                place.found_by
+            );
+        }
+        outcome.ok()
+    };
+    if let Some(toolkit) = from_pkg_config()
+        .chain(machine.named_toolkits())
+        .find_map(&mut usable)
+    {
+        return Ok(toolkit);
+    }
+    // Nobody chose among these, so one with a compiler beats, say, the wheels that PyTorch brings.
+    let others = machine
+        .loader_path()
+        .into_iter()
+        .chain(machine.usual_places());
+    let others =
+        others.map(|place| Place::new(place.found_by, places::toolkit_around(&place.root)));
+    let best = others
+        .filter_map(usable)
+        .min_by_key(|toolkit| toolkit.nvcc.is_none());
+    best.ok_or(format!(
+        "the `toolkit` feature needs a CUDA 12 or 13 toolkit: install one, or set CUDA_HOME to its \
+         folder. Tried pkg-config, and:{tried}"
+    ))
+}
+
+/// NVIDIA names its files like `cudart-13.0.pc`, and pkg-config can only be asked for a name.
+fn from_pkg_config() -> impl Iterator<Item = Place> {
+    let minors = |major| {
+        (0..16)
+            .rev()
+            .map(move |minor| format!("cudart-{major}.{minor}"))
+    };
+    let names = ["cudart".to_owned()]
+        .into_iter()
+        .chain(minors(13))
+        .chain(minors(12));
+    names.filter_map(|name| {
+        let lib = path::absolute(pkg_config::get_variable(&name, "libdir").ok()?).ok()?;
+        Some(Place::new("pkg-config", places::toolkit_around(&lib)))
+    })
+}
+
+/// The toolkit at a place, or what it lacks.
+fn examine(machine: &Machine, place: &Place) -> Result<Toolkit, String> {
+    if let Some(fault) = place.fault {
+        return Err(format!("cannot be used: {fault}"));
+    }
+    let include = machine.headers_of(place);
+    let version = include
+        .iter()
+        .find_map(|folder| places::header_version(folder));
+    let version = version.ok_or("has no CUDA headers")?;
+    let major = version / 1000;
+    if !matches!(major, 12 | 13) {
+        return Err(format!(
+            "is CUDA {major}, and only CUDA 12 and 13 are supported"
+        ));
+    }
+    if !include
+        .iter()
+        .any(|it| it.join("crt/host_config.h").is_file())
+    {
+        return Err("has no crt/ headers, which come with nvcc".into());
+    }
+    let cudart = if machine.windows {
+        let files = ["lib/x64/cudart.lib", "lib/cudart.lib"].map(|it| place.root.join(it));
+        files.into_iter().find(|file| file.is_file())
+    } else {
+        let pattern = format!("libcudart.so.{major}*");
+        let folders = machine.library_dirs(place);
+        let mut files = folders
+            .iter()
+            .flat_map(|folder| places::matching(folder, &pattern));
+        files.find(|file| is_built_for(file, &machine.arch))
+    };
+    let cudart = cudart.ok_or_else(|| format!("has no libcudart {major} for {}", machine.arch))?;
+    let nvcc = place
+        .root
+        .join("bin")
+        .join(format!("nvcc{}", env::consts::EXE_SUFFIX));
+    let nvcc = nvcc.is_file().then_some(nvcc);
+    Ok(Toolkit {
+        root: place.root.clone(),
+        version,
+        include,
+        cudart,
+        nvcc,
+    })
+}
+
+/// A toolkit for cross-compiling holds the host's libraries too. ELF names the machine at byte 18.
+fn is_built_for(file: &Path, arch: &str) -> bool {
+    let mut header = [0; 19];
+    let read = File::open(file).and_then(|mut file| file.read_exact(&mut header));
+    read.is_ok() && !matches!((header[18], arch == "x86_64"), (62, false) | (183, true))
+}
