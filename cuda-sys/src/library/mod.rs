@@ -12,6 +12,8 @@ mod os;
 mod places;
 mod probe;
 mod search;
+#[cfg(all(test, unix))]
+mod tests;
 mod version;
 
 use std::ffi::{CStr, c_void};
