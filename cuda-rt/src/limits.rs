@@ -21,26 +21,17 @@ pub enum Limit {
     MallocHeapSize,
     /// How deeply nested a kernel may be and still wait for the kernels that it launched.
     /// Unsupported from compute capability 9.0.
-    #[doc(
-        alias = "cudaLimitDevRuntimeSyncDepth",
-        alias = "CU_LIMIT_DEV_RUNTIME_SYNC_DEPTH"
-    )]
+    #[doc(alias = "cudaLimitDevRuntimeSyncDepth", alias = "CU_LIMIT_DEV_RUNTIME_SYNC_DEPTH")]
     DevRuntimeSyncDepth,
     /// How many launches made by kernels may be outstanding.
     #[doc(alias = "cudaLimitDevRuntimePendingLaunchCount")]
     #[doc(alias = "CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT")]
     DevRuntimePendingLaunchCount,
     /// A hint, from 0 to 128, for how many bytes the L2 cache fetches at once.
-    #[doc(
-        alias = "cudaLimitMaxL2FetchGranularity",
-        alias = "CU_LIMIT_MAX_L2_FETCH_GRANULARITY"
-    )]
+    #[doc(alias = "cudaLimitMaxL2FetchGranularity", alias = "CU_LIMIT_MAX_L2_FETCH_GRANULARITY")]
     MaxL2FetchGranularity,
     /// The bytes of L2 cache set aside for persisting accesses.
-    #[doc(
-        alias = "cudaLimitPersistingL2CacheSize",
-        alias = "CU_LIMIT_PERSISTING_L2_CACHE_SIZE"
-    )]
+    #[doc(alias = "cudaLimitPersistingL2CacheSize", alias = "CU_LIMIT_PERSISTING_L2_CACHE_SIZE")]
     PersistingL2CacheSize,
 }
 
@@ -71,19 +62,13 @@ pub enum CacheConfig {
     #[doc(alias = "cudaFuncCachePreferNone", alias = "CU_FUNC_CACHE_PREFER_NONE")]
     PreferNone,
     /// More shared memory.
-    #[doc(
-        alias = "cudaFuncCachePreferShared",
-        alias = "CU_FUNC_CACHE_PREFER_SHARED"
-    )]
+    #[doc(alias = "cudaFuncCachePreferShared", alias = "CU_FUNC_CACHE_PREFER_SHARED")]
     PreferShared,
     /// More L1 cache.
     #[doc(alias = "cudaFuncCachePreferL1", alias = "CU_FUNC_CACHE_PREFER_L1")]
     PreferL1,
     /// As much of one as of the other.
-    #[doc(
-        alias = "cudaFuncCachePreferEqual",
-        alias = "CU_FUNC_CACHE_PREFER_EQUAL"
-    )]
+    #[doc(alias = "cudaFuncCachePreferEqual", alias = "CU_FUNC_CACHE_PREFER_EQUAL")]
     PreferEqual,
     /// A value from a newer driver. It can be printed and set again, but not made.
     #[non_exhaustive]

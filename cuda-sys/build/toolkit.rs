@@ -12,14 +12,8 @@ const OVERRIDE: &str = "CUDA_SYS_RUNTIME";
 
 /// `PATH` also steers the search. It is left out because editors and shells disagree on it, and
 /// each would rebuild the other's work.
-const WATCHED: [&str; 6] = [
-    OVERRIDE,
-    "DOCS_RS",
-    "PKG_CONFIG_PATH",
-    "PKG_CONFIG_LIBDIR",
-    "CONDA_PREFIX",
-    "VIRTUAL_ENV",
-];
+const WATCHED: [&str; 6] =
+    [OVERRIDE, "DOCS_RS", "PKG_CONFIG_PATH", "PKG_CONFIG_LIBDIR", "CONDA_PREFIX", "VIRTUAL_ENV"];
 
 struct Toolkit {
     root: PathBuf,
@@ -46,11 +40,7 @@ pub(crate) fn link() -> Result<(), String> {
     let toolkit = find(&machine)?;
     let lib = toolkit.cudart.parent().unwrap_or(&toolkit.root);
     let (major, minor) = (toolkit.version / 1000, toolkit.version % 1000 / 10);
-    let search = if machine.windows {
-        lib.to_owned()
-    } else {
-        stage(&toolkit.cudart, major)?
-    };
+    let search = if machine.windows { lib.to_owned() } else { stage(&toolkit.cudart, major)? };
     let include = env::join_paths(&toolkit.include).map_err(|error| error.to_string())?;
 
     println!("cargo::rerun-if-changed={}", toolkit.cudart.display());
@@ -92,31 +82,18 @@ fn find(machine: &Machine) -> Result<Toolkit, String> {
     let mut usable = |place: Place| {
         let outcome = examine(machine, &place);
         if let Err(why) = &outcome {
-            let _ = write!(
-                tried,
-                "\n  {} ({}) {why}",
-                place.root.display(),
-                place.found_by
-            );
+            let _ = write!(tried, "\n  {} ({}) {why}", place.root.display(), place.found_by);
         }
         outcome.ok()
     };
-    if let Some(toolkit) = from_pkg_config()
-        .chain(machine.named_toolkits())
-        .find_map(&mut usable)
-    {
+    if let Some(toolkit) = from_pkg_config().chain(machine.named_toolkits()).find_map(&mut usable) {
         return Ok(toolkit);
     }
     // Nobody chose among these, so one with a compiler beats, say, the wheels that PyTorch brings.
-    let others = machine
-        .loader_path()
-        .into_iter()
-        .chain(machine.usual_places());
+    let others = machine.loader_path().into_iter().chain(machine.usual_places());
     let others =
         others.map(|place| Place::new(place.found_by, places::toolkit_around(&place.root)));
-    let best = others
-        .filter_map(usable)
-        .min_by_key(|toolkit| toolkit.nvcc.is_none());
+    let best = others.filter_map(usable).min_by_key(|toolkit| toolkit.nvcc.is_none());
     best.ok_or(format!(
         "the `toolkit` feature needs a CUDA 12 or 13 toolkit: install one, or set CUDA_HOME to its \
          folder. Tried pkg-config, and:{tried}"
@@ -125,15 +102,8 @@ fn find(machine: &Machine) -> Result<Toolkit, String> {
 
 /// NVIDIA names its files like `cudart-13.0.pc`, and pkg-config can only be asked for a name.
 fn from_pkg_config() -> impl Iterator<Item = Place> {
-    let minors = |major| {
-        (0..16)
-            .rev()
-            .map(move |minor| format!("cudart-{major}.{minor}"))
-    };
-    let names = ["cudart".to_owned()]
-        .into_iter()
-        .chain(minors(13))
-        .chain(minors(12));
+    let minors = |major| (0..16).rev().map(move |minor| format!("cudart-{major}.{minor}"));
+    let names = ["cudart".to_owned()].into_iter().chain(minors(13)).chain(minors(12));
     names.filter_map(|name| {
         let lib = path::absolute(pkg_config::get_variable(&name, "libdir").ok()?).ok()?;
         Some(Place::new("pkg-config", places::toolkit_around(&lib)))
@@ -146,20 +116,13 @@ fn examine(machine: &Machine, place: &Place) -> Result<Toolkit, String> {
         return Err(format!("cannot be used: {fault}"));
     }
     let include = machine.headers_of(place);
-    let version = include
-        .iter()
-        .find_map(|folder| places::header_version(folder));
+    let version = include.iter().find_map(|folder| places::header_version(folder));
     let version = version.ok_or("has no CUDA headers")?;
     let major = version / 1000;
     if !matches!(major, 12 | 13) {
-        return Err(format!(
-            "is CUDA {major}, and only CUDA 12 and 13 are supported"
-        ));
+        return Err(format!("is CUDA {major}, and only CUDA 12 and 13 are supported"));
     }
-    if !include
-        .iter()
-        .any(|it| it.join("crt/host_config.h").is_file())
-    {
+    if !include.iter().any(|it| it.join("crt/host_config.h").is_file()) {
         return Err("has no crt/ headers, which come with nvcc".into());
     }
     let cudart = if machine.windows {
@@ -168,24 +131,13 @@ fn examine(machine: &Machine, place: &Place) -> Result<Toolkit, String> {
     } else {
         let pattern = format!("libcudart.so.{major}*");
         let folders = machine.library_dirs(place);
-        let mut files = folders
-            .iter()
-            .flat_map(|folder| places::matching(folder, &pattern));
+        let mut files = folders.iter().flat_map(|folder| places::matching(folder, &pattern));
         files.find(|file| is_built_for(file, &machine.arch))
     };
     let cudart = cudart.ok_or_else(|| format!("has no libcudart {major} for {}", machine.arch))?;
-    let nvcc = place
-        .root
-        .join("bin")
-        .join(format!("nvcc{}", env::consts::EXE_SUFFIX));
+    let nvcc = place.root.join("bin").join(format!("nvcc{}", env::consts::EXE_SUFFIX));
     let nvcc = nvcc.is_file().then_some(nvcc);
-    Ok(Toolkit {
-        root: place.root.clone(),
-        version,
-        include,
-        cudart,
-        nvcc,
-    })
+    Ok(Toolkit { root: place.root.clone(), version, include, cudart, nvcc })
 }
 
 /// A toolkit for cross-compiling holds the host's libraries too. ELF names the machine at byte 18.

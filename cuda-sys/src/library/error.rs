@@ -55,19 +55,13 @@ impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cannot load the {} library", self.library)?;
         // The files that were there and were refused say more than the empty places, so they lead.
-        let (empty, refused): (Vec<_>, Vec<_>) = self
-            .tried
-            .iter()
-            .partition(|it| it.reason == SkipReason::NotFound);
+        let (empty, refused): (Vec<_>, Vec<_>) =
+            self.tried.iter().partition(|it| it.reason == SkipReason::NotFound);
         if refused.is_empty() {
             f.write_str(": it was not found")?;
         }
         for (index, skipped) in refused.iter().enumerate() {
-            write!(
-                f,
-                "{}{skipped}",
-                if index == 0 { ": " } else { "\n  also " }
-            )?;
+            write!(f, "{}{skipped}", if index == 0 { ": " } else { "\n  also " })?;
         }
         write!(f, "\n{}", self.advice())?;
         if !empty.is_empty() {
@@ -76,12 +70,7 @@ impl fmt::Display for LoadError {
         for group in empty.chunk_by(|a, b| a.found_by == b.found_by) {
             write!(f, "\n  {}:", group[0].found_by)?;
             for (index, skipped) in group.iter().enumerate() {
-                write!(
-                    f,
-                    "{} {}",
-                    if index == 0 { "" } else { "," },
-                    skipped.path.display()
-                )?;
+                write!(f, "{} {}", if index == 0 { "" } else { "," }, skipped.path.display())?;
             }
         }
         Ok(())
@@ -117,13 +106,7 @@ impl Skipped {
 
 impl fmt::Display for Skipped {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} ({}) {}",
-            self.path.display(),
-            self.found_by,
-            self.reason
-        )
+        write!(f, "{} ({}) {}", self.path.display(), self.found_by, self.reason)
     }
 }
 
@@ -149,10 +132,7 @@ impl fmt::Display for SkipReason {
             Self::NotFound => f.write_str("does not have the library"),
             Self::Stub => f.write_str("is the toolkit's link-time stub, not a driver"),
             Self::UnsupportedVersion(version) => {
-                write!(
-                    f,
-                    "is from CUDA {version}, and only CUDA 12 and 13 are supported"
-                )
+                write!(f, "is from CUDA {version}, and only CUDA 12 and 13 are supported")
             }
             Self::NewerThanDriver(version) => {
                 write!(f, "is from CUDA {version}, which is too new for the driver")

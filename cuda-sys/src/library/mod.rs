@@ -65,9 +65,7 @@ impl Library {
     /// driver is taken only if there is no other, so loading either loads the driver first.
     pub fn load(self) -> Result<&'static Loaded, &'static LoadError> {
         static OUTCOMES: [OnceLock<Result<Loaded, LoadError>>; 4] = [const { OnceLock::new() }; 4];
-        OUTCOMES[self as usize]
-            .get_or_init(|| search::find(self, &machine()))
-            .as_ref()
+        OUTCOMES[self as usize].get_or_init(|| search::find(self, &machine())).as_ref()
     }
 }
 

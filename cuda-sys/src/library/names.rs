@@ -21,24 +21,14 @@ impl Library {
         match (self, windows) {
             (Self::Driver, false) => &["libcuda.so.1", "libcuda.so"],
             (Self::Driver, true) => &["nvcuda.dll"],
-            (Self::Runtime, false) => &[
-                "libcudart.so.13",
-                "libcudart.so.12",
-                "libcudart.so",
-                "libcudart.so.11.0",
-            ],
+            (Self::Runtime, false) => {
+                &["libcudart.so.13", "libcudart.so.12", "libcudart.so", "libcudart.so.11.0"]
+            }
             (Self::Runtime, true) => &["cudart64_13.dll", "cudart64_12.dll", "cudart64_110.dll"],
-            (Self::Nvrtc, false) => &[
-                "libnvrtc.so.13",
-                "libnvrtc.so.12",
-                "libnvrtc.so",
-                "libnvrtc.so.11.2",
-            ],
-            (Self::Nvrtc, true) => &[
-                "nvrtc64_130_0.dll",
-                "nvrtc64_120_0.dll",
-                "nvrtc64_112_0.dll",
-            ],
+            (Self::Nvrtc, false) => {
+                &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", "libnvrtc.so.11.2"]
+            }
+            (Self::Nvrtc, true) => &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll"],
             (Self::OpenCl, false) => &["libOpenCL.so.1", "libOpenCL.so"],
             (Self::OpenCl, true) => &["OpenCL.dll"],
         }

@@ -20,9 +20,7 @@ pub(super) fn landmark(library: Library, handle: &Handle) -> Result<NonNull<c_vo
     };
     os::symbol(handle, name).ok_or_else(|| {
         let name = name.to_string_lossy();
-        SkipReason::Unusable(format!(
-            "it is not the {library} library, as it lacks {name}"
-        ))
+        SkipReason::Unusable(format!("it is not the {library} library, as it lacks {name}"))
     })
 }
 
@@ -53,9 +51,7 @@ pub(super) fn version(library: Library, handle: &Handle) -> Result<Option<Versio
         (Library::Driver, _) => Ok((status == 0).then_some(version)),
         (_, 0) if matches!(version.major, 12 | 13) => Ok(Some(version)),
         (_, 0) => Err(SkipReason::UnsupportedVersion(version)),
-        _ => Err(SkipReason::Unusable(format!(
-            "asking for its version gives error {status}"
-        ))),
+        _ => Err(SkipReason::Unusable(format!("asking for its version gives error {status}"))),
     }
 }
 
@@ -72,9 +68,7 @@ pub(super) fn load_builtins(
         .flatten()
         .find_map(|path| os::open(&path.with_file_name(&name)).ok());
     if builtins.is_none() && compiles(nvrtc) != Some(true) {
-        return Err(SkipReason::Unusable(format!(
-            "it cannot compile without {name} beside it"
-        )));
+        return Err(SkipReason::Unusable(format!("it cannot compile without {name} beside it")));
     }
     mem::forget(builtins);
     Ok(())
@@ -103,15 +97,7 @@ fn compiles(nvrtc: &Handle) -> Option<bool> {
         let compile = transmute::<NonNull<c_void>, Compile>(find(c"nvrtcCompileProgram")?);
         let destroy = transmute::<NonNull<c_void>, Destroy>(find(c"nvrtcDestroyProgram")?);
         let mut program = ptr::null_mut();
-        if create(
-            &mut program,
-            c"".as_ptr(),
-            ptr::null(),
-            0,
-            ptr::null(),
-            ptr::null(),
-        ) != 0
-        {
+        if create(&mut program, c"".as_ptr(), ptr::null(), 0, ptr::null(), ptr::null()) != 0 {
             return None;
         }
         let status = compile(program, 0, ptr::null());

@@ -16,13 +16,7 @@ pub(super) fn find(library: Library, machine: &Machine) -> Result<Loaded, LoadEr
         Library::Runtime | Library::Nvrtc => Library::Driver.load().ok().and_then(Loaded::version),
         Library::Driver | Library::OpenCl => None,
     };
-    let mut search = Search {
-        library,
-        machine,
-        driver,
-        seen: HashSet::new(),
-        tried: Vec::new(),
-    };
+    let mut search = Search { library, machine, driver, seen: HashSet::new(), tried: Vec::new() };
     let chosen = machine.value(library.variable());
     let outcome = match &chosen {
         Some(file) => search.overridden(file),
@@ -32,16 +26,9 @@ pub(super) fn find(library: Library, machine: &Machine) -> Result<Loaded, LoadEr
     match outcome {
         Break(loaded) => {
             tried.retain(|it| it.reason != SkipReason::NotFound && it.path != loaded.path);
-            Ok(Loaded {
-                skipped: tried,
-                ..loaded
-            })
+            Ok(Loaded { skipped: tried, ..loaded })
         }
-        Continue(()) => Err(LoadError {
-            library,
-            overridden: chosen.is_some(),
-            tried,
-        }),
+        Continue(()) => Err(LoadError { library, overridden: chosen.is_some(), tried }),
     }
 }
 
@@ -65,10 +52,7 @@ impl Search<'_> {
         if file.file_name() == Some(file.as_os_str()) {
             return self.name(file, variable);
         }
-        self.file(
-            &std::path::absolute(file).unwrap_or_else(|_| file.to_owned()),
-            variable,
-        )
+        self.file(&std::path::absolute(file).unwrap_or_else(|_| file.to_owned()), variable)
     }
 
     fn everywhere(&mut self) -> Step {
@@ -126,17 +110,12 @@ impl Search<'_> {
     fn places(&mut self, places: Vec<Place>) -> Step {
         for place in places {
             if let Some(fault) = place.fault {
-                self.skip(
-                    &place.root,
-                    place.found_by,
-                    SkipReason::Unusable(fault.into()),
-                )?;
+                self.skip(&place.root, place.found_by, SkipReason::Unusable(fault.into()))?;
                 continue;
             }
             let folders = self.machine.library_dirs(&place);
-            let files = folders
-                .iter()
-                .flat_map(|it| self.library.files_in(it, self.machine.windows));
+            let files =
+                folders.iter().flat_map(|it| self.library.files_in(it, self.machine.windows));
             let files: Vec<_> = files.collect();
             if files.is_empty() {
                 self.skip(&place.root, place.found_by, SkipReason::NotFound)?;
@@ -182,9 +161,7 @@ impl Search<'_> {
     }
 
     fn opened_by_name(&mut self, handle: os::Handle, name: &Path, found_by: &'static str) -> Step {
-        let path = probe::landmark(self.library, &handle)
-            .ok()
-            .and_then(os::file_of);
+        let path = probe::landmark(self.library, &handle).ok().and_then(os::file_of);
         let real = path.as_ref().and_then(|path| path.canonicalize().ok());
         if real.is_some_and(|real| !self.seen.insert(real)) {
             return Continue(());
@@ -210,10 +187,7 @@ impl Search<'_> {
         let Some(version) = probe::version(self.library, handle)? else {
             return Ok(None);
         };
-        if self
-            .driver
-            .is_some_and(|driver| version.major > driver.major)
-        {
+        if self.driver.is_some_and(|driver| version.major > driver.major) {
             return Err(SkipReason::NewerThanDriver(version));
         }
         if self.library == Library::Nvrtc {
@@ -223,11 +197,7 @@ impl Search<'_> {
     }
 
     fn skip(&mut self, path: &Path, found_by: &'static str, reason: SkipReason) -> Step {
-        let skipped = Skipped {
-            path: path.to_owned(),
-            found_by,
-            reason,
-        };
+        let skipped = Skipped { path: path.to_owned(), found_by, reason };
         if !self.tried.contains(&skipped) {
             self.tried.push(skipped);
         }

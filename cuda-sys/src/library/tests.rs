@@ -33,10 +33,7 @@ impl Fake {
             variables: Vec::new(),
             program: None,
         };
-        Self {
-            machine,
-            _folder: folder,
-        }
+        Self { machine, _folder: folder }
     }
 
     /// Sets a variable, in which `@` stands for the top of the file system.
@@ -69,12 +66,8 @@ impl Fake {
     }
 
     fn relative(&self, paths: impl IntoIterator<Item = PathBuf>) -> Vec<String> {
-        let inside = |path: PathBuf| {
-            path.strip_prefix(&self.machine.root)
-                .unwrap()
-                .display()
-                .to_string()
-        };
+        let inside =
+            |path: PathBuf| path.strip_prefix(&self.machine.root).unwrap().display().to_string();
         paths.into_iter().map(inside).collect()
     }
 }
@@ -86,29 +79,14 @@ fn linux_layouts_are_found_with_no_settings() {
         (Driver, "run/opengl-driver/lib/libcuda.so.1"),
         (Driver, "usr/local/nvidia/lib64/libcuda.so.580.65.06"),
         (Driver, "usr/lib/x86_64-linux-gnu/libcuda.so.1"),
-        (
-            Driver,
-            "usr/lib/x86_64-linux-gnu/nvidia/current/libcuda.so.1",
-        ),
+        (Driver, "usr/lib/x86_64-linux-gnu/nvidia/current/libcuda.so.1"),
         (Driver, "usr/lib64/libcuda.so.1"),
         (Runtime, "usr/local/cuda/lib64/libcudart.so.12"),
-        (
-            Runtime,
-            "usr/local/cuda-13.0/targets/x86_64-linux/lib/libcudart.so.13.0.96",
-        ),
+        (Runtime, "usr/local/cuda-13.0/targets/x86_64-linux/lib/libcudart.so.13.0.96"),
         (Runtime, "opt/cuda/lib64/libcudart.so"),
-        (
-            Runtime,
-            "opt/nvidia/hpc_sdk/Linux_x86_64/25.9/cuda/lib64/libcudart.so.13",
-        ),
-        (
-            Nvrtc,
-            "usr/local/lib/python3.11/dist-packages/nvidia/cu13/lib/libnvrtc.so.13",
-        ),
-        (
-            Nvrtc,
-            "opt/conda/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
-        ),
+        (Runtime, "opt/nvidia/hpc_sdk/Linux_x86_64/25.9/cuda/lib64/libcudart.so.13"),
+        (Nvrtc, "usr/local/lib/python3.11/dist-packages/nvidia/cu13/lib/libnvrtc.so.13"),
+        (Nvrtc, "opt/conda/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
     ] {
         assert_eq!(Fake::with(&[file]).candidates(library), [file]);
     }
@@ -119,14 +97,8 @@ fn arm_layouts_are_found_and_other_targets_are_not() {
     for (library, file) in [
         (Driver, "usr/lib/aarch64-linux-gnu/tegra/libcuda.so.1.1"),
         (Driver, "usr/lib/aarch64-linux-gnu/nvidia/libcuda.so.1"),
-        (
-            Runtime,
-            "usr/local/cuda/targets/aarch64-linux/lib/libcudart.so.12",
-        ),
-        (
-            Runtime,
-            "usr/local/cuda/targets/sbsa-linux/lib/libcudart.so.13",
-        ),
+        (Runtime, "usr/local/cuda/targets/aarch64-linux/lib/libcudart.so.12"),
+        (Runtime, "usr/local/cuda/targets/sbsa-linux/lib/libcudart.so.13"),
     ] {
         let other = "usr/local/cuda/targets/x86_64-linux/lib/libcudart.so.13";
         assert_eq!(Fake::with(&[file, other]).arm().candidates(library), [file]);
@@ -136,30 +108,16 @@ fn arm_layouts_are_found_and_other_targets_are_not() {
 #[test]
 fn windows_layouts_are_found() {
     for (library, file) in [
-        (
-            Runtime,
-            "Program Files/NVIDIA GPU Computing Toolkit/CUDA/v12.4/bin/cudart64_12.dll",
-        ),
-        (
-            Runtime,
-            "Program Files/NVIDIA GPU Computing Toolkit/CUDA/v13.0/bin/x64/cudart64_13.dll",
-        ),
+        (Runtime, "Program Files/NVIDIA GPU Computing Toolkit/CUDA/v12.4/bin/cudart64_12.dll"),
+        (Runtime, "Program Files/NVIDIA GPU Computing Toolkit/CUDA/v13.0/bin/x64/cudart64_13.dll"),
         (Runtime, "conda/Library/bin/cudart64_12.dll"),
-        (
-            Runtime,
-            "venv/Lib/site-packages/nvidia/cuda_runtime/bin/cudart64_12.dll",
-        ),
-        (
-            Nvrtc,
-            "venv/Lib/site-packages/nvidia/cu13/bin/x86_64/nvrtc64_130_0.dll",
-        ),
+        (Runtime, "venv/Lib/site-packages/nvidia/cuda_runtime/bin/cudart64_12.dll"),
+        (Nvrtc, "venv/Lib/site-packages/nvidia/cu13/bin/x86_64/nvrtc64_130_0.dll"),
         (Nvrtc, "venv/Lib/site-packages/torch/lib/nvrtc64_120_0.dll"),
         (Nvrtc, "tools/nvrtc64_120_0.dll"),
     ] {
         let fake = Fake::with(&[file, "tools/nvrtc64_120_0.alt.dll"]).windows();
-        let fake = fake
-            .set("CONDA_PREFIX", "@/conda")
-            .set("VIRTUAL_ENV", "@/venv");
+        let fake = fake.set("CONDA_PREFIX", "@/conda").set("VIRTUAL_ENV", "@/venv");
         assert_eq!(fake.set("Path", "@/tools").candidates(library), [file]);
     }
 }
@@ -225,9 +183,7 @@ fn a_toolkit_variable_is_understood_however_it_was_written() {
 fn a_variable_need_not_be_unicode() {
     let mut fake = Fake::with(&[]);
     let root = fake.machine.root.join(OsStr::from_bytes(b"cuda\xff"));
-    fake.machine
-        .variables
-        .push(("CUDA_HOME".into(), root.clone().into()));
+    fake.machine.variables.push(("CUDA_HOME".into(), root.clone().into()));
     assert_eq!(fake.machine.named_toolkits()[0].root, root);
 }
 
@@ -244,10 +200,7 @@ fn no_setting_leads_to_the_current_directory() {
     ] {
         for value in ["", " ", ".", ":", "src", "\"\""] {
             for place in Fake::with(&[]).set(name, value).machine.places() {
-                assert!(
-                    place.root.is_absolute() || place.fault.is_some(),
-                    "{place:?}"
-                );
+                assert!(place.root.is_absolute() || place.fault.is_some(), "{place:?}");
             }
         }
     }
@@ -262,11 +215,7 @@ fn usual_names_lead_and_retired_files_are_left_out() {
         "usr/lib/libcuda.so.95.1",
     ];
     let fake = Fake::with(
-        &[
-            &files[..],
-            &["usr/lib/libcuda.so.1.bak", "usr/lib/libcudart.so.12"],
-        ]
-        .concat(),
+        &[&files[..], &["usr/lib/libcuda.so.1.bak", "usr/lib/libcudart.so.12"]].concat(),
     );
     assert_eq!(fake.candidates(Driver), files);
 }
@@ -282,17 +231,11 @@ fn headers_beside_nvrtc_lead_and_another_major_comes_last() {
         "usr/local/cuda/include/cuda_runtime.h",
         "usr/local/cuda/include/cccl/nv/target",
     ]);
-    let fake = fake
-        .write("old/include/cuda.h", "#define CUDA_VERSION 12040\n")
-        .set("CUDA_HOME", "@/old");
+    let fake =
+        fake.write("old/include/cuda.h", "#define CUDA_VERSION 12040\n").set("CUDA_HOME", "@/old");
     let nvrtc = fake.machine.root.join("wheel/lib/libnvrtc.so.13");
     assert_eq!(
         fake.relative(places::include_dirs(&fake.machine, Some(&nvrtc), Some(13))),
-        [
-            "wheel/include",
-            "usr/local/cuda/include",
-            "usr/local/cuda/include/cccl",
-            "old/include"
-        ]
+        ["wheel/include", "usr/local/cuda/include", "usr/local/cuda/include/cccl", "old/include"]
     );
 }

@@ -26,11 +26,7 @@ pub fn cases() -> Vec<Case> {
 
 fn no_driver_is_an_error_that_lists_each_place() -> Outcome {
     play(
-        |scene| {
-            scene
-                .set("CUDA_HOME", "@/gone")
-                .and(scene.set("CUDA_PATH", "cuda"))
-        },
+        |scene| scene.set("CUDA_HOME", "@/gone").and(scene.set("CUDA_PATH", "cuda")),
         |_| {
             let text = Driver.load().unwrap_err().to_string();
             for part in [
@@ -74,9 +70,7 @@ fn the_real_driver_wins_over_a_stub_before_it() -> Outcome {
         |root| {
             let driver = Driver.load()?;
             assert_eq!(driver.path(), root.join("real/libcuda.so.1"));
-            let [skipped] = driver.skipped() else {
-                panic!("{driver:?}")
-            };
+            let [skipped] = driver.skipped() else { panic!("{driver:?}") };
             assert_eq!(skipped.reason(), &SkipReason::Stub);
             // Left open, the stub would answer when libcudart asks for `libcuda.so.1`.
             assert!(!fs::read_to_string("/proc/self/maps")?.contains("stubs/"));
@@ -117,13 +111,8 @@ fn unusable_files_are_noted_and_skipped() -> Outcome {
         |root| {
             let driver = Driver.load()?;
             assert_eq!(driver.path(), root.join("conda/lib/libcuda.so.1"));
-            let reasons = [
-                "truncated",
-                "too short",
-                "lacks cuDriverGetVersion",
-                "a folder",
-                "a link",
-            ];
+            let reasons =
+                ["truncated", "too short", "lacks cuDriverGetVersion", "a folder", "a link"];
             assert_eq!(driver.skipped().len(), reasons.len(), "{driver:#?}");
             for (skipped, reason) in driver.skipped().iter().zip(reasons) {
                 assert!(skipped.to_string().contains(reason), "{skipped}");
@@ -182,11 +171,7 @@ fn wrong_overrides() -> [Case; 4] {
     [
         ("missing", "@/gone.so", "No such file"),
         ("folder", "@/lib", "it is a folder"),
-        (
-            "other_library",
-            "@/lib/libcudart.so.12",
-            "is not the CUDA driver",
-        ),
+        ("other_library", "@/lib/libcudart.so.12", "is not the CUDA driver"),
         ("unknown_name", "libgone.so", "libgone.so"),
     ]
     .map(|(label, value, expected)| {

@@ -18,11 +18,7 @@ pub fn cases() -> Vec<Case> {
             .needs_program("cc")
             .needs_program("python3")
     };
-    driver::cases()
-        .into_iter()
-        .chain(runtime::cases())
-        .map(refine)
-        .collect()
+    driver::cases().into_iter().chain(runtime::cases()).map(refine).collect()
 }
 
 /// An installed CUDA would be found in the middle of every scene.

@@ -56,18 +56,12 @@ fn an_older_driver_gets_the_wheels_that_it_can_run() -> Outcome {
         |_| {
             for library in [Runtime.load()?, Nvrtc.load()?] {
                 assert_eq!(library.version(), Some(V12));
-                assert_eq!(
-                    library.skipped()[0].reason(),
-                    &SkipReason::NewerThanDriver(V13)
-                );
+                assert_eq!(library.skipped()[0].reason(), &SkipReason::NewerThanDriver(V13));
             }
             let folders = cuda_sys::include_dirs();
             for header in ["cuda_fp16.h", "crt/host_config.h"] {
                 let first = folders.iter().find(|it| it.join(header).is_file());
-                assert!(
-                    !first.ok_or(header)?.ends_with("cu13/include"),
-                    "{folders:?}"
-                );
+                assert!(!first.ok_or(header)?.ends_with("cu13/include"), "{folders:?}");
             }
             Ok(())
         },
@@ -127,10 +121,7 @@ fn a_copy_already_in_the_process_wins() -> Outcome {
             scene.set("LD_PRELOAD", "@/framework/libcudart.so.12")
         },
         |root| {
-            assert_eq!(
-                Runtime.load()?.path(),
-                root.join("framework/libcudart.so.12")
-            );
+            assert_eq!(Runtime.load()?.path(), root.join("framework/libcudart.so.12"));
             assert_eq!(Runtime.load()?.found_by(), "already loaded");
             Ok(())
         },
@@ -140,11 +131,7 @@ fn a_copy_already_in_the_process_wins() -> Outcome {
 fn other_major_versions_are_refused_by_name() -> Outcome {
     play(
         |scene| {
-            scene.fake(
-                "cuda/lib64/libcudart.so.11.0",
-                "cudaRuntimeGetVersion",
-                11080,
-            )?;
+            scene.fake("cuda/lib64/libcudart.so.11.0", "cudaRuntimeGetVersion", 11080)?;
             scene.fake("cuda/lib64/libcudart.so.14", "cudaRuntimeGetVersion", 14000)?;
             scene.cudart("lib", "12.9")?;
             scene.set("CUDA_HOME", "@/cuda")?;
@@ -153,11 +140,7 @@ fn other_major_versions_are_refused_by_name() -> Outcome {
         |_| {
             let runtime = Runtime.load()?;
             assert_eq!(runtime.version(), Some(V12));
-            let reasons: Vec<_> = runtime
-                .skipped()
-                .iter()
-                .map(|it| it.reason().clone())
-                .collect();
+            let reasons: Vec<_> = runtime.skipped().iter().map(|it| it.reason().clone()).collect();
             let refused = [Version::new(11, 8), Version::new(14, 0)];
             assert_eq!(reasons, refused.map(SkipReason::UnsupportedVersion));
             Ok(())
@@ -194,11 +177,7 @@ fn nvrtc_without_its_builtins_is_skipped() -> Outcome {
         |_| {
             let nvrtc = Nvrtc.load()?;
             assert_eq!(nvrtc.version(), Some(V12));
-            assert!(
-                nvrtc.skipped()[0]
-                    .to_string()
-                    .contains("libnvrtc-builtins.so.13.0")
-            );
+            assert!(nvrtc.skipped()[0].to_string().contains("libnvrtc-builtins.so.13.0"));
             Ok(())
         },
     )

@@ -33,11 +33,7 @@ pub fn play(
     arrange(&mut scene)?;
     let output = scene.command.output()?;
     let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.success() && stderr.is_empty(),
-        "{}\n{stderr}",
-        output.status
-    );
+    assert!(output.status.success() && stderr.is_empty(), "{}\n{stderr}", output.status);
     Ok(())
 }
 
@@ -54,8 +50,7 @@ pub fn stub() -> PathBuf {
 impl Scene {
     /// Sets a variable, in which `@` stands for the scene's folder.
     pub fn set(&mut self, name: &str, value: &str) -> Outcome {
-        self.command
-            .env(name, value.replace('@', &self.root.to_string_lossy()));
+        self.command.env(name, value.replace('@', &self.root.to_string_lossy()));
         Ok(())
     }
 
@@ -80,14 +75,9 @@ impl Scene {
     /// A library that can only tell its version, for those that cannot be downloaded.
     pub fn fake(&self, file: &str, function: &str, version: u32) -> Outcome {
         let source = self.path("fake.c")?;
-        fs::write(
-            &source,
-            format!("int {function}(int *v) {{ *v = {version}; return 0; }}"),
-        )?;
+        fs::write(&source, format!("int {function}(int *v) {{ *v = {version}; return 0; }}"))?;
         let mut cc = Command::new("cc");
-        cc.args(["-shared", "-fPIC", "-o"])
-            .arg(self.path(file)?)
-            .arg(source);
+        cc.args(["-shared", "-fPIC", "-o"]).arg(self.path(file)?).arg(source);
         assert!(cc.status()?.success());
         Ok(())
     }
@@ -117,28 +107,13 @@ fn wheel_entries(toolkit: &str) -> Result<Vec<String>, Box<dyn Error>> {
     let mut entries = Vec::new();
     for wheel in fs::read_dir(cache().join("wheels"))? {
         let wheel = wheel?;
-        if wheel
-            .file_name()
-            .to_string_lossy()
-            .contains(&format!("-{toolkit}."))
-        {
+        if wheel.file_name().to_string_lossy().contains(&format!("-{toolkit}.")) {
             let mut python = Command::new("python3");
-            let listing = python
-                .args(["-m", "zipfile", "-l"])
-                .arg(wheel.path())
-                .output()?;
+            let listing = python.args(["-m", "zipfile", "-l"]).arg(wheel.path()).output()?;
             let listing = String::from_utf8(listing.stdout)?;
-            entries.extend(
-                listing
-                    .lines()
-                    .filter_map(|it| it.split(' ').next())
-                    .map(String::from),
-            );
+            entries.extend(listing.lines().filter_map(|it| it.split(' ').next()).map(String::from));
         }
     }
-    assert!(
-        !entries.is_empty(),
-        "no wheel of CUDA {toolkit} is in the cache"
-    );
+    assert!(!entries.is_empty(), "no wheel of CUDA {toolkit} is in the cache");
     Ok(entries)
 }

@@ -13,11 +13,7 @@ use libloading::os::unix::{RTLD_LAZY, RTLD_LOCAL};
 
 use super::SkipReason;
 
-const RTLD_NOLOAD: c_int = if cfg!(target_vendor = "apple") {
-    0x10
-} else {
-    4
-};
+const RTLD_NOLOAD: c_int = if cfg!(target_vendor = "apple") { 0x10 } else { 4 };
 
 /// Opens a file by its absolute path, or a bare name through the system's search.
 pub(super) fn open(path: &Path) -> Result<Handle, SkipReason> {

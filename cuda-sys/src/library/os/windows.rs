@@ -16,10 +16,9 @@ use super::SkipReason;
 pub(super) fn open(path: &Path) -> Result<Handle, SkipReason> {
     let (file, flags) = match std::path::absolute(path) {
         // `absolute` also turns `/` into the `\` that the loader insists on.
-        Ok(file) if path.is_absolute() => (
-            file,
-            LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR,
-        ),
+        Ok(file) if path.is_absolute() => {
+            (file, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR)
+        }
         _ => (path.to_owned(), LOAD_LIBRARY_SEARCH_DEFAULT_DIRS),
     };
     // SAFETY: this runs the initialisers of a library that the machine's owner installed under a
@@ -40,11 +39,7 @@ pub(super) fn already_loaded(name: &str) -> Option<Handle> {
 
 pub(super) fn symbol(handle: &Handle, name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: only the address is taken, and any symbol has one.
-    NonNull::new(
-        unsafe { handle.get::<*mut c_void>(name) }
-            .ok()?
-            .as_raw_ptr(),
-    )
+    NonNull::new(unsafe { handle.get::<*mut c_void>(name) }.ok()?.as_raw_ptr())
 }
 
 /// The file that holds the code at `address`.

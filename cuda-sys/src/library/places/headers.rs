@@ -8,12 +8,7 @@ use std::path::{Path, PathBuf};
 use super::{Machine, Place, WHEELS, toolkit_around};
 
 /// A folder is CUDA's if it has one of these. The CUDA 12 wheels have one each.
-const LANDMARKS: [&str; 4] = [
-    "cuda_runtime.h",
-    "crt/host_config.h",
-    "nvrtc.h",
-    "nv/target",
-];
+const LANDMARKS: [&str; 4] = ["cuda_runtime.h", "crt/host_config.h", "nvrtc.h", "nv/target"];
 
 /// The header folders of the whole machine. Those installed with the library at `beside` come
 /// first, and those of another version than `major` last.
@@ -25,21 +20,15 @@ pub(crate) fn include_dirs(
     let real = beside.and_then(|library| library.canonicalize().ok());
     let libraries = beside.into_iter().chain(real.as_deref());
     let own = libraries.map(|library| Place::new("library", toolkit_around(library)));
-    let mut installations: Vec<_> = own
-        .chain(machine.places())
-        .map(|it| machine.headers_of(&it))
-        .collect();
+    let mut installations: Vec<_> =
+        own.chain(machine.places()).map(|it| machine.headers_of(&it)).collect();
     installations.sort_by_cached_key(|folders| {
         let version = folders.iter().find_map(|folder| header_version(folder));
-        major
-            .zip(version)
-            .is_some_and(|(major, version)| version / 1000 != major)
+        major.zip(version).is_some_and(|(major, version)| version / 1000 != major)
     });
     let mut seen = HashSet::new();
     let folders = installations.into_iter().flatten();
-    folders
-        .filter(|folder| seen.insert(folder.canonicalize().ok()))
-        .collect()
+    folders.filter(|folder| seen.insert(folder.canonicalize().ok())).collect()
 }
 
 impl Machine {
@@ -58,9 +47,8 @@ impl Machine {
         }
         let mut seen = HashSet::new();
         // CUDA 13 keeps libcu++, CUB and Thrust one level down.
-        let folders = roots
-            .iter()
-            .flat_map(|it| [it.join("include"), it.join("include").join("cccl")]);
+        let folders =
+            roots.iter().flat_map(|it| [it.join("include"), it.join("include").join("cccl")]);
         folders
             .filter(|folder| LANDMARKS.iter().any(|file| folder.join(file).is_file()))
             .filter(|folder| seen.insert(folder.canonicalize().ok()))
@@ -71,10 +59,7 @@ impl Machine {
 /// The `CUDA_VERSION` of the `cuda.h` in a folder, where 12040 is 12.4.
 pub(crate) fn header_version(folder: &Path) -> Option<u32> {
     let lines = BufReader::new(File::open(folder.join("cuda.h")).ok()?).lines();
-    lines.map_while(Result::ok).find_map(|line| {
-        line.strip_prefix("#define CUDA_VERSION")?
-            .trim()
-            .parse()
-            .ok()
-    })
+    lines
+        .map_while(Result::ok)
+        .find_map(|line| line.strip_prefix("#define CUDA_VERSION")?.trim().parse().ok())
 }

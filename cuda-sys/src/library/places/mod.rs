@@ -18,13 +18,8 @@ use self::pattern::expand;
 pub(crate) use self::pattern::matching;
 
 /// The variables that by custom name a toolkit.
-pub(crate) const TOOLKIT_VARIABLES: [&str; 5] = [
-    "CUDA_HOME",
-    "CUDA_PATH",
-    "CUDA_ROOT",
-    "CUDA_TOOLKIT_ROOT_DIR",
-    "CUDAToolkit_ROOT",
-];
+pub(crate) const TOOLKIT_VARIABLES: [&str; 5] =
+    ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CUDAToolkit_ROOT"];
 
 /// Where Linux systems put CUDA, below `/`. Of several matches the newest version comes first.
 const LINUX_PLACES: [(&str, &str); 14] = [
@@ -45,13 +40,7 @@ const LINUX_PLACES: [(&str, &str); 14] = [
 ];
 
 /// The folders of NVIDIA's wheels below `site-packages/nvidia`: one for CUDA 13, many for 12.
-const WHEELS: [&str; 5] = [
-    "cu13",
-    "cuda_runtime",
-    "cuda_nvrtc",
-    "cuda_nvcc",
-    "cuda_cccl",
-];
+const WHEELS: [&str; 5] = ["cu13", "cuda_runtime", "cuda_nvrtc", "cuda_nvcc", "cuda_cccl"];
 
 /// What the search depends on.
 #[derive(Clone, Debug)]
@@ -79,19 +68,11 @@ pub(crate) struct Place {
 
 impl Place {
     pub(crate) fn new(found_by: &'static str, root: PathBuf) -> Self {
-        Self {
-            root,
-            found_by,
-            fault: None,
-            flat: false,
-        }
+        Self { root, found_by, fault: None, flat: false }
     }
 
     fn flat(found_by: &'static str, root: PathBuf) -> Self {
-        Self {
-            flat: true,
-            ..Self::new(found_by, root)
-        }
+        Self { flat: true, ..Self::new(found_by, root) }
     }
 }
 
@@ -109,12 +90,7 @@ impl Machine {
 
     /// Every place, in the order of the search.
     pub(crate) fn places(&self) -> Vec<Place> {
-        [
-            self.named_toolkits(),
-            self.loader_path(),
-            self.usual_places(),
-        ]
-        .concat()
+        [self.named_toolkits(), self.loader_path(), self.usual_places()].concat()
     }
 
     /// The toolkits that `CUDA_HOME` and its like name.
@@ -129,15 +105,8 @@ impl Machine {
                 } else {
                     None
                 };
-                let root = if fault.is_some() {
-                    path
-                } else {
-                    toolkit_around(&path)
-                };
-                places.push(Place {
-                    fault,
-                    ..Place::new(variable, root)
-                });
+                let root = if fault.is_some() { path } else { toolkit_around(&path) };
+                places.push(Place { fault, ..Place::new(variable, root) });
             }
         }
         unique(places)
@@ -145,16 +114,8 @@ impl Machine {
 
     /// The folders in the system loader's path variable.
     pub(crate) fn loader_path(&self) -> Vec<Place> {
-        let variable = if self.windows {
-            "PATH"
-        } else {
-            "LD_LIBRARY_PATH"
-        };
-        unique(
-            self.folders(variable)
-                .map(|it| Place::flat(variable, it))
-                .collect(),
-        )
+        let variable = if self.windows { "PATH" } else { "LD_LIBRARY_PATH" };
+        unique(self.folders(variable).map(|it| Place::flat(variable, it)).collect())
     }
 
     /// Where CUDA is when no setting points to it: the user's environments, then the system's.
@@ -164,11 +125,7 @@ impl Machine {
             places.extend(self.wheels_under(&prefix));
         }
         for prefix in self.folders("CONDA_PREFIX") {
-            let root = if self.windows {
-                prefix.join("Library")
-            } else {
-                prefix.clone()
-            };
+            let root = if self.windows { prefix.join("Library") } else { prefix.clone() };
             places.push(Place::new("CONDA_PREFIX", root));
             places.extend(self.wheels_under(&prefix));
         }
@@ -176,35 +133,18 @@ impl Machine {
             places.extend(self.wheels_in(&site));
         }
         for nvcc in self.on_path("nvcc") {
-            let nvcc = if self.windows {
-                nvcc
-            } else {
-                nvcc.canonicalize().unwrap_or(nvcc)
-            };
+            let nvcc = if self.windows { nvcc } else { nvcc.canonicalize().unwrap_or(nvcc) };
             places.push(Place::new("nvcc on PATH", toolkit_around(&nvcc)));
         }
         // An environment that was never activated shows only in which Python runs, or would run.
-        let pythons = ["python3", "python"]
-            .into_iter()
-            .flat_map(|name| self.on_path(name));
+        let pythons = ["python3", "python"].into_iter().flat_map(|name| self.on_path(name));
         let is_python = |path: &PathBuf| {
-            path.file_name()
-                .is_some_and(|it| it.as_encoded_bytes().starts_with(b"python"))
+            path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"python"))
         };
-        for python in self
-            .program
-            .clone()
-            .filter(is_python)
-            .into_iter()
-            .chain(pythons)
-        {
+        for python in self.program.clone().filter(is_python).into_iter().chain(pythons) {
             let prefix = toolkit_around(&python);
             if prefix.join("conda-meta").is_dir() {
-                let root = if self.windows {
-                    prefix.join("Library")
-                } else {
-                    prefix.clone()
-                };
+                let root = if self.windows { prefix.join("Library") } else { prefix.clone() };
                 places.push(Place::new("conda", root));
             }
             places.extend(self.wheels_under(&prefix));
@@ -225,11 +165,7 @@ impl Machine {
         let programs = self.folders("ProgramFiles").next();
         let programs = programs.unwrap_or_else(|| r"C:\Program Files".into());
         let toolkits = expand(&programs, "NVIDIA GPU Computing Toolkit/CUDA/v*");
-        places.extend(
-            toolkits
-                .into_iter()
-                .map(|root| Place::new("installer", root)),
-        );
+        places.extend(toolkits.into_iter().map(|root| Place::new("installer", root)));
     }
 
     fn linux_places(&self, places: &mut Vec<Place>) {
@@ -237,18 +173,13 @@ impl Machine {
             places.extend(self.wheels_under(&home.join(".local")));
         }
         for (found_by, pattern) in LINUX_PLACES {
-            places.extend(
-                expand(&self.root, pattern)
-                    .into_iter()
-                    .map(|it| Place::new(found_by, it)),
-            );
+            places
+                .extend(expand(&self.root, pattern).into_iter().map(|it| Place::new(found_by, it)));
         }
         // The loader knows these too, but stops at the first file of a name, which may be a stub.
         for file in matching(&self.root, "etc/ld.so.conf.d/*.conf") {
             let text = fs::read_to_string(file).unwrap_or_default();
-            let folders = text
-                .lines()
-                .filter_map(|line| line.trim().strip_prefix('/'));
+            let folders = text.lines().filter_map(|line| line.trim().strip_prefix('/'));
             places.extend(folders.map(|it| Place::flat("ld.so.conf", self.root.join(it))));
         }
         for prefix in ["usr/local", "usr", "opt/conda"] {
@@ -258,45 +189,27 @@ impl Machine {
 
     /// NVIDIA's wheels in the Python installation at `prefix`.
     fn wheels_under(&self, prefix: &Path) -> Vec<Place> {
-        let sites = if self.windows {
-            "Lib/site-packages"
-        } else {
-            "lib*/python3*/*-packages"
-        };
-        matching(prefix, sites)
-            .iter()
-            .flat_map(|site| self.wheels_in(site))
-            .collect()
+        let sites = if self.windows { "Lib/site-packages" } else { "lib*/python3*/*-packages" };
+        matching(prefix, sites).iter().flat_map(|site| self.wheels_in(site)).collect()
     }
 
     fn wheels_in(&self, site: &Path) -> Vec<Place> {
         let wheels = WHEELS.map(|name| Place::new("pip wheel", site.join("nvidia").join(name)));
         // On Windows PyTorch carries its own copies.
-        let torch = self
-            .windows
-            .then(|| Place::flat("pip wheel", site.join("torch").join("lib")));
-        wheels
-            .into_iter()
-            .chain(torch)
-            .filter(|it| it.root.is_dir())
-            .collect()
+        let torch = self.windows.then(|| Place::flat("pip wheel", site.join("torch").join("lib")));
+        wheels.into_iter().chain(torch).filter(|it| it.root.is_dir()).collect()
     }
 
     fn on_path(&self, program: &str) -> Vec<PathBuf> {
         let name = format!("{program}{}", if self.windows { ".exe" } else { "" });
-        self.folders("PATH")
-            .map(|it| it.join(&name))
-            .filter(|it| it.is_file())
-            .collect()
+        self.folders("PATH").map(|it| it.join(&name)).filter(|it| it.is_file()).collect()
     }
 
     /// The existing folders of a place that may hold shared libraries.
     pub(crate) fn library_dirs(&self, place: &Place) -> Vec<PathBuf> {
         let mut folders = match (place.flat, self.windows) {
             (true, _) => Vec::new(),
-            (false, true) => ["bin/x64", "bin/x86_64", "bin"]
-                .map(|it| place.root.join(it))
-                .into(),
+            (false, true) => ["bin/x64", "bin/x86_64", "bin"].map(|it| place.root.join(it)).into(),
             (false, false) => {
                 let multiarch = format!("lib/{}-linux-gnu", self.arch);
                 let plain = [&multiarch, "lib64", "lib"].map(|it| place.root.join(it));
@@ -319,14 +232,10 @@ impl Machine {
 
 /// The top of the installation, given it or something in it such as `bin/nvcc` or `lib64`.
 pub(crate) fn toolkit_around(path: &Path) -> PathBuf {
-    const INNER: [&str; 8] = [
-        "bin", "Scripts", "include", "lib", "lib64", "stubs", "x64", "x86_64",
-    ];
+    const INNER: [&str; 8] =
+        ["bin", "Scripts", "include", "lib", "lib64", "stubs", "x64", "x86_64"];
     let is_inner = |path: &Path| {
-        let name = path
-            .file_name()
-            .and_then(|name| name.to_str())
-            .unwrap_or_default();
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let for_one_target =
             name.ends_with("-linux-gnu") || path.parent().is_some_and(|it| it.ends_with("targets"));
         INNER.contains(&name) || name == "targets" || for_one_target || path.is_file()

@@ -7,23 +7,14 @@ use std::path::{Path, PathBuf};
 /// As [`matching`], but with no match gives the pattern itself, so that an error can list it.
 pub(super) fn expand(base: &Path, pattern: &str) -> Vec<PathBuf> {
     let found = matching(base, pattern);
-    if found.is_empty() {
-        vec![base.join(pattern)]
-    } else {
-        found
-    }
+    if found.is_empty() { vec![base.join(pattern)] } else { found }
 }
 
 /// The paths below `base` that match a pattern with at most one `*` a component, newest first.
 pub(crate) fn matching(base: &Path, pattern: &str) -> Vec<PathBuf> {
-    pattern
-        .split('/')
-        .fold(vec![base.to_owned()], |folders, part| {
-            folders
-                .iter()
-                .flat_map(|folder| children(folder, part))
-                .collect()
-        })
+    pattern.split('/').fold(vec![base.to_owned()], |folders, part| {
+        folders.iter().flat_map(|folder| children(folder, part)).collect()
+    })
 }
 
 fn children(folder: &Path, pattern: &str) -> Vec<PathBuf> {
@@ -31,21 +22,13 @@ fn children(folder: &Path, pattern: &str) -> Vec<PathBuf> {
         let path = folder.join(pattern);
         return Vec::from_iter(path.exists().then_some(path));
     };
-    let entries = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .map_while(Result::ok);
+    let entries = fs::read_dir(folder).into_iter().flatten().map_while(Result::ok);
     let mut names: Vec<_> = entries
         .filter_map(|entry| entry.file_name().into_string().ok())
-        .filter(|name| {
-            name.strip_prefix(start)
-                .is_some_and(|rest| rest.ends_with(end))
-        })
+        .filter(|name| name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)))
         .collect();
     names.sort_by_cached_key(|name| {
-        let numbers = name
-            .split(|c: char| !c.is_ascii_digit())
-            .filter_map(|it| it.parse().ok());
+        let numbers = name.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse().ok());
         (Reverse(numbers.collect::<Vec<u32>>()), name.clone())
     });
     names.iter().map(|name| folder.join(name)).collect()

@@ -27,17 +27,15 @@ impl Machine {
 
     /// The absolute paths in a variable that may hold a list.
     pub(super) fn folders(&self, variable: &str) -> impl Iterator<Item = PathBuf> + use<> {
-        self.list(variable)
-            .into_iter()
-            .filter(|it| it.is_absolute())
+        self.list(variable).into_iter().filter(|it| it.is_absolute())
     }
 
     /// Undoes what a shell would have, had the value passed through one.
     fn tidy(&self, path: &Path) -> Option<PathBuf> {
         let path = match path.to_str() {
-            Some(text) => text
-                .trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'')
-                .as_ref(),
+            Some(text) => {
+                text.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'').as_ref()
+            }
             None => path,
         };
         match (path.strip_prefix("~"), self.raw("HOME")) {
@@ -50,9 +48,7 @@ impl Machine {
     /// directory by accident. `LD_LIBRARY_PATH=/x:$LD_LIBRARY_PATH` often leaves an empty entry,
     /// which the loader reads as `.`.
     pub(crate) fn loader_trap(&self, name: &Path) -> Option<String> {
-        let value = self
-            .raw("LD_LIBRARY_PATH")
-            .filter(|it| !self.windows && !it.is_empty())?;
+        let value = self.raw("LD_LIBRARY_PATH").filter(|it| !self.windows && !it.is_empty())?;
         let mut entries = value.as_encoded_bytes().split(|byte| b":;".contains(byte));
         (entries.any(<[u8]>::is_empty) && name.exists()).then(|| {
             "an empty entry in LD_LIBRARY_PATH would load it from the current directory".into()
