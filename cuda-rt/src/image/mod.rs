@@ -1,0 +1,86 @@
+//! PTX, cubins and fatbins, checked before the driver sees them.
+//!
+//! The driver takes an image as a pointer with no length, and believes the offsets inside it. So an
+//! [`Image`] is an aligned copy that ends with NUL, and whose tables, sections and names are known
+//! to lie inside it. What the sections say, machine code included, is for the driver to judge.
+
+mod cubin;
+mod fatbin;
+mod ptx;
+mod region;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::c_void;
+use std::path::Path;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::text;
+
+/// The most bytes that an image, or an unpacked entry of a fatbin, may have.
+const LIMIT: usize = 1 << 30;
+
+/// An image that the driver can be given.
+pub(crate) struct Image {
+    words: Vec<u64>,
+    ptx_version: Option<(u32, u32)>,
+}
+
+impl Image {
+    /// Checks and copies `bytes`, which may have any alignment.
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
+        Self::check(bytes).map_err(|why| {
+            let message = format!("the {}-byte image is refused: {why}", bytes.len());
+            Error::new(ErrorKind::InvalidImage, "Module::load", message)
+        })
+    }
+
+    /// Reads and checks a file.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let error = |kind, message| Error::new(kind, "Module::from_file", message);
+        let refused = |why| {
+            let message = format!("{} is refused: {why}", path.display());
+            error(ErrorKind::InvalidImage, message)
+        };
+        let bytes = text::read(path, LIMIT).map_err(|why| match why.kind() {
+            std::io::ErrorKind::FileTooLarge => refused(why.to_string()),
+            _ => error(ErrorKind::Io, format!("cannot read {}: {why}", path.display())),
+        })?;
+        Self::check(&bytes).map_err(refused)
+    }
+
+    /// The start of the image, valid while `self` lives.
+    pub(crate) fn as_ptr(&self) -> *const c_void {
+        self.words.as_ptr().cast()
+    }
+
+    /// The version of the image's PTX, or of the newest PTX in a fatbin.
+    pub(crate) fn ptx_version(&self) -> Option<(u32, u32)> {
+        self.ptx_version
+    }
+
+    fn check(bytes: &[u8]) -> Result<Self, String> {
+        if bytes.len() > LIMIT {
+            Err(text::over(LIMIT))
+        } else if bytes.starts_with(cubin::MAGIC) {
+            cubin::check(bytes)?;
+            Self::copy(bytes, None)
+        } else if bytes.starts_with(fatbin::MAGIC) {
+            Self::copy(bytes, fatbin::check(bytes)?)
+        } else {
+            let mut text = text::clean(bytes).map_err(|why| format!("{}: {why}", ptx::FOREIGN))?;
+            let version = ptx::prepare(&mut text)?;
+            Self::copy(&text, Some(version))
+        }
+    }
+
+    fn copy(bytes: &[u8], ptx_version: Option<(u32, u32)>) -> Result<Self, String> {
+        // Rounding down and adding a word leaves room for at least one NUL.
+        let len = bytes.len() / size_of::<u64>() + 1;
+        let mut words = Vec::new();
+        words.try_reserve_exact(len).map_err(|_| "the host has too little memory to copy it")?;
+        words.resize(len, 0);
+        bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+        Ok(Self { words, ptx_version })
+    }
+}
