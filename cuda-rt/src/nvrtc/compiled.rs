@@ -1,0 +1,61 @@
+//! What a compilation gives.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// A cubin or PTX, with the compiler's log.
+///
+/// `as_ref` gives the bytes, to load as a module or to save in a file.
+#[derive(Clone)]
+#[doc(alias = "nvrtcGetCUBIN", alias = "nvrtcGetPTX")]
+pub struct Compiled {
+    pub(super) image: Vec<u8>,
+    pub(super) architecture: String,
+    pub(super) log: String,
+    pub(super) names: BTreeMap<String, String>,
+}
+
+impl Compiled {
+    /// The mangled name of an expression that was given, spelled the same way, to
+    /// [`Program::name_expression`](super::Program::name_expression).
+    #[doc(alias = "nvrtcGetLoweredName")]
+    pub fn lowered_name(&self, expression: &str) -> Result<&str> {
+        let name = self.names.get(expression).ok_or_else(|| {
+            let message = format!(
+                "{expression:?} is not among the name expressions {:?}; \
+                 add it with `Program::name_expression` before compiling",
+                self.names.keys()
+            );
+            Error::new(ErrorKind::NotFound, "Compiled::lowered_name", message)
+        })?;
+        Ok(name)
+    }
+
+    /// The compiler's warnings and remarks. Usually empty.
+    #[doc(alias = "nvrtcGetProgramLog")]
+    pub fn log(&self) -> &str {
+        &self.log
+    }
+}
+
+/// The cubin, or the text of the PTX with no trailing NUL.
+impl AsRef<[u8]> for Compiled {
+    fn as_ref(&self) -> &[u8] {
+        &self.image
+    }
+}
+
+impl fmt::Debug for Compiled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Compiled")
+            .field("architecture", &self.architecture)
+            .field("len", &self.image.len())
+            .field("names", &self.names)
+            .field("log", &self.log)
+            .finish()
+    }
+}
+
+static_assertions::assert_impl_all!(Compiled: Send, Sync);

@@ -1,0 +1,35 @@
+//! Compiling CUDA C++ while the program runs.
+//!
+//! This needs libnvrtc. It needs no GPU when the target is named.
+//!
+//! ```no_run
+//! use cuda_rt::nvrtc::Program;
+//!
+//! let source = r#"
+//!     #include "factor.h"
+//!     template <class T> __global__ void scale(T* x) { x[threadIdx.x] *= FACTOR; }
+//! "#;
+//! let compiled = Program::new(source)
+//!     .header("factor.h", "#define FACTOR 3")
+//!     .option("--use_fast_math")
+//!     .name_expression("scale<float>")
+//!     .compile("sm_90")?;
+//! assert_eq!(compiled.lowered_name("scale<float>")?, "_Z5scaleIfEvPT_");
+//! # Ok::<(), cuda_rt::Error>(())
+//! ```
+
+mod compiled;
+mod includes;
+mod program;
+mod raw;
+mod target;
+
+pub use compiled::Compiled;
+pub use program::Program;
+pub use target::Target;
+
+/// The name that our own refusals go by.
+const COMPILE: &str = "Program::compile";
+
+/// The most bytes that a source or a header may have.
+const LIMIT: usize = 64 << 20;

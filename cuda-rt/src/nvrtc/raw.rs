@@ -1,0 +1,124 @@
+//! NVRTC's C calls.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::ptr;
+
+use cuda_sys::nvrtc::{nvrtcProgram, nvrtcResult};
+
+use crate::error::{Error, ErrorCode, Result};
+
+/// Calls an NVRTC function, and names it in the error.
+macro_rules! nvrtc {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        check(stringify!($function), cuda_sys::nvrtc::$function($($argument),*))
+    };
+}
+
+/// The bytes of one output of a session, by the pair of functions that give its size and copy it.
+macro_rules! output {
+    ($session:expr, $size:ident, $copy:ident) => {{
+        let mut len = 0;
+        // SAFETY: the program is live, and `len` is a local.
+        unsafe { nvrtc!($size($session.0, &mut len)) }.and_then(|()| {
+            let mut bytes = vec![0_u8; len];
+            if len > 0 {
+                // SAFETY: the buffer has the size that NVRTC just asked for.
+                unsafe { nvrtc!($copy($session.0, bytes.as_mut_ptr().cast())) }?;
+            }
+            Ok(bytes)
+        })
+    }};
+}
+
+fn check(call: &'static str, code: nvrtcResult) -> Result<()> {
+    match code {
+        nvrtcResult::NVRTC_SUCCESS => Ok(()),
+        _ => Err(Error::from_code(call, ErrorCode::Nvrtc(code))),
+    }
+}
+
+/// The architectures that this NVRTC compiles for, such as 90.
+pub(super) fn architectures() -> Result<Vec<u32>> {
+    let mut count = 0;
+    // SAFETY: `count` is a local.
+    unsafe { nvrtc!(nvrtcGetNumSupportedArchs(&mut count)) }?;
+    let mut numbers = vec![0_u32; count.max(0) as usize];
+    // SAFETY: there is room for as many as NVRTC counted, and `u32` is laid out as `int`.
+    unsafe { nvrtc!(nvrtcGetSupportedArchs(numbers.as_mut_ptr().cast())) }?;
+    Ok(numbers)
+}
+
+/// One compilation.
+pub(super) struct Session(nvrtcProgram);
+
+impl Session {
+    /// Each header is a name and a text.
+    pub(super) fn new(name: &CStr, source: &CStr, headers: &[(CString, CString)]) -> Result<Self> {
+        let (names, texts): (Vec<_>, Vec<_>) =
+            headers.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
+        let count = count(&names)?;
+        let mut program = ptr::null_mut();
+        // SAFETY: both arrays hold `count` C strings, and NVRTC copies all that it is given.
+        unsafe {
+            nvrtc!(nvrtcCreateProgram(
+                &mut program,
+                source.as_ptr(),
+                name.as_ptr(),
+                count,
+                texts.as_ptr(),
+                names.as_ptr(),
+            ))
+        }?;
+        Ok(Self(program))
+    }
+
+    pub(super) fn add_name_expression(&mut self, expression: &CStr) -> Result<()> {
+        // SAFETY: the program is live, and NVRTC copies the string.
+        unsafe { nvrtc!(nvrtcAddNameExpression(self.0, expression.as_ptr())) }
+    }
+
+    pub(super) fn compile(&mut self, options: &[CString]) -> Result<()> {
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let count = count(&options)?;
+        // SAFETY: the program is live, and the array holds `count` C strings.
+        unsafe { nvrtc!(nvrtcCompileProgram(self.0, count, options.as_ptr())) }
+    }
+
+    /// Empty if NVRTC cannot give it, so that the compilation's own error is the one reported.
+    pub(super) fn log(&self) -> String {
+        let log = output!(self, nvrtcGetProgramLogSize, nvrtcGetProgramLog).unwrap_or_default();
+        String::from_utf8_lossy(&log).trim_end_matches('\0').into()
+    }
+
+    pub(super) fn cubin(&self) -> Result<Vec<u8>> {
+        output!(self, nvrtcGetCUBINSize, nvrtcGetCUBIN)
+    }
+
+    pub(super) fn ptx(&self) -> Result<Vec<u8>> {
+        let mut text = output!(self, nvrtcGetPTXSize, nvrtcGetPTX)?;
+        text.pop_if(|last| *last == 0);
+        Ok(text)
+    }
+
+    pub(super) fn lowered_name(&self, expression: &CStr) -> Result<String> {
+        let mut name = c"".as_ptr();
+        // SAFETY: the program is live, and `name` is a local.
+        unsafe { nvrtc!(nvrtcGetLoweredName(self.0, expression.as_ptr(), &mut name)) }?;
+        // SAFETY: NVRTC gave a C string that lives as long as the program.
+        Ok(unsafe { CStr::from_ptr(name) }.to_string_lossy().into())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // SAFETY: the program is ours, and is not used again.
+        let _ = unsafe { cuda_sys::nvrtc::nvrtcDestroyProgram(&mut self.0) };
+    }
+}
+
+fn count(strings: &[*const c_char]) -> Result<c_int> {
+    c_int::try_from(strings.len()).map_err(|_| {
+        let message = format!("{} options or headers are too many", strings.len());
+        Error::invalid(super::COMPILE, message)
+    })
+}

@@ -1,0 +1,99 @@
+//! Choosing the architecture to compile for.
+
+use super::{COMPILE, raw};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+
+/// What [`Program::compile`](super::Program::compile) compiles for.
+///
+/// | Made from | Gives |
+/// |---|---|
+/// | `&Device` | A cubin for it. If it is newer than NVRTC, PTX for the nearest older architecture |
+/// | `"sm_90"`, `"sm_90a"`, `"sm_100f"` | A cubin |
+/// | `"compute_80"`, `"compute_90a"` | PTX, which needs a driver at least as new as NVRTC |
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target(Choice);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Choice {
+    Named(String),
+    /// A device's compute capability, written as NVRTC does: 90 for 9.0.
+    Capability(u32),
+}
+
+impl From<&str> for Target {
+    fn from(architecture: &str) -> Self {
+        Self(Choice::Named(architecture.into()))
+    }
+}
+
+impl From<&Device> for Target {
+    fn from(device: &Device) -> Self {
+        let (major, minor) = device.compute_capability();
+        Self(Choice::Capability(major.saturating_mul(10).saturating_add(minor)))
+    }
+}
+
+impl Target {
+    /// The name of an architecture that this NVRTC knows.
+    pub(super) fn architecture(&self) -> Result<String> {
+        let known = raw::architectures()?;
+        match &self.0 {
+            Choice::Named(name) => named(name, &known),
+            Choice::Capability(capability) => nearest(*capability, &known),
+        }
+    }
+}
+
+fn named(name: &str, known: &[u32]) -> Result<String> {
+    let number = name.strip_prefix("sm_").or(name.strip_prefix("compute_"));
+    let number = number.map(|rest| rest.trim_end_matches(|c: char| c.is_ascii_lowercase()));
+    match number.and_then(|number| number.parse().ok()) {
+        Some(number) if known.contains(&number) => Ok(name.into()),
+        Some(_) => Err(unsupported(name, known)),
+        None => {
+            let message = format!(
+                "{name:?} is not an architecture; write \"sm_90\" for a cubin, \
+                 or \"compute_90\" for PTX"
+            );
+            Err(Error::invalid(COMPILE, message))
+        }
+    }
+}
+
+/// A driver that runs a device which NVRTC does not know is newer than NVRTC, so it takes its PTX.
+fn nearest(capability: u32, known: &[u32]) -> Result<String> {
+    match known.iter().filter(|&&it| it <= capability).max() {
+        Some(&exact) if exact == capability => Ok(format!("sm_{exact}")),
+        Some(older) => Ok(format!("compute_{older}")),
+        None => Err(unsupported(&format!("this sm_{capability} device"), known)),
+    }
+}
+
+fn unsupported(what: &str, known: &[u32]) -> Error {
+    let message = format!(
+        "this NVRTC cannot compile for {what}, only for {known:?}; \
+         set CUDA_SYS_NVRTC to the library of a toolkit that can"
+    );
+    Error::new(ErrorKind::Unsupported, COMPILE, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KNOWN: [u32; 4] = [75, 80, 86, 90];
+
+    #[test]
+    fn a_known_device_gets_a_cubin_and_a_newer_one_ptx() {
+        let chosen = [86, 89, 120].map(|capability| nearest(capability, &KNOWN).unwrap());
+        assert_eq!(chosen, ["sm_86", "compute_86", "compute_90"]);
+    }
+
+    #[test]
+    fn a_device_that_nvrtc_has_dropped_is_unsupported() {
+        let error = nearest(70, &KNOWN).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("sm_70"), "{error}");
+    }
+}
