@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use xshell::{Shell, cmd};
 
 use crate::headers::Version;
-use crate::support::{cache, in_parallel, root};
+use crate::support::{cache, files_under, in_parallel, root};
 
 /// What a wheel is pinned for. This is the first word of its line.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,10 +51,14 @@ pub fn fetch(purposes: &[Purpose]) -> Result<()> {
         .map(|pin| (pin, pin.destinations(&pins)))
         .filter(|(pin, folders)| !folders.iter().all(|folder| pin.is_unpacked_in(folder)))
         .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let python = python()?;
     in_parallel(&missing, |(pin, folders)| {
         let name = format!("{} {}", pin.package, pin.release);
         eprintln!("fetching {name}");
-        pin.unpack(folders).with_context(|| format!("could not fetch {name}"))
+        pin.unpack(&python, folders).with_context(|| format!("could not fetch {name}"))
     })?;
     Ok(())
 }
@@ -154,10 +158,9 @@ impl Pin {
         (self.purpose == Purpose::Libraries && is_library).then(|| format!("lib/{name}"))
     }
 
-    fn unpack(&self, folders: &[PathBuf]) -> Result<()> {
+    fn unpack(&self, python: &str, folders: &[PathBuf]) -> Result<()> {
         let sh = Shell::new()?;
         let scratch = sh.create_temp_dir()?;
-        let python = python(&sh)?;
         let wheel = self.download(&sh, python, scratch.path())?;
         let unpacked = scratch.path().join("unpacked");
         cmd!(sh, "{python} -m zipfile -e {wheel} {unpacked}").quiet().run()?;
@@ -223,26 +226,14 @@ fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn python(sh: &Shell) -> Result<&'static str> {
+/// The path of a Python that has pip.
+fn python() -> Result<String> {
+    let sh = Shell::new()?;
     for python in ["python3", "python"] {
-        let probe = cmd!(sh, "{python} -c 'import pip'").quiet().ignore_stderr();
-        if probe.run().is_ok() {
-            return Ok(python);
+        let probe = cmd!(sh, "{python} -c 'import pip, sys; print(sys.executable)'");
+        if let Ok(path) = probe.ignore_stderr().read() {
+            return Ok(path);
         }
     }
     bail!("the headers come from Python wheels, and no python3 with pip is on PATH; install pip")
-}
-
-/// Every file in `folder` and the folders inside it.
-pub fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder).with_context(|| format!("reading {}", folder.display()))? {
-        let path = entry?.path();
-        if path.is_dir() {
-            files.extend(files_under(&path)?);
-        } else {
-            files.push(path);
-        }
-    }
-    Ok(files)
 }

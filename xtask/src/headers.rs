@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::fetch::{self, Purpose};
 use crate::support::root;
@@ -60,6 +60,10 @@ pub struct Header {
 }
 
 impl Header {
+    pub fn is_supported(&self) -> bool {
+        self.library == Library::OpenCl || matches!(self.version.major, 12 | 13)
+    }
+
     pub fn path(&self) -> PathBuf {
         self.include.join(self.library.header())
     }
@@ -74,6 +78,12 @@ impl Header {
             flags.extend(opencl.map(str::to_owned));
         }
         flags
+    }
+}
+
+impl fmt::Display for Header {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.library.header(), self.version)
     }
 }
 
@@ -100,6 +110,9 @@ pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
         } else if pin.package.contains("opencl") {
             add(Library::OpenCl, Version::new(3, 0), fetch::opencl_folder());
         }
+    }
+    if let Some(other) = headers.iter().find(|header| !header.is_supported()) {
+        bail!("xtask/wheels.txt pins CUDA {}; a new major needs its own module", other.version);
     }
     headers.sort_by_key(|header| (header.library, header.version));
     Ok(headers)

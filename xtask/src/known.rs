@@ -5,6 +5,65 @@ use crate::headers::Version;
 /// The newest toolkit at the first release. What a plain name stood for then, it stands for always.
 pub const FIRST_RELEASE: Version = Version::new(13, 5);
 
+/// Items that are smaller in some older header than in the bindings, which follow the newest.
+/// `verify` allows these differences and no others.
+pub const DIFFERENCES: &[Difference] = &[
+    Difference { items: &["CUDA_VERSION", "CUDART_VERSION"], reason: "the header's own version" },
+    Difference {
+        items: &[
+            "CU_DEVICE_ATTRIBUTE_MAX",
+            "CU_COREDUMP_MAX",
+            "CU_FUNC_ATTRIBUTE_MAX",
+            "CU_JIT_NUM_OPTIONS",
+            "CU_LIMIT_MAX",
+            "cudaDevAttrMax",
+            "cudaFuncAttributeMax",
+            "cudaGraphNodeTypeCount",
+        ],
+        reason: "sentinels that count an enum's constants",
+    },
+    Difference {
+        items: &["CU_CTX_FLAGS_MASK", "CU_COREDUMP_LIGHTWEIGHT_FLAGS", "cudaDeviceMask"],
+        reason: "sets of flags that gained bits",
+    },
+    Difference {
+        items: &[
+            "CUDA_CHILD_GRAPH_NODE_PARAMS_st",
+            "CUDA_EVENT_RECORD_NODE_PARAMS_st",
+            "CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2_st",
+            "CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2_st",
+            "CUDA_HOST_NODE_PARAMS_v2_st",
+            "CUdevSmResource_st",
+            "cudaChildGraphNodeParams",
+            "cudaConditionalNodeParams",
+            "cudaDevSmResource",
+            "cudaEventRecordNodeParams",
+            "cudaExternalSemaphoreSignalNodeParamsV2",
+            "cudaExternalSemaphoreWaitNodeParamsV2",
+            "cudaHostNodeParamsV2",
+            "cudaKernelNodeParamsV2",
+            "cudaMemsetParamsV2",
+        ],
+        reason: "grew at the end, inside a union that had the room",
+    },
+    Difference {
+        items: &["CUdevResource_st", "CUtensorMap_st"],
+        reason: "became more aligned, at the same size",
+    },
+];
+
+/// Private macros that `cuda.h` 12.4 to 13.0 means to undefine, and does not.
+pub const LEAKED_MACROS: &[&str] = &["RESOURCE_ABI_EXTERNAL_BYTES", "RESOURCE_ABI_VERSION"];
+
+pub struct Difference {
+    pub items: &'static [&'static str],
+    pub reason: &'static str,
+}
+
+pub fn difference(item: &str) -> Option<&'static Difference> {
+    DIFFERENCES.iter().find(|difference| difference.items.contains(&item))
+}
+
 /// When NVRTC's functions arrived, for those from a minor whose `nvrtc.h` is an extra header.
 pub const NVRTC_ARRIVALS: &[(&str, Version)] = &[
     ("nvrtcGetBundledHeadersInfo", Version::new(13, 3)),

@@ -1,13 +1,17 @@
 //! The workspace's own tools. Run `cargo xtask help`.
 
 mod api;
+mod bindings;
 mod bundle;
 mod fetch;
 mod headers;
 mod known;
 mod module;
 mod regen;
+mod semver;
 mod support;
+mod toolkit;
+mod verify;
 
 use anyhow::Result;
 use clap::Parser;
@@ -22,6 +26,13 @@ enum Command {
     Fetch,
     /// Generate cuda-sys's bindings from the headers
     Regen(regen::Options),
+    /// Hold the committed bindings against the C compiler, for every supported toolkit
+    Verify(verify::Options),
+    /// Check that the public API has not broken since a git revision, with cargo-semver-checks
+    Semver {
+        /// The tag, branch or commit to compare with
+        revision: String,
+    },
 }
 
 fn main() -> std::process::ExitCode {
@@ -39,5 +50,7 @@ fn run(command: Command) -> Result<()> {
         Command::Bundle(options) => bundle::run(&options),
         Command::Fetch => fetch::everything_for_tests(),
         Command::Regen(options) => regen::run(&options),
+        Command::Verify(options) => verify::run(&options),
+        Command::Semver { revision } => semver::run(&revision),
     }
 }

@@ -1,5 +1,7 @@
 //! The generated modules of cuda-sys.
 
+use crate::headers::{Header, Library};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Module {
     Driver,
@@ -12,6 +14,29 @@ pub enum Module {
 }
 
 impl Module {
+    pub const ALL: [Self; 6] =
+        [Self::Driver, Self::Runtime, Self::Runtime12, Self::Runtime13, Self::Nvrtc, Self::OpenCl];
+
+    /// The module that binds the whole of `header`.
+    pub fn of(header: &Header) -> Self {
+        match (header.library, header.version.major) {
+            (Library::Driver, _) => Self::Driver,
+            (Library::Runtime, 12) => Self::Runtime12,
+            (Library::Runtime, _) => Self::Runtime13,
+            (Library::Nvrtc, _) => Self::Nvrtc,
+            (Library::OpenCl, _) => Self::OpenCl,
+        }
+    }
+
+    /// Its path inside `cuda_sys`.
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Runtime12 => "runtime::v12",
+            Self::Runtime13 => "runtime::v13",
+            _ => self.folder(),
+        }
+    }
+
     /// Its folder in `generated/`.
     pub fn folder(self) -> &'static str {
         match self {

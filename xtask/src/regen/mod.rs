@@ -1,33 +1,74 @@
 //! `cargo xtask regen`: headers → bindgen → one API for all minors → Rust files.
 
+mod changes;
 mod merge;
 mod read;
 mod split;
+#[cfg(test)]
+mod tests;
 mod tidy;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::Shell;
 
 use crate::api::Api;
+use crate::bindings::{self, Bindings, Files};
 use crate::fetch::{self, Purpose};
-use crate::headers::{self, Header, Library};
+use crate::headers::{self, Header};
+use crate::known::FIRST_RELEASE;
 use crate::module::Module;
 use crate::support::{generated, in_parallel};
+use crate::toolkit;
 
 #[derive(Debug, clap::Args)]
-pub struct Options {}
+pub struct Options {
+    /// Write nothing, and fail if the committed bindings are not what would be written
+    #[arg(long)]
+    check: bool,
+    /// Take one minor's headers from an installed toolkit instead. With no DIR, find one
+    #[arg(long, value_name = "DIR")]
+    toolkit: Option<Option<PathBuf>>,
+}
 
-pub fn run(_: &Options) -> Result<()> {
+pub fn run(options: &Options) -> Result<()> {
+    let installed = options.toolkit.as_ref().map(|folder| toolkit::headers(folder.as_deref()));
+    let installed = installed.transpose()?.unwrap_or_default();
+    let mut headers = headers::pinned(&[Purpose::Headers])?;
+    let key = |header: &Header| (header.library, header.version);
+    headers.retain(|pinned| installed.iter().all(|header| key(header) != key(pinned)));
+    headers.extend(installed);
+    headers.sort_by_key(key);
     use_pinned_libclang()?;
-    let headers = headers::pinned(&[Purpose::Headers])?;
-    let sh = Shell::new()?;
-    sh.remove_path(generated())?;
-    for (path, text) in generate(&headers)? {
-        sh.write_file(generated().join(path), text)?;
+
+    let (old, new) = (bindings::committed_files()?, generate(&headers)?);
+    let paths: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let stale: Vec<_> = paths.into_iter().filter(|path| old.get(*path) != new.get(*path)).collect();
+    if stale.is_empty() {
+        println!("The bindings are up to date.");
+        return Ok(());
     }
+    match Bindings::parse(&old) {
+        Ok(old) => print!("{}", changes::report(&old, &Bindings::parse(&new)?)),
+        Err(error) => {
+            println!("Cannot list the changes, since the old bindings do not parse: {error:#}")
+        }
+    }
+    ensure!(
+        !options.check,
+        "these files in cuda-sys/src/generated are out of date; run `cargo xtask regen`: {stale:?}"
+    );
+    let sh = Shell::new()?;
+    for path in &stale {
+        match new.get(*path) {
+            Some(text) => sh.write_file(generated().join(path), text)?,
+            None => sh.remove_path(generated().join(path))?,
+        }
+    }
+    println!("Updated {} files. Now run `cargo xtask verify`.", stale.len());
     Ok(())
 }
 
@@ -47,29 +88,33 @@ fn use_pinned_libclang() -> Result<()> {
     Ok(())
 }
 
-/// The text of every generated file, by its path inside `generated/`.
-fn generate(headers: &[Header]) -> Result<BTreeMap<String, String>> {
+fn generate(headers: &[Header]) -> Result<Files> {
     eprintln!("reading {} headers", headers.len());
-    let apis = in_parallel(headers, read::read)?;
-    let merged = |library: Library, major: Option<u32>| {
-        let chosen = headers.iter().zip(&apis).filter(|(header, _)| {
-            header.library == library && major.is_none_or(|major| header.version.major == major)
-        });
-        merge::merge(&chosen.map(|(header, api)| (header.version, api)).collect::<Vec<_>>())
+    let apis = in_parallel(headers, |header| {
+        let is_newer = |other: &Header| {
+            Module::of(other) == Module::of(header) && other.version > header.version
+        };
+        read::read(header, !headers.iter().any(is_newer))
+    })?;
+    let versions = |module| -> Vec<_> {
+        let own = headers.iter().zip(&apis).filter(|(header, _)| Module::of(header) == module);
+        own.map(|(header, api)| (header.version, api)).collect()
     };
-    let mut runtime12 = merged(Library::Runtime, Some(12))?;
-    let mut runtime13 = merged(Library::Runtime, Some(13))?;
-    let runtime = split::take_shared(&mut runtime12, &mut runtime13);
+    let merged = |module| merge::merge(&versions(module));
+    let mut released = versions(Module::Runtime13);
+    released.retain(|&(version, _)| version <= FIRST_RELEASE);
+    let (mut runtime12, mut runtime13) = (merged(Module::Runtime12)?, merged(Module::Runtime13)?);
+    let runtime = split::take_shared(&mut runtime12, &mut runtime13, merge::merge(&released)?);
     let nothing = Api::default();
 
-    let mut files = BTreeMap::new();
+    let mut files = Files::new();
     for (module, api, shared) in [
-        (Module::Driver, &merged(Library::Driver, None)?, &nothing),
+        (Module::Driver, &merged(Module::Driver)?, &nothing),
         (Module::Runtime, &runtime, &nothing),
         (Module::Runtime12, &runtime12, &runtime),
         (Module::Runtime13, &runtime13, &runtime),
-        (Module::Nvrtc, &merged(Library::Nvrtc, None)?, &nothing),
-        (Module::OpenCl, &merged(Library::OpenCl, None)?, &nothing),
+        (Module::Nvrtc, &merged(Module::Nvrtc)?, &nothing),
+        (Module::OpenCl, &merged(Module::OpenCl)?, &nothing),
     ] {
         files.extend(write::files(module, api, shared)?);
     }

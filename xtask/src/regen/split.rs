@@ -7,13 +7,17 @@ use crate::api::{Api, Definition, Type};
 use crate::known::is_reserved;
 
 /// Moves what is ABI-identical in `old` and `new` out of both, and returns it.
-pub fn take_shared(old: &mut Api, new: &mut Api) -> Api {
+///
+/// `released` is `new` as it was at the first release. A type that was shared then stays shared,
+/// since what a later minor does to it is compatible with the earlier minors.
+pub fn take_shared(old: &mut Api, new: &mut Api, mut released: Api) -> Api {
     for (name, definition) in &old.types {
         if let Definition::Record(record) = definition {
             keep_plain_fields_of(new, name, record);
+            keep_plain_fields_of(&mut released, name, record);
         }
     }
-    let different = different_types(old, new);
+    let different = different_types(old, &new.clone().with(&released));
     let is_shared = |ty: &Type| ty.mentions().iter().all(|name| !different.contains(name));
     let mut shared = Api::default();
 

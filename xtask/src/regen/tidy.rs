@@ -16,6 +16,7 @@ pub fn tidy(api: &mut Api, macros: &Macros, library: Library) -> Result<()> {
     for (name, body) in macros.iter().filter(|(name, _)| is_public(name)) {
         add_macro(api, name, body).with_context(|| format!("cannot bind the macro {name}"))?;
     }
+    api.renames.retain(|name, symbol| name != symbol);
     for (name, since) in known::NVRTC_ARRIVALS {
         if let Some(function) = api.functions.get_mut(*name) {
             function.since = *since;
@@ -39,9 +40,7 @@ fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
     let words: Vec<_> = body.iter().map(String::as_str).collect();
     match words[..] {
         [target] | [_, "(", target, ")"] if api.functions.contains_key(target) => {
-            if target != name {
-                api.renames.insert(name.to_owned(), target.to_owned());
-            }
+            api.renames.insert(name.to_owned(), target.to_owned());
         }
         [target] if api.types.contains_key(target) => {
             api.types.insert(name.to_owned(), Definition::Alias(Type::named(target)));

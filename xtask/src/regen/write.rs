@@ -18,8 +18,7 @@ pub fn files(
     api: &Api,
     shared: &Api,
 ) -> Result<BTreeMap<String, String>, fmt::Error> {
-    let mut scope = api.clone();
-    scope.types.extend(shared.types.clone());
+    let scope = api.clone().with(shared);
     let writer = Writer { module, api, scope };
     let kinds: [(_, fn(&_, &mut _) -> _); 6] = [
         ("aliases", Writer::aliases),

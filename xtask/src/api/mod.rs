@@ -1,9 +1,9 @@
 //! A C API as plain data.
 
+pub mod parse;
+
 use std::collections::BTreeMap;
 use std::fmt;
-
-use anyhow::{Result, bail};
 
 use crate::headers::Version;
 
@@ -87,6 +87,15 @@ pub enum Type {
 }
 
 impl Api {
+    /// This API and `other` as one.
+    pub fn with(mut self, other: &Api) -> Api {
+        self.types.extend(other.types.clone());
+        self.constants.extend(other.constants.clone());
+        self.functions.extend(other.functions.clone());
+        self.renames.extend(other.renames.clone());
+        self
+    }
+
     /// Follows aliases until `ty` is not one.
     pub fn resolve<'a>(&'a self, ty: &'a Type) -> &'a Type {
         match ty.name().and_then(|name| self.types.get(name)) {
@@ -199,46 +208,6 @@ impl Type {
         self.clone().for_each_named(&mut |ty| names.extend(ty.name().map(str::to_owned)));
         names
     }
-
-    pub fn from_syn(ty: &syn::Type) -> Result<Self> {
-        Ok(match ty {
-            syn::Type::Ptr(pointer) => Self::Pointer {
-                mutable: pointer.mutability.is_some(),
-                to: Box::new(Self::from_syn(&pointer.elem)?),
-            },
-            syn::Type::Array(array) => Self::Array(
-                Box::new(Self::from_syn(&array.elem)?),
-                usize::try_from(integer(&array.len)?)?,
-            ),
-            syn::Type::BareFn(function) => Self::Callback {
-                parameters: (function.inputs.iter())
-                    .map(|input| Self::from_syn(&input.ty))
-                    .collect::<Result<_>>()?,
-                returns: Box::new(Self::from_return(&function.output)?),
-            },
-            syn::Type::Path(path) => {
-                let Some(last) = path.path.segments.last() else { bail!("an empty path") };
-                match &last.arguments {
-                    syn::PathArguments::None => Self::Named(last.ident.to_string()),
-                    syn::PathArguments::AngleBracketed(generic) if last.ident == "Option" => {
-                        match generic.args.first() {
-                            Some(syn::GenericArgument::Type(inner)) => Self::from_syn(inner)?,
-                            _ => bail!("an Option of no type"),
-                        }
-                    }
-                    _ => bail!("cannot bind the generic type {}", last.ident),
-                }
-            }
-            other => bail!("cannot bind the type {other:?}"),
-        })
-    }
-
-    pub fn from_return(output: &syn::ReturnType) -> Result<Self> {
-        match output {
-            syn::ReturnType::Default => Ok(Self::Unit),
-            syn::ReturnType::Type(_, ty) => Self::from_syn(ty),
-        }
-    }
 }
 
 /// Writes the type as Rust.
@@ -259,16 +228,5 @@ impl fmt::Display for Type {
             }
             Self::Unit => f.write_str("()"),
         }
-    }
-}
-
-/// The integer in `7`, `-7`, `Newtype(7)` or `7 as Type`.
-pub fn integer(expression: &syn::Expr) -> Result<i64> {
-    match expression {
-        syn::Expr::Lit(syn::ExprLit { lit: syn::Lit::Int(int), .. }) => Ok(int.base10_parse()?),
-        syn::Expr::Unary(syn::ExprUnary { op: syn::UnOp::Neg(_), expr, .. }) => Ok(-integer(expr)?),
-        syn::Expr::Cast(cast) => integer(&cast.expr),
-        syn::Expr::Call(call) if call.args.len() == 1 => integer(&call.args[0]),
-        _ => bail!("not an integer"),
     }
 }

@@ -1,0 +1,28 @@
+//! `cargo xtask semver`: has the public API broken since a git revision?
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::support::root;
+
+pub fn run(revision: &str) -> Result<()> {
+    let sh = Shell::new()?;
+    sh.change_dir(root());
+    let commit = format!("{revision}^{{commit}}");
+    let commit = cmd!(sh, "git rev-parse --quiet --verify --end-of-options {commit}")
+        .read()
+        .ok()
+        .with_context(|| {
+        format!("`{revision}` is not a git revision; give a tag, branch or commit")
+    })?;
+    cmd!(sh, "cargo semver-checks --version").ignore_stderr().read().ok().context(
+        "cargo-semver-checks is missing; run `cargo install cargo-semver-checks --locked`",
+    )?;
+    // No release may break, whatever its number. `toolkit` adds no item, and needs a toolkit.
+    for (package, features) in [("cuda-sys", "opencl"), ("cuda-rt", "opencl,dlpack")] {
+        cmd!(sh, "cargo semver-checks --package {package} --baseline-rev {commit}")
+            .args(["--release-type", "minor", "--default-features", "--features", features])
+            .run()?;
+    }
+    Ok(())
+}

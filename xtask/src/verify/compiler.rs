@@ -1,0 +1,122 @@
+//! Asks a C compiler what a header declares, and what expressions over it come to.
+
+use std::fmt::Write as _;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+use super::inventory::Inventory;
+use crate::headers::{Header, freestanding_flags};
+
+const CROSS_TARGETS: [&str; 3] =
+    ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "x86_64-pc-windows-msvc"];
+
+/// Marks the start of the answers in an object file.
+const MARKER: i64 = i64::from_le_bytes(*b"answers:");
+
+/// A C compiler and the target that it compiles for.
+pub struct Compiler {
+    pub target: String,
+    tool: cc::Tool,
+    flags: Vec<String>,
+}
+
+impl Compiler {
+    /// The machine's own compiler, as a build script would choose it.
+    pub fn host() -> Result<Self> {
+        let sh = Shell::new()?;
+        let target = cmd!(sh, "rustc --print host-tuple").read()?;
+        let compiler = Self { tool: tool(&target, None)?, target, flags: Vec::new() };
+        ensure!(
+            compiler.runs() && !compiler.tool.is_like_msvc(),
+            "the C compiler `{}` does not run, or is not like gcc or clang; install one, or name it in CC",
+            compiler.name()
+        );
+        Ok(compiler)
+    }
+
+    /// clang, for each supported target other than this one's. Empty if there is no clang.
+    pub fn others(&self) -> Result<Vec<Self>> {
+        let clang = tool(&self.target, Some("clang"))?;
+        let others = CROSS_TARGETS.iter().filter(|target| **target != self.target);
+        let others = others.map(|&target| Self {
+            target: target.to_owned(),
+            tool: clang.clone(),
+            flags: freestanding_flags(target).into(),
+        });
+        Ok(others.filter(Self::runs).collect())
+    }
+
+    pub fn name(&self) -> String {
+        self.tool.path().display().to_string()
+    }
+
+    pub fn is_for_windows(&self) -> bool {
+        self.target.contains("windows")
+    }
+
+    fn runs(&self) -> bool {
+        self.tool.to_command().arg("--version").output().is_ok_and(|output| output.status.success())
+    }
+
+    fn run(
+        &self,
+        header: &Header,
+        add: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Result<Vec<u8>> {
+        let mut command = self.tool.to_command();
+        let output = add(command.args(&self.flags).args(header.flags()).arg("-w")).output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        let complaint: Vec<_> = complaint.lines().take(30).collect();
+        ensure!(output.status.success(), "{} failed:\n{}", self.name(), complaint.join("\n"));
+        Ok(output.stdout)
+    }
+
+    pub fn inventory(&self, header: &Header) -> Result<Inventory> {
+        let text =
+            self.run(header, |command| command.args(["-E", "-dD", "-xc"]).arg(header.path()))?;
+        Inventory::read(&String::from_utf8_lossy(&text), &header.include.to_string_lossy())
+    }
+
+    /// The value of each constant expression. They are read from the object file, so nothing has
+    /// to be linked or run, and any target will do.
+    pub fn evaluate<'a>(
+        &self,
+        header: &Header,
+        expressions: impl ExactSizeIterator<Item = &'a str>,
+    ) -> Result<Vec<i64>> {
+        let count = expressions.len();
+        let mut source = format!("#include <{}>\n", header.library.header());
+        source.push_str("#define QUOTED(name) #name\n#define EXPANDED(name) QUOTED(name)\n");
+        writeln!(source, "const long long answers[] = {{\n{MARKER},")?;
+        for expression in expressions {
+            writeln!(source, "(long long)({expression}),")?;
+        }
+        source.push_str("};\n");
+
+        let sh = Shell::new()?;
+        let scratch = sh.create_temp_dir()?;
+        let (input, output) = (scratch.path().join("answers.c"), scratch.path().join("answers.o"));
+        sh.write_file(&input, source)?;
+        self.run(header, |command| {
+            command.args(["-fno-lto", "-c"]).arg(&input).arg("-o").arg(&output)
+        })?;
+        let object = sh.read_binary_file(&output)?;
+        let start = object.windows(8).position(|bytes| bytes == MARKER.to_le_bytes());
+        let answers = start.and_then(|start| object.get(start + 8..start + 8 + count * 8));
+        let (answers, _) = answers.context("the object file holds no answers")?.as_chunks();
+        Ok(answers.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect())
+    }
+}
+
+fn tool(host: &str, program: Option<&str>) -> Result<cc::Tool> {
+    let mut build = cc::Build::new();
+    build.host(host).target(host).opt_level(0).debug(false).no_default_flags(true);
+    build.cargo_metadata(false).cargo_warnings(false);
+    if let Some(program) = program {
+        build.compiler(Path::new(program));
+    }
+    Ok(build.try_get_compiler()?)
+}

@@ -1,0 +1,94 @@
+//! `cargo xtask verify`: holds the committed bindings against the C compiler.
+//!
+//! The bindings' source is read into a model. rustc confirms the model, and a C compiler compares
+//! it with each header. Neither bindgen nor libclang takes part.
+
+mod compiler;
+mod findings;
+mod inventory;
+mod questions;
+mod rustc;
+mod spelling;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Result, ensure};
+
+use crate::bindings::{self, Bindings};
+use crate::fetch::Purpose;
+use crate::headers::{self, Header};
+use crate::support::in_parallel;
+use crate::toolkit;
+use compiler::Compiler;
+use findings::{Examined, Findings};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Check the nvrtc.h of every minor, not only the oldest and newest. Downloads 700 MB more
+    #[arg(long, conflicts_with = "toolkit")]
+    every_nvrtc: bool,
+    /// Check against one installed toolkit instead, and download nothing. With no DIR, find one
+    #[arg(long, value_name = "DIR")]
+    toolkit: Option<Option<PathBuf>>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let host = Compiler::host()?;
+    let mut compilers = host.others()?;
+    compilers.insert(0, host);
+    let headers = match &options.toolkit {
+        Some(folder) => toolkit::headers(folder.as_deref())?,
+        None if options.every_nvrtc => headers::pinned(&[Purpose::Headers, Purpose::ExtraHeaders])?,
+        None => headers::pinned(&[Purpose::Headers])?,
+    };
+    let is_whole = options.toolkit.is_none();
+    let bindings = Bindings::parse(&bindings::committed_files()?)?;
+
+    let examined = examine_all(&bindings, &headers, &compilers, is_whole)?;
+    let mut findings = Findings::of(&bindings, &examined);
+    if is_whole {
+        findings.add_whole(&bindings, &examined);
+    }
+    for (problem, places) in &findings.problems {
+        let first = places.first().map_or("", String::as_str);
+        match places.len() - 1 {
+            0 => eprintln!("{problem} ({first})"),
+            more => eprintln!("{problem} ({first}, and {more} more)"),
+        }
+    }
+    ensure!(
+        findings.problems.is_empty(),
+        "the bindings differ from the headers as listed above. Run `cargo xtask regen`; if a \
+         difference is one between minors and is harmless, list it in xtask/src/known.rs"
+    );
+    eprintln!("confirming the Rust side with rustc");
+    rustc::confirm(&bindings)?;
+
+    summary::print(&examined, &compilers, &findings);
+    println!("\nThe bindings match the headers.");
+    Ok(())
+}
+
+/// `is_whole` says that the newest of `headers` are the ones that the bindings follow.
+fn examine_all<'a>(
+    bindings: &Bindings,
+    headers: &'a [Header],
+    compilers: &'a [Compiler],
+    is_whole: bool,
+) -> Result<Vec<Examined<'a>>> {
+    let done = AtomicUsize::new(0);
+    let examined = in_parallel(&headers.iter().collect::<Vec<_>>(), |&header| {
+        let is_newer =
+            |other: &Header| other.library == header.library && other.version > header.version;
+        let is_newest = is_whole && !headers.iter().any(is_newer);
+        let examine = |compiler| findings::examine(bindings, header, compiler, is_newest);
+        let examined: Vec<_> = compilers.iter().map(examine).collect::<Result<_>>()?;
+        eprintln!("[{}/{}] {header}", done.fetch_add(1, Ordering::Relaxed) + 1, headers.len());
+        Ok(examined)
+    })?;
+    Ok(examined.into_iter().flatten().collect())
+}
