@@ -39,11 +39,7 @@ const TABLES: &[&Table] = &[
 #[inline(always)]
 pub(crate) fn address(addresses: &[Address], table: &Table, index: usize) -> *mut c_void {
     let known = addresses[index].load(Ordering::Acquire);
-    if known.is_null() {
-        table.resolve(index)
-    } else {
-        known
-    }
+    if known.is_null() { table.resolve(index) } else { known }
 }
 
 impl Table {
@@ -59,11 +55,7 @@ impl Table {
         if let (Some(needs), Some(found)) = (self.major, loaded.version())
             && needs != found.major
         {
-            return Err(Unavailable::OtherMajor {
-                function,
-                needs,
-                found,
-            });
+            return Err(Unavailable::OtherMajor { function, needs, found });
         }
         let address = CStr::from_bytes_with_nul(symbol.as_bytes())
             .ok()
@@ -156,10 +148,7 @@ impl Refusal for *const c_char {
 
 impl Refusal for cudaChannelFormatDesc {
     fn because(_: Option<Unavailable>) -> Self {
-        Self {
-            f: cudaChannelFormatKind::cudaChannelFormatKindNone,
-            ..Self::default()
-        }
+        Self { f: cudaChannelFormatKind::cudaChannelFormatKindNone, ..Self::default() }
     }
 }
 
@@ -189,10 +178,7 @@ mod tests {
         for table in TABLES {
             for (symbol, ..) in table.symbols {
                 let outcome = table.library.check(symbol.strip_suffix('\0').unwrap());
-                assert!(
-                    !matches!(outcome, Err(Unavailable::UnknownFunction { .. })),
-                    "{symbol}"
-                );
+                assert!(!matches!(outcome, Err(Unavailable::UnknownFunction { .. })), "{symbol}");
             }
         }
     }
@@ -201,10 +187,7 @@ mod tests {
     fn a_name_that_is_not_a_symbol_of_that_library_is_unknown() {
         for name in ["", "cuMemAlloc", "cuInit\0", "cudaMalloc"] {
             let why = Library::Driver.check(name).unwrap_err();
-            assert!(
-                matches!(why, Unavailable::UnknownFunction { .. }),
-                "{name:?}: {why}"
-            );
+            assert!(matches!(why, Unavailable::UnknownFunction { .. }), "{name:?}: {why}");
         }
     }
 }

@@ -46,17 +46,8 @@ impl fmt::Display for Unavailable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Library(error) => error.fmt(f),
-            Self::Symbol {
-                library,
-                function,
-                needs,
-                found,
-            } => {
-                let product = if *library == Library::OpenCl {
-                    "OpenCL"
-                } else {
-                    "CUDA"
-                };
+            Self::Symbol { library, function, needs, found } => {
+                let product = if *library == Library::OpenCl { "OpenCL" } else { "CUDA" };
                 match found {
                     Some(found) if found < needs => write!(
                         f,
@@ -75,11 +66,7 @@ impl fmt::Display for Unavailable {
                     ),
                 }
             }
-            Self::OtherMajor {
-                function,
-                needs,
-                found,
-            } => write!(
+            Self::OtherMajor { function, needs, found } => write!(
                 f,
                 "{function} belongs to the CUDA {needs} runtime, and the loaded runtime is \
                  version {found}; call cuda_sys::runtime::v{}, or name a CUDA {needs} runtime in \

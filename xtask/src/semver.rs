@@ -18,11 +18,10 @@ pub fn run(revision: &str) -> Result<()> {
     cmd!(sh, "cargo semver-checks --version").ignore_stderr().read().ok().context(
         "cargo-semver-checks is missing; run `cargo install cargo-semver-checks --locked`",
     )?;
-    // No release may break, whatever its number. `toolkit` adds no item, and needs a toolkit.
-    for (package, features) in [("cuda-sys", "opencl"), ("cuda-rt", "opencl,dlpack")] {
-        cmd!(sh, "cargo semver-checks --package {package} --baseline-rev {commit}")
-            .args(["--release-type", "minor", "--default-features", "--features", features])
-            .run()?;
-    }
+    // No release may break, whatever its number. DOCS_RS lets `toolkit` build with no toolkit.
+    cmd!(sh, "cargo semver-checks --baseline-rev {commit} --release-type minor --all-features")
+        .args(["--package", "cuda-sys", "--package", "cuda-rt"])
+        .env("DOCS_RS", "1")
+        .run()?;
     Ok(())
 }
