@@ -9,6 +9,7 @@ use super::os::{self, Handle};
 use super::{Library, SkipReason, Version, names};
 
 const CUDA_ERROR_STUB_LIBRARY: c_int = 34;
+const CUDA_ERROR_INSUFFICIENT_DRIVER: c_int = 35;
 
 /// A function that every version of the library exports.
 pub(super) fn landmark(library: Library, handle: &Handle) -> Result<NonNull<c_void>, SkipReason> {
@@ -51,6 +52,10 @@ pub(super) fn version(library: Library, handle: &Handle) -> Result<Option<Versio
         (Library::Driver, _) => Ok((status == 0).then_some(version)),
         (_, 0) if matches!(version.major, 12 | 13) => Ok(Some(version)),
         (_, 0) => Err(SkipReason::UnsupportedVersion(version)),
+        // Only from CUDA 12 does the runtime tell its version with no driver to run on.
+        (Library::Runtime, CUDA_ERROR_INSUFFICIENT_DRIVER) => Err(SkipReason::Unusable(
+            "it is from CUDA 11 or older, and only CUDA 12 and 13 are supported".into(),
+        )),
         _ => Err(SkipReason::Unusable(format!("asking for its version gives error {status}"))),
     }
 }

@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         a_copy_already_in_the_process_wins,
         other_major_versions_are_refused_by_name,
         an_override_of_another_major_version_is_an_error,
+        cuda_11_is_named_even_with_no_driver_to_tell_its_version,
         nvrtc_without_its_builtins_is_skipped,
     ]
 }
@@ -161,6 +162,20 @@ fn an_override_of_another_major_version_is_an_error() -> Outcome {
                 text.contains("libcudart.so.12 (CUDA_SYS_RUNTIME) is from CUDA 11.8"),
                 "{text}"
             );
+            Ok(())
+        },
+    )
+}
+
+fn cuda_11_is_named_even_with_no_driver_to_tell_its_version() -> Outcome {
+    play(
+        |scene| {
+            scene.compile("old.so", "int cudaRuntimeGetVersion(int *v) { return 35; }")?;
+            scene.set("CUDA_SYS_RUNTIME", "@/old.so")
+        },
+        |_| {
+            let text = Runtime.load().unwrap_err().to_string();
+            assert!(text.contains("is from CUDA 11 or older"), "{text}");
             Ok(())
         },
     )

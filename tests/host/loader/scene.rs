@@ -74,8 +74,12 @@ impl Scene {
 
     /// A library that can only tell its version, for those that cannot be downloaded.
     pub fn fake(&self, file: &str, function: &str, version: u32) -> Outcome {
+        self.compile(file, &format!("int {function}(int *v) {{ *v = {version}; return 0; }}"))
+    }
+
+    pub fn compile(&self, file: &str, code: &str) -> Outcome {
         let source = self.path("fake.c")?;
-        fs::write(&source, format!("int {function}(int *v) {{ *v = {version}; return 0; }}"))?;
+        fs::write(&source, code)?;
         let mut cc = Command::new("cc");
         cc.args(["-shared", "-fPIC", "-o"]).arg(self.path(file)?).arg(source);
         assert!(cc.status()?.success());
