@@ -1,11 +1,13 @@
 //! Cases that need no GPU: the loader, the real libcudart, NVRTC and PoCL, and rustc.
 
+mod calls;
 mod harness;
 mod loader;
 
 fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
+        calls::cases(),
         harness::cases(),
         loader::cases(),
     ])
