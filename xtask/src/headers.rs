@@ -57,6 +57,8 @@ pub struct Header {
     pub library: Library,
     pub version: Version,
     pub include: PathBuf,
+    /// Further folders to search. The CUDA 12 wheels keep `crt/` in one of its own.
+    pub siblings: Vec<PathBuf>,
 }
 
 impl Header {
@@ -71,7 +73,9 @@ impl Header {
     /// The compiler flags that the header needs on any target.
     pub fn flags(&self) -> Vec<String> {
         // C99 would silently drop the alignment of CUtensorMap.
-        let mut flags = vec!["-std=gnu11".to_owned(), format!("-I{}", self.include.display())];
+        let mut flags = vec!["-std=gnu11".to_owned()];
+        let folders = [&self.include].into_iter().chain(&self.siblings);
+        flags.extend(folders.map(|folder| format!("-I{}", folder.display())));
         if self.library == Library::OpenCl {
             // Without SSE, cl_platform.h needs none of the compiler's own headers.
             let opencl = ["-DCL_TARGET_OPENCL_VERSION=300", "-U__SSE__", "-U__SSE2__", "-U__MMX__"];
@@ -99,7 +103,12 @@ pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
     let mut headers = Vec::new();
     for pin in fetch::pins()?.iter().filter(|pin| purposes.contains(&pin.purpose)) {
         let mut add = |library, version, folder: PathBuf| {
-            headers.push(Header { library, version, include: folder.join("include") });
+            headers.push(Header {
+                library,
+                version,
+                include: folder.join("include"),
+                siblings: Vec::new(),
+            });
         };
         let toolkit = fetch::toolkit_folder(pin.version);
         if pin.package.contains("runtime") {

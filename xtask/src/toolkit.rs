@@ -44,8 +44,10 @@ fn from_pkg_config() -> impl Iterator<Item = Place> {
     let names = ["cudart".to_owned()]
         .into_iter()
         .chain(versions.map(|version| format!("cudart-{version}")));
-    names.filter_map(|name| {
-        let include = path::absolute(pkg_config::get_variable(&name, "includedir").ok()?).ok()?;
+    let mut config = pkg_config::Config::new();
+    config.cargo_metadata(false).env_metadata(false);
+    names.filter_map(move |name| {
+        let include = path::absolute(config.probe(&name).ok()?.include_paths.first()?).ok()?;
         Some(Place::new("pkg-config", places::toolkit_around(&include)))
     })
 }
@@ -57,7 +59,7 @@ fn headers_at(machine: &Machine, place: &Place) -> Option<Vec<Header>> {
     let version = Version::new(number / 1000, number % 1000 / 10);
     let header = |library: Library| {
         let include = folders.iter().find(|folder| folder.join(library.header()).is_file())?;
-        Some(Header { library, version, include: include.clone() })
+        Some(Header { library, version, include: include.clone(), siblings: folders.clone() })
     };
     let others = [Library::Runtime, Library::Nvrtc].into_iter().filter_map(header);
     Some([header(Library::Driver)?].into_iter().chain(others).collect())

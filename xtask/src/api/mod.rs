@@ -96,6 +96,21 @@ impl Api {
         self
     }
 
+    /// Replaces each use of a named type for which `replacement` gives another.
+    pub fn replace_types(&mut self, replacement: impl Fn(&str) -> Option<Type>) {
+        let in_types = self.types.values_mut().flat_map(Definition::parts_mut);
+        let in_functions = self.functions.values_mut().flat_map(|function| {
+            function.parameters.iter_mut().map(|field| &mut field.ty).chain([&mut function.returns])
+        });
+        for ty in in_types.chain(in_functions) {
+            ty.for_each_named(&mut |named| {
+                if let Some(new) = named.name().and_then(&replacement) {
+                    *named = new;
+                }
+            });
+        }
+    }
+
     /// Follows aliases until `ty` is not one.
     pub fn resolve<'a>(&'a self, ty: &'a Type) -> &'a Type {
         match ty.name().and_then(|name| self.types.get(name)) {
@@ -210,7 +225,7 @@ impl Type {
     }
 }
 
-/// Writes the type as Rust.
+/// Writes the type as Rust. With `{:#}`, a function is only its signature.
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -220,10 +235,13 @@ impl fmt::Display for Type {
             Self::Array(element, length) => write!(f, "[{element}; {length}]"),
             Self::Callback { parameters, returns } => {
                 let parameters: Vec<_> = parameters.iter().map(Self::to_string).collect();
-                write!(f, "Option<unsafe extern \"C\" fn({})", parameters.join(", "))?;
-                match **returns {
-                    Self::Unit => f.write_str(">"),
-                    _ => write!(f, " -> {returns}>"),
+                let mut function = format!("fn({})", parameters.join(", "));
+                if **returns != Self::Unit {
+                    function = format!("{function} -> {returns}");
+                }
+                match f.alternate() {
+                    true => f.write_str(&function),
+                    false => write!(f, "Option<unsafe extern \"C\" {function}>"),
                 }
             }
             Self::Unit => f.write_str("()"),

@@ -50,7 +50,7 @@ impl Entry {
     fn describe(&self) -> String {
         match &self.ty {
             Type::Unit => self.detail.clone(),
-            ty => format!("{ty} {}", self.detail).trim_end().to_owned(),
+            ty => format!("{ty:#} {}", self.detail).trim_end().to_owned(),
         }
     }
 }

@@ -15,27 +15,22 @@ use crate::known::FIRST_RELEASE;
 pub fn merge(apis: &[(Version, &Api)]) -> Result<Api> {
     let mut merged = Api::default();
     for &(version, api) in apis {
-        let older = merged.clone();
+        let (older, mut api) = (merged.clone(), api.clone());
+        if version > FIRST_RELEASE {
+            keep_released_aliases(&mut api, &older);
+        }
         for (name, definition) in &api.types {
             let mut definition = definition.clone();
-            match (older.types.get(name), &mut definition) {
-                (Some(Definition::Enum(old)), Definition::Enum(new)) => {
-                    // A negative constant makes a C enum signed, which must not change a released type.
-                    new.signed &= version <= FIRST_RELEASE;
-                    *new = merge_enums(old, new);
-                }
-                (Some(Definition::Alias(old)), Definition::Alias(new)) => {
-                    let (from, to) = (older.canonical(old), api.canonical(new));
-                    let was_renamed = from.name().is_some_and(|tag| !api.types.contains_key(tag));
-                    if version > FIRST_RELEASE && from != to && !was_renamed {
-                        continue;
-                    }
-                }
-                _ => {}
+            if let (Some(Definition::Enum(old)), Definition::Enum(new)) =
+                (older.types.get(name), &mut definition)
+            {
+                // A negative constant makes a C enum signed, which must not change a released type.
+                new.signed &= version <= FIRST_RELEASE;
+                *new = merge_enums(old, new);
             }
             merged.types.insert(name.clone(), definition);
         }
-        keep_renamed_tags(&mut merged, &older, api);
+        keep_renamed_tags(&mut merged, &older, &api);
         keep_plain_fields(&mut merged, &older);
         merged.constants.extend(api.constants.clone());
         for (name, function) in &api.functions {
@@ -61,6 +56,26 @@ pub fn merge_enums(old: &Enum, new: &Enum) -> Enum {
     let mut variants = new.variants.clone();
     variants.extend(old.variants.iter().filter(is_gone).cloned());
     Enum { signed: old.signed || new.signed, variants }
+}
+
+/// When a header points a released typedef at another type, the typedef stays as it was, and that
+/// header's own uses of it name the other type directly.
+fn keep_released_aliases(api: &mut Api, older: &Api) {
+    let mut moved = BTreeMap::new();
+    for (name, definition) in &api.types {
+        if let (Some(Definition::Alias(old)), Definition::Alias(new)) =
+            (older.types.get(name), definition)
+        {
+            let (from, to) = (older.canonical(old), api.canonical(new));
+            let only_its_tag_changed =
+                older.definition(&from).is_some() && api.definition(&from).is_none();
+            if from != to && !only_its_tag_changed {
+                moved.insert(name.clone(), to);
+            }
+        }
+    }
+    api.replace_types(|name| moved.get(name).cloned());
+    api.types.retain(|name, _| !moved.contains_key(name));
 }
 
 /// When a header gives a struct a new tag, the old tag becomes an alias, so both name one type.

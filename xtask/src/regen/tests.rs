@@ -27,10 +27,11 @@ fn a_plain_name_that_moved_before_the_first_release_is_left_out() {
 fn released_names_keep_their_meaning() {
     let types = "struct A { a: c_int } struct B { b: c_int }";
     let old = api(&format!("{types} use super::f_v2 as f; type T = A;"));
-    let new = api(&format!("{types} use super::f_v3 as f; type T = B;"));
+    let new = api(&format!("{types} use super::f_v3 as f; type T = B; type U = *mut T;"));
     let merged = merge(&[(FIRST_RELEASE, &old), (LATER, &new)]).unwrap();
     assert_eq!(merged.renames["f"], "f_v2");
     assert_eq!(merged.types["T"], Definition::Alias(Type::named("A")));
+    assert_eq!(merged.types["U"], api("type U = *mut B;").types["U"]);
 }
 
 #[test]

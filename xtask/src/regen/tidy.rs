@@ -151,17 +151,7 @@ fn rename(api: &mut Api, names: &BTreeMap<String, String>) {
             api.types.insert(new.clone(), definition);
         }
     }
-    let in_types = api.types.values_mut().flat_map(Definition::parts_mut);
-    let in_functions = api.functions.values_mut().flat_map(|function| {
-        function.parameters.iter_mut().map(|field| &mut field.ty).chain([&mut function.returns])
-    });
-    for ty in in_types.chain(in_functions) {
-        ty.for_each_named(&mut |named| {
-            if let Some(new) = named.name().and_then(|name| names.get(name)) {
-                *named = Type::named(new);
-            }
-        });
-    }
+    api.replace_types(|name| names.get(name).map(|new| Type::named(new)));
 }
 
 /// libclang gives no offset for an anonymous member. It is the first aligned one that is free.

@@ -47,10 +47,12 @@ pub struct Findings {
     pub problems: BTreeMap<String, BTreeSet<String>>,
     /// The items of the known differences that were met.
     pub excused: BTreeSet<String>,
+    /// The plain names of functions and types that some header has confirmed.
+    confirmed_names: BTreeSet<(Module, String)>,
 }
 
 impl Findings {
-    /// Everything in which a header disagrees with the bindings.
+    /// Everything in which a header disagrees with the bindings. `examined` is oldest first.
     pub fn of(bindings: &Bindings, examined: &[Examined<'_>]) -> Self {
         let mut findings = Self::default();
         for one in examined {
@@ -77,8 +79,15 @@ impl Findings {
             let aspect = format!("{:?}", question.aspect).to_lowercase();
             let may_grow =
                 matches!(question.aspect, Aspect::Size | Aspect::Alignment | Aspect::Value);
+            let is_name =
+                matches!(question.aspect, Aspect::Symbol | Aspect::Type) && !item.contains('.');
+            let name = (Module::of(header), item.clone());
             match &question.sides {
-                _ if answer == expected => {}
+                _ if answer == expected => self.confirmed_names.extend(is_name.then_some(name)),
+                // A released name keeps its meaning when a later header moves it.
+                _ if is_name
+                    && header.version > known::FIRST_RELEASE
+                    && self.confirmed_names.contains(&name) => {}
                 Some((c, rust)) => self.note(
                     format!("{item}: the {aspect} is `{c}` in C, but `{rust}` in Rust"),
                     &place,

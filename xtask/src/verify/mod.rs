@@ -28,7 +28,7 @@ use findings::{Examined, Findings};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Check the nvrtc.h of every minor, not only the oldest and newest. Downloads 700 MB more
+    /// Check the nvrtc.h of every minor, not only the oldest and newest. Downloads 600 MB more
     #[arg(long, conflicts_with = "toolkit")]
     every_nvrtc: bool,
     /// Check against one installed toolkit instead, and download nothing. With no DIR, find one

@@ -91,7 +91,7 @@ impl<'a> Asker<'a> {
             .speller()
             .spell(ty)
             .map_or("0".to_owned(), |ours| format!("__builtin_types_compatible_p({in_c}, {ours})"));
-        self.yes(item, aspect, expression, (declaration.to_owned(), ty.to_string()));
+        self.yes(item, aspect, expression, (declaration.to_owned(), format!("{ty:#}")));
     }
 
     /// Notes that the header declares `name`, and whether the bindings have it.

@@ -32,18 +32,19 @@ fn not_run(lacks: &str) {
     writeln!(std::io::stderr(), "not run: {test} needs {lacks}").unwrap();
 }
 
-/// What `verify` finds in the edited driver bindings, against one `cuda.h`, for the host or Windows.
-fn problems(edits: &[Edit<'_>], on_windows: bool, is_whole: bool) -> Option<Vec<String>> {
-    let version = Version::new(12, 9);
-    let header = Header {
-        library: Library::Driver,
-        version,
-        include: toolkit_folder(version).join("include"),
-    };
+fn cuda_h(version: Version) -> Option<Header> {
+    let include = toolkit_folder(version).join("include");
+    let header = Header { library: Library::Driver, version, include, siblings: Vec::new() };
     if !header.path().exists() {
         not_run("the headers, from `cargo xtask fetch`");
         return None;
     }
+    Some(header)
+}
+
+/// What `verify` finds in the edited driver bindings, against one `cuda.h`, for the host or Windows.
+fn problems(edits: &[Edit<'_>], on_windows: bool, is_whole: bool) -> Option<Vec<String>> {
+    let header = cuda_h(Version::new(12, 9))?;
     let mut compiler = Compiler::host().unwrap();
     if on_windows && !compiler.is_for_windows() {
         let Some(clang) = compiler.others().unwrap().into_iter().find(Compiler::is_for_windows)
@@ -123,7 +124,7 @@ fn objects_to_a_wrong_signature() {
     objects(
         &[("functions.rs", "fn cuInit(Flags: c_uint)", "fn cuInit(Flags: usize)")],
         &["cuInit: the signature is `CUresult cuInit ( unsigned int Flags )` in C, but \
-           `Option<unsafe extern \"C\" fn(usize) -> CUresult>` in Rust"],
+           `fn(usize) -> CUresult` in Rust"],
     );
 }
 
@@ -133,6 +134,27 @@ fn objects_to_a_name_for_the_wrong_symbol() {
         &[("functions.rs", "cuMemAlloc_v2 as cuMemAlloc;", "cuMemAllocHost_v2 as cuMemAlloc;")],
         &["cuMemAlloc: the symbol is `cuMemAlloc_v2` in C, but `cuMemAllocHost_v2` in Rust"],
     );
+}
+
+#[test]
+fn a_name_may_be_moved_only_by_a_header_that_came_after_its_release() {
+    let Some((old, new)) = cuda_h(Version::new(12, 9)).zip(cuda_h(Version::new(13, 0))) else {
+        return;
+    };
+    let bindings = edited(&[(
+        "functions.rs",
+        "pub use",
+        "pub use super::cuCtxCreate_v2 as cuCtxCreate; pub use",
+    )]);
+    let compiler = Compiler::host().unwrap();
+    let objects = |version| {
+        let headers = [old.clone(), Header { version, ..new.clone() }];
+        let examine = |header| findings::examine(&bindings, header, &compiler, false).unwrap();
+        let findings = Findings::of(&bindings, &headers.each_ref().map(examine));
+        findings.problems.keys().any(|problem| problem.starts_with("cuCtxCreate:"))
+    };
+    assert!(objects(Version::new(13, 0)));
+    assert!(!objects(Version::new(13, 99)));
 }
 
 #[test]
