@@ -24,7 +24,7 @@ pub(crate) struct Table {
     pub(crate) addresses: &'static [Address],
 }
 
-const TABLES: &[&Table] = &[
+static TABLES: &[&Table] = &[
     &generated::driver::TABLE,
     &generated::runtime::TABLE,
     &generated::runtime12::TABLE,

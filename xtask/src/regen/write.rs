@@ -197,9 +197,13 @@ impl Writer<'_> {
 }
 
 fn write_record(out: &mut String, name: &str, record: &Record) -> fmt::Result {
-    match record.forced_align {
-        Some(align) => writeln!(out, "#[repr(C, align({align}))]")?,
-        None => writeln!(out, "#[repr(C)]")?,
+    match (record.forced_align, &record.windows_layout) {
+        (Some(align), Some(windows)) if windows.align != align => {
+            writeln!(out, "#[cfg_attr(not(windows), repr(C, align({align})))]")?;
+            writeln!(out, "#[cfg_attr(windows, repr(C, align({})))]", windows.align)?;
+        }
+        (Some(align), _) => writeln!(out, "#[repr(C, align({align}))]")?,
+        (None, _) => writeln!(out, "#[repr(C)]")?,
     }
     let (keyword, debug) = if record.is_union { ("union", "") } else { ("struct", ", Debug") };
     writeln!(out, "#[derive(Clone, Copy{debug})]\npub {keyword} {name} {{")?;

@@ -1016,7 +1016,8 @@ pub struct long1 {
 }
 zeroed_default!(long1);
 
-#[repr(C, align(16))]
+#[cfg_attr(not(windows), repr(C, align(16)))]
+#[cfg_attr(windows, repr(C, align(8)))]
 #[derive(Clone, Copy, Debug)]
 pub struct long2 {
     pub x: c_long,
@@ -1186,7 +1187,8 @@ pub struct ulong1 {
 }
 zeroed_default!(ulong1);
 
-#[repr(C, align(16))]
+#[cfg_attr(not(windows), repr(C, align(16)))]
+#[cfg_attr(windows, repr(C, align(8)))]
 #[derive(Clone, Copy, Debug)]
 pub struct ulong2 {
     pub x: c_ulong,
