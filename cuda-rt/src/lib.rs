@@ -1,5 +1,75 @@
-//! Safe CUDA.
+//! Safe CUDA: devices, streams, memory, kernels, signals and graphs.
+//!
+//! It needs only the display driver, which it finds at run time, and builds with no toolkit.
+//! [`nvrtc`] needs libnvrtc too. Only launching a kernel, adopting a foreign handle and resetting a
+//! device are `unsafe`.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/quickstart.rs")]
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | open a GPU | [`Device`] |
+//! | queue work, and wait for it | [`Stream`], [`Event`], [`Span`] |
+//! | hold data | [`DeviceBuffer`], [`View`], [`PinnedBuffer`], [`ManagedBuffer`] |
+//! | run kernels | [`nvrtc`], [`Module`], [`Stream::launch`] |
+//! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
+//! | replay work cheaply | [`Graph`] |
+//! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |
+#![warn(missing_docs)]
 
+// A module imports only from those above it.
+mod error;
+mod process;
+mod wait;
+
+mod image;
 mod limits;
+mod status;
+mod text;
 
+mod device;
+
+mod stream;
+
+mod event;
+
+mod ordering;
+
+mod memory;
+
+mod copy;
+mod signal;
+
+mod kernel;
+
+mod graph;
+
+mod interop;
+
+pub mod nvrtc;
+#[cfg(feature = "opencl")]
+pub mod opencl;
+
+/// The raw bindings, in the version that this crate's `as_raw` and `from_raw` calls use.
+pub use cuda_sys as sys;
+
+pub use copy::{Rows, Staging, Transfer, TransferError};
+pub use device::{Attribute, Device, MemoryInfo};
+pub use error::{Error, ErrorCode, ErrorKind, Result};
+pub use event::Event;
+pub use graph::{Graph, NodeCounts, Update};
+pub use interop::Loan;
+pub use kernel::{Arg, Args, Dims, Kernel, KernelAttribute, LaunchConfig, Module};
 pub use limits::{CacheConfig, Limit};
+pub use memory::{
+    DeviceBuffer, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, View, ViewMut,
+};
+pub use signal::{
+    BarrierScope, Gate, HostSignal, MemOp, MemOpBatch, Reduction, SendGate, Signal, Span, Until,
+    Word,
+};
+pub use status::ExecutionStatus;
+pub use stream::Stream;
+pub use wait::Completion;

@@ -118,7 +118,7 @@ impl Event {
                      from a queue with CL_QUEUE_PROFILING_ENABLE has times"
                 ))
             })?;
-            Ok(Duration::from_nanos(nanoseconds))
+            Ok::<_, Error>(Duration::from_nanos(nanoseconds))
         };
         Ok(Profile {
             queued: time(cl::CL_PROFILING_COMMAND_QUEUED)?,

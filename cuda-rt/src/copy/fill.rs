@@ -1,0 +1,83 @@
+//! Setting every element to one value.
+
+use bytemuck::Pod;
+
+use super::on_device::copy;
+use super::upload::upload;
+use crate::error::{Result, driver};
+use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
+use crate::ordering::enqueue;
+use crate::stream::Stream;
+
+/// About this much of a wide pattern is uploaded, and then doubled on the device.
+const SEED: usize = 16 << 10;
+
+impl Stream {
+    /// Allocates `len` zeroed elements.
+    #[doc(alias = "alloc_zeros")]
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let mut buffer = self.alloc(len)?;
+        fill(self, "Stream::zeros", buffer.view_mut().region(), &[0])?;
+        Ok(buffer)
+    }
+
+    /// Sets every element to `value`, whatever its size.
+    #[doc(
+        alias = "cuMemsetD8Async",
+        alias = "cuMemsetD16Async",
+        alias = "cuMemsetD32Async",
+        alias = "cudaMemset"
+    )]
+    pub fn fill<'a, T: Pod>(&self, to: impl Into<ViewMut<'a, T>>, value: T) -> Result<()> {
+        fill(self, "Stream::fill", to.into().region(), super::as_bytes(&[value]))
+    }
+}
+
+/// `to` holds a whole number of patterns.
+fn fill(stream: &Stream, call: &'static str, to: Region<'_>, pattern: &[u8]) -> Result<()> {
+    if to.bytes == 0 {
+        return Ok(());
+    }
+    check_reach(call, stream.device(), &to.resource.device)?;
+    let repeats = |&width: &usize| {
+        to.address.is_multiple_of(width as u64)
+            && pattern.len() >= width
+            && pattern.chunks(width).all(|part| part == &pattern[..width])
+    };
+    let Some(width) = [1, 2, 4].into_iter().find(repeats) else {
+        return fill_by_doubling(stream, call, to, pattern);
+    };
+    let count = to.bytes / width;
+    // SAFETY: the region is aligned to the width and holds `count` words, and the turn may write it.
+    enqueue(stream, call, [to.write()], |turn| unsafe {
+        match pattern[..width] {
+            [a, b, c, d] => driver!(cuMemsetD32Async(
+                to.address,
+                u32::from_ne_bytes([a, b, c, d]),
+                count,
+                turn.raw()
+            )),
+            [a, b] => {
+                driver!(cuMemsetD16Async(to.address, u16::from_ne_bytes([a, b]), count, turn.raw()))
+            }
+            _ => driver!(cuMemsetD8Async(to.address, pattern[0], count, turn.raw())),
+        }
+    })
+}
+
+fn fill_by_doubling(
+    stream: &Stream,
+    call: &'static str,
+    to: Region<'_>,
+    pattern: &[u8],
+) -> Result<()> {
+    let seed = pattern.repeat((SEED.min(to.bytes) / pattern.len()).max(1));
+    upload(stream, call, to.part(0, seed.len()), &seed)?;
+    let mut done = seed.len();
+    while done < to.bytes {
+        let more = done.min(to.bytes - done);
+        copy(stream, call, to.part(done, more), to.part(0, more))?;
+        done += more;
+    }
+    Ok(())
+}

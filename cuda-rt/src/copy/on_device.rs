@@ -1,0 +1,134 @@
+//! Copies from one buffer to another.
+
+use bytemuck::Pod;
+use cuda_sys::driver::{CUDA_MEMCPY2D, CUmemorytype};
+
+use super::check_lengths;
+use crate::error::{Error, Result, driver};
+use crate::memory::{Region, View, ViewMut, check_reach};
+use crate::ordering::enqueue;
+use crate::stream::Stream;
+
+/// The shape of a [`Stream::copy_2d`], in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rows {
+    /// How many rows are copied.
+    pub count: usize,
+    /// How many elements of each are copied.
+    pub width: usize,
+    /// From the start of one row to the next, in the destination.
+    pub to_stride: usize,
+    /// From the start of one row to the next, in the source.
+    pub from_stride: usize,
+}
+
+impl Rows {
+    /// There is at least one row.
+    fn check(self, call: &'static str, side: &str, stride: usize, len: usize) -> Result<()> {
+        let Self { count, width, .. } = self;
+        let end = (count - 1).checked_mul(stride).and_then(|last| last.checked_add(width));
+        if width > stride {
+            Err(Error::invalid(
+                call,
+                format!("the width {width} exceeds the {side}'s stride of {stride}"),
+            ))
+        } else if end.is_none_or(|end| end > len) {
+            let rows = format!("{count} rows of {width} with a stride of {stride}");
+            Err(Error::invalid(call, format!("{rows} do not fit the {side}'s {len} elements")))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Stream {
+    /// Copies between buffers of the same length, on one device or two.
+    #[doc(alias = "cuMemcpyDtoDAsync", alias = "cuMemcpyPeerAsync", alias = "memcpy_dtod")]
+    pub fn copy<'a, 'b, T: Pod>(
+        &self,
+        to: impl Into<ViewMut<'a, T>>,
+        from: impl Into<View<'b, T>>,
+    ) -> Result<()> {
+        const CALL: &str = "Stream::copy";
+        let (to, from) = (to.into(), from.into());
+        check_lengths(CALL, to.len(), from.len())?;
+        copy(self, CALL, to.region(), from.region())
+    }
+
+    /// Copies a rectangle between two row-major arrays. It starts at each view's first element, so
+    /// slice them to move its corner.
+    ///
+    /// ```no_run
+    /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+    /// let matrix = stream.upload(&[1, 2, 3, 4, 5, 6])?;
+    /// let mut right = stream.alloc(4)?;
+    /// let rows = cuda_rt::Rows { count: 2, width: 2, to_stride: 2, from_stride: 3 };
+    /// stream.copy_2d(&mut right, matrix.slice(1..)?, rows)?;
+    /// assert_eq!(stream.download(&right)?, [2, 3, 5, 6]);
+    /// # Ok::<(), cuda_rt::Error>(())
+    /// ```
+    #[doc(alias = "cuMemcpy2DAsync", alias = "cudaMemcpy2D")]
+    pub fn copy_2d<'a, 'b, T: Pod>(
+        &self,
+        to: impl Into<ViewMut<'a, T>>,
+        from: impl Into<View<'b, T>>,
+        rows: Rows,
+    ) -> Result<()> {
+        const CALL: &str = "Stream::copy_2d";
+        let (to, from) = (to.into(), from.into());
+        if rows.count == 0 || rows.width == 0 || size_of::<T>() == 0 {
+            return Ok(());
+        }
+        rows.check(CALL, "destination", rows.to_stride, to.len())?;
+        rows.check(CALL, "source", rows.from_stride, from.len())?;
+        // A lone row's stride is unused, and may be any number.
+        let pitch =
+            |stride: usize| size_of::<T>() * if rows.count == 1 { rows.width } else { stride };
+        let (to, from) = (to.region(), from.region());
+        let shape = CUDA_MEMCPY2D {
+            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcDevice: from.address,
+            srcPitch: pitch(rows.from_stride),
+            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstDevice: to.address,
+            dstPitch: pitch(rows.to_stride),
+            WidthInBytes: rows.width * size_of::<T>(),
+            Height: rows.count,
+            ..Default::default()
+        };
+        check_reach(CALL, self.device(), &to.resource.device)?;
+        check_reach(CALL, self.device(), &from.resource.device)?;
+        // SAFETY: every row lies within both views, which the turn may use.
+        enqueue(self, CALL, [to.write(), from.read()], |turn| unsafe {
+            driver!(cuMemcpy2DAsync_v2(&shape, turn.raw()))
+        })
+    }
+}
+
+/// `to` and `from` have the same length.
+pub(super) fn copy(
+    stream: &Stream,
+    call: &'static str,
+    to: Region<'_>,
+    from: Region<'_>,
+) -> Result<()> {
+    if to.bytes == 0 {
+        return Ok(());
+    }
+    let (target, source) = (&to.resource.device, &from.resource.device);
+    // SAFETY: both regions have that length, and the turn may use them.
+    enqueue(stream, call, [to.write(), from.read()], |turn| unsafe {
+        if target == stream.device() && source == stream.device() {
+            driver!(cuMemcpyDtoDAsync_v2(to.address, from.address, to.bytes, turn.raw()))
+        } else {
+            driver!(cuMemcpyPeerAsync(
+                to.address,
+                target.as_raw(),
+                from.address,
+                source.as_raw(),
+                to.bytes,
+                turn.raw()
+            ))
+        }
+    })
+}

@@ -1,0 +1,196 @@
+//! Copies of pinned buffers that run while the host goes on.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytemuck::Pod;
+
+use super::{check_lengths, fetch, send};
+use crate::device::chores;
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::memory::{PinnedBuffer, View, ViewMut, check_reach};
+use crate::ordering::{Use, enqueue};
+use crate::stream::{Stream, Turn, capture};
+use crate::wait::Completion;
+
+/// A copy in progress, which owns its [`PinnedBuffer`] and gives it back at the end.
+///
+/// [`wait`](Self::wait) for it, or `.await` it. If it is dropped the copy still runs, and the
+/// buffer is released afterwards.
+///
+/// ```no_run
+/// # async fn demo(device: &cuda_rt::Device, stream: &cuda_rt::Stream) -> cuda_rt::Result<()> {
+/// let on_device = stream.upload(&[1u8, 2, 3])?;
+/// let transfer = stream.download_async(cuda_rt::PinnedBuffer::zeros(device, 3)?, &on_device)?;
+/// assert_eq!(*transfer.await?, [1, 2, 3]);
+/// # Ok(()) }
+/// ```
+#[must_use = "wait for it or await it, to get the buffer back"]
+pub struct Transfer<T> {
+    /// `None` once given back.
+    buffer: Option<PinnedBuffer<T>>,
+    end: Event,
+    completion: Completion,
+}
+
+/// A failed [`Transfer`], with its buffer. `?` turns it into an [`Error`].
+pub struct TransferError<T> {
+    error: Error,
+    buffer: Option<PinnedBuffer<T>>,
+}
+
+impl Stream {
+    /// Starts copying a pinned buffer to the device, and returns at once.
+    #[doc(alias = "cuMemcpyHtoDAsync", alias = "cudaMemcpyAsync")]
+    pub fn upload_async<'a, T: Pod>(
+        &self,
+        to: impl Into<ViewMut<'a, T>>,
+        from: PinnedBuffer<T>,
+    ) -> Result<Transfer<T>, TransferError<T>> {
+        const CALL: &str = "Stream::upload_async";
+        let (to, host) = (to.into(), from.start().cast());
+        let lengths = check_lengths(CALL, to.len(), from.len());
+        // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
+        self.transfer(CALL, lengths, from, to.region().write(), |turn| unsafe {
+            send(turn, to.region(), host)
+        })
+    }
+
+    /// Starts copying from the device into a pinned buffer, and returns at once.
+    #[doc(alias = "cuMemcpyDtoHAsync", alias = "cudaMemcpyAsync")]
+    pub fn download_async<'a, T: Pod>(
+        &self,
+        to: PinnedBuffer<T>,
+        from: impl Into<View<'a, T>>,
+    ) -> Result<Transfer<T>, TransferError<T>> {
+        const CALL: &str = "Stream::download_async";
+        let (from, host) = (from.into(), to.start().cast());
+        let lengths = check_lengths(CALL, to.len(), from.len());
+        // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
+        self.transfer(CALL, lengths, to, from.region().read(), |turn| unsafe {
+            fetch(turn, host, from.region())
+        })
+    }
+
+    fn transfer<T: Pod>(
+        &self,
+        call: &'static str,
+        lengths: Result<()>,
+        buffer: PinnedBuffer<T>,
+        on_device: Use<'_>,
+        copy: impl FnOnce(&Turn<'_>) -> Result<()>,
+    ) -> Result<Transfer<T>, TransferError<T>> {
+        let queued = lengths.and_then(|()| {
+            capture::refuse(
+                call,
+                "copy into the graph's buffers before a replay, and out of them after it",
+            )?;
+            check_reach(call, self.device(), &on_device.0.device)?;
+            enqueue(self, call, [on_device], |turn| {
+                if size_of_val(&*buffer) > 0 {
+                    copy(turn)?;
+                }
+                Ok(turn
+                    .record(false)
+                    .map(|fence| Event::new(self.device(), fence, Some(turn.place()), None)))
+            })
+        });
+        match queued {
+            Ok(Ok(end)) => {
+                Ok(Transfer { buffer: Some(buffer), completion: (&end).into_future(), end })
+            }
+            Ok(Err(error)) if !error.is_fatal() => {
+                // The copy is queued, and nothing will tell us when it ends.
+                std::mem::forget(buffer.into_lease());
+                Err(TransferError { error, buffer: None })
+            }
+            Ok(Err(error)) | Err(error) => Err(TransferError { error, buffer: Some(buffer) }),
+        }
+    }
+}
+
+impl<T> Transfer<T> {
+    /// The end of the copy: for its status, or a wait with a time limit.
+    pub fn event(&self) -> &Event {
+        &self.end
+    }
+
+    /// Blocks until the copy ends, and gives the buffer back.
+    pub fn wait(mut self) -> Result<PinnedBuffer<T>, TransferError<T>> {
+        let outcome = self.end.wait();
+        self.finish(outcome)
+    }
+
+    fn finish(&mut self, outcome: Result<()>) -> Result<PinnedBuffer<T>, TransferError<T>> {
+        let buffer = self.buffer.take_if(|_| outcome.as_ref().err().is_none_or(Error::is_fatal));
+        match (outcome, buffer) {
+            (Ok(()), Some(buffer)) => Ok(buffer),
+            (Ok(()), None) => Err(TransferError {
+                error: Error::invalid("Transfer::poll", "polled after it ended"),
+                buffer: None,
+            }),
+            (Err(error), buffer) => Err(TransferError { error, buffer }),
+        }
+    }
+}
+
+impl<T> Unpin for Transfer<T> {}
+
+impl<T> Future for Transfer<T> {
+    type Output = Result<PinnedBuffer<T>, TransferError<T>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let outcome = ready!(Pin::new(&mut self.completion).poll(context));
+        Poll::Ready(self.finish(outcome))
+    }
+}
+
+impl<T> Drop for Transfer<T> {
+    fn drop(&mut self) {
+        if let Some(lease) = self.buffer.take().map(PinnedBuffer::into_lease) {
+            chores::after(vec![self.end.fence().clone()], move || drop(lease));
+        }
+    }
+}
+
+impl<T> TransferError<T> {
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The buffer, unless the device may still be using it.
+    pub fn into_buffer(self) -> Option<PinnedBuffer<T>> {
+        self.buffer
+    }
+}
+
+impl<T> From<TransferError<T>> for Error {
+    fn from(failed: TransferError<T>) -> Self {
+        failed.error
+    }
+}
+
+impl<T> fmt::Debug for Transfer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("buffer", &self.buffer).field("end", &self.end).finish()
+    }
+}
+
+impl<T> fmt::Debug for TransferError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Display for TransferError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for TransferError<T> {}
+
+static_assertions::assert_impl_all!(Transfer<u8>: Send, Sync);

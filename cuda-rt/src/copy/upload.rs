@@ -1,0 +1,134 @@
+//! Copies from ordinary slices.
+
+use bytemuck::Pod;
+
+use super::staging::{Piece, Size};
+use super::workers::{InFlight, Plan, share};
+use super::{check_lengths, directly, send};
+use crate::error::Result;
+use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
+use crate::ordering::{self, recording};
+use crate::stream::{Stream, Turn, capture};
+
+/// Uploads up to this size share their stream's current piece, and need no fence of their own.
+const SHARED: usize = Size::Small.bytes();
+
+/// A stream's current small piece, and how much of it is spent.
+struct Current {
+    piece: Piece,
+    spent: usize,
+}
+
+impl Stream {
+    /// A new buffer with a copy of `from`. See [`Stream::upload_into`].
+    #[doc(alias = "clone_htod")]
+    pub fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
+        let mut buffer = self.alloc(from.len())?;
+        self.upload_into(&mut buffer, from)?;
+        Ok(buffer)
+    }
+
+    /// Copies a slice to the device, in stream order.
+    ///
+    /// The slice has been read when this returns. A copy of less than 4 MiB does not wait for the
+    /// stream, as long as [staging](crate::Staging) memory lasts; a larger one may. In a capture,
+    /// every replay writes the values that the slice has now.
+    #[doc(alias = "cuMemcpyHtoD", alias = "cudaMemcpy", alias = "memcpy_htod")]
+    pub fn upload_into<'a, T: Pod>(&self, to: impl Into<ViewMut<'a, T>>, from: &[T]) -> Result<()> {
+        const CALL: &str = "Stream::upload_into";
+        let to = to.into();
+        check_lengths(CALL, to.len(), from.len())?;
+        upload(self, CALL, to.region(), super::as_bytes(from))
+    }
+}
+
+/// `to` and `from` have the same length.
+pub(super) fn upload(
+    stream: &Stream,
+    call: &'static str,
+    to: Region<'_>,
+    from: &[u8],
+) -> Result<()> {
+    if from.is_empty() {
+        return Ok(());
+    }
+    check_reach(call, stream.device(), &to.resource.device)?;
+    let _current = stream.queue().context().enter(call)?;
+    if capture::is_active() {
+        let constant = recording::aside(stream, call, |side| side.upload(from))?;
+        return super::on_device::copy(stream, call, to, constant.view().region());
+    }
+    if from.len() <= SHARED && upload_small(stream, call, to, from)? {
+        return Ok(());
+    }
+    let Some(piece) = Piece::take(stream.device(), Size::Large) else {
+        // SAFETY: `directly` returns only when the copy has ended.
+        let copy = |turn: &Turn<'_>| unsafe { send(turn, to, from.as_ptr()) };
+        return directly(ordering::order(stream, call, [to.write()])?, call, copy);
+    };
+    let plan = Plan::new(stream, from.len());
+    if from.len() > Size::Large.bytes() || plan.threads > 1 {
+        // Workers would spin while they wait for earlier work, and cannot see this thread's gates.
+        drop(ordering::order(stream, call, [to.write()])?);
+        stream.queue().synchronize(call)?;
+    }
+    let claims = from.chunks(plan.claim).zip((0..).step_by(plan.claim));
+    share(stream, plan, piece, claims, |piece, claims| {
+        let mut in_flight = InFlight::default();
+        let mut places = (0..plan.depth()).cycle();
+        while let Some((claim, start)) = claims.next() {
+            for ((chunk, offset), place) in
+                claim.chunks(plan.chunk).zip((start..).step_by(plan.chunk)).zip(&mut places)
+            {
+                in_flight[place].take().map_or(Ok(()), |fence| fence.wait(call))?;
+                let staged = piece.start().wrapping_add(place * plan.chunk);
+                // SAFETY: this part of the piece is ours, and its last copy has ended.
+                unsafe { staged.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
+                in_flight[place] = Some(ordering::enqueue(stream, call, [to.write()], |turn| {
+                    // SAFETY: the fence keeps the piece from reuse until the copy ends.
+                    unsafe { send(turn, to.part(offset, chunk.len()), staged) }?;
+                    piece.guard(turn.record(false))
+                })?);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// False if no piece could be had.
+fn upload_small(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]) -> Result<bool> {
+    let mut fresh = None;
+    // Declared before the turn: dropping a piece may free it, which no turn may wait for.
+    let mut _full = None;
+    loop {
+        let mut turn = ordering::order(stream, call, [to.write()])?;
+        if let Some(piece) = fresh.take() {
+            let behind = turn.record(false)?;
+            let old = turn.attachment().replace(Box::new(Current { piece, spent: 0 }));
+            _full = old.and_then(|old| old.downcast::<Current>().ok()).map(|mut old| {
+                old.piece.busy_until = Some(behind);
+                old
+            });
+        }
+        let current =
+            turn.attachment().as_mut().and_then(|current| current.downcast_mut::<Current>());
+        if let Some(current) =
+            current.filter(|current| current.spent + from.len() <= Size::Small.bytes())
+        {
+            let staged = current.piece.start().wrapping_add(current.spent);
+            current.spent += from.len().next_multiple_of(64);
+            turn.occupy(call, 1)?;
+            // SAFETY: these bytes of the piece are used once, and the stream keeps the piece until
+            // its work ends or a fence takes over.
+            return unsafe {
+                staged.copy_from_nonoverlapping(from.as_ptr(), from.len());
+                send(&turn, to, staged).map(|()| true)
+            };
+        }
+        drop(turn);
+        fresh = Piece::take(stream.device(), Size::Small);
+        if fresh.is_none() {
+            return Ok(false);
+        }
+    }
+}

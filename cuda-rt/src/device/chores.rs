@@ -1,0 +1,155 @@
+//! Clean-up that cannot be done at the moment of a drop.
+//!
+//! No thread tends these lists, since a blocking free on any thread can stall the others' launches.
+//! They are worked off when the user waits anyway, when they have doubled in length, when memory
+//! runs out, and when a device's last handle goes. A chore that waits for the device holds a
+//! [`Context`](super::Context), where it can, and no `Device`, so that the last handle can go.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::Fence;
+use super::obstacle::{self, Quiet};
+use crate::process::{self, lock};
+
+type Job = Box<dyn FnOnce() + Send>;
+
+struct Lists {
+    /// Each runs once its fences are over.
+    later: Vec<(Vec<Arc<Fence>>, Job)>,
+    /// Each may wait for the whole device.
+    blocking: Vec<Job>,
+    tidy_at: usize,
+}
+
+static LISTS: Mutex<Lists> =
+    Mutex::new(Lists { later: Vec::new(), blocking: Vec::new(), tidy_at: 0 });
+static ANY: AtomicBool = AtomicBool::new(false);
+
+thread_local!(static TIDYING: Cell<bool> = const { Cell::new(false) });
+
+fn park(add: impl FnOnce(&mut Lists)) {
+    if process::forked() {
+        return std::mem::forget(add);
+    }
+    let mut lists = lock(&LISTS);
+    add(&mut lists);
+    ANY.store(true, Relaxed);
+    let long = lists.later.len() >= lists.tidy_at.max(32);
+    drop(lists);
+    if long {
+        tidy();
+    }
+}
+
+/// Tries `job` again later. If it is still too early then, it parks itself anew.
+pub(crate) fn retry(job: impl FnOnce() + Send + 'static) {
+    later(Vec::new(), job);
+}
+
+/// Like [`after`], but not at once.
+pub(crate) fn later(fences: Vec<Arc<Fence>>, job: impl FnOnce() + Send + 'static) {
+    park(|lists| lists.later.push((fences, Box::new(job))));
+}
+
+/// Runs `job` once the device is past all of `fences`.
+pub(crate) fn after(fences: Vec<Arc<Fence>>, job: impl FnOnce() + Send + 'static) {
+    if !process::in_callback() && fences.iter().all(|fence| fence.is_over()) {
+        job();
+    } else {
+        later(fences, job);
+    }
+}
+
+fn may_block() -> bool {
+    process::check("drop").is_ok() && !TIDYING.get()
+}
+
+/// Runs `job`, which waits for the whole device, now if that wait is sure to end.
+pub(super) fn blocking(job: impl FnOnce() + Send + 'static) {
+    match may_block().then(Quiet::try_new).flatten() {
+        Some(_quiet) => job(),
+        None => park(|lists| lists.blocking.push(Box::new(move || blocking(job)))),
+    }
+}
+
+/// Does what is due and does not block.
+pub(crate) fn tidy() {
+    if !ANY.load(Relaxed) || !may_block() {
+        return;
+    }
+    TIDYING.set(true);
+    let mut later = std::mem::take(&mut lock(&LISTS).later);
+    let due = later.extract_if(.., |(fences, _)| fences.iter().all(|fence| fence.is_over()));
+    due.for_each(|(_, job)| process::contain(job));
+    let mut lists = lock(&LISTS);
+    lists.later.append(&mut later);
+    lists.tidy_at = lists.later.len() * 2;
+    ANY.store(!(lists.later.is_empty() && lists.blocking.is_empty()), Relaxed);
+    TIDYING.set(false);
+}
+
+/// Does all that is due, blocking frees included.
+#[inline]
+pub(crate) fn run() {
+    if ANY.load(Relaxed) && may_block() {
+        run_all();
+    }
+}
+
+fn run_all() {
+    tidy();
+    if obstacle::is_clear() {
+        let jobs = std::mem::take(&mut lock(&LISTS).blocking);
+        jobs.into_iter().for_each(process::contain);
+    }
+}
+
+/// Waits for the work that a device's chores stand behind, and does them, unless an obstacle is up.
+pub(super) fn finish(ordinal: usize) {
+    if !may_block() {
+        return;
+    }
+    // One chore can leave another: a buffer's frees its stream, and that one its owner.
+    loop {
+        run();
+        let Some(quiet) = Quiet::try_new() else { return };
+        let lists = lock(&LISTS);
+        let all = lists.later.iter().flat_map(|(fences, _)| fences);
+        let fences: Vec<_> =
+            all.filter(|fence| fence.context().ordinal() == ordinal).cloned().collect();
+        drop(lists);
+        let passed = fences.iter().all(|fence| fence.wait("drop").is_ok());
+        drop(quiet);
+        if fences.is_empty() || !passed {
+            return run();
+        }
+    }
+}
+
+/// A user's value that keeps a foreign handle alive. Its drop may block or call CUDA.
+#[derive(Debug)]
+pub(crate) struct Owner(Mutex<Option<Box<dyn Any + Send>>>);
+
+impl Owner {
+    pub(crate) fn new(owner: impl Send + 'static) -> Self {
+        Self(Mutex::new(Some(Box::new(owner))))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // No `Quiet` is held: the user's drop may need a lock whose holder waits to raise an obstacle.
+        fn release(owner: Box<dyn Any + Send>) {
+            if may_block() && obstacle::is_clear() {
+                process::contain(move || drop(owner));
+            } else {
+                park(|lists| lists.blocking.push(Box::new(move || release(owner))));
+            }
+        }
+        let owner = lock(&self.0).take();
+        owner.into_iter().for_each(release);
+    }
+}

@@ -1,0 +1,141 @@
+//! What a device is, and its settings.
+
+use cuda_sys::driver::{CUdevice, CUfunc_cache, CUlimit, CUuuid};
+
+use super::Device;
+use crate::error::{Result, driver};
+use crate::limits::{CacheConfig, Limit};
+use crate::process;
+
+/// A property of a device, under its C name. Any number that the driver knows will do.
+pub type Attribute = cuda_sys::driver::CUdevice_attribute;
+
+/// A device's memory in bytes, across all processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// Not allocated, nor kept by a pool.
+    pub free: usize,
+    /// All of it.
+    pub total: usize,
+}
+
+/// What never changes, read once.
+pub(super) struct Identity {
+    name: String,
+    uuid: [u8; 16],
+    compute_capability: (u32, u32),
+}
+
+impl Identity {
+    pub(super) fn read(device: CUdevice) -> Result<Self> {
+        let mut name = [0u8; 256];
+        let mut uuid = CUuuid::default();
+        // SAFETY: both outputs are writable, `name` for the length given.
+        unsafe {
+            driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as _, device))?;
+            driver!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+        }
+        let major = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok(Self {
+            name: String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(&[]))
+                .into(),
+            uuid: bytemuck::cast(uuid.bytes),
+            compute_capability: (major.unsigned_abs(), minor.unsigned_abs()),
+        })
+    }
+}
+
+fn attribute(device: CUdevice, attribute: Attribute) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: `value` is writable.
+    unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, device)) }?;
+    Ok(value)
+}
+
+impl Device {
+    /// The product name, such as `NVIDIA H100 80GB HBM3`.
+    #[doc(alias = "cuDeviceGetName")]
+    pub fn name(&self) -> &str {
+        &self.0.identity.name
+    }
+
+    /// The identifier that `nvidia-smi -L` shows. Unlike the ordinal, it is the same in every process.
+    #[doc(alias = "cuDeviceGetUuid")]
+    pub fn uuid(&self) -> [u8; 16] {
+        self.0.identity.uuid
+    }
+
+    /// Major and minor: `(9, 0)` for an H100.
+    #[doc(alias = "cuDeviceComputeCapability")]
+    pub fn compute_capability(&self) -> (u32, u32) {
+        self.0.identity.compute_capability
+    }
+
+    /// Reads any attribute. One that is newer than the driver is an error.
+    #[doc(alias = "cuDeviceGetAttribute", alias = "cudaGetDeviceProperties")]
+    pub fn attribute(&self, which: Attribute) -> Result<i32> {
+        process::check("Device::attribute")?;
+        attribute(self.context().handle(), which)
+    }
+
+    /// Reads a capability. A driver that has never heard of it does not have it.
+    pub(crate) fn capability(&self, which: Attribute) -> Result<i32> {
+        match self.attribute(which) {
+            Err(error) if error.is(cuda_sys::driver::CUresult::CUDA_ERROR_INVALID_VALUE) => Ok(0),
+            value => value,
+        }
+    }
+
+    /// Free and total memory.
+    #[doc(alias = "cuMemGetInfo", alias = "cudaMemGetInfo", alias = "cuDeviceTotalMem")]
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        let _current = self.context().enter("Device::memory")?;
+        let mut info = MemoryInfo { free: 0, total: 0 };
+        // SAFETY: both outputs are writable.
+        unsafe { driver!(cuMemGetInfo_v2(&mut info.free, &mut info.total)) }?;
+        Ok(info)
+    }
+
+    /// Reads a limit.
+    #[doc(alias = "cuCtxGetLimit")]
+    pub fn limit(&self, limit: Limit) -> Result<usize> {
+        let _current = self.context().enter("Device::limit")?;
+        let mut value = 0;
+        // SAFETY: `value` is writable.
+        unsafe { driver!(cuCtxGetLimit(&mut value, CUlimit(limit.raw() as _))) }
+            .map_err(|error| error.with_detail(format_args!("reading {limit:?}")))?;
+        Ok(value)
+    }
+
+    /// Sets a limit, and returns what the driver granted, which it may round. It waits for the
+    /// device's work. [`Limit`] has the rules.
+    #[doc(alias = "cuCtxSetLimit")]
+    pub fn set_limit(&self, limit: Limit, value: usize) -> Result<usize> {
+        // SAFETY: it takes no pointer.
+        self.drain("Device::set_limit", || unsafe {
+            driver!(cuCtxSetLimit(CUlimit(limit.raw() as _), value))
+        })
+        .map_err(|error| error.with_detail(format_args!("setting {limit:?} to {value}")))?;
+        self.limit(limit)
+    }
+
+    /// The preferred split between L1 cache and shared memory.
+    #[doc(alias = "cuCtxGetCacheConfig")]
+    pub fn cache_config(&self) -> Result<CacheConfig> {
+        let _current = self.context().enter("Device::cache_config")?;
+        let mut config = CUfunc_cache(0);
+        // SAFETY: `config` is writable.
+        unsafe { driver!(cuCtxGetCacheConfig(&mut config)) }?;
+        Ok(CacheConfig::from_raw(config.0 as _))
+    }
+
+    /// Sets the preferred split between L1 cache and shared memory.
+    #[doc(alias = "cuCtxSetCacheConfig")]
+    pub fn set_cache_config(&self, config: CacheConfig) -> Result<()> {
+        let config = CUfunc_cache(config.raw() as _);
+        // SAFETY: it takes no pointer.
+        self.drain("Device::set_cache_config", || unsafe { driver!(cuCtxSetCacheConfig(config)) })
+    }
+}

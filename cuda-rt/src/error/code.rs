@@ -1,0 +1,127 @@
+//! What each library's codes mean.
+
+use std::fmt;
+
+use cuda_sys::driver::CUresult;
+use cuda_sys::nvrtc::nvrtcResult;
+use cuda_sys::runtime::cudaError_t;
+use cuda_sys::{Library, Unavailable};
+
+use super::ErrorKind;
+
+/// A code as a library returned it, even one that is newer than this crate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorCode {
+    /// From the driver.
+    Driver(CUresult),
+    /// From libcudart.
+    Runtime(cudaError_t),
+    /// From NVRTC.
+    Nvrtc(nvrtcResult),
+    /// From an OpenCL call, or the negative status of a failed event.
+    OpenCl(i32),
+}
+
+impl ErrorCode {
+    /// The code as a number.
+    pub fn value(self) -> i64 {
+        match self {
+            Self::Driver(code) => code.0.into(),
+            Self::Runtime(code) => code.0.into(),
+            Self::Nvrtc(code) => code.0.into(),
+            Self::OpenCl(code) => code.into(),
+        }
+    }
+
+    pub(super) fn explain(self, call: &str) -> (ErrorKind, String) {
+        let (library, (kind, meaning)) = match self {
+            Self::Driver(_) => (Library::Driver, cuda_meaning(self.value())),
+            Self::Runtime(_) => (Library::Runtime, cuda_meaning(self.value())),
+            Self::Nvrtc(_) => (Library::Nvrtc, nvrtc_meaning(self.value())),
+            Self::OpenCl(_) => (Library::OpenCl, (ErrorKind::Other, "")),
+        };
+        match library.check(call) {
+            Err(Unavailable::Library(why)) => (ErrorKind::LibraryNotFound, why.to_string()),
+            Ok(()) | Err(Unavailable::UnknownFunction { .. }) if meaning.is_empty() => {
+                (kind, self.to_string())
+            }
+            Ok(()) | Err(Unavailable::UnknownFunction { .. }) => {
+                (kind, format!("{self}: {meaning}"))
+            }
+            Err(why) => (ErrorKind::Unsupported, why.to_string()),
+        }
+    }
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (library, name) = match *self {
+            Self::Driver(code) => ("CUDA driver", code.name()),
+            Self::Runtime(code) => ("CUDA runtime", code.name()),
+            Self::Nvrtc(code) => ("NVRTC", code.name()),
+            Self::OpenCl(_) => ("OpenCL", None),
+        };
+        match name {
+            Some(name) => write!(f, "{name} ({})", self.value()),
+            None => write!(f, "{library} error {}", self.value()),
+        }
+    }
+}
+
+/// The driver and the runtime number their errors alike.
+fn cuda_meaning(code: i64) -> (ErrorKind, &'static str) {
+    use ErrorKind::*;
+    match code {
+        1 | 9 => (InvalidInput, "an argument is out of range"),
+        2 => (OutOfMemory, "out of memory"),
+        3 => (Other, "CUDA is not initialised, or was initialised before a fork"),
+        4 => (Other, "the process is exiting"),
+        34 => (
+            LibraryNotFound,
+            "the toolkit's stub stands in for the driver; take `stubs` off the library path",
+        ),
+        35 => (NoDevice, "there is no NVIDIA driver, or it is older than this runtime"),
+        36 => (Unsupported, "this needs a newer driver"),
+        46 => (InUse, "the device is busy or reserved by another process"),
+        100 => (NoDevice, "no CUDA device was found; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"),
+        101 => (NoDevice, "there is no device with that ordinal"),
+        200 | 218 | 300 => (InvalidImage, "the code is not valid"),
+        209 => (InvalidImage, "the code was built for another architecture"),
+        215 => (UnsupportedLimit, "this device does not have that limit"),
+        217 | 801 => (Unsupported, "the device does not support this"),
+        222 => {
+            (InvalidImage, "the PTX is newer than the driver; load a cubin, or update the driver")
+        }
+        500 => (NotFound, "there is no such name"),
+        701 => {
+            (InvalidInput, "the block needs more registers or shared memory than the device has")
+        }
+        720 => (InvalidInput, "a cooperative grid must fit on the device at once"),
+        912 => (InvalidInput, "the cluster does not fit the grid or the device"),
+        803 | 804 => (
+            NoDevice,
+            "the driver library does not match the kernel module; reboot after a driver update",
+        ),
+        226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911 => (
+            DeviceFault,
+            "this or earlier work faulted, and the device is lost to this process; compute-sanitizer shows where",
+        ),
+        900..=908 => (Capture, "this conflicts with a graph capture"),
+        _ => (Other, ""),
+    }
+}
+
+fn nvrtc_meaning(code: i64) -> (ErrorKind, &'static str) {
+    match code {
+        1 => (ErrorKind::OutOfMemory, "out of memory"),
+        3 | 5 => (ErrorKind::InvalidInput, "an option or input is not valid"),
+        6 => (ErrorKind::Compile, "the source does not compile"),
+        7 => (
+            ErrorKind::LibraryNotFound,
+            "NVRTC cannot find its builtins library, which belongs beside it",
+        ),
+        10 => (ErrorKind::NotFound, "the name expression is not valid"),
+        _ => (ErrorKind::Other, ""),
+    }
+}

@@ -1,0 +1,81 @@
+//! Looking at a graph.
+
+use std::ffi::CString;
+use std::path::Path;
+use std::ptr::null_mut;
+
+use cuda_sys::driver::CUgraphNodeType as Type;
+
+use super::Graph;
+use crate::error::{Error, ErrorKind, Result, driver};
+
+/// How many nodes of each kind a graph has, those in conditional bodies included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NodeCounts {
+    /// Of all kinds.
+    pub total: usize,
+    /// Launches: yours, other libraries', and one for each test of a condition.
+    pub kernels: usize,
+    /// Copies and uploads.
+    pub copies: usize,
+    /// Fills.
+    pub fills: usize,
+    /// Stream memory operations, one for each batch.
+    pub mem_ops: usize,
+    /// `if` and `while` nodes.
+    pub conditionals: usize,
+}
+
+impl Graph {
+    /// Counts the nodes.
+    #[doc(alias = "cuGraphGetNodes", alias = "cuGraphNodeGetType")]
+    pub fn node_counts(&self) -> Result<NodeCounts> {
+        let _current = self.device().context().enter("Graph::node_counts")?;
+        let source = self.recorded.source.lock();
+        let mut counts = NodeCounts::default();
+        for graph in self.recorded.bodies.iter().chain([&*source]) {
+            let mut len = 0;
+            // SAFETY: the source and its bodies are alive and locked; a null array asks for the length.
+            unsafe { driver!(cuGraphGetNodes(graph.get(), null_mut(), &mut len)) }?;
+            let mut nodes = vec![null_mut(); len];
+            if len > 0 {
+                // SAFETY: `nodes` has room for `len`.
+                unsafe { driver!(cuGraphGetNodes(graph.get(), nodes.as_mut_ptr(), &mut len)) }?;
+            }
+            for node in nodes {
+                let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
+                // SAFETY: the node is alive, and `kind` is writable.
+                unsafe { driver!(cuGraphNodeGetType(node, &mut kind)) }?;
+                counts.total += 1;
+                match kind {
+                    Type::CU_GRAPH_NODE_TYPE_KERNEL => counts.kernels += 1,
+                    Type::CU_GRAPH_NODE_TYPE_MEMCPY => counts.copies += 1,
+                    Type::CU_GRAPH_NODE_TYPE_MEMSET => counts.fills += 1,
+                    Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => counts.mem_ops += 1,
+                    Type::CU_GRAPH_NODE_TYPE_CONDITIONAL => counts.conditionals += 1,
+                    _ => {}
+                }
+            }
+        }
+        Ok(counts)
+    }
+
+    /// Writes the graph to a file for Graphviz: `dot -Tsvg graph.dot > graph.svg`.
+    #[doc(alias = "cuGraphDebugDotPrint", alias = "cudaGraphDebugDotPrint")]
+    pub fn write_dot(&self, path: impl AsRef<Path>) -> Result<()> {
+        const CALL: &str = "Graph::write_dot";
+        let path = path.as_ref();
+        let _current = self.device().context().enter(CALL)?;
+        let name = CString::new(path.as_os_str().as_encoded_bytes())
+            .map_err(|_| Error::invalid(CALL, format!("the path {path:?} holds a NUL")))?;
+        // SAFETY: the source is alive and locked, and the name ends in a NUL.
+        unsafe {
+            driver!(cuGraphDebugDotPrint(self.recorded.source.lock().get(), name.as_ptr(), 0))
+        }
+        .map_err(|error| {
+            let kind = if error.is_fatal() { error.kind() } else { ErrorKind::Io };
+            error.with_kind(kind).with_detail(format_args!("cannot write {}", path.display()))
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! Changing a graph that is already executable.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
+
+use super::handles::Executable;
+use super::{Graph, capture};
+use crate::error::{Error, Result, driver};
+use crate::kernel::{Args, Kernel, LaunchConfig, Param};
+use crate::stream::Stream;
+
+/// How [`Graph::update`] went about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Update {
+    /// The shape was the same, so only parameters changed. This is the fast way.
+    InPlace,
+    /// The shape differed, so the graph was instantiated anew.
+    Reinstantiated,
+}
+
+impl Graph {
+    /// Replaces the graph's work by capturing again, as [`Stream::capture`] does.
+    ///
+    /// Replays that are already queued run the old work. On an error the graph is unchanged.
+    #[doc(alias = "cuGraphExecUpdate", alias = "cudaGraphExecUpdate")]
+    pub fn update<R>(
+        &mut self,
+        stream: &Stream,
+        work: impl FnOnce(&Stream) -> Result<R>,
+    ) -> Result<(Update, R)> {
+        const CALL: &str = "Graph::update";
+        self.check_stream(CALL, stream)?;
+        let (recorded, value) = capture::record(stream, CALL, work)?;
+        if self.executable.update(&recorded.source)? {
+            self.recorded = recorded;
+            self.same_nodes = false;
+            self.gather_uses();
+            Ok((Update::InPlace, value))
+        } else {
+            *self = Self::new(recorded)?;
+            Ok((Update::Reinstantiated, value))
+        }
+    }
+
+    /// The kernel of each captured [`Stream::launch`], in the order of the calls. A launch of an
+    /// empty grid is not among them.
+    pub fn kernels(&self) -> impl ExactSizeIterator<Item = &Kernel> {
+        self.recorded.launches.iter().map(|launch| &launch.captured.kernel)
+    }
+
+    /// Changes the sizes and arguments of the launch at `index` in [`Graph::kernels`], for later
+    /// replays. They are checked as a launch's are. The graph keeps the new buffers alive, and lets
+    /// go of those that it no longer uses.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`]. The graph's edges stay as they are, so the launch must not write
+    /// a buffer that a parallel branch uses, nor read one that such a branch writes.
+    #[doc(alias = "cuGraphExecKernelNodeSetParams", alias = "cudaGraphExecKernelNodeSetParams")]
+    pub unsafe fn set_launch(
+        &mut self,
+        index: usize,
+        config: LaunchConfig,
+        args: impl Args,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        args.with(|params, pointers| unsafe { self.set_params(index, &config, params, pointers) })
+    }
+
+    unsafe fn set_params(
+        &mut self,
+        index: usize,
+        config: &LaunchConfig,
+        params: &[Param<'_>],
+        pointers: &mut [*mut c_void],
+    ) -> Result<()> {
+        const CALL: &str = "Graph::set_launch";
+        let _current = self.device().context().enter(CALL)?;
+        let count = self.recorded.launches.len();
+        let Some(launch) = self.recorded.launches.get_mut(index) else {
+            return Err(Error::invalid(
+                CALL,
+                format!("there is no launch {index}; the graph has {count}"),
+            ));
+        };
+        let (kernel, node) = (&launch.captured.kernel, launch.captured.node.get());
+        let shape = kernel.prepare(CALL, &self.recorded.device, config, params, pointers)?;
+        if shape.is_empty() || shape.mode != launch.captured.mode {
+            let why = "the grid cannot become empty, nor the cooperative, cluster or dependent mode change; use `Graph::update`";
+            return Err(Error::invalid(CALL, why));
+        }
+        let node_params = CUDA_KERNEL_NODE_PARAMS {
+            func: kernel.as_raw(),
+            gridDimX: shape.grid[0],
+            gridDimY: shape.grid[1],
+            gridDimZ: shape.grid[2],
+            blockDimX: shape.block[0],
+            blockDimY: shape.block[1],
+            blockDimZ: shape.block[2],
+            sharedMemBytes: shape.shared_bytes,
+            kernelParams: pointers.as_mut_ptr(),
+            ..Default::default()
+        };
+        let uses: Vec<_> =
+            kernel.uses(params).map(|(resource, access)| (Arc::clone(resource), access)).collect();
+        // SAFETY: the node is in the source, and the caller vouches for the arguments.
+        unsafe { driver!(cuGraphKernelNodeSetParams_v2(node, &node_params)) }?;
+
+        let unchanged = uses.len() == launch.uses.len()
+            && uses
+                .iter()
+                .zip(&launch.uses)
+                .all(|(new, old)| Arc::ptr_eq(&new.0, &old.0) && new.1 == old.1);
+        let applied = if self.same_nodes && self.recorded.bodies.is_empty() {
+            // SAFETY: the executable was instantiated from the node's graph.
+            unsafe {
+                driver!(cuGraphExecKernelNodeSetParams_v2(
+                    self.executable.raw.get(),
+                    node,
+                    &node_params
+                ))
+            }
+        } else {
+            self.apply_source()
+        };
+        if !unchanged {
+            let kept = &mut self.recorded.launches[index].uses;
+            // After a failure the source has the new buffers, and the executable the old.
+            if applied.is_ok() {
+                kept.clear();
+            }
+            kept.extend(uses);
+            self.gather_uses();
+        }
+        applied
+    }
+
+    fn apply_source(&mut self) -> Result<()> {
+        if !self.executable.update(&self.recorded.source)? {
+            self.executable = Executable::new(&self.recorded.device, &self.recorded.source)?;
+            self.same_nodes = true;
+            self.gather_uses();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,154 @@
+//! Taking in other libraries' handles.
+//!
+//! Each comes with an owner: any value that keeps the handle alive, or `()`. We drop it after our
+//! last use of the handle has ended on the device, at the latest in the next call that waits.
+
+use bytemuck::Pod;
+use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUdeviceptr, CUevent, CUfunction, CUstream};
+
+use std::sync::Arc;
+
+use crate::device::{Device, Fence, Owner};
+use crate::error::{Error, Result, driver};
+use crate::event::Event;
+use crate::kernel::Kernel;
+use crate::memory::{DeviceBuffer, size_of_elements};
+use crate::ordering::{Backing, Resource};
+use crate::signal::{Signal, Word};
+use crate::stream::{Queue, Stream, capture};
+
+impl Stream {
+    /// Adopts another library's stream, or the NULL stream, and keeps `owner` until its work ends.
+    ///
+    /// A stream of another context is refused, and so is the per-thread stream, which is a
+    /// different one on each thread.
+    ///
+    /// # Safety
+    /// `raw` is valid while `owner` lives. While this handle, or a buffer last used on it, lives,
+    /// the stream is captured only through this handle.
+    pub unsafe fn from_raw(
+        device: &Device,
+        raw: CUstream,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        const CALL: &str = "Stream::from_raw";
+        let _current = device.context().enter(CALL)?;
+        if raw == CU_STREAM_PER_THREAD {
+            return Err(Error::invalid(
+                CALL,
+                "the per-thread stream cannot be shared; pass a stream of its own",
+            ));
+        }
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the caller vouches for the stream, and `context` is writable.
+        unsafe { driver!(cuStreamGetCtx(raw, &mut context)) }?;
+        if context != device.as_raw() {
+            let why =
+                format!("the stream is not in the primary context of device {}", device.ordinal());
+            return Err(Error::invalid(CALL, why));
+        }
+        // SAFETY: checked above, and the caller's promise.
+        Ok(Self::from_queue(&unsafe { Queue::new(device, raw, Some(Owner::new(owner))) }))
+    }
+}
+
+impl Event {
+    /// Adopts another library's event, and keeps `owner` while it is in use. It always stands for
+    /// the latest record.
+    ///
+    /// # Safety
+    /// `raw` is an event of the device's primary context while `owner` lives.
+    pub unsafe fn from_raw(
+        device: &Device,
+        raw: CUevent,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        if raw.is_null() {
+            return Err(Error::invalid("Event::from_raw", "the event is null"));
+        }
+        // SAFETY: the caller's promise.
+        let fence = unsafe { Fence::adopt(device.context(), raw, Owner::new(owner)) };
+        Ok(Self::new(device, Arc::new(fence), None, None))
+    }
+}
+
+impl Kernel {
+    /// Adopts another library's function, and keeps `owner` until its last launch has ended. `name`
+    /// is for error messages.
+    ///
+    /// # Safety
+    /// `raw` is a function of the device's primary context while `owner` lives.
+    pub unsafe fn from_raw(
+        device: &Device,
+        raw: CUfunction,
+        name: &str,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        if raw.is_null() {
+            return Err(Error::invalid("Kernel::from_raw", "the function is null"));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(Arc::new(Resource::owning(device, Owner::new(owner))), raw, name) }
+    }
+}
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// Adopts another library's device memory, and keeps `owner` until our last use of it has
+    /// ended. That use may be a graph's, after this buffer is dropped.
+    ///
+    /// # Safety
+    /// `len` elements at `address` are memory of the stream's device while `owner` lives. All
+    /// unfinished work on them is ordered before the tail of `stream`. Until `owner` is dropped,
+    /// any other use of them that conflicts with ours happens inside [`Stream::lend`].
+    pub unsafe fn from_raw(
+        stream: &Stream,
+        address: CUdeviceptr,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        const CALL: &str = "DeviceBuffer::from_raw";
+        check_address(CALL, address, size_of_elements::<T>(CALL, len)?, align_of::<T>())?;
+        capture::refuse(CALL, "adopt the memory before the capture")?;
+        let backing = Backing::Owned { _value: Box::new(Owner::new(owner)) };
+        Ok(Self::new(
+            Arc::new(Resource::new(stream.device(), Some(stream.queue()), backing)),
+            address,
+            len,
+        ))
+    }
+}
+
+impl<W: Word> Signal<W> {
+    /// Adopts a foreign word, such as a network card's doorbell or another process's memory, and
+    /// keeps `owner` until every operation on it has passed.
+    ///
+    /// # Safety
+    /// The device may read and write the word at `address` while `owner` lives, and no value that
+    /// it writes there can break anything. The driver refuses pool and managed memory.
+    pub unsafe fn from_raw(
+        device: &Device,
+        address: CUdeviceptr,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        check_address("Signal::from_raw", address, size_of::<W>(), size_of::<W>())?;
+        Ok(Self::at(address, Resource::owning(device, Owner::new(owner))))
+    }
+}
+
+fn check_address(
+    call: &'static str,
+    address: CUdeviceptr,
+    bytes: usize,
+    align: usize,
+) -> Result<()> {
+    if bytes > 0 && (address == 0 || address.checked_add(bytes as CUdeviceptr).is_none()) {
+        Err(Error::invalid(call, format!("{bytes} bytes at {address:#x} are no device memory")))
+    } else if !address.is_multiple_of(align as CUdeviceptr) {
+        Err(Error::invalid(
+            call,
+            format!("the address {address:#x} is not aligned to {align} bytes"),
+        ))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! Working beside other CUDA libraries.
+
+mod adopt;
+mod lend;
+
+pub use lend::Loan;

@@ -1,0 +1,235 @@
+//! Checking a launch, and queueing it.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cuda_sys::driver::{
+    CUgraphNode, CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchConfig, CUstream,
+};
+
+use super::config::Mode;
+use super::{Args, Kernel, LaunchConfig, Param, Shape};
+use crate::device::Device;
+use crate::error::{Error, Result, driver};
+use crate::memory::check_reach;
+use crate::ordering::{self, Access, Use, recording};
+use crate::process::Raw;
+use crate::stream::{Stream, capture};
+
+const CALL: &str = "Stream::launch";
+
+/// What a graph remembers of a launch.
+pub(crate) struct Captured {
+    pub(crate) node: Raw<CUgraphNode>,
+    pub(crate) kernel: Kernel,
+    pub(crate) mode: Mode,
+}
+
+impl Stream {
+    /// Queues a kernel.
+    ///
+    /// From CUDA 12.4, a wrong number or size of arguments is an error before anything runs.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::*;
+    /// # fn demo(stream: &Stream, saxpy: &Kernel, x: &DeviceBuffer<f32>, y: &mut DeviceBuffer<f32>) -> Result<()> {
+    /// let n = x.len().min(y.len());
+    /// // SAFETY: `saxpy(float *y, const float *x, float a, size_t n)` stays below `n`.
+    /// unsafe { stream.launch(saxpy, LaunchConfig::for_elements(n), (y, x, 2.0f32, n)) }
+    /// # }
+    /// ```
+    ///
+    /// # Safety
+    /// The [arguments](crate::Arg) have the types of the kernel's parameters. The kernel stays
+    /// within each buffer, and writes only those passed mutably. Whatever it reaches through a raw
+    /// address is alive and ordered by other means. In a capture, all this holds for every replay,
+    /// whatever the buffers hold by then.
+    #[doc(alias = "cuLaunchKernel", alias = "cuLaunchKernelEx", alias = "cudaLaunchKernel")]
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: impl Args,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        args.with(|params, pointers| unsafe {
+            launch(self, kernel, &config, params, pointers, true)
+        })
+    }
+
+    /// A launch of our own, which a graph does not list among the user's.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub(crate) unsafe fn launch_unlisted(&self, kernel: &Kernel, args: impl Args) -> Result<()> {
+        let config = LaunchConfig::new(1, 1);
+        // SAFETY: the caller's promise.
+        args.with(|params, pointers| unsafe {
+            launch(self, kernel, &config, params, pointers, false)
+        })
+    }
+}
+
+unsafe fn launch(
+    stream: &Stream,
+    kernel: &Kernel,
+    config: &LaunchConfig,
+    params: &[Param<'_>],
+    pointers: &mut [*mut c_void],
+    listed: bool,
+) -> Result<()> {
+    let _current = stream.queue().context().enter(CALL)?;
+    let shape = kernel.prepare(CALL, stream.device(), config, params, pointers)?;
+    if shape.is_empty() {
+        return Ok(());
+    }
+    let mut turn = ordering::order(stream, CALL, kernel.uses(params))?;
+    if !turn.holds().is_empty() {
+        // Large parameters take more of the driver's queue.
+        turn.occupy(CALL, 1 + params.iter().map(|param| param.size).sum::<usize>() / 2048)?;
+    }
+    // SAFETY: the pointers lead to the arguments, for which the caller vouches.
+    unsafe { submit(turn.raw(), kernel, &shape, pointers) }.map_err(|error| {
+        let Shape { grid, block, .. } = shape;
+        error.with_detail(format_args!(
+            "launching `{}` with grid {grid:?} and block {block:?}",
+            kernel.name()
+        ))
+    })?;
+    if listed && turn.is_captured() {
+        // SAFETY: the stream is alive, and a captured stream is this thread's alone.
+        let (_, nodes) = unsafe { capture::position(turn.raw()) }?;
+        let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
+        recording::note(
+            CALL,
+            Box::new(Captured { node, kernel: kernel.clone(), mode: shape.mode }),
+        )?;
+    }
+    Ok(())
+}
+
+#[inline]
+unsafe fn submit(
+    stream: CUstream,
+    kernel: &Kernel,
+    shape: &Shape,
+    pointers: &mut [*mut c_void],
+) -> Result<()> {
+    let ([gx, gy, gz], [bx, by, bz], shared) = (shape.grid, shape.block, shape.shared_bytes);
+    let (function, pointers) = (kernel.as_raw(), pointers.as_mut_ptr());
+    if shape.mode == Mode::default() {
+        // SAFETY: the caller's promise.
+        return unsafe {
+            driver!(cuLaunchKernel(
+                function,
+                gx,
+                gy,
+                gz,
+                bx,
+                by,
+                bz,
+                shared,
+                stream,
+                pointers,
+                null_mut()
+            ))
+        };
+    }
+    let mut attributes = [CUlaunchAttribute::default(); 3];
+    let mut count = 0;
+    let mut add = |id, set: &dyn Fn(&mut CUlaunchAttribute)| {
+        attributes[count].id = id;
+        set(&mut attributes[count]);
+        count += 1;
+    };
+    if shape.mode.cooperative {
+        add(Id::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|attribute| attribute.value.cooperative = 1);
+    }
+    if shape.mode.programmatic {
+        add(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &|attribute| {
+            attribute.value.programmaticStreamSerializationAllowed = 1;
+        });
+    }
+    if let Some([x, y, z]) = shape.cluster {
+        add(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &|attribute| {
+            attribute.value.clusterDim.x = x;
+            attribute.value.clusterDim.y = y;
+            attribute.value.clusterDim.z = z;
+        });
+    }
+    let config = CUlaunchConfig {
+        gridDimX: gx,
+        gridDimY: gy,
+        gridDimZ: gz,
+        blockDimX: bx,
+        blockDimY: by,
+        blockDimZ: bz,
+        sharedMemBytes: shared,
+        hStream: stream,
+        attrs: attributes.as_mut_ptr(),
+        numAttrs: count as _,
+    };
+    // SAFETY: the caller's promise, and `count` attributes are set.
+    unsafe { driver!(cuLaunchKernelEx(&config, function, pointers, null_mut())) }
+}
+
+impl Kernel {
+    /// Checks a launch on `device`, and points `pointers` at `params`. The context must be current.
+    #[inline]
+    pub(crate) fn prepare(
+        &self,
+        call: &'static str,
+        device: &Device,
+        config: &LaunchConfig,
+        params: &[Param<'_>],
+        pointers: &mut [*mut c_void],
+    ) -> Result<Shape> {
+        let fits =
+            |sizes: &[usize]| sizes.iter().copied().eq(params.iter().map(|param| param.size));
+        if self.device() != device || !self.0.params.as_deref().is_none_or(fits) {
+            return Err(self.mismatch(call, device, params));
+        }
+        for (param, pointer) in params.iter().zip(pointers) {
+            *pointer = param.location();
+            if let Some((resource, _)) = param.uses {
+                check_reach(call, device, &resource.device)?;
+            }
+        }
+        let shape = config.shape(call)?;
+        self.allow_shared(shape.shared_bytes)?;
+        Ok(shape)
+    }
+
+    #[inline]
+    pub(crate) fn uses<'a>(
+        &'a self,
+        params: &'a [Param<'a>],
+    ) -> impl Iterator<Item = Use<'a>> + Clone {
+        params.iter().filter_map(|param| param.uses).chain([(&self.0.module, Access::Read)])
+    }
+
+    #[cold]
+    fn mismatch(&self, call: &'static str, device: &Device, params: &[Param<'_>]) -> Error {
+        let (name, sizes) = (self.name(), self.0.params.as_deref().unwrap_or_default());
+        let wrong = sizes.iter().zip(params).position(|(&size, param)| size != param.size);
+        let why = match wrong {
+            _ if self.device() != device => {
+                let (loaded, wanted) = (self.device().ordinal(), device.ordinal());
+                format!(
+                    "`{name}` is loaded on device {loaded}; load its module on device {wanted} too"
+                )
+            }
+            Some(at) if sizes.len() == params.len() => format!(
+                "parameter {at} of `{name}` (counting from 0) has {} bytes, but the argument has {}",
+                sizes[at], params[at].size
+            ),
+            _ => format!(
+                "`{name}` takes {} arguments, of {sizes:?} bytes, but got {}",
+                sizes.len(),
+                params.len()
+            ),
+        };
+        Error::invalid(call, why)
+    }
+}

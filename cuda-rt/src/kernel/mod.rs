@@ -1,0 +1,233 @@
+//! Loading kernels and launching them.
+
+mod args;
+mod config;
+mod launch;
+mod module;
+
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+pub(crate) use args::Param;
+pub use args::{Arg, Args};
+pub(crate) use config::Shape;
+pub use config::{Dims, LaunchConfig};
+use cuda_sys::Library;
+use cuda_sys::driver::{CUfunction, CUresult};
+pub(crate) use launch::Captured;
+pub use module::Module;
+
+use crate::device::{Current, Device};
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::limits::Limit;
+use crate::ordering::Resource;
+use crate::process::{Raw, lock};
+
+/// A property of a kernel, under its C name.
+pub type KernelAttribute = cuda_sys::driver::CUfunction_attribute;
+
+/// A `__global__` function, from [`Module::kernel`], for [`Stream::launch`](crate::Stream::launch).
+///
+/// Clones are cheap, and each keeps the module loaded.
+#[derive(Clone)]
+#[doc(alias = "CUfunction", alias = "CudaFunction")]
+pub struct Kernel(Arc<Function>);
+
+struct Function {
+    raw: Raw<CUfunction>,
+    name: String,
+    /// The size of each parameter, where the driver can tell.
+    params: Option<Box<[usize]>>,
+    /// Dynamic shared memory that a launch may ask for without opting in first.
+    shared_allowed: AtomicUsize,
+    changing: Mutex<()>,
+    module: Arc<Resource>,
+}
+
+impl Kernel {
+    /// Does now what the driver would do at the first launch, where it could block behind a gate.
+    ///
+    /// # Safety
+    /// `module` keeps `raw` alive.
+    pub(crate) unsafe fn new(module: Arc<Resource>, raw: CUfunction, name: &str) -> Result<Self> {
+        let _current = module.device.context().enter("Module::kernel")?;
+        if Library::Driver.check("cuFuncLoad").is_ok() {
+            // SAFETY: the function is alive.
+            unsafe { driver!(cuFuncLoad(raw)) }?;
+        }
+        // SAFETY: the function is alive.
+        let params = unsafe { param_sizes(raw) }?;
+        let (shared_allowed, changing) = Default::default();
+        let name = name.to_owned();
+        let kernel = Self(Arc::new(Function {
+            raw: Raw::new(raw),
+            name,
+            params,
+            shared_allowed,
+            changing,
+            module,
+        }));
+        let stack = kernel.size(KernelAttribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?;
+        if stack > 0 && stack > kernel.device().limit(Limit::StackSize)? {
+            match kernel.device().set_limit(Limit::StackSize, stack) {
+                Err(error) if error.kind() != ErrorKind::Capture => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(kernel)
+    }
+
+    /// The name that it was looked up by.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The device that it is loaded on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.module.device
+    }
+
+    fn enter(&self, call: &'static str) -> Result<Current> {
+        self.device().context().enter(call)
+    }
+
+    /// Reads any attribute, such as the number of registers.
+    #[doc(alias = "cuFuncGetAttribute", alias = "cudaFuncGetAttributes")]
+    pub fn attribute(&self, which: KernelAttribute) -> Result<i32> {
+        let _current = self.enter("Kernel::attribute")?;
+        let mut value = 0;
+        // SAFETY: the function is alive, and `value` is writable.
+        unsafe { driver!(cuFuncGetAttribute(&mut value, which, self.as_raw())) }?;
+        Ok(value)
+    }
+
+    fn size(&self, which: KernelAttribute) -> Result<usize> {
+        self.attribute(which).map(|value| usize::try_from(value).unwrap_or(0))
+    }
+
+    /// Sets an attribute, such as the shared memory carve-out. Large dynamic shared memory needs
+    /// none: a launch that asks for it opts in.
+    #[doc(alias = "cuFuncSetAttribute", alias = "cudaFuncSetAttribute")]
+    pub fn set_attribute(&self, which: KernelAttribute, value: i32) -> Result<()> {
+        let _current = self.enter("Kernel::set_attribute")?;
+        let _changing = lock(&self.0.changing);
+        self.0.shared_allowed.store(0, Ordering::Release);
+        // SAFETY: the function is alive.
+        unsafe { driver!(cuFuncSetAttribute(self.as_raw(), which, value)) }
+    }
+
+    /// The context must be current.
+    #[inline]
+    fn allow_shared(&self, bytes: u32) -> Result<()> {
+        if bytes as usize <= self.0.shared_allowed.load(Ordering::Acquire) {
+            Ok(())
+        } else {
+            self.opt_in(bytes)
+        }
+    }
+
+    #[cold]
+    fn opt_in(&self, bytes: u32) -> Result<()> {
+        let which = KernelAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let _changing = lock(&self.0.changing);
+        let allowed = self.size(which)?;
+        if bytes as usize > allowed {
+            // SAFETY: the function is alive.
+            unsafe {
+                driver!(cuFuncSetAttribute(
+                    self.as_raw(),
+                    which,
+                    bytes.try_into().unwrap_or(i32::MAX)
+                ))
+            }
+            .map_err(|error| {
+                error.with_detail(format_args!(
+                    "`{}` cannot have {bytes} bytes of dynamic shared memory",
+                    self.name()
+                ))
+            })?;
+        }
+        self.0.shared_allowed.store(allowed.max(bytes as usize), Ordering::Release);
+        Ok(())
+    }
+
+    /// How many blocks of this size and dynamic shared memory run at once on one multiprocessor.
+    #[doc(alias = "cuOccupancyMaxActiveBlocksPerMultiprocessor")]
+    pub fn occupancy(&self, block_threads: u32, shared_bytes: u32) -> Result<u32> {
+        const CALL: &str = "Kernel::occupancy";
+        let _current = self.enter(CALL)?;
+        let threads = i32::try_from(block_threads).ok().filter(|&threads| threads > 0);
+        let threads = threads.ok_or_else(|| {
+            Error::invalid(CALL, format!("a block cannot have {block_threads} threads"))
+        })?;
+        self.allow_shared(shared_bytes)?;
+        let mut blocks = 0;
+        // SAFETY: the function is alive, and `blocks` is writable.
+        unsafe {
+            driver!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                self.as_raw(),
+                threads,
+                shared_bytes as usize
+            ))
+        }?;
+        Ok(blocks.unsigned_abs())
+    }
+
+    /// The block size that keeps the most threads running, with this much dynamic shared memory.
+    #[doc(alias = "cuOccupancyMaxPotentialBlockSize")]
+    pub fn best_block_size(&self, shared_bytes: u32) -> Result<u32> {
+        let _current = self.enter("Kernel::best_block_size")?;
+        self.allow_shared(shared_bytes)?;
+        let (mut grid, mut block) = (0, 0);
+        // SAFETY: the function is alive, and both outputs are writable.
+        unsafe {
+            driver!(cuOccupancyMaxPotentialBlockSize(
+                &mut grid,
+                &mut block,
+                self.as_raw(),
+                None,
+                shared_bytes as usize,
+                0
+            ))
+        }?;
+        Ok(block.unsigned_abs())
+    }
+
+    /// The driver's handle, valid while the kernel lives.
+    #[inline]
+    pub fn as_raw(&self) -> CUfunction {
+        self.0.raw.get()
+    }
+}
+
+/// # Safety
+/// `function` is alive, and its context is current.
+unsafe fn param_sizes(function: CUfunction) -> Result<Option<Box<[usize]>>> {
+    if Library::Driver.check("cuFuncGetParamInfo").is_err() {
+        return Ok(None);
+    }
+    let mut sizes = Vec::new();
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the caller's promise, and both outputs are writable.
+        match unsafe { driver!(cuFuncGetParamInfo(function, sizes.len(), &mut offset, &mut size)) }
+        {
+            Ok(()) => sizes.push(size),
+            Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => {
+                return Ok(Some(sizes.into()));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel").field("name", &self.name()).field("device", self.device()).finish()
+    }
+}
+
+static_assertions::assert_impl_all!(Kernel: Send, Sync);

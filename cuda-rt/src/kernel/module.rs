@@ -1,0 +1,181 @@
+//! Loaded device code.
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::fmt;
+use std::path::Path;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Pod;
+use cuda_sys::Library;
+use cuda_sys::driver::{CUjit_option, CUmodule};
+
+use super::Kernel;
+use crate::device::{Context, Device, obstacle};
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::image::Image;
+use crate::memory::DeviceBuffer;
+use crate::ordering::Resource;
+use crate::process::{Raw, lock};
+
+const LOG_BYTES: usize = 16 << 10;
+
+/// Device code, loaded on one device. It stays loaded while any of its kernels or globals is in use.
+///
+/// ```no_run
+/// # let device = cuda_rt::Device::new(0)?;
+/// let module = cuda_rt::Module::load_file(&device, "kernels.ptx")?;
+/// let saxpy = module.kernel("saxpy")?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias = "CUmodule", alias = "cuModuleUnload")]
+pub struct Module {
+    raw: Raw<CUmodule>,
+    resource: Arc<Resource>,
+    kernels: Arc<Mutex<HashMap<String, Kernel>>>,
+}
+
+struct Loaded(Context, Raw<CUmodule>);
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        let raw = self.1;
+        // SAFETY: the module is ours, and its last launch has ended.
+        self.0.free(move || unsafe { driver!(cuModuleUnload(raw.get())) });
+    }
+}
+
+impl Module {
+    /// Loads PTX, a cubin or a fatbin from memory, at any alignment.
+    ///
+    /// PTX may be UTF-8 or UTF-16, with or without a byte-order mark or a final NUL. A truncated
+    /// or foreign image is refused before the driver sees it. Loading may wait for the device's
+    /// work, so do it before you queue a signal wait.
+    #[doc(
+        alias = "cuModuleLoadData",
+        alias = "cuModuleLoadDataEx",
+        alias = "cuModuleLoadFatBinary"
+    )]
+    pub fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
+        Self::from_image(device, "Module::load", &Image::parse(image.as_ref())?)
+    }
+
+    /// Like [`Module::load`], from a file.
+    #[doc(alias = "cuModuleLoad")]
+    pub fn load_file(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_image(device, "Module::load_file", &Image::read(path.as_ref())?)
+    }
+
+    fn from_image(device: &Device, call: &'static str, image: &Image) -> Result<Self> {
+        let _current = device.context().enter(call)?;
+        obstacle::check_gates(device.ordinal(), call)?;
+        let mut log = vec![0u8; LOG_BYTES];
+        let mut options = [
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let mut values: [*mut c_void; 2] =
+            [log.as_mut_ptr().cast(), without_provenance_mut(LOG_BYTES)];
+        let mut raw = null_mut();
+        // SAFETY: the image holds all that its headers claim, and the log has the size given.
+        unsafe {
+            driver!(cuModuleLoadDataEx(
+                &mut raw,
+                image.as_ptr(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr()
+            ))
+        }
+        .map_err(|error| explain(error, device, image, &log))?;
+        let raw = Raw::new(raw);
+        let mut resource = Resource::owning(device, Loaded(device.context().clone(), raw));
+        resource.has_hidden_writes = true;
+        Ok(Self { raw, resource: Arc::new(resource), kernels: Arc::default() })
+    }
+
+    /// A kernel by its symbol: the plain name if it is `extern "C"`, or else the mangled one.
+    #[doc(alias = "cuModuleGetFunction")]
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        const CALL: &str = "Module::kernel";
+        let _current = self.resource.device.context().enter(CALL)?;
+        if let Some(kernel) = lock(&self.kernels).get(name) {
+            return Ok(kernel.clone());
+        }
+        let (symbol, mut raw) = (c_name(CALL, name)?, null_mut());
+        // SAFETY: the module is alive, and keeps the function alive.
+        let kernel = unsafe {
+            driver!(cuModuleGetFunction(&mut raw, self.raw.get(), symbol.as_ptr())).map_err(|error| {
+                error.with_detail(format_args!("looking for the kernel `{name}`, which needs `extern \"C\"` to keep its name"))
+            })?;
+            Kernel::new(self.resource.clone(), raw, name)?
+        };
+        Ok(lock(&self.kernels).entry(name.to_owned()).or_insert(kernel).clone())
+    }
+
+    /// A `__device__` or `__constant__` variable, as a buffer.
+    ///
+    /// Any kernel of the module may use it, so each use of this buffer is ordered against all their
+    /// launches, on every stream.
+    #[doc(
+        alias = "cuModuleGetGlobal",
+        alias = "cudaMemcpyToSymbol",
+        alias = "cudaMemcpyFromSymbol"
+    )]
+    pub fn global<T: Pod>(&self, name: &str) -> Result<DeviceBuffer<T>> {
+        const CALL: &str = "Module::global";
+        let _current = self.resource.device.context().enter(CALL)?;
+        let (symbol, mut address, mut bytes) = (c_name(CALL, name)?, 0, 0);
+        // SAFETY: the module is alive, and both outputs are writable.
+        unsafe {
+            driver!(cuModuleGetGlobal_v2(&mut address, &mut bytes, self.raw.get(), symbol.as_ptr()))
+        }
+        .map_err(|error| error.with_detail(format_args!("looking for the global `{name}`")))?;
+        DeviceBuffer::<u8>::new(self.resource.clone(), address, bytes).try_cast().map_err(|_| {
+            let element = std::any::type_name::<T>();
+            Error::invalid(
+                CALL,
+                format!("the {bytes} bytes of `{name}` are not an aligned array of {element}"),
+            )
+        })
+    }
+
+    /// The driver's handle, valid while the module lives.
+    pub fn as_raw(&self) -> CUmodule {
+        self.raw.get()
+    }
+}
+
+fn c_name(call: &'static str, name: &str) -> Result<CString> {
+    CString::new(name).map_err(|_| Error::invalid(call, format!("the name {name:?} holds a NUL")))
+}
+
+fn explain(error: Error, device: &Device, image: &Image, log: &[u8]) -> Error {
+    if error.kind() != ErrorKind::InvalidImage {
+        return error;
+    }
+    let (major, minor) = device.compute_capability();
+    let mut detail = format!("the device is sm_{major}{minor}");
+    if let Some(version) = Library::Driver.load().ok().and_then(|driver| driver.version()) {
+        detail += &format!(", the driver is CUDA {version}");
+    }
+    if let Some((major, minor)) = image.ptx_version() {
+        detail += &format!(", the PTX is version {major}.{minor}");
+    }
+    error
+        .with_detail(detail)
+        .with_log(String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or(&[])))
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Module")
+            .field("raw", &self.as_raw())
+            .field("device", &self.resource.device)
+            .finish()
+    }
+}
+
+static_assertions::assert_impl_all!(Module: Send, Sync);

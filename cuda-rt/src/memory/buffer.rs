@@ -1,0 +1,158 @@
+//! Owned device memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cuda_sys::driver::CUdeviceptr;
+
+use super::view::cast_len;
+use super::{View, ViewMut, pool, size_of_elements};
+use crate::device::Device;
+use crate::error::Result;
+use crate::ordering::{self, Backing, Resource, recording};
+use crate::stream::{Stream, capture};
+
+/// An array in device memory.
+///
+/// Pass `&buffer` to read it and `&mut buffer` to write it, on any stream and from any thread: the
+/// uses are ordered for you. It may be dropped while work on it is queued. The free follows that
+/// work, and the drop does not wait.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let mut buffer = stream.zeros::<f32>(4)?;
+/// stream.fill(buffer.slice_mut(2..)?, 1.5)?;
+/// assert_eq!(stream.download(&buffer)?, [0.0, 0.0, 1.5, 1.5]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[doc(alias = "CUdeviceptr", alias = "CudaSlice", alias = "cuMemFreeAsync", alias = "cudaFree")]
+pub struct DeviceBuffer<T> {
+    resource: Arc<Resource>,
+    address: CUdeviceptr,
+    len: usize,
+    _elements: PhantomData<T>,
+}
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// `len` aligned elements at `address` lie within `resource`.
+    #[inline]
+    pub(crate) fn new(resource: Arc<Resource>, address: CUdeviceptr, len: usize) -> Self {
+        Self { resource, address, len, _elements: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        &self.resource.device
+    }
+
+    /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
+    pub fn as_raw(&self) -> CUdeviceptr {
+        self.address
+    }
+
+    /// Borrows all of it for reading.
+    #[inline]
+    pub fn view(&self) -> View<'_, T> {
+        View::new(&self.resource, self.address, self.len)
+    }
+
+    /// Borrows all of it for writing.
+    #[inline]
+    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
+        ViewMut::new(self.view())
+    }
+
+    /// Borrows a part for reading.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        self.view().slice(range)
+    }
+
+    /// Borrows a part for writing.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        self.view_mut().slice(range)
+    }
+
+    /// The same memory as another type, on the terms of [`View::cast`]. If those are not met, the
+    /// buffer comes back unchanged.
+    pub fn try_cast<U: Pod>(self) -> Result<DeviceBuffer<U>, Self> {
+        match cast_len(self.address, self.view().region().bytes, size_of::<U>(), align_of::<U>()) {
+            Ok(len) => Ok(DeviceBuffer::new(self.resource, self.address, len)),
+            Err(_) => Err(self),
+        }
+    }
+}
+
+impl<'a, T: Pod> From<&'a DeviceBuffer<T>> for View<'a, T> {
+    #[inline]
+    fn from(buffer: &'a DeviceBuffer<T>) -> Self {
+        buffer.view()
+    }
+}
+
+impl<'a, T: Pod> From<&'a mut DeviceBuffer<T>> for ViewMut<'a, T> {
+    #[inline]
+    fn from(buffer: &'a mut DeviceBuffer<T>) -> Self {
+        buffer.view_mut()
+    }
+}
+
+impl<T: Pod> fmt::Debug for DeviceBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().describe("DeviceBuffer", f)
+    }
+}
+
+impl Stream {
+    /// Allocates `len` elements without writing them. They hold whatever the memory held before,
+    /// which for a [`Pod`] type is always some valid value.
+    #[doc(
+        alias = "cuMemAllocAsync",
+        alias = "cuMemAllocFromPoolAsync",
+        alias = "cuMemAlloc",
+        alias = "cudaMalloc"
+    )]
+    #[inline]
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        const CALL: &str = "Stream::alloc";
+        let (resource, address) = self.alloc_bytes(CALL, size_of_elements::<T>(CALL, len)?)?;
+        Ok(DeviceBuffer::new(resource, address, len))
+    }
+
+    fn alloc_bytes(
+        &self,
+        call: &'static str,
+        bytes: usize,
+    ) -> Result<(Arc<Resource>, CUdeviceptr)> {
+        if bytes == 0 {
+            Ok((Arc::new(Resource::new(self.device(), None, Backing::Nothing)), 0))
+        } else if capture::is_active() {
+            let _current = self.queue().context().enter(call)?;
+            recording::temporary(self, call, bytes, |side| pool::allocate(side, call, bytes))
+        } else {
+            pool::allocate(self, call, bytes)
+        }
+    }
+
+    /// Marks that this stream's work on a buffer ends here, for now.
+    ///
+    /// When another stream next uses the buffer, it waits for this point. Without a mark it waits
+    /// for all that this stream has queued by then, which is just as right, but can cost overlap.
+    pub fn hand_over<'a, T: Pod>(&self, buffer: impl Into<View<'a, T>>) -> Result<()> {
+        ordering::mark(self, "Stream::hand_over", buffer.into().region().resource)
+    }
+}
+
+static_assertions::assert_impl_all!(DeviceBuffer<u8>: Send, Sync);

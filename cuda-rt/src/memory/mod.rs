@@ -1,0 +1,42 @@
+//! Device, pinned and managed memory.
+
+mod buffer;
+mod managed;
+mod pages;
+mod peer;
+mod pinned;
+mod pool;
+mod view;
+
+pub use buffer::DeviceBuffer;
+pub use managed::{ManagedBuffer, Mapping};
+pub(crate) use pages::{Pages, advise_huge_pages};
+pub(crate) use peer::check_reach;
+pub use pinned::PinnedBuffer;
+pub(crate) use pool::allocate_plain;
+pub use pool::{MemoryPool, PoolUsage};
+pub(crate) use view::Region;
+pub use view::{View, ViewMut};
+
+use crate::error::{Error, Result};
+
+/// Every allocator that we use aligns to this.
+const ALIGNMENT: usize = 256;
+
+/// The size of an allocation of `len` elements.
+#[inline]
+pub(crate) fn size_of_elements<T>(call: &'static str, len: usize) -> Result<usize> {
+    match len.checked_mul(size_of::<T>()) {
+        Some(bytes) if isize::try_from(bytes).is_ok() && align_of::<T>() <= ALIGNMENT => Ok(bytes),
+        _ => Err(bad_layout(call, len, size_of::<T>(), align_of::<T>())),
+    }
+}
+
+#[cold]
+fn bad_layout(call: &'static str, len: usize, size: usize, align: usize) -> Error {
+    if align > ALIGNMENT {
+        Error::invalid(call, format!("elements aligned to {align} bytes; the most is {ALIGNMENT}"))
+    } else {
+        Error::invalid(call, format!("{len} elements of {size} bytes overflow the address space"))
+    }
+}

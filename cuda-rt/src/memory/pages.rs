@@ -1,0 +1,109 @@
+//! Pinned host memory.
+//!
+//! These are our own pages, registered, and not `cuMemHostAlloc`'s: they stay readable whatever
+//! happens to the context.
+
+use std::alloc::{self, Layout};
+
+use cuda_sys::driver::{CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUdeviceptr};
+
+use crate::device::Context;
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::process::Raw;
+
+/// The largest page size of the target, so that no two registrations share a page.
+const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Initialised, pinned bytes. Whoever drops them has seen their last use end.
+#[derive(Debug)]
+pub(crate) struct Pages {
+    context: Context,
+    start: Raw<*mut u8>,
+    layout: Layout,
+}
+
+impl Pages {
+    /// The size that `bytes` are rounded up to: whole pages, in eight classes to a power of two.
+    pub(super) fn size_for(bytes: usize) -> usize {
+        let step = (1usize << bytes.max(1).ilog2().saturating_sub(3)).max(PAGE);
+        bytes.max(1).checked_next_multiple_of(step).unwrap_or(usize::MAX)
+    }
+
+    /// Zeroed pages.
+    pub(crate) fn new(context: &Context, call: &'static str, bytes: usize) -> Result<Self> {
+        let _current = context.enter(call)?;
+        let no_memory = || {
+            Error::new(ErrorKind::OutOfMemory, call, format!("no host memory for {bytes} bytes"))
+        };
+        let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
+        let layout =
+            Layout::from_size_align(Self::size_for(bytes), align).map_err(|_| no_memory())?;
+        // SAFETY: the size is not 0.
+        let start = unsafe { alloc::alloc(layout) };
+        if start.is_null() {
+            return Err(no_memory());
+        }
+        advise_huge_pages(start, layout.size());
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range is the allocation above. The driver refuses what cannot be pinned
+        // before we have touched it.
+        unsafe {
+            if let Err(error) =
+                driver!(cuMemHostRegister_v2(start.cast(), layout.size(), flags as _))
+            {
+                alloc::dealloc(start, layout);
+                return Err(error.with_detail(format_args!("pinning {bytes} bytes of host memory")));
+            }
+            start.write_bytes(0, layout.size());
+        }
+        Ok(Self { context: context.clone(), start: Raw::new(start), layout })
+    }
+
+    #[inline]
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start.get()
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.layout.size()
+    }
+
+    /// Where the device sees the pages. The context must be current.
+    pub(crate) fn device_address(&self) -> Result<CUdeviceptr> {
+        let mut address = 0;
+        // SAFETY: the pages are registered, and `address` is writable.
+        unsafe { driver!(cuMemHostGetDevicePointer_v2(&mut address, self.start().cast(), 0)) }?;
+        Ok(address)
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        let (start, layout) = (self.start, self.layout);
+        // SAFETY: registered and allocated in `new`. Pages that stay registered are leaked.
+        self.context.free(move || unsafe {
+            driver!(cuMemHostUnregister(start.get().cast()))
+                .map(|()| alloc::dealloc(start.get(), layout))
+        });
+    }
+}
+
+/// Asks for huge pages within a fresh allocation, which makes its page faults several times cheaper.
+pub(crate) fn advise_huge_pages(start: *mut u8, bytes: usize) {
+    let skip = start.align_offset(HUGE_PAGE);
+    let whole = bytes.saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        #[cfg(target_os = "linux")]
+        {
+            use std::ffi::{c_int, c_void};
+            const MADV_HUGEPAGE: c_int = 14;
+            unsafe extern "C" {
+                fn madvise(start: *mut c_void, bytes: usize, advice: c_int) -> c_int;
+            }
+            // SAFETY: this advice changes no contents, whatever the range.
+            unsafe { madvise(start.wrapping_add(skip).cast(), whole, MADV_HUGEPAGE) };
+        }
+    }
+}

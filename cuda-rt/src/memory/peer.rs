@@ -1,0 +1,82 @@
+//! One device's kernels using another's memory.
+
+use cuda_sys::driver::{CUmemAccess_flags, CUmemAccessDesc, CUmemLocationType, CUresult};
+
+use super::pool::Pool;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::process::{self, lock};
+
+impl Device {
+    /// Whether [`Device::enable_peer_access`] can work for this pair.
+    #[doc(alias = "cuDeviceCanAccessPeer")]
+    pub fn can_access_peer(&self, peer: &Device) -> Result<bool> {
+        process::check("Device::can_access_peer")?;
+        let mut can = 0;
+        // SAFETY: `can` is writable.
+        unsafe {
+            driver!(cuDeviceCanAccessPeer(
+                &mut can,
+                self.context().handle(),
+                peer.context().handle()
+            ))
+        }?;
+        Ok(can != 0)
+    }
+
+    /// Lets work on this device use `peer`'s buffers, while both are open. [`Stream::copy`] works
+    /// without it, but through the host.
+    ///
+    /// [`Stream::copy`]: crate::Stream::copy
+    #[doc(
+        alias = "cuCtxEnablePeerAccess",
+        alias = "cudaDeviceEnablePeerAccess",
+        alias = "cuMemPoolSetAccess"
+    )]
+    pub fn enable_peer_access(&self, peer: &Device) -> Result<()> {
+        const CALL: &str = "Device::enable_peer_access";
+        if !self.can_access_peer(peer)? {
+            let why = format!("device {} is no peer of device {}", peer.ordinal(), self.ordinal());
+            return Err(Error::new(ErrorKind::Unsupported, CALL, why));
+        }
+        // SAFETY: both contexts are alive.
+        match self.drain(CALL, || unsafe { driver!(cuCtxEnablePeerAccess(peer.as_raw(), 0)) }) {
+            Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {}
+            result => result?,
+        }
+        let _current = peer.context().enter(CALL)?;
+        let pool = peer.cache::<Pool>()?;
+        if let Some(raw) = pool.raw {
+            let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+            let mut access = CUmemAccessDesc { flags, ..Default::default() };
+            access.location.type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+            access.location.id = self.context().handle();
+            // SAFETY: the pool is alive, and there is one description.
+            unsafe { driver!(cuMemPoolSetAccess(raw.get(), &access, 1)) }?;
+        }
+        let mut peers = lock(&pool.peers);
+        if !peers.contains(&self.ordinal()) {
+            peers.push(self.ordinal());
+        }
+        Ok(())
+    }
+}
+
+/// Fails unless work on `user` can address memory of `owner`.
+#[inline]
+pub(crate) fn check_reach(call: &'static str, user: &Device, owner: &Device) -> Result<()> {
+    if user == owner { Ok(()) } else { check_peer(call, user.ordinal(), owner) }
+}
+
+#[cold]
+fn check_peer(call: &'static str, user: usize, owner: &Device) -> Result<()> {
+    process::check(call)?;
+    if lock(&owner.cache::<Pool>()?.peers).contains(&user) {
+        return Ok(());
+    }
+    let owner = owner.ordinal();
+    let why = format!(
+        "the memory is on device {owner} and the stream on device {user}; copy it, or enable peer access"
+    );
+    Err(Error::invalid(call, why))
+}

@@ -1,0 +1,253 @@
+//! Borrowed parts of a buffer.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cuda_sys::driver::CUdeviceptr;
+
+use crate::error::{Error, Result};
+use crate::ordering::{Access, Resource, Use};
+
+/// A range of bytes within a resource.
+#[derive(Clone, Copy)]
+pub(crate) struct Region<'a> {
+    pub(crate) resource: &'a Arc<Resource>,
+    pub(crate) address: CUdeviceptr,
+    pub(crate) bytes: usize,
+}
+
+impl<'a> Region<'a> {
+    #[inline]
+    pub(crate) fn read(self) -> Use<'a> {
+        (self.resource, if self.resource.has_hidden_writes { Access::Write } else { Access::Read })
+    }
+
+    #[inline]
+    pub(crate) fn write(self) -> Use<'a> {
+        (self.resource, Access::Write)
+    }
+
+    /// The caller keeps within the region.
+    #[inline]
+    pub(crate) fn part(self, offset: usize, bytes: usize) -> Self {
+        debug_assert!(offset + bytes <= self.bytes);
+        Self { address: self.address + offset as CUdeviceptr, bytes, ..self }
+    }
+}
+
+/// Elements in device memory that work may read: the device's `&[T]`.
+///
+/// Every call that reads takes a view, or a reference to a buffer or view.
+pub struct View<'a, T> {
+    resource: &'a Arc<Resource>,
+    address: CUdeviceptr,
+    len: usize,
+    _elements: PhantomData<&'a [T]>,
+}
+
+/// Elements in device memory that work may write: the device's `&mut [T]`.
+///
+/// Uses are ordered for a whole buffer, so two streams that write different parts of one take
+/// turns. Give each its own buffer if they should overlap.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let mut buffer = stream.upload(&[1, 2, 0, 0])?;
+/// let (front, back) = buffer.view_mut().split_at(2)?;
+/// stream.copy(back, &front)?;
+/// assert_eq!(stream.download(buffer.slice(1..)?)?, [2, 1, 2]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+pub struct ViewMut<'a, T>(View<'a, T>);
+
+impl<'a, T: Pod> View<'a, T> {
+    /// `len` aligned elements at `address` lie within `resource`.
+    #[inline]
+    pub(crate) fn new(resource: &'a Arc<Resource>, address: CUdeviceptr, len: usize) -> Self {
+        Self { resource, address, len, _elements: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn region(self) -> Region<'a> {
+        Region { resource: self.resource, address: self.address, bytes: self.len * size_of::<T>() }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
+    pub fn as_raw(&self) -> CUdeviceptr {
+        self.address
+    }
+
+    /// A part of this view.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (start, end) = resolve(range.start_bound(), range.end_bound(), self.len)?;
+        Ok(Self::new(
+            self.resource,
+            self.address + (start * size_of::<T>()) as CUdeviceptr,
+            end - start,
+        ))
+    }
+
+    /// The elements before `middle`, and the rest.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        Ok((self.slice(..middle)?, self.slice(middle..)?))
+    }
+
+    /// The same bytes as another type. They must be aligned for it, and a whole number of it.
+    pub fn cast<U: Pod>(self) -> Result<View<'a, U>> {
+        let len = cast_len(self.address, self.region().bytes, size_of::<U>(), align_of::<U>())?;
+        Ok(View::new(self.resource, self.address, len))
+    }
+}
+
+impl<'a, T: Pod> ViewMut<'a, T> {
+    /// The caller has the elements borrowed mutably for `'a`.
+    #[inline]
+    pub(crate) fn new(view: View<'a, T>) -> Self {
+        Self(view)
+    }
+
+    #[inline]
+    pub(crate) fn region(&self) -> Region<'a> {
+        self.0.region()
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
+    pub fn as_raw(&self) -> CUdeviceptr {
+        self.0.address
+    }
+
+    /// Borrows the elements for reading.
+    pub fn view(&self) -> View<'_, T> {
+        self.0
+    }
+
+    /// Borrows the elements for a shorter time, so that this view can be used again.
+    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
+        ViewMut(self.0)
+    }
+
+    /// A part of this view.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.0.slice(range).map(Self)
+    }
+
+    /// The elements before `middle`, and the rest.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        self.0.split_at(middle).map(|(front, back)| (Self(front), Self(back)))
+    }
+
+    /// The same bytes as another type. They must be aligned for it, and a whole number of it.
+    pub fn cast<U: Pod>(self) -> Result<ViewMut<'a, U>> {
+        self.0.cast().map(ViewMut)
+    }
+}
+
+fn resolve(start: Bound<&usize>, end: Bound<&usize>, len: usize) -> Result<(usize, usize)> {
+    let start = match start {
+        Bound::Included(&start) => start as u128,
+        Bound::Excluded(&start) => start as u128 + 1,
+        Bound::Unbounded => 0,
+    };
+    let end = match end {
+        Bound::Included(&end) => end as u128 + 1,
+        Bound::Excluded(&end) => end as u128,
+        Bound::Unbounded => len as u128,
+    };
+    if start <= end && end <= len as u128 {
+        Ok((start as usize, end as usize))
+    } else {
+        Err(Error::invalid(
+            "slice",
+            format!("the range {start}..{end} is not within {len} elements"),
+        ))
+    }
+}
+
+pub(super) fn cast_len(
+    address: CUdeviceptr,
+    bytes: usize,
+    size: usize,
+    align: usize,
+) -> Result<usize> {
+    if size == 0 || !bytes.is_multiple_of(size) {
+        Err(Error::invalid(
+            "cast",
+            format!("{bytes} bytes are no whole number of {size}-byte elements"),
+        ))
+    } else if !address.is_multiple_of(align as CUdeviceptr) {
+        Err(Error::invalid(
+            "cast",
+            format!("the address {address:#x} is not aligned to {align} bytes"),
+        ))
+    } else {
+        Ok(bytes / size)
+    }
+}
+
+impl<T> Clone for View<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for View<'_, T> {}
+
+impl<'a, T: Pod> From<&View<'a, T>> for View<'a, T> {
+    fn from(view: &View<'a, T>) -> Self {
+        *view
+    }
+}
+
+impl<'a, T: Pod> From<&'a ViewMut<'_, T>> for View<'a, T> {
+    fn from(view: &'a ViewMut<'_, T>) -> Self {
+        view.view()
+    }
+}
+
+impl<'a, T: Pod> From<&'a mut ViewMut<'_, T>> for ViewMut<'a, T> {
+    fn from(view: &'a mut ViewMut<'_, T>) -> Self {
+        view.view_mut()
+    }
+}
+
+impl<T> View<'_, T> {
+    pub(super) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (element, device) = (std::any::type_name::<T>(), self.resource.device.ordinal());
+        write!(f, "{name}([{element}; {}] at {:#x} on device {device})", self.len, self.address)
+    }
+}
+
+impl<T> fmt::Debug for View<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.describe("View", f)
+    }
+}
+
+impl<T> fmt::Debug for ViewMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.describe("ViewMut", f)
+    }
+}

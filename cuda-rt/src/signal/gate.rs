@@ -1,0 +1,89 @@
+//! Holding a stream until the host says go.
+
+use std::marker::PhantomData;
+
+use super::{HostSignal, MemOp, Until};
+use crate::device::obstacle::{Kind, Obstacle};
+use crate::device::{Hold, chores};
+use crate::error::Result;
+use crate::ordering::{Access, enqueue};
+use crate::process;
+use crate::stream::{Stream, capture};
+
+/// Holds a stream's later work until it is opened or dropped.
+///
+/// A gate stays on the thread that made it. So that thread's blocking calls on work behind it are
+/// known to be deadlocks, and fail with [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let gate = stream.gate()?;
+/// let zeros = stream.zeros::<u8>(16)?; // Queued, but not run.
+/// assert!(stream.synchronize().is_err());
+/// gate.open();
+/// stream.synchronize()?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "a gate opens when it is dropped"]
+pub struct Gate(SendGate, PhantomData<*const ()>);
+
+/// A [`Gate`] that any thread or task may open. Blocking calls behind it wait, so a deadlock is
+/// yours to avoid.
+#[derive(Debug)]
+#[must_use = "a gate opens when it is dropped"]
+pub struct SendGate {
+    signal: HostSignal<u32>,
+    hold: Hold,
+    obstacle: Option<Obstacle>,
+}
+
+impl Stream {
+    /// Holds the work that is queued from now on.
+    pub fn gate(&self) -> Result<Gate> {
+        const CALL: &str = "Stream::gate";
+        capture::refuse(
+            CALL,
+            "put a gate before the replay, or wait for a `HostSignal` in the graph",
+        )?;
+        let (signal, hold) = (HostSignal::new(self.device(), 0)?, Hold::new());
+        let obstacle =
+            Some(Obstacle::raise(self.device().ordinal(), CALL, Kind::Gate(hold.clone()))?);
+        let gate = SendGate { signal, hold, obstacle };
+        enqueue(self, CALL, [(&gate.signal.resource, Access::Read)], |turn| {
+            turn.hold(&gate.hold);
+            MemOp::wait(&gate.signal, Until::Equal(1)).submit(turn)
+        })?;
+        Ok(Gate(gate, PhantomData))
+    }
+}
+
+impl Gate {
+    /// Lets the stream go on.
+    pub fn open(self) {}
+
+    /// Gives up the deadlock checks, so that the gate can move to another thread.
+    pub fn into_send(self) -> SendGate {
+        self.0.hold.let_any_thread_open();
+        self.0
+    }
+}
+
+impl SendGate {
+    /// Lets the stream go on.
+    pub fn open(self) {}
+}
+
+impl Drop for SendGate {
+    fn drop(&mut self) {
+        if !process::forked() {
+            self.hold.open();
+            self.signal.store(1);
+            self.obstacle = None;
+            chores::tidy();
+        }
+    }
+}
+
+static_assertions::assert_not_impl_any!(Gate: Send);
+static_assertions::assert_impl_all!(SendGate: Send, Sync);

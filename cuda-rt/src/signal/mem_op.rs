@@ -1,0 +1,349 @@
+//! Stream memory operations, singly and in batches.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cuda_sys::driver::{
+    CUstreamAtomicReductionDataType as DataType, CUstreamAtomicReductionOpType as OpType,
+    CUstreamBatchMemOpParams as Params, CUstreamBatchMemOpType as Type,
+    CUstreamMemoryBarrier_flags as BarrierFlags, CUstreamWaitValue_flags as WaitFlags,
+};
+
+use super::{Signal, Until, Word};
+use crate::device::{Attribute, Device, PerDevice, Slot};
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::memory::check_reach;
+use crate::ordering::{Access, Resource, enqueue, enqueue_wait};
+use crate::stream::{Stream, Turn};
+
+/// The driver refuses a longer batch.
+const MOST_PER_CALL: usize = 255;
+/// A full batch takes the room of three launches in the driver's queue.
+const PER_QUEUE_ENTRY: usize = 85;
+
+/// What an operation needs: a bit for each of [`CAPABILITIES`], and [`WAITS`].
+type Needs = u8;
+const WIDE: Needs = 1;
+const NOR: Needs = 2;
+const FLUSH: Needs = 4;
+const REDUCTION: Needs = 8;
+const WAITS: Needs = 16;
+
+const CAPABILITIES: [(Needs, Attribute, &str); 4] = [
+    (
+        WIDE,
+        Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
+        "64-bit operations (CAN_USE_64_BIT_STREAM_MEM_OPS)",
+    ),
+    (
+        NOR,
+        Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR,
+        "NOR waits (CAN_USE_STREAM_WAIT_VALUE_NOR)",
+    ),
+    (
+        FLUSH,
+        Attribute::CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES,
+        "flushing remote writes (CAN_FLUSH_REMOTE_WRITES)",
+    ),
+    (
+        REDUCTION,
+        Attribute::CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED,
+        "atomic reduction (ATOMIC_REDUCTION_SUPPORTED, from CUDA 13.1)",
+    ),
+];
+
+/// What the device lacks.
+struct Lacks(Needs);
+
+impl PerDevice for Lacks {
+    const SLOT: Slot = Slot::MemOps;
+
+    fn new(device: &Device) -> Result<Self> {
+        let lacks = CAPABILITIES.iter().map(|&(need, attribute, _)| {
+            Ok(if device.capability(attribute)? == 0 { need } else { 0 })
+        });
+        lacks.sum::<Result<Needs>>().map(Self)
+    }
+}
+
+/// Who must see the writes before a [`MemOp::barrier`] ahead of those after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BarrierScope {
+    /// This device.
+    Device,
+    /// The host and other devices too.
+    System,
+}
+
+/// How [`MemOp::reduce`] combines a value with a signal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Wrapping addition.
+    Add,
+    /// Bitwise and.
+    And,
+    /// Bitwise or.
+    Or,
+}
+
+/// One stream memory operation, for [`Stream::mem_op`] or a [`MemOpBatch`].
+#[derive(Clone, Copy)]
+#[must_use = "give it to a stream or a batch"]
+pub struct MemOp<'a> {
+    params: Params,
+    signal: Option<&'a Arc<Resource>>,
+    needs: Needs,
+}
+
+impl<'a> MemOp<'a> {
+    fn new(operation: Type, needs: Needs) -> Self {
+        let mut params = Params::default();
+        params.operation = operation;
+        Self { params, signal: None, needs }
+    }
+
+    fn on<W: Word>(signal: &'a Signal<W>, [narrow, wide]: [Type; 2], needs: Needs) -> Self {
+        let (operation, needs) = if W::WIDE { (wide, needs | WIDE) } else { (narrow, needs) };
+        Self { signal: Some(&signal.resource), ..Self::new(operation, needs) }
+    }
+
+    /// Holds the stream until the condition holds. CUDA's scheduler cannot see this dependency, so
+    /// queue the write first where you can.
+    #[doc(alias = "cuStreamWaitValue32", alias = "cuStreamWaitValue64")]
+    pub fn wait<W: Word>(signal: &'a Signal<W>, until: Until<W>) -> Self {
+        Self::wait_with(signal, until, 0, 0)
+    }
+
+    /// Like [`MemOp::wait`], and then later work sees all remote writes that came before the one
+    /// that ended the wait.
+    #[doc(alias = "CU_STREAM_WAIT_VALUE_FLUSH")]
+    pub fn wait_and_flush<W: Word>(signal: &'a Signal<W>, until: Until<W>) -> Self {
+        Self::wait_with(signal, until, WaitFlags::CU_STREAM_WAIT_VALUE_FLUSH.0 as _, FLUSH)
+    }
+
+    fn wait_with<W: Word>(
+        signal: &'a Signal<W>,
+        until: Until<W>,
+        flags: u32,
+        needs: Needs,
+    ) -> Self {
+        let (test, value, needs) = match until {
+            Until::AtLeast(value) => (WaitFlags::CU_STREAM_WAIT_VALUE_GEQ, value, needs),
+            Until::Equal(value) => (WaitFlags::CU_STREAM_WAIT_VALUE_EQ, value, needs),
+            Until::And(mask) => (WaitFlags::CU_STREAM_WAIT_VALUE_AND, mask, needs),
+            Until::Nor(mask) => (WaitFlags::CU_STREAM_WAIT_VALUE_NOR, mask, needs | NOR),
+        };
+        let types = [Type::CU_STREAM_MEM_OP_WAIT_VALUE_32, Type::CU_STREAM_MEM_OP_WAIT_VALUE_64];
+        let mut op = Self::on(signal, types, needs | WAITS);
+        op.params.waitValue.address = signal.address;
+        // Every CUDA host is little-endian, so this sets the 32-bit value too.
+        op.params.waitValue.__bindgen_anon_1.value64 = value.into();
+        op.params.waitValue.flags = flags | u32::try_from(i64::from(test.0)).unwrap_or(0);
+        op
+    }
+
+    /// Sets the signal. Whoever sees the value also sees the stream's earlier writes.
+    #[doc(alias = "cuStreamWriteValue32", alias = "cuStreamWriteValue64")]
+    pub fn write<W: Word>(signal: &'a Signal<W>, value: W) -> Self {
+        let types = [Type::CU_STREAM_MEM_OP_WRITE_VALUE_32, Type::CU_STREAM_MEM_OP_WRITE_VALUE_64];
+        let mut op = Self::on(signal, types, 0);
+        op.params.writeValue.address = signal.address;
+        op.params.writeValue.__bindgen_anon_1.value64 = value.into();
+        op
+    }
+
+    /// Combines `value` with the signal, atomically. It needs CUDA 13.1, and has not been tried on
+    /// hardware.
+    #[doc(alias = "CU_STREAM_MEM_OP_ATOMIC_REDUCTION")]
+    pub fn reduce<W: Word>(signal: &'a Signal<W>, reduction: Reduction, value: W) -> Self {
+        let mut op = Self::on(signal, [Type::CU_STREAM_MEM_OP_ATOMIC_REDUCTION; 2], REDUCTION);
+        op.params.atomicReduction.reductionOp = match reduction {
+            Reduction::Add => OpType::CU_STREAM_ATOMIC_REDUCTION_OP_ADD,
+            Reduction::And => OpType::CU_STREAM_ATOMIC_REDUCTION_OP_AND,
+            Reduction::Or => OpType::CU_STREAM_ATOMIC_REDUCTION_OP_OR,
+        };
+        op.params.atomicReduction.dataType = if W::WIDE {
+            DataType::CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_64
+        } else {
+            DataType::CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_32
+        };
+        op.params.atomicReduction.address = signal.address;
+        op.params.atomicReduction.value = value.into();
+        op
+    }
+
+    /// Makes the remote writes that have arrived, such as a network card's, visible to later work.
+    #[doc(alias = "CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES")]
+    pub fn flush_remote_writes() -> Self {
+        Self::new(Type::CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES, FLUSH)
+    }
+
+    /// A memory barrier.
+    #[doc(alias = "CU_STREAM_MEM_OP_BARRIER")]
+    pub fn barrier(scope: BarrierScope) -> Self {
+        let mut op = Self::new(Type::CU_STREAM_MEM_OP_BARRIER, 0);
+        let flags = match scope {
+            BarrierScope::Device => BarrierFlags::CU_STREAM_MEMORY_BARRIER_TYPE_GPU,
+            BarrierScope::System => BarrierFlags::CU_STREAM_MEMORY_BARRIER_TYPE_SYS,
+        };
+        op.params.memoryBarrier.flags = flags.0 as _;
+        op
+    }
+
+    /// Queues this with no checks, on a turn that may use its signal.
+    pub(super) fn submit(mut self, turn: &Turn<'_>) -> Result<()> {
+        // SAFETY: there is one operation, whose signal lives until the stream has passed it.
+        unsafe { driver!(cuStreamBatchMemOp_v2(turn.raw(), 1, &mut self.params, 0)) }
+    }
+}
+
+/// Operations that a stream runs in order, for little more than the cost of one.
+///
+/// It is laid out as the driver wants it, is submitted with no copy, and can be submitted again.
+/// It keeps its signals alive.
+///
+/// ```no_run
+/// # use cuda_rt::{Device, MemOp, MemOpBatch, Signal, Stream, Until};
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let (go, done) = (Signal::new(&device, 1u32)?, Signal::new(&device, 0u32)?);
+/// let mut batch: MemOpBatch =
+///     [MemOp::wait(&go, Until::Equal(1)), MemOp::write(&done, 1)].into_iter().collect();
+/// stream.mem_ops(&mut batch)?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[doc(alias = "CUstreamBatchMemOpParams")]
+pub struct MemOpBatch {
+    params: Vec<Params>,
+    signals: Vec<Arc<Resource>>,
+    needs: Needs,
+}
+
+impl MemOpBatch {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an operation at the end.
+    pub fn push(&mut self, op: MemOp<'_>) {
+        self.params.push(op.params);
+        self.needs |= op.needs;
+        let last = self.signals.last();
+        self.signals.extend(
+            op.signal.filter(|signal| !last.is_some_and(|last| Arc::ptr_eq(last, signal))).cloned(),
+        );
+    }
+
+    /// Removes all operations, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.params.clear();
+        self.signals.clear();
+        self.needs = 0;
+    }
+
+    /// The number of operations.
+    pub fn len(&self) -> usize {
+        self.params.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.params.is_empty()
+    }
+
+    /// The operations as the driver sees them.
+    pub fn as_raw(&self) -> &[Params] {
+        &self.params
+    }
+}
+
+impl<'a> Extend<MemOp<'a>> for MemOpBatch {
+    fn extend<I: IntoIterator<Item = MemOp<'a>>>(&mut self, ops: I) {
+        ops.into_iter().for_each(|op| self.push(op));
+    }
+}
+
+impl<'a> FromIterator<MemOp<'a>> for MemOpBatch {
+    fn from_iter<I: IntoIterator<Item = MemOp<'a>>>(ops: I) -> Self {
+        let mut batch = Self::new();
+        batch.extend(ops);
+        batch
+    }
+}
+
+impl Stream {
+    /// Queues one operation. If the device lacks what it needs, the error names that.
+    pub fn mem_op(&self, mut op: MemOp<'_>) -> Result<()> {
+        let signals = op.signal.map_or(&[][..], std::slice::from_ref);
+        self.submit("Stream::mem_op", std::slice::from_mut(&mut op.params), signals, op.needs)
+    }
+
+    /// Queues a batch of any length. If the device lacks what one operation needs, none is queued.
+    ///
+    /// The batch is borrowed mutably because the driver may use a scratch field of each operation.
+    #[doc(alias = "cuStreamBatchMemOp")]
+    pub fn mem_ops(&self, batch: &mut MemOpBatch) -> Result<()> {
+        self.submit("Stream::mem_ops", &mut batch.params, &batch.signals, batch.needs)
+    }
+
+    fn submit(
+        &self,
+        call: &'static str,
+        params: &mut [Params],
+        signals: &[Arc<Resource>],
+        needs: Needs,
+    ) -> Result<()> {
+        if params.is_empty() {
+            return Ok(());
+        }
+        let device = self.device();
+        let lacking = needs & device.cache::<Lacks>()?.0;
+        if let Some((.., what)) = CAPABILITIES.iter().find(|(need, ..)| lacking & need != 0) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                call,
+                format!("{} does not support {what}", device.name()),
+            ));
+        }
+        signals.iter().try_for_each(|signal| check_reach(call, device, &signal.device))?;
+        let uses = signals.iter().map(|signal| (signal, Access::Read));
+        let work = |turn: &mut Turn<'_>| {
+            turn.occupy(call, params.len() / PER_QUEUE_ENTRY)?;
+            params.chunks_mut(MOST_PER_CALL).try_for_each(|part| {
+                // SAFETY: each signal lives until this stream has passed the operations.
+                unsafe {
+                    driver!(cuStreamBatchMemOp_v2(
+                        turn.raw(),
+                        part.len() as _,
+                        part.as_mut_ptr(),
+                        0
+                    ))
+                }
+            })
+        };
+        if needs & WAITS == 0 {
+            enqueue(self, call, uses, work)
+        } else {
+            enqueue_wait(self, call, uses, work)
+        }
+    }
+}
+
+impl fmt::Debug for MemOp<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // SAFETY: every member starts with the operation.
+        f.debug_tuple("MemOp").field(unsafe { &self.params.operation }).finish()
+    }
+}
+
+impl fmt::Debug for MemOpBatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemOpBatch").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+static_assertions::assert_impl_all!(MemOpBatch: Send, Sync);

@@ -1,0 +1,230 @@
+//! Words in memory that streams write and wait for, and the gates and spans built on them.
+
+mod gate;
+mod mem_op;
+mod span;
+mod words;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cuda_sys::driver::CUdeviceptr;
+pub use gate::{Gate, SendGate};
+pub use mem_op::{BarrierScope, MemOp, MemOpBatch, Reduction};
+pub use span::Span;
+use words::HostWord;
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::ordering::Resource;
+use crate::wait::{self, Completion, Watch};
+
+/// The width of a signal: `u32` or `u64`.
+pub trait Word: Copy + Into<u64> + fmt::Debug + Send + Sync + sealed::Sealed + 'static {}
+
+impl Word for u32 {}
+impl Word for u64 {}
+
+mod sealed {
+    pub trait Sealed {
+        const WIDE: bool;
+
+        fn truncate(value: u64) -> Self;
+    }
+
+    impl Sealed for u32 {
+        const WIDE: bool = false;
+
+        fn truncate(value: u64) -> Self {
+            value as u32
+        }
+    }
+
+    impl Sealed for u64 {
+        const WIDE: bool = true;
+
+        fn truncate(value: u64) -> Self {
+            value
+        }
+    }
+}
+
+/// What a wait waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "CUstreamWaitValue_flags")]
+pub enum Until<W> {
+    /// `signal - value` is not negative as a signed number. The comparison is cyclic, so that a
+    /// counter may wrap: `0xffff_fff0` is not at least 5.
+    AtLeast(W),
+    /// `signal == value`.
+    Equal(W),
+    /// `signal & mask != 0`: some bit of the mask is set.
+    And(W),
+    /// `!(signal | mask) != 0`: some bit outside the mask is clear.
+    Nor(W),
+}
+
+impl<W: Word> Until<W> {
+    fn holds(self, signal: W) -> bool {
+        let (signal, top) = (signal.into(), if W::WIDE { 63 } else { 31 });
+        match self {
+            Self::AtLeast(value) => signal.wrapping_sub(value.into()) >> top & 1 == 0,
+            Self::Equal(value) => signal == value.into(),
+            Self::And(mask) => signal & mask.into() != 0,
+            Self::Nor(mask) => W::truncate(!(signal | mask.into())).into() != 0,
+        }
+    }
+}
+
+/// A word in device memory that streams write and wait for with a [`MemOp`], and that kernels can
+/// take as a pointer.
+///
+/// Unlike a buffer's, its uses are not ordered between streams: ordering is what it is for. A clone
+/// is the same word, which lives until every operation on it has passed.
+///
+/// ```no_run
+/// use cuda_rt::{Device, MemOp, Signal, Stream, Until};
+///
+/// let device = Device::new(0)?;
+/// let (producer, consumer) = (Stream::new(&device)?, Stream::new(&device)?);
+/// let ready = Signal::new(&device, 0u32)?;
+/// consumer.mem_op(MemOp::wait(&ready, Until::AtLeast(1)))?;
+/// producer.mem_op(MemOp::write(&ready, 1))?;
+/// consumer.synchronize()?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Signal<W> {
+    pub(crate) resource: Arc<Resource>,
+    pub(crate) address: CUdeviceptr,
+    _width: PhantomData<W>,
+}
+
+impl<W: Word> Signal<W> {
+    /// A new word that holds `value`. Many share one allocation.
+    pub fn new(device: &Device, value: W) -> Result<Self> {
+        let word = words::on_device(device, "Signal::new", value.into())?;
+        Ok(Self::at(word.address(), Resource::owning(device, word)))
+    }
+
+    pub(crate) fn at(address: CUdeviceptr, resource: Resource) -> Self {
+        Self { resource: Arc::new(resource), address, _width: PhantomData }
+    }
+
+    /// Where the device sees the word, for as long as the signal lives.
+    pub fn as_raw(&self) -> CUdeviceptr {
+        self.address
+    }
+}
+
+/// A [`Signal`] in pinned memory, which the host can read, write and wait for too.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # use cuda_rt::{Device, HostSignal, MemOp, Stream, Until};
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let done = HostSignal::new(&device, 0u64)?;
+/// stream.mem_op(MemOp::write(&done, 1))?;
+/// done.wait_timeout(Until::Equal(1), Duration::from_secs(1))?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct HostSignal<W> {
+    signal: Signal<W>,
+    word: HostWord,
+}
+
+impl<W: Word> HostSignal<W> {
+    /// A new word that holds `value`. Many share one allocation.
+    pub fn new(device: &Device, value: W) -> Result<Self> {
+        let (lease, word) = words::on_host(device, "HostSignal::new")?;
+        let signal =
+            Self { signal: Signal::at(lease.address(), Resource::owning(device, lease)), word };
+        signal.store(value);
+        Ok(signal)
+    }
+
+    /// The value now, read with acquire ordering.
+    pub fn load(&self) -> W {
+        // SAFETY: `signal` keeps the word alive, and only this width is used meanwhile.
+        unsafe { self.word.load() }
+    }
+
+    /// Sets the value, with release ordering.
+    pub fn store(&self, value: W) {
+        // SAFETY: as for `load`.
+        unsafe { self.word.store(value) }
+    }
+
+    /// Blocks until the condition holds, the device faults, or `timeout` has passed.
+    ///
+    /// The host polls, so it can miss a value that lasts only a moment. [`Until::AtLeast`] on a
+    /// counter misses nothing.
+    pub fn wait_timeout(&self, until: Until<W>, timeout: Duration) -> Result<()> {
+        wait::block("HostSignal::wait_timeout", &Awaited(self.clone(), until), timeout)
+    }
+
+    /// Like [`wait_timeout`](Self::wait_timeout), as a future with no time limit.
+    pub fn when(&self, until: Until<W>) -> Completion {
+        Completion::new(Arc::new(Awaited(self.clone(), until)))
+    }
+}
+
+struct Awaited<W>(HostSignal<W>, Until<W>);
+
+impl<W: Word> Watch for Awaited<W> {
+    fn outcome(&self) -> Option<Result<()>> {
+        let Self(signal, until) = self;
+        // Health comes first: a value that was written before a fault still counts.
+        let health = signal.resource.device.context().health("HostSignal::wait_timeout");
+        if until.holds(signal.load()) { Some(Ok(())) } else { health.err().map(Err) }
+    }
+}
+
+impl<W> Deref for HostSignal<W> {
+    type Target = Signal<W>;
+
+    fn deref(&self) -> &Signal<W> {
+        &self.signal
+    }
+}
+
+impl<W: Word> fmt::Debug for Signal<W> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Signal({} at {:#x})", std::any::type_name::<W>(), self.address)
+    }
+}
+
+impl<W: Word> fmt::Debug for HostSignal<W> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostSignal({:?} at {:#x})", self.load(), self.address)
+    }
+}
+
+static_assertions::assert_impl_all!(HostSignal<u32>: Send, Sync);
+
+#[cfg(test)]
+mod tests {
+    use super::Until;
+
+    #[test]
+    fn at_least_is_cyclic_in_both_widths() {
+        assert!(!Until::AtLeast(5u32).holds(0xffff_fff0));
+        assert!(Until::AtLeast(0xffff_fff0u32).holds(5));
+        assert!(Until::AtLeast(5u64).holds(0xffff_fff0));
+        assert!(!Until::AtLeast(5u64).holds(u64::MAX));
+        assert!(Until::AtLeast(5u32).holds(5) && !Until::AtLeast(5u32).holds(4));
+    }
+
+    #[test]
+    fn nor_looks_only_at_the_bits_of_its_width() {
+        assert!(!Until::Nor(0xffff_0000u32).holds(0xffff));
+        assert!(Until::Nor(0xffff_0000u32).holds(0xfffe));
+        assert!(Until::Nor(0xffff_0000u64).holds(0xffff));
+    }
+}
