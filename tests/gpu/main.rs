@@ -1,5 +1,8 @@
 //! Cases that need a real GPU. Without one they are reported as not run.
 
+#[allow(dead_code)]
+mod support;
+
 use std::time::Duration;
 
 fn main() -> std::process::ExitCode {
