@@ -17,6 +17,7 @@
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
 //! | replay work cheaply | [`Graph`] |
 //! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |
+//! | call the runtime under its C names | [`runtime`] |
 #![warn(missing_docs)]
 
 // A module imports only from those above it.
@@ -51,6 +52,7 @@ mod interop;
 pub mod nvrtc;
 #[cfg(feature = "opencl")]
 pub mod opencl;
+pub mod runtime;
 
 /// The raw bindings, in the version that this crate's `as_raw` and `from_raw` calls use.
 pub use cuda_sys as sys;
@@ -66,6 +68,8 @@ pub use limits::{CacheConfig, Limit};
 pub use memory::{
     DeviceBuffer, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, View, ViewMut,
 };
+#[doc(no_inline)]
+pub use runtime::*;
 pub use signal::{
     BarrierScope, Gate, HostSignal, MemOp, MemOpBatch, Reduction, SendGate, Signal, Span, Until,
     Word,

@@ -1,5 +1,7 @@
 //! Cases that need a real GPU. Without one they are reported as not run.
 
+mod runtime;
+mod spine;
 #[allow(dead_code)]
 mod support;
 
@@ -9,6 +11,8 @@ fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
         cuda_tests::facts::cases(),
+        runtime::cases(),
+        spine::cases(),
     ])
     .limit(Duration::from_secs(20))
     .needs_gpu(find_gpu)

@@ -3,6 +3,7 @@
 mod calls;
 mod harness;
 mod loader;
+mod runtime;
 
 fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
@@ -10,6 +11,7 @@ fn main() -> std::process::ExitCode {
         calls::cases(),
         harness::cases(),
         loader::cases(),
+        runtime::cases(),
     ])
     .run()
 }
