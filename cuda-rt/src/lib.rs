@@ -18,6 +18,7 @@
 //! | replay work cheaply | [`Graph`] |
 //! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |
 //! | call the runtime under its C names | [`runtime`] |
+//! | see what a machine has, and lacks | [`Report`] |
 #![warn(missing_docs)]
 
 // A module imports only from those above it.
@@ -54,6 +55,8 @@ pub mod nvrtc;
 pub mod opencl;
 pub mod runtime;
 
+mod report;
+
 /// The raw bindings, in the version that this crate's `as_raw` and `from_raw` calls use.
 pub use cuda_sys as sys;
 
@@ -68,6 +71,7 @@ pub use limits::{CacheConfig, Limit};
 pub use memory::{
     DeviceBuffer, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, View, ViewMut,
 };
+pub use report::{Problem, Report};
 #[doc(no_inline)]
 pub use runtime::*;
 pub use signal::{

@@ -3,11 +3,13 @@
 mod checker;
 #[expect(dead_code)]
 mod driver;
+mod report;
 
 fn main() -> std::process::ExitCode {
     let topics = [
         // One line for each topic.
         checker::cases(),
+        report::cases(),
     ];
     cuda_tests::Suite::new(topics.map(driver::by_default)).run()
 }
