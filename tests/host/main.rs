@@ -2,6 +2,8 @@
 
 mod calls;
 mod harness;
+#[cfg(target_os = "linux")]
+mod install;
 mod loader;
 mod runtime;
 
@@ -10,6 +12,8 @@ fn main() -> std::process::ExitCode {
         // One line for each topic.
         calls::cases(),
         harness::cases(),
+        #[cfg(target_os = "linux")]
+        install::cases(),
         loader::cases(),
         runtime::cases(),
     ])

@@ -1,0 +1,165 @@
+//! Depending on the crates from outside: as packages, by git, and with the `toolkit` feature.
+
+mod project;
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use cuda_tests::{Case, Outcome, cache, cases};
+use project::{Project, checkout, run};
+
+const PROGRAM: &str = r#"
+fn main() {
+    match cuda_rt::Device::count() {
+        Ok(count) => println!("{count} devices"),
+        Err(error) => println!("{error}"),
+    }
+}
+"#;
+
+pub fn cases() -> Vec<Case> {
+    let cases = cases![
+        the_packages_build_and_run.needs_program("tar"),
+        a_git_dependency_builds_and_runs.needs_program("git").needs(may_use_the_registry),
+        each_old_name_warns_and_names_its_successor,
+        the_toolkit_feature_links_what_it_finds_and_tells_dependants
+            .needs_program("pkg-config")
+            .needs_file(cache().join("cuda/12.9/lib/libcudart.so.12"))
+            .needs_file(cache().join("cuda/13.0/lib/libcudart.so.13")),
+    ];
+    let refine = |case: Case| case.limit(Duration::from_secs(400)).needs_program("cc");
+    cases.into_iter().map(refine).collect()
+}
+
+/// Cargo has no offline mode that still clones a local repository.
+fn may_use_the_registry() -> Result<(), String> {
+    match std::env::var("CUDA_TESTS_REQUIRE").as_deref() {
+        Ok("1") => Ok(()),
+        _ => Err("needs the network, so runs only with CUDA_TESTS_REQUIRE=1".into()),
+    }
+}
+
+/// With no driver, even a program that aborts on a panic gets an error, and a quiet one.
+fn builds_and_runs(project: &Project) -> Outcome {
+    let build = run(&mut project.cargo(&["build", "--offline"]))?;
+    let log = String::from_utf8(build.stderr)?;
+    assert!(!log.contains("warning"), "{log}");
+    let output = run(&mut Command::new(project.path("target/debug/user")))?;
+    assert_eq!(String::from_utf8(output.stderr)?, "");
+    let expected = match cuda_sys::Library::Driver.load() {
+        Ok(_) => "devices",
+        Err(_) => "cannot load the CUDA driver library",
+    };
+    let printed = String::from_utf8(output.stdout)?;
+    assert!(printed.contains(expected), "{printed}");
+    Ok(())
+}
+
+fn the_packages_build_and_run() -> Outcome {
+    let packages = tempfile::tempdir()?;
+    let (folder, version) = (packages.path().display(), env!("CARGO_PKG_VERSION"));
+    let manifest = format!(
+        "cuda-rt = '{version}'\n[patch.crates-io]\n\
+         cuda-rt.path = '{folder}/cuda-rt-{version}'\n\
+         cuda-sys.path = '{folder}/cuda-sys-{version}'"
+    );
+    let project = Project::new(&manifest, PROGRAM)?;
+    for name in ["cuda-sys", "cuda-rt"] {
+        let mut package = project.cargo(&["package", "--offline", "--allow-dirty", "-p", name]);
+        run(package.args(["--no-verify", "--exclude-lockfile"]).current_dir(checkout()))?;
+        let file = project.path(&format!("target/package/{name}-{version}.crate"));
+        run(Command::new("tar").arg("-xzf").arg(file).current_dir(packages.path()))?;
+    }
+    builds_and_runs(&project)
+}
+
+fn a_git_dependency_builds_and_runs() -> Outcome {
+    // A snapshot of the files as they are now. Its place and date are fixed, so that Cargo's cache
+    // gains a copy only when they change.
+    let repository = Path::new(env!("CARGO_TARGET_TMPDIR")).join("snapshot.git");
+    let _ = std::fs::remove_dir_all(&repository);
+    for arguments in [&["init", "-q"][..], &["add", "-A"], &["commit", "-qm", "Snapshot"]] {
+        let mut git = Command::new("git");
+        git.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", checkout()).current_dir(checkout());
+        git.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|it| (it, "2020-01-01T00:00:00Z")));
+        run(git.args(["-c", "user.name=tests", "-c", "user.email="]).args(arguments))?;
+    }
+    let project =
+        Project::new(&format!("cuda-rt.git = 'file://{}'", repository.display()), PROGRAM)?;
+    project.allow("git")?;
+    run(&mut project.cargo(&["fetch"]))?;
+    builds_and_runs(&project)
+}
+
+fn each_old_name_warns_and_names_its_successor() -> Outcome {
+    let names = [
+        ("cudaThreadExit", "cudaDeviceReset"),
+        ("cudaThreadSynchronize", "cudaDeviceSynchronize"),
+        ("cudaThreadGetLimit", "cudaDeviceGetLimit"),
+        ("cudaThreadSetLimit", "cudaDeviceSetLimit"),
+        ("cudaThreadGetCacheConfig", "cudaDeviceGetCacheConfig"),
+        ("cudaThreadSetCacheConfig", "cudaDeviceSetCacheConfig"),
+    ];
+    let uses = names.map(|(old, new)| {
+        format!("_ = (cuda_rt::{old}, cuda_rt::runtime::{old}, cuda_rt::{new});\n")
+    });
+    let manifest = format!("cuda-rt.path = '{}/cuda-rt'", checkout().display());
+    let project = Project::new(&manifest, &format!("fn main() {{\n{}}}", uses.concat()))?;
+    let check = run(&mut project.cargo(&["check", "--offline", "--message-format=short"]))?;
+    let log = String::from_utf8(check.stderr)?;
+    for (old, new) in names {
+        assert_eq!(log.matches(&format!("{old}`: use `{new}`")).count(), 2, "{log}");
+    }
+    assert_eq!(log.matches("deprecated").count(), 2 * names.len(), "{log}");
+    Ok(())
+}
+
+fn the_toolkit_feature_links_what_it_finds_and_tells_dependants() -> Outcome {
+    const BUILD: &str = r#"fn main() {
+        for name in ["VERSION", "INCLUDE", "LIB"] {
+            let value = std::env::var(format!("DEP_CUDA_SYS_TOOLKIT_{name}")).unwrap();
+            println!("cargo::rustc-env={name}={value}");
+        }
+    }"#;
+    const MAIN: &str = r#"unsafe extern "C" { fn cudaRuntimeGetVersion(version: *mut i32) -> i32; }
+    fn main() {
+        let mut linked = 0;
+        unsafe { cudaRuntimeGetVersion(&mut linked) };
+        let found_by = cuda_sys::Library::Runtime.load().unwrap().found_by();
+        print!("{linked}, {found_by}, {}, {}, {}", env!("VERSION"), env!("INCLUDE"), env!("LIB"));
+    }"#;
+    let manifest = format!(
+        "cuda-sys = {{ path = '{}/cuda-sys', features = ['toolkit'] }}",
+        checkout().display()
+    );
+    let project = Project::new(&manifest, MAIN)?;
+    project.write("build.rs", BUILD)?;
+    project.allow("pkg-config")?;
+    let [v12, v13] = ["12.9", "13.0"].map(|it| cache().join("cuda").join(it).display().to_string());
+    let cargo = |packages: &str| {
+        let mut cargo = project.cargo(&["run", "--offline"]);
+        cargo.env("CUDA_HOME", format!("\"{v12}/lib/\"")).env_remove("PKG_CONFIG_PATH");
+        cargo.env("PKG_CONFIG_LIBDIR", project.path(packages));
+        cargo
+    };
+
+    project.write(
+        "stale/cudart-13.0.pc",
+        "libdir=/gone/lib\nName: cudart\nDescription:\nVersion: 13.0\n",
+    )?;
+    let printed = String::from_utf8(run(&mut cargo("stale"))?.stdout)?;
+    assert_eq!(printed, format!("12090, already loaded, 12.9, {v12}/include, {v12}/lib"));
+
+    project.write(
+        "good/cudart-13.0.pc",
+        &format!("libdir={v13}/lib\nName: cudart\nDescription:\nVersion: 13.0\n"),
+    )?;
+    let printed = String::from_utf8(run(&mut cargo("good"))?.stdout)?;
+    assert_eq!(printed, format!("13000, already loaded, 13.0, {v13}/include, {v13}/lib"));
+
+    let error = run(cargo("good").env("CUDA_SYS_RUNTIME", "/gone/libcudart.so")).unwrap_err();
+    assert!(error.to_string().contains("CUDA_SYS_RUNTIME is /gone/libcudart.so, which"), "{error}");
+    Ok(())
+}
