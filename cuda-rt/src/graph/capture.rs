@@ -55,9 +55,9 @@ pub(super) fn stop(device: &Device) -> Result<()> {
     let stopped = capture::stop();
     nesting(|nesting| {
         match stopped {
-            // SAFETY: the driver made this graph for the capture, and has handed it over.
             Ok(raw) => {
-                _ = nesting.top.get_or_insert_with(|| unsafe { Source::new(device.context(), raw) })
+                // SAFETY: the driver made this graph for the capture, and has handed it over.
+                nesting.top.get_or_insert_with(|| unsafe { Source::new(device.context(), raw) });
             }
             // The driver may have destroyed the graph of a broken capture.
             Err(_) => nesting.top.take().into_iter().for_each(Source::abandon),
