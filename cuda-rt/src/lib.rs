@@ -66,6 +66,8 @@ pub use error::{Error, ErrorCode, ErrorKind, Result};
 pub use event::Event;
 pub use graph::{Graph, NodeCounts, Update};
 pub use interop::Loan;
+#[cfg(feature = "dlpack")]
+pub use interop::dlpack;
 pub use kernel::{Arg, Args, Dims, Kernel, KernelAttribute, LaunchConfig, Module};
 pub use limits::{CacheConfig, Limit};
 pub use memory::{

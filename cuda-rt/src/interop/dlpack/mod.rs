@@ -1,0 +1,131 @@
+//! Exchanging device memory with PyTorch, CuPy, JAX and others through DLPack, with no copy.
+//!
+//! A [`Tensor`] is a buffer with a shape and a [`DataType`]. It comes from, and turns into, a pointer
+//! to one of DLPack's managed tensors: what Python keeps in a `dltensor_versioned` or `dltensor`
+//! capsule.
+//!
+//! ```no_run
+//! use cuda_rt::Stream;
+//! use cuda_rt::dlpack::{DataType, Tensor};
+//! use std::ffi::c_void;
+//!
+//! /// `theirs` is from `tensor.__dlpack__(stream=stream.as_raw(), max_version=(1, 0))`.
+//! unsafe fn clear(theirs: *mut c_void, stream: &Stream) -> cuda_rt::Result<()> {
+//!     let tensor = unsafe { Tensor::from_raw(theirs, stream) }?;
+//!     stream.fill(&mut tensor.into_buffer::<f32>(DataType::F32)?, 0.0)?;
+//!     stream.synchronize()
+//! }
+//!
+//! /// `consumer` is the stream that our `__dlpack__` was given.
+//! fn identity(stream: &Stream, consumer: &Stream) -> cuda_rt::Result<*mut c_void> {
+//!     let buffer = stream.upload(&[1.0_f32, 0.0, 0.0, 1.0])?;
+//!     Tensor::new(buffer, DataType::F32, &[2, 2])?.into_raw(consumer)
+//! }
+//! ```
+
+mod abi;
+mod data_type;
+mod export;
+mod import;
+
+use bytemuck::Pod;
+pub use data_type::DataType;
+
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::DeviceBuffer;
+
+/// The most dimensions that a tensor may have.
+const MAX_DIMENSIONS: usize = 64;
+
+/// A row-major array in device memory, on its way to or from another library.
+///
+/// See the [module](self) for an example.
+#[derive(Debug)]
+#[doc(alias = "DLTensor", alias = "DLManagedTensor", alias = "DLManagedTensorVersioned")]
+pub struct Tensor {
+    bytes: DeviceBuffer<u8>,
+    data_type: DataType,
+    shape: Vec<usize>,
+}
+
+impl Tensor {
+    /// Describes a buffer. One `T` must be one element of `data_type`, and `shape`, of at most 64
+    /// dimensions, must cover the whole buffer.
+    pub fn new<T: Pod>(
+        buffer: DeviceBuffer<T>,
+        data_type: DataType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let refuse = |why| Error::invalid("Tensor::new", why);
+        data_type.fits::<T>().map_err(refuse)?;
+        let len = elements(shape).map_err(refuse)?;
+        if len != buffer.len() {
+            let why =
+                format!("the shape {shape:?} has {len} elements, and the buffer {}", buffer.len());
+            return Err(refuse(why));
+        }
+        Ok(Self { bytes: cast(buffer, "Tensor::new")?, data_type, shape: shape.into() })
+    }
+
+    /// The length of each dimension, outermost first. A scalar has none.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The type of the elements.
+    pub fn data_type(&self) -> DataType {
+        self.data_type
+    }
+
+    /// The device that holds the memory. Its ordinal is DLPack's device id.
+    pub fn device(&self) -> &Device {
+        self.bytes.device()
+    }
+
+    /// The elements, if they are of the `expected` type and one `T` is one of them.
+    pub fn into_buffer<T: Pod>(self, expected: DataType) -> Result<DeviceBuffer<T>> {
+        const CALL: &str = "Tensor::into_buffer";
+        if self.data_type != expected {
+            let why =
+                format!("the tensor holds {}, not {expected}; convert it first", self.data_type);
+            return Err(Error::invalid(CALL, why));
+        }
+        expected.fits::<T>().map_err(|why| Error::invalid(CALL, why))?;
+        cast(self.bytes, CALL)
+    }
+}
+
+static_assertions::assert_impl_all!(Tensor: Send, Sync);
+
+fn cast<T: Pod, U: Pod>(buffer: DeviceBuffer<T>, call: &'static str) -> Result<DeviceBuffer<U>> {
+    buffer.try_cast().map_err(|buffer| {
+        let (address, name) = (buffer.as_raw(), std::any::type_name::<U>());
+        Error::invalid(
+            call,
+            format!("the address {address:#x} is not aligned for `{name}`; copy the tensor first"),
+        )
+    })
+}
+
+/// How many elements a shape has, if DLPack's signed lengths and strides can describe it.
+fn elements(shape: &[usize]) -> Result<usize, String> {
+    if shape.len() > MAX_DIMENSIONS {
+        return Err(format!(
+            "{} dimensions are more than the limit of {MAX_DIMENSIONS}",
+            shape.len()
+        ));
+    }
+    let span =
+        shape.iter().try_fold(1_i64, |span, &len| span.checked_mul(len.max(1).try_into().ok()?));
+    match span {
+        Some(_) => Ok(shape.iter().product()),
+        None => Err(format!("the shape {shape:?} has too many elements")),
+    }
+}
+
+/// The strides of a row-major array whose shape has passed [`elements`].
+fn row_major(shape: &[usize]) -> Vec<i64> {
+    let inner = |axis: usize| shape[axis + 1..].iter().map(|&len| len.max(1) as i64).product();
+    (0..shape.len()).map(inner).collect()
+}
