@@ -1,5 +1,7 @@
 //! Cases that need a real GPU. Without one they are reported as not run.
 
+mod images;
+mod opencl;
 mod runtime;
 mod spine;
 #[allow(dead_code)]
@@ -11,6 +13,8 @@ fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
         cuda_tests::facts::cases(),
+        images::cases(),
+        opencl::cases(),
         runtime::cases(),
         spine::cases(),
     ])

@@ -5,6 +5,8 @@ mod harness;
 #[cfg(target_os = "linux")]
 mod install;
 mod loader;
+mod nvrtc;
+mod opencl;
 mod runtime;
 
 fn main() -> std::process::ExitCode {
@@ -15,6 +17,8 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_os = "linux")]
         install::cases(),
         loader::cases(),
+        nvrtc::cases(),
+        opencl::cases(),
         runtime::cases(),
     ])
     .run()

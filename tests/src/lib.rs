@@ -8,13 +8,17 @@ mod case;
 mod child;
 mod executor;
 pub mod facts;
+mod nvrtc;
 pub mod raw;
+mod saved;
 mod suite;
 
 use std::path::{Path, PathBuf};
 
 pub use case::Case;
 pub use executor::block_on;
+pub use nvrtc::with_each_nvrtc;
+pub use saved::saved_forms;
 pub use suite::Suite;
 
 /// How a case ends.

@@ -37,7 +37,7 @@ impl Image {
 
     /// Reads and checks a file.
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let error = |kind, message| Error::new(kind, "Module::from_file", message);
+        let error = |kind, message| Error::new(kind, "Module::load_file", message);
         let refused = |why| {
             let message = format!("{} is refused: {why}", path.display());
             error(ErrorKind::InvalidImage, message)
