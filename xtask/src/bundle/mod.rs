@@ -102,7 +102,12 @@ fn workspace(shell: &Shell, root: &Path, folder: &Path, optional: bool) -> Resul
         return Ok(());
     }
     let manifest = format!("--manifest-path={}", root.join("Cargo.toml").display());
-    match build(shell, &[&manifest, "--workspace", "--bins", "--target-dir=target/outside"]) {
+    let mut arguments = vec![&manifest, "--workspace", "--bins", "--target-dir=target/outside"];
+    // The benchmark's optional peer builds only against a toolkit that has cuRAND.
+    if shell.var("CUDA_HOME").is_ok_and(|home| Path::new(&home).join("include/curand.h").exists()) {
+        arguments.push("--all-features");
+    }
+    match build(shell, &arguments) {
         Ok(programs) => programs.iter().try_for_each(|program| program.copy(shell, folder)),
         Err(error) if optional => {
             eprintln!("warning: leaving out {}: {error:#}", root.display());

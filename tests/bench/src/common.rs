@@ -1,0 +1,173 @@
+//! The rows that every library can run.
+
+use std::cell::RefCell;
+use std::hint::black_box;
+use std::sync::Barrier;
+use std::time::Instant;
+
+use cuda_rt::PinnedBuffer;
+
+use crate::All;
+use crate::libraries::{Library, THREADS};
+use crate::measure::{Contender, compare, time};
+
+const MIB: usize = 1 << 20;
+/// Few enough that the driver's queue never fills.
+pub const BURST: usize = 200;
+
+/// One contender for each library, from a generic function.
+macro_rules! each {
+    ($all:expr, $row:ident($($argument:expr),*)) => {
+        vec![
+            $row(&$all.raw, $($argument),*),
+            $row(&$all.ours, $($argument),*),
+            $row(&$all.cudarc, $($argument),*),
+            #[cfg(feature = "cuda-core")]
+            $row(&$all.cuda_core, $($argument),*),
+        ]
+    };
+}
+
+/// Buffers and their stream, dropped in that order.
+pub struct Bench<L: Library, const N: usize> {
+    pub buffers: [L::Buffer; N],
+    pub stream: L::Stream,
+}
+
+impl<L: Library, const N: usize> Bench<L, N> {
+    pub fn new(library: &L, len: usize) -> Self {
+        let stream = library.stream();
+        let buffers = std::array::from_fn(|_| library.alloc(&stream, len));
+        library.synchronize(&stream);
+        Self { buffers, stream }
+    }
+
+    /// Both parts at once, which also makes a closure capture the whole.
+    pub fn parts(&mut self) -> (&L::Stream, &mut [L::Buffer; N]) {
+        (&self.stream, &mut self.buffers)
+    }
+}
+
+pub fn launch<L: Library>(library: &L) -> Contender<'_> {
+    let mut bench = Bench::<L, 3>::new(library, THREADS);
+    let round = move || {
+        let (stream, [c, a, b]) = bench.parts();
+        let seconds = time(BURST, || library.launch(stream, c, a, b));
+        library.synchronize(stream);
+        seconds
+    };
+    (L::NAME, Box::new(round))
+}
+
+fn launch_from_threads<L: Library>(library: &L, threads: usize) -> Contender<'_> {
+    let mut shared = Bench::<L, 1>::new(library, THREADS);
+    let round = move || {
+        let ((_, [a]), start) = (shared.parts(), Barrier::new(threads));
+        let a = &*a;
+        let work = || {
+            let mut bench = Bench::<L, 2>::new(library, THREADS);
+            let (stream, [c, b]) = bench.parts();
+            library.launch(stream, c, a, b);
+            start.wait();
+            let seconds = time(BURST * 4, || library.launch(stream, c, a, b));
+            start.wait();
+            library.synchronize(stream);
+            seconds
+        };
+        std::thread::scope(|scope| {
+            let running: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+            running.into_iter().map(|thread| thread.join().unwrap()).sum::<f64>() / threads as f64
+        })
+    };
+    (L::NAME, Box::new(round))
+}
+
+pub fn allocate<L: Library>(library: &L, bytes: usize, sync_each: bool) -> Contender<'_> {
+    let stream = library.stream();
+    let cycle = move |stream: &L::Stream| {
+        drop(black_box(library.alloc(stream, bytes / 4)));
+        if sync_each {
+            library.synchronize(stream);
+        }
+    };
+    let round = move || {
+        // The default pool gave its memory back at the last synchronisation.
+        cycle(&stream);
+        let seconds = time(if sync_each { 10 } else { BURST }, || cycle(&stream));
+        library.synchronize(&stream);
+        seconds
+    };
+    (L::NAME, Box::new(round))
+}
+
+pub fn calls(all: &All) {
+    compare("launch", 301, None, each!(all, launch()));
+    compare("launch from 8 threads", 21, None, each!(all, launch_from_threads(8)));
+    compare("allocate and drop 1 MiB", 201, None, each!(all, allocate(MIB, false)));
+    compare("allocate, drop and sync 64 MiB", 21, None, each!(all, allocate(64 * MIB, true)));
+}
+
+#[derive(Clone, Copy)]
+enum Way {
+    Up,
+    Down,
+    DownToNew,
+}
+
+/// Timed until the data has arrived.
+fn copy<'a, L: Library>(
+    library: &'a L,
+    way: Way,
+    host: &'a RefCell<impl AsMut<[f32]>>,
+    len: usize,
+) -> Contender<'a> {
+    let mut bench = Bench::<L, 1>::new(library, len);
+    let repeats = (MIB / len).clamp(1, 20);
+    let round = move || {
+        let ((stream, [buffer]), mut host) = (bench.parts(), host.borrow_mut());
+        let host = &mut host.as_mut()[..len];
+        match way {
+            Way::Up => time(repeats, || {
+                library.upload(stream, buffer, host);
+                library.synchronize(stream);
+            }),
+            Way::Down => time(repeats, || library.download_into(stream, host, buffer)),
+            Way::DownToNew => {
+                let start = Instant::now();
+                let _freed_untimed = black_box(library.download(stream, buffer));
+                start.elapsed().as_secs_f64()
+            }
+        }
+    };
+    (L::NAME, Box::new(round))
+}
+
+pub fn copies(all: &All) {
+    let bytes = 256 * MIB;
+    let host = RefCell::new(vec![1.0f32; bytes / 4]);
+    let mut pinned = PinnedBuffer::<f32>::zeros(&all.ours.device, bytes / 4).unwrap();
+    let pinned = RefCell::new(&mut *pinned);
+    for (title, way) in
+        [("from a slice", Way::Up), ("into a slice", Way::Down), ("into a new Vec", Way::DownToNew)]
+    {
+        let mut contenders = each!(all, copy(way, &host, bytes / 4));
+        if !matches!(way, Way::DownToNew) {
+            contenders.push(("raw pinned", copy(&all.raw, way, &pinned, bytes / 4).1));
+        }
+        compare(&format!("256 MiB {title}"), 7, Some(bytes), contenders);
+    }
+}
+
+pub fn sizes(all: &All) {
+    let host = RefCell::new(vec![1.0f32; 1 << 30]);
+    // Every power of 4, and every power of 2 where the method changes.
+    for power in (2..=32).filter(|power| power % 2 == 0 || (15..=25).contains(power)) {
+        let bytes = 1usize << power;
+        let rounds = ((1 << 30) / bytes).clamp(3, 61);
+        for (title, way) in [("up", Way::Up), ("down", Way::Down)] {
+            let pair =
+                vec![copy(&all.raw, way, &host, bytes / 4), copy(&all.ours, way, &host, bytes / 4)];
+            compare(&format!("{title} {bytes}"), rounds, None, pair);
+        }
+    }
+}

@@ -1,0 +1,341 @@
+//! The same few operations through each library, as its own docs advise.
+
+use std::ffi::c_void;
+use std::ptr::{from_ref, null_mut};
+use std::sync::Arc;
+
+use cuda_rt::sys::driver as sys;
+use cuda_rt::{Device, DeviceBuffer, Kernel, LaunchConfig, Module, Stream};
+use cudarc::driver::{CudaContext, CudaFunction, CudaSlice, CudaStream, PushKernelArg};
+
+/// The threads of the one block of `axpy`, and so the least length of its buffers.
+pub const THREADS: usize = 32;
+
+pub trait Library: Sync {
+    const NAME: &str;
+    type Stream: Send;
+    type Buffer: Send + Sync;
+
+    /// A new stream, usable on this thread.
+    fn stream(&self) -> Self::Stream;
+    /// Uninitialised.
+    fn alloc(&self, stream: &Self::Stream, len: usize) -> Self::Buffer;
+    fn launch(
+        &self,
+        stream: &Self::Stream,
+        c: &mut Self::Buffer,
+        a: &Self::Buffer,
+        b: &Self::Buffer,
+    );
+    fn upload(&self, stream: &Self::Stream, to: &mut Self::Buffer, from: &[f32]);
+    fn download_into(&self, stream: &Self::Stream, to: &mut [f32], from: &Self::Buffer);
+    fn download(&self, stream: &Self::Stream, from: &Self::Buffer) -> Vec<f32>;
+    fn synchronize(&self, stream: &Self::Stream);
+}
+
+pub fn ok(code: sys::CUresult) {
+    assert_eq!(code, sys::CUresult::CUDA_SUCCESS);
+}
+
+pub struct Ours {
+    pub device: Device,
+    pub axpy: Kernel,
+    pub spin: Kernel,
+}
+
+impl Ours {
+    pub fn new(device: &Device, cubin: &[u8]) -> Self {
+        let module = Module::load(device, cubin).unwrap();
+        Self {
+            device: device.clone(),
+            axpy: module.kernel("axpy").unwrap(),
+            spin: module.kernel("spin").unwrap(),
+        }
+    }
+}
+
+impl Library for Ours {
+    const NAME: &str = "cuda-rt";
+    type Stream = Stream;
+    type Buffer = DeviceBuffer<f32>;
+
+    fn stream(&self) -> Stream {
+        Stream::new(&self.device).unwrap()
+    }
+
+    fn alloc(&self, stream: &Stream, len: usize) -> Self::Buffer {
+        stream.alloc(len).unwrap()
+    }
+
+    fn launch(&self, stream: &Stream, c: &mut Self::Buffer, a: &Self::Buffer, b: &Self::Buffer) {
+        // SAFETY: each buffer has an element for each thread.
+        unsafe { stream.launch(&self.axpy, LaunchConfig::new(1, THREADS), (c, a, b, 2.0f32)) }
+            .unwrap();
+    }
+
+    fn upload(&self, stream: &Stream, to: &mut Self::Buffer, from: &[f32]) {
+        stream.upload_into(to, from).unwrap();
+    }
+
+    fn download_into(&self, stream: &Stream, to: &mut [f32], from: &Self::Buffer) {
+        stream.download_into(to, from).unwrap();
+    }
+
+    fn download(&self, stream: &Stream, from: &Self::Buffer) -> Vec<f32> {
+        stream.download(from).unwrap()
+    }
+
+    fn synchronize(&self, stream: &Stream) {
+        stream.synchronize().unwrap();
+    }
+}
+
+/// Driver calls and nothing else, on the default pool. Handles are held as numbers, to be `Send`.
+pub struct Raw {
+    context: usize,
+    axpy: usize,
+}
+
+pub struct RawStream(usize);
+
+pub struct RawBuffer {
+    pub address: sys::CUdeviceptr,
+    len: usize,
+    stream: usize,
+}
+
+impl Raw {
+    pub fn new(ours: &Ours) -> Self {
+        Self { context: ours.device.as_raw() as usize, axpy: ours.axpy.as_raw() as usize }
+    }
+}
+
+impl RawStream {
+    pub fn get(&self) -> sys::CUstream {
+        self.0 as _
+    }
+}
+
+impl Drop for RawStream {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and its buffers are dropped first.
+        ok(unsafe { sys::cuStreamDestroy_v2(self.get()) });
+    }
+}
+
+impl Drop for RawBuffer {
+    fn drop(&mut self) {
+        // SAFETY: every use has ended or is on that stream, which is alive.
+        ok(unsafe { sys::cuMemFreeAsync(self.address, self.stream as _) });
+    }
+}
+
+fn axpy_params(addresses: &[sys::CUdeviceptr; 3], k: &f32) -> [*mut c_void; 4] {
+    let [c, a, b] = addresses.each_ref().map(|address| from_ref(address).cast_mut().cast());
+    [c, a, b, from_ref(k).cast_mut().cast()]
+}
+
+impl Library for Raw {
+    const NAME: &str = "raw";
+    type Stream = RawStream;
+    type Buffer = RawBuffer;
+
+    fn stream(&self) -> RawStream {
+        let mut stream = null_mut();
+        // SAFETY: the context is alive, and `stream` is writable.
+        unsafe {
+            ok(sys::cuCtxSetCurrent(self.context as _));
+            ok(sys::cuStreamCreate(&mut stream, 1));
+        }
+        RawStream(stream as usize)
+    }
+
+    fn alloc(&self, stream: &RawStream, len: usize) -> RawBuffer {
+        let mut address = 0;
+        // SAFETY: `address` is writable.
+        ok(unsafe { sys::cuMemAllocAsync(&mut address, len * 4, stream.get()) });
+        RawBuffer { address, len, stream: stream.0 }
+    }
+
+    fn launch(&self, stream: &RawStream, c: &mut RawBuffer, a: &RawBuffer, b: &RawBuffer) {
+        let addresses = [c.address, a.address, b.address];
+        let mut params = axpy_params(&addresses, &2.0);
+        let (axpy, params) = (self.axpy as _, params.as_mut_ptr());
+        // SAFETY: each buffer has an element for each thread.
+        ok(unsafe {
+            sys::cuLaunchKernel(
+                axpy,
+                1,
+                1,
+                1,
+                THREADS as _,
+                1,
+                1,
+                0,
+                stream.get(),
+                params,
+                null_mut(),
+            )
+        });
+    }
+
+    fn upload(&self, stream: &RawStream, to: &mut RawBuffer, from: &[f32]) {
+        assert_eq!(to.len, from.len());
+        // SAFETY: the lengths match, and the caller synchronises before it changes the slice.
+        ok(unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to.address, from.as_ptr().cast(), to.len * 4, stream.get())
+        });
+    }
+
+    fn download_into(&self, stream: &RawStream, to: &mut [f32], from: &RawBuffer) {
+        assert_eq!(to.len(), from.len);
+        // SAFETY: the lengths match, and the copy ends before the borrow.
+        ok(unsafe {
+            sys::cuMemcpyDtoHAsync_v2(
+                to.as_mut_ptr().cast(),
+                from.address,
+                from.len * 4,
+                stream.get(),
+            )
+        });
+        self.synchronize(stream);
+    }
+
+    fn download(&self, stream: &RawStream, from: &RawBuffer) -> Vec<f32> {
+        let mut to = vec![0.0; from.len];
+        self.download_into(stream, &mut to, from);
+        to
+    }
+
+    fn synchronize(&self, stream: &RawStream) {
+        // SAFETY: the stream is alive.
+        ok(unsafe { sys::cuStreamSynchronize(stream.get()) });
+    }
+}
+
+/// With its event tracking on, as it is by default.
+pub struct Cudarc(Arc<CudaContext>, CudaFunction);
+
+impl Cudarc {
+    pub fn new(cubin: &[u8]) -> Self {
+        let context = CudaContext::new(0).unwrap();
+        let module = context.load_module(cudarc::nvrtc::Ptx::from_binary(cubin.to_vec())).unwrap();
+        Self(context, module.load_function("axpy").unwrap())
+    }
+}
+
+impl Library for Cudarc {
+    const NAME: &str = "cudarc";
+    type Stream = Arc<CudaStream>;
+    type Buffer = CudaSlice<f32>;
+
+    fn stream(&self) -> Self::Stream {
+        self.0.new_stream().unwrap()
+    }
+
+    fn alloc(&self, stream: &Self::Stream, len: usize) -> Self::Buffer {
+        // SAFETY: any bytes are an `f32`.
+        unsafe { stream.alloc(len) }.unwrap()
+    }
+
+    fn launch(
+        &self,
+        stream: &Self::Stream,
+        c: &mut Self::Buffer,
+        a: &Self::Buffer,
+        b: &Self::Buffer,
+    ) {
+        let config = cudarc::driver::LaunchConfig {
+            grid_dim: (1, 1, 1),
+            block_dim: (THREADS as _, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        // SAFETY: each buffer has an element for each thread.
+        unsafe { stream.launch_builder(&self.1).arg(c).arg(a).arg(b).arg(&2.0f32).launch(config) }
+            .unwrap();
+    }
+
+    fn upload(&self, stream: &Self::Stream, to: &mut Self::Buffer, from: &[f32]) {
+        stream.memcpy_htod(from, to).unwrap();
+    }
+
+    fn download_into(&self, stream: &Self::Stream, to: &mut [f32], from: &Self::Buffer) {
+        stream.memcpy_dtoh(from, to).unwrap();
+    }
+
+    fn download(&self, stream: &Self::Stream, from: &Self::Buffer) -> Vec<f32> {
+        stream.clone_dtoh(from).unwrap()
+    }
+
+    fn synchronize(&self, stream: &Self::Stream) {
+        stream.synchronize().unwrap();
+    }
+}
+
+/// Its plain launch takes untracked pointers.
+#[cfg(feature = "cuda-core")]
+pub struct CudaCore(Arc<cuda_core::Context>, cuda_core::Function);
+
+#[cfg(feature = "cuda-core")]
+impl CudaCore {
+    pub fn new(cubin: &[u8]) -> Self {
+        let context = cuda_core::Context::new(0).unwrap();
+        let axpy = context.load_module_from_image(cubin).unwrap().load_function("axpy").unwrap();
+        Self(context, axpy)
+    }
+}
+
+#[cfg(feature = "cuda-core")]
+impl Library for CudaCore {
+    const NAME: &str = "cuda-core";
+    type Stream = Arc<cuda_core::Stream>;
+    type Buffer = cuda_core::DeviceBuffer<f32>;
+
+    fn stream(&self) -> Self::Stream {
+        self.0.new_stream().unwrap()
+    }
+
+    fn alloc(&self, stream: &Self::Stream, len: usize) -> Self::Buffer {
+        // SAFETY: any bytes are an `f32`.
+        unsafe { cuda_core::DeviceBuffer::uninitialized_async(stream, len) }.unwrap()
+    }
+
+    fn launch(
+        &self,
+        stream: &Self::Stream,
+        c: &mut Self::Buffer,
+        a: &Self::Buffer,
+        b: &Self::Buffer,
+    ) {
+        let addresses = [c.cu_deviceptr(), a.cu_deviceptr(), b.cu_deviceptr()];
+        let mut params = axpy_params(&addresses, &2.0);
+        // SAFETY: each buffer has an element for each thread.
+        unsafe {
+            cuda_core::launch_kernel_on_stream(
+                &self.1,
+                (1, 1, 1),
+                (THREADS as _, 1, 1),
+                0,
+                stream,
+                &mut params,
+            )
+        }
+        .unwrap();
+    }
+
+    fn upload(&self, stream: &Self::Stream, to: &mut Self::Buffer, from: &[f32]) {
+        to.copy_from_host(stream, from).unwrap();
+    }
+
+    fn download_into(&self, stream: &Self::Stream, to: &mut [f32], from: &Self::Buffer) {
+        from.copy_to_host(stream, to).unwrap();
+    }
+
+    fn download(&self, stream: &Self::Stream, from: &Self::Buffer) -> Vec<f32> {
+        from.to_host_vec(stream).unwrap()
+    }
+
+    fn synchronize(&self, stream: &Self::Stream) {
+        stream.synchronize().unwrap();
+    }
+}

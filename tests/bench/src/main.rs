@@ -1,0 +1,74 @@
+//! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
+//!
+//! Arguments choose groups of rows: `calls`, `copies`, `sizes`, `signals`, `graphs`, `futures`, `flat`.
+
+mod common;
+mod flat;
+mod libraries;
+mod measure;
+mod special;
+
+use cuda_rt::{Device, nvrtc};
+use libraries::{Cudarc, Ours, Raw};
+
+const SOURCE: &str = r#"
+extern "C" __global__ void axpy(float *c, const float *a, const float *b, float k) {
+    c[threadIdx.x] = k * a[threadIdx.x] + b[threadIdx.x];
+}
+extern "C" __global__ void spin(unsigned long long nanoseconds) {
+    unsigned long long start, now;
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(start));
+    do asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)); while (now - start < nanoseconds);
+}"#;
+
+pub struct All {
+    raw: Raw,
+    ours: Ours,
+    cudarc: Cudarc,
+    #[cfg(feature = "cuda-core")]
+    cuda_core: libraries::CudaCore,
+}
+
+type Group = (&'static str, fn(&All));
+
+const GROUPS: [Group; 7] = [
+    ("calls", common::calls),
+    ("copies", common::copies),
+    ("sizes", common::sizes),
+    ("signals", special::signals),
+    ("graphs", special::graphs),
+    ("futures", special::futures),
+    ("flat", flat::run),
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let chosen: Vec<_> = std::env::args().skip(1).collect();
+    if let Some(unknown) = chosen.iter().find(|name| GROUPS.iter().all(|(known, _)| known != name))
+    {
+        return Err(format!(
+            "there is no group `{unknown}`; choose from {:?}",
+            GROUPS.map(|(name, _)| name)
+        )
+        .into());
+    }
+    let device = Device::new(0)?;
+    let cubin = nvrtc::Program::new(SOURCE).compile(&device)?;
+    let ours = Ours::new(&device, cubin.as_ref());
+    let all = All {
+        raw: Raw::new(&ours),
+        cudarc: Cudarc::new(cubin.as_ref()),
+        #[cfg(feature = "cuda-core")]
+        cuda_core: libraries::CudaCore::new(cubin.as_ref()),
+        ours,
+    };
+    println!("{}, {} CPUs", device.name(), std::thread::available_parallelism()?);
+    if cfg!(not(feature = "cuda-core")) {
+        println!("cuda-core was not built in");
+    }
+    println!("median [10th..90th percentile], and the median ratio to the first column");
+    GROUPS
+        .iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|one| one == name))
+        .for_each(|(_, run)| run(&all));
+    Ok(())
+}

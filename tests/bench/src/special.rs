@@ -1,0 +1,158 @@
+//! The rows that only cuda-rt and the raw driver can run.
+
+use std::ffi::c_void;
+use std::pin::pin;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::Thread;
+
+use cuda_rt::sys::driver as sys;
+use cuda_rt::{LaunchConfig, MemOp, MemOpBatch, Signal};
+
+use crate::All;
+use crate::common::Bench;
+use crate::libraries::{Library, THREADS, ok};
+use crate::measure::{Contender, compare, time};
+
+pub fn signals(all: &All) {
+    let signals: Vec<_> = (0..64).map(|_| Signal::new(&all.ours.device, 0u32).unwrap()).collect();
+    let mut batch: MemOpBatch = signals.iter().map(|signal| MemOp::write(signal, 1)).collect();
+    let mut params = batch.as_raw().to_vec();
+    let stream = all.ours.stream();
+    let burst = |count, submit: &mut dyn FnMut()| {
+        let seconds = time(count, submit);
+        stream.synchronize().unwrap();
+        seconds
+    };
+    // SAFETY: the signals outlive every synchronisation below.
+    let mut raw =
+        || ok(unsafe { sys::cuStreamBatchMemOp_v2(stream.as_raw(), 64, params.as_mut_ptr(), 0) });
+    // SAFETY: as above.
+    let write = |signal: &Signal<u32>| {
+        ok(unsafe { sys::cuStreamWriteValue32_v2(stream.as_raw(), signal.as_raw(), 1, 0) })
+    };
+    let contenders: Vec<Contender<'_>> = vec![
+        ("raw", Box::new(|| burst(20, &mut raw))),
+        ("cuda-rt", Box::new(|| burst(20, &mut || stream.mem_ops(&mut batch).unwrap()))),
+        ("raw, 64 calls", Box::new(|| burst(5, &mut || signals.iter().for_each(write)))),
+    ];
+    compare("batch of 64 writes", 101, None, contenders);
+}
+
+fn chain<L: Library>(library: &L, bench: &mut Bench<L, 100>) {
+    let (stream, buffers) = bench.parts();
+    for at in 0..100 {
+        let [c, a, b] = buffers.get_disjoint_mut([at, (at + 1) % 100, (at + 2) % 100]).unwrap();
+        library.launch(stream, c, a, b);
+    }
+}
+
+pub fn graphs(all: &All) {
+    let (mut raw, mut ours) = (Bench::new(&all.raw, THREADS), Bench::new(&all.ours, THREADS));
+    let (raw_stream, stream) = (raw.stream.get(), ours.stream.clone());
+    let (mut source, mut executable) = (null_mut(), null_mut());
+    // SAFETY: the stream is alive, and the outputs are writable.
+    unsafe {
+        ok(sys::cuStreamBeginCapture_v2(
+            raw_stream,
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        ));
+        chain(&all.raw, &mut raw);
+        ok(sys::cuStreamEndCapture(raw_stream, &mut source));
+        ok(sys::cuGraphInstantiateWithFlags(&mut executable, source, 0));
+    }
+    let capture = stream.capture(|_| {
+        chain(&all.ours, &mut ours);
+        Ok(())
+    });
+    let (graph, ()) = capture.unwrap();
+    // SAFETY: the graph's buffers are alive.
+    let replay_raw = || ok(unsafe { sys::cuGraphLaunch(executable, raw_stream) });
+    let (sync_raw, sync) = (|| all.raw.synchronize(&raw.stream), || stream.synchronize().unwrap());
+    let replay = || stream.replay(&graph).unwrap();
+
+    let calls: Vec<Contender<'_>> = vec![
+        ("raw", Box::new(|| (time(10, replay_raw), sync_raw()).0)),
+        ("cuda-rt", Box::new(|| (time(10, replay), sync()).0)),
+    ];
+    compare("replay of 100 kernels, the call", 201, None, calls);
+    let whole: Vec<Contender<'_>> = vec![
+        ("raw", Box::new(|| time(5, || (replay_raw(), sync_raw()).0))),
+        ("cuda-rt", Box::new(|| time(5, || (replay(), sync()).0))),
+        ("cuda-rt, no graph", Box::new(|| time(5, || (chain(&all.ours, &mut ours), sync()).0))),
+    ];
+    compare("replay of 100 kernels, and sync", 101, None, whole);
+    // SAFETY: both are ours, and idle.
+    unsafe {
+        ok(sys::cuGraphExecDestroy(executable));
+        ok(sys::cuGraphDestroy(source));
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+fn block_on<T>(waker: &Waker, future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(waker)) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => std::thread::park(),
+        }
+    }
+}
+
+/// Marks a future done and wakes it, as bindings do from a host function.
+extern "C" fn complete(shared: *mut c_void) {
+    // SAFETY: this is the count that `futures` gave the driver.
+    let shared = unsafe { Arc::from_raw(shared.cast::<(AtomicBool, Waker)>()) };
+    shared.0.store(true, Ordering::Release);
+    shared.1.wake_by_ref();
+}
+
+pub fn futures(all: &All) {
+    let (stream, waker) =
+        (all.ours.stream(), Waker::from(Arc::new(Unpark(std::thread::current()))));
+    for microseconds in [0u64, 50, 500, 5000] {
+        // SAFETY: the kernel touches no memory.
+        let launch = || {
+            unsafe {
+                stream.launch(&all.ours.spin, LaunchConfig::new(1, 1), (microseconds * 1000,))
+            }
+            .unwrap()
+        };
+        let through_host_function = || {
+            launch();
+            let shared = Arc::new((AtomicBool::new(false), waker.clone()));
+            // SAFETY: `complete` takes the count back.
+            ok(unsafe {
+                sys::cuLaunchHostFunc(
+                    stream.as_raw(),
+                    Some(complete),
+                    Arc::into_raw(shared.clone()) as _,
+                )
+            });
+            let done = |_: &mut Context<'_>| {
+                if shared.0.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
+            };
+            block_on(&waker, std::future::poll_fn(done));
+        };
+        let ours = || {
+            launch();
+            block_on(&waker, stream.record().unwrap().into_future()).unwrap();
+        };
+        let repeats = if microseconds < 500 { 20 } else { 2 };
+        let contenders: Vec<Contender<'_>> = vec![
+            ("host function", Box::new(|| time(repeats, through_host_function))),
+            ("cuda-rt", Box::new(|| time(repeats, ours))),
+        ];
+        compare(&format!("launch a {microseconds} us kernel, wake a future"), 41, None, contenders);
+    }
+}
