@@ -117,7 +117,7 @@ fn download_large(
                 let fence = ordering::enqueue(stream, call, [from.read()], |turn| {
                     // SAFETY: this half has been read out, and the fence keeps the piece from reuse.
                     unsafe { fetch(turn, staged, from.part(offset, chunk.len())) }?;
-                    piece.guard(turn.record(false))
+                    piece.guard(stream, turn)
                 })?;
                 in_flight.push_back((chunk, staged, fence));
             }

@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use crate::device::{Device, Fence, PerDevice, Slot, chores};
 use crate::error::Result;
 use crate::memory::Pages;
+use crate::ordering::drop_behind;
 use crate::process::{self, lock};
+use crate::stream::{Queue, Stream, Turn};
 
 /// How copies of ordinary slices are staged through pinned memory, on one device.
 ///
@@ -94,6 +96,8 @@ pub(super) struct Piece {
     size: Size,
     /// Behind the last copy, if that may still run.
     pub(super) busy_until: Option<Arc<Fence>>,
+    /// The stream of a copy behind which no fence could be recorded.
+    unfenced: Option<Arc<Queue>>,
     store: Weak<Mutex<Store>>,
 }
 
@@ -129,6 +133,7 @@ impl Piece {
             pages: Some(pages),
             size,
             busy_until: None,
+            unfenced: None,
             store: Arc::downgrade(shared),
         })
     }
@@ -138,12 +143,13 @@ impl Piece {
         self.start.get()
     }
 
-    /// Notes the fence behind a copy that was just queued. Without one the pages are leaked.
-    pub(super) fn guard(&mut self, fence: Result<Arc<Fence>>) -> Result<Arc<Fence>> {
+    /// Records the fence behind a copy that was just queued. After an error, only drop the piece.
+    pub(super) fn guard(&mut self, stream: &Stream, turn: &mut Turn<'_>) -> Result<Arc<Fence>> {
+        let fence = turn.record(false);
         match &fence {
             Ok(fence) => self.busy_until = Some(fence.clone()),
             Err(error) if error.is_fatal() => {}
-            Err(_) => std::mem::forget(self.pages.take()),
+            Err(_) => self.unfenced = Some(stream.queue().clone()),
         }
         fence
     }
@@ -151,6 +157,9 @@ impl Piece {
 
 impl Drop for Piece {
     fn drop(&mut self) {
+        if let Some(queue) = self.unfenced.take() {
+            drop_behind(&queue, self.pages.take());
+        }
         let mut entry = self.pages.take().map(|pages| (pages, self.busy_until.take()));
         if let Some(store) = self.store.upgrade() {
             let mut store = lock(&store);

@@ -11,7 +11,7 @@ use crate::device::chores;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::memory::{PinnedBuffer, View, ViewMut, check_reach};
-use crate::ordering::{Use, enqueue};
+use crate::ordering::{Use, drop_behind, enqueue};
 use crate::stream::{Stream, Turn, capture};
 use crate::wait::Completion;
 
@@ -102,8 +102,7 @@ impl Stream {
                 Ok(Transfer { buffer: Some(buffer), completion: (&end).into_future(), end })
             }
             Ok(Err(error)) if !error.is_fatal() => {
-                // The copy is queued, and nothing will tell us when it ends.
-                std::mem::forget(buffer.into_lease());
+                drop_behind(self.queue(), buffer.into_lease());
                 Err(TransferError { error, buffer: None })
             }
             Ok(Err(error)) | Err(error) => Err(TransferError { error, buffer: Some(buffer) }),

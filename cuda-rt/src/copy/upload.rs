@@ -87,7 +87,7 @@ pub(super) fn upload(
                 in_flight[place] = Some(ordering::enqueue(stream, call, [to.write()], |turn| {
                     // SAFETY: the fence keeps the piece from reuse until the copy ends.
                     unsafe { send(turn, to.part(offset, chunk.len()), staged) }?;
-                    piece.guard(turn.record(false))
+                    piece.guard(stream, turn)
                 })?);
             }
         }

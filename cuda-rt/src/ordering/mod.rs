@@ -8,6 +8,7 @@ pub(crate) mod recording;
 mod release;
 mod resource;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub(crate) use ledger::Access;
@@ -73,10 +74,16 @@ pub(crate) fn enqueue_wait<'a>(
     match behind {
         Ok(behind) => obstacle.until(behind),
         Err(error) if error.is_fatal() => {}
-        // Nothing will tell us that the wait has passed.
-        Err(_) => std::mem::forget(obstacle),
+        Err(_) => drop_behind(stream.queue(), obstacle),
     }
     result
+}
+
+/// Drops `value` once a stream's work so far has ended, where recording a fence has just failed.
+/// It tries again until one can be recorded. Call it outside any turn.
+#[cold]
+pub(crate) fn drop_behind(queue: &Arc<Queue>, value: impl Any + Send + Sync) {
+    drop(Resource::new(queue.device(), Some(queue), Backing::Owned { _value: Box::new(value) }));
 }
 
 /// Sorts by address, and keeps the strongest use of each resource.

@@ -148,7 +148,7 @@ pub(super) fn on_host(device: &Device, call: &'static str) -> Result<(Lease, Hos
 pub(super) fn on_device(device: &Device, call: &'static str, value: u64) -> Result<Lease> {
     let _current = device.context().enter(call)?;
     let words = device.cache::<Words>()?;
-    let lease = lease(&words.on_device, || {
+    let mut lease = lease(&words.on_device, || {
         // SAFETY: `address` is writable.
         let (slab, address) = allocate_plain(device, call, SLAB, |address| unsafe {
             driver!(cuMemAlloc_v2(address, SLAB))
@@ -165,8 +165,8 @@ pub(super) fn on_device(device: &Device, call: &'static str, value: u64) -> Resu
     let fence = match fence {
         Ok(fence) => Arc::new(fence),
         Err(error) => {
-            // A write may be queued, and nothing will tell us when it has landed.
-            std::mem::forget(lease);
+            // A write may be queued, so the word is never leased again. Freeing its slab waits.
+            lease.1 = Weak::new();
             return Err(error);
         }
     };
