@@ -3,6 +3,7 @@
 mod images;
 mod opencl;
 mod runtime;
+mod sequences;
 mod spine;
 #[allow(dead_code)]
 mod support;
@@ -16,6 +17,7 @@ fn main() -> std::process::ExitCode {
         images::cases(),
         opencl::cases(),
         runtime::cases(),
+        sequences::cases(),
         spine::cases(),
     ])
     .limit(Duration::from_secs(20))

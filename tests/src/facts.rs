@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         a_stream_query_breaks_its_capture,
         a_device_wide_wait_breaks_a_capture,
         a_fork_must_be_joined,
+        an_event_from_before_a_capture_still_works_during_it,
         allocating_on_another_stream_leaves_a_capture_intact,
     ];
     cases.into_iter().map(Case::plants_faults).collect()
@@ -106,6 +107,18 @@ fn allocating_on_another_stream_leaves_a_capture_intact() -> Outcome {
     let memory = pooled(4, other);
     raw_ok!(cuStreamSynchronize(other));
     raw_ok!(cuMemsetD32Async(memory, 0, 1, stream));
+    assert_eq!(end_capture(stream), OK);
+    Ok(())
+}
+
+fn an_event_from_before_a_capture_still_works_during_it() -> Outcome {
+    let [stream, other] = start();
+    let event = record(stream);
+    begin_capture(stream);
+    raw_ok!(cuStreamWaitEvent(other, event, 0));
+    raw_ok!(cuStreamSynchronize(other));
+    raw_ok!(cuEventQuery(event));
+    raw_ok!(cuEventSynchronize(event));
     assert_eq!(end_capture(stream), OK);
     Ok(())
 }

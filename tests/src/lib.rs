@@ -11,6 +11,7 @@ pub mod facts;
 mod nvrtc;
 pub mod raw;
 mod saved;
+pub mod sequence;
 mod suite;
 
 use std::path::{Path, PathBuf};

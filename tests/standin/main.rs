@@ -1,19 +1,37 @@
 //! Cases that run against the stand-in driver.
 
 mod checker;
+mod contexts;
 mod dlpack;
-#[expect(dead_code)]
 mod driver;
+mod faults;
+mod gates;
+mod graphs;
 mod images;
+mod input;
+mod leaks;
+mod ordering;
 mod report;
+mod rig;
+mod sequences;
+mod versions;
 
 fn main() -> std::process::ExitCode {
     let topics = [
         // One line for each topic.
         checker::cases(),
+        contexts::cases(),
         dlpack::cases(),
+        faults::cases(),
+        gates::cases(),
+        graphs::cases(),
         images::cases(),
+        input::cases(),
+        leaks::cases(),
+        ordering::cases(),
         report::cases(),
+        sequences::cases(),
+        versions::cases(),
     ];
     cuda_tests::Suite::new(topics.map(driver::by_default)).run()
 }

@@ -162,3 +162,9 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
     context->peers[peer->device] = true;
     return CUDA_SUCCESS;
 }
+
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
+    ENTER();
+    REQUIRE(device >= 0 && device < DEVICES);
+    return primaries[device].retains ? UNMODELLED("resetting a context in use") : CUDA_SUCCESS;
+}

@@ -7,14 +7,21 @@
 
 struct CUgraphExec_st {
     Handle handle;
-    /* The identity of the graph whose node handles address this one's nodes. */
-    unsigned long long source;
+    /* The graph whose node handles address this one's nodes. */
+    CUgraph source;
     Op *nodes;
     size_t count;
     Op *last_launch;
 };
 
 enum { INDEX_BITS = 24 };
+
+/* A graph's identity is its place here, plus 1. A node's handle is that and the node's index. */
+static CUgraph *graphs;
+static size_t graph_count;
+
+static CUgraph graph_of(CUgraphNode node) { return graphs[((uintptr_t)node >> INDEX_BITS) - 1]; }
+static size_t index_of(CUgraphNode node) { return (uintptr_t)node & ((1 << INDEX_BITS) - 1); }
 
 static CUgraphNode node_handle(CUgraph graph, size_t index) {
     return (CUgraphNode)(uintptr_t)(graph->id << INDEX_BITS | index);
@@ -42,26 +49,27 @@ CUgraph open_capture(CUcontext context) {
 }
 
 CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
-    static unsigned long long ids;
     ENTER();
     TRY(check_current(stream, STREAM));
     if (mode != CU_STREAM_CAPTURE_MODE_RELAXED) return UNMODELLED("this capture mode");
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     stream->capture = create(GRAPH, sizeof *stream->capture, NULL);
     stream->capture->origin = stream;
-    stream->capture->id = ++ids;
+    APPEND(graphs, graph_count, stream->capture);
+    stream->capture->id = graph_count;
     stream->capture_clock = (Clock){0};
     return CUDA_SUCCESS;
 }
 
+/* It ends the capture even when it fails, so it cannot just return a planted failure. */
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
-    ENTER();
+    __attribute__((cleanup(leave))) CUresult planted = enter(__func__);
     *out = NULL;
     TRY(check_current(stream, STREAM));
     CUgraph graph = stream->capture;
     if (!graph) return CUDA_ERROR_ILLEGAL_STATE;
     if (graph->origin != stream) return CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
-    CUresult result = graph->broken ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+    CUresult result = graph->broken ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : planted;
     for (int lane = 0; lane < LANES && lanes[lane]; lane++) {
         CUstream member = lanes[lane];
         if (member->capture != graph) continue;
@@ -136,6 +144,19 @@ CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) {
+    ENTER();
+    TRY(check(graph_of(node), GRAPH));
+    switch (graph_of(node)->nodes[index_of(node)].kind) {
+    case KERNEL: *type = CU_GRAPH_NODE_TYPE_KERNEL; break;
+    case COPY: *type = CU_GRAPH_NODE_TYPE_MEMCPY; break;
+    case FILL: *type = CU_GRAPH_NODE_TYPE_MEMSET; break;
+    case HOST_FUNCTION: *type = CU_GRAPH_NODE_TYPE_HOST; break;
+    default: *type = CU_GRAPH_NODE_TYPE_BATCH_MEM_OP;
+    }
+    return CUDA_SUCCESS;
+}
+
 static void copy_nodes(CUgraphExec executable, CUgraph graph) {
     free(executable->nodes);
     executable->nodes = calloc(graph->count + 1, sizeof(Op));
@@ -147,7 +168,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
     ENTER_CONTEXT();
     TRY(check(graph, GRAPH));
     *executable = create(EXECUTABLE, sizeof **executable, context);
-    (*executable)->source = graph->id;
+    (*executable)->source = graph;
     copy_nodes(*executable, graph);
     return CUDA_SUCCESS;
 }
@@ -164,20 +185,32 @@ CUresult cuGraphExecUpdate_v2(CUgraphExec executable, CUgraph graph, CUgraphExec
     return CUDA_SUCCESS;
 }
 
+static CUresult set_kernel(Op *node, const CUDA_KERNEL_NODE_PARAMS *p) {
+    REQUIRE(node->kind == KERNEL);
+    CUlaunchConfig config = {p->gridDimX, p->gridDimY, p->gridDimZ,
+                             p->blockDimX, p->blockDimY, p->blockDimZ, p->sharedMemBytes};
+    Op op;
+    TRY(kernel_op(&op, p->func, &config, p->kernelParams, p->extra));
+    op.stream = node->stream;
+    op.clock = node->clock;
+    *node = op;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphKernelNodeSetParams_v2(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *p) {
+    ENTER();
+    TRY(check(graph_of(node), GRAPH));
+    return set_kernel(&graph_of(node)->nodes[index_of(node)], p);
+}
+
 CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode node,
                                            const CUDA_KERNEL_NODE_PARAMS *p) {
     ENTER();
     TRY(check(executable, EXECUTABLE));
-    if ((uintptr_t)node >> INDEX_BITS != executable->source)
+    TRY(check(graph_of(node), GRAPH));
+    if (graph_of(node) != executable->source)
         return object("%s: the node is not of the graph that was instantiated", this_call);
-    Op op, *old = &executable->nodes[(uintptr_t)node & ((1 << INDEX_BITS) - 1)];
-    REQUIRE(old->kind == KERNEL);
-    CUlaunchConfig config = {p->gridDimX, p->gridDimY, p->gridDimZ,
-                             p->blockDimX, p->blockDimY, p->blockDimZ, p->sharedMemBytes};
-    TRY(kernel_op(&op, p->func, &config, p->kernelParams, p->extra));
-    op.stream = old->stream;
-    op.clock = old->clock;
-    *old = op;
+    TRY(set_kernel(&executable->nodes[index_of(node)], p));
     check_graph_races(executable->nodes, executable->count);
     return CUDA_SUCCESS;
 }

@@ -1,0 +1,79 @@
+//! Safe launches of the kernels in `kernels.cu`.
+
+use cuda_rt::{Device, Kernel, LaunchConfig, Module, Result, Stream, View, ViewMut, nvrtc};
+
+/// The kernels of `kernels.cu`, loaded on one device.
+#[derive(Clone, Debug)]
+pub struct Kernels {
+    pub module: Module,
+    mix: Kernel,
+    stir: Kernel,
+    add: Kernel,
+    dawdle: Kernel,
+    crash: Kernel,
+}
+
+impl Kernels {
+    /// Compiles them for a real device.
+    pub fn compile(device: &Device) -> Result<Self> {
+        let compiled = nvrtc::Program::new(include_str!("../kernels.cu")).compile(device)?;
+        Self::new(Module::load(device, &compiled)?)
+    }
+
+    /// Takes those that the stand-in driver has built in.
+    pub fn built_in(device: &Device) -> Result<Self> {
+        Self::new(Module::load(device, ".version 8.0\n.target sm_90\n")?)
+    }
+
+    fn new(module: Module) -> Result<Self> {
+        Ok(Self {
+            mix: module.kernel("mix")?,
+            stir: module.kernel("stir")?,
+            add: module.kernel("add")?,
+            dawdle: module.kernel("dawdle")?,
+            crash: module.kernel("crash")?,
+            module,
+        })
+    }
+
+    /// `out[i] = a[i] * 3 + b[i] + salt`
+    pub fn mix(
+        &self,
+        stream: &Stream,
+        out: ViewMut<u32>,
+        [a, b]: [View<u32>; 2],
+        salt: u32,
+    ) -> Result<()> {
+        let n = out.len().min(a.len()).min(b.len());
+        // SAFETY: the kernel stays below `n`, and writes only `out`.
+        unsafe {
+            stream.launch(&self.mix, LaunchConfig::for_elements(n), (out, a, b, salt, n as u32))
+        }
+    }
+
+    /// `data[i] = data[i] * 5 + salt`
+    pub fn stir(&self, stream: &Stream, data: ViewMut<u32>, salt: u32) -> Result<()> {
+        let n = data.len();
+        // SAFETY: the kernel stays below `n`.
+        unsafe { stream.launch(&self.stir, LaunchConfig::for_elements(n), (data, salt, n as u32)) }
+    }
+
+    /// `data[i] += amount`, slowly and not atomically.
+    pub fn add(&self, stream: &Stream, data: ViewMut<u32>, amount: u32) -> Result<()> {
+        let n = data.len();
+        // SAFETY: the kernel stays below `n`.
+        unsafe { stream.launch(&self.add, LaunchConfig::for_elements(n), (data, amount, n as u32)) }
+    }
+
+    /// Keeps the stream busy for some clock cycles.
+    pub fn dawdle(&self, stream: &Stream, cycles: u32) -> Result<()> {
+        // SAFETY: the kernel touches no memory.
+        unsafe { stream.launch(&self.dawdle, LaunchConfig::new(1, 1), (cycles,)) }
+    }
+
+    /// Kills the context with an illegal address.
+    pub fn crash(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: nothing is mapped at the one address that the kernel writes.
+        unsafe { stream.launch(&self.crash, LaunchConfig::new(1, 1), ()) }
+    }
+}

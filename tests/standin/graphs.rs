@@ -1,0 +1,190 @@
+//! Captures that go wrong, and what a graph keeps alive. The stand-in objects to any call that
+//! would break a capture.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use cuda_rt::{Attribute, Device, ErrorKind, LaunchConfig, PinnedBuffer, Stream, Update};
+use cuda_tests::sequence::Kernels;
+use cuda_tests::{Case, Outcome, cases};
+
+use crate::driver::{self, Live, Pace};
+use crate::rig::{every_handle, failure, rig};
+
+pub fn cases() -> Vec<Case> {
+    let no_pools = || driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
+    cases![
+        a_graph_outlives_its_buffers_module_and_stream,
+        a_graph_holds_only_the_nodes_asked_for,
+        blocking_calls_are_refused_and_the_capture_survives,
+        drops_on_any_thread_leave_a_capture_intact,
+        drops_on_any_thread_leave_a_capture_intact.variant("no_pools").first(no_pools),
+        another_thread_reads_a_buffer_whose_stream_is_being_captured,
+        a_capture_that_ends_by_error_or_panic_leaves_its_streams_working,
+        queued_replays_keep_the_buffers_that_an_update_lets_go,
+        capturing_and_dropping_keeps_nothing,
+    ]
+}
+
+fn a_graph_outlives_its_buffers_module_and_stream() -> Outcome {
+    driver::pace(Pace::OnDemand);
+    let (graph, output) = {
+        let (_device, [a, b, _], kernels) = rig()?;
+        let input = a.upload(&[1, 2])?;
+        a.capture(|a| {
+            let (constants, mut output) = (b.upload(&[10, 20])?, a.alloc(2)?);
+            kernels
+                .mix(a, output.view_mut(), [input.view(), constants.view()], 100)
+                .map(|()| output)
+        })?
+    };
+    graph.device().synchronize()?;
+    let stream = Stream::new(graph.device())?;
+    stream.replay(&graph)?;
+    drop(graph);
+    assert_eq!(stream.download(&output)?, [113, 126]);
+    drop((stream, output));
+    assert_eq!(driver::live(), Live::default());
+    Ok(())
+}
+
+fn a_graph_holds_only_the_nodes_asked_for() -> Outcome {
+    let (_device, [a, b, c], kernels) = rig()?;
+    let input = c.zeros::<u32>(2)?;
+    let (graph, ()) = a.capture(|a| {
+        let mut temporary = a.zeros::<u32>(2)?;
+        b.copy(&mut temporary, &input)?;
+        b.hand_over(&temporary)?;
+        kernels.stir(a, temporary.view_mut(), 1)
+    })?;
+    let counts = graph.node_counts()?;
+    assert_eq!([counts.total, counts.fills, counts.copies, counts.kernels], [3, 1, 1, 1]);
+    Ok(())
+}
+
+fn blocking_calls_are_refused_and_the_capture_survives() -> Outcome {
+    let (device, [a, b, _], _) = rig()?;
+    let mut buffer = a.zeros::<u32>(1)?;
+    let (graph, ()) = a.capture(|a| {
+        a.fill(&mut buffer, 4)?;
+        let here = [
+            a.synchronize(),
+            b.synchronize(),
+            a.is_idle().map(drop),
+            a.download(&buffer).map(drop),
+            a.download_async(PinnedBuffer::zeros(&device, 1)?, &buffer)
+                .map(drop)
+                .map_err(Into::into),
+            a.record()?.wait(),
+            a.gate().map(drop),
+            a.callback(|| {}),
+            b.capture(|_| Ok(())).map(drop),
+            device.synchronize(),
+        ];
+        let elsewhere = || {
+            [
+                a.synchronize(),
+                a.zeros::<u8>(1).map(drop),
+                a.record().map(drop),
+                device.synchronize(),
+            ]
+        };
+        let elsewhere = std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap());
+        here.into_iter()
+            .chain(elsewhere)
+            .for_each(|result| _ = failure(ErrorKind::Capture, result));
+        device.pool().trim()
+    })?;
+    a.replay(&graph)?;
+    assert_eq!(a.download(&buffer)?, [4]);
+    Ok(())
+}
+
+fn drops_on_any_thread_leave_a_capture_intact() -> Outcome {
+    driver::pace(Pace::OnDemand);
+    let stream = Stream::new(&Device::new(0)?)?;
+    let (here, elsewhere) = (every_handle(&stream)?, every_handle(&stream)?);
+    let (graph, buffer) = stream.capture(|stream| {
+        let buffer = stream.upload(&[4])?;
+        drop(here);
+        std::thread::spawn(move || drop(elsewhere)).join().unwrap();
+        Ok(buffer)
+    })?;
+    assert_eq!(graph.node_counts()?.total, 1);
+    stream.replay(&graph)?;
+    assert_eq!(stream.download(&buffer)?, [4]);
+    drop((graph, buffer, stream));
+    assert_eq!(driver::live(), Live::default());
+    Ok(())
+}
+
+fn another_thread_reads_a_buffer_whose_stream_is_being_captured() -> Outcome {
+    let (_device, [a, b, _], _) = rig()?;
+    driver::pace(Pace::OnDemand);
+    let buffer = a.upload(&[8])?;
+    let (graph, read) = a.capture(|_| {
+        std::thread::scope(|scope| scope.spawn(|| b.download(&buffer)).join().unwrap())
+    })?;
+    assert_eq!((read, graph.node_counts()?.total), (vec![8], 0));
+    Ok(())
+}
+
+fn a_capture_that_ends_by_error_or_panic_leaves_its_streams_working() -> Outcome {
+    let (device, [a, b, c], kernels) = rig()?;
+    let mut buffer = a.upload(&[1_u32])?;
+    let mut start = |a: &Stream| {
+        let temporary = a.zeros(1)?;
+        b.copy(&mut buffer, &temporary)
+    };
+    failure(
+        ErrorKind::InvalidInput,
+        a.capture(|a| start(a).and_then(|()| a.alloc::<u32>(usize::MAX))),
+    );
+    let panic = AssertUnwindSafe(|| a.capture::<()>(|a| start(a).map(|()| panic!("planted"))));
+    assert!(catch_unwind(panic).is_err());
+
+    kernels.stir(&b, buffer.view_mut(), 2)?;
+    assert_eq!(a.download(&buffer)?, [7]);
+    drop((device, a, b, c, kernels, buffer));
+    assert_eq!(driver::live(), Live::default());
+    Ok(())
+}
+
+fn queued_replays_keep_the_buffers_that_an_update_lets_go() -> Outcome {
+    let (_device, [a, b, _], kernels) = rig()?;
+    driver::pace(Pace::OnDemand);
+    let (mut first, mut second, mut third) =
+        (a.upload(&[1])?, a.upload(&[2])?, a.upload(&[3_u32])?);
+    let (mut graph, ()) = a.capture(|a| kernels.stir(a, first.view_mut(), 0))?;
+    drop(first);
+    b.replay(&graph)?;
+    assert_eq!(graph.update(&a, |a| kernels.stir(a, second.view_mut(), 0))?.0, Update::InPlace);
+    b.replay(&graph)?;
+    // SAFETY: `stir` stays below the length, which is 1.
+    unsafe { graph.set_launch(0, LaunchConfig::new(1, 1), (&mut third, 1_u32, 1_u32)) }?;
+    b.replay(&graph)?;
+    assert_eq!([a.download(&second)?, a.download(&third)?], [[10], [16]]);
+    a.synchronize()?;
+    assert_eq!(driver::live().allocations, 2);
+    Ok(())
+}
+
+fn capturing_and_dropping_keeps_nothing() -> Outcome {
+    let stream = Stream::new(&Device::new(0)?)?;
+    let kernels = Kernels::built_in(stream.device())?;
+    let cycles = |count| {
+        for _ in 0..count {
+            let (graph, ()) = stream
+                .capture(|stream| kernels.stir(stream, stream.upload(&[1])?.view_mut(), 1))?;
+            stream.replay(&graph)?;
+        }
+        stream.device().synchronize()?;
+        stream.device().synchronize().map(|()| driver::live())
+    };
+    let (warm, after) = (cycles(50)?, cycles(500)?);
+    assert_eq!([after.allocations, after.graphs, after.executables, after.streams], [0, 0, 0, 1]);
+    assert!(
+        after.events <= warm.events + 100 && after.pinned <= warm.pinned + 64,
+        "{warm:?}, then {after:?}"
+    );
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! Each driver call of each constructor and operation fails in turn.
+
+use cuda_rt::{
+    Device, ErrorKind, HostSignal, ManagedBuffer, MemOp, PinnedBuffer, Result, Signal, Stream,
+    Until,
+};
+use cuda_sys::driver::CUresult;
+use cuda_tests::sequence::Kernels;
+use cuda_tests::{Case, Outcome, cases};
+
+use crate::driver::{self, Live, Pace};
+use crate::rig::{assert_mentions, every_handle, failure, rig};
+
+type Scene = fn(&Device, &Stream) -> Result<()>;
+
+const SCENES: [(&str, Scene); 16] = [
+    ("device", |_, _| Device::new(1).map(drop)),
+    ("stream", |device, _| Stream::new(device).map(drop)),
+    ("event", |_, stream| stream.record()?.wait()),
+    ("buffer", |_, stream| stream.zeros::<u32>(4).map(drop)),
+    ("pinned", |device, _| PinnedBuffer::<u32>::zeros(device, 4).map(drop)),
+    ("managed", |device, stream| stream.fill(&mut ManagedBuffer::<u32>::zeros(device, 4)?, 1)),
+    ("module", |device, stream| Kernels::built_in(device)?.dawdle(stream, 1)),
+    ("signal", |device, stream| stream.mem_op(MemOp::write(&Signal::new(device, 0_u32)?, 1))),
+    ("host_signal", |device, stream| {
+        stream.mem_op(MemOp::wait(&*HostSignal::new(device, 0_u32)?, Until::Equal(0)))
+    }),
+    ("gate", |_, stream| stream.gate().map(drop)),
+    ("span", |_, stream| stream.track(|_| Ok(()))?.0.wait()),
+    ("callback", |_, stream| stream.callback(|| {})),
+    ("small_copies", |device, stream| round_trip(device, stream, 4)),
+    ("large_copies", |device, stream| round_trip(device, stream, 100_000)),
+    ("transfer", |device, stream| {
+        let mut buffer = stream.alloc::<u32>(4)?;
+        Ok(stream.upload_async(&mut buffer, PinnedBuffer::zeros(device, 4)?)?.wait().map(drop)?)
+    }),
+    ("graph", |device, stream| {
+        let other = Stream::new(device)?;
+        let (graph, buffer) = stream.capture(|stream| {
+            let mut buffer = stream.zeros::<u32>(4)?;
+            other.fill(&mut buffer, 3).map(|()| buffer)
+        })?;
+        stream.replay(&graph)?;
+        stream.download(&buffer).map(|words| assert_eq!(words, [3; 4]))
+    }),
+];
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = cases![
+        dropping_every_handle_releases_everything,
+        trimming_gives_memory_back,
+        the_pool_gives_memory_back_before_running_out,
+        no_borrow_ends_while_a_copy_runs,
+    ];
+    cases.extend(SCENES.map(|(name, scene)| {
+        Case::in_module(module_path!(), "handles_balance_when_each_call_fails", move || {
+            fail_each_call(scene)
+        })
+        .variant(name)
+    }));
+    cases
+}
+
+fn round_trip(device: &Device, stream: &Stream, len: u32) -> Result<()> {
+    let words: Vec<_> = (0..len).collect();
+    assert!(Stream::new(device)?.download(&stream.upload(&words)?)? == words);
+    Ok(())
+}
+
+fn fail_each_call(scene: Scene) -> Outcome {
+    driver::pace(Pace::OnDemand);
+    let mut errors = 0;
+    let mut unbalanced = Vec::new();
+    for nth in 1.. {
+        let before = driver::live();
+        let device = Device::new(0)?;
+        let stream = Stream::new(&device)?;
+        driver::fail("", nth, CUresult::CUDA_ERROR_UNKNOWN);
+        let result = scene(&device, &stream);
+        let Some(victim) = driver::stop_failing() else {
+            result?;
+            break;
+        };
+        if let Err(error) = result {
+            assert_eq!(error.call(), victim, "call {nth}: {error}");
+            errors += 1;
+        }
+        scene(&device, &stream)
+            .map_err(|error| format!("after call {nth}, {victim}, failed: {error}"))?;
+        drop((stream, device));
+        // A drop that cannot make its context current is like one whose destroying call fails.
+        if driver::live() != before && !victim.contains("Current") {
+            unbalanced.push(format!("call {nth}, {victim}: {:?}", driver::live()));
+        }
+    }
+    assert!(errors > 0, "no failure was reported");
+    assert!(unbalanced.is_empty(), "{unbalanced:#?}");
+    Ok(())
+}
+
+fn dropping_every_handle_releases_everything() -> Outcome {
+    driver::pace(Pace::OnDemand);
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..50 {
+        let stream = Stream::new(&Device::new(0)?)?;
+        let mut handles = every_handle(&stream)?;
+        handles.push(Box::new(stream));
+        rng.shuffle(&mut handles);
+        drop(handles);
+        assert_eq!(driver::live(), Live::default());
+    }
+    Ok(())
+}
+
+fn trimming_gives_memory_back() -> Outcome {
+    let (device, [stream, _, _], _) = rig()?;
+    let (size, free) = (1 << 20, device.memory()?.free);
+    let usage = || device.pool().usage().map(|usage| (usage.used, usage.reserved));
+    let buffer = stream.alloc::<u8>(size)?;
+    assert_eq!(usage()?, (size, size));
+    drop(buffer);
+    stream.synchronize()?;
+    assert_eq!(usage()?, (0, size));
+    device.pool().trim()?;
+    assert_eq!((usage()?, device.memory()?.free), ((0, 0), free));
+    Ok(())
+}
+
+fn the_pool_gives_memory_back_before_running_out() -> Outcome {
+    let (device, [stream, _, _], _) = rig()?;
+    drop(stream.alloc::<u8>(1 << 20)?);
+    driver::fail("cuMemAllocManaged", 1, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    ManagedBuffer::<u8>::zeros(&device, 1)?;
+    assert_eq!(device.pool().usage()?.reserved, 0);
+
+    let error = failure(ErrorKind::OutOfMemory, stream.alloc::<u8>(3 << 30));
+    assert_mentions(&error, &[&(3_u64 << 30).to_string(), &device.memory()?.free.to_string()]);
+    Ok(round_trip(&device, &stream, 4)?)
+}
+
+/// With no staging the device uses the caller's slice itself, so a call that fails between
+/// queueing the copy and waiting for it must still not return early.
+fn no_borrow_ends_while_a_copy_runs() -> Outcome {
+    let (device, [stream, _, _], _) = rig()?;
+    driver::pace(Pace::OnDemand);
+    driver::late_pageable_copies();
+    let mut staging = device.staging()?;
+    staging.max_bytes = 0;
+    device.set_staging(staging)?;
+    let (mut buffer, mut words) = (stream.zeros::<u32>(4)?, [0; 4]);
+    let mut failed_waits = 0;
+    for nth in 1..10 {
+        for up in [true, false] {
+            stream.synchronize()?;
+            driver::fail("", nth, CUresult::CUDA_ERROR_UNKNOWN);
+            let _ = if up {
+                stream.upload_into(&mut buffer, &words)
+            } else {
+                stream.download_into(&mut words, &buffer)
+            };
+            let victim = driver::stop_failing();
+            assert_eq!(driver::pending(), 0, "a copy is still queued after {victim:?} failed");
+            failed_waits += u32::from(victim.is_some_and(|victim| victim.contains("Synchronize")));
+        }
+    }
+    assert_eq!(failed_waits, 2);
+    Ok(())
+}
