@@ -29,7 +29,7 @@ enum Part {
     Bench,
 }
 
-/// A program that cargo built.
+/// A program that cargo built, or a library for a script to load.
 struct Program {
     name: String,
     source: PathBuf,
@@ -102,13 +102,20 @@ fn workspace(shell: &Shell, root: &Path, folder: &Path, optional: bool) -> Resul
         return Ok(());
     }
     let manifest = format!("--manifest-path={}", root.join("Cargo.toml").display());
-    let mut arguments = vec![&manifest, "--workspace", "--bins", "--target-dir=target/outside"];
+    let mut arguments = vec![&manifest, "--workspace", "--target-dir=target/outside"];
     // The benchmark's optional peer builds only against a toolkit that has cuRAND.
     if shell.var("CUDA_HOME").is_ok_and(|home| Path::new(&home).join("include/curand.h").exists()) {
         arguments.push("--all-features");
     }
     match build(shell, &arguments) {
-        Ok(programs) => programs.iter().try_for_each(|program| program.copy(shell, folder)),
+        Ok(programs) => {
+            for file in shell.read_dir(root)? {
+                if file.extension().is_some_and(|extension| extension == "py") {
+                    shell.copy_file(file, folder)?;
+                }
+            }
+            programs.iter().try_for_each(|program| program.copy(shell, folder))
+        }
         Err(error) if optional => {
             eprintln!("warning: leaving out {}: {error:#}", root.display());
             let name = root.file_name().unwrap_or_default().display();
@@ -129,6 +136,13 @@ fn build(shell: &Shell, arguments: &[&str]) -> Result<Vec<Program>> {
             [&message["target"]["name"], &message["target"]["src_path"], &message["executable"]];
         if let [Some(name), Some(source), Some(file)] = fields.map(|field| field.as_str()) {
             programs.push(Program { name: name.into(), source: source.into(), file: file.into() });
+        } else if let ([Some(name), Some(source), _], Some("cdylib"), Some(file)) = (
+            fields.map(|field| field.as_str()),
+            message["target"]["kind"][0].as_str(),
+            message["filenames"][0].as_str(),
+        ) {
+            let name = format!("lib{name}.so");
+            programs.push(Program { name, source: source.into(), file: file.into() });
         }
     }
     Ok(programs)
