@@ -1,5 +1,6 @@
 //! Copies and fills. Every call takes its destination first.
 
+mod crew;
 mod download;
 mod fill;
 mod on_device;

@@ -1,10 +1,14 @@
 //! Copies from ordinary slices.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
 use super::staging::{Piece, Size};
-use super::workers::{InFlight, Plan, share};
+use super::workers::{Plan, share};
 use super::{check_lengths, directly, send};
+use crate::device::Fence;
 use crate::error::Result;
 use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
 use crate::ordering::{self, recording};
@@ -30,7 +34,7 @@ impl Stream {
 
     /// Copies a slice to the device, in stream order.
     ///
-    /// The slice has been read when this returns. A copy of less than 4 MiB does not wait for the
+    /// The slice has been read when this returns. A copy of up to 4 MiB does not wait for the
     /// stream, as long as [staging](crate::Staging) memory lasts; a larger one may. In a capture,
     /// every replay writes the values that the slice has now.
     #[doc(alias = "cuMemcpyHtoD", alias = "cudaMemcpy", alias = "memcpy_htod")]
@@ -66,30 +70,39 @@ pub(super) fn upload(
         let copy = |turn: &Turn<'_>| unsafe { send(turn, to, from.as_ptr()) };
         return directly(ordering::order(stream, call, [to.write()])?, call, copy);
     };
-    let plan = Plan::new(stream, from.len());
-    if from.len() > Size::Large.bytes() || plan.threads > 1 {
+    let mut plan = Plan::new(stream, from.len());
+    if from.len() > Size::Large.bytes() {
         // Workers would spin while they wait for earlier work, and cannot see this thread's gates.
         drop(ordering::order(stream, call, [to.write()])?);
         stream.queue().synchronize(call)?;
+    } else if plan.threads > 1 && !ordering::order(stream, call, [to.write()])?.is_idle()? {
+        // Behind other work there is no hurry, and one piece leaves more for later uploads.
+        plan.threads = 1;
     }
     let claims = from.chunks(plan.claim).zip((0..).step_by(plan.claim));
     share(stream, plan, piece, claims, |piece, claims| {
-        let mut in_flight = InFlight::default();
-        let mut places = (0..plan.depth()).cycle();
-        while let Some((claim, start)) = claims.next() {
-            for ((chunk, offset), place) in
-                claim.chunks(plan.chunk).zip((start..).step_by(plan.chunk)).zip(&mut places)
-            {
-                in_flight[place].take().map_or(Ok(()), |fence| fence.wait(call))?;
-                let staged = piece.start().wrapping_add(place * plan.chunk);
-                // SAFETY: this part of the piece is ours, and its last copy has ended.
-                unsafe { staged.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
-                in_flight[place] = Some(ordering::enqueue(stream, call, [to.write()], |turn| {
-                    // SAFETY: the fence keeps the piece from reuse until the copy ends.
-                    unsafe { send(turn, to.part(offset, chunk.len()), staged) }?;
-                    piece.guard(stream, turn)
-                })?);
-            }
+        let chunks = std::iter::from_fn(|| claims.next())
+            .flat_map(|(claim, start)| claim.chunks(plan.chunk).zip((start..).step_by(plan.chunk)));
+        let mut in_flight = VecDeque::<(usize, Arc<Fence>)>::new();
+        for (chunk, offset) in chunks {
+            // A part that was just used is still in this core's cache.
+            let unused = in_flight.len() * plan.chunk;
+            let full = unused == Size::Large.bytes();
+            let reuse = full || in_flight.front().is_some_and(|(_, oldest)| oldest.is_over());
+            let place = match reuse.then(|| in_flight.pop_front()).flatten() {
+                Some((place, oldest)) if full => oldest.wait(call).map(|()| place)?,
+                Some((place, _)) => place,
+                None => unused,
+            };
+            let staged = piece.start().wrapping_add(place);
+            // SAFETY: this part of the piece is ours, and its last copy has ended.
+            unsafe { staged.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
+            let fence = ordering::enqueue(stream, call, [to.write()], |turn| {
+                // SAFETY: the fence keeps the piece from reuse until the copy ends.
+                unsafe { send(turn, to.part(offset, chunk.len()), staged) }?;
+                piece.guard(stream, turn)
+            })?;
+            in_flight.push_back((place, fence));
         }
         Ok(())
     })

@@ -4,16 +4,16 @@
 //! off the slice, and passes them in chunks through a piece of its own, filling one part of the
 //! piece while the device copies another.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
+use super::crew::with_helpers;
 use super::staging::{Piece, Size, most_threads};
-use crate::device::Fence;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::process::lock;
 use crate::stream::Stream;
 
-/// Starting a thread pays for itself from this many bytes on.
-const BYTES_PER_THREAD: usize = 2 << 20;
+/// Waking a thread pays for itself from this many bytes on.
+const BYTES_PER_THREAD: usize = 1 << 20;
 const SMALLEST_CHUNK: usize = 256 << 10;
 const LARGEST_CHUNK: usize = Size::Large.bytes() / 2;
 
@@ -31,13 +31,10 @@ impl Plan {
     pub(super) fn new(stream: &Stream, bytes: usize) -> Self {
         let wanted = bytes / BYTES_PER_THREAD;
         let threads = if wanted < 2 { 1 } else { wanted.min(most_threads(stream.device())) };
-        let chunk = (bytes / threads / 8).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
-        Self { threads, chunk, claim: chunk * 2 }
-    }
-
-    /// How many chunks fit in a piece.
-    pub(super) fn depth(self) -> usize {
-        Size::Large.bytes() / self.chunk
+        let chunk = (bytes / threads / 16).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
+        // Two threads that fault on one huge page would each clear it.
+        let claim = if bytes / threads >= 4 * LARGEST_CHUNK { 2 * LARGEST_CHUNK } else { chunk };
+        Self { threads, chunk, claim }
     }
 }
 
@@ -66,18 +63,18 @@ pub(super) fn share<I: Iterator + Send>(
     if plan.threads == 1 {
         return run(piece);
     }
-    let help = || Piece::take(stream.device(), Size::Large).map_or(Ok(()), run);
-    std::thread::scope(|scope| {
-        let start = || {
-            std::thread::Builder::new().name("cuda-rt-copy".into()).spawn_scoped(scope, help).ok()
+    // `None` stands for a helper that has not ended well.
+    let outcomes = Mutex::new(Vec::new());
+    let help = || {
+        let place = {
+            let mut outcomes = lock(&outcomes);
+            outcomes.push(None);
+            outcomes.len() - 1
         };
-        let helpers: Vec<_> = (1..plan.threads).map_while(|_| start()).collect();
-        let join = |helper: std::thread::ScopedJoinHandle<'_, _>| {
-            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        helpers.into_iter().map(join).fold(run(piece), Result::and)
-    })
+        let outcome = Piece::take(stream.device(), Size::Large).map_or(Ok(()), run);
+        lock(&outcomes)[place] = Some(outcome);
+    };
+    let own = with_helpers(plan.threads - 1, &help, || run(piece));
+    let panicked = || Err(Error::new(ErrorKind::Other, "Staging", "a copy thread panicked"));
+    lock(&outcomes).drain(..).map(|outcome| outcome.unwrap_or_else(panicked)).fold(own, Result::and)
 }
-
-/// The fences behind the chunks of one piece, by their place in it.
-pub(super) type InFlight = [Option<Arc<Fence>>; Size::Large.bytes() / SMALLEST_CHUNK];

@@ -8,6 +8,7 @@ mod update;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use capture::Recorded;
 use handles::Executable;
@@ -21,7 +22,7 @@ use crate::ordering::{self, Access};
 use crate::stream::{self, Stream, Turn};
 
 /// A replay may take the room of several launches in the driver's queue.
-const EXTRA_QUEUE_ENTRIES: usize = 3;
+const QUEUE_ENTRIES: usize = 3;
 
 /// Work that [`Stream::capture`] recorded, ready for [`Stream::replay`].
 ///
@@ -49,17 +50,22 @@ pub struct Graph {
     same_nodes: bool,
     /// Each resource once. The executable is among them, as a write, so that replays take turns.
     uses: Vec<KeptUse>,
+    /// Names this value of `uses`, so that a stream can remember having checked it. Never 0.
+    version: u64,
 }
 
 impl Graph {
     fn new(recorded: Recorded) -> Result<Self> {
         let executable = Executable::new(&recorded.device, &recorded.source)?;
-        let mut graph = Self { executable, recorded, same_nodes: true, uses: Vec::new() };
+        let mut graph =
+            Self { executable, recorded, same_nodes: true, uses: Vec::new(), version: 0 };
         graph.gather_uses();
         Ok(graph)
     }
 
     fn gather_uses(&mut self) {
+        static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
+        self.version = NEXT_VERSION.fetch_add(1, Relaxed);
         let launches = self.recorded.launches.iter().flat_map(|launch| &launch.uses);
         let all = self
             .recorded
@@ -116,16 +122,22 @@ impl Stream {
         graph.check_stream(CALL, self)?;
         let uses = graph.uses.iter().map(|(resource, access)| (resource, *access));
         let work = |turn: &mut Turn<'_>| {
-            turn.occupy(CALL, EXTRA_QUEUE_ENTRIES)?;
+            turn.occupy(CALL, QUEUE_ENTRIES)?;
             // SAFETY: the turn may use all that the graph does, and writing the executable keeps
             // other threads off it.
             unsafe { driver!(cuGraphLaunch(graph.executable.raw.get(), turn.raw())) }
         };
         if graph.recorded.waits_for_signals {
-            ordering::enqueue_wait(self, CALL, uses, work)
-        } else {
-            ordering::enqueue(self, CALL, uses, work)
+            return ordering::enqueue_wait(self, CALL, uses, work);
         }
+        let _current = self.queue().context().enter(CALL)?;
+        let mut turn = self.queue().turn(CALL)?;
+        if !turn.has_checked(graph.version) {
+            drop(turn);
+            turn = ordering::order(self, CALL, uses)?;
+            turn.note_checked(graph.version);
+        }
+        work(&mut turn)
     }
 }
 

@@ -44,6 +44,8 @@ struct State {
     /// How full the driver's queue is behind `holds`.
     backlog: usize,
     fences: u64,
+    /// A set of uses that needed no ordering, and `fences` at that time.
+    checked: (u64, u64),
     /// Dropped once the stream's work has ended.
     attachment: Option<Box<dyn Any + Send>>,
 }
@@ -225,6 +227,17 @@ impl<'a> Turn<'a> {
         (self.queue.id, self.state.fences)
     }
 
+    /// Whether the set of uses called `set` was the last to be [`Self::note_checked`], and is still
+    /// in order: a stream loses a right only after a fence has been recorded on it.
+    #[inline]
+    pub(crate) fn has_checked(&self, set: u64) -> bool {
+        self.state.checked == (set, self.state.fences)
+    }
+
+    pub(crate) fn note_checked(&mut self, set: u64) {
+        self.state.checked = (set, self.state.fences);
+    }
+
     /// A fence behind all real work, also during a capture.
     pub(crate) fn tail(&mut self) -> Result<Arc<Fence>> {
         self.state.captured.clone().map_or_else(|| self.record(false), Ok)
@@ -249,7 +262,7 @@ impl<'a> Turn<'a> {
     }
 
     /// The stream must not be captured.
-    pub(super) fn is_idle(&self) -> Result<bool> {
+    pub(crate) fn is_idle(&self) -> Result<bool> {
         // SAFETY: the stream is alive.
         finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
     }
