@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::error::{Error, ErrorKind, Result};
 
+/// The driver blocks once about 1,020 small operations wait in a stream (measured on an H200).
+const ROOM_BEHIND_A_GATE: usize = 960;
+
 const OPEN: u64 = 0;
 const ANY_THREAD: u64 = 1;
 
@@ -50,19 +53,20 @@ impl Hold {
     }
 }
 
-/// The gates before some work. Nearly always none.
+/// The gates before some work, each with the entries of the driver's queue that wait behind it in
+/// this stream. Nearly always none.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Holds(Vec<Hold>);
+pub(crate) struct Holds(Vec<(Hold, usize)>);
 
 impl Holds {
     pub(crate) fn add(&mut self, hold: &Hold) {
-        if hold.is_closed() && !self.0.iter().any(|known| Arc::ptr_eq(&known.0, &hold.0)) {
-            self.0.push(hold.clone());
+        if hold.is_closed() && !self.0.iter().any(|(known, _)| Arc::ptr_eq(&known.0, &hold.0)) {
+            self.0.push((hold.clone(), 0));
         }
     }
 
     pub(crate) fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|hold| self.add(hold));
+        other.0.iter().for_each(|(hold, _)| self.add(hold));
     }
 
     #[inline]
@@ -70,17 +74,43 @@ impl Holds {
         self.0.is_empty()
     }
 
-    pub(crate) fn forget_opened(&mut self) {
-        self.0.retain(Hold::is_closed);
+    /// Counts `entries` behind each closed gate, unless they overfill the queue behind one that only
+    /// this thread can open.
+    #[cold]
+    pub(crate) fn occupy(&mut self, call: &'static str, entries: usize) -> Result<()> {
+        self.0.retain(|(hold, _)| hold.is_closed());
+        let mut full = self.0.iter().filter(|(_, behind)| behind + entries > ROOM_BEHIND_A_GATE);
+        full.try_for_each(|(hold, _)| hold.check(call)).map_err(|error| {
+            error.with_detail("the stream's queue is full, and a graph would fit more")
+        })?;
+        self.0.iter_mut().for_each(|(_, behind)| *behind += entries);
+        Ok(())
     }
 
     pub(crate) fn any_closed(&self) -> bool {
-        self.0.iter().any(Hold::is_closed)
+        self.0.iter().any(|(hold, _)| hold.is_closed())
     }
 
     /// Fails if this thread may not wait for the work.
     #[inline]
     pub(crate) fn check(&self, call: &'static str) -> Result<()> {
-        self.0.iter().try_for_each(|hold| hold.check(call))
+        self.0.iter().try_for_each(|(hold, _)| hold.check(call))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_behind_an_opened_gate_takes_no_room_behind_the_next() {
+        let (mut holds, first, second) = (Holds::default(), Hold::new(), Hold::new());
+        holds.add(&first);
+        holds.occupy("test", ROOM_BEHIND_A_GATE).unwrap();
+        holds.add(&second);
+        assert!(holds.occupy("test", 1).is_err());
+        first.open();
+        holds.occupy("test", ROOM_BEHIND_A_GATE).unwrap();
+        assert!(holds.occupy("test", 1).is_err());
     }
 }

@@ -18,9 +18,6 @@ use crate::process::{self, Raw, lock};
 pub(crate) const SLOTS: usize = 256;
 static SLOT_TAKEN: Mutex<[bool; SLOTS]> = Mutex::new([false; SLOTS]);
 
-/// The driver blocks once about 1,020 small operations wait in a stream (measured on an H200).
-const ROOM_BEHIND_A_GATE: usize = 960;
-
 #[derive(Debug)]
 pub(crate) struct Queue {
     device: Device,
@@ -41,8 +38,6 @@ struct State {
     /// How many threads use the raw stream outside a turn. No capture may start meanwhile.
     borrowers: usize,
     holds: Holds,
-    /// How full the driver's queue is behind `holds`.
-    backlog: usize,
     fences: u64,
     /// A set of uses that needed no ordering, and `fences` at that time.
     checked: (u64, u64),
@@ -195,23 +190,10 @@ impl<'a> Turn<'a> {
     /// Counts `entries` of the driver's queue, and refuses to fill it behind this thread's gate.
     #[inline]
     pub(crate) fn occupy(&mut self, call: &'static str, entries: usize) -> Result<()> {
-        if self.state.holds.is_empty() { Ok(()) } else { self.occupy_held(call, entries) }
-    }
-
-    #[cold]
-    fn occupy_held(&mut self, call: &'static str, entries: usize) -> Result<()> {
-        let state = &mut *self.state;
-        state.holds.forget_opened();
-        if state.holds.is_empty() {
-            state.backlog = 0;
-        } else if state.captured.is_none() {
-            if state.backlog + entries > ROOM_BEHIND_A_GATE {
-                let detail = "the stream's queue is full, and a graph would fit more";
-                state.holds.check(call).map_err(|error| error.with_detail(detail))?;
-            }
-            state.backlog += entries;
+        if self.state.holds.is_empty() || self.is_captured() {
+            return Ok(());
         }
-        Ok(())
+        self.state.holds.occupy(call, entries)
     }
 
     /// Records a fence, into the graph if the stream is being captured.
