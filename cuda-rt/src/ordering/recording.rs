@@ -124,6 +124,12 @@ pub(super) fn note_wait(call: &'static str) -> Result<()> {
     })
 }
 
+/// Whether this thread is capturing the body of a conditional node.
+pub(crate) fn in_conditional() -> bool {
+    capture::is_active()
+        && with("Stream::capture", |recording| Ok(recording.scope != 0)).unwrap_or(false)
+}
+
 /// Attaches `note` to the call captured last.
 pub(crate) fn note(call: &'static str, note: Box<dyn Any>) -> Result<()> {
     with(call, |recording| {

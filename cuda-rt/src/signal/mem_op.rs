@@ -13,8 +13,8 @@ use super::{Signal, Until, Word};
 use crate::device::{Attribute, Device, PerDevice, Slot};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::memory::check_reach;
-use crate::ordering::{Access, Resource, enqueue, enqueue_wait};
-use crate::stream::{Stream, Turn};
+use crate::ordering::{Access, Resource, enqueue, enqueue_wait, recording};
+use crate::stream::{Stream, Turn, capture};
 
 /// The driver refuses a longer batch.
 const MOST_PER_CALL: usize = 255;
@@ -299,6 +299,10 @@ impl Stream {
     ) -> Result<()> {
         if params.is_empty() {
             return Ok(());
+        }
+        if recording::in_conditional() {
+            let why = "a conditional body cannot hold memory operations; queue them outside it, or pass the signal to a kernel";
+            return Err(capture::error(call, why));
         }
         let device = self.device();
         let lacking = needs & device.cache::<Lacks>()?.0;
