@@ -1,10 +1,15 @@
 //! Cases that need a real GPU. Without one they are reported as not run.
 
+mod futures;
+mod gates;
+mod graphs;
 mod images;
 mod opencl;
 mod runtime;
 mod sequences;
+mod signals;
 mod spine;
+mod status;
 #[allow(dead_code)]
 mod support;
 
@@ -14,11 +19,16 @@ fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
         cuda_tests::facts::cases(),
+        futures::cases(),
+        gates::cases(),
+        graphs::cases(),
         images::cases(),
         opencl::cases(),
         runtime::cases(),
         sequences::cases(),
+        signals::cases(),
         spine::cases(),
+        status::cases(),
     ])
     .limit(Duration::from_secs(20))
     .needs_gpu(find_gpu)
