@@ -20,7 +20,6 @@ pub fn cases() -> Vec<Case> {
         a_full_queue_of_launches_or_batches_is_refused,
         a_full_queue_of_copies_or_long_graphs_is_refused,
         only_work_behind_a_closed_gate_fills_the_queue,
-        a_kernel_lookup_behind_a_gate_never_hangs.env("CUDA_MODULE_LOADING", "LAZY"),
     ];
     cases.extend(["LAZY", "EAGER"].map(|mode| {
         case!(a_first_launch_behind_a_gate_completes).variant(mode).env("CUDA_MODULE_LOADING", mode)
@@ -201,6 +200,8 @@ fn every_blocking_call_behind_a_gate_is_refused() -> Outcome {
     deadlocks(device.set_limit(Limit::StackSize, 4096));
     deadlocks(device.set_cache_config(CacheConfig::PreferL1));
     deadlocks(Module::load(device, &image));
+    deadlocks(gpu.module.kernel("mix"));
+    gpu.module.kernel("stir")?; // Loaded already.
     before.wait()?;
     assert_eq!(free.download(&free.upload(&[5u32])?)?, [5]);
 
@@ -313,18 +314,5 @@ fn a_first_launch_behind_a_gate_completes() -> Outcome {
     }
     gate.open();
     assert_eq!(gpu.stream.download(&out)?, [1, 2047 * 3]);
-    Ok(())
-}
-
-fn a_kernel_lookup_behind_a_gate_never_hangs() -> Outcome {
-    let gpu = Gpu::new()?;
-    let module = load(&gpu.device, KERNELS)?;
-    let _gate = gpu.stream.gate()?;
-    match module.kernel("one") {
-        Ok(kernel) => assert_eq!(kernel.name(), "one"),
-        refusal => deadlocks(refusal),
-    }
-    // Its stack needs a higher limit, and setting that waits for the device.
-    deadlocks(module.kernel("deep"));
     Ok(())
 }

@@ -97,6 +97,8 @@ impl Module {
     }
 
     /// A kernel by its symbol: the plain name if it is `extern "C"`, or else the mangled one.
+    ///
+    /// The first lookup loads the kernel, which may wait for the device's work as [`Module::load`] does.
     #[doc(alias = "cuModuleGetFunction")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         const CALL: &str = "Module::kernel";
@@ -104,6 +106,7 @@ impl Module {
         if let Some(kernel) = lock(&self.kernels).get(name) {
             return Ok(kernel.clone());
         }
+        obstacle::check_gates(self.resource.device.ordinal(), CALL)?;
         let (symbol, mut raw) = (c_name(CALL, name)?, null_mut());
         // SAFETY: the module is alive, and keeps the function alive.
         let kernel = unsafe {
