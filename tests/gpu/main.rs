@@ -1,17 +1,29 @@
 //! Cases that need a real GPU. Without one they are reported as not run.
 
+mod devices;
+mod faults;
+mod foreign;
+#[cfg(unix)]
+mod fork;
 mod futures;
 mod gates;
 mod graphs;
 mod images;
+mod kernels;
+mod memory;
 mod opencl;
+mod ordering;
+mod pool;
 mod runtime;
 mod sequences;
 mod signals;
+mod slices;
 mod spine;
 mod status;
-#[allow(dead_code)]
+mod streams;
 mod support;
+mod threads;
+mod transfers;
 
 use std::time::Duration;
 
@@ -19,16 +31,29 @@ fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
         cuda_tests::facts::cases(),
+        devices::cases(),
+        faults::cases(),
+        foreign::cases(),
+        #[cfg(unix)]
+        fork::cases(),
         futures::cases(),
         gates::cases(),
         graphs::cases(),
         images::cases(),
+        kernels::cases(),
+        memory::cases(),
         opencl::cases(),
+        ordering::cases(),
+        pool::cases(),
         runtime::cases(),
         sequences::cases(),
         signals::cases(),
+        slices::cases(),
         spine::cases(),
         status::cases(),
+        streams::cases(),
+        threads::cases(),
+        transfers::cases(),
     ])
     .limit(Duration::from_secs(20))
     .needs_gpu(find_gpu)

@@ -1,18 +1,31 @@
 //! The set-up, kernels and data that the GPU cases share.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
 use cuda_rt::nvrtc::Program;
-use cuda_rt::{Device, Error, ErrorKind, Kernel, LaunchConfig, Module, Result, Stream, ViewMut};
+use cuda_rt::{
+    Attribute, Device, Error, ErrorKind, HostSignal, Kernel, LaunchConfig, Module, Result, Stream,
+    ViewMut,
+};
 
 const KERNELS: &str = concat!(
     include_str!("../src/kernels.cu"),
     r#"
+__device__ unsigned long long now() {
+    unsigned long long nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
 extern "C" __global__ void spin(unsigned long long nanoseconds) {
-    unsigned long long start, now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-    do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    while (now - start < nanoseconds);
+    for (auto start = now(); now() - start < nanoseconds;) {}
+}
+
+// Runs until the host sets the word, or for five seconds.
+extern "C" __global__ void latch(volatile unsigned *word) {
+    for (auto start = now(); *word == 0;)
+        if (now() - start > 5000000000ull) *word = 2;
 }"#
 );
 
@@ -25,6 +38,7 @@ pub struct Gpu {
     pub stream: Stream,
     pub module: Module,
     spin: Kernel,
+    latch: Kernel,
     stir: Kernel,
     crash: Kernel,
 }
@@ -36,6 +50,7 @@ impl Gpu {
         Ok(Self {
             stream: Stream::new(&device)?,
             spin: module.kernel("spin")?,
+            latch: module.kernel("latch")?,
             stir: module.kernel("stir")?,
             crash: module.kernel("crash")?,
             module,
@@ -59,6 +74,15 @@ impl Gpu {
         unsafe { stream.launch(&self.spin, LaunchConfig::new(1, 1), (time.as_nanos() as u64,)) }
     }
 
+    /// Queues a kernel that runs until the result is released or dropped. Unlike a gate, it is
+    /// ordinary work to `cuda-rt`. A case that uses one is `unsanitized`.
+    pub fn latch(&self, stream: &Stream) -> Result<Latch> {
+        let word = HostSignal::new(&self.device, 0)?;
+        // SAFETY: the kernel takes a pointer to one 32-bit word.
+        unsafe { stream.launch(&self.latch, LaunchConfig::new(1, 1), (&word,)) }?;
+        Ok(Latch(word))
+    }
+
     /// Queues a kernel that replaces each element with [`stirred`]`(element, salt)`.
     pub fn stir(&self, stream: &Stream, data: ViewMut<'_, u32>, salt: u32) -> Result<()> {
         let len = data.len();
@@ -72,6 +96,23 @@ impl Gpu {
     pub fn fault(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the kernel writes only to an unmapped address, which the device traps.
         unsafe { stream.launch(&self.crash, LaunchConfig::new(1, 1), ()) }
+    }
+}
+
+/// A running kernel, from [`Gpu::latch`].
+pub struct Latch(HostSignal<u32>);
+
+impl Latch {
+    /// Ends the kernel, and checks that the host has not waited for it meanwhile.
+    #[track_caller]
+    pub fn release(self) {
+        assert_eq!(self.0.load(), 0, "something waited for a busy stream");
+    }
+}
+
+impl Drop for Latch {
+    fn drop(&mut self) {
+        self.0.store(1);
     }
 }
 
@@ -95,4 +136,34 @@ pub fn refused<T>(result: Result<T, impl Into<Error>>, kind: ErrorKind, words: &
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
     error
+}
+
+/// Bytes that depend only on `seed`, with no period that could hide a misplaced piece.
+pub fn random(len: usize, seed: u64) -> Vec<u8> {
+    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+    let mut words = vec![0u64; len.div_ceil(8)];
+    for word in &mut words {
+        state ^= state << 13;
+        state ^= state >> 7;
+        state ^= state << 17;
+        *word = state;
+    }
+    bytemuck::cast_slice(&words)[..len].to_vec()
+}
+
+/// Like `assert_eq!`, but prints only the first difference.
+#[track_caller]
+pub fn assert_same<T: PartialEq + Debug>(got: &[T], expected: &[T], what: impl Debug) {
+    assert_eq!(got.len(), expected.len(), "the length of {what:?}");
+    if got != expected {
+        let first = got.iter().zip(expected).enumerate().find(|(_, (a, b))| a != b);
+        panic!("{what:?} differs: (index, (got, expected)) is {first:?}");
+    }
+}
+
+/// For [`cuda_tests::Case::needs_hardware`]. It opens no context.
+pub fn hopper_or_later() -> Result<(), String> {
+    let major = Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    let major: i32 = cuda_tests::raw_new!(cuDeviceGetAttribute(major, 0));
+    if major >= 9 { Ok(()) } else { Err("needs compute capability 9.0".into()) }
 }
