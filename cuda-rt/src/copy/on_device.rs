@@ -9,6 +9,9 @@ use crate::memory::{Region, View, ViewMut, check_reach};
 use crate::ordering::enqueue;
 use crate::stream::Stream;
 
+/// The driver's greatest pitch, in bytes: `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.
+const MAX_PITCH: usize = i32::MAX as usize;
+
 /// The shape of a [`Stream::copy_2d`], in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rows {
@@ -98,6 +101,13 @@ impl Stream {
         };
         check_reach(CALL, self.device(), &to.resource.device)?;
         check_reach(CALL, self.device(), &from.resource.device)?;
+        if shape.srcPitch.max(shape.dstPitch) > MAX_PITCH {
+            // Few rows this far apart fit in any device.
+            return (0..rows.count).try_for_each(|row| {
+                let to = to.part(row * shape.dstPitch, shape.WidthInBytes);
+                copy(self, CALL, to, from.part(row * shape.srcPitch, shape.WidthInBytes))
+            });
+        }
         // SAFETY: every row lies within both views, which the turn may use.
         enqueue(self, CALL, [to.write(), from.read()], |turn| unsafe {
             driver!(cuMemcpy2DAsync_v2(&shape, turn.raw()))
