@@ -1,7 +1,7 @@
 //! Taking in other libraries' handles.
 //!
 //! Each comes with an owner: any value that keeps the handle alive, or `()`. We drop it after our
-//! last use of the handle has ended on the device, at the latest in the next call that waits.
+//! last use of the handle has ended on the device, at the latest in the next `synchronize`.
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUdeviceptr, CUevent, CUfunction, CUstream};
@@ -19,13 +19,14 @@ use crate::stream::{Queue, Stream, capture};
 
 impl Stream {
     /// Adopts another library's stream, or the NULL stream, and keeps `owner` until its work ends.
+    /// A buffer or module that was used on it may keep it for as long as that lives.
     ///
     /// A stream of another context is refused, and so is the per-thread stream, which is a
     /// different one on each thread.
     ///
     /// # Safety
-    /// `raw` is valid while `owner` lives. While this handle, or a buffer last used on it, lives,
-    /// the stream is captured only through this handle.
+    /// `raw` is valid while `owner` lives. While this handle, or a buffer or module used on it,
+    /// lives, the stream is captured only through this handle.
     pub unsafe fn from_raw(
         device: &Device,
         raw: CUstream,
