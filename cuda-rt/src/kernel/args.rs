@@ -22,11 +22,17 @@ const ON_STACK: usize = 32;
 /// | `&Signal<W>`, `&HostSignal<W>` | `volatile W *` |
 ///
 /// For a null pointer pass `0u64`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a kernel argument",
+    note = "pass a buffer as `&buffer` or `&mut buffer`, and upload host data first",
+    note = "a struct that is passed by value needs `bytemuck::NoUninit`"
+)]
 pub trait Arg: sealed::Arg {}
 
 /// The arguments of a launch: a tuple of up to 24 [`Arg`]s, or a `&[&dyn Arg]` of any length.
 pub trait Args: sealed::Args {}
 
+#[diagnostic::do_not_recommend]
 impl<T: sealed::Arg> Arg for T {}
 impl<T: sealed::Args> Args for T {}
 
