@@ -2,6 +2,7 @@
 
 mod project;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -23,6 +24,7 @@ pub fn cases() -> Vec<Case> {
         the_packages_build_and_run.needs_program("tar"),
         a_git_dependency_builds_and_runs.needs_program("git").needs(may_use_the_registry),
         each_old_name_warns_and_names_its_successor,
+        each_misuse_fails_to_compile_for_its_own_reason,
         the_toolkit_feature_links_what_it_finds_and_tells_dependants
             .needs_program("pkg-config")
             .needs_file(cache().join("cuda/12.9/lib/libcudart.so.12"))
@@ -113,6 +115,25 @@ fn each_old_name_warns_and_names_its_successor() -> Outcome {
         assert_eq!(log.matches(&format!("{old}`: use `{new}`")).count(), 2, "{log}");
     }
     assert_eq!(log.matches("deprecated").count(), 2 * names.len(), "{log}");
+    Ok(())
+}
+
+fn each_misuse_fails_to_compile_for_its_own_reason() -> Outcome {
+    let source = include_str!("misuse.rs");
+    let manifest = format!("cuda-rt.path = '{}/cuda-rt'", checkout().display());
+    let project = Project::new(&manifest, source)?;
+    let check = project.cargo(&["check", "--offline", "--message-format=short"]).output()?;
+    let log = String::from_utf8(check.stderr)?;
+    let found = log.lines().filter_map(|line| {
+        let (number, rest) = line.strip_prefix("src/main.rs:")?.split_once(':')?;
+        // An error with no code stays whole, and so matches nothing.
+        let error = rest.split_once(": error")?.1.trim_start_matches('[');
+        Some((number.parse().ok()?, error.split(']').next()?))
+    });
+    let marked = (1..).zip(source.lines());
+    let marked = marked.filter_map(|(number, line)| Some((number, line.split_once("; // ")?.1)));
+    assert_eq!(BTreeSet::from_iter(found), BTreeSet::<(usize, _)>::from_iter(marked), "{log}");
+    assert!(log.contains("`Vec<u8>` cannot be a kernel argument"), "{log}");
     Ok(())
 }
 
