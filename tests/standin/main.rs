@@ -14,6 +14,7 @@ mod ordering;
 mod report;
 mod rig;
 mod sequences;
+mod staging;
 mod versions;
 
 fn main() -> std::process::ExitCode {
@@ -31,6 +32,7 @@ fn main() -> std::process::ExitCode {
         ordering::cases(),
         report::cases(),
         sequences::cases(),
+        staging::cases(),
         versions::cases(),
     ];
     cuda_tests::Suite::new(topics.map(driver::by_default)).run()

@@ -3,9 +3,11 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use cuda_rt::{DeviceBuffer, ManagedBuffer, Result, Stream};
+use cuda_rt::{
+    DeviceBuffer, HostSignal, Loan, ManagedBuffer, MemOp, Result, Signal, Stream, Until,
+};
 use cuda_tests::sequence::Kernels;
-use cuda_tests::{Case, Outcome, cases};
+use cuda_tests::{Case, Outcome, cases, raw_ok};
 
 use crate::driver::{self, Pace};
 use crate::rig::rig;
@@ -13,7 +15,7 @@ use crate::rig::rig;
 type Scene = fn(&[Stream; 3], &Kernels, DeviceBuffer<u32>) -> Result<()>;
 
 /// Each gets a buffer just written on its first stream, and needs so many waits.
-const SCENES: [(&str, u64, Scene); 10] = [
+const SCENES: [(&str, u64, Scene); 12] = [
     ("read_after_write", 1, |[_, b, _], _, x| read(b, &x).map(|()| std::mem::forget(x))),
     ("write_after_write", 1, |[_, b, _], _, mut x| b.fill(&mut x, 1)),
     ("write_after_read", 2, |[a, b, _], _, mut x| read(b, &x).and_then(|()| a.fill(&mut x, 1))),
@@ -33,6 +35,14 @@ const SCENES: [(&str, u64, Scene); 10] = [
         b.replay(&graph)?;
         a.fill(&mut x, 2)
     }),
+    ("loan_after_write", 1, |[_, b, _], _, mut x| {
+        b.lend([Loan::write(&mut x)], |b, [x]| raw_ok!(cuMemsetD32Async(x, 1, 4, b)))
+    }),
+    ("untracked_use_after_an_event", 1, |[a, b, _], _, x| {
+        b.wait_for(&a.record()?)?;
+        raw_ok!(cuMemsetD32Async(x.as_raw(), 1, 4, b.as_raw()));
+        b.synchronize()
+    }),
     ("uses_of_a_global", 2, |[a, b, _], kernels, mut x| {
         let mut table = kernels.module.global::<u32>("table")?;
         a.fill(&mut table, 1)?;
@@ -48,6 +58,8 @@ pub fn cases() -> Vec<Case> {
         a_branch_of_a_graph_waits_for_the_write_that_it_reads,
         a_drop_while_other_streams_read_never_waits_for_the_device,
         many_readers_are_all_followed,
+        a_signal_holds_its_first_value_on_every_stream,
+        a_signals_word_is_not_reused_until_its_operations_have_passed,
         mapping_a_managed_buffer_waits_for_each_stream,
     ];
     cases.extend(SCENES.map(|(name, waits, scene)| {
@@ -206,5 +218,27 @@ fn mapping_a_managed_buffer_waits_for_each_stream() -> Outcome {
     b.copy(&mut copy, &managed)?;
     managed.map()?.fill(6);
     assert_eq!(b.download(&copy)?, [5; 4]);
+    Ok(())
+}
+
+fn a_signal_holds_its_first_value_on_every_stream() -> Outcome {
+    driver::pace(Pace::OnDemand);
+    let (device, [a, _, _], _) = rig()?;
+    let signal = Signal::new(&device, 0x1_0000_0002_u64)?;
+    let mut value = 0_u64;
+    raw_ok!(cuMemcpyDtoHAsync_v2((&raw mut value).cast(), signal.as_raw(), 8, a.as_raw()));
+    assert_eq!(value, 0x1_0000_0002);
+    Ok(())
+}
+
+fn a_signals_word_is_not_reused_until_its_operations_have_passed() -> Outcome {
+    let (device, [a, _, _], _) = rig()?;
+    let hold = HostSignal::new(&device, 0_u32)?;
+    a.mem_op(MemOp::wait(&hold, Until::Equal(1)))?;
+    a.mem_op(MemOp::write(&*HostSignal::new(&device, 0_u32)?, 7))?;
+    let next = HostSignal::new(&device, 0_u32)?;
+    hold.store(1);
+    a.synchronize()?;
+    assert_eq!(next.load(), 0);
     Ok(())
 }
