@@ -50,7 +50,7 @@ fn compiler() -> cc::Build {
     let target = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
     build.target(&target).host(&target).opt_level(1).debug(true).pic(true).std("gnu11");
     build.cargo_metadata(false).cargo_warnings(false).emit_rerun_if_env_changed(false);
-    build.flag("-Wno-missing-field-initializers").include(headers());
+    build.flags(["-Wno-missing-field-initializers", "-Wno-unused-parameter"]).include(headers());
     build
 }
 

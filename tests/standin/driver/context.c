@@ -63,7 +63,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxCreate_v2(CUcontext *context, unsigned, CUdevice device) {
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) {
     ENTER();
     REQUIRE(device >= 0 && device < DEVICES);
     *context = create(CONTEXT, sizeof **context, NULL);

@@ -86,7 +86,7 @@ CUresult enter(const char *name) {
     return CUDA_SUCCESS;
 }
 
-void leave(CUresult *) { unlock(); }
+void leave(CUresult *result) { unlock(); }
 
 void *create(Kind kind, size_t size, CUcontext context) {
     Handle *handle = calloc(1, size);
@@ -111,7 +111,7 @@ CUresult check(const void *pointer, Kind kind) {
     return handle->context->fault;
 }
 
-#define LOCKED() __attribute__((cleanup(leave))) CUresult locked_ = (lock(), CUDA_SUCCESS)
+#define LOCKED() __attribute__((cleanup(leave), unused)) CUresult locked_ = (lock(), CUDA_SUCCESS)
 
 void standin_pace(Pace pace) {
     LOCKED();

@@ -63,7 +63,7 @@ CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
 
 /* It ends the capture even when it fails, so it cannot just return a planted failure. */
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
-    __attribute__((cleanup(leave))) CUresult planted = enter(__func__);
+    __attribute__((cleanup(leave), unused)) CUresult planted = enter(__func__);
     *out = NULL;
     TRY(check_current(stream, STREAM));
     CUgraph graph = stream->capture;
@@ -164,7 +164,7 @@ static void copy_nodes(CUgraphExec executable, CUgraph graph) {
     for (size_t i = 0; i < graph->count; i++) executable->nodes[i] = graph->nodes[i];
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
     ENTER_CONTEXT();
     TRY(check(graph, GRAPH));
     *executable = create(EXECUTABLE, sizeof **executable, context);

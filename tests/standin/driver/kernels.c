@@ -20,7 +20,7 @@ static void add(Op *op) {
     for (size_t i = 0; i < length(op); i++) data[i] += scalar(op, 1);
 }
 
-static void dawdle(Op *) {}
+static void dawdle(Op *op) {}
 
 static void crash(Op *op) { op->stream->handle.context->fault = CUDA_ERROR_ILLEGAL_ADDRESS; }
 

@@ -121,7 +121,7 @@ CUresult cuMemGetInfo_v2(size_t *free, size_t *total) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemHostRegister_v2(void *bytes, size_t size, unsigned) {
+CUresult cuMemHostRegister_v2(void *bytes, size_t size, unsigned flags) {
     ENTER_CONTEXT();
     REQUIRE(bytes && size);
     for (size_t i = 0; i < host_count; i++)

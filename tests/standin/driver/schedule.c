@@ -148,7 +148,7 @@ static void run_host_function(Op *op) {
     notify();
 }
 
-static void *device_thread(void *) {
+static void *device_thread(void *unused) {
     lock();
     for (;;) {
         device_thread_is_idle = true;

@@ -40,7 +40,7 @@ CUresult object(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Begins each driver function: locks until it returns, counts the call, and fails it on demand. */
 #define ENTER() \
-    __attribute__((cleanup(leave))) CUresult entered_ = enter(__func__); \
+    __attribute__((cleanup(leave), unused)) CUresult entered_ = enter(__func__); \
     TRY(entered_)
 CUresult enter(const char *name);
 void leave(CUresult *);
