@@ -8,7 +8,7 @@ use std::time::Duration;
 use cuda_sys::driver::CUevent;
 
 use crate::device::{Device, Fence, chores};
-use crate::error::{Error, Result, driver};
+use crate::error::{Error, ErrorKind, Result, driver};
 use crate::status::ExecutionStatus;
 use crate::stream::Stream;
 use crate::stream::capture::{self, Segment};
@@ -66,6 +66,10 @@ impl Watch for Recorded {
         self.query("Event::wait").map(|complete| complete.then_some(())).transpose()
     }
 
+    fn tidy(&self) {
+        chores::tidy();
+    }
+
     fn place(&self) -> Option<(u64, u64)> {
         self.place
     }
@@ -88,6 +92,8 @@ impl Event {
         match self.is_complete() {
             Ok(false) => ExecutionStatus::Submitted,
             Ok(true) => ExecutionStatus::Complete,
+            // A stream callback may not ask the driver.
+            Err(error) if error.kind() == ErrorKind::WouldDeadlock => ExecutionStatus::Submitted,
             Err(_) => ExecutionStatus::Error,
         }
     }

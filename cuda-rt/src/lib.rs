@@ -57,17 +57,19 @@ pub mod runtime;
 
 mod report;
 
+/// The crate whose `Pod` and `NoUninit` are the bounds on elements and kernel arguments.
+pub use bytemuck;
 /// The raw bindings, in the version that this crate's `as_raw` and `from_raw` calls use.
 pub use cuda_sys as sys;
 
-pub use copy::{Rows, Staging, Transfer, TransferError};
-pub use device::{Attribute, Device, MemoryInfo};
-pub use error::{Error, ErrorCode, ErrorKind, Result};
+pub use copy::{Rows, Staging, Transfer};
+pub use device::{Device, DeviceAttribute, MemoryInfo};
+pub use error::{Error, ErrorCode, ErrorKind, ErrorWith, Result};
 pub use event::Event;
-pub use graph::{Graph, NodeCounts, Update};
-pub use interop::Loan;
+pub use graph::{Graph, GraphUpdate, NodeCounts};
 #[cfg(feature = "dlpack")]
 pub use interop::dlpack;
+pub use interop::{Loan, Loans};
 pub use kernel::{Arg, Args, Dims, Kernel, KernelAttribute, LaunchConfig, Module};
 pub use limits::{CacheConfig, Limit};
 pub use memory::{
@@ -77,8 +79,8 @@ pub use report::{Problem, Report};
 #[doc(no_inline)]
 pub use runtime::*;
 pub use signal::{
-    BarrierScope, Gate, HostSignal, MemOp, MemOpBatch, Reduction, SendGate, Signal, Span, Until,
-    Word,
+    BarrierScope, Gate, HostSignal, MemOp, MemOpBatch, Reduction, SendGate, Signal, SignalWord,
+    Span, Until,
 };
 pub use status::ExecutionStatus;
 pub use stream::Stream;

@@ -15,7 +15,12 @@ thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
 /// child may inherit a lock that nobody will release.
 #[inline]
 pub(crate) fn check(call: &'static str) -> Result<()> {
-    if forked() || in_callback() { Err(refusal(call)) } else { Ok(()) }
+    if may_call() { Ok(()) } else { Err(refusal(call)) }
+}
+
+#[inline]
+pub(crate) fn may_call() -> bool {
+    !forked() && !in_callback()
 }
 
 #[cold]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cuda_rt::ErrorKind::{InUse, InvalidInput, NoDevice, Unsupported, UnsupportedLimit};
 use cuda_rt::{
-    Attribute, CacheConfig, Device, LaunchConfig, Limit, ManagedBuffer, PinnedBuffer, Result,
+    CacheConfig, Device, DeviceAttribute, LaunchConfig, Limit, ManagedBuffer, PinnedBuffer, Result,
     Stream,
 };
 use cuda_sys::driver::CUuuid;
@@ -47,10 +47,10 @@ fn identity_matches_the_driver() -> Outcome {
     assert_eq!(device.name(), std::ffi::CStr::from_bytes_until_nul(&name)?.to_str()?);
     let uuid: CUuuid = raw_new!(cuDeviceGetUuid_v2(0));
     assert_eq!(device.uuid(), bytemuck::cast::<_, [u8; 16]>(uuid.bytes));
-    let major = device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-    let minor = device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let major = device.attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = device.attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     assert_eq!(device.compute_capability(), (major as u32, minor as u32));
-    assert_eq!(device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE)?, 32);
+    assert_eq!(device.attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE)?, 32);
     let unknown = cuda_sys::driver::CUdevice_attribute(100_000);
     refused(device.attribute(unknown), InvalidInput, &["cuDeviceGetAttribute"]);
 

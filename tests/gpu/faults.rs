@@ -119,7 +119,7 @@ fn pending_transfers_fail_and_give_their_buffers_back() -> Outcome {
     for failure in failures {
         let failure = failure.expect_err("the copy came after the fault");
         assert_dead::<()>(Err(failure.error().clone()));
-        assert!(failure.into_buffer().ok_or("the buffer is lost")?.iter().all(|&byte| byte == 7));
+        assert!(failure.into_value().ok_or("the buffer is lost")?.iter().all(|&byte| byte == 7));
     }
     Ok(())
 }

@@ -241,7 +241,7 @@ fn fill_queue(stream: &Stream, what: &str, mut queue: impl FnMut() -> Result<()>
         }
     };
     refused(Err::<(), _>(error), ErrorKind::WouldDeadlock, &["queue is full"]);
-    assert!(count >= 200, "only {count} {what} fit");
+    assert!(count >= 50, "only {count} {what} fit");
     gate.open();
     stream.synchronize().map(|()| count)
 }

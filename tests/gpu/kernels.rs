@@ -2,8 +2,8 @@
 
 use cuda_rt::ErrorKind::{InvalidInput, NotFound};
 use cuda_rt::{
-    Arg, Args, Attribute, ErrorCode, Kernel, KernelAttribute, LaunchConfig, Limit, Module, Result,
-    Stream,
+    Arg, Args, DeviceAttribute, ErrorCode, Kernel, KernelAttribute, LaunchConfig, Limit, Module,
+    Result, Stream,
 };
 use cuda_sys::Library;
 use cuda_sys::driver::CUresult;
@@ -194,11 +194,11 @@ fn attributes_and_occupancy_describe_the_kernel() -> Outcome {
 fn all_shared_memory_can_be_had_without_opting_in() -> Outcome {
     let (Gpu { device, stream, .. }, module) = open()?;
     let reverse = module.kernel("reverse")?;
-    let most = Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
+    let most = DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
     let most = device.attribute(most)? as u32;
     let check = |bytes: u32| {
         let mut data = stream.upload(&Vec::from_iter(0..bytes / 4))?;
-        let config = LaunchConfig::new(1, 256).shared_memory(bytes);
+        let config = LaunchConfig::new(1, 256).shared_memory(bytes as usize);
         launch(&stream, &reverse, config, (&mut data, bytes / 4))?;
         assert_same(&stream.download(&data)?, &Vec::from_iter((0..bytes / 4).rev()), bytes);
         Result::<()>::Ok(())
@@ -208,20 +208,20 @@ fn all_shared_memory_can_be_had_without_opting_in() -> Outcome {
     reverse
         .set_attribute(KernelAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 1024)?;
     check(most)?;
-    assert_eq!(reverse.occupancy(256, most)?, 1);
+    assert_eq!(reverse.occupancy(256, most as usize)?, 1);
     Ok(())
 }
 
 fn a_cooperative_grid_runs_at_once_or_is_refused() -> Outcome {
     let (Gpu { device, stream, .. }, module) = open()?;
     let (meet, mut arrived) = (module.kernel("meet")?, stream.zeros::<u32>(1)?);
-    let processors = device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let blocks = meet.occupancy(256, 0)? * processors as u32;
-    let config = |blocks: u32| LaunchConfig::new(blocks as usize, 256).cooperative();
+    let processors = device.attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let blocks = meet.occupancy(256, 0)? * processors as usize;
+    let config = |blocks: usize| LaunchConfig::new(blocks, 256).cooperative();
     let too_many = launch(&stream, &meet, config(blocks + 1), (&mut arrived,));
     refused(too_many, InvalidInput, &["cooperative", "`meet`"]);
     launch(&stream, &meet, config(blocks), (&mut arrived,))?;
-    assert_eq!(stream.download(&arrived)?, [blocks]);
+    assert_eq!(stream.download(&arrived)?, [blocks as u32]);
     Ok(())
 }
 

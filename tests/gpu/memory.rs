@@ -53,8 +53,9 @@ fn casts_keep_the_bytes_or_are_refused() -> Outcome {
     refused(bytes.view().cast::<()>(), InvalidInput, &[]);
 
     stream.fill(bytes.view_mut().cast::<f32>()?, 1.5)?;
-    let bytes = bytes.try_cast::<[u8; 5]>().expect_err("24 bytes are no array of five");
-    let words = bytes.try_cast::<u32>().expect("24 bytes are six words");
+    let bytes = bytes.cast::<[u8; 5]>().expect_err("24 bytes are no array of five");
+    let bytes = bytes.into_value().expect("a refused cast gives the buffer back");
+    let words = bytes.cast::<u32>().expect("24 bytes are six words");
     assert_eq!(stream.download(&words)?, [1.5f32.to_bits(); 6]);
     Ok(())
 }

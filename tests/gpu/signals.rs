@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cuda_rt::{
-    Attribute, BarrierScope, Device, ErrorKind, HostSignal, LaunchConfig, MemOp, MemOpBatch,
-    Reduction, Result, Signal, Stream, Until, Word,
+    BarrierScope, Device, DeviceAttribute, ErrorKind, HostSignal, LaunchConfig, MemOp, MemOpBatch,
+    Reduction, Result, Signal, SignalWord, Stream, Until,
 };
 use cuda_sys::driver::CUdeviceptr;
 use cuda_tests::{Case, Outcome, cases, raw_new, raw_ok};
@@ -30,7 +30,7 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 pub const A_WHILE: Duration = Duration::from_millis(30);
 
 /// Reads a signal as the device sees it.
-fn peek<W: Word>(stream: &Stream, signal: &Signal<W>) -> Result<u64> {
+fn peek<W: SignalWord>(stream: &Stream, signal: &Signal<W>) -> Result<u64> {
     let mut value = 0u64;
     stream.lend([], |stream, []| {
         let to = (&raw mut value).cast();
@@ -41,7 +41,7 @@ fn peek<W: Word>(stream: &Stream, signal: &Signal<W>) -> Result<u64> {
 }
 
 /// A wait for `until` must stand at `unmet` and pass at `met`, in both kinds of memory.
-fn check_condition<W: Word>(device: &Device, until: Until<W>, unmet: W, met: W) -> Outcome {
+fn check_condition<W: SignalWord>(device: &Device, until: Until<W>, unmet: W, met: W) -> Outcome {
     let (waiter, writer) = (Stream::new(device)?, Stream::new(device)?);
     let check = |signal: &Signal<W>, release: &dyn Fn() -> Result<()>| -> Outcome {
         let reached = waiter.record()?;
@@ -136,8 +136,10 @@ fn a_missing_capability_is_named_before_anything_is_queued() -> Outcome {
     let device = Device::new(0)?;
     let stream = Stream::new(&device)?;
     let (before, word) = (HostSignal::new(&device, 0u32)?, HostSignal::new(&device, 0u32)?);
-    let flush = (Attribute::CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES, "FLUSH_REMOTE_WRITES");
-    let reduce = (Attribute::CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED, "ATOMIC_REDUCTION");
+    let flush =
+        (DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES, "FLUSH_REMOTE_WRITES");
+    let reduce =
+        (DeviceAttribute::CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED, "ATOMIC_REDUCTION");
     for (op, (attribute, name), result) in [
         (MemOp::flush_remote_writes(), flush, 6),
         (MemOp::wait_and_flush(&word, Until::Equal(6)), flush, 6),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use cuda_rt::nvrtc::Program;
 use cuda_rt::{
-    Attribute, Device, Error, ErrorKind, HostSignal, Kernel, LaunchConfig, Module, Result, Stream,
-    ViewMut,
+    Device, DeviceAttribute, Error, ErrorKind, HostSignal, Kernel, LaunchConfig, Module, Result,
+    Stream, ViewMut,
 };
 
 const KERNELS: &str = concat!(
@@ -163,7 +163,7 @@ pub fn assert_same<T: PartialEq + Debug>(got: &[T], expected: &[T], what: impl D
 
 /// For [`cuda_tests::Case::needs_hardware`]. It opens no context.
 pub fn hopper_or_later() -> Result<(), String> {
-    let major = Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    let major = DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     let major: i32 = cuda_tests::raw_new!(cuDeviceGetAttribute(major, 0));
     if major >= 9 { Ok(()) } else { Err("needs compute capability 9.0".into()) }
 }

@@ -47,7 +47,7 @@ fn a_refused_transfer_gives_its_buffer_back() -> Outcome {
         (gpu.stream.zeros(4)?, PinnedBuffer::from_slice(&gpu.device, &[1u8; 3])?);
     let failed = gpu.stream.upload_async(&mut four, three).expect_err("the lengths differ");
     assert_eq!(failed.error().kind(), InvalidInput);
-    let three = failed.into_buffer().ok_or("the buffer is lost")?;
+    let three = failed.into_value().ok_or("the buffer is lost")?;
     assert_eq!(*three, [1; 3]);
     refused(gpu.stream.download_async(three, &four), InvalidInput, &["has 3", "source 4"]);
     Ok(())

@@ -85,13 +85,13 @@ fn versioned(tensor: DLTensor) -> Versioned {
 
 fn import(managed: Versioned, stream: &Stream) -> cuda_rt::Result<Tensor> {
     // SAFETY: the managed tensor and its memory are never freed.
-    unsafe { Tensor::from_raw(Box::into_raw(Box::new(managed)).cast(), stream) }
+    unsafe { Tensor::from_raw(stream, Box::into_raw(Box::new(managed)).cast()) }
 }
 
 fn import_legacy(tensor: DLTensor, stream: &Stream) -> cuda_rt::Result<Tensor> {
     let managed = Legacy { tensor, manager: null_mut(), deleter: Some(count_deletion) };
     // SAFETY: the managed tensor and its memory are never freed.
-    unsafe { Tensor::from_raw_legacy(Box::into_raw(Box::new(managed)).cast(), stream) }
+    unsafe { Tensor::from_raw_legacy(stream, Box::into_raw(Box::new(managed)).cast()) }
 }
 
 /// Queues a foreign read of six words, behind nothing but the stream's own work.
@@ -205,14 +205,20 @@ fn bad_tensors_are_refused_and_deleted_once() -> Outcome {
     assert_refused(import(Versioned { version: [2, 0], ..versioned(good) }, &stream), "DLPack 2.0");
     assert_refused(import(Versioned { flags: 1, ..versioned(good) }, &stream), "read-only");
     // SAFETY: null is allowed.
-    assert_refused(unsafe { Tensor::from_raw(null_mut(), &stream) }, "null");
+    assert_refused(unsafe { Tensor::from_raw(&stream, null_mut()) }, "null");
     assert_eq!(deletions(), 2);
 
     let tensor = |tensor| import(versioned(tensor), &stream);
-    assert_refused(tensor(good)?.into_buffer::<f32>(DataType::F32), "holds uint32, not float32");
-    assert_refused(tensor(good)?.into_buffer::<u64>(DataType::U32), "`u64` has 8 bytes");
+    assert_refused(
+        tensor(good)?.into_buffer::<f32>(DataType::F32).map_err(Into::into),
+        "holds uint32, not float32",
+    );
+    assert_refused(
+        tensor(good)?.into_buffer::<u64>(DataType::U32).map_err(Into::into),
+        "`u64` has 8 bytes",
+    );
     let odd = tensor(DLTensor { byte_offset: 2, ..good })?;
-    assert_refused(odd.into_buffer::<u32>(DataType::U32), "not aligned");
+    assert_refused(odd.into_buffer::<u32>(DataType::U32).map_err(Into::into), "not aligned");
     stream.synchronize()?;
     assert_eq!(deletions(), 3);
     Ok(())
@@ -242,7 +248,10 @@ fn a_buffer_must_match_its_description() -> Outcome {
         (0, DataType::F32, &[usize::MAX, 0], "too many"),
         (1, DataType::F32, &[1; 65], "limit of 64"),
     ] {
-        assert_refused(Tensor::new(stream.alloc::<f32>(len)?, data_type, shape), words);
+        assert_refused(
+            Tensor::new(stream.alloc::<f32>(len)?, data_type, shape).map_err(Into::into),
+            words,
+        );
     }
     Ok(())
 }
@@ -256,8 +265,8 @@ fn a_tensor_survives_a_round_trip_in_either_form() -> Outcome {
         let tensor = Tensor::new(stream.upload(data)?, pairs, shape)?;
         // SAFETY: each managed tensor is new, and ready on the stream.
         let tensor = unsafe {
-            let tensor = Tensor::from_raw(tensor.into_raw(&stream)?, &stream)?;
-            Tensor::from_raw_legacy(tensor.into_raw_legacy(&stream)?, &stream)?
+            let tensor = Tensor::from_raw(&stream, tensor.into_raw(&stream)?)?;
+            Tensor::from_raw_legacy(&stream, tensor.into_raw_legacy(&stream)?)?
         };
         assert_eq!(tensor.shape(), shape);
         assert_eq!(stream.download(&tensor.into_buffer::<[u16; 2]>(pairs)?)?, data);
@@ -272,7 +281,8 @@ fn neither_direction_works_in_a_capture() -> Outcome {
     let (stream, theirs) = start()?;
     let ours = Tensor::new(stream.zeros::<u8>(1)?, DataType::BOOL, &[])?;
     let (_graph, kinds) = stream.capture(|stream| {
-        let errors = [ours.into_raw(stream).err(), import(versioned(theirs), stream).err()];
+        let errors =
+            [ours.into_raw(stream).err().map(Into::into), import(versioned(theirs), stream).err()];
         Ok(errors.map(|error| error.map(|error| error.kind())))
     })?;
     assert_eq!(kinds, [Some(ErrorKind::Capture); 2]);

@@ -146,7 +146,7 @@ fn a_fault_during_a_capture_is_reported() -> Outcome {
     let captured =
         a.capture(|_| b.fill(&mut buffer, 1).map(|()| driver::fault(0, ILLEGAL_ADDRESS)));
     failure(ErrorKind::DeviceFault, captured);
-    assert!(!a.is_capturing());
+    assert!(!cuda_rt::Graph::is_capturing());
     failure(ErrorKind::DeviceFault, a.synchronize());
     Ok(())
 }

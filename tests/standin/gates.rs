@@ -1,6 +1,6 @@
 //! Nothing blocks behind a closed wait. The stand-in objects to any call that would.
 
-use cuda_rt::{Attribute, Device, ErrorKind, HostSignal, MemOp, PinnedBuffer, Stream, Until};
+use cuda_rt::{Device, DeviceAttribute, ErrorKind, HostSignal, MemOp, PinnedBuffer, Stream, Until};
 use cuda_tests::sequence::Kernels;
 use cuda_tests::{Case, Outcome, cases};
 
@@ -8,7 +8,8 @@ use crate::driver::{self, Live};
 use crate::rig::{every_handle, failure, rig};
 
 pub fn cases() -> Vec<Case> {
-    let no_pools = || driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
+    let no_pools =
+        || driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
     cases![
         drops_behind_a_closed_gate_return_at_once,
         drops_behind_a_closed_gate_return_at_once.variant("no_pools").first(no_pools),
@@ -103,7 +104,8 @@ fn calls_that_would_deadlock_are_refused() -> Outcome {
 }
 
 fn a_reader_behind_a_gate_does_not_hold_the_stream_that_frees() -> Outcome {
-    let (_device, [a, b, _], _) = rig()?;
+    let (device, [a, b, _], _) = rig()?;
+    crate::rig::keep_no_spares(&device)?;
     let (source, mut copy) = (a.upload(&[3])?, b.alloc(1)?);
     let gate = b.gate()?;
     b.copy(&mut copy, &source)?;

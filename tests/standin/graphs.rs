@@ -3,7 +3,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use cuda_rt::{Attribute, Device, ErrorKind, LaunchConfig, PinnedBuffer, Stream, Update};
+use cuda_rt::{
+    Device, DeviceAttribute, ErrorKind, GraphUpdate, LaunchConfig, PinnedBuffer, Stream,
+};
 use cuda_tests::sequence::Kernels;
 use cuda_tests::{Case, Outcome, cases};
 
@@ -11,7 +13,8 @@ use crate::driver::{self, Live, Pace};
 use crate::rig::{every_handle, failure, rig};
 
 pub fn cases() -> Vec<Case> {
-    let no_pools = || driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
+    let no_pools =
+        || driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
     cases![
         a_graph_outlives_its_buffers_module_and_stream,
         a_graph_holds_only_the_nodes_asked_for,
@@ -150,14 +153,18 @@ fn a_capture_that_ends_by_error_or_panic_leaves_its_streams_working() -> Outcome
 }
 
 fn queued_replays_keep_the_buffers_that_an_update_lets_go() -> Outcome {
-    let (_device, [a, b, _], kernels) = rig()?;
+    let (device, [a, b, _], kernels) = rig()?;
+    crate::rig::keep_no_spares(&device)?;
     driver::pace(Pace::OnDemand);
     let (mut first, mut second, mut third) =
         (a.upload(&[1])?, a.upload(&[2])?, a.upload(&[3_u32])?);
     let (mut graph, ()) = a.capture(|a| kernels.stir(a, first.view_mut(), 0))?;
     drop(first);
     b.replay(&graph)?;
-    assert_eq!(graph.update(&a, |a| kernels.stir(a, second.view_mut(), 0))?.0, Update::InPlace);
+    assert_eq!(
+        graph.update(&a, |a| kernels.stir(a, second.view_mut(), 0))?.0,
+        GraphUpdate::InPlace
+    );
     b.replay(&graph)?;
     // SAFETY: `stir` stays below the length, which is 1.
     unsafe { graph.set_launch(0, LaunchConfig::new(1, 1), (&mut third, 1_u32, 1_u32)) }?;
@@ -171,6 +178,7 @@ fn queued_replays_keep_the_buffers_that_an_update_lets_go() -> Outcome {
 fn capturing_and_dropping_keeps_nothing() -> Outcome {
     let stream = Stream::new(&Device::new(0)?)?;
     let kernels = Kernels::built_in(stream.device())?;
+    crate::rig::keep_no_spares(stream.device())?;
     let cycles = |count| {
         for _ in 0..count {
             let (graph, ()) = stream

@@ -14,6 +14,7 @@ mod ordering;
 mod report;
 mod rig;
 mod sequences;
+mod spares;
 mod staging;
 mod versions;
 
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         ordering::cases(),
         report::cases(),
         sequences::cases(),
+        spares::cases(),
         staging::cases(),
         versions::cases(),
     ];

@@ -1,6 +1,6 @@
 //! The report on machines that have a driver.
 
-use cuda_rt::{Attribute, Device, Report};
+use cuda_rt::{Device, DeviceAttribute, Report};
 use cuda_sys::driver::CUresult;
 use cuda_tests::{Case, Outcome, cache, cases};
 
@@ -33,7 +33,7 @@ fn report_with(what: &str, next_step: &str) -> Report {
 }
 
 fn a_device_is_described_and_closed_again() -> Outcome {
-    driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR, 0);
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR, 0);
     let before = driver::live();
     let report = Report::collect();
     assert_eq!(driver::live(), before);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cuda_rt::{Attribute, Device, Result};
+use cuda_rt::{Device, DeviceAttribute, Result};
 use cuda_tests::sequence::{Kernels, Plan, replays_race_other_threads};
 use cuda_tests::{Case, Outcome, cases};
 
@@ -69,7 +69,7 @@ fn two_devices_are_ordered() -> Outcome {
 }
 
 fn a_device_without_pools_is_ordered() -> Outcome {
-    driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
     run(Plan { threads: 2, ..plan()? }, 0..10)?;
     run(Plan { gates: true, ..plan()? }, 0..10)?;
     assert_eq!(driver::calls("Pool"), 0);

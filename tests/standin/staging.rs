@@ -105,7 +105,7 @@ fn a_transfer_whose_end_cannot_be_recorded_keeps_its_pages() -> Outcome {
     let (mut buffer, from) = (stream.zeros(1)?, PinnedBuffer::from_slice(stream.device(), &[1])?);
     driver::pace(Pace::Held);
     driver::fail("cuEventRecord", 1, CUresult::CUDA_ERROR_UNKNOWN);
-    assert!(stream.upload_async(&mut buffer, from).unwrap_err().into_buffer().is_none());
+    assert!(stream.upload_async(&mut buffer, from).unwrap_err().into_value().is_none());
     let _reuse = PinnedBuffer::from_slice(stream.device(), &[9])?;
     driver::pace(Pace::OnDemand);
     assert_eq!(stream.download(&buffer)?, [1]);

@@ -1,7 +1,7 @@
 //! Drivers and devices that are older or newer than the bindings.
 
 use cuda_rt::{
-    Attribute, Device, ErrorCode, ErrorKind, LaunchConfig, ManagedBuffer, MemOp, MemOpBatch,
+    Device, DeviceAttribute, ErrorCode, ErrorKind, LaunchConfig, ManagedBuffer, MemOp, MemOpBatch,
     Module, Signal, Until,
 };
 use cuda_sys::driver::CUresult;
@@ -83,8 +83,8 @@ fn newer_ptx_gives_the_log_and_both_versions() -> Outcome {
 }
 
 fn a_batch_that_the_device_cannot_run_queues_nothing() -> Outcome {
-    driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS, 0);
-    driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR, 0);
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS, 0);
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR, 0);
     let (device, [a, _, _], _) = rig()?;
     let (narrow, wide) = (Signal::new(&device, 0_u32)?, Signal::new(&device, 0_u64)?);
     let lacking = [
@@ -103,7 +103,7 @@ fn a_batch_that_the_device_cannot_run_queues_nothing() -> Outcome {
 }
 
 fn managed_memory_needs_concurrent_access() -> Outcome {
-    driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, 0);
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, 0);
     let error = failure(ErrorKind::Unsupported, ManagedBuffer::<u8>::zeros(&Device::new(0)?, 1));
     assert_mentions(&error, &["concurrent managed access"]);
     Ok(())

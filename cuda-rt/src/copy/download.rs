@@ -87,7 +87,7 @@ fn download(
             }
         }
     }
-    chores::tidy();
+    chores::run();
     Ok(())
 }
 

@@ -11,7 +11,7 @@ mod workers;
 
 pub use on_device::Rows;
 pub use staging::Staging;
-pub use transfer::{Transfer, TransferError};
+pub use transfer::Transfer;
 
 use crate::error::{Error, Result, driver};
 use crate::memory::Region;

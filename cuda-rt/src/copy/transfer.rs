@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::{check_lengths, fetch, send};
 use crate::device::chores;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorWith, Result};
 use crate::event::Event;
 use crate::memory::{PinnedBuffer, View, ViewMut, check_reach};
 use crate::ordering::{Use, drop_behind, enqueue};
@@ -35,12 +35,6 @@ pub struct Transfer<T> {
     completion: Completion,
 }
 
-/// A failed [`Transfer`], with its buffer. `?` turns it into an [`Error`].
-pub struct TransferError<T> {
-    error: Error,
-    buffer: Option<PinnedBuffer<T>>,
-}
-
 impl Stream {
     /// Starts copying a pinned buffer to the device, and returns at once.
     #[doc(alias = "cuMemcpyHtoDAsync", alias = "cudaMemcpyAsync")]
@@ -48,7 +42,7 @@ impl Stream {
         &self,
         to: impl Into<ViewMut<'a, T>>,
         from: PinnedBuffer<T>,
-    ) -> Result<Transfer<T>, TransferError<T>> {
+    ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
         const CALL: &str = "Stream::upload_async";
         let (to, host) = (to.into(), from.start().cast());
         let lengths = check_lengths(CALL, to.len(), from.len());
@@ -64,7 +58,7 @@ impl Stream {
         &self,
         to: PinnedBuffer<T>,
         from: impl Into<View<'a, T>>,
-    ) -> Result<Transfer<T>, TransferError<T>> {
+    ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
         const CALL: &str = "Stream::download_async";
         let (from, host) = (from.into(), to.start().cast());
         let lengths = check_lengths(CALL, to.len(), from.len());
@@ -81,7 +75,7 @@ impl Stream {
         buffer: PinnedBuffer<T>,
         on_device: Use<'_>,
         copy: impl FnOnce(&Turn<'_>) -> Result<()>,
-    ) -> Result<Transfer<T>, TransferError<T>> {
+    ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
         let queued = lengths.and_then(|()| {
             capture::refuse(
                 call,
@@ -103,9 +97,9 @@ impl Stream {
             }
             Ok(Err(error)) if !error.is_fatal() => {
                 drop_behind(self.queue(), buffer.into_lease());
-                Err(TransferError { error, buffer: None })
+                Err(error.giving_back(None))
             }
-            Ok(Err(error)) | Err(error) => Err(TransferError { error, buffer: Some(buffer) }),
+            Ok(Err(error)) | Err(error) => Err(error.giving_back(Some(buffer))),
         }
     }
 }
@@ -116,21 +110,24 @@ impl<T> Transfer<T> {
         &self.end
     }
 
-    /// Blocks until the copy ends, and gives the buffer back.
-    pub fn wait(mut self) -> Result<PinnedBuffer<T>, TransferError<T>> {
+    /// Blocks until the copy ends, and gives the buffer back. A refused wait ends like a drop, so
+    /// where a gate may be closed, wait for [`event`](Self::event) first.
+    pub fn wait(mut self) -> Result<PinnedBuffer<T>, ErrorWith<PinnedBuffer<T>>> {
         let outcome = self.end.wait();
         self.finish(outcome)
     }
 
-    fn finish(&mut self, outcome: Result<()>) -> Result<PinnedBuffer<T>, TransferError<T>> {
+    fn finish(
+        &mut self,
+        outcome: Result<()>,
+    ) -> Result<PinnedBuffer<T>, ErrorWith<PinnedBuffer<T>>> {
         let buffer = self.buffer.take_if(|_| outcome.as_ref().err().is_none_or(Error::is_fatal));
         match (outcome, buffer) {
             (Ok(()), Some(buffer)) => Ok(buffer),
-            (Ok(()), None) => Err(TransferError {
-                error: Error::invalid("Transfer::poll", "polled after it ended"),
-                buffer: None,
-            }),
-            (Err(error), buffer) => Err(TransferError { error, buffer }),
+            (Ok(()), None) => {
+                Err(Error::invalid("Transfer::poll", "polled after it ended").giving_back(None))
+            }
+            (Err(error), buffer) => Err(error.giving_back(buffer)),
         }
     }
 }
@@ -138,7 +135,7 @@ impl<T> Transfer<T> {
 impl<T> Unpin for Transfer<T> {}
 
 impl<T> Future for Transfer<T> {
-    type Output = Result<PinnedBuffer<T>, TransferError<T>>;
+    type Output = Result<PinnedBuffer<T>, ErrorWith<PinnedBuffer<T>>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome = ready!(Pin::new(&mut self.completion).poll(context));
@@ -154,42 +151,10 @@ impl<T> Drop for Transfer<T> {
     }
 }
 
-impl<T> TransferError<T> {
-    /// What went wrong.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// The buffer, unless the device may still be using it.
-    pub fn into_buffer(self) -> Option<PinnedBuffer<T>> {
-        self.buffer
-    }
-}
-
-impl<T> From<TransferError<T>> for Error {
-    fn from(failed: TransferError<T>) -> Self {
-        failed.error
-    }
-}
-
 impl<T> fmt::Debug for Transfer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Transfer").field("buffer", &self.buffer).field("end", &self.end).finish()
     }
 }
-
-impl<T> fmt::Debug for TransferError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
-    }
-}
-
-impl<T> fmt::Display for TransferError<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.error, f)
-    }
-}
-
-impl<T> std::error::Error for TransferError<T> {}
 
 static_assertions::assert_impl_all!(Transfer<u8>: Send, Sync);

@@ -14,10 +14,11 @@ use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
 use crate::ordering::{self, recording};
 use crate::stream::{Stream, Turn, capture};
 
-/// Uploads up to this size share their stream's current piece, and need no fence of their own.
-const SHARED: usize = Size::Small.bytes();
+/// Up to this size, staging is as fast as the driver's own call even on an idle stream.
+const TINY: usize = 64 << 10;
 
-/// A stream's current small piece, and how much of it is spent.
+/// A stream's current small piece, and how much of it is spent. Small uploads share it, and so need
+/// no fence of their own.
 struct Current {
     piece: Piece,
     spent: usize,
@@ -34,8 +35,8 @@ impl Stream {
 
     /// Copies a slice to the device, in stream order.
     ///
-    /// The slice has been read when this returns. A copy of up to 4 MiB does not wait for the
-    /// stream, as long as [staging](crate::Staging) memory lasts; a larger one may. In a capture,
+    /// The slice has been read when this returns. A copy of up to 4 MiB waits for no earlier
+    /// work, as long as [staging](crate::Staging) memory lasts; a larger one may. In a capture,
     /// every replay writes the values that the slice has now.
     #[doc(alias = "cuMemcpyHtoD", alias = "cudaMemcpy", alias = "memcpy_htod")]
     pub fn upload_into<'a, T: Pod>(&self, to: impl Into<ViewMut<'a, T>>, from: &[T]) -> Result<()> {
@@ -62,23 +63,31 @@ pub(super) fn upload(
         let constant = recording::aside(stream, call, |side| side.upload(from))?;
         return super::on_device::copy(stream, call, to, constant.view().region());
     }
-    if from.len() <= SHARED && upload_small(stream, call, to, from)? {
+    // SAFETY: `directly` returns only when the copy has ended.
+    let plain = |turn: &Turn<'_>| unsafe { send(turn, to, from.as_ptr()) };
+    let mut plan = Plan::new(stream, from.len());
+    if from.len() > TINY {
+        let turn = ordering::order(stream, call, [to.write()])?;
+        let idle = turn.is_idle()?;
+        if idle && plan.threads == 1 && from.len() <= Size::Large.bytes() {
+            // One thread stages no faster than the driver, and there is nothing else to wait for.
+            return directly(turn, call, plain);
+        }
+        drop(turn);
+        if !idle && from.len() <= Size::Large.bytes() {
+            // Behind other work there is no hurry, and one piece leaves more for later uploads.
+            plan.threads = 1;
+        } else if !idle {
+            // Workers would spin while they wait for earlier work, and cannot see this thread's gates.
+            stream.queue().synchronize(call)?;
+        }
+    }
+    if from.len() <= Size::Small.bytes() && upload_small(stream, call, to, from)? {
         return Ok(());
     }
     let Some(piece) = Piece::take(stream.device(), Size::Large) else {
-        // SAFETY: `directly` returns only when the copy has ended.
-        let copy = |turn: &Turn<'_>| unsafe { send(turn, to, from.as_ptr()) };
-        return directly(ordering::order(stream, call, [to.write()])?, call, copy);
+        return directly(ordering::order(stream, call, [to.write()])?, call, plain);
     };
-    let mut plan = Plan::new(stream, from.len());
-    if from.len() > Size::Large.bytes() {
-        // Workers would spin while they wait for earlier work, and cannot see this thread's gates.
-        drop(ordering::order(stream, call, [to.write()])?);
-        stream.queue().synchronize(call)?;
-    } else if plan.threads > 1 && !ordering::order(stream, call, [to.write()])?.is_idle()? {
-        // Behind other work there is no hurry, and one piece leaves more for later uploads.
-        plan.threads = 1;
-    }
     let claims = from.chunks(plan.claim).zip((0..).step_by(plan.claim));
     share(stream, plan, piece, claims, |piece, claims| {
         let chunks = std::iter::from_fn(|| claims.next())
@@ -115,8 +124,9 @@ fn upload_small(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]
     let mut _full = None;
     loop {
         let mut turn = ordering::order(stream, call, [to.write()])?;
-        if let Some(piece) = fresh.take() {
-            let behind = turn.record(false)?;
+        if let Some(behind) = fresh.is_some().then(|| turn.record(false)).transpose()?
+            && let Some(piece) = fresh.take()
+        {
             let old = turn.attachment().replace(Box::new(Current { piece, spent: 0 }));
             _full = old.and_then(|old| old.downcast::<Current>().ok()).map(|mut old| {
                 old.piece.busy_until = Some(behind);

@@ -21,11 +21,20 @@ struct Lists {
     later: Vec<(Vec<Arc<Fence>>, Job)>,
     /// Each may wait for the whole device.
     blocking: Vec<Job>,
-    tidy_at: usize,
+    run_at: usize,
 }
 
+impl Lists {
+    fn len(&self) -> usize {
+        self.later.len() + self.blocking.len()
+    }
+}
+
+/// Lists shorter than this wait for the user to wait.
+const SHORT: usize = 8;
+
 static LISTS: Mutex<Lists> =
-    Mutex::new(Lists { later: Vec::new(), blocking: Vec::new(), tidy_at: 0 });
+    Mutex::new(Lists { later: Vec::new(), blocking: Vec::new(), run_at: 0 });
 static ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local!(static TIDYING: Cell<bool> = const { Cell::new(false) });
@@ -37,7 +46,10 @@ fn park(add: impl FnOnce(&mut Lists)) {
     let mut lists = lock(&LISTS);
     add(&mut lists);
     ANY.store(true, Relaxed);
-    let long = lists.later.len() >= lists.tidy_at.max(32);
+    let long = lists.len() >= lists.run_at.max(SHORT);
+    if long {
+        lists.run_at = lists.len() * 2;
+    }
     drop(lists);
     if long {
         tidy();
@@ -64,7 +76,7 @@ pub(crate) fn after(fences: Vec<Arc<Fence>>, job: impl FnOnce() + Send + 'static
 }
 
 fn may_block() -> bool {
-    process::check("drop").is_ok() && !TIDYING.get()
+    process::may_call() && !TIDYING.get()
 }
 
 /// Runs `job`, which waits for the whole device, now if that wait is sure to end.
@@ -75,36 +87,41 @@ pub(super) fn blocking(job: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Does what is due and does not block.
+/// Does what is due. The frees that wait for the whole device are left until there are several.
+#[inline]
 pub(crate) fn tidy() {
-    if !ANY.load(Relaxed) || !may_block() {
+    if ANY.load(Relaxed) {
+        work_off(SHORT);
+    }
+}
+
+/// Does all that is due.
+#[inline]
+pub(crate) fn run() {
+    if ANY.load(Relaxed) {
+        work_off(1);
+    }
+}
+
+fn work_off(fewest_blocking: usize) {
+    if !may_block() {
         return;
     }
     TIDYING.set(true);
     let mut later = std::mem::take(&mut lock(&LISTS).later);
     let due = later.extract_if(.., |(fences, _)| fences.iter().all(|fence| fence.is_over()));
     due.for_each(|(_, job)| process::contain(job));
+    TIDYING.set(false);
+
+    let clear = obstacle::is_clear();
     let mut lists = lock(&LISTS);
     lists.later.append(&mut later);
-    lists.tidy_at = lists.later.len() * 2;
-    ANY.store(!(lists.later.is_empty() && lists.blocking.is_empty()), Relaxed);
-    TIDYING.set(false);
-}
-
-/// Does all that is due, blocking frees included.
-#[inline]
-pub(crate) fn run() {
-    if ANY.load(Relaxed) && may_block() {
-        run_all();
-    }
-}
-
-fn run_all() {
-    tidy();
-    if obstacle::is_clear() {
-        let jobs = std::mem::take(&mut lock(&LISTS).blocking);
-        jobs.into_iter().for_each(process::contain);
-    }
+    let enough = clear && lists.blocking.len() >= fewest_blocking;
+    let blocking = if enough { std::mem::take(&mut lists.blocking) } else { Vec::new() };
+    lists.run_at = lists.len() * 2;
+    ANY.store(lists.len() > 0, Relaxed);
+    drop(lists);
+    blocking.into_iter().for_each(process::contain);
 }
 
 /// Waits for the work that a device's chores stand behind, and does them, unless an obstacle is up.
@@ -112,6 +129,7 @@ pub(super) fn finish(ordinal: usize) {
     if !may_block() {
         return;
     }
+    obstacle::await_waits(ordinal);
     // One chore can leave another: a buffer's frees its stream, and that one its owner.
     loop {
         run();
@@ -143,10 +161,10 @@ impl Drop for Owner {
     fn drop(&mut self) {
         // No `Quiet` is held: the user's drop may need a lock whose holder waits to raise an obstacle.
         fn release(owner: Box<dyn Any + Send>) {
-            if may_block() && obstacle::is_clear() {
+            if process::may_call() && obstacle::is_clear() {
                 process::contain(move || drop(owner));
             } else {
-                park(|lists| lists.blocking.push(Box::new(move || release(owner))));
+                retry(move || release(owner));
             }
         }
         let owner = lock(&self.0).take();

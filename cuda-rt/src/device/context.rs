@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
-use cuda_sys::driver::{CUcontext, CUdevice, CUevent, CUevent_flags};
+use cuda_sys::driver::{self as sys, CUcontext, CUdevice, CUevent, CUevent_flags};
 
 use super::chores;
 use crate::error::log::Listener;
@@ -97,6 +97,17 @@ impl Context {
         self.0.enter(call)
     }
 
+    /// Whether this thread may call CUDA, and needs no [`Self::enter`].
+    #[inline]
+    pub(crate) fn is_current(&self) -> bool {
+        let mut current = null_mut();
+        // SAFETY: `current` is writable.
+        process::may_call()
+            && unsafe { sys::cuCtxGetCurrent(&mut current) } == sys::CUresult::CUDA_SUCCESS
+            && current == self.raw()
+    }
+
+    #[inline]
     pub(crate) fn raw(&self) -> CUcontext {
         self.0.raw.get()
     }
@@ -166,7 +177,7 @@ fn create_event(timed: bool) -> Result<Raw<CUevent>> {
 
 impl Drop for Primary {
     fn drop(&mut self) {
-        if process::check("drop").is_err() {
+        if !process::may_call() {
             return;
         }
         if let Ok(_current) = self.enter("drop") {

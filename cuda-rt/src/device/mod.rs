@@ -18,7 +18,7 @@ pub(crate) use fence::Fence;
 pub(crate) use hold::{Hold, Holds};
 pub(crate) use obstacle::while_drainable;
 use properties::Identity;
-pub use properties::{Attribute, MemoryInfo};
+pub use properties::{DeviceAttribute, MemoryInfo};
 
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::process::{self, lock};
@@ -50,6 +50,7 @@ pub(crate) enum Slot {
     Pinned,
     Staging,
     Words,
+    Setter,
     MemOps,
 }
 

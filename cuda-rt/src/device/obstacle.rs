@@ -5,22 +5,26 @@
 //! every device.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::{Fence, Hold};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
 
+const GRACE: Duration = Duration::from_millis(200);
+
 #[derive(Debug)]
 pub(crate) enum Kind {
     Gate(Hold),
     Capture,
-    /// A signal wait that is being queued.
+    /// Work that is being queued, and may wait for the host: a signal wait, a kernel that takes a
+    /// signal, or a callback.
     Wait,
 }
 
 struct State {
     open: Vec<(u64, usize, Kind)>,
-    /// Each stands behind a queued signal wait.
+    /// Each stands behind queued work of that kind.
     waits: Vec<Arc<Fence>>,
     prune_at: usize,
     serial: u64,
@@ -95,6 +99,20 @@ impl Drop for Obstacle {
 
 pub(crate) fn is_clear() -> bool {
     lock(&STATE).is_clear()
+}
+
+/// Gives a device's queued waits and callbacks a moment to pass. They may never do so.
+pub(super) fn await_waits(ordinal: usize) {
+    let pending = || {
+        lock(&STATE)
+            .waits
+            .iter()
+            .any(|fence| fence.context().ordinal() == ordinal && !fence.is_over())
+    };
+    let start = Instant::now();
+    while pending() && start.elapsed() < GRACE {
+        std::thread::sleep(GRACE / 1000);
+    }
 }
 
 /// Keeps obstacles out while it lives, so that a device-wide wait is sure to end.

@@ -8,7 +8,7 @@ use crate::limits::{CacheConfig, Limit};
 use crate::process;
 
 /// A property of a device, under its C name. Any number that the driver knows will do.
-pub type Attribute = cuda_sys::driver::CUdevice_attribute;
+pub type DeviceAttribute = cuda_sys::driver::CUdevice_attribute;
 
 /// A device's memory in bytes, across all processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +36,10 @@ impl Identity {
             driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as _, device))?;
             driver!(cuDeviceGetUuid_v2(&mut uuid, device))?;
         }
-        let major = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let major =
+            attribute(device, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor =
+            attribute(device, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Self {
             name: String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(&[]))
                 .into(),
@@ -47,7 +49,7 @@ impl Identity {
     }
 }
 
-fn attribute(device: CUdevice, attribute: Attribute) -> Result<i32> {
+fn attribute(device: CUdevice, attribute: DeviceAttribute) -> Result<i32> {
     let mut value = 0;
     // SAFETY: `value` is writable.
     unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, device)) }?;
@@ -75,13 +77,13 @@ impl Device {
 
     /// Reads any attribute. One that is newer than the driver is an error.
     #[doc(alias = "cuDeviceGetAttribute", alias = "cudaGetDeviceProperties")]
-    pub fn attribute(&self, which: Attribute) -> Result<i32> {
+    pub fn attribute(&self, which: DeviceAttribute) -> Result<i32> {
         process::check("Device::attribute")?;
         attribute(self.context().handle(), which)
     }
 
     /// Reads a capability. A driver that has never heard of it does not have it.
-    pub(crate) fn capability(&self, which: Attribute) -> Result<i32> {
+    pub(crate) fn capability(&self, which: DeviceAttribute) -> Result<i32> {
         match self.attribute(which) {
             Err(error) if error.is(cuda_sys::driver::CUresult::CUDA_ERROR_INVALID_VALUE) => Ok(0),
             value => value,

@@ -2,11 +2,14 @@
 
 mod code;
 pub(crate) mod log;
+mod with;
 
 use std::fmt;
+use std::sync::Arc;
 
 pub use code::ErrorCode;
 use cuda_sys::driver::CUresult;
+pub use with::ErrorWith;
 
 /// The result of any call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -34,6 +37,7 @@ struct Report {
     code: Option<ErrorCode>,
     message: String,
     log: Option<String>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 /// The kinds of [`Error`] that a program may want to tell apart.
@@ -72,11 +76,24 @@ pub enum ErrorKind {
     Forked,
     /// A file could not be read.
     Io,
+    /// Your own, from [`Error::caller`].
+    Caller,
     /// Anything else. A later release may give such an error a kind of its own.
     Other,
 }
 
 impl Error {
+    /// Wraps your own error or message, to end a closure such as [`Stream::capture`]'s with it.
+    /// Its kind is [`ErrorKind::Caller`], and [`source`](std::error::Error::source) gives it back.
+    ///
+    /// [`Stream::capture`]: crate::Stream::capture
+    pub fn caller(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let source = error.into();
+        let mut error = Self::new(ErrorKind::Caller, "caller", source.to_string());
+        error.0.source = Some(source.into());
+        error
+    }
+
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -105,7 +122,14 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, call: &'static str, message: impl Into<String>) -> Self {
-        Self(Box::new(Report { kind, call, code: None, message: message.into(), log: None }))
+        Self(Box::new(Report {
+            kind,
+            call,
+            code: None,
+            message: message.into(),
+            log: None,
+            source: None,
+        }))
     }
 
     #[cold]
@@ -118,7 +142,7 @@ impl Error {
     pub(crate) fn from_code(call: &'static str, code: ErrorCode) -> Self {
         let (kind, message) = code.explain(call);
         let log = matches!(code, ErrorCode::Driver(_)).then(|| log::take(call)).flatten();
-        Self(Box::new(Report { kind, call, code: Some(code), message, log }))
+        Self(Box::new(Report { kind, call, code: Some(code), message, log, source: None }))
     }
 
     pub(crate) fn with_detail(mut self, detail: impl fmt::Display) -> Self {
@@ -158,7 +182,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 static_assertions::assert_impl_all!(Error: Send, Sync);
 

@@ -8,7 +8,7 @@ use cuda_sys::driver::CUgraph;
 use super::handles::Source;
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernel::{Captured, Kernel};
+use crate::kernel::Captured;
 use crate::ordering::recording::{self, KeptUse};
 use crate::process::Raw;
 use crate::stream::{Stream, capture};
@@ -37,7 +37,6 @@ pub(super) struct Nesting {
     pub(super) bodies: Vec<Raw<CUgraph>>,
     /// Bodies that have begun and not ended well.
     pub(super) unfinished: usize,
-    pub(super) setter: Option<Kernel>,
 }
 
 thread_local! {

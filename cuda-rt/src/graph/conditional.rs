@@ -4,6 +4,7 @@
 //! those streams, work inside it. For that the outer capture is stopped, and resumed after the node.
 
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use cuda_sys::Library;
 use cuda_sys::driver::{
@@ -12,8 +13,10 @@ use cuda_sys::driver::{
 };
 
 use super::capture::{nesting, stop};
+use crate::device::{Device, PerDevice, Slot};
 use crate::error::{Error, ErrorKind, Result, driver};
-use crate::kernel::Module;
+use crate::image::Image;
+use crate::kernel::{Loaded, Module};
 use crate::memory::{View, ViewMut};
 use crate::ordering::recording;
 use crate::process::Raw;
@@ -42,6 +45,16 @@ const SETTER: &str = "
     ret;
 }
 ";
+
+struct Setter(Arc<Loaded>);
+
+impl PerDevice for Setter {
+    const SLOT: Slot = Slot::Setter;
+
+    fn new(device: &Device) -> Result<Self> {
+        Loaded::new(device, "Stream::capture", &Image::parse(SETTER.as_bytes())?).map(Self)
+    }
+}
 
 impl Stream {
     /// Runs the work that `body` queues only if `flag`, one element, is not 0 when the stream gets
@@ -120,13 +133,9 @@ fn check_flag<'a>(call: &'static str, flag: View<'a, u32>) -> Result<View<'a, u3
 }
 
 fn set(stream: &Stream, condition: CUgraphConditionalHandle, flag: View<'_, u32>) -> Result<()> {
-    let setter = match nesting(|nesting| nesting.setter.clone()) {
-        Some(setter) => setter,
-        None => {
-            let setter = Module::load(stream.device(), SETTER)?.kernel("cuda_rt_set_condition")?;
-            nesting(|nesting| nesting.setter.insert(setter).clone())
-        }
-    };
+    let Setter(loaded) = stream.device().cache()?;
+    let setter =
+        Module::from_loaded(stream.device(), loaded.clone()).kernel("cuda_rt_set_condition")?;
     // SAFETY: the kernel reads one word of the flag, and the condition belongs to this graph.
     unsafe { stream.launch_unlisted(&setter, (condition, flag)) }
 }

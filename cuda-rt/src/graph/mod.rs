@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use capture::Recorded;
 use handles::Executable;
 pub use inspect::NodeCounts;
-pub use update::Update;
+pub use update::GraphUpdate;
 
 use crate::device::Device;
 use crate::error::{Error, Result, driver};
@@ -22,7 +22,7 @@ use crate::ordering::{self, Access};
 use crate::stream::{self, Stream, Turn};
 
 /// A replay may take the room of several launches in the driver's queue.
-const QUEUE_ENTRIES: usize = 3;
+const EXTRA_QUEUE_ENTRIES: usize = 3;
 
 /// Work that [`Stream::capture`] recorded, ready for [`Stream::replay`].
 ///
@@ -78,6 +78,12 @@ impl Graph {
             merged.into_iter().map(|(resource, access)| (Arc::clone(resource), access)).collect();
     }
 
+    /// Whether the work that this thread queues now goes into a graph, instead of running.
+    #[doc(alias = "cuStreamIsCapturing")]
+    pub fn is_capturing() -> bool {
+        stream::capture::is_active()
+    }
+
     /// The device that it runs on.
     pub fn device(&self) -> &Device {
         &self.recorded.device
@@ -98,6 +104,8 @@ impl Graph {
 impl Stream {
     /// Records the work that `work` queues, instead of running it. Returns the graph, and what
     /// `work` returned; a buffer in that holds its result after each replay.
+    /// Allocate inputs before the capture: a buffer allocated inside may share memory with an earlier
+    /// temporary, so only what the graph writes to it lasts.
     ///
     /// The capture takes in all that this thread queues meanwhile, on any stream of the device.
     /// Other threads cannot use those streams until it ends. A call that cannot be captured, such
@@ -121,23 +129,27 @@ impl Stream {
         stream::capture::refuse(CALL, "call the code that the inner graph was captured from")?;
         graph.check_stream(CALL, self)?;
         let uses = graph.uses.iter().map(|(resource, access)| (resource, *access));
+        // SAFETY: the turn may use all that the graph does, and writing the executable keeps other
+        // threads off it.
+        let launch = |turn: &Turn<'_>| unsafe {
+            driver!(cuGraphLaunch(graph.executable.raw.get(), turn.raw()))
+        };
         let work = |turn: &mut Turn<'_>| {
-            turn.occupy(CALL, QUEUE_ENTRIES)?;
-            // SAFETY: the turn may use all that the graph does, and writing the executable keeps
-            // other threads off it.
-            unsafe { driver!(cuGraphLaunch(graph.executable.raw.get(), turn.raw())) }
+            turn.occupy(CALL, EXTRA_QUEUE_ENTRIES).and_then(|()| launch(turn))
         };
         if graph.recorded.waits_for_signals {
             return ordering::enqueue_wait(self, CALL, uses, work);
         }
-        let _current = self.queue().context().enter(CALL)?;
-        let mut turn = self.queue().turn(CALL)?;
-        if !turn.has_checked(graph.version) {
-            drop(turn);
-            turn = ordering::order(self, CALL, uses)?;
-            turn.note_checked(graph.version);
+        if self.queue().context().is_current() {
+            let turn = self.queue().any_turn();
+            if turn.is_plain() && turn.has_checked(graph.version) {
+                return launch(&turn);
+            }
         }
-        work(&mut turn)
+        ordering::enqueue(self, CALL, uses, |turn| {
+            turn.note_checked(graph.version);
+            work(turn)
+        })
     }
 }
 

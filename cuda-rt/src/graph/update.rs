@@ -14,7 +14,7 @@ use crate::stream::Stream;
 /// How [`Graph::update`] went about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Update {
+pub enum GraphUpdate {
     /// The shape was the same, so only parameters changed. This is the fast way.
     InPlace,
     /// The shape differed, so the graph was instantiated anew.
@@ -30,7 +30,7 @@ impl Graph {
         &mut self,
         stream: &Stream,
         work: impl FnOnce(&Stream) -> Result<R>,
-    ) -> Result<(Update, R)> {
+    ) -> Result<(GraphUpdate, R)> {
         const CALL: &str = "Graph::update";
         self.check_stream(CALL, stream)?;
         let (recorded, value) = capture::record(stream, CALL, work)?;
@@ -38,10 +38,10 @@ impl Graph {
             self.recorded = recorded;
             self.same_nodes = false;
             self.gather_uses();
-            Ok((Update::InPlace, value))
+            Ok((GraphUpdate::InPlace, value))
         } else {
             *self = Self::new(recorded)?;
-            Ok((Update::Reinstantiated, value))
+            Ok((GraphUpdate::Reinstantiated, value))
         }
     }
 

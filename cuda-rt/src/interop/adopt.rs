@@ -1,12 +1,13 @@
 //! Taking in other libraries' handles.
 //!
 //! Each comes with an owner: any value that keeps the handle alive, or `()`. We drop it after our
-//! last use of the handle has ended on the device, at the latest in the next `synchronize`.
+//! last use of the handle has ended on the device, in the next call that waits while no gate, signal
+//! wait or capture is open.
+
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUdeviceptr, CUevent, CUfunction, CUstream};
-
-use std::sync::Arc;
 
 use crate::device::{Device, Fence, Owner};
 use crate::error::{Error, Result, driver};
@@ -14,19 +15,20 @@ use crate::event::Event;
 use crate::kernel::Kernel;
 use crate::memory::{DeviceBuffer, size_of_elements};
 use crate::ordering::{Backing, Resource};
-use crate::signal::{Signal, Word};
+use crate::signal::{Signal, SignalWord};
 use crate::stream::{Queue, Stream, capture};
 
 impl Stream {
     /// Adopts another library's stream, or the NULL stream, and keeps `owner` until its work ends.
-    /// A buffer or module that was used on it may keep it for as long as that lives.
+    /// A buffer, module, signal or graph that was used on it may keep it for as long as that lives.
     ///
     /// A stream of another context is refused, and so is the per-thread stream, which is a
     /// different one on each thread.
     ///
     /// # Safety
-    /// `raw` is valid while `owner` lives. While this handle, or a buffer or module used on it,
-    /// lives, the stream is captured only through this handle.
+    /// `raw` is valid until we drop `owner`: at the latest, until this handle and all that was used
+    /// on it are dropped, and the device has been synchronised. Until then the stream is captured
+    /// only through this handle.
     pub unsafe fn from_raw(
         device: &Device,
         raw: CUstream,
@@ -119,7 +121,7 @@ impl<T: Pod> DeviceBuffer<T> {
     }
 }
 
-impl<W: Word> Signal<W> {
+impl<W: SignalWord> Signal<W> {
     /// Adopts a foreign word, such as a network card's doorbell or another process's memory, and
     /// keeps `owner` until every operation on it has passed.
     ///

@@ -36,6 +36,39 @@ impl<'a> Loan<'a> {
     }
 }
 
+/// What [`Stream::lend`] takes: an array of [`Loan`]s, which gives an array of addresses, or a
+/// `Vec` of them, which gives a `Vec`.
+pub trait Loans<'a>: AsRef<[Loan<'a>]> + sealed::Sealed {
+    /// The address of each loan.
+    type Addresses;
+
+    #[doc(hidden)]
+    fn addresses(&self) -> Self::Addresses;
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl<const N: usize> Sealed for [super::Loan<'_>; N] {}
+    impl Sealed for Vec<super::Loan<'_>> {}
+}
+
+impl<'a, const N: usize> Loans<'a> for [Loan<'a>; N] {
+    type Addresses = [CUdeviceptr; N];
+
+    fn addresses(&self) -> Self::Addresses {
+        self.each_ref().map(|loan| loan.address)
+    }
+}
+
+impl<'a> Loans<'a> for Vec<Loan<'a>> {
+    type Addresses = Vec<CUdeviceptr>;
+
+    fn addresses(&self) -> Self::Addresses {
+        self.iter().map(|loan| loan.address).collect()
+    }
+}
+
 impl fmt::Debug for Loan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Loan({:?} at {:#x})", self.uses.1, self.address)
@@ -72,17 +105,18 @@ impl Stream {
     /// })?;
     /// # Ok(()) }
     /// ```
-    pub fn lend<const N: usize, R>(
+    pub fn lend<'a, L: Loans<'a>, R>(
         &self,
-        loans: [Loan<'_>; N],
-        work: impl FnOnce(CUstream, [CUdeviceptr; N]) -> R,
+        loans: L,
+        work: impl FnOnce(CUstream, L::Addresses) -> R,
     ) -> Result<R> {
+        let (addresses, loans) = (loans.addresses(), loans.as_ref());
         let _current = self.queue().context().enter(CALL)?;
         loans.iter().try_for_each(|loan| check_reach(CALL, self.device(), &loan.uses.0.device))?;
         let mut turn = ordering::order(self, CALL, loans.iter().map(|loan| loan.uses))?;
         turn.occupy(CALL, 1)?;
         let _borrow = turn.into_borrow();
-        let _returned = Returned(self, &loans);
-        Ok(work(self.as_raw(), loans.each_ref().map(|loan| loan.address)))
+        let _returned = Returned(self, loans);
+        Ok(work(self.as_raw(), addresses))
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::{NoUninit, Pod};
 
 use crate::memory::{DeviceBuffer, ManagedBuffer, Region, View, ViewMut};
 use crate::ordering::{Access, Use};
-use crate::signal::{HostSignal, Signal, Word};
+use crate::signal::{HostSignal, Signal, SignalWord};
 
 /// A list that is built at run time needs no heap up to this length.
 const ON_STACK: usize = 32;
@@ -29,7 +29,8 @@ const ON_STACK: usize = 32;
 )]
 pub trait Arg: sealed::Arg {}
 
-/// The arguments of a launch: a tuple of up to 24 [`Arg`]s, or a `&[&dyn Arg]` of any length.
+/// The arguments of a launch: a tuple of up to 24 [`Arg`]s, or a reference to a slice, array or
+/// `Vec` of `&dyn Arg`.
 pub trait Args: sealed::Args {}
 
 #[diagnostic::do_not_recommend]
@@ -46,6 +47,8 @@ mod sealed {
         pub(super) address: u64,
         pub(crate) size: usize,
         pub(crate) uses: Option<Use<'a>>,
+        /// The kernel may wait for the host through it.
+        pub(crate) is_signal: bool,
     }
 
     pub trait Arg {
@@ -60,7 +63,8 @@ mod sealed {
 pub(crate) use sealed::Param;
 
 impl<'a> Param<'a> {
-    const NONE: Self = Self { value: std::ptr::null(), address: 0, size: 0, uses: None };
+    const NONE: Self =
+        Self { value: std::ptr::null(), address: 0, size: 0, uses: None, is_signal: false };
 
     #[inline]
     fn pointer(address: u64, uses: Use<'a>) -> Self {
@@ -75,6 +79,11 @@ impl<'a> Param<'a> {
     #[inline]
     fn writing(region: Region<'a>) -> Self {
         Self::pointer(region.address, region.write())
+    }
+
+    #[inline]
+    fn signal<W>(signal: &'a Signal<W>) -> Self {
+        Self { is_signal: true, ..Self::pointer(signal.address, (&signal.resource, Access::Read)) }
     }
 
     /// Where the driver reads the value, for as long as `self` stays put.
@@ -117,8 +126,8 @@ pointers! {
     T: Pod for ViewMut<'_, T> => |view| Param::writing(view.region());
     T: Pod for &ViewMut<'_, T> => |view| Param::reading(view.region());
     T: Pod for &mut ViewMut<'_, T> => |view| Param::writing(view.region());
-    W: Word for &Signal<W> => |signal| Param::pointer(signal.address, (&signal.resource, Access::Read));
-    W: Word for &HostSignal<W> => |signal| Param::pointer(signal.address, (&signal.resource, Access::Read));
+    W: SignalWord for &Signal<W> => |signal| Param::signal(signal);
+    W: SignalWord for &HostSignal<W> => |signal| Param::signal(signal);
 }
 
 macro_rules! tuples {
@@ -151,5 +160,17 @@ impl sealed::Args for &[&dyn Arg] {
         let mut room = [Param::NONE; ON_STACK];
         room.iter_mut().zip(params).for_each(|(place, param)| *place = param);
         f(&room[..self.len()], &mut [null_mut(); ON_STACK][..self.len()])
+    }
+}
+
+impl<const N: usize> sealed::Args for &[&dyn Arg; N] {
+    fn with<R>(&self, f: impl FnOnce(&[Param<'_>], &mut [*mut c_void]) -> R) -> R {
+        self.as_slice().with(f)
+    }
+}
+
+impl sealed::Args for &Vec<&dyn Arg> {
+    fn with<R>(&self, f: impl FnOnce(&[Param<'_>], &mut [*mut c_void]) -> R) -> R {
+        self.as_slice().with(f)
     }
 }

@@ -52,7 +52,7 @@ impl Dims {
 pub struct LaunchConfig {
     grid: Dims,
     block: Dims,
-    shared_bytes: u32,
+    shared_bytes: usize,
     mode: Mode,
 }
 
@@ -88,7 +88,7 @@ impl LaunchConfig {
     }
 
     /// Gives each block dynamic shared memory, up to all that the device allows.
-    pub fn shared_memory(self, bytes: u32) -> Self {
+    pub fn shared_memory(self, bytes: usize) -> Self {
         Self { shared_bytes: bytes, ..self }
     }
 
@@ -116,12 +116,26 @@ impl LaunchConfig {
         self
     }
 
-    #[inline]
+    /// The shape, if it is not empty, fits the driver's types, and needs no launch attribute.
+    #[inline(always)]
+    pub(super) fn plain_shape(&self) -> Option<Shape> {
+        let ([gx, gy, gz], [bx, by, bz]) = (self.grid.0, self.block.0);
+        let fits = u32::try_from(gx | gy | gz | bx | by | bz | self.shared_bytes).is_ok();
+        (fits && gx != 0 && gy != 0 && gz != 0 && self.mode == Mode::default()).then(|| Shape {
+            grid: [gx as u32, gy as u32, gz as u32],
+            block: [bx as u32, by as u32, bz as u32],
+            shared_bytes: self.shared_bytes as u32,
+            mode: Mode::default(),
+            cluster: None,
+        })
+    }
+
     pub(super) fn shape(&self, call: &'static str) -> Result<Shape> {
         Ok(Shape {
             grid: self.grid.narrow(call, "grid")?,
             block: self.block.narrow(call, "block")?,
-            shared_bytes: self.shared_bytes,
+            // The driver refuses far less than this.
+            shared_bytes: self.shared_bytes.try_into().unwrap_or(u32::MAX),
             mode: self.mode,
             cluster: self
                 .mode

@@ -14,7 +14,7 @@ use crate::error::{Error, Result, driver};
 use crate::memory::check_reach;
 use crate::ordering::{self, Access, Use, recording};
 use crate::process::Raw;
-use crate::stream::{Stream, capture};
+use crate::stream::{Stream, Turn, capture};
 
 const CALL: &str = "Stream::launch";
 
@@ -54,7 +54,8 @@ impl Stream {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         args.with(|params, pointers| unsafe {
-            launch(self, kernel, &config, params, pointers, true)
+            warm_launch(self, kernel, &config, params, pointers)
+                .unwrap_or_else(|| launch(self, kernel, &config, params, pointers, true))
         })
     }
 
@@ -71,6 +72,40 @@ impl Stream {
     }
 }
 
+/// The common case of [`launch`], or `None` with nothing done. It is compiled for each tuple of
+/// arguments, which unrolls its loops: the driver evicts our code from the processor's caches, so
+/// each instruction here costs about a nanosecond.
+#[inline(always)]
+unsafe fn warm_launch(
+    stream: &Stream,
+    kernel: &Kernel,
+    config: &LaunchConfig,
+    params: &[Param<'_>],
+    pointers: &mut [*mut c_void],
+) -> Option<Result<()>> {
+    let (queue, device) = (stream.queue(), stream.device());
+    let shape = config.plain_shape()?;
+    let mut usual = kernel.device() == device
+        && kernel.takes(params)
+        && kernel.has_shared(shape.shared_bytes as usize);
+    for (param, pointer) in params.iter().zip(&mut *pointers) {
+        *pointer = param.location();
+        usual &=
+            !param.is_signal && param.uses.is_none_or(|(resource, _)| resource.device == *device);
+    }
+    if !usual || capture::is_active() || !queue.context().is_current() {
+        return None;
+    }
+    let turn = queue.any_turn();
+    let mut ordered = turn.is_plain() && kernel.0.module.allows(queue, Access::Read);
+    for param in params {
+        ordered &= param.uses.is_none_or(|(resource, access)| resource.allows(queue, access));
+    }
+    // SAFETY: the pointers lead to the arguments, for which the caller vouches.
+    ordered.then(|| unsafe { submit_plain(turn.raw(), kernel, &shape, pointers) })
+}
+
+#[inline(never)]
 unsafe fn launch(
     stream: &Stream,
     kernel: &Kernel,
@@ -84,33 +119,38 @@ unsafe fn launch(
     if shape.is_empty() {
         return Ok(());
     }
-    let mut turn = ordering::order(stream, CALL, kernel.uses(params))?;
-    if !turn.holds().is_empty() {
+    let work = |turn: &mut Turn<'_>| {
         // Large parameters take more of the driver's queue.
-        turn.occupy(CALL, 1 + params.iter().map(|param| param.size).sum::<usize>() / 2048)?;
+        turn.occupy(CALL, params.iter().map(|param| param.size).sum::<usize>() / 2048)?;
+        // SAFETY: the pointers lead to the arguments, for which the caller vouches.
+        unsafe { submit(turn.raw(), kernel, &shape, pointers) }?;
+        if listed && turn.is_captured() { list(turn, kernel, shape.mode) } else { Ok(()) }
+    };
+    if params.iter().any(|param| param.is_signal) {
+        ordering::enqueue_wait(stream, CALL, kernel.uses(params), work)
+    } else {
+        ordering::enqueue(stream, CALL, kernel.uses(params), work)
     }
-    // SAFETY: the pointers lead to the arguments, for which the caller vouches.
-    unsafe { submit(turn.raw(), kernel, &shape, pointers) }.map_err(|error| {
-        let Shape { grid, block, .. } = shape;
-        error.with_detail(format_args!(
-            "launching `{}` with grid {grid:?} and block {block:?}",
-            kernel.name()
-        ))
-    })?;
-    if listed && turn.is_captured() {
-        // SAFETY: the stream is alive, and a captured stream is this thread's alone.
-        let (_, nodes) = unsafe { capture::position(turn.raw()) }?;
-        let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
-        recording::note(
-            CALL,
-            Box::new(Captured { node, kernel: kernel.clone(), mode: shape.mode }),
-        )?;
-    }
-    Ok(())
 }
 
-#[inline]
-unsafe fn submit(
+/// Remembers the node that was just captured.
+fn list(turn: &Turn<'_>, kernel: &Kernel, mode: Mode) -> Result<()> {
+    // SAFETY: the stream is alive, and a captured stream is this thread's alone.
+    let (_, nodes) = unsafe { capture::position(turn.raw()) }?;
+    let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
+    recording::note(CALL, Box::new(Captured { node, kernel: kernel.clone(), mode }))
+}
+
+#[cold]
+fn describe(error: Error, kernel: &Kernel, grid: [u32; 3], block: [u32; 3]) -> Error {
+    error.with_detail(format_args!(
+        "launching `{}` with grid {grid:?} and block {block:?}",
+        kernel.name()
+    ))
+}
+
+#[inline(always)]
+unsafe fn submit_plain(
     stream: CUstream,
     kernel: &Kernel,
     shape: &Shape,
@@ -118,24 +158,36 @@ unsafe fn submit(
 ) -> Result<()> {
     let ([gx, gy, gz], [bx, by, bz], shared) = (shape.grid, shape.block, shape.shared_bytes);
     let (function, pointers) = (kernel.as_raw(), pointers.as_mut_ptr());
+    // SAFETY: the caller's promise.
+    unsafe {
+        driver!(cuLaunchKernel(
+            function,
+            gx,
+            gy,
+            gz,
+            bx,
+            by,
+            bz,
+            shared,
+            stream,
+            pointers,
+            null_mut()
+        ))
+    }
+    .map_err(|error| describe(error, kernel, shape.grid, shape.block))
+}
+
+unsafe fn submit(
+    stream: CUstream,
+    kernel: &Kernel,
+    shape: &Shape,
+    pointers: &mut [*mut c_void],
+) -> Result<()> {
     if shape.mode == Mode::default() {
         // SAFETY: the caller's promise.
-        return unsafe {
-            driver!(cuLaunchKernel(
-                function,
-                gx,
-                gy,
-                gz,
-                bx,
-                by,
-                bz,
-                shared,
-                stream,
-                pointers,
-                null_mut()
-            ))
-        };
+        return unsafe { submit_plain(stream, kernel, shape, pointers) };
     }
+    let ([gx, gy, gz], [bx, by, bz], shared) = (shape.grid, shape.block, shape.shared_bytes);
     let mut attributes = [CUlaunchAttribute::default(); 3];
     let mut count = 0;
     let mut add = |id, set: &dyn Fn(&mut CUlaunchAttribute)| {
@@ -171,10 +223,22 @@ unsafe fn submit(
         numAttrs: count as _,
     };
     // SAFETY: the caller's promise, and `count` attributes are set.
-    unsafe { driver!(cuLaunchKernelEx(&config, function, pointers, null_mut())) }
+    unsafe {
+        driver!(cuLaunchKernelEx(&config, kernel.as_raw(), pointers.as_mut_ptr(), null_mut()))
+    }
+    .map_err(|error| describe(error, kernel, shape.grid, shape.block))
 }
 
 impl Kernel {
+    /// Whether the arguments have the right number and sizes, as far as the driver can tell.
+    #[inline(always)]
+    fn takes(&self, params: &[Param<'_>]) -> bool {
+        self.0.params.as_deref().is_none_or(|sizes| {
+            sizes.len() == params.len()
+                && params.iter().zip(sizes).all(|(param, &size)| param.size == size)
+        })
+    }
+
     /// Checks a launch on `device`, and points `pointers` at `params`. The context must be current.
     #[inline]
     pub(crate) fn prepare(
@@ -185,9 +249,7 @@ impl Kernel {
         params: &[Param<'_>],
         pointers: &mut [*mut c_void],
     ) -> Result<Shape> {
-        let fits =
-            |sizes: &[usize]| sizes.iter().copied().eq(params.iter().map(|param| param.size));
-        if self.device() != device || !self.0.params.as_deref().is_none_or(fits) {
+        if self.device() != device || !self.takes(params) {
             return Err(self.mismatch(call, device, params));
         }
         for (param, pointer) in params.iter().zip(pointers) {
@@ -197,7 +259,7 @@ impl Kernel {
             }
         }
         let shape = config.shape(call)?;
-        self.allow_shared(shape.shared_bytes)?;
+        self.allow_shared(shape.shared_bytes as usize)?;
         Ok(shape)
     }
 

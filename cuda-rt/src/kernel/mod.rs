@@ -16,6 +16,7 @@ pub use config::{Dims, LaunchConfig};
 use cuda_sys::Library;
 use cuda_sys::driver::{CUfunction, CUresult};
 pub(crate) use launch::Captured;
+pub(crate) use module::Loaded;
 pub use module::Module;
 
 use crate::device::{Current, Device};
@@ -118,22 +119,22 @@ impl Kernel {
         unsafe { driver!(cuFuncSetAttribute(self.as_raw(), which, value)) }
     }
 
-    /// The context must be current.
     #[inline]
-    fn allow_shared(&self, bytes: u32) -> Result<()> {
-        if bytes as usize <= self.0.shared_allowed.load(Ordering::Acquire) {
-            Ok(())
-        } else {
-            self.opt_in(bytes)
-        }
+    fn has_shared(&self, bytes: usize) -> bool {
+        bytes <= self.0.shared_allowed.load(Ordering::Acquire)
+    }
+
+    /// The context must be current.
+    fn allow_shared(&self, bytes: usize) -> Result<()> {
+        if self.has_shared(bytes) { Ok(()) } else { self.opt_in(bytes) }
     }
 
     #[cold]
-    fn opt_in(&self, bytes: u32) -> Result<()> {
+    fn opt_in(&self, bytes: usize) -> Result<()> {
         let which = KernelAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let _changing = lock(&self.0.changing);
         let allowed = self.size(which)?;
-        if bytes as usize > allowed {
+        if bytes > allowed {
             // SAFETY: the function is alive.
             unsafe {
                 driver!(cuFuncSetAttribute(
@@ -149,13 +150,13 @@ impl Kernel {
                 ))
             })?;
         }
-        self.0.shared_allowed.store(allowed.max(bytes as usize), Ordering::Release);
+        self.0.shared_allowed.store(allowed.max(bytes), Ordering::Release);
         Ok(())
     }
 
     /// How many blocks of this size and dynamic shared memory run at once on one multiprocessor.
     #[doc(alias = "cuOccupancyMaxActiveBlocksPerMultiprocessor")]
-    pub fn occupancy(&self, block_threads: u32, shared_bytes: u32) -> Result<u32> {
+    pub fn occupancy(&self, block_threads: usize, shared_bytes: usize) -> Result<usize> {
         const CALL: &str = "Kernel::occupancy";
         let _current = self.enter(CALL)?;
         let threads = i32::try_from(block_threads).ok().filter(|&threads| threads > 0);
@@ -170,15 +171,15 @@ impl Kernel {
                 &mut blocks,
                 self.as_raw(),
                 threads,
-                shared_bytes as usize
+                shared_bytes
             ))
         }?;
-        Ok(blocks.unsigned_abs())
+        Ok(blocks.try_into().unwrap_or(0))
     }
 
     /// The block size that keeps the most threads running, with this much dynamic shared memory.
     #[doc(alias = "cuOccupancyMaxPotentialBlockSize")]
-    pub fn best_block_size(&self, shared_bytes: u32) -> Result<u32> {
+    pub fn best_block_size(&self, shared_bytes: usize) -> Result<usize> {
         let _current = self.enter("Kernel::best_block_size")?;
         self.allow_shared(shared_bytes)?;
         let (mut grid, mut block) = (0, 0);
@@ -189,11 +190,11 @@ impl Kernel {
                 &mut block,
                 self.as_raw(),
                 None,
-                shared_bytes as usize,
+                shared_bytes,
                 0
             ))
         }?;
-        Ok(block.unsigned_abs())
+        Ok(block.try_into().unwrap_or(0))
     }
 
     /// The driver's handle, valid while the kernel lives.

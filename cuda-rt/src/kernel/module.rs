@@ -37,7 +37,35 @@ pub struct Module {
     kernels: Arc<Mutex<HashMap<String, Kernel>>>,
 }
 
-struct Loaded(Context, Raw<CUmodule>);
+/// The driver's module. Unlike a `Module` it holds no `Device`, so a device can keep one.
+pub(crate) struct Loaded(Context, Raw<CUmodule>);
+
+impl Loaded {
+    pub(crate) fn new(device: &Device, call: &'static str, image: &Image) -> Result<Arc<Self>> {
+        let _current = device.context().enter(call)?;
+        obstacle::check_gates(device.ordinal(), call)?;
+        let mut log = vec![0u8; LOG_BYTES];
+        let mut options = [
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let mut values: [*mut c_void; 2] =
+            [log.as_mut_ptr().cast(), without_provenance_mut(LOG_BYTES)];
+        let mut raw = null_mut();
+        // SAFETY: the image holds all that its headers claim, and the log has the size given.
+        unsafe {
+            driver!(cuModuleLoadDataEx(
+                &mut raw,
+                image.as_ptr(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr()
+            ))
+        }
+        .map_err(|error| explain(error, device, image, &log))?;
+        Ok(Arc::new(Self(device.context().clone(), Raw::new(raw))))
+    }
+}
 
 impl Drop for Loaded {
     fn drop(&mut self) {
@@ -69,31 +97,14 @@ impl Module {
     }
 
     fn from_image(device: &Device, call: &'static str, image: &Image) -> Result<Self> {
-        let _current = device.context().enter(call)?;
-        obstacle::check_gates(device.ordinal(), call)?;
-        let mut log = vec![0u8; LOG_BYTES];
-        let mut options = [
-            CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
-            CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
-        ];
-        let mut values: [*mut c_void; 2] =
-            [log.as_mut_ptr().cast(), without_provenance_mut(LOG_BYTES)];
-        let mut raw = null_mut();
-        // SAFETY: the image holds all that its headers claim, and the log has the size given.
-        unsafe {
-            driver!(cuModuleLoadDataEx(
-                &mut raw,
-                image.as_ptr(),
-                2,
-                options.as_mut_ptr(),
-                values.as_mut_ptr()
-            ))
-        }
-        .map_err(|error| explain(error, device, image, &log))?;
-        let raw = Raw::new(raw);
-        let mut resource = Resource::owning(device, Loaded(device.context().clone(), raw));
+        Ok(Self::from_loaded(device, Loaded::new(device, call, image)?))
+    }
+
+    pub(crate) fn from_loaded(device: &Device, loaded: Arc<Loaded>) -> Self {
+        let raw = loaded.1;
+        let mut resource = Resource::owning(device, loaded);
         resource.has_hidden_writes = true;
-        Ok(Self { raw, resource: Arc::new(resource), kernels: Arc::default() })
+        Self { raw, resource: Arc::new(resource), kernels: Arc::default() }
     }
 
     /// A kernel by its symbol: the plain name if it is `extern "C"`, or else the mangled one.
@@ -136,13 +147,18 @@ impl Module {
             driver!(cuModuleGetGlobal_v2(&mut address, &mut bytes, self.raw.get(), symbol.as_ptr()))
         }
         .map_err(|error| error.with_detail(format_args!("looking for the global `{name}`")))?;
-        DeviceBuffer::<u8>::new(self.resource.clone(), address, bytes).try_cast().map_err(|_| {
+        DeviceBuffer::<u8>::new(self.resource.clone(), address, bytes).cast().map_err(|_| {
             let element = std::any::type_name::<T>();
             Error::invalid(
                 CALL,
                 format!("the {bytes} bytes of `{name}` are not an aligned array of {element}"),
             )
         })
+    }
+
+    /// The device that it is loaded on.
+    pub fn device(&self) -> &Device {
+        &self.resource.device
     }
 
     /// The driver's handle, valid while the module lives.

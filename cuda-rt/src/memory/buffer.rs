@@ -8,10 +8,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
-use super::view::cast_len;
 use super::{View, ViewMut, pool, size_of_elements};
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{ErrorWith, Result};
 use crate::ordering::{self, Backing, Resource, recording};
 use crate::stream::{Stream, capture};
 
@@ -85,13 +84,18 @@ impl<T: Pod> DeviceBuffer<T> {
         self.view_mut().slice(range)
     }
 
-    /// The same memory as another type, on the terms of [`View::cast`]. If those are not met, the
-    /// buffer comes back unchanged.
-    pub fn try_cast<U: Pod>(self) -> Result<DeviceBuffer<U>, Self> {
-        match cast_len(self.address, self.view().region().bytes, size_of::<U>(), align_of::<U>()) {
+    /// The same memory as another type, on the terms of [`View::cast`].
+    pub fn cast<U: Pod>(self) -> Result<DeviceBuffer<U>, ErrorWith<Self>> {
+        match self.view().cast::<U>().map(|view| view.len()) {
             Ok(len) => Ok(DeviceBuffer::new(self.resource, self.address, len)),
-            Err(_) => Err(self),
+            Err(error) => Err(error.giving_back(Some(self))),
         }
+    }
+}
+
+impl<'a, T: Pod> From<&'a mut DeviceBuffer<T>> for View<'a, T> {
+    fn from(buffer: &'a mut DeviceBuffer<T>) -> Self {
+        buffer.view()
     }
 }
 

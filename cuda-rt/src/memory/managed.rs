@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use cuda_sys::driver::CUmemAttach_flags;
 
 use super::{DeviceBuffer, View, ViewMut, allocate_plain, size_of_elements};
-use crate::device::{Attribute, Device};
+use crate::device::{Device, DeviceAttribute};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::ordering::{self, Resource};
 use crate::process;
@@ -17,7 +17,7 @@ use crate::stream::capture;
 /// An array that kernels use as a buffer, and the host as a slice, with no copy call between.
 ///
 /// It needs a device that can run while the host uses managed memory, which excludes Windows and
-/// most Jetsons. Ask for no more than the device has free: the driver may hang beyond that.
+/// most Jetsons. More than the device has free is refused, since the driver may hang beyond that.
 ///
 /// ```no_run
 /// # let device = cuda_rt::Device::new(0)?;
@@ -51,9 +51,15 @@ impl<T: Pod> ManagedBuffer<T> {
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
         const CALL: &str = "ManagedBuffer::zeros";
         let bytes = size_of_elements::<T>(CALL, len)?.max(1);
-        if device.capability(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)? == 0 {
+        if device.capability(DeviceAttribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)? == 0 {
             let why = "the device lacks concurrent managed access; use a `PinnedBuffer` and copies";
             return Err(Error::new(ErrorKind::Unsupported, CALL, why));
+        }
+        let free = device.memory()?.free
+            + device.pool().usage().map(|pool| pool.reserved.saturating_sub(pool.used))?;
+        if bytes > free {
+            let why = format!("asked for {bytes} bytes, with {free} free on the device");
+            return Err(Error::new(ErrorKind::OutOfMemory, CALL, why));
         }
         let flags = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0 as _;
         // SAFETY: `address` is writable.
@@ -73,6 +79,11 @@ impl<T: Pod> ManagedBuffer<T> {
     /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The device that it was allocated for.
+    pub fn device(&self) -> &Device {
+        self.0.device()
     }
 
     /// Borrows it for the device to read.

@@ -162,6 +162,18 @@ impl<T: Pod> DerefMut for PinnedBuffer<T> {
     }
 }
 
+impl<T: Pod> AsRef<[T]> for PinnedBuffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> AsMut<[T]> for PinnedBuffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
 impl<T> fmt::Debug for PinnedBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "PinnedBuffer([{}; {}])", std::any::type_name::<T>(), self.len)

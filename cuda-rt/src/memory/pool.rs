@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use cuda_sys::driver::{
     CUdeviceptr, CUmemAllocationType, CUmemLocationType, CUmemPool_attribute as Attr,
@@ -10,15 +10,17 @@ use cuda_sys::driver::{
 };
 
 use crate::device::obstacle::Quiet;
-use crate::device::{Attribute, Context, Device, PerDevice, Slot, chores};
+use crate::device::{Context, Device, DeviceAttribute, PerDevice, Slot, chores};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::ordering::{Backing, Resource};
 use crate::process::{Raw, lock};
-use crate::stream::{Stream, Turn};
+use crate::stream::{Queue, Stream, Turn};
 
 /// The driver's threshold counts live memory too, so ours follows that, in steps of this size.
 const STEP: usize = 64 << 20;
 const DEFAULT_RETAINED: usize = 1 << 30;
+/// A stream keeps spare blocks up to this share of the retained limit, and no more than by default.
+const SPARE_SHARE: usize = 256;
 
 pub(super) struct Pool {
     context: Context,
@@ -26,6 +28,9 @@ pub(super) struct Pool {
     pub(super) raw: Option<Raw<CUmemoryPool>>,
     used: Arc<AtomicUsize>,
     retained: Mutex<usize>,
+    /// The most that one stream keeps in spare blocks, and the streams that may have some.
+    spare_bytes: AtomicUsize,
+    keepers: Mutex<Vec<Weak<Queue>>>,
     /// The ordinals of the devices whose kernels may use this one's memory.
     pub(super) peers: Mutex<Vec<usize>>,
 }
@@ -40,9 +45,11 @@ impl PerDevice for Pool {
             raw: None,
             used: Arc::default(),
             retained: Mutex::new(DEFAULT_RETAINED.min(device.memory()?.total / 8)),
+            spare_bytes: AtomicUsize::new(0),
+            keepers: Mutex::default(),
             peers: Mutex::default(),
         };
-        if device.capability(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0 {
+        if device.capability(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0 {
             let mut properties = CUmemPoolProps {
                 allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
                 ..Default::default()
@@ -68,6 +75,7 @@ impl Pool {
     fn set_threshold(&self) -> Result<()> {
         let Some(raw) = self.raw else { return Ok(()) };
         let retained = lock(&self.retained);
+        self.spare_bytes.store(DEFAULT_RETAINED.min(*retained) / SPARE_SHARE, Relaxed);
         let mut threshold =
             (self.used.load(Relaxed) / STEP * STEP).saturating_add(*retained) as u64;
         let which = Attr::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
@@ -80,6 +88,17 @@ impl Pool {
         if before / STEP != after / STEP {
             // A stale threshold only keeps more memory, or less.
             let _ = self.set_threshold();
+        }
+    }
+
+    /// Frees the streams' spare blocks. The context must be current.
+    fn collect_spares(&self) {
+        let keepers: Vec<_> = lock(&self.keepers).iter().filter_map(Weak::upgrade).collect();
+        for queue in keepers {
+            if let Some(mut turn) = queue.prompt_turn().filter(|turn| !turn.is_captured()) {
+                // SAFETY: they are this stream's, which is not being captured.
+                unsafe { turn.spares().free_all(queue.raw()) };
+            }
         }
     }
 
@@ -98,13 +117,25 @@ impl Drop for Pool {
     }
 }
 
-fn free(device: &Device, turn: &Turn<'_>, address: CUdeviceptr, bytes: usize) {
-    // SAFETY: the stream is ordered after every use of the allocation.
-    let _ = unsafe { driver!(cuMemFreeAsync(address, turn.raw())) };
-    if let Ok(pool) = device.cache::<Pool>() {
-        let before = pool.used.fetch_sub(bytes, Relaxed);
-        pool.follow(before, before - bytes);
+fn free(
+    device: &Device,
+    home: &Arc<Queue>,
+    turn: &mut Turn<'_>,
+    address: CUdeviceptr,
+    bytes: usize,
+) {
+    let Ok(pool) = device.cache::<Pool>() else { return };
+    let spares = turn.spares();
+    let most = if home.device() == device { pool.spare_bytes.load(Relaxed) } else { 0 };
+    if bytes <= most && !std::mem::replace(&mut spares.listed, true) {
+        let mut keepers = lock(&pool.keepers);
+        keepers.retain(|keeper| keeper.strong_count() > 0);
+        keepers.push(Arc::downgrade(home));
     }
+    // SAFETY: the stream is ordered after every use of the block, and is not being captured.
+    unsafe { spares.put(home.raw(), address, bytes, most) };
+    let before = pool.used.fetch_sub(bytes, Relaxed);
+    pool.follow(before, before - bytes);
 }
 
 /// Allocates `bytes`, which is not 0, in the order of `stream`.
@@ -129,7 +160,11 @@ pub(super) fn allocate(
     };
     let mut address = 0;
     with_reclaim(device, bytes, || {
-        let turn = stream.queue().turn(call)?;
+        let mut turn = stream.queue().turn(call)?;
+        if let Some(spare) = turn.spares().take(bytes) {
+            address = spare;
+            return Ok(());
+        }
         // SAFETY: the pool and the stream are alive, and `address` is writable.
         unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, bytes, raw.get(), turn.raw())) }
     })?;
@@ -209,15 +244,17 @@ fn reclaim_and_retry(
 
 /// Gives back all that is freed, waiting for queued frees if that wait is sure to end.
 fn reclaim(device: &Device) -> Result<()> {
+    let pool = device.cache::<Pool>()?;
     // A parked buffer is freed by the chores, in stream order, so the device is drained again.
     for _ in 0..2 {
+        pool.collect_spares();
         if let Some(_quiet) = Quiet::try_new() {
             // SAFETY: it takes no argument.
             unsafe { driver!(cuCtxSynchronize()) }?;
         }
         chores::run();
     }
-    device.cache::<Pool>()?.trim()
+    pool.trim()
 }
 
 /// The pool that a device's buffers come from. It is this crate's own, so its settings affect no
@@ -263,6 +300,7 @@ impl MemoryPool<'_> {
     #[doc(alias = "cuMemPoolGetAttribute")]
     pub fn usage(self) -> Result<PoolUsage> {
         self.with("MemoryPool::usage", |pool| {
+            pool.collect_spares();
             let read = |which| {
                 let Some(raw) = pool.raw else { return Ok(pool.used.load(Relaxed)) };
                 let mut bytes = 0u64;
@@ -288,6 +326,9 @@ impl MemoryPool<'_> {
 
     /// The most freed memory that is kept past a synchronisation, in bytes. At first it is 1 GiB,
     /// or an eighth of the device's memory if that is less.
+    ///
+    /// Besides, each stream keeps its last few small blocks: a 256th of this limit, and at most 4 MiB.
+    /// So with 0, every drop reaches the driver, and compute-sanitizer sees any use after it.
     pub fn retained_limit(self) -> Result<usize> {
         self.with("MemoryPool::retained_limit", |pool| Ok(*lock(&pool.retained)))
     }
@@ -297,7 +338,7 @@ impl MemoryPool<'_> {
     pub fn set_retained_limit(self, bytes: usize) -> Result<()> {
         self.with("MemoryPool::set_retained_limit", |pool| {
             *lock(&pool.retained) = bytes;
-            pool.set_threshold()
+            pool.set_threshold().map(|()| pool.collect_spares())
         })
     }
 }

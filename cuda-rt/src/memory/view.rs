@@ -186,12 +186,7 @@ fn resolve(start: Bound<&usize>, end: Bound<&usize>, len: usize) -> Result<(usiz
     }
 }
 
-pub(super) fn cast_len(
-    address: CUdeviceptr,
-    bytes: usize,
-    size: usize,
-    align: usize,
-) -> Result<usize> {
+fn cast_len(address: CUdeviceptr, bytes: usize, size: usize, align: usize) -> Result<usize> {
     if size == 0 || !bytes.is_multiple_of(size) {
         Err(Error::invalid(
             "cast",
@@ -224,6 +219,12 @@ impl<'a, T: Pod> From<&View<'a, T>> for View<'a, T> {
 impl<'a, T: Pod> From<&'a ViewMut<'_, T>> for View<'a, T> {
     fn from(view: &'a ViewMut<'_, T>) -> Self {
         view.view()
+    }
+}
+
+impl<'a, T: Pod> From<ViewMut<'a, T>> for View<'a, T> {
+    fn from(view: ViewMut<'a, T>) -> Self {
+        view.0
     }
 }
 

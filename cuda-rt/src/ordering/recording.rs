@@ -156,6 +156,8 @@ pub(crate) fn aside<T>(
     call: &'static str,
     work: impl FnOnce(&Stream) -> Result<T>,
 ) -> Result<T> {
+    // This refuses a stream of another device.
+    drop(capture::turn(stream.queue(), call)?);
     let side = with(call, |recording| match &recording.side {
         Some(side) => Ok(side.clone()),
         None => Ok(recording.side.insert(Stream::new(stream.device())?).clone()),

@@ -26,7 +26,9 @@ pub(super) fn release(device: &Device, mut ledger: Ledger, backing: Backing) {
                     first = readers;
                 }
                 Some(readers)
-                    if free_after(home, &readers, |turn| free(device, turn, address, bytes)) =>
+                    if free_after(home, &readers, |turn| {
+                        free(device, &home.stream, turn, address, bytes)
+                    }) =>
                 {
                     return;
                 }
@@ -44,12 +46,12 @@ pub(super) fn release(device: &Device, mut ledger: Ledger, backing: Backing) {
 }
 
 #[inline]
-fn free_after(home: &Holder, readers: &[Arc<Fence>], free: impl FnOnce(&Turn<'_>)) -> bool {
+fn free_after(home: &Holder, readers: &[Arc<Fence>], free: impl FnOnce(&mut Turn<'_>)) -> bool {
     let Ok(_current) = home.stream.context().enter("drop") else { return false };
     let Some(mut turn) = home.stream.prompt_turn().filter(|turn| !turn.is_captured()) else {
         return false;
     };
-    readers.iter().try_for_each(|reader| turn.wait(reader)).map(|()| free(&turn)).is_ok()
+    readers.iter().try_for_each(|reader| turn.wait(reader)).map(|()| free(&mut turn)).is_ok()
 }
 
 /// Fences behind the uses that may still run, or `None` if they cannot be had at once.

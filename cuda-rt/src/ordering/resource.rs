@@ -21,13 +21,16 @@ use crate::stream::{Queue, SLOTS, Turn};
 pub(crate) type Ledger = ledger::Ledger<Arc<Queue>, Arc<Fence>>;
 pub(crate) type Holder = ledger::Holder<Arc<Queue>, Arc<Fence>>;
 
+/// Frees an address and size of a device's pool, during a turn on the stream given.
+pub(crate) type Free = fn(&Device, &Arc<Queue>, &mut Turn<'_>, CUdeviceptr, usize);
+
 /// How a resource is given back after its last use.
 #[derive(Debug, Default)]
 pub(crate) enum Backing {
     #[default]
     Nothing,
     /// Freed in the order of its home stream.
-    Pooled { address: CUdeviceptr, bytes: usize, free: fn(&Device, &Turn<'_>, CUdeviceptr, usize) },
+    Pooled { address: CUdeviceptr, bytes: usize, free: Free },
     /// Dropped when the host has seen its last use end. It must hold no `Device`.
     Owned { _value: Box<dyn Any + Send + Sync> },
 }
@@ -73,7 +76,7 @@ impl Resource {
 
     /// Whether a use needs no ordering. The answer holds for the rest of a turn on `queue`.
     #[inline]
-    pub(super) fn allows(&self, queue: &Queue, access: Access) -> bool {
+    pub(crate) fn allows(&self, queue: &Queue, access: Access) -> bool {
         let home = self.home.load(Acquire);
         match access {
             Access::Write => home == queue.id() * 2 + 1,

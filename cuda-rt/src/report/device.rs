@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::device::{Attribute, Device, MemoryInfo};
+use crate::device::{Device, DeviceAttribute, MemoryInfo};
 use crate::error::{ErrorKind, Result};
 use crate::limits::Limit;
 
@@ -17,11 +17,11 @@ const LIMITS: [Limit; 7] = [
 ];
 
 /// What signals can do beyond 32-bit waits and writes, which every device has.
-const SIGNALS: [(&str, Attribute); 4] = [
-    ("64-bit values", Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS),
-    ("NOR waits", Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR),
-    ("flushing remote writes", Attribute::CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES),
-    ("atomic reductions", Attribute::CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED),
+const SIGNALS: [(&str, DeviceAttribute); 4] = [
+    ("64-bit values", DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS),
+    ("NOR waits", DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR),
+    ("flushing remote writes", DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES),
+    ("atomic reductions", DeviceAttribute::CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED),
 ];
 
 /// Plain values, so that a report does not keep the device open.

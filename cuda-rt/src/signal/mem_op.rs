@@ -9,8 +9,8 @@ use cuda_sys::driver::{
     CUstreamMemoryBarrier_flags as BarrierFlags, CUstreamWaitValue_flags as WaitFlags,
 };
 
-use super::{Signal, Until, Word};
-use crate::device::{Attribute, Device, PerDevice, Slot};
+use super::{Signal, SignalWord, Until};
+use crate::device::{Device, DeviceAttribute, PerDevice, Slot};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::memory::check_reach;
 use crate::ordering::{Access, Resource, enqueue, enqueue_wait, recording};
@@ -18,8 +18,8 @@ use crate::stream::{Stream, Turn, capture};
 
 /// The driver refuses a longer batch.
 const MOST_PER_CALL: usize = 255;
-/// A full batch takes the room of three launches in the driver's queue.
-const PER_QUEUE_ENTRY: usize = 85;
+/// This many operations take no more room in the driver's queue than one launch.
+const PER_QUEUE_ENTRY: usize = 16;
 
 /// What an operation needs: a bit for each of [`CAPABILITIES`], and [`WAITS`].
 type Needs = u8;
@@ -29,25 +29,25 @@ const FLUSH: Needs = 4;
 const REDUCTION: Needs = 8;
 const WAITS: Needs = 16;
 
-const CAPABILITIES: [(Needs, Attribute, &str); 4] = [
+const CAPABILITIES: [(Needs, DeviceAttribute, &str); 4] = [
     (
         WIDE,
-        Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
+        DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
         "64-bit operations (CAN_USE_64_BIT_STREAM_MEM_OPS)",
     ),
     (
         NOR,
-        Attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR,
+        DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR,
         "NOR waits (CAN_USE_STREAM_WAIT_VALUE_NOR)",
     ),
     (
         FLUSH,
-        Attribute::CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES,
+        DeviceAttribute::CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES,
         "flushing remote writes (CAN_FLUSH_REMOTE_WRITES)",
     ),
     (
         REDUCTION,
-        Attribute::CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED,
+        DeviceAttribute::CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED,
         "atomic reduction (ATOMIC_REDUCTION_SUPPORTED, from CUDA 13.1)",
     ),
 ];
@@ -104,7 +104,7 @@ impl<'a> MemOp<'a> {
         Self { params, signal: None, needs }
     }
 
-    fn on<W: Word>(signal: &'a Signal<W>, [narrow, wide]: [Type; 2], needs: Needs) -> Self {
+    fn on<W: SignalWord>(signal: &'a Signal<W>, [narrow, wide]: [Type; 2], needs: Needs) -> Self {
         let (operation, needs) = if W::WIDE { (wide, needs | WIDE) } else { (narrow, needs) };
         Self { signal: Some(&signal.resource), ..Self::new(operation, needs) }
     }
@@ -112,18 +112,18 @@ impl<'a> MemOp<'a> {
     /// Holds the stream until the condition holds. CUDA's scheduler cannot see this dependency, so
     /// queue the write first where you can.
     #[doc(alias = "cuStreamWaitValue32", alias = "cuStreamWaitValue64")]
-    pub fn wait<W: Word>(signal: &'a Signal<W>, until: Until<W>) -> Self {
+    pub fn wait<W: SignalWord>(signal: &'a Signal<W>, until: Until<W>) -> Self {
         Self::wait_with(signal, until, 0, 0)
     }
 
     /// Like [`MemOp::wait`], and then later work sees all remote writes that came before the one
     /// that ended the wait.
     #[doc(alias = "CU_STREAM_WAIT_VALUE_FLUSH")]
-    pub fn wait_and_flush<W: Word>(signal: &'a Signal<W>, until: Until<W>) -> Self {
+    pub fn wait_and_flush<W: SignalWord>(signal: &'a Signal<W>, until: Until<W>) -> Self {
         Self::wait_with(signal, until, WaitFlags::CU_STREAM_WAIT_VALUE_FLUSH.0 as _, FLUSH)
     }
 
-    fn wait_with<W: Word>(
+    fn wait_with<W: SignalWord>(
         signal: &'a Signal<W>,
         until: Until<W>,
         flags: u32,
@@ -146,7 +146,7 @@ impl<'a> MemOp<'a> {
 
     /// Sets the signal. Whoever sees the value also sees the stream's earlier writes.
     #[doc(alias = "cuStreamWriteValue32", alias = "cuStreamWriteValue64")]
-    pub fn write<W: Word>(signal: &'a Signal<W>, value: W) -> Self {
+    pub fn write<W: SignalWord>(signal: &'a Signal<W>, value: W) -> Self {
         let types = [Type::CU_STREAM_MEM_OP_WRITE_VALUE_32, Type::CU_STREAM_MEM_OP_WRITE_VALUE_64];
         let mut op = Self::on(signal, types, 0);
         op.params.writeValue.address = signal.address;
@@ -157,7 +157,7 @@ impl<'a> MemOp<'a> {
     /// Combines `value` with the signal, atomically. It needs CUDA 13.1, and has not been tried on
     /// hardware.
     #[doc(alias = "CU_STREAM_MEM_OP_ATOMIC_REDUCTION")]
-    pub fn reduce<W: Word>(signal: &'a Signal<W>, reduction: Reduction, value: W) -> Self {
+    pub fn reduce<W: SignalWord>(signal: &'a Signal<W>, reduction: Reduction, value: W) -> Self {
         let mut op = Self::on(signal, [Type::CU_STREAM_MEM_OP_ATOMIC_REDUCTION; 2], REDUCTION);
         op.params.atomicReduction.reductionOp = match reduction {
             Reduction::Add => OpType::CU_STREAM_ATOMIC_REDUCTION_OP_ADD,

@@ -23,10 +23,13 @@ use crate::ordering::Resource;
 use crate::wait::{self, Completion, Watch};
 
 /// The width of a signal: `u32` or `u64`.
-pub trait Word: Copy + Into<u64> + fmt::Debug + Send + Sync + sealed::Sealed + 'static {}
+pub trait SignalWord:
+    Copy + Into<u64> + fmt::Debug + Send + Sync + sealed::Sealed + 'static
+{
+}
 
-impl Word for u32 {}
-impl Word for u64 {}
+impl SignalWord for u32 {}
+impl SignalWord for u64 {}
 
 mod sealed {
     pub trait Sealed {
@@ -68,7 +71,7 @@ pub enum Until<W> {
     Nor(W),
 }
 
-impl<W: Word> Until<W> {
+impl<W: SignalWord> Until<W> {
     fn holds(self, signal: W) -> bool {
         let (signal, top) = (signal.into(), if W::WIDE { 63 } else { 31 });
         match self {
@@ -104,7 +107,7 @@ pub struct Signal<W> {
     _width: PhantomData<W>,
 }
 
-impl<W: Word> Signal<W> {
+impl<W: SignalWord> Signal<W> {
     /// A new word that holds `value`. Many share one allocation.
     pub fn new(device: &Device, value: W) -> Result<Self> {
         let word = words::on_device(device, "Signal::new", value.into())?;
@@ -139,7 +142,7 @@ pub struct HostSignal<W> {
     word: HostWord,
 }
 
-impl<W: Word> HostSignal<W> {
+impl<W: SignalWord> HostSignal<W> {
     /// A new word that holds `value`. Many share one allocation.
     pub fn new(device: &Device, value: W) -> Result<Self> {
         let (lease, word) = words::on_host(device, "HostSignal::new")?;
@@ -177,7 +180,7 @@ impl<W: Word> HostSignal<W> {
 
 struct Awaited<W>(HostSignal<W>, Until<W>);
 
-impl<W: Word> Watch for Awaited<W> {
+impl<W: SignalWord> Watch for Awaited<W> {
     fn outcome(&self) -> Option<Result<()>> {
         let Self(signal, until) = self;
         // Health comes first: a value that was written before a fault still counts.
@@ -194,13 +197,13 @@ impl<W> Deref for HostSignal<W> {
     }
 }
 
-impl<W: Word> fmt::Debug for Signal<W> {
+impl<W: SignalWord> fmt::Debug for Signal<W> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Signal({} at {:#x})", std::any::type_name::<W>(), self.address)
     }
 }
 
-impl<W: Word> fmt::Debug for HostSignal<W> {
+impl<W: SignalWord> fmt::Debug for HostSignal<W> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "HostSignal({:?} at {:#x})", self.load(), self.address)
     }

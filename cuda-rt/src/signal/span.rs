@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::{HostSignal, MemOp};
-use crate::device::Holds;
+use crate::device::{Holds, chores};
 use crate::error::Result;
 use crate::event::Event;
 use crate::ordering::{Access, enqueue};
@@ -62,6 +62,10 @@ impl Tracked {
 impl Watch for Tracked {
     fn outcome(&self) -> Option<Result<()>> {
         self.is_complete(Event::is_complete).map(|complete| complete.then_some(())).transpose()
+    }
+
+    fn tidy(&self) {
+        chores::tidy();
     }
 
     fn place(&self) -> Option<(u64, u64)> {

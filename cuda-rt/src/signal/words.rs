@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cuda_sys::driver::{CUdeviceptr, CUstream, CUstream_flags};
 
-use super::Word;
+use super::SignalWord;
 use crate::device::{Context, Device, Fence, Holds, PerDevice, Slot, chores};
 use crate::error::{Result, driver};
 use crate::memory::{Pages, allocate_plain};
@@ -28,7 +28,7 @@ pub(super) struct HostWord(Raw<*mut u8>);
 impl HostWord {
     /// # Safety
     /// The word is leased, and the host uses it at this width only.
-    pub(super) unsafe fn load<W: Word>(self) -> W {
+    pub(super) unsafe fn load<W: SignalWord>(self) -> W {
         let word = self.0.get();
         // SAFETY: the word is aligned, and the caller vouches for the rest.
         W::truncate(unsafe {
@@ -42,7 +42,7 @@ impl HostWord {
 
     /// # Safety
     /// As for [`Self::load`].
-    pub(super) unsafe fn store<W: Word>(self, value: W) {
+    pub(super) unsafe fn store<W: SignalWord>(self, value: W) {
         let (word, value) = (self.0.get(), value.into());
         // SAFETY: as in `load`.
         unsafe {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{Stream, capture};
 use crate::device::chores;
+use crate::device::obstacle::{Kind, Obstacle};
 use crate::error::{Result, driver};
 use crate::process::{self, lock};
 
@@ -34,6 +35,8 @@ impl Stream {
         let _current = self.0.context().enter(CALL)?;
         capture::refuse(CALL, "a callback runs once, so add one after each replay")?;
         let slot: Arc<Slot> = Arc::new(Mutex::new(Some(callback)));
+        // The callback may wait for this thread, so no drop may wait for the callback.
+        let obstacle = Obstacle::raise(self.device().ordinal(), CALL, Kind::Wait)?;
         let mut turn = self.0.turn(CALL)?;
         let given = Arc::into_raw(slot.clone());
         // SAFETY: `run` takes back the count in `given`; if it will never be called, we do.
@@ -45,6 +48,7 @@ impl Stream {
         drop(turn);
         // After a fault the driver never calls. Only the empty slot is leaked then.
         if let Ok(behind) = behind {
+            obstacle.until(behind.clone());
             chores::after(vec![behind], move || {
                 let never_ran = lock(&slot).take();
                 drop(never_ran);

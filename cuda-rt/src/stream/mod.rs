@@ -5,6 +5,8 @@
 mod callback;
 pub(crate) mod capture;
 mod queue;
+mod spares;
+mod turn;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -12,7 +14,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cuda_sys::driver::{CUstream, CUstream_flags};
-pub(crate) use queue::{Borrow, Queue, SLOTS, Turn};
+pub(crate) use queue::{Queue, SLOTS};
+pub(crate) use turn::{Borrow, Turn};
 
 use crate::device::{Device, chores};
 use crate::error::{Result, driver};
@@ -92,12 +95,6 @@ impl Stream {
         let _current = self.0.context().enter(CALL)?;
         capture::refuse(CALL, "ask after the capture")?;
         self.0.turn(CALL)?.is_idle()
-    }
-
-    /// Whether work added now, by this thread, goes into a graph instead of running.
-    #[doc(alias = "cuStreamIsCapturing")]
-    pub fn is_capturing(&self) -> bool {
-        capture::is_active()
     }
 
     /// The driver's handle, valid while the stream lives: for binding another library to it once.

@@ -1,17 +1,13 @@
-//! The shared part of a stream, which buffers keep alive, and its lock.
-//!
-//! Invariant: work is added only during a [`Turn`]. So whoever takes a turn and records a fence
-//! knows that the fence follows all work whose ordering has been decided. No thread takes two turns
-//! at once, and none waits for the device during one, except where the driver itself blocks.
+//! The shared part of a stream, which buffers keep alive.
 
-use std::any::Any;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use cuda_sys::driver::{self as sys, CUstream};
+use cuda_sys::driver::CUstream;
 
-use crate::device::{Context, Device, Fence, Hold, Holds, Owner, chores, obstacle};
-use crate::error::{Error, ErrorKind, Result, driver, finished};
+use super::turn::State;
+use crate::device::{Context, Device, Fence, Holds, Owner, chores};
+use crate::error::{Result, driver};
 use crate::process::{self, Raw, lock};
 
 /// This many streams at a time have a slot, which lets them read shared buffers with no lock.
@@ -26,35 +22,10 @@ pub(crate) struct Queue {
     slot: Option<usize>,
     /// How many `Stream`s there are. With none, no more work can come.
     handles: AtomicUsize,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
     /// `None` if the stream is ours to destroy.
     owner: Option<Owner>,
 }
-
-#[derive(Debug, Default)]
-struct State {
-    /// During a capture, the end of the real work.
-    captured: Option<Arc<Fence>>,
-    /// How many threads use the raw stream outside a turn. No capture may start meanwhile.
-    borrowers: usize,
-    holds: Holds,
-    fences: u64,
-    /// A set of uses that needed no ordering, and `fences` at that time.
-    checked: (u64, u64),
-    /// Dropped once the stream's work has ended.
-    attachment: Option<Box<dyn Any + Send>>,
-}
-
-/// The right to add work to a stream. Its context must be current.
-pub(crate) struct Turn<'a> {
-    queue: &'a Queue,
-    state: MutexGuard<'a, State>,
-    /// Dropped after the lock, since dropping a stream can run any clean-up.
-    _kept: Vec<Arc<Queue>>,
-}
-
-/// Keeps captures off a stream.
-pub(crate) struct Borrow<'a>(&'a Queue);
 
 impl Queue {
     /// # Safety
@@ -108,32 +79,6 @@ impl Queue {
         self.handles.fetch_sub(1, Relaxed) == 1
     }
 
-    /// A turn whether or not the stream is being captured.
-    #[inline]
-    pub(crate) fn any_turn(&self) -> Turn<'_> {
-        Turn { queue: self, state: lock(&self.state), _kept: Vec::new() }
-    }
-
-    /// A turn for real work.
-    #[inline]
-    pub(crate) fn turn(&self, call: &'static str) -> Result<Turn<'_>> {
-        let turn = self.any_turn();
-        if turn.is_captured() {
-            let why = "another thread is capturing this stream; use another stream, or wait for the capture to end";
-            return Err(Error::new(ErrorKind::Capture, call, why));
-        }
-        Ok(turn)
-    }
-
-    /// A turn for a drop, which must not wait for a thread that is stuck behind a gate.
-    #[inline]
-    pub(crate) fn prompt_turn(&self) -> Option<Turn<'_>> {
-        match self.state.try_lock() {
-            Ok(state) => Some(Turn { queue: self, state, _kept: Vec::new() }),
-            Err(_) => obstacle::is_clear().then(|| self.any_turn()),
-        }
-    }
-
     /// Whether the stream will never run anything again.
     pub(crate) fn is_spent(&self) -> bool {
         self.handles.load(Relaxed) == 0
@@ -152,132 +97,6 @@ impl Queue {
     }
 }
 
-impl<'a> Turn<'a> {
-    pub(crate) fn keeping(self, streams: Vec<Arc<Queue>>) -> Self {
-        Self { _kept: streams, ..self }
-    }
-
-    #[inline]
-    pub(crate) fn raw(&self) -> CUstream {
-        self.queue.raw()
-    }
-
-    #[inline]
-    pub(crate) fn is_captured(&self) -> bool {
-        self.state.captured.is_some()
-    }
-
-    pub(super) fn is_borrowed(&self) -> bool {
-        self.state.borrowers > 0
-    }
-
-    pub(super) fn set_captured(&mut self, real_tail: Option<Arc<Fence>>) {
-        self.state.captured = real_tail;
-    }
-
-    pub(crate) fn holds(&self) -> &Holds {
-        &self.state.holds
-    }
-
-    pub(crate) fn hold(&mut self, hold: &Hold) {
-        self.state.holds.add(hold);
-    }
-
-    pub(crate) fn attachment(&mut self) -> &mut Option<Box<dyn Any + Send>> {
-        &mut self.state.attachment
-    }
-
-    /// Counts `entries` of the driver's queue, and refuses to fill it behind this thread's gate.
-    #[inline]
-    pub(crate) fn occupy(&mut self, call: &'static str, entries: usize) -> Result<()> {
-        if self.state.holds.is_empty() || self.is_captured() {
-            return Ok(());
-        }
-        self.state.holds.occupy(call, entries)
-    }
-
-    /// Records a fence, into the graph if the stream is being captured.
-    pub(crate) fn record(&mut self, timed: bool) -> Result<Arc<Fence>> {
-        self.state.fences += 1;
-        let holds = self.state.holds.clone();
-        // SAFETY: the stream is alive, and its context is current during a turn.
-        unsafe { Fence::record(self.queue.context(), self.raw(), timed, holds) }.map(Arc::new)
-    }
-
-    /// Where the last fence stands: this stream, and its place there.
-    pub(crate) fn place(&self) -> (u64, u64) {
-        (self.queue.id, self.state.fences)
-    }
-
-    /// Whether the set of uses called `set` was the last to be [`Self::note_checked`], and is still
-    /// in order: a stream loses a right only after a fence has been recorded on it.
-    #[inline]
-    pub(crate) fn has_checked(&self, set: u64) -> bool {
-        self.state.checked == (set, self.state.fences)
-    }
-
-    pub(crate) fn note_checked(&mut self, set: u64) {
-        self.state.checked = (set, self.state.fences);
-    }
-
-    /// A fence behind all real work, also during a capture.
-    pub(crate) fn tail(&mut self) -> Result<Arc<Fence>> {
-        self.state.captured.clone().map_or_else(|| self.record(false), Ok)
-    }
-
-    /// Like [`Self::tail`], but `None` if no real work is left or can still run.
-    pub(crate) fn busy_tail(&mut self) -> Result<Option<Arc<Fence>>> {
-        if !self.is_captured() && self.is_idle().unwrap_or_else(|error| error.is_fatal()) {
-            return Ok(None);
-        }
-        self.tail().map(Some)
-    }
-
-    /// Orders later work after `fence`.
-    pub(crate) fn wait(&mut self, fence: &Fence) -> Result<()> {
-        // SAFETY: the stream and the event are alive.
-        unsafe { driver!(cuStreamWaitEvent(self.raw(), fence.raw(), 0)) }?;
-        if !self.is_captured() {
-            self.state.holds.merge(fence.holds());
-        }
-        Ok(())
-    }
-
-    /// The stream must not be captured.
-    pub(crate) fn is_idle(&self) -> Result<bool> {
-        // SAFETY: the stream is alive.
-        finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
-    }
-
-    pub(crate) fn into_borrow(mut self) -> Borrow<'a> {
-        self.state.borrowers += 1;
-        Borrow(self.queue)
-    }
-}
-
-impl Borrow<'_> {
-    /// The stream's context must be current.
-    pub(crate) fn synchronize(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        unsafe { driver!(cuStreamSynchronize(self.0.raw())) }
-    }
-
-    /// Like [`Self::synchronize`], but even a failure returns only once no work is running.
-    pub(crate) fn synchronize_surely(&self) -> Result<()> {
-        self.synchronize().inspect_err(|_| {
-            while self.0.any_turn().is_idle().is_ok_and(|idle| !idle) {
-                std::thread::sleep(std::time::Duration::from_millis(1));
-            }
-        })
-    }
-}
-
-impl Drop for Borrow<'_> {
-    fn drop(&mut self) {
-        lock(&self.0.state).borrowers -= 1;
-    }
-}
-
 impl PartialEq for Queue {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
@@ -289,41 +108,35 @@ impl Eq for Queue {}
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let state = self.state.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
-        let remains = (self.owner.take(), state.attachment.take());
+        let state = std::mem::take(self.state.get_mut().unwrap_or_else(PoisonError::into_inner));
         if process::forked() {
-            return std::mem::forget(remains);
+            return std::mem::forget((self.owner.take(), state));
         }
         if let Some(slot) = self.slot {
             lock(&SLOT_TAKEN)[slot] = false;
         }
-        retire(self.context().clone(), self.raw, remains);
+        retire(self.context().clone(), self.raw, self.owner.take(), state);
     }
 }
 
 /// Lets go of a stream once its work has ended.
-fn retire(
-    context: Context,
-    raw: Raw<CUstream>,
-    remains: (Option<Owner>, Option<Box<dyn Any + Send>>),
-) {
-    if process::in_callback() {
-        return chores::retry(move || retire(context, raw, remains));
-    }
-    let tail = context.enter("drop").and_then(|_current| {
-        // SAFETY: the stream is alive until the chore below, and its context is current.
-        unsafe { Fence::record(&context, raw.get(), false, Holds::default()) }
+fn retire(context: Context, raw: Raw<CUstream>, owner: Option<Owner>, mut state: State) {
+    // SAFETY: the stream is alive until the chore below, and its context is current. A capture
+    // would have kept the queue alive.
+    let tail = context.enter("drop").and_then(|_current| unsafe {
+        state.spares.free_all(raw.get());
+        Fence::record(&context, raw.get(), false, Holds::default())
     });
     let fences = match tail {
         Ok(tail) => vec![Arc::new(tail)],
         Err(error) if error.is_fatal() => Vec::new(),
-        Err(_) => return chores::retry(move || retire(context, raw, remains)),
+        Err(_) => return chores::retry(move || retire(context, raw, owner, state)),
     };
     chores::after(fences, move || {
-        if remains.0.is_none() {
+        if owner.is_none() {
             // SAFETY: the stream is ours, and this was its last use.
             context.destroy(move || unsafe { driver!(cuStreamDestroy_v2(raw.get())) });
         }
-        drop(remains);
+        drop((owner, state));
     });
 }

@@ -24,6 +24,9 @@ pub(crate) trait Watch: Send + Sync + 'static {
     /// `None` while the work is pending.
     fn outcome(&self) -> Option<Result<()>>;
 
+    /// Called on the waiting thread once it has seen the outcome.
+    fn tidy(&self) {}
+
     /// A queue, and a place in it. Of the work in one queue only the first needs a look.
     fn place(&self) -> Option<(u64, u64)> {
         None
@@ -46,6 +49,7 @@ pub(crate) fn block(call: &'static str, work: &dyn Watch, timeout: Duration) -> 
     loop {
         let waited = start.elapsed();
         if let Some(outcome) = work.outcome() {
+            work.tidy();
             return outcome;
         }
         if waited >= timeout {
@@ -85,6 +89,7 @@ impl Future for Completion {
         // The old ticket goes first, so that a wake-up is never left with an old waker alone.
         this.ticket = None;
         if let Some(outcome) = this.work.outcome() {
+            this.work.tidy();
             return Poll::Ready(outcome);
         }
         let since = *this.first_poll.get_or_insert_with(Instant::now);

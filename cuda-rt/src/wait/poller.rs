@@ -115,18 +115,15 @@ fn sweep() -> Option<Duration> {
     let mut looks = 0;
     let mut cheapest = Duration::MAX;
     while let Some((key, work)) = next(after) {
-        let start = Instant::now();
-        let ended = {
-            let exiting = lock(&EXITING);
-            if *exiting {
-                return None;
-            }
-            work.outcome().is_some()
-        };
         after = Bound::Excluded(key);
-        if ended {
-            let entry = lock(&STATE).pending.remove(&key);
-            process::contain(move || entry.into_iter().for_each(|entry| entry.waker.wake()));
+        let exiting = lock(&EXITING);
+        if *exiting {
+            return None;
+        }
+        let start = Instant::now();
+        let mut ended = None;
+        if work.outcome().is_some() {
+            ended = lock(&STATE).pending.remove(&key);
         } else {
             // The least time, not the sum: being descheduled once is no reason for a long rest.
             cheapest = cheapest.min(start.elapsed());
@@ -135,7 +132,11 @@ fn sweep() -> Option<Duration> {
                 after = Bound::Excluded((key.0, u64::MAX, u64::MAX));
             }
         }
-        process::contain(move || drop(work));
+        // Ours go before the task runs, so that its handles are the last and it does the clean-up.
+        drop(work);
+        let waker = ended.map(|entry| entry.waker);
+        drop(exiting);
+        process::contain(move || waker.into_iter().for_each(Waker::wake));
     }
     Some(cheapest.min(LONGEST_REST).saturating_mul(looks * 2))
 }

@@ -65,9 +65,9 @@ fn tracking_adds_no_nodes_and_nothing_runs_before_a_replay() -> Outcome {
     let rig = Rig::new()?;
     let (stream, other) = (&rig.stream, rig.new_stream()?);
     let (mut a, b) = (other.upload(&[1u32; 4])?, other.upload(&[2u32; 4])?);
-    assert!(!stream.is_capturing());
+    assert!(!cuda_rt::Graph::is_capturing());
     let (graph, out) = stream.capture(|stream| {
-        assert!(stream.is_capturing());
+        assert!(cuda_rt::Graph::is_capturing());
         rig.stir(stream, a.view_mut(), 3)?;
         rig.stir(stream, a.slice_mut(..0)?, 4)?;
         stream.hand_over(&a)?;

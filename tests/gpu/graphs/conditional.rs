@@ -73,7 +73,7 @@ fn a_while_body_runs_until_its_flag_is_clear() -> Outcome {
             stream.run_while(&mut duplicate(stream, rounds)?, |stream, left| {
                 let first = rig.mix(stream, data, sevens.as_ref().expect("captured once"))?;
                 // Every round needs the sevens, so the zeros may not take their place.
-                sevens.take_if(|_| stream.is_capturing());
+                sevens.take_if(|_| cuda_rt::Graph::is_capturing());
                 let second = rig.mix(stream, &first, &stream.zeros(4)?)?;
                 stream.copy(&mut *data, &second)?;
                 rig.count_down(stream, left)

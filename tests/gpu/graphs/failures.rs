@@ -130,7 +130,7 @@ fn check_recovery(
         };
         stream.capture(work).map(drop)
     });
-    assert!(!stream.is_capturing());
+    assert!(!cuda_rt::Graph::is_capturing());
     assert_eq!(fork.download(&data)?, [1; 4]);
     let mut escaped = escaped.expect("the capture got that far");
     stream.fill(&mut escaped, 3)?;

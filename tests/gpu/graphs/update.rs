@@ -1,6 +1,6 @@
 //! Changing a graph that is already executable.
 
-use cuda_rt::{DeviceBuffer, ErrorKind, Graph, LaunchConfig, Result, Stream, Update};
+use cuda_rt::{DeviceBuffer, ErrorKind, Graph, GraphUpdate, LaunchConfig, Result, Stream};
 use cuda_tests::{Case, Outcome, cases};
 
 use super::{Rig, assert_nodes, mixed, stirred_by};
@@ -42,10 +42,10 @@ fn an_update_is_in_place_unless_the_shape_changes() -> Outcome {
     rig.spin(stream, SLOW)?;
     stream.replay(&graph)?;
     let (how, second) = graph.update(stream, |stream| work(stream, 4, &[3, 4]))?;
-    assert_eq!(how, Update::InPlace);
+    assert_eq!(how, GraphUpdate::InPlace);
     stream.replay(&graph)?;
     let (how, third) = graph.update(stream, |stream| work(stream, 1000, &[5, 6, 7]))?;
-    assert_eq!(how, Update::Reinstantiated);
+    assert_eq!(how, GraphUpdate::Reinstantiated);
     let failing = |stream: &Stream| stream.download(&work(stream, 4, &[8])?);
     refused(graph.update(stream, failing), ErrorKind::Capture, &[]);
     assert_nodes(&graph, [4, 1, 1, 0, 0]);
@@ -104,7 +104,8 @@ fn set_launch_works_after_an_update() -> Outcome {
     let stream = &rig.stream;
     let mut data = stream.zeros::<u32>(4)?;
     let (mut graph, ()) = stream.capture(|stream| rig.stir(stream, data.view_mut(), 1))?;
-    for (salts, expected) in [([2, 3], Update::Reinstantiated), ([4, 5], Update::InPlace)] {
+    for (salts, expected) in [([2, 3], GraphUpdate::Reinstantiated), ([4, 5], GraphUpdate::InPlace)]
+    {
         let (how, ()) = graph.update(stream, |stream| {
             salts.into_iter().try_for_each(|salt| rig.stir(stream, data.view_mut(), salt))
         })?;

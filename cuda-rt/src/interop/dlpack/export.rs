@@ -1,13 +1,16 @@
 //! Giving a tensor to another library.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use super::abi::{self, Legacy, Versioned, View};
 use super::{Tensor, row_major};
-use crate::error::Result;
+use crate::error::{ErrorWith, Result};
 use crate::memory::DeviceBuffer;
 use crate::stream::{Stream, capture};
 use crate::{ordering, process};
+
+const CALL: &str = "Tensor::into_raw";
 
 impl Tensor {
     /// Gives the tensor up as a `DLManagedTensorVersioned` that is ready on `consumer`.
@@ -18,7 +21,7 @@ impl Tensor {
     ///
     /// The integer that `__dlpack__` is given is a handle for [`Stream::from_raw`], 1 being the
     /// legacy default stream.
-    pub fn into_raw(self, consumer: &Stream) -> Result<*mut c_void> {
+    pub fn into_raw(self, consumer: &Stream) -> Result<*mut c_void, ErrorWith<Self>> {
         self.export(consumer, |view| Versioned {
             major: abi::MAJOR_VERSION,
             minor: 0,
@@ -30,7 +33,7 @@ impl Tensor {
     }
 
     /// Like [`into_raw`](Self::into_raw), as the `DLManagedTensor` of DLPack before 1.0.
-    pub fn into_raw_legacy(self, consumer: &Stream) -> Result<*mut c_void> {
+    pub fn into_raw_legacy(self, consumer: &Stream) -> Result<*mut c_void, ErrorWith<Self>> {
         self.export(consumer, |view| Legacy {
             view,
             manager: std::ptr::null_mut(),
@@ -38,12 +41,19 @@ impl Tensor {
         })
     }
 
-    fn export<M>(self, consumer: &Stream, manage: impl FnOnce(View) -> M) -> Result<*mut c_void> {
-        const CALL: &str = "Tensor::into_raw";
-        capture::refuse(CALL, "export the tensor after a replay")?;
+    fn export<M>(
+        self,
+        consumer: &Stream,
+        manage: impl FnOnce(View) -> M,
+    ) -> Result<*mut c_void, ErrorWith<Self>> {
         // A write makes the consumer's stream the home, where the free is queued.
-        ordering::enqueue(consumer, CALL, [self.bytes.view().region().write()], |_| Ok(()))?;
-
+        let handed_over =
+            capture::refuse(CALL, "export the tensor after a replay").and_then(|()| {
+                ordering::enqueue(consumer, CALL, [self.bytes.view().region().write()], |_| Ok(()))
+            });
+        if let Err(error) = handed_over {
+            return Err(error.giving_back(Some(self)));
+        }
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
         let strides = row_major(&self.shape);
         let managed = manage(View {
@@ -56,7 +66,12 @@ impl Tensor {
             strides: strides.as_ptr(),
             byte_offset: 0,
         });
-        let export = Export { managed, _arrays: [shape, strides], _bytes: self.bytes };
+        let export = Export {
+            managed,
+            _arrays: [shape, strides],
+            bytes: self.bytes,
+            consumer: consumer.clone(),
+        };
         Ok(Box::into_raw(Box::new(export)).cast())
     }
 }
@@ -66,7 +81,20 @@ impl Tensor {
 struct Export<M> {
     managed: M,
     _arrays: [Vec<i64>; 2],
-    _bytes: DeviceBuffer<u8>,
+    bytes: DeviceBuffer<u8>,
+    consumer: Stream,
+}
+
+impl<M> Drop for Export<M> {
+    /// A replay may have moved the memory's home away from the consumer meanwhile.
+    fn drop(&mut self) {
+        let resource = self.bytes.view().region().resource;
+        if Arc::strong_count(resource) > 1
+            || !resource.allows(self.consumer.queue(), ordering::Access::Write)
+        {
+            ordering::drop_behind(self.consumer.queue(), resource.clone());
+        }
+    }
 }
 
 /// # Safety

@@ -26,7 +26,7 @@ impl Tensor {
     ///   up. Any thread may call its deleter.
     /// - The producer's writes must be ordered before later work on `stream`, as after
     ///   `__dlpack__(stream=…)`, and it must not use the memory while our work on it runs.
-    pub unsafe fn from_raw(managed: *mut c_void, stream: &Stream) -> Result<Self> {
+    pub unsafe fn from_raw(stream: &Stream, managed: *mut c_void) -> Result<Self> {
         let managed = non_null::<Versioned>(managed)?;
         // SAFETY: every version starts with these fields.
         let (major, minor, deleter) =
@@ -51,7 +51,7 @@ impl Tensor {
     /// # Safety
     ///
     /// As for `from_raw`. The memory must also be writable, which this form cannot say.
-    pub unsafe fn from_raw_legacy(managed: *mut c_void, stream: &Stream) -> Result<Self> {
+    pub unsafe fn from_raw_legacy(stream: &Stream, managed: *mut c_void) -> Result<Self> {
         let managed = non_null::<Legacy>(managed)?;
         // SAFETY: the caller vouches for the tensor.
         unsafe {

@@ -11,7 +11,7 @@
 //!
 //! /// `theirs` is from `tensor.__dlpack__(stream=stream.as_raw(), max_version=(1, 0))`.
 //! unsafe fn clear(theirs: *mut c_void, stream: &Stream) -> cuda_rt::Result<()> {
-//!     let tensor = unsafe { Tensor::from_raw(theirs, stream) }?;
+//!     let tensor = unsafe { Tensor::from_raw(stream, theirs) }?;
 //!     stream.fill(&mut tensor.into_buffer::<f32>(DataType::F32)?, 0.0)?;
 //!     stream.synchronize()
 //! }
@@ -19,7 +19,7 @@
 //! /// `consumer` is the stream that our `__dlpack__` was given.
 //! fn identity(stream: &Stream, consumer: &Stream) -> cuda_rt::Result<*mut c_void> {
 //!     let buffer = stream.upload(&[1.0_f32, 0.0, 0.0, 1.0])?;
-//!     Tensor::new(buffer, DataType::F32, &[2, 2])?.into_raw(consumer)
+//!     Ok(Tensor::new(buffer, DataType::F32, &[2, 2])?.into_raw(consumer)?)
 //! }
 //! ```
 
@@ -32,7 +32,7 @@ use bytemuck::Pod;
 pub use data_type::DataType;
 
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorWith, Result};
 use crate::memory::DeviceBuffer;
 
 /// The most dimensions that a tensor may have.
@@ -56,16 +56,18 @@ impl Tensor {
         buffer: DeviceBuffer<T>,
         data_type: DataType,
         shape: &[usize],
-    ) -> Result<Self> {
-        let refuse = |why| Error::invalid("Tensor::new", why);
-        data_type.fits::<T>().map_err(refuse)?;
-        let len = elements(shape).map_err(refuse)?;
-        if len != buffer.len() {
-            let why =
-                format!("the shape {shape:?} has {len} elements, and the buffer {}", buffer.len());
-            return Err(refuse(why));
+    ) -> Result<Self, ErrorWith<DeviceBuffer<T>>> {
+        let covered = data_type.fits::<T>().and_then(|()| match elements(shape)? {
+            len if len == buffer.len() => Ok(()),
+            len => Err(format!(
+                "the shape {shape:?} has {len} elements, and the buffer {}",
+                buffer.len()
+            )),
+        });
+        match covered {
+            Ok(()) => Ok(Self { bytes: buffer.cast()?, data_type, shape: shape.into() }),
+            Err(why) => Err(Error::invalid("Tensor::new", why).giving_back(Some(buffer))),
         }
-        Ok(Self { bytes: cast(buffer, "Tensor::new")?, data_type, shape: shape.into() })
     }
 
     /// The length of each dimension, outermost first. A scalar has none.
@@ -84,29 +86,30 @@ impl Tensor {
     }
 
     /// The elements, if they are of the `expected` type and one `T` is one of them.
-    pub fn into_buffer<T: Pod>(self, expected: DataType) -> Result<DeviceBuffer<T>> {
-        const CALL: &str = "Tensor::into_buffer";
-        if self.data_type != expected {
-            let why =
-                format!("the tensor holds {}, not {expected}; convert it first", self.data_type);
-            return Err(Error::invalid(CALL, why));
-        }
-        expected.fits::<T>().map_err(|why| Error::invalid(CALL, why))?;
-        cast(self.bytes, CALL)
+    pub fn into_buffer<T: Pod>(
+        self,
+        expected: DataType,
+    ) -> Result<DeviceBuffer<T>, ErrorWith<Self>> {
+        let fits = expected.fits::<T>();
+        let why = if self.data_type != expected {
+            format!("the tensor holds {}, not {expected}; convert it first", self.data_type)
+        } else if let Err(why) = fits {
+            why
+        } else if let Ok(view) = self.bytes.view().cast::<T>() {
+            return Ok(DeviceBuffer::new(
+                view.region().resource.clone(),
+                view.as_raw(),
+                view.len(),
+            ));
+        } else {
+            let (address, name) = (self.bytes.as_raw(), std::any::type_name::<T>());
+            format!("the address {address:#x} is not aligned for `{name}`; copy the tensor first")
+        };
+        Err(Error::invalid("Tensor::into_buffer", why).giving_back(Some(self)))
     }
 }
 
 static_assertions::assert_impl_all!(Tensor: Send, Sync);
-
-fn cast<T: Pod, U: Pod>(buffer: DeviceBuffer<T>, call: &'static str) -> Result<DeviceBuffer<U>> {
-    buffer.try_cast().map_err(|buffer| {
-        let (address, name) = (buffer.as_raw(), std::any::type_name::<U>());
-        Error::invalid(
-            call,
-            format!("the address {address:#x} is not aligned for `{name}`; copy the tensor first"),
-        )
-    })
-}
 
 /// How many elements a shape has, if DLPack's signed lengths and strides can describe it.
 fn elements(shape: &[usize]) -> Result<usize, String> {

@@ -83,7 +83,7 @@ pub unsafe extern "C" fn change(managed: *mut c_void, versioned: bool, then: usi
     call(|ours| {
         let import = if versioned { Tensor::from_raw } else { Tensor::from_raw_legacy };
         // SAFETY: the caller's promises.
-        let (tensor, then) = unsafe { (import(managed, &ours.stream)?, ours.adopt(then)?) };
+        let (tensor, then) = unsafe { (import(&ours.stream, managed)?, ours.adopt(then)?) };
         let mut buffer = tensor.into_buffer(DataType::F32)?;
         ours.run(&mut buffer, 3.0)?;
         then.wait_for(&ours.stream.record()?)?;
