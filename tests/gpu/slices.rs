@@ -19,6 +19,7 @@ const THRESHOLDS: [usize; 11] = [
     128 * KIB,
     256 * KIB,
     512 * KIB,
+    64 * KIB,
     2 * MIB,
     4 * MIB,
     6 * MIB,
@@ -199,14 +200,16 @@ fn threads_started(stream: &Stream, len: usize) -> Result<u64> {
 
 fn only_large_copies_start_threads() -> Outcome {
     let stream = open()?;
-    for len in [4, 128 * KIB, MIB, 4 * MIB - 1] {
+    for len in [4, 128 * KIB, MIB, 2 * MIB - 1] {
         assert_eq!(threads_started(&stream, len)?, 0, "for {len} bytes");
     }
-    assert!(threads_started(&stream, 32 * MIB)? >= 2);
-    for (bytes, threads, helpers) in [(64 * MIB, 2, 1), (64 * MIB, 1, 0), (0, 12, 0)] {
+    // Threads linger, so each setting starts only those that the one before did not.
+    for (bytes, threads, started) in [(0, 12, 0), (64 * MIB, 1, 0), (64 * MIB, 2, 1)] {
         configure(stream.device(), bytes, threads)?;
-        assert_eq!(threads_started(&stream, 32 * MIB)?, helpers * 2, "{bytes}, {threads}");
+        assert_eq!(threads_started(&stream, 32 * MIB)?, started, "{bytes}, {threads}");
     }
+    configure(stream.device(), 64 * MIB, 12)?;
+    assert!(threads_started(&stream, 32 * MIB)? >= 1);
     Ok(())
 }
 

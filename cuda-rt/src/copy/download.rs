@@ -69,13 +69,21 @@ fn download(
     check_reach(call, stream.device(), &from.resource.device)?;
     let _current = stream.queue().context().enter(call)?;
     let size = if to.len() <= Size::Small.bytes() { Size::Small } else { Size::Large };
-    let piece = Piece::take(stream.device(), size);
+    let plan = Plan::new(stream, to.len());
+    if to.len() > Size::Large.bytes() || plan.threads > 1 {
+        // Workers would spin while they wait for earlier work, and the plain call would keep the turn.
+        drop(ordering::order(stream, call, [from.read()])?);
+        stream.queue().synchronize(call)?;
+    }
+    // Past the processor's cache, one thread stages more slowly than the driver.
+    let staged = plan.threads > 1 || to.len() <= Size::Large.bytes() / 2;
+    let piece = staged.then(|| Piece::take(stream.device(), size)).flatten();
     let turn = ordering::order(stream, call, [from.read()])?;
     match piece {
         Some(piece) if size == Size::Large => {
             turn.holds().check(call)?;
             drop(turn);
-            download_large(stream, call, piece, to, from)?;
+            download_large(stream, call, plan, piece, to, from)?;
         }
         piece => {
             let target = piece.as_ref().map_or(to.as_mut_ptr().cast(), Piece::start);
@@ -94,18 +102,14 @@ fn download(
 fn download_large(
     stream: &Stream,
     call: &'static str,
+    plan: Plan,
     piece: Piece,
     to: &mut [MaybeUninit<u8>],
     from: Region<'_>,
 ) -> Result<()> {
-    let plan = Plan::new(stream, to.len());
-    if plan.threads > 1 {
-        // Workers would spin while they wait for earlier work.
-        stream.queue().synchronize(call)?;
-    }
     let claims = to.chunks_mut(plan.claim).zip((0..).step_by(plan.claim));
-    share(stream, plan, piece, claims, |piece, claims| {
-        let chunks = std::iter::from_fn(|| claims.next()).flat_map(|(claim, start)| {
+    share(stream, plan, piece, claims, |piece, team| {
+        let chunks = std::iter::from_fn(|| team.claim()).flat_map(|(claim, start)| {
             claim.chunks_mut(plan.chunk).zip((start..).step_by(plan.chunk))
         });
         // Two chunks are on their way, each through its own half of the piece.
@@ -114,11 +118,13 @@ fn download_large(
         loop {
             for ((chunk, offset), half) in chunks.by_ref().take(2 - in_flight.len()) {
                 let staged = piece.start().wrapping_add(half);
-                let fence = ordering::enqueue(stream, call, [from.read()], |turn| {
+                let queue = |turn: &mut Turn<'_>| {
                     // SAFETY: this half has been read out, and the fence keeps the piece from reuse.
                     unsafe { fetch(turn, staged, from.part(offset, chunk.len())) }?;
                     piece.guard(stream, turn)
-                })?;
+                };
+                let fence =
+                    team.one_at_a_time(|| ordering::enqueue(stream, call, [from.read()], queue))?;
                 in_flight.push_back((chunk, staged, fence));
             }
             let Some((chunk, staged, fence)) = in_flight.pop_front() else {

@@ -15,7 +15,7 @@ use crate::stream::{Queue, Stream, Turn};
 
 /// How copies of ordinary slices are staged through pinned memory, on one device.
 ///
-/// Threads start with the first copy of 2 MiB or more, and end after a second without one. Where pinned memory or threads cannot
+/// Threads start with the first download of 2 MiB or upload of more than 4 MiB, and end after a second without one. Where pinned memory or threads cannot
 /// be had, a copy does with fewer, down to the driver's plain call.
 ///
 /// ```no_run

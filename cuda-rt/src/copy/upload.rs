@@ -66,20 +66,18 @@ pub(super) fn upload(
     // SAFETY: `directly` returns only when the copy has ended.
     let plain = |turn: &Turn<'_>| unsafe { send(turn, to, from.as_ptr()) };
     let mut plan = Plan::new(stream, from.len());
+    if from.len() <= Size::Large.bytes() {
+        plan.threads = 1;
+    } else {
+        // Workers would spin while they wait for earlier work, and cannot see this thread's gates.
+        drop(ordering::order(stream, call, [to.write()])?);
+        stream.queue().synchronize(call)?;
+    }
     if from.len() > TINY {
         let turn = ordering::order(stream, call, [to.write()])?;
-        let idle = turn.is_idle()?;
-        if idle && plan.threads == 1 && from.len() <= Size::Large.bytes() {
+        if plan.threads == 1 && turn.is_idle()? {
             // One thread stages no faster than the driver, and there is nothing else to wait for.
             return directly(turn, call, plain);
-        }
-        drop(turn);
-        if !idle && from.len() <= Size::Large.bytes() {
-            // Behind other work there is no hurry, and one piece leaves more for later uploads.
-            plan.threads = 1;
-        } else if !idle {
-            // Workers would spin while they wait for earlier work, and cannot see this thread's gates.
-            stream.queue().synchronize(call)?;
         }
     }
     if from.len() <= Size::Small.bytes() && upload_small(stream, call, to, from)? {
@@ -89,29 +87,26 @@ pub(super) fn upload(
         return directly(ordering::order(stream, call, [to.write()])?, call, plain);
     };
     let claims = from.chunks(plan.claim).zip((0..).step_by(plan.claim));
-    share(stream, plan, piece, claims, |piece, claims| {
-        let chunks = std::iter::from_fn(|| claims.next())
+    share(stream, plan, piece, claims, |piece, team| {
+        let chunks = std::iter::from_fn(|| team.claim())
             .flat_map(|(claim, start)| claim.chunks(plan.chunk).zip((start..).step_by(plan.chunk)));
-        let mut in_flight = VecDeque::<(usize, Arc<Fence>)>::new();
-        for (chunk, offset) in chunks {
-            // A part that was just used is still in this core's cache.
-            let unused = in_flight.len() * plan.chunk;
-            let full = unused == Size::Large.bytes();
-            let reuse = full || in_flight.front().is_some_and(|(_, oldest)| oldest.is_over());
-            let place = match reuse.then(|| in_flight.pop_front()).flatten() {
-                Some((place, oldest)) if full => oldest.wait(call).map(|()| place)?,
-                Some((place, _)) => place,
-                None => unused,
-            };
+        let places = (0..Size::Large.bytes()).step_by(plan.chunk);
+        let mut in_flight = VecDeque::<Arc<Fence>>::new();
+        for ((chunk, offset), place) in chunks.zip(places.clone().cycle()) {
+            if in_flight.len() == places.len() {
+                in_flight.pop_front().map_or(Ok(()), |oldest| oldest.wait(call))?;
+            }
             let staged = piece.start().wrapping_add(place);
             // SAFETY: this part of the piece is ours, and its last copy has ended.
             unsafe { staged.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
-            let fence = ordering::enqueue(stream, call, [to.write()], |turn| {
+            let queue = |turn: &mut Turn<'_>| {
                 // SAFETY: the fence keeps the piece from reuse until the copy ends.
                 unsafe { send(turn, to.part(offset, chunk.len()), staged) }?;
                 piece.guard(stream, turn)
-            })?;
-            in_flight.push_back((place, fence));
+            };
+            in_flight.push_back(
+                team.one_at_a_time(|| ordering::enqueue(stream, call, [to.write()], queue))?,
+            );
         }
         Ok(())
     })

@@ -4,7 +4,7 @@
 //! off the slice, and passes them in chunks through a piece of its own, filling one part of the
 //! piece while the device copies another.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, TryLockError};
 
 use super::crew::with_helpers;
 use super::staging::{Piece, Size, most_threads};
@@ -14,7 +14,7 @@ use crate::stream::Stream;
 
 /// Waking a thread pays for itself from this many bytes on.
 const BYTES_PER_THREAD: usize = 1 << 20;
-const SMALLEST_CHUNK: usize = 256 << 10;
+const SMALLEST_CHUNK: usize = 512 << 10;
 const LARGEST_CHUNK: usize = Size::Large.bytes() / 2;
 
 /// How one copy is cut up.
@@ -31,19 +31,34 @@ impl Plan {
     pub(super) fn new(stream: &Stream, bytes: usize) -> Self {
         let wanted = bytes / BYTES_PER_THREAD;
         let threads = if wanted < 2 { 1 } else { wanted.min(most_threads(stream.device())) };
-        let chunk = (bytes / threads / 16).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
+        let chunk = (bytes / threads / 2).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
         // Two threads that fault on one huge page would each clear it.
         let claim = if bytes / threads >= 4 * LARGEST_CHUNK { 2 * LARGEST_CHUNK } else { chunk };
         Self { threads, chunk, claim }
     }
 }
 
-/// The claims that no worker has taken, with their offsets. Emptied when one fails.
-pub(super) struct Claims<I>(Mutex<Option<I>>);
+/// What the workers of one copy share.
+pub(super) struct Team<I> {
+    /// The claims that no worker has taken, with their offsets. Emptied when one fails.
+    claims: Mutex<Option<I>>,
+    queueing: Mutex<()>,
+}
 
-impl<I: Iterator> Claims<I> {
-    pub(super) fn next(&self) -> Option<I::Item> {
-        lock(&self.0).as_mut()?.next()
+impl<I: Iterator> Team<I> {
+    pub(super) fn claim(&self) -> Option<I::Item> {
+        lock(&self.claims).as_mut()?.next()
+    }
+
+    /// Lets one worker at a time queue a chunk. The others stay awake, since waking from a sleep on
+    /// the stream's lock takes longer than copying a chunk.
+    pub(super) fn one_at_a_time<T>(&self, queue: impl FnOnce() -> T) -> T {
+        loop {
+            match self.queueing.try_lock() {
+                Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+                _held => return queue(),
+            }
+        }
     }
 }
 
@@ -53,12 +68,12 @@ pub(super) fn share<I: Iterator + Send>(
     plan: Plan,
     piece: Piece,
     claims: I,
-    work: impl Fn(&mut Piece, &Claims<I>) -> Result<()> + Sync,
+    work: impl Fn(&mut Piece, &Team<I>) -> Result<()> + Sync,
 ) -> Result<()> {
-    let claims = Claims(Mutex::new(Some(claims)));
+    let team = Team { claims: Mutex::new(Some(claims)), queueing: Mutex::new(()) };
     let run = |mut piece| {
         let _current = stream.queue().context().enter("Staging")?;
-        work(&mut piece, &claims).inspect_err(|_| *lock(&claims.0) = None)
+        work(&mut piece, &team).inspect_err(|_| *lock(&team.claims) = None)
     };
     if plan.threads == 1 {
         return run(piece);

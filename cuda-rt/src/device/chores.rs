@@ -9,6 +9,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::Fence;
 use super::obstacle::{self, Quiet};
@@ -124,12 +125,13 @@ fn work_off(fewest_blocking: usize) {
     blocking.into_iter().for_each(process::contain);
 }
 
-/// Waits for the work that a device's chores stand behind, and does them, unless an obstacle is up.
-pub(super) fn finish(ordinal: usize) {
+/// Waits for the work that a device's chores stand behind, and does them, unless an obstacle is
+/// still up after `patience`.
+pub(super) fn finish(ordinal: usize, patience: Duration) {
     if !may_block() {
         return;
     }
-    obstacle::await_waits(ordinal);
+    obstacle::await_waits(ordinal, patience);
     // One chore can leave another: a buffer's frees its stream, and that one its owner.
     loop {
         run();

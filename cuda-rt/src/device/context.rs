@@ -8,7 +8,7 @@ use cuda_sys::driver::{self as sys, CUcontext, CUdevice, CUevent, CUevent_flags}
 
 use super::chores;
 use crate::error::log::Listener;
-use crate::error::{Error, ErrorKind, Result, driver};
+use crate::error::{Result, driver};
 use crate::process::{self, Raw, lock};
 
 /// One entry, its ordinal, for each retain of ours.
@@ -196,18 +196,8 @@ impl Drop for Primary {
     }
 }
 
-/// Runs `reset` while none of our handles on the device exists, or refuses.
-pub(crate) fn while_unused<T>(
-    ordinal: usize,
-    call: &'static str,
-    reset: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    process::check(call)?;
-    chores::finish(ordinal);
+/// Runs `reset` if we hold no retain on the device, and takes none meanwhile.
+pub(super) fn while_released<T>(ordinal: usize, reset: impl FnOnce() -> T) -> Option<T> {
     let retained = lock(&RETAINED);
-    if retained.contains(&ordinal) {
-        let why = format!("handles on device {ordinal} are alive; drop them all before a reset");
-        return Err(Error::new(ErrorKind::InUse, call, why));
-    }
-    reset()
+    (!retained.contains(&ordinal)).then(reset)
 }

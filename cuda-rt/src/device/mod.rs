@@ -10,9 +10,10 @@ mod properties;
 use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 
 pub(crate) use chores::Owner;
-pub(crate) use context::{Context, Current, while_unused};
+pub(crate) use context::{Context, Current};
 use cuda_sys::driver::{CUcontext, CUdevice};
 pub(crate) use fence::Fence;
 pub(crate) use hold::{Hold, Holds};
@@ -43,6 +44,13 @@ struct Shared {
     identity: Identity,
     caches: [OnceLock<Box<dyn Any + Send + Sync>>; Slot::MemOps as usize + 1],
 }
+
+/// The open devices, by ordinal.
+static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+/// How long the last drop, and a reset, wait for callbacks and signal waits, which may never pass.
+const DROP_PATIENCE: Duration = Duration::from_millis(200);
+const RESET_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Where each [`PerDevice`] type is kept.
 pub(crate) enum Slot {
@@ -88,6 +96,22 @@ fn handle(call: &'static str, ordinal: usize) -> Result<CUdevice> {
     Ok(handle)
 }
 
+/// Runs `reset` while none of our handles on the device exists, or refuses.
+pub(crate) fn while_unused<T>(
+    ordinal: usize,
+    call: &'static str,
+    reset: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    process::check(call)?;
+    chores::run();
+    let open = lock(&OPEN).get(ordinal).is_some_and(|shared| shared.strong_count() > 0);
+    chores::finish(ordinal, if open { Duration::ZERO } else { RESET_PATIENCE });
+    context::while_released(ordinal, reset).unwrap_or_else(|| {
+        let why = format!("handles on device {ordinal} are alive; drop them all before a reset");
+        Err(Error::new(ErrorKind::InUse, call, why))
+    })
+}
+
 impl Device {
     /// How many devices this process can see. A driver with none gives 0; no driver is an error.
     #[doc(alias = "cuDeviceGetCount", alias = "cuInit")]
@@ -101,7 +125,6 @@ impl Device {
     /// Opens a device by its ordinal, counted from 0.
     #[doc(alias = "cuDeviceGet", alias = "cuDevicePrimaryCtxRetain")]
     pub fn new(ordinal: usize) -> Result<Self> {
-        static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
         let handle = handle("Device::new", ordinal)?;
         let mut open = lock(&OPEN);
         if open.len() <= ordinal {
@@ -189,7 +212,7 @@ impl Drop for Shared {
             let context = self.context.clone();
             chores::retry(move || drop(context));
         }
-        chores::finish(self.context.ordinal());
+        chores::finish(self.context.ordinal(), DROP_PATIENCE);
     }
 }
 

@@ -11,8 +11,6 @@ use super::{Fence, Hold};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
 
-const GRACE: Duration = Duration::from_millis(200);
-
 #[derive(Debug)]
 pub(crate) enum Kind {
     Gate(Hold),
@@ -101,8 +99,8 @@ pub(crate) fn is_clear() -> bool {
     lock(&STATE).is_clear()
 }
 
-/// Gives a device's queued waits and callbacks a moment to pass. They may never do so.
-pub(super) fn await_waits(ordinal: usize) {
+/// Gives a device's queued waits and callbacks time to pass. They may never do so.
+pub(super) fn await_waits(ordinal: usize, patience: Duration) {
     let pending = || {
         lock(&STATE)
             .waits
@@ -110,8 +108,8 @@ pub(super) fn await_waits(ordinal: usize) {
             .any(|fence| fence.context().ordinal() == ordinal && !fence.is_over())
     };
     let start = Instant::now();
-    while pending() && start.elapsed() < GRACE {
-        std::thread::sleep(GRACE / 1000);
+    while pending() && start.elapsed() < patience {
+        std::thread::sleep(Duration::from_micros(200));
     }
 }
 

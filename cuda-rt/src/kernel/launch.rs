@@ -121,7 +121,7 @@ unsafe fn launch(
     }
     let work = |turn: &mut Turn<'_>| {
         // Large parameters take more of the driver's queue.
-        turn.occupy(CALL, params.iter().map(|param| param.size).sum::<usize>() / 2048)?;
+        turn.occupy(CALL, params.iter().map(|param| param.size).sum::<usize>() / 1024)?;
         // SAFETY: the pointers lead to the arguments, for which the caller vouches.
         unsafe { submit(turn.raw(), kernel, &shape, pointers) }?;
         if listed && turn.is_captured() { list(turn, kernel, shape.mode) } else { Ok(()) }
