@@ -13,7 +13,7 @@ const MIB: usize = 1 << 20;
 const LONG: Duration = Duration::from_secs(60);
 
 /// Where a copy changes its piece, its chunk size or its number of threads.
-const THRESHOLDS: [usize; 11] = [
+const THRESHOLDS: [usize; 12] = [
     1,
     64,
     128 * KIB,
