@@ -5,6 +5,7 @@ mod harness;
 #[cfg(target_os = "linux")]
 mod install;
 mod loader;
+mod manual;
 mod nvrtc;
 mod opencl;
 mod runtime;
@@ -17,6 +18,7 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_os = "linux")]
         install::cases(),
         loader::cases(),
+        manual::cases(),
         nvrtc::cases(),
         opencl::cases(),
         runtime::cases(),

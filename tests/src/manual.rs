@@ -1,0 +1,29 @@
+//! Compiles every Rust snippet of the manual, as doctests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {
+        /// Each page that is compiled, from the repository's root.
+        pub const PAGES: &[&str] = &[$($path),*];
+        $(
+            #[cfg(doctest)]
+            #[doc = include_str!(concat!("../../", $path))]
+            mod $name {}
+        )*
+    };
+}
+
+pages! {
+    readme: "README.md",
+    architecture: "docs/architecture.md",
+    bindings: "docs/bindings.md",
+    coming_from: "docs/coming-from.md",
+    finding_cuda: "docs/finding-cuda.md",
+    graphs: "docs/graphs.md",
+    guide: "docs/guide.md",
+    interop: "docs/interop.md",
+    performance: "docs/performance.md",
+    runtime: "docs/runtime.md",
+    safety: "docs/safety.md",
+    signals: "docs/signals.md",
+    testing: "docs/testing.md",
+}
