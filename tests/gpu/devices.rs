@@ -16,7 +16,7 @@ use crate::support::{Gpu, SLOW, hopper_or_later, refused, stirred};
 pub fn cases() -> Vec<Case> {
     cases![
         identity_matches_the_driver,
-        hidden_devices_count_as_none.env("CUDA_VISIBLE_DEVICES", ""),
+        hidden_devices_count_as_none.env("CUDA_VISIBLE_DEVICES", "-1"),
         a_setting_reads_back_as_granted,
         a_refused_limit_is_named_and_unchanged.needs_hardware(hopper_or_later).unsanitized(),
         any_one_handle_keeps_a_reset_away.limit(Duration::from_secs(90)).unsanitized(),

@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         spare_blocks_are_bounded_and_given_back,
         awaiting_alone_releases_owners_and_managed_memory,
         a_drop_does_not_wait_for_a_pending_callback,
+        a_reset_waits_for_a_buffer_that_was_dropped_behind_a_callback,
     ]
 }
 
@@ -85,5 +86,18 @@ fn a_drop_does_not_wait_for_a_pending_callback() -> Outcome {
     go.send(())?;
     a.synchronize()?;
     assert_eq!(driver::live().allocations, 0);
+    Ok(())
+}
+
+fn a_reset_waits_for_a_buffer_that_was_dropped_behind_a_callback() -> Outcome {
+    {
+        let (_device, [a, b, _], _) = rig()?;
+        let (source, mut copy) = (a.upload(&[7_u32])?, b.alloc(1)?);
+        b.callback(|| std::thread::sleep(std::time::Duration::from_millis(400)))?;
+        b.copy(&mut copy, &source)?;
+    }
+    // SAFETY: no other library is here.
+    unsafe { cuda_rt::Device::reset(0) }?;
+    assert_eq!(driver::live().contexts, 0);
     Ok(())
 }

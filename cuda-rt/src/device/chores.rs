@@ -131,7 +131,10 @@ pub(super) fn finish(ordinal: usize, patience: Duration) {
     if !may_block() {
         return;
     }
-    obstacle::await_waits(ordinal, patience);
+    run();
+    if ANY.load(Relaxed) {
+        obstacle::await_waits(ordinal, patience);
+    }
     // One chore can leave another: a buffer's frees its stream, and that one its owner.
     loop {
         run();

@@ -45,12 +45,9 @@ struct Shared {
     caches: [OnceLock<Box<dyn Any + Send + Sync>>; Slot::MemOps as usize + 1],
 }
 
-/// The open devices, by ordinal.
-static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
-
 /// How long the last drop, and a reset, wait for callbacks and signal waits, which may never pass.
 const DROP_PATIENCE: Duration = Duration::from_millis(200);
-const RESET_PATIENCE: Duration = Duration::from_secs(30);
+const RESET_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Where each [`PerDevice`] type is kept.
 pub(crate) enum Slot {
@@ -103,9 +100,7 @@ pub(crate) fn while_unused<T>(
     reset: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     process::check(call)?;
-    chores::run();
-    let open = lock(&OPEN).get(ordinal).is_some_and(|shared| shared.strong_count() > 0);
-    chores::finish(ordinal, if open { Duration::ZERO } else { RESET_PATIENCE });
+    chores::finish(ordinal, RESET_PATIENCE);
     context::while_released(ordinal, reset).unwrap_or_else(|| {
         let why = format!("handles on device {ordinal} are alive; drop them all before a reset");
         Err(Error::new(ErrorKind::InUse, call, why))
@@ -125,6 +120,7 @@ impl Device {
     /// Opens a device by its ordinal, counted from 0.
     #[doc(alias = "cuDeviceGet", alias = "cuDevicePrimaryCtxRetain")]
     pub fn new(ordinal: usize) -> Result<Self> {
+        static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
         let handle = handle("Device::new", ordinal)?;
         let mut open = lock(&OPEN);
         if open.len() <= ordinal {
