@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
         identity_matches_the_driver,
         hidden_devices_count_as_none.env("CUDA_VISIBLE_DEVICES", "-1"),
         a_setting_reads_back_as_granted,
-        a_refused_limit_is_named_and_unchanged.needs_hardware(hopper_or_later).unsanitized(),
+        a_refused_limit_is_named_and_unchanged.needs_hardware(hopper_or_later),
         any_one_handle_keeps_a_reset_away.limit(Duration::from_secs(90)).unsanitized(),
         a_reset_follows_dropped_work_and_restores_limits,
         buffers_cross_to_a_second_device.needs_hardware(two_devices),

@@ -16,16 +16,16 @@ use crate::support::{Gpu, refused};
 
 pub fn cases() -> Vec<Case> {
     let mut cases: Vec<Case> = cases![
-        every_kind_ends_after_its_work_on_each_executor.unsanitized(),
+        every_kind_ends_after_its_work_on_each_executor,
         every_kind_ends_within_a_second_of_a_fault.alone(),
         a_lone_signal_future_ends_within_a_second_of_a_fault.alone(),
-        cancelling_or_forgetting_leaves_the_work_running.unsanitized(),
-        a_panicking_waker_harms_no_other_future.unsanitized(),
+        cancelling_or_forgetting_leaves_the_work_running.plants_faults(),
+        a_panicking_waker_harms_no_other_future,
         exit_with_futures_pending_is_silent.silent().plants_faults(),
     ];
     #[cfg(target_os = "linux")]
     cases.extend(cases![
-        ten_thousand_pending_futures_share_one_thread.unsanitized(),
+        ten_thousand_pending_futures_share_one_thread,
         waiting_takes_little_cpu_and_idling_none.alone(),
     ]);
     cases

@@ -18,8 +18,7 @@ pub fn cases() -> Vec<Case> {
         a_cubin_runs_from_any_alignment_and_from_a_file,
         fatbins_run_compressed_or_not
             .needs_program("nvcc")
-            .limit(std::time::Duration::from_secs(90))
-            .unsanitized(),
+            .limit(std::time::Duration::from_secs(90)),
         half_precision_comes_from_the_toolkits_header,
         templates_run_by_their_lowered_names,
         ptx_newer_than_the_driver_names_both_versions.plants_faults(),

@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
         globals_are_ordered_with_their_modules_kernels,
         attributes_and_occupancy_describe_the_kernel,
         all_shared_memory_can_be_had_without_opting_in,
-        a_cooperative_grid_runs_at_once_or_is_refused.unsanitized(),
+        a_cooperative_grid_runs_at_once_or_is_refused,
         clusters_have_the_shape_asked_for.needs_hardware(hopper_or_later),
         a_programmatic_dependent_starts_early.needs_hardware(hopper_or_later).alone(),
     ]

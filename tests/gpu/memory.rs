@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
         fills_are_exact_for_every_width_and_offset,
         zeros_are_zero_in_reused_memory,
         rectangles_are_copied_and_nothing_else,
-        offsets_past_four_gibibytes_are_exact.unsanitized(),
+        offsets_past_four_gibibytes_are_exact,
         empty_buffers_work_everywhere,
         sizes_that_overflow_or_differ_are_refused,
         managed_memory_is_mapped_after_its_work,

@@ -20,7 +20,7 @@ pub fn cases() -> Vec<Case> {
         readers_do_not_wait_for_each_other.unsanitized(),
         a_hand_over_lets_the_next_stream_overlap.unsanitized(),
         a_use_after_a_hand_over_is_still_waited_for,
-        hundreds_of_streams_share_one_buffer.unsanitized(),
+        hundreds_of_streams_share_one_buffer,
     ]
 }
 

@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
         a_call_returns_the_error_of_an_earlier_launch.plants_faults(),
         each_cache_config_reads_back_under_both_names,
         a_reset_is_refused_while_a_handle_lives_and_then_restores_limits,
-        waits_for_the_device_are_refused_behind_a_gate_and_in_a_capture.unsanitized(),
+        waits_for_the_device_are_refused_behind_a_gate_and_in_a_capture,
         a_call_inside_a_stream_callback_is_refused,
     ])
 }

@@ -7,12 +7,12 @@ use cuda_tests::{Case, Outcome, cases};
 pub fn cases() -> Vec<Case> {
     cases![
         a_short_sequence_matches_the_model,
-        one_thread_matches_the_model.unsanitized(),
-        several_threads_match_the_model.unsanitized(),
-        graphs_on_several_threads_match_the_model.unsanitized(),
+        one_thread_matches_the_model,
+        several_threads_match_the_model,
+        graphs_on_several_threads_match_the_model,
         work_behind_gates_matches_the_model.unsanitized(),
-        large_buffers_match_the_model.unsanitized(),
-        a_replay_that_races_another_thread_loses_nothing.unsanitized(),
+        large_buffers_match_the_model,
+        a_replay_that_races_another_thread_loses_nothing,
     ]
 }
 

@@ -15,12 +15,12 @@ use crate::support::{Gpu, SLOW, refused};
 
 pub fn cases() -> Vec<Case> {
     cases![
-        each_condition_holds_a_stream_until_it_is_met.unsanitized(),
+        each_condition_holds_a_stream_until_it_is_met,
         kernels_and_streams_see_each_others_values,
-        a_long_batch_runs_in_order_and_again.unsanitized(),
+        a_long_batch_runs_in_order_and_again,
         a_missing_capability_is_named_before_anything_is_queued,
         a_dropped_signal_is_not_reused_before_its_write,
-        a_foreign_word_keeps_its_owner_until_its_operations_pass.unsanitized(),
+        a_foreign_word_keeps_its_owner_until_its_operations_pass,
     ]
 }
 
@@ -212,5 +212,6 @@ fn a_foreign_word_keeps_its_owner_until_its_operations_pass() -> Outcome {
     stream.synchronize()?;
     assert_eq!(Arc::strong_count(&owner), 1);
     assert_eq!(peek(&stream, &observer)?, u64::MAX - 1);
+    stream.lend([], |_, []| cuda_tests::raw!(cuMemFree_v2(address)))?;
     Ok(())
 }

@@ -39,11 +39,11 @@ const SETTINGS: [(&str, usize, usize); 5] = [
 
 pub fn cases() -> Vec<Case> {
     let mut cases = cases![
-        a_copy_that_reuses_every_piece_is_exact.unsanitized().limit(LONG),
+        a_copy_that_reuses_every_piece_is_exact.limit(LONG),
         the_source_may_change_as_soon_as_an_upload_returns.limit(LONG),
         small_uploads_do_not_wait_for_their_stream.unsanitized(),
         uploads_behind_slow_work_outlast_the_staging_memory,
-        many_threads_copy_while_the_settings_change.unsanitized().limit(LONG),
+        many_threads_copy_while_the_settings_change.limit(LONG),
         only_large_copies_start_threads.needs_hardware(several_cpus),
     ];
     cases.push(case!(every_length_is_exact).limit(LONG));
@@ -56,7 +56,7 @@ pub fn cases() -> Vec<Case> {
             check_thresholds(&stream)
         };
         let case = Case::in_module(module_path!(), "every_length_is_exact", body);
-        case.variant(name).unsanitized().limit(LONG)
+        case.variant(name).limit(LONG)
     }));
     cases
 }

@@ -15,7 +15,7 @@ use crate::runtime::with_each_runtime;
 const THREADS: usize = 64;
 
 pub fn cases() -> Vec<Case> {
-    with_each_runtime(cases![a_held_kernel_runs_when_released_and_limits_work.unsanitized()])
+    with_each_runtime(cases![a_held_kernel_runs_when_released_and_limits_work])
 }
 
 /// Compiles a kernel called `kernel` for device 0, and loads it into the current context.

@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         transfers_return_at_once_and_give_their_buffers_back.unsanitized(),
         a_refused_transfer_gives_its_buffer_back,
+        a_shortened_buffer_copies_only_its_length,
         a_dropped_or_cancelled_upload_still_delivers,
         a_dropped_download_writes_to_no_later_buffer,
         a_forgotten_transfer_only_leaks.plants_faults(),
@@ -50,6 +51,17 @@ fn a_refused_transfer_gives_its_buffer_back() -> Outcome {
     let three = failed.into_value().ok_or("the buffer is lost")?;
     assert_eq!(*three, [1; 3]);
     refused(gpu.stream.download_async(three, &four), InvalidInput, &["has 3", "source 4"]);
+    Ok(())
+}
+
+fn a_shortened_buffer_copies_only_its_length() -> Outcome {
+    let gpu = Gpu::new()?;
+    let mut host = PinnedBuffer::from_slice(&gpu.device, &[1u8; 4])?;
+    host.set_len(2)?;
+    let mut host = gpu.stream.download_async(host, &gpu.stream.upload(&[7, 8])?)?.wait()?;
+    refused(host.set_len(5), InvalidInput, &["capacity of 4"]);
+    host.set_len(host.capacity())?;
+    assert_eq!(*host, [7, 8, 1, 1]);
     Ok(())
 }
 

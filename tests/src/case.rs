@@ -175,9 +175,9 @@ impl Case {
         self
     }
 
-    /// Is long or holds a stream, so the sanitizer leaves it out.
+    /// Depends on which calls wait for the device, which the sanitizer changes, so it leaves this out.
     pub fn unsanitized(mut self) -> Self {
-        self.unsanitized = Some("is long, or holds a stream");
+        self.unsanitized = Some("depends on which calls wait");
         self
     }
 

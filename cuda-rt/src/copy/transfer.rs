@@ -110,8 +110,10 @@ impl<T> Transfer<T> {
         &self.end
     }
 
-    /// Blocks until the copy ends, and gives the buffer back. A refused wait ends like a drop, so
-    /// where a gate may be closed, wait for [`event`](Self::event) first.
+    /// Blocks until the copy ends, and gives the buffer back.
+    ///
+    /// Behind this thread's gate it fails, and the buffer stays with the copy. To keep it, wait for
+    /// [`event`](Self::event) first.
     pub fn wait(mut self) -> Result<PinnedBuffer<T>, ErrorWith<PinnedBuffer<T>>> {
         let outcome = self.end.wait();
         self.finish(outcome)

@@ -83,8 +83,8 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Wraps your own error or message, to end a closure such as [`Stream::capture`]'s with it.
-    /// Its kind is [`ErrorKind::Caller`], and [`source`](std::error::Error::source) gives it back.
+    /// Wraps your own error or message, for a closure such as [`Stream::capture`]'s, or any function
+    /// that returns our [`Result`]. Its kind is [`ErrorKind::Caller`], and [`source`](std::error::Error::source) gives it back.
     ///
     /// [`Stream::capture`]: crate::Stream::capture
     pub fn caller(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
@@ -170,6 +170,9 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.kind == ErrorKind::Caller {
+            return f.write_str(&self.0.message);
+        }
         write!(f, "{}: {}", self.0.call, self.0.message)?;
         self.log().map_or(Ok(()), |log| write!(f, "\n{}", log.trim_end()))
     }
@@ -178,7 +181,10 @@ impl fmt::Display for Error {
 /// Readable, because this is what `unwrap` and a failed `main` print.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} in {self}", self.0.kind)
+        match self.0.kind {
+            ErrorKind::Caller => write!(f, "{self}"),
+            kind => write!(f, "{kind:?} in {self}"),
+        }
     }
 }
 
@@ -213,5 +219,20 @@ pub(crate) fn finished(call: &'static str, code: CUresult) -> Result<bool> {
         Ok(false)
     } else {
         check(call, code).map(|()| true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+
+    use super::*;
+
+    #[test]
+    fn a_callers_error_prints_as_itself_and_can_be_had_back() {
+        let error = Error::caller(std::io::Error::other("no such image"));
+        assert_eq!(error.kind(), ErrorKind::Caller);
+        assert_eq!(format!("{error} {error:?}"), "no such image no such image");
+        assert!(error.source().is_some_and(|source| source.is::<std::io::Error>()));
     }
 }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use super::{Pages, size_of_elements};
 use crate::device::{Device, PerDevice, Slot, chores};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
 
 /// The most memory of dropped pinned buffers that a device keeps for reuse.
@@ -107,6 +107,7 @@ impl Drop for Lease {
 pub struct PinnedBuffer<T> {
     lease: Lease,
     len: usize,
+    capacity: usize,
     _device: Device,
     _elements: PhantomData<T>,
 }
@@ -114,7 +115,10 @@ pub struct PinnedBuffer<T> {
 impl<T: Pod> PinnedBuffer<T> {
     fn new(device: &Device, call: &'static str, len: usize) -> Result<(Self, bool)> {
         let (lease, zeroed) = Lease::new(device, call, size_of_elements::<T>(call, len)?)?;
-        Ok((Self { lease, len, _device: device.clone(), _elements: PhantomData }, zeroed))
+        Ok((
+            Self { lease, len, capacity: len, _device: device.clone(), _elements: PhantomData },
+            zeroed,
+        ))
     }
 
     /// `len` zeroed elements. Any device can copy them.
@@ -135,6 +139,25 @@ impl<T: Pod> PinnedBuffer<T> {
 }
 
 impl<T> PinnedBuffer<T> {
+    /// The length that it was made with.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Changes the length, up to the capacity, as for a short last batch. Elements past the length
+    /// keep their values.
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity {
+            let why = format!(
+                "{len} elements exceed the capacity of {}; make a larger buffer",
+                self.capacity
+            );
+            return Err(Error::invalid("PinnedBuffer::set_len", why));
+        }
+        self.len = len;
+        Ok(())
+    }
+
     /// Valid for the elements without borrowing them, so the device may use it after a move.
     pub(crate) fn start(&self) -> *mut T {
         self.lease.pages.as_ref().map_or(std::ptr::dangling_mut(), |pages| pages.start().cast())

@@ -5,7 +5,7 @@ use std::ffi::CString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::raw::Session;
+use super::raw::Compilation;
 use super::{COMPILE, Compiled, LIMIT, Target, includes};
 use crate::error::{Error, ErrorKind, Result};
 use crate::text;
@@ -99,7 +99,7 @@ impl Program {
         let expressions = self.name_expressions.iter();
         let expressions = expressions.map(|it| c_string(it.as_str(), "name expression"));
         let expressions = expressions.collect::<Result<Vec<_>>>()?;
-        let mut session = self.session()?;
+        let mut compilation = self.compilation()?;
         let architecture = target.architecture()?;
 
         options.push(c_string(format!("-arch={architecture}"), "target")?);
@@ -109,17 +109,17 @@ impl Program {
             options.push(c_string(option, "folder")?);
         }
         for expression in &expressions {
-            session.add_name_expression(expression)?;
+            compilation.add_name_expression(expression)?;
         }
 
-        let outcome = session.compile(&options);
-        let log = session.log();
+        let outcome = compilation.compile(&options);
+        let log = compilation.log();
         if let Err(error) = outcome {
             return Err(explain(error, &log, &architecture, &toolkit).with_log(log));
         }
         let image = match architecture.starts_with("sm_") {
-            true => session.cubin()?,
-            false => session.ptx()?,
+            true => compilation.cubin()?,
+            false => compilation.ptx()?,
         };
         if image.is_empty() {
             let message = "the options ask for code that a module cannot load; \
@@ -128,7 +128,7 @@ impl Program {
         }
         let mut names = BTreeMap::new();
         for (expression, c_expression) in self.name_expressions.iter().zip(&expressions) {
-            names.insert(expression.clone(), session.lowered_name(c_expression)?);
+            names.insert(expression.clone(), compilation.lowered_name(c_expression)?);
         }
         Ok(Compiled { image, architecture, log, names })
     }
@@ -149,7 +149,7 @@ impl Program {
     }
 
     /// Hands the source and headers to NVRTC.
-    fn session(&self) -> Result<Session> {
+    fn compilation(&self) -> Result<Compilation> {
         let mut source = clean(&self.source, "the source")?;
         let mut headers = BTreeMap::new();
         for (name, text) in &self.headers {
@@ -168,7 +168,7 @@ impl Program {
             .map(|(name, text)| Ok((c_string(name, "header name")?, c_string(text, "header")?)));
         let headers = headers.collect::<Result<Vec<_>>>()?;
         let name = c_string(name, "path")?;
-        Session::new(&name, &c_string(source, "source")?, &headers)
+        Compilation::new(&name, &c_string(source, "source")?, &headers)
     }
 }
 

@@ -14,16 +14,16 @@ macro_rules! nvrtc {
     };
 }
 
-/// The bytes of one output of a session, by the pair of functions that give its size and copy it.
+/// The bytes of one output of a compilation, by the pair of functions that give its size and copy it.
 macro_rules! output {
-    ($session:expr, $size:ident, $copy:ident) => {{
+    ($compilation:expr, $size:ident, $copy:ident) => {{
         let mut len = 0;
         // SAFETY: the program is live, and `len` is a local.
-        unsafe { nvrtc!($size($session.0, &mut len)) }.and_then(|()| {
+        unsafe { nvrtc!($size($compilation.0, &mut len)) }.and_then(|()| {
             let mut bytes = vec![0_u8; len];
             if len > 0 {
                 // SAFETY: the buffer has the size that NVRTC just asked for.
-                unsafe { nvrtc!($copy($session.0, bytes.as_mut_ptr().cast())) }?;
+                unsafe { nvrtc!($copy($compilation.0, bytes.as_mut_ptr().cast())) }?;
             }
             Ok(bytes)
         })
@@ -49,9 +49,9 @@ pub(super) fn architectures() -> Result<Vec<u32>> {
 }
 
 /// One compilation.
-pub(super) struct Session(nvrtcProgram);
+pub(super) struct Compilation(nvrtcProgram);
 
-impl Session {
+impl Compilation {
     /// Each header is a name and a text.
     pub(super) fn new(name: &CStr, source: &CStr, headers: &[(CString, CString)]) -> Result<Self> {
         let (names, texts): (Vec<_>, Vec<_>) =
@@ -109,7 +109,7 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for Compilation {
     fn drop(&mut self) {
         // SAFETY: the program is ours, and is not used again.
         let _ = unsafe { cuda_sys::nvrtc::nvrtcDestroyProgram(&mut self.0) };

@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         one_function_gives_the_same_results_eagerly_and_replayed,
         tracking_adds_no_nodes_and_nothing_runs_before_a_replay,
-        a_captured_batch_waits_and_writes_on_each_replay.unsanitized(),
+        a_captured_batch_waits_and_writes_on_each_replay,
         forks_by_events_and_by_buffers_are_parallel_branches,
         dropped_temporaries_are_reused,
         a_replay_is_ordered_against_other_streams,

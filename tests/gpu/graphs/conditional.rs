@@ -9,13 +9,15 @@ use super::{Rig, assert_nodes, mixed, stirred_by};
 use crate::support::{refused, stirred};
 
 pub fn cases() -> Vec<Case> {
-    cases![
+    let cases = cases![
         an_if_body_runs_only_when_its_flag_is_set,
         a_while_body_runs_until_its_flag_is_clear,
         conditionals_nest_and_fork,
         a_failed_body_fails_the_capture_and_nothing_else,
         a_memory_operation_in_a_body_is_refused_and_the_capture_survives,
-    ]
+    ];
+    // Under compute-sanitizer 13.0, a conditional node can fault if another process shares the GPU.
+    cases.into_iter().map(Case::alone).collect()
 }
 
 /// Runs `work(stream, data, input)` on a `data` of 1, eagerly and as one graph, for each input.

@@ -12,7 +12,7 @@ use crate::support::{SLOW, load, refused, stirred};
 
 pub fn cases() -> Vec<Case> {
     cases![
-        what_cannot_be_captured_is_refused_and_the_capture_survives.unsanitized(),
+        what_cannot_be_captured_is_refused_and_the_capture_survives,
         drops_and_work_on_any_thread_leave_a_capture_intact,
         streams_work_after_an_error_or_a_panic,
         streams_work_after_a_foreign_call_breaks_the_capture.plants_faults(),

@@ -11,7 +11,7 @@ pub fn cases() -> Vec<Case> {
         an_update_is_in_place_unless_the_shape_changes,
         set_launch_changes_arguments_and_grid_and_checks_them,
         set_launch_works_after_an_update,
-        set_launch_and_update_reach_into_a_conditional_body,
+        set_launch_and_update_reach_into_a_conditional_body.alone(),
     ]
 }
 

@@ -11,10 +11,6 @@ const SIZE_LIMIT: u64 = 50 << 20;
 /// The runtimes that the suite loads, under `.cache` here and under `cache` in the bundle.
 const RUNTIMES: [&str; 2] = ["cuda/12.9/lib/libcudart.so.12", "cuda/13.0/lib/libcudart.so.13"];
 
-/// An example whose source has one of these holds a stream. compute-sanitizer waits for each
-/// launch, so under it that would never end.
-const HOLDS_A_STREAM: [&str; 3] = ["Signal", "Gate", ".gate("];
-
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// Rebuild only these parts, and keep the others as they are
@@ -32,7 +28,6 @@ enum Part {
 /// A program that cargo built, or a library for a script to load.
 struct Program {
     name: String,
-    source: PathBuf,
     file: PathBuf,
 }
 
@@ -85,14 +80,7 @@ fn suite(shell: &Shell, folder: &Path) -> Result<()> {
 }
 
 fn examples(shell: &Shell, folder: &Path) -> Result<()> {
-    for example in members(shell, "--examples")? {
-        example.copy(shell, folder)?;
-        let source = shell.read_file(&example.source)?;
-        if HOLDS_A_STREAM.iter().any(|word| source.contains(word)) {
-            shell.write_file(folder.join(format!("{}.holds-a-stream", example.name)), "")?;
-        }
-    }
-    Ok(())
+    members(shell, "--examples")?.iter().try_for_each(|program| program.copy(shell, folder))
 }
 
 /// Builds a workspace of its own. These depend on other projects, which may need a toolkit: if
@@ -132,17 +120,16 @@ fn build(shell: &Shell, arguments: &[&str]) -> Result<Vec<Program>> {
     for line in cmd!(shell, "{cargo} build --release {format} {arguments...}").read()?.lines() {
         let message: serde_json::Value =
             serde_json::from_str(line).context("reading cargo's output")?;
-        let fields =
-            [&message["target"]["name"], &message["target"]["src_path"], &message["executable"]];
-        if let [Some(name), Some(source), Some(file)] = fields.map(|field| field.as_str()) {
-            programs.push(Program { name: name.into(), source: source.into(), file: file.into() });
-        } else if let ([Some(name), Some(source), _], Some("cdylib"), Some(file)) = (
+        let fields = [&message["target"]["name"], &message["executable"]];
+        if let [Some(name), Some(file)] = fields.map(|field| field.as_str()) {
+            programs.push(Program { name: name.into(), file: file.into() });
+        } else if let ([Some(name), _], Some("cdylib"), Some(file)) = (
             fields.map(|field| field.as_str()),
             message["target"]["kind"][0].as_str(),
             message["filenames"][0].as_str(),
         ) {
             let name = format!("lib{name}.so");
-            programs.push(Program { name, source: source.into(), file: file.into() });
+            programs.push(Program { name, file: file.into() });
         }
     }
     Ok(programs)
