@@ -1,8 +1,8 @@
-//! The freed blocks that a stream keeps, and clean-up in programs that never synchronise.
+//! The memory that is kept for reuse, and clean-up in programs that never synchronise.
 
 use std::sync::Arc;
 
-use cuda_rt::{DeviceBuffer, ManagedBuffer};
+use cuda_rt::{DeviceBuffer, ManagedBuffer, PinnedBuffer, Stream};
 use cuda_tests::{Case, Outcome, block_on, cases};
 
 use crate::driver::{self, Pace};
@@ -13,6 +13,12 @@ pub fn cases() -> Vec<Case> {
         a_warm_allocation_makes_no_allocator_call,
         a_spare_block_is_reused_only_after_its_readers,
         spare_blocks_are_bounded_and_given_back,
+        the_pinned_pool_makes_room_for_new_sizes,
+        dropped_streams_give_their_staging_back,
+        staging_pins_no_more_than_64_mib,
+        // No thread can have a stack this large.
+        a_large_copy_needs_no_thread.env("RUST_MIN_STACK", (1_u64 << 60).to_string()),
+        a_plain_download_leaves_its_stream_to_other_threads,
         awaiting_alone_releases_owners_and_managed_memory,
         a_drop_does_not_wait_for_a_pending_callback,
         a_reset_waits_for_a_buffer_that_was_dropped_behind_a_callback,
@@ -54,6 +60,69 @@ fn spare_blocks_are_bounded_and_given_back() -> Outcome {
     device.pool().trim()?;
     assert_eq!(driver::live().allocations, 0);
     Ok(())
+}
+
+fn the_pinned_pool_makes_room_for_new_sizes() -> Outcome {
+    let (device, ..) = rig()?;
+    drop(PinnedBuffer::<u8>::zeros(&device, 256 << 20)?);
+    drop(PinnedBuffer::<u8>::zeros(&device, 4096)?);
+    let before = driver::calls("cuMemHostRegister");
+    drop(PinnedBuffer::<u8>::zeros(&device, 4096)?);
+    assert_eq!((driver::calls("cuMemHostRegister"), driver::live().pinned), (before, 1));
+    Ok(())
+}
+
+fn dropped_streams_give_their_staging_back() -> Outcome {
+    let (device, ..) = rig()?;
+    let mut buffers = Vec::new();
+    for _ in 0..20 {
+        buffers.push(Stream::new(&device)?.upload(&[1_u32])?);
+        device.synchronize()?;
+    }
+    assert_eq!(driver::live().pinned, 1);
+    Ok(())
+}
+
+fn staging_pins_no_more_than_64_mib() -> Outcome {
+    let (_device, [a, ..], _) = rig()?;
+    let mut buffer = a.alloc::<u8>(1 << 20)?;
+    let _gate = a.gate()?;
+    let before = driver::live().pinned;
+    // Each of these keeps a piece of 4 MiB, until none is left and the upload would have to wait.
+    let queued =
+        (0..100).take_while(|_| a.upload_into(&mut buffer, &vec![1; 1 << 20]).is_ok()).count();
+    assert_eq!((queued, driver::live().pinned - before), (14, 14), "an eighth is for small copies");
+    Ok(())
+}
+
+fn a_large_copy_needs_no_thread() -> Outcome {
+    assert!(std::thread::Builder::new().spawn(|| ()).is_err());
+    let (_device, [a, ..], _) = rig()?;
+    let data = Vec::from_iter(0..3_u32 << 20);
+    assert!(a.download(&a.upload(&data)?)? == data);
+    Ok(())
+}
+
+fn a_plain_download_leaves_its_stream_to_other_threads() -> Outcome {
+    let (device, [a, ..], _) = rig()?;
+    let mut staging = device.staging()?;
+    staging.max_bytes = 0;
+    device.set_staging(staging)?;
+    let (buffer, gate) = (a.upload(&[7_u32])?, a.gate()?.into_send());
+    let before = driver::calls("cuMemcpyDtoH");
+    std::thread::scope(|scope| {
+        let download = scope.spawn(|| a.download(&buffer));
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        assert_eq!(
+            driver::calls("cuMemcpyDtoH"),
+            before,
+            "this call would block with the lock held"
+        );
+        a.zeros::<u32>(1)?;
+        gate.open();
+        assert_eq!(download.join().expect("no panic")?, [7]);
+        Ok(())
+    })
 }
 
 fn awaiting_alone_releases_owners_and_managed_memory() -> Outcome {

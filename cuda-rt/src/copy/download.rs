@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::staging::{Piece, Size};
 use super::workers::{Plan, share};
-use super::{check_lengths, directly, fetch};
+use super::{check_lengths, directly, fetch, idle_turn};
 use crate::device::chores;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Region, View, advise_huge_pages, check_reach};
@@ -70,19 +70,19 @@ fn download(
     let _current = stream.queue().context().enter(call)?;
     let size = if to.len() <= Size::Small.bytes() { Size::Small } else { Size::Large };
     let plan = Plan::new(stream, to.len());
-    if to.len() > Size::Large.bytes() || plan.threads > 1 {
-        // Workers would spin while they wait for earlier work, and the plain call would keep the turn.
-        drop(ordering::order(stream, call, [from.read()])?);
-        stream.queue().synchronize(call)?;
-    }
     // Past the processor's cache, one thread stages more slowly than the driver.
     let staged = plan.threads > 1 || to.len() <= Size::Large.bytes() / 2;
     let piece = staged.then(|| Piece::take(stream.device(), size)).flatten();
-    let turn = ordering::order(stream, call, [from.read()])?;
+    // Workers would spin while they wait for earlier work.
+    let turn = if piece.is_none() || plan.threads > 1 {
+        idle_turn(stream, call, from.read())?
+    } else {
+        ordering::order(stream, call, [from.read()])?
+    };
     match piece {
         Some(piece) if size == Size::Large => {
             turn.holds().check(call)?;
-            drop(turn);
+            let _no_capture_halfway = turn.into_borrow();
             download_large(stream, call, plan, piece, to, from)?;
         }
         piece => {

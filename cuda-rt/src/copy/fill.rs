@@ -26,7 +26,8 @@ impl Stream {
         alias = "cuMemsetD8Async",
         alias = "cuMemsetD16Async",
         alias = "cuMemsetD32Async",
-        alias = "cudaMemset"
+        alias = "cudaMemset",
+        alias = "cudaMemsetAsync"
     )]
     pub fn fill<'a, T: Pod>(&self, to: impl Into<ViewMut<'a, T>>, value: T) -> Result<()> {
         fill(self, "Stream::fill", to.into().region(), super::as_bytes(&[value]))

@@ -15,7 +15,8 @@ pub use transfer::Transfer;
 
 use crate::error::{Error, Result, driver};
 use crate::memory::Region;
-use crate::stream::{Borrow, Turn};
+use crate::ordering::{self, Use};
+use crate::stream::{Borrow, Stream, Turn};
 
 #[inline]
 fn check_lengths(call: &'static str, to: usize, from: usize) -> Result<()> {
@@ -42,6 +43,18 @@ unsafe fn send(turn: &Turn<'_>, to: Region<'_>, from: *const u8) -> Result<()> {
 unsafe fn fetch(turn: &Turn<'_>, to: *mut u8, from: Region<'_>) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { driver!(cuMemcpyDtoHAsync_v2(to.cast(), from.address, from.bytes, turn.raw())) }
+}
+
+/// A turn for a copy that blocks inside the driver. It waits for earlier work first, since other
+/// threads may need the stream before that work can end.
+fn idle_turn<'s>(stream: &'s Stream, call: &'static str, uses: Use<'_>) -> Result<Turn<'s>> {
+    let turn = ordering::order(stream, call, [uses])?;
+    if turn.is_idle()? {
+        return Ok(turn);
+    }
+    drop(turn);
+    stream.queue().synchronize(call)?;
+    ordering::order(stream, call, [uses])
 }
 
 /// Copies straight from or to borrowed memory, and returns only once the device is done with it.

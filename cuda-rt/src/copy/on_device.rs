@@ -46,7 +46,12 @@ impl Rows {
 
 impl Stream {
     /// Copies between buffers of the same length, on one device or two.
-    #[doc(alias = "cuMemcpyDtoDAsync", alias = "cuMemcpyPeerAsync", alias = "memcpy_dtod")]
+    #[doc(
+        alias = "cuMemcpyDtoDAsync",
+        alias = "cuMemcpyPeerAsync",
+        alias = "cudaMemcpyPeerAsync",
+        alias = "memcpy_dtod"
+    )]
     pub fn copy<'a, 'b, T: Pod>(
         &self,
         to: impl Into<ViewMut<'a, T>>,
@@ -70,7 +75,7 @@ impl Stream {
     /// assert_eq!(stream.download(&right)?, [2, 3, 5, 6]);
     /// # Ok::<(), cuda_rt::Error>(())
     /// ```
-    #[doc(alias = "cuMemcpy2DAsync", alias = "cudaMemcpy2D")]
+    #[doc(alias = "cuMemcpy2DAsync", alias = "cudaMemcpy2D", alias = "cudaMemcpy2DAsync")]
     pub fn copy_2d<'a, 'b, T: Pod>(
         &self,
         to: impl Into<ViewMut<'a, T>>,

@@ -28,7 +28,8 @@ use crate::stream::{Queue, Stream, Turn};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Staging {
-    /// The most pinned memory held for staging: at first 64 MiB. 0 turns staging off.
+    /// The most pinned memory held for staging: at first 64 MiB. 0 turns staging off. An eighth of it
+    /// is for small copies, and each stream that has made a small upload keeps 128 KiB of that.
     pub max_bytes: usize,
     /// The most threads that work on one copy, the caller's included: at first 12. No more are used
     /// than the process has CPUs.

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::staging::{Piece, Size};
 use super::workers::{Plan, share};
-use super::{check_lengths, directly, send};
+use super::{check_lengths, directly, idle_turn, send};
 use crate::device::Fence;
 use crate::error::Result;
 use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
@@ -35,9 +35,10 @@ impl Stream {
 
     /// Copies a slice to the device, in stream order.
     ///
-    /// The slice has been read when this returns. A copy of up to 4 MiB waits for no earlier
-    /// work, as long as [staging](crate::Staging) memory lasts; a larger one may. In a capture,
-    /// every replay writes the values that the slice has now.
+    /// The slice has been read when this returns. Behind other work, a copy of up to 4 MiB is only
+    /// queued, as long as [staging](crate::Staging) memory lasts. A larger one waits for the stream,
+    /// and so may one of more than 64 KiB that finds the stream idle. In a capture, every replay
+    /// writes the values that the slice has now.
     #[doc(alias = "cuMemcpyHtoD", alias = "cudaMemcpy", alias = "memcpy_htod")]
     pub fn upload_into<'a, T: Pod>(&self, to: impl Into<ViewMut<'a, T>>, from: &[T]) -> Result<()> {
         const CALL: &str = "Stream::upload_into";
@@ -70,8 +71,7 @@ pub(super) fn upload(
         plan.threads = 1;
     } else {
         // Workers would spin while they wait for earlier work, and cannot see this thread's gates.
-        drop(ordering::order(stream, call, [to.write()])?);
-        stream.queue().synchronize(call)?;
+        drop(idle_turn(stream, call, to.write())?);
     }
     if from.len() > TINY {
         let turn = ordering::order(stream, call, [to.write()])?;
@@ -84,8 +84,9 @@ pub(super) fn upload(
         return Ok(());
     }
     let Some(piece) = Piece::take(stream.device(), Size::Large) else {
-        return directly(ordering::order(stream, call, [to.write()])?, call, plain);
+        return directly(idle_turn(stream, call, to.write())?, call, plain);
     };
+    let _no_capture_halfway = stream.queue().turn(call)?.into_borrow();
     let claims = from.chunks(plan.claim).zip((0..).step_by(plan.claim));
     share(stream, plan, piece, claims, |piece, team| {
         let chunks = std::iter::from_fn(|| team.claim())
@@ -115,21 +116,13 @@ pub(super) fn upload(
 /// False if no piece could be had.
 fn upload_small(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]) -> Result<bool> {
     let mut fresh = None;
-    // Declared before the turn: dropping a piece may free it, which no turn may wait for.
-    let mut _full = None;
     loop {
         let mut turn = ordering::order(stream, call, [to.write()])?;
-        if let Some(behind) = fresh.is_some().then(|| turn.record(false)).transpose()?
-            && let Some(piece) = fresh.take()
-        {
-            let old = turn.attachment().replace(Box::new(Current { piece, spent: 0 }));
-            _full = old.and_then(|old| old.downcast::<Current>().ok()).map(|mut old| {
-                old.piece.busy_until = Some(behind);
-                old
-            });
+        let attachment = turn.attachment();
+        if attachment.is_none() {
+            *attachment = fresh.take().map(|piece| Box::new(Current { piece, spent: 0 }) as _);
         }
-        let current =
-            turn.attachment().as_mut().and_then(|current| current.downcast_mut::<Current>());
+        let current = attachment.as_mut().and_then(|current| current.downcast_mut::<Current>());
         if let Some(current) =
             current.filter(|current| current.spent + from.len() <= Size::Small.bytes())
         {
@@ -143,8 +136,15 @@ fn upload_small(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]
                 send(&turn, to, staged).map(|()| true)
             };
         }
+        // Dropping a piece may free it, which no turn may wait for.
+        let full = turn.detach()?;
         drop(turn);
-        fresh = Piece::take(stream.device(), Size::Small);
+        if let Some((full, behind)) = full
+            && let Ok(mut full) = full.downcast::<Current>()
+        {
+            full.piece.busy_until = Some(behind);
+        }
+        fresh = fresh.or_else(|| Piece::take(stream.device(), Size::Small));
         if fresh.is_none() {
             return Ok(false);
         }

@@ -76,7 +76,11 @@ impl Device {
     }
 
     /// Reads any attribute. One that is newer than the driver is an error.
-    #[doc(alias = "cuDeviceGetAttribute", alias = "cudaGetDeviceProperties")]
+    #[doc(
+        alias = "cuDeviceGetAttribute",
+        alias = "cudaDeviceGetAttribute",
+        alias = "cudaGetDeviceProperties"
+    )]
     pub fn attribute(&self, which: DeviceAttribute) -> Result<i32> {
         process::check("Device::attribute")?;
         attribute(self.context().handle(), which)

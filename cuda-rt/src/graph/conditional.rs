@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cuda_sys::Library;
 use cuda_sys::driver::{
-    CUgraph, CUgraphConditionalHandle, CUgraphConditionalNodeType as Type, CUgraphNode,
+    CUfunction, CUgraph, CUgraphConditionalHandle, CUgraphConditionalNodeType as Type, CUgraphNode,
     CUgraphNodeParams, CUgraphNodeType,
 };
 
@@ -16,11 +16,13 @@ use super::capture::{nesting, stop};
 use crate::device::{Device, PerDevice, Slot};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::Image;
-use crate::kernel::{Loaded, Module};
+use crate::kernel::{Kernel, Loaded, Module};
 use crate::memory::{View, ViewMut};
-use crate::ordering::recording;
+use crate::ordering::{Resource, recording};
 use crate::process::Raw;
 use crate::stream::{Stream, capture};
+
+const SETTER_NAME: &str = "cuda_rt_set_condition";
 
 /// Copies a flag into a condition. The driver supplies the function.
 const SETTER: &str = "
@@ -46,13 +48,28 @@ const SETTER: &str = "
 }
 ";
 
-struct Setter(Arc<Loaded>);
+struct Setter(Arc<Loaded>, Raw<CUfunction>);
 
 impl PerDevice for Setter {
     const SLOT: Slot = Slot::Setter;
 
     fn new(device: &Device) -> Result<Self> {
-        Loaded::new(device, "Stream::capture", &Image::parse(SETTER.as_bytes())?).map(Self)
+        let loaded = Loaded::new(device, "Stream::capture", &Image::parse(SETTER.as_bytes())?)?;
+        let kernel = Module::from_loaded(device, loaded.clone()).kernel(SETTER_NAME)?;
+        Ok(Self(loaded, Raw::new(kernel.as_raw())))
+    }
+}
+
+impl Setter {
+    fn kernel(&self, device: &Device) -> Result<Kernel> {
+        // SAFETY: the function is in that module.
+        unsafe {
+            Kernel::new(
+                Arc::new(Resource::owning(device, self.0.clone())),
+                self.1.get(),
+                SETTER_NAME,
+            )
+        }
     }
 }
 
@@ -115,7 +132,8 @@ impl Stream {
         }
         let node = Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_WHILE, flag.view())?;
         body(self, flag.view_mut())?;
-        set(self, node.condition, flag.view())?;
+        // SAFETY: as in `Conditional::begin`.
+        unsafe { self.launch_unlisted(&node.setter, (node.condition, flag.view())) }?;
         node.end()
     }
 
@@ -132,18 +150,11 @@ fn check_flag<'a>(call: &'static str, flag: View<'a, u32>) -> Result<View<'a, u3
     }
 }
 
-fn set(stream: &Stream, condition: CUgraphConditionalHandle, flag: View<'_, u32>) -> Result<()> {
-    let Setter(loaded) = stream.device().cache()?;
-    let setter =
-        Module::from_loaded(stream.device(), loaded.clone()).kernel("cuda_rt_set_condition")?;
-    // SAFETY: the kernel reads one word of the flag, and the condition belongs to this graph.
-    unsafe { stream.launch_unlisted(&setter, (condition, flag)) }
-}
-
 /// A node whose body is being captured. If it is dropped instead of ended, the capture fails.
 struct Conditional<'a> {
     stream: &'a Stream,
     call: &'static str,
+    setter: Kernel,
     condition: CUgraphConditionalHandle,
     outer: CUgraph,
     outer_scope: u64,
@@ -166,6 +177,7 @@ impl<'a> Conditional<'a> {
         }
         let device = stream.device();
         let _current = device.context().enter(call)?;
+        let setter = device.cache::<Setter>()?.kernel(device)?;
         // SAFETY: the stream is alive, and the turn has taken it into this thread's capture.
         let (outer, _) = unsafe { capture::position(capture::turn(stream.queue(), call)?.raw()) }?;
         let mut condition = 0;
@@ -174,7 +186,8 @@ impl<'a> Conditional<'a> {
             driver!(cuGraphConditionalHandleCreate(&mut condition, outer, device.as_raw(), 0, 0))
         }?;
         nesting(|nesting| nesting.unfinished += 1);
-        set(stream, condition, flag)?;
+        // SAFETY: the kernel reads one word of the flag, and the condition belongs to this graph.
+        unsafe { stream.launch_unlisted(&setter, (condition, flag)) }?;
         let (_, after) = capture::join()?;
         stop(device)?;
 
@@ -206,6 +219,7 @@ impl<'a> Conditional<'a> {
         Ok(Self {
             stream,
             call,
+            setter,
             condition,
             outer,
             outer_scope: recording::switch_scope(call, None)?,

@@ -113,8 +113,10 @@ impl Stream {
     /// intact. After an error or a panic, the streams work as before.
     #[doc(
         alias = "cuStreamBeginCapture",
+        alias = "cudaStreamBeginCapture",
         alias = "cuStreamEndCapture",
-        alias = "cuGraphInstantiate"
+        alias = "cuGraphInstantiate",
+        alias = "cudaGraphInstantiate"
     )]
     pub fn capture<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         let (recorded, value) = capture::record(self, "Stream::capture", work)?;

@@ -91,6 +91,7 @@ impl Graph {
             let why = "the grid cannot become empty, nor the cooperative, cluster or dependent mode change; use `Graph::update`";
             return Err(Error::invalid(CALL, why));
         }
+        self.recorded.waits_for_signals |= params.iter().any(|param| param.is_signal);
         let node_params = CUDA_KERNEL_NODE_PARAMS {
             func: kernel.as_raw(),
             gridDimX: shape.grid[0],

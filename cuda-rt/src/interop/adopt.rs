@@ -2,7 +2,7 @@
 //!
 //! Each comes with an owner: any value that keeps the handle alive, or `()`. We drop it after our
 //! last use of the handle has ended on the device, in the next call that waits while no gate, signal
-//! wait or capture is open.
+//! wait, callback or capture is pending.
 
 use std::sync::Arc;
 

@@ -27,7 +27,13 @@ use crate::stream::{Stream, capture};
 /// assert_eq!(stream.download(&buffer)?, [0.0, 0.0, 1.5, 1.5]);
 /// # Ok::<(), cuda_rt::Error>(())
 /// ```
-#[doc(alias = "CUdeviceptr", alias = "CudaSlice", alias = "cuMemFreeAsync", alias = "cudaFree")]
+#[doc(
+    alias = "CUdeviceptr",
+    alias = "CudaSlice",
+    alias = "cuMemFreeAsync",
+    alias = "cudaFree",
+    alias = "cudaFreeAsync"
+)]
 pub struct DeviceBuffer<T> {
     resource: Arc<Resource>,
     address: CUdeviceptr,
@@ -126,7 +132,8 @@ impl Stream {
         alias = "cuMemAllocAsync",
         alias = "cuMemAllocFromPoolAsync",
         alias = "cuMemAlloc",
-        alias = "cudaMalloc"
+        alias = "cudaMalloc",
+        alias = "cudaMallocAsync"
     )]
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {

@@ -1,5 +1,6 @@
 //! Host arrays that the device copies directly, and their pool.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -17,7 +18,8 @@ const RETAINED: usize = 256 << 20;
 
 #[derive(Debug, Default)]
 struct Spare {
-    pages: Vec<Pages>,
+    /// Oldest first.
+    pages: VecDeque<Pages>,
     bytes: usize,
 }
 
@@ -53,7 +55,7 @@ impl Lease {
             let at =
                 spare.pages.iter().rposition(|pages| pages.size() == Pages::size_for(bytes))?;
             spare.bytes -= spare.pages[at].size();
-            Some(spare.pages.swap_remove(at))
+            spare.pages.remove(at)
         };
         let reused = reuse().or_else(|| {
             chores::tidy();
@@ -77,13 +79,18 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(pool) = self.pool.upgrade().filter(|_| !process::forked()) {
-            let mut spare = lock(&pool);
-            if let Some(pages) = self.pages.take_if(|pages| spare.bytes + pages.size() <= RETAINED)
-            {
-                spare.bytes += pages.size();
-                spare.pages.push(pages);
-            }
+        let Some(pool) = self.pool.upgrade().filter(|_| !process::forked()) else { return };
+        let Some(pages) = self.pages.take_if(|pages| pages.size() <= RETAINED) else { return };
+        // Dropped after the lock, since that may wait for the device.
+        let mut evicted = Vec::new();
+        let mut spare = lock(&pool);
+        spare.bytes += pages.size();
+        spare.pages.push_back(pages);
+        while spare.bytes > RETAINED
+            && let Some(oldest) = spare.pages.pop_front()
+        {
+            spare.bytes -= oldest.size();
+            evicted.push(oldest);
         }
     }
 }

@@ -318,7 +318,7 @@ impl MemoryPool<'_> {
     }
 
     /// Gives freed memory back to the device. It waits for the device's work first, unless a gate,
-    /// a signal wait or a capture is open.
+    /// a signal wait, a callback or a capture is pending.
     #[doc(alias = "cuMemPoolTrimTo")]
     pub fn trim(self) -> Result<()> {
         self.with("MemoryPool::trim", |_| reclaim(self.0))

@@ -31,7 +31,7 @@ pub(crate) enum Backing {
     Nothing,
     /// Freed in the order of its home stream.
     Pooled { address: CUdeviceptr, bytes: usize, free: Free },
-    /// Dropped when the host has seen its last use end. It must hold no `Device`.
+    /// Dropped when the host has seen its last use end. A `Device` in it stays open until then.
     Owned { _value: Box<dyn Any + Send + Sync> },
 }
 

@@ -130,6 +130,14 @@ impl Clone for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if self.0.remove_handle() {
+            // Buffers may keep the queue for long, but it will need its attachment no more.
+            if let Ok(_current) = self.0.context().enter("drop") {
+                let detached =
+                    self.0.prompt_turn().and_then(|mut turn| turn.detach().ok().flatten());
+                if let Some((attachment, behind)) = detached {
+                    chores::after(vec![behind], move || drop(attachment));
+                }
+            }
             chores::tidy();
         }
     }

@@ -15,6 +15,9 @@ use crate::device::{Fence, Hold, Holds, obstacle};
 use crate::error::{Error, ErrorKind, Result, driver, finished};
 use crate::process::lock;
 
+/// What another module keeps with a stream.
+type Attachment = Box<dyn Any + Send>;
+
 #[derive(Debug, Default)]
 pub(super) struct State {
     /// During a capture, the end of the real work.
@@ -27,7 +30,7 @@ pub(super) struct State {
     checked: (u64, u64),
     pub(super) spares: Spares,
     /// Dropped once the stream's work has ended.
-    attachment: Option<Box<dyn Any + Send>>,
+    attachment: Option<Attachment>,
 }
 
 /// The right to add work to a stream. Its context must be current.
@@ -111,8 +114,14 @@ impl<'a> Turn<'a> {
         &mut self.state.spares
     }
 
-    pub(crate) fn attachment(&mut self) -> &mut Option<Box<dyn Any + Send>> {
+    pub(crate) fn attachment(&mut self) -> &mut Option<Attachment> {
         &mut self.state.attachment
+    }
+
+    /// Takes the attachment, with a fence behind the work that may use it.
+    pub(crate) fn detach(&mut self) -> Result<Option<(Attachment, Arc<Fence>)>> {
+        let behind = self.state.attachment.is_some().then(|| self.tail()).transpose()?;
+        Ok(self.state.attachment.take().zip(behind))
     }
 
     /// Counts `entries` of the driver's queue, and refuses to fill it behind this thread's gate.

@@ -39,4 +39,6 @@ pub fn run(all: &All) {
         "ten million launches | host {} to {} KiB | device free {} to {} KiB",
         before.0, after.0, before.1, after.1
     );
+    // A leak of one byte a launch would be ten times this.
+    assert!(after.0 <= before.0 + 1024 && after.1 + 1024 >= before.1, "memory grew");
 }
