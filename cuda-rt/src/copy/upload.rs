@@ -87,10 +87,9 @@ pub(super) fn upload(
         return directly(idle_turn(stream, call, to.write())?, call, plain);
     };
     let _no_capture_halfway = stream.queue().turn(call)?.into_borrow();
-    let claims = from.chunks(plan.claim).zip((0..).step_by(plan.claim));
+    let claims = from.chunks(plan.chunk).zip((0..).step_by(plan.chunk));
     share(stream, plan, piece, claims, |piece, team| {
-        let chunks = std::iter::from_fn(|| team.claim())
-            .flat_map(|(claim, start)| claim.chunks(plan.chunk).zip((start..).step_by(plan.chunk)));
+        let chunks = std::iter::from_fn(|| team.claim());
         let places = (0..Size::Large.bytes()).step_by(plan.chunk);
         let mut in_flight = VecDeque::<Arc<Fence>>::new();
         for ((chunk, offset), place) in chunks.zip(places.clone().cycle()) {

@@ -23,7 +23,7 @@ pub(super) struct Plan {
     pub(super) threads: usize,
     /// Bytes in one call of the driver.
     pub(super) chunk: usize,
-    /// Bytes that a worker takes at a time.
+    /// Bytes that a worker of a download takes at a time.
     pub(super) claim: usize,
 }
 
