@@ -29,8 +29,8 @@ pub fn signals(all: &All) {
     // SAFETY: the signals outlive every synchronisation below.
     let mut raw =
         || ok(unsafe { sys::cuStreamBatchMemOp_v2(stream.as_raw(), 64, params.as_mut_ptr(), 0) });
-    // SAFETY: as above.
     let write = |signal: &Signal<u32>| {
+        // SAFETY: as above.
         ok(unsafe { sys::cuStreamWriteValue32_v2(stream.as_raw(), signal.as_raw(), 1, 0) })
     };
     let contenders: Vec<Contender<'_>> = vec![
@@ -121,8 +121,8 @@ pub fn futures(all: &All) {
     let (stream, waker) =
         (all.ours.stream(), Waker::from(Arc::new(Unpark(std::thread::current()))));
     for microseconds in [0u64, 50, 500, 5000] {
-        // SAFETY: the kernel touches no memory.
         let launch = || {
+            // SAFETY: the kernel touches no memory.
             unsafe {
                 stream.launch(&all.ours.spin, LaunchConfig::new(1, 1), (microseconds * 1000,))
             }
