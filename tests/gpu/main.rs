@@ -31,6 +31,7 @@ fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
         cuda_tests::facts::cases(),
+        cuda_tests::server::cases(),
         devices::cases(),
         faults::cases(),
         foreign::cases(),

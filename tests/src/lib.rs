@@ -13,6 +13,7 @@ mod nvrtc;
 pub mod raw;
 mod saved;
 pub mod sequence;
+pub mod server;
 mod suite;
 
 use std::path::{Path, PathBuf};

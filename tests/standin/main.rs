@@ -21,6 +21,7 @@ mod versions;
 fn main() -> std::process::ExitCode {
     let topics = [
         // One line for each topic.
+        cuda_tests::server::cases(),
         checker::cases(),
         contexts::cases(),
         dlpack::cases(),

@@ -22,6 +22,8 @@ type Attachment = Box<dyn Any + Send>;
 pub(super) struct State {
     /// During a capture, the end of the real work.
     captured: Option<Arc<Fence>>,
+    /// Recorded in the open capture. The driver crashes if one is reused before that has ended.
+    captured_events: Vec<Arc<Fence>>,
     /// How many threads use the raw stream outside a turn. No capture may start meanwhile.
     borrowers: usize,
     holds: Holds,
@@ -99,6 +101,7 @@ impl<'a> Turn<'a> {
 
     pub(super) fn set_captured(&mut self, real_tail: Option<Arc<Fence>>) {
         self.state.captured = real_tail;
+        self.state.captured_events.clear();
     }
 
     pub(crate) fn holds(&self) -> &Holds {
@@ -138,7 +141,12 @@ impl<'a> Turn<'a> {
         self.state.fences += 1;
         let holds = self.state.holds.clone();
         // SAFETY: the stream is alive, and its context is current during a turn.
-        unsafe { Fence::record(self.queue.context(), self.raw(), timed, holds) }.map(Arc::new)
+        let fence = unsafe { Fence::record(self.queue.context(), self.raw(), timed, holds) }?;
+        let fence = Arc::new(fence);
+        if self.is_captured() {
+            self.state.captured_events.push(fence.clone());
+        }
+        Ok(fence)
     }
 
     /// Where the last fence stands: this stream, and its place there.

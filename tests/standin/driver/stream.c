@@ -146,6 +146,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     ENTER();
     TRY(check_current(stream, STREAM));
     TRY(check_current(event, EVENT));
+    if (event->capture && event->capture->origin && event->capture != stream->capture)
+        return object("an event of an open capture was recorded elsewhere, which crashes the driver");
     event->capture = stream->capture;
     event->capture_clock = stream->capture_clock;
     event->record = stream->capture ? NULL : enqueue(stream, (Op){MARK});
