@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use cuda_sys::driver::CUevent;
 
-use crate::device::{Device, Fence, chores};
-use crate::error::{Error, ErrorKind, Result, driver};
+use crate::capture::{self, Segment};
+use crate::cleanup::deferred::{self, Collect};
+use crate::device::{Device, RawEvent};
+use crate::error::{Error, Result, driver};
 use crate::status::ExecutionStatus;
-use crate::stream::Stream;
-use crate::stream::capture::{self, Segment};
+use crate::stream::{Checkpoint, Position, QueueLoad, Stream, StreamGuard};
+use crate::submit::{Operation, submit};
 use crate::wait::{self, Completion, Watch};
 
 /// The point that a stream's work had reached when [`Stream::record`] was called.
@@ -27,75 +29,92 @@ use crate::wait::{self, Completion, Watch};
 /// ```
 #[derive(Clone)]
 #[doc(alias = "CUevent", alias = "cudaEvent_t")]
-pub struct Event(Arc<Recorded>);
+pub struct Event(Arc<EventState>);
 
-struct Recorded {
-    fence: Arc<Fence>,
-    /// `None` for a foreign event, which may be recorded again.
-    place: Option<(u64, u64)>,
-    captured: Option<Segment>,
+struct EventState {
+    raw: Arc<RawEvent>,
+    recorded: Recorded,
     /// After a fault the driver reports it even for events that had finished.
     seen_complete: AtomicBool,
-    _device: Device,
+    device: Device,
 }
 
-impl Recorded {
-    fn real(&self, call: &'static str) -> Result<&Fence> {
+/// Where an event was recorded.
+enum Recorded {
+    At(Position),
+    InCapture(Segment),
+    /// By another library, which may record it again, or in such a library's capture.
+    Elsewhere,
+}
+
+impl EventState {
+    fn real(&self, call: &'static str) -> Result<&RawEvent> {
         let why = "the event was recorded in a capture, where it only orders streams; record one after a replay";
-        if self.captured.is_some() { Err(capture::error(call, why)) } else { Ok(&self.fence) }
+        match self.recorded {
+            Recorded::InCapture(_) => Err(capture::error(call, why)),
+            _ => Ok(&self.raw),
+        }
     }
 
-    fn poll(&self, poll: impl FnOnce() -> Result<bool>) -> Result<bool> {
+    /// Whether the event is complete, by `ask` unless that is known.
+    fn observe(&self, ask: impl FnOnce() -> Result<bool>) -> Result<bool> {
         if self.seen_complete.load(Ordering::Acquire) {
             return Ok(true);
         }
-        let complete = poll()?;
-        if complete && self.place.is_some() {
+        let Recorded::At(position) = &self.recorded else { return ask() };
+        let is_complete = position.timeline.observe(position.stamp, ask())?;
+        if is_complete {
             self.seen_complete.store(true, Ordering::Release);
         }
-        Ok(complete)
+        Ok(is_complete)
     }
 
     fn query(&self, call: &'static str) -> Result<bool> {
-        self.poll(|| self.real(call)?.query(call))
+        self.observe(|| self.real(call)?.query(call))
     }
 }
 
-impl Watch for Recorded {
+impl Watch for EventState {
     fn outcome(&self) -> Option<Result<()>> {
         self.query("Event::wait").map(|complete| complete.then_some(())).transpose()
     }
 
-    fn tidy(&self) {
-        chores::tidy();
+    fn finish(&self) {
+        self.device.finish_polling();
     }
 
     fn place(&self) -> Option<(u64, u64)> {
-        self.place
+        let Recorded::At(position) = &self.recorded else { return None };
+        Some((position.timeline.id(), position.stamp))
+    }
+}
+
+impl Device {
+    /// Does what a wait in the driver would have done, after one that only polled.
+    pub(crate) fn finish_polling(&self) {
+        self.context().flush_printf();
+        deferred::collect(Collect::Some);
     }
 }
 
 impl Event {
-    pub(crate) fn new(
-        device: &Device,
-        fence: Arc<Fence>,
-        place: Option<(u64, u64)>,
-        captured: Option<Segment>,
-    ) -> Self {
+    fn new(device: &Device, raw: Arc<RawEvent>, recorded: Recorded) -> Self {
         let seen_complete = AtomicBool::new(false);
-        Self(Arc::new(Recorded { fence, place, captured, seen_complete, _device: device.clone() }))
+        Self(Arc::new(EventState { raw, recorded, seen_complete, device: device.clone() }))
+    }
+
+    pub(crate) fn at(device: &Device, checkpoint: Checkpoint) -> Self {
+        Self::new(device, checkpoint.event, Recorded::At(checkpoint.position))
+    }
+
+    pub(crate) fn foreign(device: &Device, raw: RawEvent) -> Self {
+        Self::new(device, Arc::new(raw), Recorded::Elsewhere)
     }
 
     /// `Submitted`, `Complete` or `Error`: CUDA tells no more of an event. For all five states, see
     /// [`Stream::track`].
     pub fn status(&self) -> ExecutionStatus {
-        match self.is_complete() {
-            Ok(false) => ExecutionStatus::Submitted,
-            Ok(true) => ExecutionStatus::Complete,
-            // A stream callback may not ask the driver.
-            Err(error) if error.kind() == ErrorKind::WouldDeadlock => ExecutionStatus::Submitted,
-            Err(_) => ExecutionStatus::Error,
-        }
+        ExecutionStatus::of_ended(self.is_complete()).unwrap_or(ExecutionStatus::Submitted)
     }
 
     /// Whether the work has finished. Where the status is `Error`, this returns the failure.
@@ -108,8 +127,11 @@ impl Event {
     #[doc(alias = "cuEventSynchronize", alias = "cudaEventSynchronize")]
     pub fn wait(&self) -> Result<()> {
         const CALL: &str = "Event::wait";
-        self.0.poll(|| self.0.real(CALL)?.wait(CALL).map(|()| true))?;
-        chores::run();
+        if self.0.seen_complete.load(Ordering::Acquire) {
+            self.0.device.context().flush_printf();
+        }
+        self.0.observe(|| self.0.real(CALL)?.wait(CALL).map(|()| true))?;
+        deferred::collect(Collect::Most);
         Ok(())
     }
 
@@ -140,15 +162,11 @@ impl Event {
 
     /// The driver's handle, valid while this event lives. Wait for it, but do not record it again.
     pub fn as_raw(&self) -> CUevent {
-        self.0.fence.raw()
+        self.0.raw.raw()
     }
 
-    pub(crate) fn fence(&self) -> &Arc<Fence> {
-        &self.0.fence
-    }
-
-    pub(crate) fn place(&self) -> Option<(u64, u64)> {
-        self.0.place
+    pub(crate) fn as_watch(&self) -> &dyn Watch {
+        &*self.0
     }
 }
 
@@ -188,12 +206,27 @@ impl Stream {
         self.record_event("Stream::record_timed", true)
     }
 
-    fn record_event(&self, call: &'static str, timed: bool) -> Result<Event> {
-        let _current = self.queue().context().enter(call)?;
-        let mut turn = capture::turn(self.queue(), call)?;
-        turn.occupy(call, usize::from(timed))?;
-        let fence = turn.record(timed)?;
-        Ok(Event::new(self.device(), fence, Some(turn.place()), capture::segment()))
+    fn record_event(&self, call: &'static str, is_timed: bool) -> Result<Event> {
+        let load = QueueLoad::entries(is_timed.into());
+        // The event is a checkpoint itself, so none is needed before it.
+        let operation = Operation {
+            load,
+            branches: is_timed.into(),
+            follows_directly: true,
+            ..Operation::new(call)
+        };
+        let record = |guard: &mut StreamGuard<'_>| {
+            if let Some(segment) = capture::segment() {
+                let raw = capture::record(guard, call, is_timed)?;
+                Ok(Event::new(self.device(), raw, Recorded::InCapture(segment)))
+            } else if guard.is_captured_by_others() {
+                let raw = guard.record_event(is_timed)?.never_reused();
+                Ok(Event::foreign(self.device(), raw))
+            } else {
+                Ok(Event::at(self.device(), guard.checkpoint_with(call, is_timed)?))
+            }
+        };
+        submit(self, operation, [], record)
     }
 
     /// Makes later work on this stream wait for `event`, which may be another device's. The host
@@ -201,11 +234,10 @@ impl Stream {
     #[doc(alias = "cuStreamWaitEvent", alias = "cudaStreamWaitEvent")]
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         const CALL: &str = "Stream::wait_for";
-        let _current = self.queue().context().enter(CALL)?;
-        let fence = match (capture::segment(), event.0.captured) {
-            (Some(now), Some(then)) if now == then => &event.0.fence,
+        let raw = match (capture::segment(), &event.0.recorded) {
+            (Some(now), &Recorded::InCapture(then)) if now == then => &event.0.raw,
             // All of an earlier segment comes before all of this one.
-            (Some(now), Some(then)) if now.capture == then.capture => return Ok(()),
+            (Some(now), Recorded::InCapture(then)) if now.capture == then.capture => return Ok(()),
             (Some(_), _) if event.0.query(CALL)? => return Ok(()),
             (Some(_), _) => {
                 let why = "a graph cannot wait for an event from outside it; wait for it before the replay";
@@ -213,7 +245,7 @@ impl Stream {
             }
             (None, _) => event.0.real(CALL)?,
         };
-        capture::turn(self.queue(), CALL)?.wait(fence)
+        submit(self, Operation::marker(CALL), [], |guard| guard.wait(CALL, raw))
     }
 }
 

@@ -21,9 +21,10 @@
 //! | see what a machine has, and lacks | [`Report`] |
 #![warn(missing_docs)]
 
-// A module imports only from those above it.
+// docs/architecture.md says how these fit together.
 mod error;
 mod process;
+mod sync;
 mod wait;
 
 mod image;
@@ -31,24 +32,20 @@ mod limits;
 mod status;
 mod text;
 
+mod capture;
+mod cleanup;
 mod device;
-
 mod stream;
-
-mod event;
-
-mod ordering;
-
-mod memory;
+mod submit;
+mod track;
 
 mod copy;
-mod signal;
-
-mod kernel;
-
+mod event;
 mod graph;
-
 mod interop;
+mod kernel;
+mod memory;
+mod signal;
 
 pub mod nvrtc;
 #[cfg(feature = "opencl")]

@@ -2,12 +2,14 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::error::{Error, ErrorKind, Result};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
+/// The id of the first process to compile with NVRTC, or 0.
+static COMPILED_IN: AtomicU32 = AtomicU32::new(0);
 
 thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
 
@@ -77,7 +79,17 @@ pub(crate) fn watch_forks() {
     }
 }
 
-/// Locks despite poison: no user code runs under our locks with their state half changed.
+/// Notes a compilation. From 12.9 NVRTC starts the driver, which a forked child then cannot use.
+pub(crate) fn note_compilation() {
+    let _ = COMPILED_IN.compare_exchange(0, std::process::id(), Relaxed, Relaxed);
+}
+
+pub(crate) fn forked_after_compilation() -> bool {
+    ![0, std::process::id()].contains(&COMPILED_IN.load(Relaxed))
+}
+
+/// Locks a mutex that has no [rank](crate::sync::Rank), because it goes with a condition variable
+/// or lies outside the path of work. It ignores poison, as the ranked ones do.
 #[inline]
 pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -44,6 +44,16 @@ impl ExecutionStatus {
     pub const ALL: [Self; 5] =
         [Self::Queued, Self::Submitted, Self::Running, Self::Complete, Self::Error];
 
+    /// The status that an answer of `is_complete` stands for, unless the work is still pending.
+    pub(crate) fn of_ended(is_complete: Result<bool, Error>) -> Option<Self> {
+        match is_complete {
+            Ok(is_complete) => is_complete.then_some(Self::Complete),
+            // A stream callback may not ask the driver.
+            Err(error) if error.kind() == ErrorKind::WouldDeadlock => None,
+            Err(_) => Some(Self::Error),
+        }
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Queued => "QUEUED",

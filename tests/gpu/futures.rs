@@ -27,6 +27,8 @@ pub fn cases() -> Vec<Case> {
     cases.extend(cases![
         ten_thousand_pending_futures_share_one_thread,
         waiting_takes_little_cpu_and_idling_none.alone(),
+        a_large_copy_sleeps_behind_another_threads_work.alone(),
+        device_printf_appears_once_a_wait_has_polled.unsanitized(),
     ]);
     cases
 }
@@ -259,5 +261,52 @@ fn waiting_takes_little_cpu_and_idling_none() -> Outcome {
     assert!(waiting < 0.05);
     // The driver's own threads wake a few times a second. Polling would wake hundreds of times.
     assert!(idle < 0.015 && wake_ups < 100.0);
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+fn a_large_copy_sleeps_behind_another_threads_work() -> Outcome {
+    let gpu = Gpu::new()?;
+    let host = vec![1u8; 1 << 30];
+    let mut buffer = gpu.stream.upload(&host)?;
+    thread::scope(|scope| {
+        let upload = scope.spawn(|| gpu.stream.upload_into(&mut buffer, &host));
+        thread::sleep(Duration::from_millis(8));
+        let gate = gpu.stream.gate()?;
+        let (share, _) = load_on_the_host();
+        assert!(!upload.is_finished());
+        gate.open();
+        assert!(share < 0.5, "the upload takes {share:.2} cores while it waits");
+        Ok(upload.join().expect("no panic")?)
+    })
+}
+
+#[cfg(target_os = "linux")]
+fn device_printf_appears_once_a_wait_has_polled() -> Outcome {
+    use std::os::fd::AsRawFd;
+
+    let gpu = Gpu::new()?;
+    let say = gpu.kernel(r#"extern "C" __global__ void say() { printf("x"); }"#, "say")?;
+    let output = tempfile::tempfile()?;
+    // SAFETY: both are open files.
+    assert!(unsafe { libc::dup2(output.as_raw_fd(), libc::STDOUT_FILENO) } >= 0);
+    let waits: [fn(&Stream) -> Result<()>; 4] = [
+        |stream| stream.record()?.wait_timeout(PATIENCE),
+        |stream| block_on(stream.record()?),
+        |stream| block_on(stream.track(|_| Ok(()))?.0),
+        |stream| {
+            let event = stream.record()?;
+            while !event.is_complete()? {}
+            event.wait()
+        },
+    ];
+    for (wait, printed) in waits.into_iter().zip(1..) {
+        // SAFETY: the kernel takes no argument.
+        unsafe { gpu.stream.launch(&say, cuda_rt::LaunchConfig::new(1, 1), ()) }?;
+        wait(&gpu.stream)?;
+        // SAFETY: null flushes all of C's files.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        assert_eq!(output.metadata()?.len(), printed);
+    }
     Ok(())
 }

@@ -32,6 +32,7 @@ fn main() -> std::process::ExitCode {
         // One line for each topic.
         cuda_tests::facts::cases(),
         cuda_tests::server::cases(),
+        cuda_tests::soak::cases(),
         devices::cases(),
         faults::cases(),
         foreign::cases(),

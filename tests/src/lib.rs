@@ -14,6 +14,7 @@ pub mod raw;
 mod saved;
 pub mod sequence;
 pub mod server;
+pub mod soak;
 mod suite;
 
 use std::path::{Path, PathBuf};
@@ -26,6 +27,11 @@ pub use suite::Suite;
 
 /// How a case ends.
 pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// Whether this case runs on the stand-in driver, for those that both suites share.
+pub fn is_on_stand_in() -> bool {
+    std::env::var_os("CUDA_TESTS_STAND_IN").is_some()
+}
 
 /// The folder that `cargo xtask fetch` fills, or the one that `CUDA_TESTS_CACHE` names.
 pub fn cache() -> PathBuf {

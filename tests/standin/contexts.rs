@@ -6,7 +6,7 @@ use std::task::{Context, Waker};
 use cuda_rt::{Device, ErrorKind, Stream};
 use cuda_sys::driver::CUcontext;
 use cuda_tests::sequence::Kernels;
-use cuda_tests::{Case, Outcome, cases, raw_new};
+use cuda_tests::{Case, Outcome, cases, raw_new, raw_ok};
 
 use crate::driver::{self, Live, Pace};
 use crate::rig::{assert_mentions, every_handle, failure, rig};
@@ -19,6 +19,10 @@ pub fn cases() -> Vec<Case> {
         copies_between_devices_need_no_peer_access,
         work_on_a_peers_memory_needs_peer_access,
         handles_drop_inside_a_callback,
+        a_buffer_dropped_in_a_callback_keeps_no_device_open,
+        peer_access_ends_when_the_device_closes,
+        a_copy_between_devices_is_captured_only_with_peer_access,
+        a_capture_cleans_up_after_its_closure_has_changed_the_device,
         a_reset_is_refused_while_handles_live,
         exit_with_thread_locals_and_a_pending_future_is_silent.silent(),
         use_after_fork_is_an_error,
@@ -101,6 +105,60 @@ fn handles_drop_inside_a_callback() -> Outcome {
     failure(ErrorKind::WouldDeadlock, receiver.recv()?);
     drop(stream);
     assert_eq!(driver::live(), Live::default());
+    Ok(())
+}
+
+fn a_buffer_dropped_in_a_callback_keeps_no_device_open() -> Outcome {
+    let stream = Stream::new(&Device::new(0)?)?;
+    let buffer = stream.zeros::<u32>(4)?;
+    let (dropped, has_dropped) = std::sync::mpsc::channel::<()>();
+    stream.callback(move || drop((buffer, dropped)))?;
+    has_dropped.recv().expect_err("the sender is dropped after the buffer");
+    drop(stream);
+    assert_eq!(driver::live(), Live::default());
+    Ok(())
+}
+
+fn peer_access_ends_when_the_device_closes() -> Outcome {
+    let there = Stream::new(&Device::new(1)?)?;
+    let mut buffer = there.zeros::<u32>(1)?;
+    let here = Stream::new(&Device::new(0)?)?;
+    here.device().enable_peer_access(there.device())?;
+    here.fill(&mut buffer, 1)?;
+    drop(here);
+    assert_eq!(driver::live().contexts, 1, "the buffer should not keep the other device open");
+    let here = Stream::new(&Device::new(0)?)?;
+    assert_mentions(&failure(ErrorKind::InvalidInput, here.fill(&mut buffer, 2)), &["peer access"]);
+    assert_eq!(there.download(&buffer)?, [1]);
+    Ok(())
+}
+
+fn a_copy_between_devices_is_captured_only_with_peer_access() -> Outcome {
+    let (here, there) = (Stream::new(&Device::new(0)?)?, Stream::new(&Device::new(1)?)?);
+    let (source, mut copy) = (there.upload(&[7_u32])?, here.zeros(1)?);
+    here.capture(|here| {
+        assert_mentions(
+            &failure(ErrorKind::Capture, here.copy(&mut copy, &source)),
+            &["peer access"],
+        );
+        Ok(())
+    })?;
+    here.device().enable_peer_access(there.device())?;
+    here.replay(&here.capture(|here| here.copy(&mut copy, &source))?.0)?;
+    assert_eq!(here.download(&copy)?, [7]);
+    Ok(())
+}
+
+fn a_capture_cleans_up_after_its_closure_has_changed_the_device() -> Outcome {
+    let ((_device, [a, b, _], _), other) = (rig()?, Device::new(1)?);
+    let mut buffer = a.zeros::<u32>(1)?;
+    let failed = a.capture(|_| {
+        b.fill(&mut buffer, 1)?;
+        raw_ok!(cuCtxSetCurrent(other.as_raw()));
+        Err::<(), _>(cuda_rt::Error::caller("planted"))
+    });
+    failure(ErrorKind::Caller, failed);
+    assert_eq!([a.download(&buffer)?, b.download(&buffer)?], [[0]; 2]);
     Ok(())
 }
 

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         a_buffer_must_match_its_description,
         a_tensor_survives_a_round_trip_in_either_form,
         neither_direction_works_in_a_capture,
+        a_consumer_may_ask_for_no_hand_over,
     ]
 }
 
@@ -288,5 +289,27 @@ fn neither_direction_works_in_a_capture() -> Outcome {
     assert_eq!(kinds, [Some(ErrorKind::Capture); 2]);
     stream.synchronize()?;
     assert_eq!(deletions(), 1);
+    Ok(())
+}
+
+fn a_consumer_may_ask_for_no_hand_over() -> Outcome {
+    let stream = Stream::new(&Device::new(0)?)?;
+    // SAFETY: none of these numbers is taken for a handle.
+    let (consumer, bad, as_handle) = unsafe {
+        let consumer = |number| cuda_rt::dlpack::consumer_stream(stream.device(), Some(number));
+        (consumer(-1)?, consumer(-2), Stream::from_raw(stream.device(), usize::MAX as _, ()))
+    };
+    crate::rig::failure(ErrorKind::InvalidInput, bad);
+    crate::rig::assert_mentions(
+        &crate::rig::failure(ErrorKind::InvalidInput, as_handle),
+        &["consumer_stream"],
+    );
+    let exported =
+        Tensor::new(stream.upload(&[7u32])?, DataType::U32, &[1])?.into_raw(&consumer)?;
+    stream.synchronize()?;
+    // SAFETY: the host has waited for the tensor, which is given up here.
+    let buffer =
+        unsafe { Tensor::from_raw(&stream, exported) }?.into_buffer::<u32>(DataType::U32)?;
+    assert_eq!(stream.download(&buffer)?, [7]);
     Ok(())
 }

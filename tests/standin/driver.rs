@@ -27,6 +27,7 @@ impl OnStandIn for Case {
         .needs_program("cc")
         .needs_file(headers().join("cuda.h"))
         .env(VARIABLE, &library)
+        .env("CUDA_TESTS_STAND_IN", "1")
         .prepare(move || link(&library, symbols))
     }
 }
@@ -170,8 +171,13 @@ pub fn fault(device: c_int, code: CUresult) {
 /// Fails the `nth` call from now of a function, counting from 1. An empty name stands for every
 /// function but those that clean up.
 pub fn fail(function: &str, nth: u64, code: CUresult) {
-    let name = CString::new(function).unwrap();
-    control!(standin_fail(name.as_ptr() => *const c_char, nth => u64, code => CUresult));
+    fail_repeatedly(function, nth, 1, code);
+}
+
+/// Like [`fail`], for so many calls in a row of any of the `functions` that the text names.
+pub fn fail_repeatedly(functions: &str, nth: u64, repeats: u64, code: CUresult) {
+    let names = CString::new(functions).unwrap();
+    control!(standin_fail(names.as_ptr() => *const c_char, nth => u64, repeats => u64, code => CUresult));
 }
 
 /// Cancels [`fail`], and names the function that failed, if one did.

@@ -23,6 +23,8 @@ pub fn cases() -> Vec<Case> {
         a_callback_that_will_never_run_is_dropped,
         a_fault_during_a_capture_is_reported,
         the_other_device_goes_on_working,
+        any_failure_of_a_query_is_a_spans_error,
+        a_failed_wait_frees_no_staging_memory,
     ]
 }
 
@@ -160,4 +162,32 @@ fn the_other_device_goes_on_working() -> Outcome {
     let other = Stream::new(&Device::new(1)?)?;
     assert_eq!(other.download(&other.upload(&[1, 2])?)?, [1, 2]);
     Ok(other.synchronize()?)
+}
+
+fn any_failure_of_a_query_is_a_spans_error() -> Outcome {
+    let (_device, [a, ..], _) = rig()?;
+    driver::pace(Pace::Held);
+    for code in [214, 220, 999] {
+        let (span, ()) = a.track(|_| Ok(()))?;
+        driver::fail("cuEventQuery", 1, CUresult(code));
+        assert_eq!(span.status(), ExecutionStatus::Error);
+    }
+    driver::pace(Pace::Running);
+    Ok(())
+}
+
+/// Only success or a fatal error proves that a copy has ended.
+fn a_failed_wait_frees_no_staging_memory() -> Outcome {
+    let (_device, [a, b, _], _) = rig()?;
+    let source = a.upload(&[7u32; 4])?;
+    a.synchronize()?;
+    driver::pace(Pace::OnDemand);
+    let waits = "cuStreamSynchronize cuStreamQuery cuEventSynchronize cuEventQuery";
+    driver::fail_repeatedly(waits, 1, u64::MAX, CUresult(900));
+    failure(ErrorKind::Capture, a.download(&source));
+    let uploaded = b.upload(&[1u32; 4])?;
+    driver::stop_failing();
+    a.synchronize()?;
+    assert_eq!(b.download(&uploaded)?, [1; 4]);
+    Ok(())
 }

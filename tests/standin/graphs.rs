@@ -189,7 +189,8 @@ fn capturing_and_dropping_keeps_nothing() -> Outcome {
         stream.device().synchronize().map(|()| driver::live())
     };
     let (warm, after) = (cycles(50)?, cycles(500)?);
-    assert_eq!([after.allocations, after.graphs, after.executables, after.streams], [0, 0, 0, 1]);
+    assert_eq!([after.allocations, after.graphs, after.executables], [0, 0, 0]);
+    assert_eq!(after.streams, warm.streams);
     assert!(
         after.events <= warm.events + 100 && after.pinned <= warm.pinned + 64,
         "{warm:?}, then {after:?}"

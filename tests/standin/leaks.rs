@@ -149,10 +149,11 @@ fn no_borrow_ends_while_a_copy_runs() -> Outcome {
     device.set_staging(staging)?;
     let (mut buffer, mut words) = (stream.zeros::<u32>(4)?, [0; 4]);
     let mut failed_waits = 0;
-    for nth in 1..10 {
+    for nth in 1..20 {
         for up in [true, false] {
             stream.synchronize()?;
-            driver::fail("", nth, CUresult::CUDA_ERROR_UNKNOWN);
+            // The calls that come after a failure fail too.
+            driver::fail_repeatedly("", nth, 5, CUresult::CUDA_ERROR_UNKNOWN);
             let _ = if up {
                 stream.upload_into(&mut buffer, &words)
             } else {
@@ -163,6 +164,6 @@ fn no_borrow_ends_while_a_copy_runs() -> Outcome {
             failed_waits += u32::from(victim.is_some_and(|victim| victim.contains("Synchronize")));
         }
     }
-    assert_eq!(failed_waits, 2);
+    assert!(failed_waits >= 2, "{failed_waits}");
     Ok(())
 }

@@ -22,6 +22,7 @@ fn main() -> std::process::ExitCode {
     let topics = [
         // One line for each topic.
         cuda_tests::server::cases(),
+        cuda_tests::soak::cases(),
         checker::cases(),
         contexts::cases(),
         dlpack::cases(),

@@ -4,8 +4,10 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use cuda_rt::{
-    DeviceBuffer, HostSignal, Loan, ManagedBuffer, MemOp, Result, Signal, Stream, Until,
+    DeviceBuffer, HostSignal, LaunchConfig, Loan, ManagedBuffer, MemOp, Result, Signal, Stream,
+    Until,
 };
+use cuda_sys::driver::CUresult;
 use cuda_tests::sequence::Kernels;
 use cuda_tests::{Case, Outcome, cases, raw_ok};
 
@@ -19,8 +21,8 @@ const SCENES: [(&str, u64, Scene); 12] = [
     ("read_after_write", 1, |[_, b, _], _, x| read(b, &x).map(|()| std::mem::forget(x))),
     ("write_after_write", 1, |[_, b, _], _, mut x| b.fill(&mut x, 1)),
     ("write_after_read", 2, |[a, b, _], _, mut x| read(b, &x).and_then(|()| a.fill(&mut x, 1))),
-    ("free_after_read", 2, |[_, b, _], _, x| read(b, &x)),
-    ("free_after_two_reads", 4, |[_, b, c], _, x| read(b, &x).and_then(|()| read(c, &x))),
+    ("free_after_read", 1, |[_, b, _], _, x| read(b, &x)),
+    ("free_after_two_reads", 2, |[_, b, c], _, x| read(b, &x).and_then(|()| read(c, &x))),
     ("write_after_a_mark", 1, |[a, b, _], _, mut x| {
         a.hand_over(&x).and_then(|()| b.fill(&mut x, 1))
     }),
@@ -61,6 +63,11 @@ pub fn cases() -> Vec<Case> {
         a_signal_holds_its_first_value_on_every_stream,
         a_signals_word_is_not_reused_until_its_operations_have_passed,
         mapping_a_managed_buffer_waits_for_each_stream,
+        a_buffer_that_alternates_takes_one_record_and_one_wait,
+        thousands_of_streams_read_one_buffer_warm,
+        no_event_comes_before_a_programmatic_launch,
+        branches_on_disjoint_parts_have_no_edge,
+        a_failed_wait_is_made_by_the_next_use,
     ];
     cases.extend(SCENES.map(|(name, waits, scene)| {
         Case::in_module(module_path!(), "each_wait_is_needed", move || {
@@ -144,7 +151,12 @@ fn a_warm_launch_makes_no_heap_allocation_and_no_event_call() -> Outcome {
         "the first launch should show that both are counted"
     );
     // Each is `cuCtxGetCurrent` and `cuLaunchKernel`.
-    assert_eq!(count(1000)?, (0, 0, 2000));
+    assert_eq!(count(100)?, (0, 0, 200));
+    // One in 128 brings a checkpoint.
+    let records = driver::calls("cuEventRecord");
+    let (allocations, ..) = count(1280)?;
+    assert_eq!(driver::calls("cuEventRecord") - records, 10);
+    assert!(allocations < 20, "{allocations}");
     Ok(())
 }
 
@@ -180,13 +192,15 @@ fn a_drop_while_other_streams_read_never_waits_for_the_device() -> Outcome {
     b.copy(&mut copies[0], &source)?;
     c.copy(&mut copies[1], &source)?;
     drop(source);
-    let after =
-        (driver::calls("Synchronize"), driver::device_waits(), driver::live().allocations + 1);
-    assert_eq!(after, before);
-
+    assert_eq!(
+        (driver::calls("Synchronize"), driver::device_waits(), driver::live().allocations),
+        before
+    );
     driver::pace(Pace::OnDemand);
-    a.synchronize()?;
-    assert_eq!(driver::pending(), 0, "the free should follow both copies");
+    b.synchronize()?;
+    assert_eq!(driver::live().allocations, before.2, "the free should follow both copies");
+    c.synchronize()?;
+    assert_eq!(driver::live().allocations, before.2 - 1);
     assert_eq!([b.download(&copies[0])?, c.download(&copies[1])?], [[7; 4]; 2]);
     Ok(())
 }
@@ -242,5 +256,85 @@ fn a_signals_word_is_not_reused_until_its_operations_have_passed() -> Outcome {
     hold.store(1);
     a.synchronize()?;
     assert_eq!(next.load(), 0);
+    Ok(())
+}
+
+fn a_buffer_that_alternates_takes_one_record_and_one_wait() -> Outcome {
+    let (_device, [a, b, _], kernels) = rig()?;
+    let mut buffer = a.zeros::<u32>(1)?;
+    let calls = || ["cuEventRecord", "cuStreamWaitEvent", "Query"].map(driver::calls);
+    let before = calls();
+    [&b, &a]
+        .iter()
+        .cycle()
+        .take(40)
+        .try_for_each(|stream| kernels.add(stream, buffer.view_mut(), 1))?;
+    assert_eq!(calls(), [before[0] + 40, before[1] + 40, before[2]]);
+    assert_eq!(a.download(&buffer)?, [40]);
+    Ok(())
+}
+
+fn thousands_of_streams_read_one_buffer_warm() -> Outcome {
+    let (device, [a, ..], kernels) = rig()?;
+    let weights = a.zeros::<u32>(4)?;
+    let _others = (0..2000).map(|_| Stream::new(&device)).collect::<Result<Vec<_>>>()?;
+    let last = Stream::new(&device)?;
+    let mut out = last.alloc(4)?;
+    // Parts of a buffer are as warm as the whole.
+    let mut launch =
+        || kernels.mix(&last, out.view_mut(), [weights.view(), weights.slice(1..)?], 0);
+    launch()?;
+    let before = (driver::calls(""), ALLOCATIONS.get());
+    (0..100).try_for_each(|_| launch())?;
+    assert_eq!((ALLOCATIONS.get(), driver::calls("")), (before.1, before.0 + 200));
+    Ok(())
+}
+
+fn no_event_comes_before_a_programmatic_launch() -> Outcome {
+    let (_device, [a, b, _], kernels) = rig()?;
+    let (stir, mut buffer) = (kernels.module.kernel("stir")?, b.zeros::<u32>(1)?);
+    // The buffer has changed streams, so a checkpoint is due after each write.
+    kernels.stir(&a, buffer.view_mut(), 1)?;
+    let before = driver::calls("cuEventRecord");
+    for len in 1..300 {
+        drop(a.alloc::<u8>(len)?);
+        // SAFETY: the kernel writes one element.
+        unsafe {
+            a.launch(
+                &stir,
+                LaunchConfig::new(1, 1).programmatic_dependent(),
+                (&mut buffer, 1u32, 1u32),
+            )
+        }?;
+    }
+    assert_eq!(driver::calls("cuEventRecord"), before);
+    Ok(())
+}
+
+fn branches_on_disjoint_parts_have_no_edge() -> Outcome {
+    let (_device, [a, b, _], _) = rig()?;
+    let mut buffer = a.zeros::<u32>(4)?;
+    let before = driver::calls("cuStreamWaitEvent");
+    let (graph, ()) = a.capture(|a| {
+        (1..4).try_for_each(|value| {
+            a.fill(buffer.slice_mut(..2)?, value).and_then(|()| b.fill(buffer.slice_mut(2..)?, 9))
+        })
+    })?;
+    assert_eq!(driver::calls("cuStreamWaitEvent") - before, 2, "only the fork and the join");
+    a.replay(&graph)?;
+    assert_eq!(b.download(&buffer)?, [3, 3, 9, 9]);
+    Ok(())
+}
+
+fn a_failed_wait_is_made_by_the_next_use() -> Outcome {
+    let (_device, [a, b, c], _) = rig()?;
+    driver::pace(Pace::OnDemand);
+    for next in [&b, &c] {
+        let mut buffer = a.zeros::<u32>(4)?;
+        driver::fail("cuStreamWaitEvent", 1, CUresult::CUDA_ERROR_UNKNOWN);
+        assert!(b.fill(&mut buffer, 1).is_err());
+        next.fill(&mut buffer, 2)?;
+        assert_eq!(next.download(&buffer)?, [2; 4]);
+    }
     Ok(())
 }

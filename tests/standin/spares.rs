@@ -21,6 +21,10 @@ pub fn cases() -> Vec<Case> {
         a_plain_download_leaves_its_stream_to_other_threads,
         awaiting_alone_releases_owners_and_managed_memory,
         a_drop_does_not_wait_for_a_pending_callback,
+        a_result_keeps_nothing_of_its_dropped_stream,
+        deferred_drops_add_no_calls_to_a_download,
+        pinned_memory_is_bounded_while_a_callback_is_always_pending,
+        managed_memory_is_bounded_while_a_callback_is_always_pending,
         a_reset_waits_for_a_buffer_that_was_dropped_behind_a_callback,
     ]
 }
@@ -42,8 +46,10 @@ fn a_spare_block_is_reused_only_after_its_readers() -> Outcome {
     let address = source.as_raw();
     b.copy(&mut copy, &source)?;
     drop(source);
-    let next = a.zeros::<u32>(4)?;
-    assert_eq!(next.as_raw(), address);
+    // The block has gone to the reader's stream.
+    let (elsewhere, mut next) = (a.zeros::<u32>(4)?, b.alloc::<u32>(4)?);
+    assert_eq!([elsewhere.as_raw() == address, next.as_raw() == address], [false, true]);
+    a.fill(&mut next, 0)?;
     assert_eq!([a.download(&next)?, b.download(&copy)?], [[0; 4], [7; 4]]);
     Ok(())
 }
@@ -88,10 +94,10 @@ fn staging_pins_no_more_than_64_mib() -> Outcome {
     let mut buffer = a.alloc::<u8>(1 << 20)?;
     let _gate = a.gate()?;
     let before = driver::live().pinned;
-    // Each of these keeps a piece of 4 MiB, until none is left and the upload would have to wait.
+    // Each of these keeps its own size, until nothing is left and the upload would have to wait.
     let queued =
         (0..100).take_while(|_| a.upload_into(&mut buffer, &vec![1; 1 << 20]).is_ok()).count();
-    assert_eq!((queued, driver::live().pinned - before), (14, 14), "an eighth is for small copies");
+    assert_eq!((queued, driver::live().pinned - before), (56, 14), "an eighth is for small copies");
     Ok(())
 }
 
@@ -168,5 +174,67 @@ fn a_reset_waits_for_a_buffer_that_was_dropped_behind_a_callback() -> Outcome {
     // SAFETY: no other library is here.
     unsafe { cuda_rt::Device::reset(0) }?;
     assert_eq!(driver::live().contexts, 0);
+    Ok(())
+}
+
+fn a_result_keeps_nothing_of_its_dropped_stream() -> Outcome {
+    let (device, [a, ..], _) = rig()?;
+    let before = driver::live();
+    let request = |value| {
+        let stream = Stream::new(&device)?;
+        drop(stream.zeros::<u8>(100_000)?);
+        let result = stream.upload(&[value])?;
+        stream.synchronize().map(|()| result)
+    };
+    let results = (0..300).map(request).collect::<cuda_rt::Result<Vec<DeviceBuffer<u32>>>>()?;
+    device.synchronize()?;
+    assert_eq!((driver::live().streams, driver::live().allocations), (before.streams, 300));
+    assert_eq!(a.download(&results[7])?, [7]);
+    drop(results);
+    assert_eq!(device.pool().usage()?.used, 0);
+    Ok(())
+}
+
+fn deferred_drops_add_no_calls_to_a_download() -> Outcome {
+    let (device, [a, b, _], _) = rig()?;
+    let buffer = a.zeros::<u32>(1)?;
+    let signal = cuda_rt::HostSignal::new(&device, 0u32)?;
+    b.mem_op(cuda_rt::MemOp::wait(&signal, cuda_rt::Until::Equal(1)))?;
+    let calls_with = |more: usize| {
+        (0..more).try_for_each(|_| b.callback(|| ()))?;
+        a.download(&buffer)?;
+        let before = driver::calls("");
+        a.download(&buffer).map(|_| driver::calls("") - before)
+    };
+    assert_eq!(calls_with(10)?, calls_with(2000)?);
+    signal.store(1);
+    Ok(())
+}
+
+fn pinned_memory_is_bounded_while_a_callback_is_always_pending() -> Outcome {
+    let (device, [a, ..], _) = rig()?;
+    let (go, wait) = std::sync::mpsc::channel();
+    a.callback(move || wait.recv().unwrap_or(()))?;
+    let mut rng = fastrand::Rng::with_seed(0);
+    (0..100).try_for_each(|_| {
+        PinnedBuffer::<u8>::zeros(&device, rng.usize(16 << 20..64 << 20)).map(drop)
+    })?;
+    let held = driver::live().pinned;
+    assert!(held <= 12, "{held} buffers are pinned");
+    go.send(())?;
+    a.synchronize()?;
+    assert!(driver::live().pinned < held);
+    Ok(())
+}
+
+fn managed_memory_is_bounded_while_a_callback_is_always_pending() -> Outcome {
+    let (device, [a, ..], _) = rig()?;
+    driver::pace(Pace::OnDemand);
+    for _ in 0..300 {
+        let managed = ManagedBuffer::<u32>::zeros(&device, 4)?;
+        a.callback(|| std::thread::sleep(std::time::Duration::from_micros(500)))?;
+        drop(managed);
+        assert!(driver::live().allocations <= 65);
+    }
     Ok(())
 }

@@ -5,14 +5,20 @@ use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
-use super::staging::{Piece, Size};
-use super::workers::{Plan, share};
-use super::{check_lengths, directly, fetch, idle_turn};
-use crate::device::chores;
+use super::staging::StagingBuffer;
+use super::workers::{Plan, SharedCopy};
+use super::{check_lengths, fetch, unstaged, wait_for_turn};
+use crate::capture;
+use crate::cleanup::deferred::{self, Collect};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Region, View, advise_huge_pages, check_reach};
-use crate::ordering;
-use crate::stream::{Stream, Turn, capture};
+use crate::memory::{Region, View, advise_huge_pages};
+use crate::stream::{Stream, StreamGuard};
+use crate::submit::{Operation, submit};
+
+/// Up to this size a download is one copy, unless threads share it.
+const SMALL: usize = 512 << 10;
+/// Past the processor's cache, one thread stages more slowly than the driver.
+const CACHED: usize = 2 << 20;
 
 impl Stream {
     /// Copies elements into a new `Vec`, after the stream's earlier work, and waits for them.
@@ -66,72 +72,87 @@ fn download(
     if to.is_empty() {
         return Ok(());
     }
-    check_reach(call, stream.device(), &from.resource.device)?;
-    let _current = stream.queue().context().enter(call)?;
-    let size = if to.len() <= Size::Small.bytes() { Size::Small } else { Size::Large };
+    let _current = stream.device().context().enter(call)?;
     let plan = Plan::new(stream, to.len());
-    // Past the processor's cache, one thread stages more slowly than the driver.
-    let staged = plan.threads > 1 || to.len() <= Size::Large.bytes() / 2;
-    let piece = staged.then(|| Piece::take(stream.device(), size)).flatten();
-    // Workers would spin while they wait for earlier work.
-    let turn = if piece.is_none() || plan.threads > 1 {
-        idle_turn(stream, call, from.read())?
-    } else {
-        ordering::order(stream, call, [from.read()])?
-    };
-    match piece {
-        Some(piece) if size == Size::Large => {
-            turn.holds().check(call)?;
-            let _no_capture_halfway = turn.into_borrow();
-            download_large(stream, call, plan, piece, to, from)?;
-        }
-        piece => {
-            let target = piece.as_ref().map_or(to.as_mut_ptr().cast(), Piece::start);
-            // SAFETY: `directly` returns only when the copy has ended.
-            directly(turn, call, |turn: &Turn<'_>| unsafe { fetch(turn, target, from) })?;
-            if piece.is_some() {
-                // SAFETY: the piece holds that many bytes, and the device is done with it.
-                unsafe { to.as_mut_ptr().copy_from_nonoverlapping(target.cast(), to.len()) };
-            }
-        }
+    let target = to.as_mut_ptr().cast();
+    // SAFETY: the calls of `unstaged` return only when the copy has ended.
+    let straight = |guard: &StreamGuard<'_>| unsafe { fetch(guard, target, from) };
+    let is_small = to.len() <= SMALL;
+    if plan.threads > 1 || to.len() > CACHED {
+        // Its workers cannot see this thread's gates.
+        wait_for_turn(stream, call, from.read())?;
     }
-    chores::run();
+    let is_done = plan.threads == 1
+        && to.len() > CACHED
+        && unstaged::copy_if_idle(stream, call, from.read(), &straight)?;
+    if !is_done {
+        match StagingBuffer::take(stream.device(), if is_small { to.len() } else { 2 * plan.chunk })
+        {
+            Some(buffer) if is_small => download_at_once(stream, call, buffer, to, from),
+            Some(buffer) => download_in_chunks(stream, call, plan, buffer, to, from),
+            None => unstaged::copy(stream, call, from.read(), &straight),
+        }?;
+    }
+    if !is_small {
+        stream.device().context().flush_printf();
+    }
+    deferred::collect(Collect::Most);
     Ok(())
 }
 
-fn download_large(
+/// `buffer` is as long as `to`.
+fn download_at_once(
     stream: &Stream,
     call: &'static str,
-    plan: Plan,
-    piece: Piece,
+    mut buffer: StagingBuffer,
     to: &mut [MaybeUninit<u8>],
     from: Region<'_>,
 ) -> Result<()> {
-    let claims = to.chunks_mut(plan.claim).zip((0..).step_by(plan.claim));
-    share(stream, plan, piece, claims, |piece, team| {
-        let chunks = std::iter::from_fn(|| team.claim()).flat_map(|(claim, start)| {
-            claim.chunks_mut(plan.chunk).zip((start..).step_by(plan.chunk))
+    let end = submit(
+        stream,
+        Operation { is_awaited: true, ..Operation::new(call) },
+        [from.read()],
+        |guard| {
+            buffer.keep_for(guard, call)?;
+            // SAFETY: the buffer has room, and is kept until the copy ends.
+            unsafe { fetch(guard, buffer.start(), from) }?;
+            guard.checkpoint(call)
+        },
+    )?;
+    end.wait(call)?;
+    // SAFETY: the device has written that many bytes there.
+    unsafe { to.as_mut_ptr().copy_from_nonoverlapping(buffer.start().cast(), to.len()) };
+    Ok(())
+}
+
+/// `buffer` holds two chunks.
+fn download_in_chunks(
+    stream: &Stream,
+    call: &'static str,
+    plan: Plan,
+    buffer: StagingBuffer,
+    to: &mut [MaybeUninit<u8>],
+    from: Region<'_>,
+) -> Result<()> {
+    let portions = to.chunks_mut(plan.portion).zip((0..).step_by(plan.portion));
+    let copy = SharedCopy::new(stream, call, from.read(), portions);
+    copy.run(plan, buffer, |buffer| {
+        let chunks = std::iter::from_fn(|| copy.next_portion()).flat_map(|(portion, start)| {
+            portion.chunks_mut(plan.chunk).zip((start..).step_by(plan.chunk))
         });
-        // Two chunks are on their way, each through its own half of the piece.
+        // Two chunks are on their way, each through its own half of the buffer.
         let mut chunks = chunks.zip([0, plan.chunk].into_iter().cycle());
         let mut in_flight = VecDeque::with_capacity(2);
         loop {
             for ((chunk, offset), half) in chunks.by_ref().take(2 - in_flight.len()) {
-                let staged = piece.start().wrapping_add(half);
-                let queue = |turn: &mut Turn<'_>| {
-                    // SAFETY: this half has been read out, and the fence keeps the piece from reuse.
-                    unsafe { fetch(turn, staged, from.part(offset, chunk.len())) }?;
-                    piece.guard(stream, turn)
-                };
-                let fence =
-                    team.one_at_a_time(|| ordering::enqueue(stream, call, [from.read()], queue))?;
-                in_flight.push_back((chunk, staged, fence));
+                let (staged, part) =
+                    (buffer.start().wrapping_add(half), from.part(offset, chunk.len()));
+                // SAFETY: this half has been read out, and the buffer is kept until the copy ends.
+                let end = copy.queue(buffer, |guard| unsafe { fetch(guard, staged, part) })?;
+                in_flight.push_back((chunk, staged, end));
             }
-            let Some((chunk, staged, fence)) = in_flight.pop_front() else {
-                piece.busy_until = None;
-                return Ok(());
-            };
-            fence.wait(call)?;
+            let Some((chunk, staged, end)) = in_flight.pop_front() else { return Ok(()) };
+            copy.wait(&end)?;
             // SAFETY: the device has written that many bytes there.
             unsafe { chunk.as_mut_ptr().copy_from_nonoverlapping(staged.cast(), chunk.len()) };
         }

@@ -5,9 +5,9 @@ use bytemuck::Pod;
 use super::on_device::copy;
 use super::upload::upload;
 use crate::error::{Result, driver};
-use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
-use crate::ordering::enqueue;
+use crate::memory::{DeviceBuffer, Region, ViewMut};
 use crate::stream::Stream;
+use crate::submit::{Operation, submit};
 
 /// About this much of a wide pattern is uploaded, and then doubled on the device.
 const SEED: usize = 16 << 10;
@@ -39,7 +39,6 @@ fn fill(stream: &Stream, call: &'static str, to: Region<'_>, pattern: &[u8]) -> 
     if to.bytes == 0 {
         return Ok(());
     }
-    check_reach(call, stream.device(), &to.resource.device)?;
     let repeats = |&width: &usize| {
         to.address.is_multiple_of(width as u64)
             && pattern.len() >= width
@@ -49,19 +48,24 @@ fn fill(stream: &Stream, call: &'static str, to: Region<'_>, pattern: &[u8]) -> 
         return fill_by_doubling(stream, call, to, pattern);
     };
     let count = to.bytes / width;
-    // SAFETY: the region is aligned to the width and holds `count` words, and the turn may write it.
-    enqueue(stream, call, [to.write()], |turn| unsafe {
+    // SAFETY: the region is aligned to the width and holds `count` words, and the stream may write it.
+    submit(stream, Operation::new(call), [to.write()], |guard| unsafe {
         match pattern[..width] {
             [a, b, c, d] => driver!(cuMemsetD32Async(
                 to.address,
                 u32::from_ne_bytes([a, b, c, d]),
                 count,
-                turn.raw()
+                guard.raw()
             )),
             [a, b] => {
-                driver!(cuMemsetD16Async(to.address, u16::from_ne_bytes([a, b]), count, turn.raw()))
+                driver!(cuMemsetD16Async(
+                    to.address,
+                    u16::from_ne_bytes([a, b]),
+                    count,
+                    guard.raw()
+                ))
             }
-            _ => driver!(cuMemsetD8Async(to.address, pattern[0], count, turn.raw())),
+            _ => driver!(cuMemsetD8Async(to.address, pattern[0], count, guard.raw())),
         }
     })
 }

@@ -1,22 +1,26 @@
 //! Copies and fills. Every call takes its destination first.
 
-mod crew;
 mod download;
 mod fill;
+mod free_list;
 mod on_device;
 mod staging;
+mod thread_pool;
 mod transfer;
+mod unstaged;
 mod upload;
 mod workers;
 
 pub use on_device::Rows;
 pub use staging::Staging;
+pub(crate) use staging::StagingPool;
 pub use transfer::Transfer;
 
 use crate::error::{Error, Result, driver};
 use crate::memory::Region;
-use crate::ordering::{self, Use};
-use crate::stream::{Borrow, Stream, Turn};
+use crate::stream::{Stream, StreamGuard};
+use crate::submit::{Operation, submit};
+use crate::track::Use;
 
 #[inline]
 fn check_lengths(call: &'static str, to: usize, from: usize) -> Result<()> {
@@ -30,43 +34,26 @@ fn check_lengths(call: &'static str, to: usize, from: usize) -> Result<()> {
 }
 
 /// # Safety
-/// `from` is readable for the region's length until the copy ends, and the turn may write `to`.
+/// `from` is readable for the region's length until the copy ends, and the stream may write `to`.
 #[inline]
-unsafe fn send(turn: &Turn<'_>, to: Region<'_>, from: *const u8) -> Result<()> {
+unsafe fn send(guard: &StreamGuard<'_>, to: Region<'_>, from: *const u8) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { driver!(cuMemcpyHtoDAsync_v2(to.address, from.cast(), to.bytes, turn.raw())) }
+    unsafe { driver!(cuMemcpyHtoDAsync_v2(to.address, from.cast(), to.bytes, guard.raw())) }
 }
 
 /// # Safety
-/// `to` is writable for the region's length until the copy ends, and the turn may read `from`.
+/// `to` is writable for the region's length until the copy ends, and the stream may read `from`.
 #[inline]
-unsafe fn fetch(turn: &Turn<'_>, to: *mut u8, from: Region<'_>) -> Result<()> {
+unsafe fn fetch(guard: &StreamGuard<'_>, to: *mut u8, from: Region<'_>) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { driver!(cuMemcpyDtoHAsync_v2(to.cast(), from.address, from.bytes, turn.raw())) }
+    unsafe { driver!(cuMemcpyDtoHAsync_v2(to.cast(), from.address, from.bytes, guard.raw())) }
 }
 
-/// A turn for a copy that blocks inside the driver. It waits for earlier work first, since other
-/// threads may need the stream before that work can end.
-fn idle_turn<'s>(stream: &'s Stream, call: &'static str, uses: Use<'_>) -> Result<Turn<'s>> {
-    let turn = ordering::order(stream, call, [uses])?;
-    if turn.is_idle()? {
-        return Ok(turn);
-    }
-    drop(turn);
-    stream.queue().synchronize(call)?;
-    ordering::order(stream, call, [uses])
-}
-
-/// Copies straight from or to borrowed memory, and returns only once the device is done with it.
-fn directly(
-    turn: Turn<'_>,
-    call: &'static str,
-    copy: impl FnOnce(&Turn<'_>) -> Result<()>,
-) -> Result<()> {
-    turn.holds().check(call)?;
-    let queued = copy(&turn);
-    let stream: Borrow<'_> = turn.into_borrow();
-    queued.and(stream.synchronize_surely())
+/// Waits until a use on the stream would have nothing before it.
+fn wait_for_turn(stream: &Stream, call: &'static str, on_device: Use<'_>) -> Result<()> {
+    let operation =
+        Operation { is_awaited: true, follows_directly: true, ..Operation::marker(call) };
+    submit(stream, operation, [on_device], |guard| guard.checkpoint(call))?.wait(call)
 }
 
 /// Unlike `bytemuck::cast_slice`, this takes elements of no size.

@@ -4,10 +4,11 @@ use bytemuck::Pod;
 use cuda_sys::driver::{CUDA_MEMCPY2D, CUmemorytype};
 
 use super::check_lengths;
+use crate::capture;
 use crate::error::{Error, Result, driver};
-use crate::memory::{Region, View, ViewMut, check_reach};
-use crate::ordering::enqueue;
+use crate::memory::{Region, View, ViewMut, can_reach, check_reach};
 use crate::stream::Stream;
+use crate::submit::{Operation, submit};
 
 /// The driver's greatest pitch, in bytes: `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.
 const MAX_PITCH: usize = i32::MAX as usize;
@@ -45,7 +46,8 @@ impl Rows {
 }
 
 impl Stream {
-    /// Copies between buffers of the same length, on one device or two.
+    /// Copies between buffers of the same length, on one device or two. In a capture, a copy
+    /// between two needs [peer access](crate::Device::enable_peer_access).
     #[doc(
         alias = "cuMemcpyDtoDAsync",
         alias = "cuMemcpyPeerAsync",
@@ -104,18 +106,18 @@ impl Stream {
             Height: rows.count,
             ..Default::default()
         };
-        check_reach(CALL, self.device(), &to.resource.device)?;
-        check_reach(CALL, self.device(), &from.resource.device)?;
         if shape.srcPitch.max(shape.dstPitch) > MAX_PITCH {
+            check_reach(CALL, self.device(), &to.resource.device)?;
+            check_reach(CALL, self.device(), &from.resource.device)?;
             // Few rows this far apart fit in any device.
             return (0..rows.count).try_for_each(|row| {
                 let to = to.part(row * shape.dstPitch, shape.WidthInBytes);
                 copy(self, CALL, to, from.part(row * shape.srcPitch, shape.WidthInBytes))
             });
         }
-        // SAFETY: every row lies within both views, which the turn may use.
-        enqueue(self, CALL, [to.write(), from.read()], |turn| unsafe {
-            driver!(cuMemcpy2DAsync_v2(&shape, turn.raw()))
+        // SAFETY: every row lies within both views, which the stream may use.
+        submit(self, Operation::new(CALL), [to.write(), from.read()], |guard| unsafe {
+            driver!(cuMemcpy2DAsync_v2(&shape, guard.raw()))
         })
     }
 }
@@ -131,10 +133,22 @@ pub(super) fn copy(
         return Ok(());
     }
     let (target, source) = (&to.resource.device, &from.resource.device);
-    // SAFETY: both regions have that length, and the turn may use them.
-    enqueue(stream, call, [to.write(), from.read()], |turn| unsafe {
-        if target == stream.device() && source == stream.device() {
-            driver!(cuMemcpyDtoDAsync_v2(to.address, from.address, to.bytes, turn.raw()))
+    let mut is_direct = target == stream.device() && source == stream.device();
+    // `cuMemcpyPeerAsync` would invalidate a capture.
+    if !is_direct && capture::is_active() {
+        is_direct = [target, source].into_iter().all(|owner| can_reach(stream.device(), owner));
+        if !is_direct {
+            return capture::refuse(
+                call,
+                "enable peer access, or copy between the devices outside the capture",
+            );
+        }
+    }
+    let operation = Operation { reaches_any_device: true, ..Operation::new(call) };
+    // SAFETY: both regions have that length, and the stream may use them.
+    submit(stream, operation, [to.write(), from.read()], |guard| unsafe {
+        if is_direct {
+            driver!(cuMemcpyDtoDAsync_v2(to.address, from.address, to.bytes, guard.raw()))
         } else {
             driver!(cuMemcpyPeerAsync(
                 to.address,
@@ -142,7 +156,7 @@ pub(super) fn copy(
                 from.address,
                 source.as_raw(),
                 to.bytes,
-                turn.raw()
+                guard.raw()
             ))
         }
     })

@@ -1,22 +1,31 @@
-//! The pinned pieces that copies of ordinary slices pass through.
+//! The pinned memory that copies of ordinary slices pass through.
 //!
 //! The device never sees the user's slice, so the slice is free when a call returns, however the
-//! call ends. Invariant: a piece is reused or freed only after the fence behind its last copy.
+//! call ends. Invariant: a staging buffer is reused or freed only once the host has seen its last
+//! copy end.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use crate::device::{Device, Fence, PerDevice, Slot, chores};
+use super::free_list::FreeList;
+use crate::cleanup::deferred::{self, Collect};
+use crate::device::Device;
 use crate::error::Result;
 use crate::memory::Pages;
-use crate::ordering::drop_behind;
-use crate::process::{self, lock};
-use crate::stream::{Queue, Stream, Turn};
+use crate::process::{self, Raw};
+use crate::stream::{Position, StreamGuard};
+use crate::sync::{Mutex, Rank};
+
+/// The largest staging buffer.
+pub(super) const MOST_BYTES: usize = Class::Large.slab_bytes();
+/// Staging buffers start on cache lines.
+const ALIGNMENT: usize = 64;
 
 /// How copies of ordinary slices are staged through pinned memory, on one device.
 ///
-/// Threads start with the first download of 2 MiB or upload of more than 4 MiB, and end after a second without one. Where pinned memory or threads cannot
-/// be had, a copy does with fewer, down to the driver's plain call.
+/// Threads start with the first download of 2 MiB or upload of more than 4 MiB, and end after a
+/// second without one. Where pinned memory or threads cannot be had, a copy does with fewer, down to
+/// the driver's plain call.
 ///
 /// ```no_run
 /// # let device = cuda_rt::Device::new(0)?;
@@ -29,114 +38,153 @@ use crate::stream::{Queue, Stream, Turn};
 #[non_exhaustive]
 pub struct Staging {
     /// The most pinned memory held for staging: at first 64 MiB. 0 turns staging off. An eighth of it
-    /// is for small copies, and each stream that has made a small upload keeps 128 KiB of that.
+    /// is for copies of up to 128 KiB. A queued upload takes its own size, until it has run.
     pub max_bytes: usize,
     /// The most threads that work on one copy, the caller's included: at first 12. No more are used
     /// than the process has CPUs.
     pub max_threads: usize,
 }
 
+/// Small and large buffers come from separate slabs, so that neither can starve the other.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Size {
+enum Class {
     Small,
     Large,
 }
 
-impl Size {
-    pub(super) const fn bytes(self) -> usize {
+impl Class {
+    const fn slab_bytes(self) -> usize {
         match self {
             Self::Small => 128 << 10,
             Self::Large => 4 << 20,
         }
     }
 
-    /// Small pieces get an eighth of the budget, so that neither size can starve the other.
-    fn most(self, staging: Staging) -> usize {
+    fn most_slabs(self, staging: Staging) -> usize {
         let eighth = staging.max_bytes / 8;
-        (if self == Self::Small { eighth } else { staging.max_bytes - eighth }) / self.bytes()
+        (if self == Self::Small { eighth } else { staging.max_bytes - eighth }) / self.slab_bytes()
     }
+}
+
+struct Slab {
+    pages: Pages,
+    free: FreeList,
 }
 
 #[derive(Default)]
-struct Shelf {
-    idle: VecDeque<(Pages, Option<Arc<Fence>>)>,
-    /// Idle or in use.
-    count: usize,
+struct Slabs {
+    all: Vec<Slab>,
+    /// How many more are being pinned.
+    coming: usize,
 }
 
-struct Store {
+struct State {
     settings: Staging,
-    shelves: [Shelf; 2],
+    /// For each [`Class`].
+    slabs: [Slabs; 2],
 }
 
-struct Cache(Arc<Mutex<Store>>);
+/// A device's staging memory. Its slabs come from the pool that `PinnedBuffer`s come from.
+pub(crate) struct StagingPool(Mutex<State>);
 
-impl PerDevice for Cache {
-    const SLOT: Slot = Slot::Staging;
+/// Some bytes of a slab.
+struct Part {
+    class: Class,
+    slab_start: Raw<*mut u8>,
+    range: Range<usize>,
+}
 
-    fn new(_: &Device) -> Result<Self> {
+impl StagingPool {
+    pub(crate) fn new() -> Self {
         let settings = Staging { max_bytes: 64 << 20, max_threads: 12 };
-        Ok(Self(Arc::new(Mutex::new(Store { settings, shelves: Default::default() }))))
+        Self(Mutex::new(Rank::Leaf, State { settings, slabs: Default::default() }))
     }
-}
 
-fn discard((pages, fence): (Pages, Option<Arc<Fence>>)) {
-    chores::after(Vec::from_iter(fence), move || drop(pages));
-}
-
-impl Drop for Shelf {
-    fn drop(&mut self) {
-        self.idle.drain(..).for_each(discard);
-    }
-}
-
-/// Pinned bytes for one user. They go back on the shelf when dropped.
-pub(super) struct Piece {
-    start: process::Raw<*mut u8>,
-    pages: Option<Pages>,
-    size: Size,
-    /// Behind the last copy, if that may still run.
-    pub(super) busy_until: Option<Arc<Fence>>,
-    /// The stream of a copy behind which no fence could be recorded.
-    unfenced: Option<Arc<Queue>>,
-    store: Weak<Mutex<Store>>,
-}
-
-impl Piece {
-    /// `None` if the budget is spent or the memory cannot be pinned.
-    pub(super) fn take(device: &Device, size: Size) -> Option<Self> {
-        let shared = &device.cache::<Cache>().ok()?.0;
-        let mut store = lock(shared);
-        let most = size.most(store.settings);
-        let shelf = &mut store.shelves[size as usize];
-        // The piece used last is warm in the cache, and the one used first is the likeliest to be done.
-        let done = |(_, fence): &(Pages, Option<Arc<Fence>>)| {
-            fence.as_ref().is_none_or(|fence| fence.is_over())
-        };
-        let found = if shelf.idle.back().is_some_and(done) {
-            Some(shelf.idle.len() - 1)
-        } else {
-            shelf.idle.iter().position(done)
-        };
-        let pages = match found.and_then(|at| shelf.idle.remove(at)) {
-            Some((pages, _)) => pages,
-            None if shelf.count < most => {
-                shelf.count += 1;
-                drop(store);
-                let pages = Pages::new(device.context(), "Staging", size.bytes());
-                pages.inspect_err(|_| lock(shared).shelves[size as usize].count -= 1).ok()?
-            }
-            None => return None,
-        };
-        let start = process::Raw::new(pages.start());
-        Some(Self {
-            start,
-            pages: Some(pages),
-            size,
-            busy_until: None,
-            unfenced: None,
-            store: Arc::downgrade(shared),
+    fn take_free(&self, class: Class, bytes: usize) -> Option<Part> {
+        let mut state = self.0.lock();
+        let most = class.most_slabs(state.settings);
+        state.slabs[class as usize].all.iter_mut().take(most).find_map(|slab| {
+            Some(Part {
+                class,
+                range: slab.free.take(bytes)?,
+                slab_start: Raw::new(slab.pages.start()),
+            })
         })
+    }
+
+    fn take_new(&self, device: &Device, class: Class, bytes: usize) -> Option<Part> {
+        let mut state = self.0.lock();
+        let most = class.most_slabs(state.settings);
+        let slabs = &mut state.slabs[class as usize];
+        if slabs.all.len() + slabs.coming >= most {
+            return None;
+        }
+        slabs.coming += 1;
+        drop(state);
+        let pages = device.parts().pinned.take(device, "Staging", class.slab_bytes());
+        let slabs = &mut self.0.lock().slabs[class as usize];
+        slabs.coming -= 1;
+        let (pages, mut free) = (pages.ok()?.0, FreeList::new(class.slab_bytes()));
+        let part = free.take(bytes).map(|range| Part {
+            class,
+            slab_start: Raw::new(pages.start()),
+            range,
+        });
+        slabs.all.push(Slab { pages, free });
+        part
+    }
+
+    fn give_back(&self, part: Part) {
+        self.change(|state| {
+            let mut slabs = state.slabs[part.class as usize].all.iter_mut();
+            if let Some(slab) = slabs.find(|slab| slab.pages.start() == part.slab_start.get()) {
+                slab.free.give_back(part.range);
+            }
+        });
+    }
+
+    /// Makes a change, and then frees the unused slabs that are over the limit.
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        // Dropped after the lock, since that waits for the device.
+        let mut surplus = Vec::new();
+        let mut state = self.0.lock();
+        change(&mut state);
+        for class in [Class::Small, Class::Large] {
+            let most = class.most_slabs(state.settings);
+            let slabs = &mut state.slabs[class as usize].all;
+            let over = most.min(slabs.len())..;
+            surplus.extend(slabs.extract_if(over, |slab| slab.free.has(class.slab_bytes())));
+        }
+    }
+}
+
+/// Pinned bytes for one copy, or one thread's share of it. They go back to the pool when dropped.
+pub(super) struct StagingBuffer {
+    start: Raw<*mut u8>,
+    /// `None` only during the drop.
+    part: Option<(Arc<StagingPool>, Part)>,
+    last_copy: Option<Position>,
+}
+
+impl StagingBuffer {
+    /// `None` beyond [`MOST_BYTES`], if the budget is spent, or if the memory cannot be pinned.
+    pub(super) fn take(device: &Device, bytes: usize) -> Option<Self> {
+        let class =
+            [Class::Small, Class::Large].into_iter().find(|class| bytes <= class.slab_bytes())?;
+        let (pool, bytes) = (&device.parts().staging, bytes.next_multiple_of(ALIGNMENT));
+        let take = |class| {
+            let after_collecting = || {
+                deferred::collect(Collect::NonBlocking);
+                pool.take_free(class, bytes)
+            };
+            pool.take_free(class, bytes)
+                .or_else(after_collecting)
+                .or_else(|| pool.take_new(device, class, bytes))
+        };
+        let part =
+            take(class).or_else(|| (class == Class::Small).then(|| take(Class::Large))?)?;
+        let start = Raw::new(part.slab_start.get().wrapping_add(part.range.start));
+        Some(Self { start, part: Some((pool.clone(), part)), last_copy: None })
     }
 
     #[inline]
@@ -144,34 +192,22 @@ impl Piece {
         self.start.get()
     }
 
-    /// Records the fence behind a copy that was just queued. After an error, only drop the piece.
-    pub(super) fn guard(&mut self, stream: &Stream, turn: &mut Turn<'_>) -> Result<Arc<Fence>> {
-        let fence = turn.record(false);
-        match &fence {
-            Ok(fence) => self.busy_until = Some(fence.clone()),
-            Err(error) if error.is_fatal() => {}
-            Err(_) => self.unfenced = Some(stream.queue().clone()),
-        }
-        fence
+    /// Keeps the bytes from reuse until the work that `guard` is about to queue has ended.
+    pub(super) fn keep_for(&mut self, guard: &StreamGuard<'_>, call: &'static str) -> Result<()> {
+        // A foreign graph would go on using them.
+        guard.refuse_foreign_capture(call)?;
+        self.last_copy = Some(guard.position());
+        Ok(())
     }
 }
 
-impl Drop for Piece {
+impl Drop for StagingBuffer {
     fn drop(&mut self) {
-        if let Some(queue) = self.unfenced.take() {
-            drop_behind(&queue, self.pages.take());
+        let Some((pool, part)) = self.part.take() else { return };
+        match self.last_copy.as_ref().filter(|last| !last.is_known_reached()) {
+            Some(last) => deferred::queue(last, move || pool.give_back(part)),
+            None => pool.give_back(part),
         }
-        let mut entry = self.pages.take().map(|pages| (pages, self.busy_until.take()));
-        if let Some(store) = self.store.upgrade() {
-            let mut store = lock(&store);
-            let most = self.size.most(store.settings);
-            let shelf = &mut store.shelves[self.size as usize];
-            match entry.take_if(|_| shelf.count <= most) {
-                Some(entry) => shelf.idle.push_back(entry),
-                None => shelf.count -= 1,
-            }
-        }
-        entry.into_iter().for_each(discard);
     }
 }
 
@@ -179,32 +215,23 @@ impl Drop for Piece {
 pub(super) fn most_threads(device: &Device) -> usize {
     static CPUS: OnceLock<usize> = OnceLock::new();
     let cpus = *CPUS.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from));
-    device
-        .staging()
-        .map_or(1, |staging| staging.max_threads.min(cpus).min(Size::Large.most(staging)).max(1))
+    let most =
+        |staging: Staging| staging.max_threads.min(cpus).min(Class::Large.most_slabs(staging));
+    device.staging().map_or(1, most).max(1)
 }
 
 impl Device {
     /// How copies of ordinary slices are staged.
     pub fn staging(&self) -> Result<Staging> {
         process::check("Device::staging")?;
-        Ok(lock(&self.cache::<Cache>()?.0).settings)
+        Ok(self.parts().staging.0.lock().settings)
     }
 
     /// Changes how copies of ordinary slices are staged. Pinned memory beyond a lower limit is
     /// freed as it falls idle.
     pub fn set_staging(&self, staging: Staging) -> Result<()> {
         process::check("Device::set_staging")?;
-        let mut store = lock(&self.cache::<Cache>()?.0);
-        store.settings = staging;
-        let mut surplus = Vec::new();
-        for (shelf, size) in store.shelves.iter_mut().zip([Size::Small, Size::Large]) {
-            let over = shelf.count.saturating_sub(size.most(staging)).min(shelf.idle.len());
-            shelf.count -= over;
-            surplus.extend(shelf.idle.drain(..over));
-        }
-        drop(store);
-        surplus.into_iter().for_each(discard);
+        self.parts().staging.change(|state| state.settings = staging);
         Ok(())
     }
 }

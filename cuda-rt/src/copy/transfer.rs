@@ -7,12 +7,13 @@ use std::task::{Context, Poll, ready};
 use bytemuck::Pod;
 
 use super::{check_lengths, fetch, send};
-use crate::device::chores;
+use crate::cleanup::deferred;
 use crate::error::{Error, ErrorWith, Result};
 use crate::event::Event;
-use crate::memory::{PinnedBuffer, View, ViewMut, check_reach};
-use crate::ordering::{Use, drop_behind, enqueue};
-use crate::stream::{Stream, Turn, capture};
+use crate::memory::{PinnedBuffer, View, ViewMut};
+use crate::stream::{Position, Stream, StreamGuard};
+use crate::submit::{Operation, submit};
+use crate::track::Use;
 use crate::wait::Completion;
 
 /// A copy in progress, which owns its [`PinnedBuffer`] and gives it back at the end.
@@ -32,6 +33,7 @@ pub struct Transfer<T> {
     /// `None` once given back.
     buffer: Option<PinnedBuffer<T>>,
     end: Event,
+    position: Position,
     completion: Completion,
 }
 
@@ -47,8 +49,8 @@ impl Stream {
         let (to, host) = (to.into(), from.start().cast());
         let lengths = check_lengths(CALL, to.len(), from.len());
         // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
-        self.transfer(CALL, lengths, from, to.region().write(), |turn| unsafe {
-            send(turn, to.region(), host)
+        self.transfer(CALL, lengths, from, to.region().write(), |guard| unsafe {
+            send(guard, to.region(), host)
         })
     }
 
@@ -63,8 +65,8 @@ impl Stream {
         let (from, host) = (from.into(), to.start().cast());
         let lengths = check_lengths(CALL, to.len(), from.len());
         // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
-        self.transfer(CALL, lengths, to, from.region().read(), |turn| unsafe {
-            fetch(turn, host, from.region())
+        self.transfer(CALL, lengths, to, from.region().read(), |guard| unsafe {
+            fetch(guard, host, from.region())
         })
     }
 
@@ -74,34 +76,39 @@ impl Stream {
         lengths: Result<()>,
         buffer: PinnedBuffer<T>,
         on_device: Use<'_>,
-        copy: impl FnOnce(&Turn<'_>) -> Result<()>,
+        copy: impl FnOnce(&StreamGuard<'_>) -> Result<()>,
     ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
-        let queued = lengths.and_then(|()| {
-            capture::refuse(
-                call,
-                "copy into the graph's buffers before a replay, and out of them after it",
-            )?;
-            check_reach(call, self.device(), &on_device.0.device)?;
-            enqueue(self, call, [on_device], |turn| {
-                if size_of_val(&*buffer) > 0 {
-                    copy(turn)?;
-                }
-                Ok(turn
-                    .record(false)
-                    .map(|fence| Event::new(self.device(), fence, Some(turn.place()), None)))
-            })
-        });
-        match queued {
-            Ok(Ok(end)) => {
-                Ok(Transfer { buffer: Some(buffer), completion: (&end).into_future(), end })
+        let advice = "copy into the graph's buffers before a replay, and out of them after it";
+        let operation = Operation { instead_of_capture: Some(advice), ..Operation::new(call) };
+        let queue = |guard: &mut StreamGuard<'_>| {
+            guard.refuse_foreign_capture(call)?;
+            if size_of_val(&*buffer) > 0 {
+                copy(guard)?;
             }
-            Ok(Err(error)) if !error.is_fatal() => {
-                drop_behind(self.queue(), buffer.into_lease());
+            Ok((guard.position(), guard.checkpoint(call)))
+        };
+        match lengths.and_then(|()| submit(self, operation, [on_device], queue)) {
+            Ok((position, Ok(checkpoint))) => {
+                let end = Event::at(self.device(), checkpoint);
+                Ok(Transfer {
+                    buffer: Some(buffer),
+                    completion: (&end).into_future(),
+                    end,
+                    position,
+                })
+            }
+            Ok((position, Err(error))) if !error.is_fatal() => {
+                release_after(position, buffer);
                 Err(error.giving_back(None))
             }
-            Ok(Err(error)) | Err(error) => Err(error.giving_back(Some(buffer))),
+            Ok((_, Err(error))) | Err(error) => Err(error.giving_back(Some(buffer))),
         }
     }
+}
+
+fn release_after<T>(position: Position, buffer: PinnedBuffer<T>) {
+    let (pages, _device) = buffer.into_pages();
+    deferred::after(position, move || drop(pages));
 }
 
 impl<T> Transfer<T> {
@@ -147,8 +154,8 @@ impl<T> Future for Transfer<T> {
 
 impl<T> Drop for Transfer<T> {
     fn drop(&mut self) {
-        if let Some(lease) = self.buffer.take().map(PinnedBuffer::into_lease) {
-            chores::after(vec![self.end.fence().clone()], move || drop(lease));
+        if let Some(buffer) = self.buffer.take() {
+            release_after(self.position.clone(), buffer);
         }
     }
 }

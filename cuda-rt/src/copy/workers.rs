@@ -1,21 +1,26 @@
 //! Sharing a large copy between threads.
 //!
-//! One thread cannot copy host memory as fast as the bus carries it. So each worker takes claims
-//! off the slice, and passes them in chunks through a piece of its own, filling one part of the
-//! piece while the device copies another.
+//! One thread cannot copy host memory as fast as the bus carries it. So each worker takes portions
+//! of the slice, and passes them in chunks through a staging buffer of its own, filling one part of
+//! that while the device copies another.
 
 use std::sync::{Mutex, TryLockError};
+use std::time::{Duration, Instant};
 
-use super::crew::with_helpers;
-use super::staging::{Piece, Size, most_threads};
+use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
+use super::thread_pool::with_helpers;
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::lock;
-use crate::stream::Stream;
+use crate::stream::{Position, Stream, StreamGuard};
+use crate::submit::{Operation, submit, submit_unlocked};
+use crate::track::Use;
 
 /// Waking a thread pays for itself from this many bytes on.
 const BYTES_PER_THREAD: usize = 1 << 20;
 const SMALLEST_CHUNK: usize = 512 << 10;
-const LARGEST_CHUNK: usize = Size::Large.bytes() / 2;
+const LARGEST_CHUNK: usize = MOST_BYTES / 2;
+/// How long a worker stays awake for its turn to queue a chunk.
+const SPIN: Duration = Duration::from_micros(200);
 
 /// How one copy is cut up.
 #[derive(Clone, Copy)]
@@ -24,7 +29,7 @@ pub(super) struct Plan {
     /// Bytes in one call of the driver.
     pub(super) chunk: usize,
     /// Bytes that a worker of a download takes at a time.
-    pub(super) claim: usize,
+    pub(super) portion: usize,
 }
 
 impl Plan {
@@ -33,63 +38,101 @@ impl Plan {
         let threads = if wanted < 2 { 1 } else { wanted.min(most_threads(stream.device())) };
         let chunk = (bytes / threads / 2).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
         // Two threads that fault on one huge page would each clear it.
-        let claim = if bytes / threads >= 4 * LARGEST_CHUNK { 2 * LARGEST_CHUNK } else { chunk };
-        Self { threads, chunk, claim }
+        let portion = if bytes / threads >= 4 * LARGEST_CHUNK { 2 * LARGEST_CHUNK } else { chunk };
+        Self { threads, chunk, portion }
     }
 }
 
 /// What the workers of one copy share.
-pub(super) struct Team<I> {
-    /// The claims that no worker has taken, with their offsets. Emptied when one fails.
-    claims: Mutex<Option<I>>,
+pub(super) struct SharedCopy<'a, I> {
+    stream: &'a Stream,
+    call: &'static str,
+    /// All that the copy uses. Each chunk declares this, and so repeats one grant.
+    on_device: Use<'a>,
+    /// The portions that no worker has taken, with their offsets. Emptied when one fails.
+    portions: Mutex<Option<I>>,
     queueing: Mutex<()>,
 }
 
-impl<I: Iterator> Team<I> {
-    pub(super) fn claim(&self) -> Option<I::Item> {
-        lock(&self.claims).as_mut()?.next()
-    }
-
-    /// Lets one worker at a time queue a chunk. The others stay awake, since waking from a sleep on
-    /// the stream's lock takes longer than copying a chunk.
-    pub(super) fn one_at_a_time<T>(&self, queue: impl FnOnce() -> T) -> T {
-        loop {
-            match self.queueing.try_lock() {
-                Err(TryLockError::WouldBlock) => std::thread::yield_now(),
-                _held => return queue(),
-            }
+impl<'a, I: Iterator + Send> SharedCopy<'a, I> {
+    pub(super) fn new(
+        stream: &'a Stream,
+        call: &'static str,
+        on_device: Use<'a>,
+        portions: I,
+    ) -> Self {
+        Self {
+            stream,
+            call,
+            on_device,
+            portions: Mutex::new(Some(portions)),
+            queueing: Mutex::new(()),
         }
     }
-}
 
-/// Runs `work` on this thread with `piece`, and on as many more as the plan wants and can be had.
-pub(super) fn share<I: Iterator + Send>(
-    stream: &Stream,
-    plan: Plan,
-    piece: Piece,
-    claims: I,
-    work: impl Fn(&mut Piece, &Team<I>) -> Result<()> + Sync,
-) -> Result<()> {
-    let team = Team { claims: Mutex::new(Some(claims)), queueing: Mutex::new(()) };
-    let run = |mut piece| {
-        let _current = stream.queue().context().enter("Staging")?;
-        work(&mut piece, &team).inspect_err(|_| *lock(&team.claims) = None)
-    };
-    if plan.threads == 1 {
-        return run(piece);
+    pub(super) fn next_portion(&self) -> Option<I::Item> {
+        lock(&self.portions).as_mut()?.next()
     }
-    // `None` stands for a helper that has not ended well.
-    let outcomes = Mutex::new(Vec::new());
-    let help = || {
-        let place = {
-            let mut outcomes = lock(&outcomes);
-            outcomes.push(None);
-            outcomes.len() - 1
+
+    /// Queues the copy of one chunk through `buffer`, and returns its end.
+    pub(super) fn queue(
+        &self,
+        buffer: &mut StagingBuffer,
+        copy: impl FnOnce(&StreamGuard<'_>) -> Result<()>,
+    ) -> Result<Position> {
+        // Waking from a sleep on the stream's lock takes longer than copying a chunk.
+        let start = Instant::now();
+        let _queueing = loop {
+            match self.queueing.try_lock() {
+                Err(TryLockError::WouldBlock) if start.elapsed() < SPIN => std::thread::yield_now(),
+                Ok(held) => break held,
+                Err(_) => break lock(&self.queueing),
+            }
         };
-        let outcome = Piece::take(stream.device(), Size::Large).map_or(Ok(()), run);
-        lock(&outcomes)[place] = Some(outcome);
-    };
-    let own = with_helpers(plan.threads - 1, &help, || run(piece));
-    let panicked = || Err(Error::new(ErrorKind::Other, "Staging", "a copy thread panicked"));
-    lock(&outcomes).drain(..).map(|outcome| outcome.unwrap_or_else(panicked)).fold(own, Result::and)
+        let operation = Operation { is_awaited: true, ..Operation::new(self.call) };
+        submit(self.stream, operation, [self.on_device], |guard| {
+            buffer.keep_for(guard, self.call)?;
+            copy(guard)?;
+            Ok(guard.checkpoint(self.call)?.position)
+        })
+    }
+
+    /// Waits for a chunk. It sleeps, since another thread may have queued long work before it.
+    pub(super) fn wait(&self, chunk_end: &Position) -> Result<()> {
+        chunk_end.poll(self.call, |_| false).map(drop)
+    }
+
+    /// Runs `work` on this thread with `buffer`, and on as many more as `plan` wants and can be had.
+    pub(super) fn run(
+        &self,
+        plan: Plan,
+        buffer: StagingBuffer,
+        work: impl Fn(&mut StagingBuffer) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let _no_capture_halfway = submit_unlocked(self.stream, Operation::marker(self.call), [])?;
+        let run = |mut buffer| {
+            let _current = self.stream.device().context().enter(self.call)?;
+            work(&mut buffer).inspect_err(|_| *lock(&self.portions) = None)
+        };
+        if plan.threads == 1 {
+            return run(buffer);
+        }
+        // `None` stands for a helper that has not ended well.
+        let outcomes = Mutex::new(Vec::new());
+        let help = || {
+            let place = {
+                let mut outcomes = lock(&outcomes);
+                outcomes.push(None);
+                outcomes.len() - 1
+            };
+            let outcome = StagingBuffer::take(self.stream.device(), MOST_BYTES).map_or(Ok(()), run);
+            lock(&outcomes)[place] = Some(outcome);
+        };
+        let own = with_helpers(plan.threads - 1, &help, || run(buffer));
+        let panicked = || Err(Error::new(ErrorKind::Other, "Staging", "a copy thread panicked"));
+        lock(&outcomes)
+            .drain(..)
+            .map(|outcome| outcome.unwrap_or_else(panicked))
+            .fold(own, Result::and)
+    }
 }

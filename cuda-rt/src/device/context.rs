@@ -1,22 +1,31 @@
-//! A retained primary context, and making it current.
+//! A retained primary context, making it current, and its pool of events.
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock, Weak};
 
-use cuda_sys::driver::{self as sys, CUcontext, CUdevice, CUevent, CUevent_flags};
+use cuda_sys::driver::{
+    self as sys, CUcontext, CUdevice, CUevent, CUevent_flags, CUresult, CUstreamCaptureMode,
+};
 
-use super::chores;
+use super::reserve::StreamReserve;
+use crate::cleanup::deferred;
 use crate::error::log::Listener;
 use crate::error::{Result, driver};
 use crate::process::{self, Raw, lock};
+use crate::stream::LiveStreams;
+use crate::sync::{Mutex, Rank};
 
 /// One entry, its ordinal, for each retain of ours.
-static RETAINED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+static RETAINED: std::sync::Mutex<Vec<usize>> = std::sync::Mutex::new(Vec::new());
 
 /// Keeps a primary context alive. Clean-up that outlives the user's handles holds one of these.
 #[derive(Clone, Debug)]
 pub(crate) struct Context(Arc<Primary>);
+
+/// Names one retain of a context, without keeping it.
+#[derive(Debug)]
+pub(crate) struct ContextId(Weak<Primary>);
 
 #[derive(Debug)]
 struct Primary {
@@ -25,22 +34,57 @@ struct Primary {
     ordinal: usize,
     /// Spare events: untimed, then timed.
     events: Mutex<[Vec<Raw<CUevent>>; 2]>,
-    /// Never recorded, so a query of it reports only the context's health.
-    probe: Mutex<Option<Raw<CUevent>>>,
+    /// Never recorded, so a query of it or a wait for it reports only the context's health.
+    probe: OnceLock<Raw<CUevent>>,
+    reserve: StreamReserve,
+    streams: LiveStreams,
     _log: Option<Arc<Listener>>,
 }
 
-/// Puts back the context that was current before.
+/// Keeps this thread's calls from breaking another library's capture.
+///
+/// While any thread captures in global mode, as PyTorch does, the driver invalidates that capture
+/// if a thread that is not relaxed queries, waits, allocates or frees.
 #[must_use]
-pub(crate) struct Current {
-    pushed: bool,
+pub(crate) struct RelaxedCaptureMode {
+    before: CUstreamCaptureMode,
     _this_thread: PhantomData<*const ()>,
 }
 
-impl Drop for Current {
+impl RelaxedCaptureMode {
+    const RELAXED: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    const UNCHANGED: Self = Self { before: Self::RELAXED, _this_thread: PhantomData };
+
+    #[inline]
+    pub(crate) fn enter() -> Self {
+        let mut mode = Self::UNCHANGED;
+        // SAFETY: the mode is writable. If this fails, so does the call that comes next.
+        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode.before) };
+        mode
+    }
+}
+
+impl Drop for RelaxedCaptureMode {
     #[inline]
     fn drop(&mut self) {
-        if self.pushed {
+        if self.before != Self::RELAXED {
+            // SAFETY: the mode is writable.
+            let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.before) };
+        }
+    }
+}
+
+/// Proof that a context is current. Its drop puts back the context and the capture mode.
+#[must_use]
+pub(crate) struct ContextGuard {
+    is_pushed: bool,
+    _mode: RelaxedCaptureMode,
+}
+
+impl Drop for ContextGuard {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_pushed {
             // SAFETY: pops what `enter` pushed on this thread.
             let _ = unsafe { driver!(cuCtxPopCurrent_v2(&mut null_mut())) };
         }
@@ -49,13 +93,13 @@ impl Drop for Current {
 
 impl Primary {
     #[inline]
-    fn enter(&self, call: &'static str) -> Result<Current> {
+    fn enter(&self, call: &'static str) -> Result<ContextGuard> {
         process::check(call)?;
         let mut current = null_mut();
         // SAFETY: `current` is writable.
         unsafe { driver!(cuCtxGetCurrent(&mut current)) }?;
-        let pushed = current != self.raw.get() && self.switch_from(current)?;
-        Ok(Current { pushed, _this_thread: PhantomData })
+        let is_pushed = current != self.raw.get() && self.switch_from(current)?;
+        Ok(ContextGuard { is_pushed, _mode: RelaxedCaptureMode::enter() })
     }
 
     /// A thread with no context keeps device 0's, which the runtime would give it too. Keeping
@@ -80,31 +124,36 @@ impl Context {
         // SAFETY: `raw` is writable.
         unsafe { driver!(cuDevicePrimaryCtxRetain(&mut raw, handle)) }?;
         retained.push(ordinal);
-        let (events, probe) = Default::default();
         Ok(Self(Arc::new(Primary {
             raw: Raw::new(raw),
             handle,
             ordinal,
-            events,
-            probe,
+            events: Mutex::new(Rank::Leaf, Default::default()),
+            probe: OnceLock::new(),
+            reserve: StreamReserve::new(),
+            streams: LiveStreams::new(),
             _log: log,
         })))
     }
 
-    /// Makes the context current until the result is dropped.
+    /// Makes the context current, and the thread's capture mode relaxed, until the result is
+    /// dropped. It is refused after a fork and inside a stream callback.
     #[inline]
-    pub(crate) fn enter(&self, call: &'static str) -> Result<Current> {
+    pub(crate) fn enter(&self, call: &'static str) -> Result<ContextGuard> {
         self.0.enter(call)
     }
 
-    /// Whether this thread may call CUDA, and needs no [`Self::enter`].
+    /// A cheaper [`Self::enter`], if the context is current already. It leaves the capture mode
+    /// alone, so it serves only for launches and replays.
     #[inline]
-    pub(crate) fn is_current(&self) -> bool {
+    pub(crate) fn enter_to_launch(&self) -> Option<ContextGuard> {
         let mut current = null_mut();
         // SAFETY: `current` is writable.
-        process::may_call()
-            && unsafe { sys::cuCtxGetCurrent(&mut current) } == sys::CUresult::CUDA_SUCCESS
-            && current == self.raw()
+        let is_current = process::may_call()
+            && unsafe { sys::cuCtxGetCurrent(&mut current) } == CUresult::CUDA_SUCCESS
+            && current == self.raw();
+        is_current
+            .then_some(ContextGuard { is_pushed: false, _mode: RelaxedCaptureMode::UNCHANGED })
     }
 
     #[inline]
@@ -121,28 +170,57 @@ impl Context {
         self.0.ordinal
     }
 
-    /// Fails if the device has faulted. It neither blocks nor disturbs a capture.
-    pub(crate) fn health(&self, call: &'static str) -> Result<()> {
-        let _current = self.enter(call)?;
-        let mut probe = lock(&self.0.probe);
-        let event = match *probe {
-            Some(event) => event,
-            None => *probe.insert(create_event(false)?),
-        };
-        // SAFETY: the event lives as long as the context.
-        unsafe { driver!(cuEventQuery(event.get())) }
+    pub(crate) fn id(&self) -> ContextId {
+        ContextId(Arc::downgrade(&self.0))
+    }
+
+    pub(super) fn reserve(&self) -> &StreamReserve {
+        &self.0.reserve
+    }
+
+    pub(crate) fn streams(&self) -> &LiveStreams {
+        &self.0.streams
     }
 
     /// The context must be current.
-    pub(super) fn take_event(&self, timed: bool) -> Result<Raw<CUevent>> {
-        let spare = lock(&self.0.events)[usize::from(timed)].pop();
-        spare.map_or_else(|| create_event(timed), Ok)
+    fn probe(&self) -> Result<CUevent> {
+        if let Some(probe) = self.0.probe.get() {
+            return Ok(probe.get());
+        }
+        let new = create_event(false)?;
+        let probe = *self.0.probe.get_or_init(|| new);
+        if probe != new {
+            self.return_event(new, false);
+        }
+        Ok(probe.get())
+    }
+
+    /// Fails if the device has faulted. It does not block.
+    pub(crate) fn health(&self, call: &'static str) -> Result<()> {
+        let _current = self.enter(call)?;
+        // SAFETY: the event lives as long as the context.
+        unsafe { driver!(cuEventQuery(self.probe()?)) }
+    }
+
+    /// Prints what finished kernels have printed. The driver does so in any call that synchronises,
+    /// but not in a query. It does not block.
+    pub(crate) fn flush_printf(&self) {
+        if let Ok(_current) = self.enter("printf") {
+            // SAFETY: the event lives as long as the context.
+            let _ = self.probe().and_then(|probe| unsafe { driver!(cuEventSynchronize(probe)) });
+        }
+    }
+
+    /// The context must be current.
+    pub(super) fn take_event(&self, is_timed: bool) -> Result<Raw<CUevent>> {
+        let spare = self.0.events.lock()[usize::from(is_timed)].pop();
+        spare.map_or_else(|| create_event(is_timed), Ok)
     }
 
     /// A pending event may be reused: waits already queued keep the record that they saw.
-    pub(super) fn return_event(&self, event: Raw<CUevent>, timed: bool) {
+    pub(super) fn return_event(&self, event: Raw<CUevent>, is_timed: bool) {
         if !process::forked() {
-            lock(&self.0.events)[usize::from(timed)].push(event);
+            self.0.events.lock()[usize::from(is_timed)].push(event);
         }
     }
 
@@ -150,21 +228,33 @@ impl Context {
     pub(crate) fn destroy(&self, destroy: impl FnOnce() -> Result<()> + Send + 'static) {
         if process::in_callback() {
             let context = self.clone();
-            chores::retry(move || context.destroy(destroy));
+            deferred::retry(move || context.destroy(destroy));
         } else if let Ok(_current) = self.enter("drop") {
             let _ = destroy();
         }
     }
 
-    /// Runs a freeing call that waits for the whole device, once nothing can stall it.
-    pub(crate) fn free(&self, free: impl FnOnce() -> Result<()> + Send + 'static) {
+    /// Runs a call that frees about `bytes` and waits for the whole device, once nothing can keep
+    /// that wait from ending.
+    pub(crate) fn free(&self, bytes: usize, free: impl FnOnce() -> Result<()> + Send + 'static) {
         let context = self.clone();
-        chores::blocking(move || context.destroy(free));
+        deferred::free_when_unblocked(bytes, move || context.destroy(free));
     }
 }
 
-fn create_event(timed: bool) -> Result<Raw<CUevent>> {
-    let flags = if timed {
+impl ContextId {
+    /// False once the device has been closed, even if it is open again.
+    pub(crate) fn is(&self, context: &Context) -> bool {
+        std::ptr::eq(self.0.as_ptr(), Arc::as_ptr(&context.0))
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
+
+fn create_event(is_timed: bool) -> Result<Raw<CUevent>> {
+    let flags = if is_timed {
         CUevent_flags::CU_EVENT_DEFAULT
     } else {
         CUevent_flags::CU_EVENT_DISABLE_TIMING
@@ -181,11 +271,12 @@ impl Drop for Primary {
             return;
         }
         if let Ok(_current) = self.enter("drop") {
-            let spare = std::mem::take(&mut *lock(&self.events));
-            for event in spare.into_iter().flatten().chain(lock(&self.probe).take()) {
+            let spare = std::mem::take(self.events.get_mut());
+            for event in spare.into_iter().flatten().chain(self.probe.take()) {
                 // SAFETY: nothing else refers to a spare event.
                 let _ = unsafe { driver!(cuEventDestroy_v2(event.get())) };
             }
+            self.reserve.clear();
         }
         let mut retained = lock(&RETAINED);
         // SAFETY: balances the retain in `Context::retain`.

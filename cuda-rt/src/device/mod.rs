@@ -1,28 +1,30 @@
 //! Devices, and the life of their primary contexts.
 
-pub(crate) mod chores;
 mod context;
-mod fence;
-mod hold;
-pub(crate) mod obstacle;
+mod event;
 mod properties;
+mod reserve;
 
-use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-pub(crate) use chores::Owner;
-pub(crate) use context::{Context, Current};
+pub(crate) use context::{Context, ContextGuard, ContextId, RelaxedCaptureMode};
 use cuda_sys::driver::{CUcontext, CUdevice};
-pub(crate) use fence::Fence;
-pub(crate) use hold::{Hold, Holds};
-pub(crate) use obstacle::while_drainable;
+pub(crate) use event::RawEvent;
 use properties::Identity;
 pub use properties::{DeviceAttribute, MemoryInfo};
+pub(crate) use reserve::{Slots, create_stream};
 
+use crate::cleanup::blocker;
+use crate::cleanup::deferred::{self, Collect};
+use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind, Result, driver};
+use crate::graph::ConditionSetter;
+use crate::memory::{PinnedPool, Pool};
 use crate::process::{self, lock};
+use crate::signal::{MissingMemOps, WordPool};
+use crate::stream::{QueueHandle, Stream};
 
 /// A GPU, used through its primary context: the one that the CUDA runtime and PyTorch use too.
 ///
@@ -39,31 +41,54 @@ use crate::process::{self, lock};
 #[doc(alias = "CUdevice", alias = "CUcontext")]
 pub struct Device(Arc<Shared>);
 
+/// The open devices, by ordinal.
+static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
 struct Shared {
     context: Context,
     identity: Identity,
-    caches: [OnceLock<Box<dyn Any + Send + Sync>>; Slot::MemOps as usize + 1],
+    parts: Parts,
+    /// Dropped last.
+    _closer: Closer,
 }
 
-/// How long the last drop, and a reset, wait for callbacks and signal waits, which may never pass.
-const DROP_PATIENCE: Duration = Duration::from_millis(200);
+/// What other modules keep for each device. None of it holds a `Device`.
+pub(crate) struct Parts {
+    pub(crate) pool: OnceLock<Arc<Pool>>,
+    pub(crate) pinned: Arc<PinnedPool>,
+    pub(crate) staging: Arc<StagingPool>,
+    pub(crate) words: WordPool,
+    pub(crate) missing_mem_ops: OnceLock<MissingMemOps>,
+    pub(crate) condition_setter: OnceLock<ConditionSetter>,
+    /// See [`Device::internal_stream`].
+    pub(crate) internal_stream: QueueHandle,
+}
+
+/// Finishes the device's clean-up when the last handle has gone.
+struct Closer(Context);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        if process::in_callback() {
+            let closer = Self(self.0.clone());
+            deferred::retry(move || drop(closer));
+        } else if !process::forked() {
+            deferred::close_device(self.0.ordinal());
+        }
+    }
+}
+
+/// How long a reset waits for callbacks and signal waits, which may never pass.
 const RESET_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Where each [`PerDevice`] type is kept.
-pub(crate) enum Slot {
-    Pool,
-    Pinned,
-    Staging,
-    Words,
-    Setter,
-    MemOps,
-}
-
-/// State that another module keeps for each device, made on first use. It must hold no `Device`.
-pub(crate) trait PerDevice: Any + Send + Sync + Sized {
-    const SLOT: Slot;
-
-    fn new(device: &Device) -> Result<Self>;
+/// The value of `cell`, made by `make` if there is none. If another thread wins the race to set it,
+/// ours is dropped.
+#[inline]
+pub(crate) fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|made| cell.get_or_init(|| made)),
+    }
 }
 
 fn init(call: &'static str) -> Result<()> {
@@ -100,7 +125,7 @@ pub(crate) fn while_unused<T>(
     reset: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     process::check(call)?;
-    chores::finish(ordinal, RESET_PATIENCE);
+    deferred::finish(None, RESET_PATIENCE);
     context::while_released(ordinal, reset).unwrap_or_else(|| {
         let why = format!("handles on device {ordinal} are alive; drop them all before a reset");
         Err(Error::new(ErrorKind::InUse, call, why))
@@ -120,7 +145,6 @@ impl Device {
     /// Opens a device by its ordinal, counted from 0.
     #[doc(alias = "cuDeviceGet", alias = "cuDevicePrimaryCtxRetain")]
     pub fn new(ordinal: usize) -> Result<Self> {
-        static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
         let handle = handle("Device::new", ordinal)?;
         let mut open = lock(&OPEN);
         if open.len() <= ordinal {
@@ -131,7 +155,17 @@ impl Device {
         }
         let identity = Identity::read(handle)?;
         let context = Context::retain(ordinal, handle)?;
-        let shared = Arc::new(Shared { context, identity, caches: Default::default() });
+        let parts = Parts {
+            pool: OnceLock::new(),
+            pinned: Arc::new(PinnedPool::new()),
+            staging: Arc::new(StagingPool::new()),
+            words: WordPool::new(),
+            missing_mem_ops: OnceLock::new(),
+            condition_setter: OnceLock::new(),
+            internal_stream: QueueHandle::create(&context, "Device::new", 0)?,
+        };
+        let shared =
+            Arc::new(Shared { _closer: Closer(context.clone()), context, identity, parts });
         open[ordinal] = Arc::downgrade(&shared);
         Ok(Self(shared))
     }
@@ -157,12 +191,17 @@ impl Device {
     }
 
     /// Waits for all work on the device, other libraries' included.
+    ///
+    /// CUDA invalidates any capture that is open meanwhile. It is refused during ours, but another
+    /// library's cannot be seen, so beside those wait for streams or events instead.
     #[doc(alias = "cuCtxSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: it takes no argument.
-        self.drain("Device::synchronize", || unsafe { driver!(cuCtxSynchronize()) })?;
-        chores::run();
-        Ok(())
+        const CALL: &str = "Device::synchronize";
+        synchronize(self.ordinal(), CALL, || {
+            let _current = self.context().enter(CALL)?;
+            // SAFETY: it takes no argument.
+            unsafe { driver!(cuCtxSynchronize()) }
+        })
     }
 
     /// The primary context, valid while the device is open.
@@ -175,41 +214,54 @@ impl Device {
         &self.0.context
     }
 
-    /// Makes a call that waits for the whole device.
-    pub(crate) fn drain(
-        &self,
-        call: &'static str,
-        drain: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let _current = self.context().enter(call)?;
-        while_drainable(self.ordinal(), call, drain)
+    #[inline]
+    pub(crate) fn parts(&self) -> &Parts {
+        &self.0.parts
     }
 
-    #[inline]
-    pub(crate) fn cache<T: PerDevice>(&self) -> Result<&T> {
-        let slot = &self.0.caches[T::SLOT as usize];
-        if slot.get().is_none() {
-            // If another thread wins the race, ours is dropped.
-            let _ = slot.set(Box::new(T::new(self)?));
-        }
-        let cache = slot.get().and_then(|cache| cache.downcast_ref());
-        cache.ok_or_else(|| Error::new(ErrorKind::Other, "Device", "two caches share a slot"))
+    /// A stream that is never held or captured, for work that belongs to none of the user's: late
+    /// frees, a signal's first value, and what a capture needs for real.
+    pub(crate) fn internal_stream(&self) -> Stream {
+        Stream::from_queue(self, self.parts().internal_stream.clone())
+    }
+
+    /// Changes a setting of the context. See [`reconfigure`].
+    pub(crate) fn reconfigure(
+        &self,
+        call: &'static str,
+        change: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let _current = self.context().enter(call)?;
+        reconfigure(self.ordinal(), call, change)
     }
 }
 
-impl Drop for Shared {
-    fn drop(&mut self) {
-        let caches = std::mem::take(&mut self.caches);
-        if process::forked() {
-            return std::mem::forget(caches);
-        }
-        drop(caches);
-        if process::in_callback() {
-            let context = self.context.clone();
-            chores::retry(move || drop(context));
-        }
-        chores::finish(self.context.ordinal(), DROP_PATIENCE);
-    }
+/// Makes a call that changes a setting of a device, for which the driver waits for all its work.
+pub(crate) fn reconfigure(
+    ordinal: usize,
+    call: &'static str,
+    change: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    blocker::without_captures(ordinal, call, || blocker::with_device_stalled(ordinal, call, change))
+}
+
+/// Makes a call that waits for all work on a device, and notes on each timeline that it has ended.
+pub(crate) fn synchronize(
+    ordinal: usize,
+    call: &'static str,
+    wait: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    blocker::without_captures(ordinal, call, || {
+        let device = lock(&OPEN).get(ordinal).and_then(Weak::upgrade);
+        let queues = device.map_or_else(Vec::new, |device| device.context.streams().all());
+        let ends: Vec<_> =
+            queues.iter().filter_map(|queue| Some(queue.lock(call).ok()?.position())).collect();
+        wait()?;
+        ends.iter().for_each(|end| end.timeline.complete(end.stamp));
+        Ok(())
+    })?;
+    deferred::collect(Collect::All);
+    Ok(())
 }
 
 impl PartialEq for Device {

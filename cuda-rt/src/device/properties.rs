@@ -120,7 +120,7 @@ impl Device {
     #[doc(alias = "cuCtxSetLimit")]
     pub fn set_limit(&self, limit: Limit, value: usize) -> Result<usize> {
         // SAFETY: it takes no pointer.
-        self.drain("Device::set_limit", || unsafe {
+        self.reconfigure("Device::set_limit", || unsafe {
             driver!(cuCtxSetLimit(CUlimit(limit.raw() as _), value))
         })
         .map_err(|error| error.with_detail(format_args!("setting {limit:?} to {value}")))?;
@@ -142,6 +142,8 @@ impl Device {
     pub fn set_cache_config(&self, config: CacheConfig) -> Result<()> {
         let config = CUfunc_cache(config.raw() as _);
         // SAFETY: it takes no pointer.
-        self.drain("Device::set_cache_config", || unsafe { driver!(cuCtxSetCacheConfig(config)) })
+        self.reconfigure("Device::set_cache_config", || unsafe {
+            driver!(cuCtxSetCacheConfig(config))
+        })
     }
 }

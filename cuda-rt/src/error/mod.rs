@@ -140,7 +140,13 @@ impl Error {
     /// The failure of the C function whose exact symbol is `call`.
     #[cold]
     pub(crate) fn from_code(call: &'static str, code: ErrorCode) -> Self {
-        let (kind, message) = code.explain(call);
+        let (mut kind, mut message) = code.explain(call);
+        let is_uninitialised =
+            matches!(code, ErrorCode::Driver(_) | ErrorCode::Runtime(_)) && code.value() == 3;
+        if is_uninitialised && crate::process::forked_after_compilation() {
+            kind = ErrorKind::Forked;
+            message += "; NVRTC started CUDA before this process forked, so fork before compiling";
+        }
         let log = matches!(code, ErrorCode::Driver(_)).then(|| log::take(call)).flatten();
         Self(Box::new(Report { kind, call, code: Some(code), message, log, source: None }))
     }

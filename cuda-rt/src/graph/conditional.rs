@@ -12,15 +12,15 @@ use cuda_sys::driver::{
     CUgraphNodeParams, CUgraphNodeType,
 };
 
-use super::capture::{nesting, stop};
-use crate::device::{Device, PerDevice, Slot};
+use crate::capture::{self, Body};
+use crate::device::{Device, get_or_make};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::Image;
 use crate::kernel::{Kernel, Loaded, Module};
 use crate::memory::{View, ViewMut};
-use crate::ordering::{Resource, recording};
 use crate::process::Raw;
-use crate::stream::{Stream, capture};
+use crate::stream::Stream;
+use crate::track::Resource;
 
 const SETTER_NAME: &str = "cuda_rt_set_condition";
 
@@ -48,24 +48,21 @@ const SETTER: &str = "
 }
 ";
 
-struct Setter(Arc<Loaded>, Raw<CUfunction>);
+/// The kernel of [`SETTER`], loaded on one device.
+pub(crate) struct ConditionSetter(Arc<Loaded>, Raw<CUfunction>);
 
-impl PerDevice for Setter {
-    const SLOT: Slot = Slot::Setter;
-
-    fn new(device: &Device) -> Result<Self> {
+impl ConditionSetter {
+    fn load(device: &Device) -> Result<Self> {
         let loaded = Loaded::new(device, "Stream::capture", &Image::parse(SETTER.as_bytes())?)?;
         let kernel = Module::from_loaded(device, loaded.clone()).kernel(SETTER_NAME)?;
         Ok(Self(loaded, Raw::new(kernel.as_raw())))
     }
-}
 
-impl Setter {
     fn kernel(&self, device: &Device) -> Result<Kernel> {
         // SAFETY: the function is in that module.
         unsafe {
             Kernel::new(
-                Arc::new(Resource::owning(device, self.0.clone())),
+                Arc::new(Resource::owning(device, 0, self.0.clone())),
                 self.1.get(),
                 SETTER_NAME,
             )
@@ -151,23 +148,15 @@ fn check_flag<'a>(call: &'static str, flag: View<'a, u32>) -> Result<View<'a, u3
 }
 
 /// A node whose body is being captured. If it is dropped instead of ended, the capture fails.
-struct Conditional<'a> {
-    stream: &'a Stream,
+struct Conditional {
     call: &'static str,
     setter: Kernel,
     condition: CUgraphConditionalHandle,
-    outer: CUgraph,
-    outer_scope: u64,
-    node: CUgraphNode,
+    body: Body,
 }
 
-impl<'a> Conditional<'a> {
-    fn begin(
-        stream: &'a Stream,
-        call: &'static str,
-        kind: Type,
-        flag: View<'_, u32>,
-    ) -> Result<Self> {
+impl Conditional {
+    fn begin(stream: &Stream, call: &'static str, kind: Type, flag: View<'_, u32>) -> Result<Self> {
         for function in
             ["cuGraphConditionalHandleCreate", "cuGraphAddNode_v2", "cuStreamBeginCaptureToGraph"]
         {
@@ -177,19 +166,19 @@ impl<'a> Conditional<'a> {
         }
         let device = stream.device();
         let _current = device.context().enter(call)?;
-        let setter = device.cache::<Setter>()?.kernel(device)?;
-        // SAFETY: the stream is alive, and the turn has taken it into this thread's capture.
-        let (outer, _) = unsafe { capture::position(capture::turn(stream.queue(), call)?.raw()) }?;
+        let setter =
+            get_or_make(&device.parts().condition_setter, || ConditionSetter::load(device))?;
+        let setter = setter.kernel(device)?;
+        capture::admit(stream, call)?;
+        let (outer, _) = capture::frontier(&stream.queue().lock_any(call)?)?;
         let mut condition = 0;
         // SAFETY: the graph and the context are alive, and `condition` is writable.
         unsafe {
             driver!(cuGraphConditionalHandleCreate(&mut condition, outer, device.as_raw(), 0, 0))
         }?;
-        nesting(|nesting| nesting.unfinished += 1);
         // SAFETY: the kernel reads one word of the flag, and the condition belongs to this graph.
-        unsafe { stream.launch_unlisted(&setter, (condition, flag)) }?;
-        let (_, after) = capture::join()?;
-        stop(device)?;
+        unsafe { stream.launch_unlisted(&setter, (condition, flag)) }
+            .inspect_err(|_| capture::spoil(call))?;
 
         let mut params = CUgraphNodeParams {
             type_: CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL,
@@ -199,42 +188,28 @@ impl<'a> Conditional<'a> {
         params.__bindgen_anon_1.conditional.type_ = kind;
         params.__bindgen_anon_1.conditional.size = 1;
         params.__bindgen_anon_1.conditional.ctx = device.as_raw();
-        let mut node = null_mut();
-        // SAFETY: `after` holds nodes of `outer`, which the capture owns. On success the driver
-        // points the parameters at the one body, which lives as long as `outer`.
-        let body = unsafe {
-            driver!(cuGraphAddNode_v2(
-                &mut node,
-                outer,
-                after.as_ptr(),
-                null(),
-                after.len(),
-                &mut params
-            ))?;
-            let body = *params.__bindgen_anon_1.conditional.phGraph_out;
-            capture::resume(body, &[])?;
-            body
+        let add_node = |outer: CUgraph, after: &[CUgraphNode]| {
+            let mut node = null_mut();
+            // SAFETY: `after` holds nodes of `outer`, which the capture owns. On success the driver
+            // points the parameters at the one body, which lives as long as `outer`.
+            unsafe {
+                driver!(cuGraphAddNode_v2(
+                    &mut node,
+                    outer,
+                    after.as_ptr(),
+                    null(),
+                    after.len(),
+                    &mut params
+                ))?;
+                Ok((node, *params.__bindgen_anon_1.conditional.phGraph_out))
+            }
         };
-        nesting(|nesting| nesting.bodies.push(Raw::new(body)));
-        Ok(Self {
-            stream,
-            call,
-            setter,
-            condition,
-            outer,
-            outer_scope: recording::switch_scope(call, None)?,
-            node,
-        })
+        // SAFETY: `add_node` returns the node that it has added, and its body.
+        let body = unsafe { capture::begin_body(call, add_node) }?;
+        Ok(Self { call, setter, condition, body })
     }
 
     fn end(self) -> Result<()> {
-        let device = self.stream.device();
-        let _current = device.context().enter(self.call)?;
-        stop(device)?;
-        // SAFETY: the node is in `outer`, which the capture still owns, since no segment has failed.
-        unsafe { capture::resume(self.outer, &[self.node]) }?;
-        recording::switch_scope(self.call, Some(self.outer_scope))?;
-        nesting(|nesting| nesting.unfinished -= 1);
-        Ok(())
+        self.body.end(self.call)
     }
 }

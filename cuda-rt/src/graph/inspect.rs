@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use cuda_sys::driver::CUgraphNodeType as Type;
+use cuda_sys::driver::{CUgraph, CUgraphNode, CUgraphNodeType as Type};
 
 use super::Graph;
 use crate::error::{Error, ErrorKind, Result, driver};
@@ -27,26 +27,37 @@ pub struct NodeCounts {
     pub conditionals: usize,
 }
 
+/// Each node with its kind.
+///
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+pub(super) unsafe fn nodes_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, Type)>> {
+    let mut len = 0;
+    // SAFETY: the caller's promise; a null array asks for the length.
+    unsafe { driver!(cuGraphGetNodes(graph, null_mut(), &mut len)) }?;
+    let mut nodes = vec![null_mut(); len];
+    if len > 0 {
+        // SAFETY: `nodes` has room for `len`.
+        unsafe { driver!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut len)) }?;
+    }
+    let with_kind = |node| {
+        let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
+        // SAFETY: the node is alive, and `kind` is writable.
+        unsafe { driver!(cuGraphNodeGetType(node, &mut kind)) }.map(|()| (node, kind))
+    };
+    nodes.into_iter().map(with_kind).collect()
+}
+
 impl Graph {
     /// Counts the nodes.
     #[doc(alias = "cuGraphGetNodes", alias = "cuGraphNodeGetType")]
     pub fn node_counts(&self) -> Result<NodeCounts> {
         let _current = self.device().context().enter("Graph::node_counts")?;
-        let source = self.recorded.source.lock();
+        let source = self.captured.source.lock();
         let mut counts = NodeCounts::default();
-        for graph in self.recorded.bodies.iter().chain([&*source]) {
-            let mut len = 0;
-            // SAFETY: the source and its bodies are alive and locked; a null array asks for the length.
-            unsafe { driver!(cuGraphGetNodes(graph.get(), null_mut(), &mut len)) }?;
-            let mut nodes = vec![null_mut(); len];
-            if len > 0 {
-                // SAFETY: `nodes` has room for `len`.
-                unsafe { driver!(cuGraphGetNodes(graph.get(), nodes.as_mut_ptr(), &mut len)) }?;
-            }
-            for node in nodes {
-                let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
-                // SAFETY: the node is alive, and `kind` is writable.
-                unsafe { driver!(cuGraphNodeGetType(node, &mut kind)) }?;
+        for graph in self.captured.bodies.iter().chain([&*source]) {
+            // SAFETY: the source and its bodies are alive and locked.
+            for (_, kind) in unsafe { nodes_of(graph.get()) }? {
                 counts.total += 1;
                 match kind {
                     Type::CU_GRAPH_NODE_TYPE_KERNEL => counts.kernels += 1,
@@ -71,7 +82,7 @@ impl Graph {
             .map_err(|_| Error::invalid(CALL, format!("the path {path:?} holds a NUL")))?;
         // SAFETY: the source is alive and locked, and the name ends in a NUL.
         unsafe {
-            driver!(cuGraphDebugDotPrint(self.recorded.source.lock().get(), name.as_ptr(), 0))
+            driver!(cuGraphDebugDotPrint(self.captured.source.lock().get(), name.as_ptr(), 0))
         }
         .map_err(|error| {
             let kind = if error.is_fatal() { error.kind() } else { ErrorKind::Io };

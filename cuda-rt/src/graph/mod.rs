@@ -1,28 +1,30 @@
 //! Graphs: stream work that is captured once and replayed cheaply.
 
-mod capture;
 mod conditional;
-mod handles;
+mod executable;
 mod inspect;
+mod load;
 mod update;
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use capture::Recorded;
-use handles::Executable;
+pub(crate) use conditional::ConditionSetter;
+use executable::Executable;
 pub use inspect::NodeCounts;
+use load::GraphLoad;
 pub use update::GraphUpdate;
 
+use crate::capture::{self, Captured};
 use crate::device::Device;
 use crate::error::{Error, Result, driver};
-use crate::ordering::recording::KeptUse;
-use crate::ordering::{self, Access};
-use crate::stream::{self, Stream, Turn};
+use crate::stream::{QueueLoad, Stream, StreamGuard};
+use crate::submit::{Operation, submit};
+use crate::track::{Access, GrantKey, KeptUse, Stamp, Use, merge_uses};
 
-/// A replay may take the room of several launches in the driver's queue.
-const EXTRA_QUEUE_ENTRIES: usize = 3;
+/// A replay counts as at least this much when its stream is throttled. That keeps fewer than 256
+/// unfinished, with which the driver is known to survive a fault.
+const LEAST_LOAD: QueueLoad = QueueLoad::entries(4);
 
 /// Work that [`Stream::capture`] recorded, ready for [`Stream::replay`].
 ///
@@ -45,48 +47,71 @@ const EXTRA_QUEUE_ENTRIES: usize = 3;
 #[doc(alias = "CUgraph", alias = "CUgraphExec", alias = "cudaGraph_t")]
 pub struct Graph {
     executable: Executable,
-    recorded: Recorded,
-    /// Whether `executable` was instantiated from `recorded`, and so knows its nodes.
+    captured: Captured,
+    /// Whether `executable` was instantiated from `captured`, and so knows its nodes.
     same_nodes: bool,
-    /// Each resource once. The executable is among them, as a write, so that replays take turns.
+    /// The executable is among them, as a write, so that replays take turns.
     uses: Vec<KeptUse>,
-    /// Names this value of `uses`, so that a stream can remember having checked it. Never 0.
+    /// Names this value of `uses` in a stream's grants.
     version: u64,
+    load: GraphLoad,
+    /// How far a replay advances its stream's stamp, if it uploads nothing.
+    stamps: Stamp,
+    /// What the next replay sends to the device because the graph is new or has changed.
+    upload_bytes: AtomicUsize,
 }
 
 impl Graph {
-    fn new(recorded: Recorded) -> Result<Self> {
-        let executable = Executable::new(&recorded.device, &recorded.source)?;
-        let mut graph =
-            Self { executable, recorded, same_nodes: true, uses: Vec::new(), version: 0 };
+    fn new(captured: Captured, call: &'static str) -> Result<Self> {
+        let load = GraphLoad::of(&captured)?;
+        let mut graph = Self {
+            executable: Executable::new(&captured, call, load.slots)?,
+            captured,
+            same_nodes: true,
+            uses: Vec::new(),
+            version: 0,
+            load,
+            stamps: 0,
+            upload_bytes: AtomicUsize::new(0),
+        };
+        graph.set_load(load);
         graph.gather_uses();
         Ok(graph)
+    }
+
+    /// For an executable that has just taken on a capture.
+    fn set_load(&mut self, load: GraphLoad) {
+        self.load = load;
+        self.stamps = load.replay.stamps().max(LEAST_LOAD.stamps());
+        *self.upload_bytes.get_mut() = load.upload_bytes;
     }
 
     fn gather_uses(&mut self) {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
         self.version = NEXT_VERSION.fetch_add(1, Relaxed);
-        let launches = self.recorded.launches.iter().flat_map(|launch| &launch.uses);
-        let all = self
-            .recorded
-            .other_uses
-            .iter()
-            .chain(launches)
-            .map(|(resource, access)| (resource, *access));
-        let merged = ordering::merged(all.chain([(&self.executable.resource, Access::Write)]));
-        self.uses =
-            merged.into_iter().map(|(resource, access)| (Arc::clone(resource), access)).collect();
+        let launches = self.captured.launches.iter().flat_map(|(_, uses)| uses);
+        let all = self.captured.other_uses.iter().chain(launches).map(KeptUse::as_use);
+        let all = all.chain([Use::whole(&self.executable.resource, Access::Write)]);
+        self.uses = merge_uses(all.collect()).into_iter().map(Use::keep).collect();
     }
 
     /// Whether the work that this thread queues now goes into a graph, instead of running.
     #[doc(alias = "cuStreamIsCapturing")]
     pub fn is_capturing() -> bool {
-        stream::capture::is_active()
+        capture::is_active()
     }
 
     /// The device that it runs on.
     pub fn device(&self) -> &Device {
-        &self.recorded.device
+        &self.captured.device
+    }
+
+    /// # Safety
+    /// The stream is ordered for the graph's uses. Writing the executable keeps other threads off it.
+    #[inline]
+    unsafe fn launch(&self, guard: &StreamGuard<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuGraphLaunch(self.executable.raw.get(), guard.raw())) }
     }
 
     fn check_stream(&self, call: &'static str, stream: &Stream) -> Result<()> {
@@ -119,38 +144,49 @@ impl Stream {
         alias = "cudaGraphInstantiate"
     )]
     pub fn capture<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
-        let (recorded, value) = capture::record(self, "Stream::capture", work)?;
-        Ok((Graph::new(recorded)?, value))
+        const CALL: &str = "Stream::capture";
+        let (captured, value) = capture::run(self, CALL, work)?;
+        Ok((Graph::new(captured, CALL)?, value))
     }
 
     /// Queues one run of a graph, on any stream of its device. It is ordered against other streams'
     /// uses of its buffers, as a launch is.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch")]
     pub fn replay(&self, graph: &Graph) -> Result<()> {
+        let is_usual = !graph.captured.may_wait
+            && graph.upload_bytes.load(Relaxed) == 0
+            && graph.device() == self.device();
+        if is_usual
+            && let Some(mut guard) = self.queue().lock_if_warm(graph.stamps)
+            && let Some(wants_checkpoint) =
+                guard.try_repeat(|stamper| stamper.try_repeat(GrantKey::Graph(graph.version)))
+        {
+            guard.advance(graph.stamps, wants_checkpoint);
+            // SAFETY: the grant covers all the graph's uses.
+            return unsafe { graph.launch(&guard) };
+        }
+        self.submit_replay(graph)
+    }
+
+    #[inline(never)]
+    fn submit_replay(&self, graph: &Graph) -> Result<()> {
         const CALL: &str = "Stream::replay";
-        stream::capture::refuse(CALL, "call the code that the inner graph was captured from")?;
+        capture::refuse(CALL, "call the code that the inner graph was captured from")?;
         graph.check_stream(CALL, self)?;
-        let uses = graph.uses.iter().map(|(resource, access)| (resource, *access));
-        // SAFETY: the turn may use all that the graph does, and writing the executable keeps other
-        // threads off it.
-        let launch = |turn: &Turn<'_>| unsafe {
-            driver!(cuGraphLaunch(graph.executable.raw.get(), turn.raw()))
+        let operation = Operation {
+            load: graph.load.replay
+                + QueueLoad { bytes: graph.upload_bytes.load(Relaxed), ..QueueLoad::NONE },
+            branches: 1 + graph.load.slots,
+            least_stamps: graph.stamps,
+            may_wait: graph.captured.may_wait,
+            // Reach was checked at the capture, where a copy between devices needs it too.
+            reaches_any_device: true,
+            graph: Some(graph.version),
+            ..Operation::new(CALL)
         };
-        let work = |turn: &mut Turn<'_>| {
-            turn.occupy(CALL, EXTRA_QUEUE_ENTRIES).and_then(|()| launch(turn))
-        };
-        if graph.recorded.waits_for_signals {
-            return ordering::enqueue_wait(self, CALL, uses, work);
-        }
-        if self.queue().context().is_current() {
-            let turn = self.queue().any_turn();
-            if turn.is_plain() && turn.has_checked(graph.version) {
-                return launch(&turn);
-            }
-        }
-        ordering::enqueue(self, CALL, uses, |turn| {
-            turn.note_checked(graph.version);
-            work(turn)
+        submit(self, operation, graph.uses.iter().map(KeptUse::as_use), |guard| {
+            // SAFETY: the submission has all the graph's uses.
+            unsafe { graph.launch(guard) }.map(|()| graph.upload_bytes.store(0, Relaxed))
         })
     }
 }

@@ -1,15 +1,17 @@
 //! Changing a graph that is already executable.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
 use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
 
-use super::handles::Executable;
-use super::{Graph, capture};
+use super::Graph;
+use super::executable::Executable;
+use super::load::{GraphLoad, UPLOAD_BYTES_PER_NODE};
+use crate::capture;
 use crate::error::{Error, Result, driver};
 use crate::kernel::{Args, Kernel, LaunchConfig, Param};
 use crate::stream::Stream;
+use crate::track::{KeptUse, Use, merge_uses};
 
 /// How [`Graph::update`] went about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,14 +35,16 @@ impl Graph {
     ) -> Result<(GraphUpdate, R)> {
         const CALL: &str = "Graph::update";
         self.check_stream(CALL, stream)?;
-        let (recorded, value) = capture::record(stream, CALL, work)?;
-        if self.executable.update(&recorded.source)? {
-            self.recorded = recorded;
+        let (captured, value) = capture::run(stream, CALL, work)?;
+        let load = GraphLoad::of(&captured)?;
+        if self.executable.update(&captured)? {
+            self.captured = captured;
+            self.set_load(load);
             self.same_nodes = false;
             self.gather_uses();
             Ok((GraphUpdate::InPlace, value))
         } else {
-            *self = Self::new(recorded)?;
+            *self = Self::new(captured, CALL)?;
             Ok((GraphUpdate::Reinstantiated, value))
         }
     }
@@ -48,7 +52,7 @@ impl Graph {
     /// The kernel of each captured [`Stream::launch`], in the order of the calls. A launch of an
     /// empty grid is not among them.
     pub fn kernels(&self) -> impl ExactSizeIterator<Item = &Kernel> {
-        self.recorded.launches.iter().map(|launch| &launch.captured.kernel)
+        self.captured.launches.iter().map(|(launch, _)| &launch.kernel)
     }
 
     /// Changes the sizes and arguments of the launch at `index` in [`Graph::kernels`], for later
@@ -78,20 +82,20 @@ impl Graph {
     ) -> Result<()> {
         const CALL: &str = "Graph::set_launch";
         let _current = self.device().context().enter(CALL)?;
-        let count = self.recorded.launches.len();
-        let Some(launch) = self.recorded.launches.get_mut(index) else {
+        let count = self.captured.launches.len();
+        let Some((launch, old_uses)) = self.captured.launches.get_mut(index) else {
             return Err(Error::invalid(
                 CALL,
                 format!("there is no launch {index}; the graph has {count}"),
             ));
         };
-        let (kernel, node) = (&launch.captured.kernel, launch.captured.node.get());
-        let shape = kernel.prepare(CALL, &self.recorded.device, config, params, pointers)?;
-        if shape.is_empty() || shape.mode != launch.captured.mode {
+        let (kernel, node) = (&launch.kernel, launch.node.get());
+        let shape = kernel.prepare(CALL, &self.captured.device, config, params, pointers)?;
+        if shape.is_empty() || shape.mode != launch.mode {
             let why = "the grid cannot become empty, nor the cooperative, cluster or dependent mode change; use `Graph::update`";
             return Err(Error::invalid(CALL, why));
         }
-        self.recorded.waits_for_signals |= params.iter().any(|param| param.is_signal);
+        self.captured.may_wait |= params.iter().any(|param| param.is_signal);
         let node_params = CUDA_KERNEL_NODE_PARAMS {
             func: kernel.as_raw(),
             gridDimX: shape.grid[0],
@@ -104,17 +108,18 @@ impl Graph {
             kernelParams: pointers.as_mut_ptr(),
             ..Default::default()
         };
-        let uses: Vec<_> =
-            kernel.uses(params).map(|(resource, access)| (Arc::clone(resource), access)).collect();
+        let uses: Vec<_> = kernel.uses(params).collect();
+        let uses: Vec<_> = merge_uses(uses).into_iter().map(Use::keep).collect();
         // SAFETY: the node is in the source, and the caller vouches for the arguments.
         unsafe { driver!(cuGraphKernelNodeSetParams_v2(node, &node_params)) }?;
 
-        let unchanged = uses.len() == launch.uses.len()
-            && uses
-                .iter()
-                .zip(&launch.uses)
-                .all(|(new, old)| Arc::ptr_eq(&new.0, &old.0) && new.1 == old.1);
-        let applied = if self.same_nodes && self.recorded.bodies.is_empty() {
+        let unchanged = uses.iter().map(KeptUse::as_use).eq(old_uses.iter().map(KeptUse::as_use));
+        let upload_bytes = self.upload_bytes.get_mut();
+        *upload_bytes = self
+            .load
+            .upload_bytes
+            .min(*upload_bytes + UPLOAD_BYTES_PER_NODE + launch.argument_bytes);
+        let applied = if self.same_nodes && self.captured.bodies.is_empty() {
             // SAFETY: the executable was instantiated from the node's graph.
             unsafe {
                 driver!(cuGraphExecKernelNodeSetParams_v2(
@@ -127,7 +132,7 @@ impl Graph {
             self.apply_source()
         };
         if !unchanged {
-            let kept = &mut self.recorded.launches[index].uses;
+            let kept = &mut self.captured.launches[index].1;
             // After a failure the source has the new buffers, and the executable the old.
             if applied.is_ok() {
                 kept.clear();
@@ -139,8 +144,10 @@ impl Graph {
     }
 
     fn apply_source(&mut self) -> Result<()> {
-        if !self.executable.update(&self.recorded.source)? {
-            self.executable = Executable::new(&self.recorded.device, &self.recorded.source)?;
+        if !self.executable.update(&self.captured)? {
+            self.executable =
+                Executable::new(&self.captured, "Graph::set_launch", self.load.slots)?;
+            self.set_load(self.load);
             self.same_nodes = true;
             self.gather_uses();
         }

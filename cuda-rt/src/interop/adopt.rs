@@ -9,21 +9,24 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUdeviceptr, CUevent, CUfunction, CUstream};
 
-use crate::device::{Device, Fence, Owner};
+use crate::capture;
+use crate::cleanup::{Owner, deferred};
+use crate::device::{Device, RawEvent};
 use crate::error::{Error, Result, driver};
 use crate::event::Event;
 use crate::kernel::Kernel;
 use crate::memory::{DeviceBuffer, size_of_elements};
-use crate::ordering::{Backing, Resource};
 use crate::signal::{Signal, SignalWord};
-use crate::stream::{Queue, Stream, capture};
+use crate::stream::{Position, QueueHandle, Stream};
+use crate::track::{Backing, FIRST, Resource};
 
 impl Stream {
     /// Adopts another library's stream, or the NULL stream, and keeps `owner` until its work ends.
-    /// A buffer, module, signal or graph that was used on it may keep it for as long as that lives.
+    /// While a handle lives, work that must follow ours on this stream follows all that it holds.
     ///
     /// A stream of another context is refused, and so is the per-thread stream, which is a
-    /// different one on each thread.
+    /// different one on each thread. For the number that `__dlpack__` is given, which may stand for
+    /// that or for no stream, see `dlpack::consumer_stream`.
     ///
     /// # Safety
     /// `raw` is valid until we drop `owner`: at the latest, until this handle and all that was used
@@ -39,8 +42,15 @@ impl Stream {
         if raw == CU_STREAM_PER_THREAD {
             return Err(Error::invalid(
                 CALL,
-                "the per-thread stream cannot be shared; pass a stream of its own",
+                "the per-thread stream cannot be shared; pass a stream of its own, or use `dlpack::consumer_stream`",
             ));
+        }
+        if raw.addr().cast_signed() < 0 {
+            let why = format!(
+                "{} is no stream; for DLPack's -1, use `dlpack::consumer_stream`",
+                raw.addr().cast_signed()
+            );
+            return Err(Error::invalid(CALL, why));
         }
         let mut context = std::ptr::null_mut();
         // SAFETY: the caller vouches for the stream, and `context` is writable.
@@ -51,7 +61,9 @@ impl Stream {
             return Err(Error::invalid(CALL, why));
         }
         // SAFETY: checked above, and the caller's promise.
-        Ok(Self::from_queue(&unsafe { Queue::new(device, raw, Some(Owner::new(owner))) }))
+        Ok(Self::from_queue(device, unsafe {
+            QueueHandle::adopt(device.context(), raw, Owner::new(owner))
+        }))
     }
 }
 
@@ -70,8 +82,9 @@ impl Event {
             return Err(Error::invalid("Event::from_raw", "the event is null"));
         }
         // SAFETY: the caller's promise.
-        let fence = unsafe { Fence::adopt(device.context(), raw, Owner::new(owner)) };
-        Ok(Self::new(device, Arc::new(fence), None, None))
+        Ok(Self::foreign(device, unsafe {
+            RawEvent::adopt(device.context(), raw, Owner::new(owner))
+        }))
     }
 }
 
@@ -91,7 +104,7 @@ impl Kernel {
             return Err(Error::invalid("Kernel::from_raw", "the function is null"));
         }
         // SAFETY: the caller's promise.
-        unsafe { Self::new(Arc::new(Resource::owning(device, Owner::new(owner))), raw, name) }
+        unsafe { Self::new(Arc::new(Resource::owning(device, 0, Owner::new(owner))), raw, name) }
     }
 }
 
@@ -110,14 +123,16 @@ impl<T: Pod> DeviceBuffer<T> {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         const CALL: &str = "DeviceBuffer::from_raw";
-        check_address(CALL, address, size_of_elements::<T>(CALL, len)?, align_of::<T>())?;
+        let bytes = size_of_elements::<T>(CALL, len)?;
+        check_address(CALL, address, bytes, align_of::<T>())?;
         capture::refuse(CALL, "adopt the memory before the capture")?;
-        let backing = Backing::Owned { _value: Box::new(Owner::new(owner)) };
-        Ok(Self::new(
-            Arc::new(Resource::new(stream.device(), Some(stream.queue()), backing)),
-            address,
-            len,
-        ))
+        deferred::limit_backlog();
+        // The stamp does not matter, since a use of foreign memory lasts until its stream's tail.
+        let ready = Position { timeline: stream.queue().timeline().clone(), stamp: FIRST };
+        let backing = Backing::Owned(Box::new(Owner::new(owner)));
+        let resource = Resource::new(stream.device(), bytes, Some(ready), backing);
+        resource.usage.set_foreign();
+        Ok(Self::new(Arc::new(resource), address, len))
     }
 }
 
@@ -134,7 +149,7 @@ impl<W: SignalWord> Signal<W> {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         check_address("Signal::from_raw", address, size_of::<W>(), size_of::<W>())?;
-        Ok(Self::at(address, Resource::owning(device, Owner::new(owner))))
+        Ok(Self::at(address, Resource::owning(device, 0, Owner::new(owner))))
     }
 }
 

@@ -1,20 +1,21 @@
 //! Letting foreign code queue work on our stream and buffers.
 //!
 //! No lock is held while the foreign code runs, so it may call us, or nest loans as an NCCL group
-//! does. Instead the uses are declared twice: before, to order the foreign work, and after, in case
-//! a replay on another thread has taken a buffer over meanwhile.
+//! does. Instead the uses are declared twice: before, to order the foreign work, and after, to give
+//! it a stamp.
 
 use std::fmt;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CUdeviceptr, CUstream};
 
+use crate::capture;
+use crate::cleanup::blocker::{Kind, SyncBlocker};
 use crate::error::Result;
-use crate::memory::{View, ViewMut, check_reach};
-use crate::ordering::{self, Use};
+use crate::memory::{View, ViewMut};
 use crate::stream::Stream;
-
-const CALL: &str = "Stream::lend";
+use crate::submit::{Operation, submit, submit_unlocked};
+use crate::track::Use;
 
 /// A buffer that [`Stream::lend`] lends, and what for.
 pub struct Loan<'a> {
@@ -71,20 +72,25 @@ impl<'a> Loans<'a> for Vec<Loan<'a>> {
 
 impl fmt::Debug for Loan<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Loan({:?} at {:#x})", self.uses.1, self.address)
+        write!(f, "Loan({:?} at {:#x})", self.uses.access, self.address)
     }
 }
 
 /// Declares the uses again when dropped, also during a panic.
-struct Returned<'a>(&'a Stream, &'a [Loan<'a>]);
+struct Returned<'a> {
+    stream: &'a Stream,
+    operation: Operation,
+    loans: &'a [Loan<'a>],
+}
 
 impl Drop for Returned<'_> {
     fn drop(&mut self) {
-        let Self(stream, loans) = *self;
-        let ordered = ordering::order(stream, CALL, loans.iter().map(|loan| loan.uses)).map(drop);
-        if ordered.is_err_and(|error| !error.is_fatal()) {
+        let uses = self.loans.iter().map(|loan| loan.uses);
+        if submit(self.stream, self.operation, uses.clone(), |_| Ok(()))
+            .is_err_and(|error| !error.is_fatal())
+        {
             // A free could overtake the foreign work.
-            loans.iter().for_each(|loan| std::mem::forget(loan.uses.0.clone()));
+            uses.for_each(|each| std::mem::forget(each.keep()));
         }
     }
 }
@@ -93,7 +99,8 @@ impl Stream {
     /// Calls `work` with the raw stream and the address of each loan, and with the device's context
     /// current. What it queues there is ordered, kept alive and captured like a launch of ours.
     ///
-    /// The foreign work must be on that stream, or joined to it, when `work` returns.
+    /// The foreign work must be on that stream, or joined to it, when `work` returns. If it may
+    /// wait for the host or a peer, use [`Stream::lend_waiting`].
     ///
     /// ```no_run
     /// # use cuda_rt::*;
@@ -110,13 +117,41 @@ impl Stream {
         loans: L,
         work: impl FnOnce(CUstream, L::Addresses) -> R,
     ) -> Result<R> {
+        self.lend_as(Operation::new("Stream::lend"), loans, work)
+    }
+
+    /// Like [`Stream::lend`], for work that may wait on the device for the host, another stream or
+    /// another process, as an NCCL collective does.
+    ///
+    /// Until that work has ended, this crate makes no call that would wait for the whole device
+    /// behind it. So no drop blocks, and the peer can still be served.
+    pub fn lend_waiting<'a, L: Loans<'a>, R>(
+        &self,
+        loans: L,
+        work: impl FnOnce(CUstream, L::Addresses) -> R,
+    ) -> Result<R> {
+        const CALL: &str = "Stream::lend_waiting";
+        // The submissions' own blockers leave a gap while `work` runs.
+        let raise = || SyncBlocker::raise(self.device().ordinal(), CALL, Kind::Wait);
+        let _blocker = (!capture::is_active()).then(raise).transpose()?;
+        self.lend_as(Operation { may_wait: true, ..Operation::new(CALL) }, loans, work)
+    }
+
+    fn lend_as<'a, L: Loans<'a>, R>(
+        &self,
+        operation: Operation,
+        loans: L,
+        work: impl FnOnce(CUstream, L::Addresses) -> R,
+    ) -> Result<R> {
         let (addresses, loans) = (loans.addresses(), loans.as_ref());
-        let _current = self.queue().context().enter(CALL)?;
-        loans.iter().try_for_each(|loan| check_reach(CALL, self.device(), &loan.uses.0.device))?;
-        let mut turn = ordering::order(self, CALL, loans.iter().map(|loan| loan.uses))?;
-        turn.occupy(CALL, 1)?;
-        let _borrow = turn.into_borrow();
-        let _returned = Returned(self, loans);
-        Ok(work(self.as_raw(), addresses))
+        let _lent =
+            submit_unlocked(self, operation, loans.iter().map(|loan| loan.uses))?.for_loan();
+        let marker = Operation {
+            follows_directly: true,
+            may_wait: operation.may_wait,
+            ..Operation::marker(operation.call)
+        };
+        let _returned = Returned { stream: self, operation: marker, loans };
+        Ok(work(self.queue().raw(), addresses))
     }
 }

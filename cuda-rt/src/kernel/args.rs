@@ -6,8 +6,8 @@ use std::ptr::{from_ref, null_mut};
 use bytemuck::{NoUninit, Pod};
 
 use crate::memory::{DeviceBuffer, ManagedBuffer, Region, View, ViewMut};
-use crate::ordering::{Access, Use};
 use crate::signal::{HostSignal, Signal, SignalWord};
+use crate::track::Use;
 
 /// A list that is built at run time needs no heap up to this length.
 const ON_STACK: usize = 32;
@@ -82,8 +82,8 @@ impl<'a> Param<'a> {
     }
 
     #[inline]
-    fn signal<W>(signal: &'a Signal<W>) -> Self {
-        Self { is_signal: true, ..Self::pointer(signal.address, (&signal.resource, Access::Read)) }
+    fn signal<W: SignalWord>(signal: &'a Signal<W>) -> Self {
+        Self { is_signal: true, ..Self::pointer(signal.address, signal.used()) }
     }
 
     /// Where the driver reads the value, for as long as `self` stays put.

@@ -9,20 +9,23 @@ use cuda_sys::driver::{
 
 use super::config::Mode;
 use super::{Args, Kernel, LaunchConfig, Param, Shape};
+use crate::capture;
 use crate::device::Device;
 use crate::error::{Error, Result, driver};
 use crate::memory::check_reach;
-use crate::ordering::{self, Access, Use, recording};
 use crate::process::Raw;
-use crate::stream::{Stream, Turn, capture};
+use crate::stream::{QueueLoad, Stream, StreamGuard};
+use crate::submit::{Operation, submit};
+use crate::track::{Access, Use};
 
 const CALL: &str = "Stream::launch";
 
 /// What a graph remembers of a launch.
-pub(crate) struct Captured {
+pub(crate) struct CapturedLaunch {
     pub(crate) node: Raw<CUgraphNode>,
     pub(crate) kernel: Kernel,
     pub(crate) mode: Mode,
+    pub(crate) argument_bytes: usize,
 }
 
 impl Stream {
@@ -41,7 +44,7 @@ impl Stream {
     ///
     /// # Safety
     /// The [arguments](crate::Arg) have the types of the kernel's parameters. The kernel stays
-    /// within each buffer, and writes only those passed mutably. Whatever it reaches through a raw
+    /// within each buffer or view, and writes only those passed mutably. Whatever it reaches through a raw
     /// address is alive and ordered by other means. In a capture, all this holds for every replay,
     /// whatever the buffers hold by then.
     #[doc(alias = "cuLaunchKernel", alias = "cuLaunchKernelEx", alias = "cudaLaunchKernel")]
@@ -90,19 +93,31 @@ unsafe fn warm_launch(
         && kernel.has_shared(shape.shared_bytes as usize);
     for (param, pointer) in params.iter().zip(&mut *pointers) {
         *pointer = param.location();
-        usual &=
-            !param.is_signal && param.uses.is_none_or(|(resource, _)| resource.device == *device);
+        usual &= !param.is_signal && param.uses.is_none_or(|each| each.resource.device == *device);
     }
-    if !usual || capture::is_active() || !queue.context().is_current() {
+    if !usual {
         return None;
     }
-    let turn = queue.any_turn();
-    let mut ordered = turn.is_plain() && kernel.0.module.allows(queue, Access::Read);
-    for param in params {
-        ordered &= param.uses.is_none_or(|(resource, access)| resource.allows(queue, access));
-    }
+    let stamps = QueueLoad::launch(argument_bytes(params)).stamps();
+    let mut guard = queue.lock_if_warm(stamps)?;
+    let wants_checkpoint = guard.try_repeat(
+        #[inline(always)]
+        |stamper| {
+            let mut is_granted = kernel.module_use().request().try_repeat(stamper);
+            for param in params {
+                is_granted &= param.uses.is_none_or(|each| each.request().try_repeat(stamper));
+            }
+            is_granted
+        },
+    )?;
+    guard.advance(stamps, wants_checkpoint);
     // SAFETY: the pointers lead to the arguments, for which the caller vouches.
-    ordered.then(|| unsafe { submit_plain(turn.raw(), kernel, &shape, pointers) })
+    Some(unsafe { queue_plain(guard.raw(), kernel, &shape, pointers) })
+}
+
+#[inline(always)]
+fn argument_bytes(params: &[Param<'_>]) -> usize {
+    params.iter().map(|param| param.size).sum()
 }
 
 #[inline(never)]
@@ -119,26 +134,31 @@ unsafe fn launch(
     if shape.is_empty() {
         return Ok(());
     }
-    let work = |turn: &mut Turn<'_>| {
-        // Large parameters take more of the driver's queue.
-        turn.occupy(CALL, params.iter().map(|param| param.size).sum::<usize>() / 1024)?;
-        // SAFETY: the pointers lead to the arguments, for which the caller vouches.
-        unsafe { submit(turn.raw(), kernel, &shape, pointers) }?;
-        if listed && turn.is_captured() { list(turn, kernel, shape.mode) } else { Ok(()) }
+    let operation = Operation {
+        load: QueueLoad::launch(argument_bytes(params)),
+        may_wait: params.iter().any(|param| param.is_signal),
+        follows_directly: shape.mode.programmatic,
+        ..Operation::new(CALL)
     };
-    if params.iter().any(|param| param.is_signal) {
-        ordering::enqueue_wait(stream, CALL, kernel.uses(params), work)
-    } else {
-        ordering::enqueue(stream, CALL, kernel.uses(params), work)
-    }
+    submit(stream, operation, kernel.uses(params), |guard| {
+        // SAFETY: the pointers lead to the arguments, for which the caller vouches.
+        unsafe { queue(guard.raw(), kernel, &shape, pointers) }?;
+        if listed && guard.is_captured() {
+            list(guard, kernel, shape.mode, argument_bytes(params))
+        } else {
+            Ok(())
+        }
+    })
 }
 
 /// Remembers the node that was just captured.
-fn list(turn: &Turn<'_>, kernel: &Kernel, mode: Mode) -> Result<()> {
-    // SAFETY: the stream is alive, and a captured stream is this thread's alone.
-    let (_, nodes) = unsafe { capture::position(turn.raw()) }?;
+fn list(guard: &StreamGuard<'_>, kernel: &Kernel, mode: Mode, argument_bytes: usize) -> Result<()> {
+    let (_, nodes) = capture::frontier(guard)?;
     let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
-    recording::note(CALL, Box::new(Captured { node, kernel: kernel.clone(), mode }))
+    capture::note_launch(
+        CALL,
+        CapturedLaunch { node, kernel: kernel.clone(), mode, argument_bytes },
+    )
 }
 
 #[cold]
@@ -150,7 +170,7 @@ fn describe(error: Error, kernel: &Kernel, grid: [u32; 3], block: [u32; 3]) -> E
 }
 
 #[inline(always)]
-unsafe fn submit_plain(
+unsafe fn queue_plain(
     stream: CUstream,
     kernel: &Kernel,
     shape: &Shape,
@@ -177,7 +197,7 @@ unsafe fn submit_plain(
     .map_err(|error| describe(error, kernel, shape.grid, shape.block))
 }
 
-unsafe fn submit(
+unsafe fn queue(
     stream: CUstream,
     kernel: &Kernel,
     shape: &Shape,
@@ -185,7 +205,7 @@ unsafe fn submit(
 ) -> Result<()> {
     if shape.mode == Mode::default() {
         // SAFETY: the caller's promise.
-        return unsafe { submit_plain(stream, kernel, shape, pointers) };
+        return unsafe { queue_plain(stream, kernel, shape, pointers) };
     }
     let ([gx, gy, gz], [bx, by, bz], shared) = (shape.grid, shape.block, shape.shared_bytes);
     let mut attributes = [CUlaunchAttribute::default(); 3];
@@ -254,8 +274,8 @@ impl Kernel {
         }
         for (param, pointer) in params.iter().zip(pointers) {
             *pointer = param.location();
-            if let Some((resource, _)) = param.uses {
-                check_reach(call, device, &resource.device)?;
+            if let Some(each) = param.uses {
+                check_reach(call, device, &each.resource.device)?;
             }
         }
         let shape = config.shape(call)?;
@@ -268,7 +288,12 @@ impl Kernel {
         &'a self,
         params: &'a [Param<'a>],
     ) -> impl Iterator<Item = Use<'a>> + Clone {
-        params.iter().filter_map(|param| param.uses).chain([(&self.0.module, Access::Read)])
+        params.iter().filter_map(|param| param.uses).chain([self.module_use()])
+    }
+
+    #[inline(always)]
+    fn module_use(&self) -> Use<'_> {
+        Use::whole(&self.0.module, Access::Read)
     }
 
     #[cold]

@@ -15,15 +15,15 @@ pub(crate) use config::Shape;
 pub use config::{Dims, LaunchConfig};
 use cuda_sys::Library;
 use cuda_sys::driver::{CUfunction, CUresult};
-pub(crate) use launch::Captured;
+pub(crate) use launch::CapturedLaunch;
 pub(crate) use module::Loaded;
 pub use module::Module;
 
-use crate::device::{Current, Device};
+use crate::device::{ContextGuard, Device};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::limits::Limit;
-use crate::ordering::Resource;
 use crate::process::{Raw, lock};
+use crate::track::Resource;
 
 /// A property of a kernel, under its C name.
 pub type KernelAttribute = cuda_sys::driver::CUfunction_attribute;
@@ -90,7 +90,7 @@ impl Kernel {
         &self.0.module.device
     }
 
-    fn enter(&self, call: &'static str) -> Result<Current> {
+    fn enter(&self, call: &'static str) -> Result<ContextGuard> {
         self.device().context().enter(call)
     }
 

@@ -12,12 +12,14 @@ use cuda_sys::Library;
 use cuda_sys::driver::{CUjit_option, CUmodule};
 
 use super::Kernel;
-use crate::device::{Context, Device, obstacle};
+use crate::cleanup::blocker::with_device_stalled;
+use crate::cleanup::deferred;
+use crate::device::{Context, Device};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::Image;
 use crate::memory::DeviceBuffer;
-use crate::ordering::Resource;
 use crate::process::{Raw, lock};
+use crate::track::Resource;
 
 const LOG_BYTES: usize = 16 << 10;
 
@@ -43,7 +45,7 @@ pub(crate) struct Loaded(Context, Raw<CUmodule>);
 impl Loaded {
     pub(crate) fn new(device: &Device, call: &'static str, image: &Image) -> Result<Arc<Self>> {
         let _current = device.context().enter(call)?;
-        obstacle::check_gates(device.ordinal(), call)?;
+        deferred::limit_backlog();
         let mut log = vec![0u8; LOG_BYTES];
         let mut options = [
             CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
@@ -53,7 +55,7 @@ impl Loaded {
             [log.as_mut_ptr().cast(), without_provenance_mut(LOG_BYTES)];
         let mut raw = null_mut();
         // SAFETY: the image holds all that its headers claim, and the log has the size given.
-        unsafe {
+        let load = || unsafe {
             driver!(cuModuleLoadDataEx(
                 &mut raw,
                 image.as_ptr(),
@@ -61,8 +63,9 @@ impl Loaded {
                 options.as_mut_ptr(),
                 values.as_mut_ptr()
             ))
-        }
-        .map_err(|error| explain(error, device, image, &log))?;
+        };
+        with_device_stalled(device.ordinal(), call, load)
+            .map_err(|error| explain(error, device, image, &log))?;
         Ok(Arc::new(Self(device.context().clone(), Raw::new(raw))))
     }
 }
@@ -71,7 +74,7 @@ impl Drop for Loaded {
     fn drop(&mut self) {
         let raw = self.1;
         // SAFETY: the module is ours, and its last launch has ended.
-        self.0.free(move || unsafe { driver!(cuModuleUnload(raw.get())) });
+        self.0.free(0, move || unsafe { driver!(cuModuleUnload(raw.get())) });
     }
 }
 
@@ -102,7 +105,7 @@ impl Module {
 
     pub(crate) fn from_loaded(device: &Device, loaded: Arc<Loaded>) -> Self {
         let raw = loaded.1;
-        let mut resource = Resource::owning(device, loaded);
+        let mut resource = Resource::owning(device, 0, loaded);
         resource.has_hidden_writes = true;
         Self { raw, resource: Arc::new(resource), kernels: Arc::default() }
     }
@@ -117,15 +120,15 @@ impl Module {
         if let Some(kernel) = lock(&self.kernels).get(name) {
             return Ok(kernel.clone());
         }
-        obstacle::check_gates(self.resource.device.ordinal(), CALL)?;
         let (symbol, mut raw) = (c_name(CALL, name)?, null_mut());
         // SAFETY: the module is alive, and keeps the function alive.
-        let kernel = unsafe {
+        let load = || unsafe {
             driver!(cuModuleGetFunction(&mut raw, self.raw.get(), symbol.as_ptr())).map_err(|error| {
                 error.with_detail(format_args!("looking for the kernel `{name}`, which needs `extern \"C\"` to keep its name"))
             })?;
-            Kernel::new(self.resource.clone(), raw, name)?
+            Kernel::new(self.resource.clone(), raw, name)
         };
+        let kernel = with_device_stalled(self.device().ordinal(), CALL, load)?;
         Ok(lock(&self.kernels).entry(name.to_owned()).or_insert(kernel).clone())
     }
 

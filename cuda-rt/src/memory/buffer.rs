@@ -9,10 +9,12 @@ use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
 use super::{View, ViewMut, pool, size_of_elements};
+use crate::capture;
 use crate::device::Device;
 use crate::error::{ErrorWith, Result};
-use crate::ordering::{self, Backing, Resource, recording};
-use crate::stream::{Stream, capture};
+use crate::stream::Stream;
+use crate::submit::{Operation, submit};
+use crate::track::{Backing, Resource};
 
 /// An array in device memory.
 ///
@@ -148,10 +150,9 @@ impl Stream {
         bytes: usize,
     ) -> Result<(Arc<Resource>, CUdeviceptr)> {
         if bytes == 0 {
-            Ok((Arc::new(Resource::new(self.device(), None, Backing::Nothing)), 0))
+            Ok((Arc::new(Resource::new(self.device(), 0, None, Backing::Nothing)), 0))
         } else if capture::is_active() {
-            let _current = self.queue().context().enter(call)?;
-            recording::temporary(self, call, bytes, |side| pool::allocate(side, call, bytes))
+            capture::temporary(self, call, bytes, |internal| pool::allocate(internal, call, bytes))
         } else {
             pool::allocate(self, call, bytes)
         }
@@ -159,10 +160,21 @@ impl Stream {
 
     /// Marks that this stream's work on a buffer ends here, for now.
     ///
-    /// When another stream next uses the buffer, it waits for this point. Without a mark it waits
-    /// for all that this stream has queued by then, which is just as right, but can cost overlap.
+    /// When another stream next uses the buffer, it waits for exactly this point. That is so without
+    /// a mark too after an upload, after work that the host has waited for, and for a buffer that has
+    /// changed streams before. Otherwise the other stream may wait for some later work as well, which
+    /// is just as right, but can cost overlap.
     pub fn hand_over<'a, T: Pod>(&self, buffer: impl Into<View<'a, T>>) -> Result<()> {
-        ordering::mark(self, "Stream::hand_over", buffer.into().region().resource)
+        const CALL: &str = "Stream::hand_over";
+        if capture::is_active() {
+            return capture::checkpoint(self, CALL);
+        }
+        let resource = buffer.into().region().resource;
+        submit(self, Operation { follows_directly: true, ..Operation::marker(CALL) }, [], |guard| {
+            let end = guard.checkpoint(CALL)?.position;
+            resource.usage.hand_over(&end.timeline, end.stamp);
+            Ok(())
+        })
     }
 }
 

@@ -8,11 +8,11 @@ use bytemuck::Pod;
 use cuda_sys::driver::CUmemAttach_flags;
 
 use super::{DeviceBuffer, View, ViewMut, allocate_plain, size_of_elements};
+use crate::cleanup::deferred;
 use crate::device::{Device, DeviceAttribute};
 use crate::error::{Error, ErrorKind, Result, driver};
-use crate::ordering::{self, Resource};
-use crate::process;
-use crate::stream::capture;
+use crate::track::Resource;
+use crate::{capture, process};
 
 /// An array that kernels use as a buffer, and the host as a slice, with no copy call between.
 ///
@@ -31,6 +31,8 @@ use crate::stream::capture;
 pub struct ManagedBuffer<T>(DeviceBuffer<T>);
 
 /// A [`ManagedBuffer`] as a host slice. Meanwhile a graph that uses the buffer refuses to replay.
+///
+/// A child that is forked meanwhile does not inherit the memory, and crashes if it reads the slice.
 pub struct Mapping<'a, T> {
     elements: &'a mut [T],
     _mapped: Mapped<'a>,
@@ -41,7 +43,7 @@ struct Mapped<'a>(&'a Resource);
 impl Drop for Mapped<'_> {
     fn drop(&mut self) {
         if !process::forked() {
-            self.0.revoke().mapped = false;
+            self.0.usage.unmap();
         }
     }
 }
@@ -55,6 +57,7 @@ impl<T: Pod> ManagedBuffer<T> {
             let why = "the device lacks concurrent managed access; use a `PinnedBuffer` and copies";
             return Err(Error::new(ErrorKind::Unsupported, CALL, why));
         }
+        deferred::limit_backlog();
         let free = device.memory()?.free
             + device.pool().usage().map(|pool| pool.reserved.saturating_sub(pool.used))?;
         if bytes > free {
@@ -68,7 +71,7 @@ impl<T: Pod> ManagedBuffer<T> {
         let (memory, address) = allocate_plain(device, CALL, bytes, allocate)?;
         // SAFETY: the host can address managed memory, and nothing else knows of this yet.
         unsafe { (address as *mut u8).write_bytes(0, bytes) };
-        Ok(Self(DeviceBuffer::new(Arc::new(Resource::owning(device, memory)), address, len)))
+        Ok(Self(DeviceBuffer::new(Arc::new(Resource::owning(device, bytes, memory)), address, len)))
     }
 
     /// The number of elements.
@@ -102,13 +105,10 @@ impl<T: Pod> ManagedBuffer<T> {
         let region = self.0.view().region();
         self.0.device().context().health(CALL)?;
         capture::refuse(CALL, "map the buffer before the capture, or after a replay")?;
-        let mut state = region.resource.revoke();
-        let fences: Result<Vec<_>> =
-            state.ledger.holders().map(|holder| ordering::fence(holder, CALL)).collect();
-        state.mapped = true;
-        drop(state);
-        let mapped = Mapped(region.resource);
-        fences?.iter().try_for_each(|fence| fence.wait(CALL))?;
+        let (last_uses, mapped) = (region.resource.usage.map(), Mapped(region.resource));
+        last_uses.iter().try_for_each(|last| last.wait(CALL))?;
+        // After a fault, work counts as ended even if it never ran.
+        self.0.device().context().health(CALL)?;
         // SAFETY: the memory is aligned and initialised. All work on it has ended, the borrow keeps
         // out the user's, and `mapped` keeps out replays.
         let elements =

@@ -5,16 +5,18 @@ mod managed;
 mod pages;
 mod peer;
 mod pinned;
+mod pinned_pool;
 mod pool;
 mod view;
 
 pub use buffer::DeviceBuffer;
 pub use managed::{ManagedBuffer, Mapping};
 pub(crate) use pages::{Pages, advise_huge_pages};
-pub(crate) use peer::check_reach;
+pub(crate) use peer::{can_reach, check_reach};
 pub use pinned::PinnedBuffer;
-pub(crate) use pool::allocate_plain;
+pub(crate) use pinned_pool::PinnedPool;
 pub use pool::{MemoryPool, PoolUsage};
+pub(crate) use pool::{Pool, PoolBlock, allocate_plain};
 pub(crate) use view::Region;
 pub use view::{View, ViewMut};
 

@@ -25,7 +25,7 @@ pub(crate) struct Pages {
 
 impl Pages {
     /// The size that `bytes` are rounded up to: whole pages, in eight classes to a power of two.
-    pub(super) fn size_for(bytes: usize) -> usize {
+    pub(crate) fn size_for(bytes: usize) -> usize {
         let step = (1usize << bytes.max(1).ilog2().saturating_sub(3)).max(PAGE);
         bytes.max(1).checked_next_multiple_of(step).unwrap_or(usize::MAX)
     }
@@ -83,7 +83,7 @@ impl Drop for Pages {
     fn drop(&mut self) {
         let (start, layout) = (self.start, self.layout);
         // SAFETY: registered and allocated in `new`. Pages that stay registered are leaked.
-        self.context.free(move || unsafe {
+        self.context.free(layout.size(), move || unsafe {
             driver!(cuMemHostUnregister(start.get().cast()))
                 .map(|()| alloc::dealloc(start.get(), layout))
         });

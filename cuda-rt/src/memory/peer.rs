@@ -1,11 +1,13 @@
 //! One device's kernels using another's memory.
 
+use std::sync::Arc;
+
 use cuda_sys::driver::{CUmemAccess_flags, CUmemAccessDesc, CUmemLocationType, CUresult};
 
-use super::pool::Pool;
+use super::Pool;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, driver};
-use crate::process::{self, lock};
+use crate::process;
 
 impl Device {
     /// Whether [`Device::enable_peer_access`] can work for this pair.
@@ -40,12 +42,13 @@ impl Device {
             return Err(Error::new(ErrorKind::Unsupported, CALL, why));
         }
         // SAFETY: both contexts are alive.
-        match self.drain(CALL, || unsafe { driver!(cuCtxEnablePeerAccess(peer.as_raw(), 0)) }) {
+        match self.reconfigure(CALL, || unsafe { driver!(cuCtxEnablePeerAccess(peer.as_raw(), 0)) })
+        {
             Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {}
             result => result?,
         }
         let _current = peer.context().enter(CALL)?;
-        let pool = peer.cache::<Pool>()?;
+        let pool = peer.open_pool()?;
         if let Some(raw) = pool.raw {
             let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
             let mut access = CUmemAccessDesc { flags, ..Default::default() };
@@ -54,27 +57,32 @@ impl Device {
             // SAFETY: the pool is alive, and there is one description.
             unsafe { driver!(cuMemPoolSetAccess(raw.get(), &access, 1)) }?;
         }
-        let mut peers = lock(&pool.peers);
-        if !peers.contains(&self.ordinal()) {
-            peers.push(self.ordinal());
-        }
+        let mut peers = pool.peers.lock();
+        peers.retain(|known| known.is_open() && !known.is(self.context()));
+        peers.push(self.context().id());
         Ok(())
     }
 }
 
-/// Fails unless work on `user` can address memory of `owner`.
+/// Whether work on `user` can address memory of `owner`.
+pub(crate) fn can_reach(user: &Device, owner: &Device) -> bool {
+    let is_peer = |pool: &Arc<Pool>| pool.peers.lock().iter().any(|peer| peer.is(user.context()));
+    user == owner || owner.existing_pool().is_some_and(is_peer)
+}
+
+/// Fails unless [`can_reach`].
 #[inline]
 pub(crate) fn check_reach(call: &'static str, user: &Device, owner: &Device) -> Result<()> {
-    if user == owner { Ok(()) } else { check_peer(call, user.ordinal(), owner) }
+    if user == owner { Ok(()) } else { check_peer(call, user, owner) }
 }
 
 #[cold]
-fn check_peer(call: &'static str, user: usize, owner: &Device) -> Result<()> {
+fn check_peer(call: &'static str, user: &Device, owner: &Device) -> Result<()> {
     process::check(call)?;
-    if lock(&owner.cache::<Pool>()?.peers).contains(&user) {
+    if can_reach(user, owner) {
         return Ok(());
     }
-    let owner = owner.ordinal();
+    let (user, owner) = (user.ordinal(), owner.ordinal());
     let why = format!(
         "the memory is on device {owner} and the stream on device {user}; copy it, or enable peer access"
     );

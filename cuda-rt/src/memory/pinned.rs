@@ -1,99 +1,15 @@
-//! Host arrays that the device copies directly, and their pool.
+//! Host arrays that the device copies directly.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::Pod;
 
-use super::{Pages, size_of_elements};
-use crate::device::{Device, PerDevice, Slot, chores};
-use crate::error::{Error, ErrorKind, Result};
-use crate::process::{self, lock};
-
-/// The most memory of dropped pinned buffers that a device keeps for reuse.
-const RETAINED: usize = 256 << 20;
-
-#[derive(Debug, Default)]
-struct Spare {
-    /// Oldest first.
-    pages: VecDeque<Pages>,
-    bytes: usize,
-}
-
-struct Cache(Arc<Mutex<Spare>>);
-
-impl PerDevice for Cache {
-    const SLOT: Slot = Slot::Pinned;
-
-    fn new(_: &Device) -> Result<Self> {
-        Ok(Self(Arc::default()))
-    }
-}
-
-/// Pages that go back to the pool when dropped.
-#[derive(Debug)]
-pub(crate) struct Lease {
-    /// `None` for no bytes.
-    pages: Option<Pages>,
-    pool: Weak<Mutex<Spare>>,
-}
-
-impl Lease {
-    /// Also says whether the pages are new, and so zeroed.
-    fn new(device: &Device, call: &'static str, bytes: usize) -> Result<(Self, bool)> {
-        process::check(call)?;
-        let pool = &device.cache::<Cache>()?.0;
-        let lease = |pages| Self { pages, pool: Arc::downgrade(pool) };
-        if bytes == 0 {
-            return Ok((lease(None), true));
-        }
-        let reuse = || {
-            let mut spare = lock(pool);
-            let at =
-                spare.pages.iter().rposition(|pages| pages.size() == Pages::size_for(bytes))?;
-            spare.bytes -= spare.pages[at].size();
-            spare.pages.remove(at)
-        };
-        let reused = reuse().or_else(|| {
-            chores::tidy();
-            reuse()
-        });
-        if reused.is_some() {
-            return Ok((lease(reused), false));
-        }
-        let pages = match Pages::new(device.context(), call, bytes) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                let spare = std::mem::take(&mut *lock(pool));
-                drop(spare);
-                chores::run();
-                Pages::new(device.context(), call, bytes)
-            }
-            pages => pages,
-        };
-        Ok((lease(Some(pages?)), true))
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let Some(pool) = self.pool.upgrade().filter(|_| !process::forked()) else { return };
-        let Some(pages) = self.pages.take_if(|pages| pages.size() <= RETAINED) else { return };
-        // Dropped after the lock, since that may wait for the device.
-        let mut evicted = Vec::new();
-        let mut spare = lock(&pool);
-        spare.bytes += pages.size();
-        spare.pages.push_back(pages);
-        while spare.bytes > RETAINED
-            && let Some(oldest) = spare.pages.pop_front()
-        {
-            spare.bytes -= oldest.size();
-            evicted.push(oldest);
-        }
-    }
-}
+use super::pinned_pool::PooledPages;
+use super::size_of_elements;
+use crate::device::Device;
+use crate::error::{Error, Result};
 
 /// A host array in page-locked memory, for copies that overlap with other work.
 ///
@@ -112,7 +28,8 @@ impl Drop for Lease {
 /// [`Stream::download_async`]: crate::Stream::download_async
 #[doc(alias = "cuMemHostAlloc", alias = "cuMemHostRegister", alias = "cudaMallocHost")]
 pub struct PinnedBuffer<T> {
-    lease: Lease,
+    /// `None` for no bytes.
+    pages: Option<PooledPages>,
     len: usize,
     capacity: usize,
     _device: Device,
@@ -121,11 +38,14 @@ pub struct PinnedBuffer<T> {
 
 impl<T: Pod> PinnedBuffer<T> {
     fn new(device: &Device, call: &'static str, len: usize) -> Result<(Self, bool)> {
-        let (lease, zeroed) = Lease::new(device, call, size_of_elements::<T>(call, len)?)?;
-        Ok((
-            Self { lease, len, capacity: len, _device: device.clone(), _elements: PhantomData },
-            zeroed,
-        ))
+        let (pages, is_zeroed) = match size_of_elements::<T>(call, len)? {
+            0 => crate::process::check(call).map(|()| (None, true))?,
+            bytes => PooledPages::new(device, call, bytes)
+                .map(|(pages, is_new)| (Some(pages), is_new))?,
+        };
+        let buffer =
+            Self { pages, len, capacity: len, _device: device.clone(), _elements: PhantomData };
+        Ok((buffer, is_zeroed))
     }
 
     /// `len` zeroed elements. Any device can copy them.
@@ -167,11 +87,12 @@ impl<T> PinnedBuffer<T> {
 
     /// Valid for the elements without borrowing them, so the device may use it after a move.
     pub(crate) fn start(&self) -> *mut T {
-        self.lease.pages.as_ref().map_or(std::ptr::dangling_mut(), |pages| pages.start().cast())
+        self.pages.as_ref().map_or(std::ptr::dangling_mut(), |pages| pages.start().cast())
     }
 
-    pub(crate) fn into_lease(self) -> Lease {
-        self.lease
+    /// The memory apart from the device, so that it can outlive that.
+    pub(crate) fn into_pages(self) -> (Option<PooledPages>, Device) {
+        (self.pages, self._device)
     }
 }
 

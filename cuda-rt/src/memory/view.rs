@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
 use crate::error::{Error, Result};
-use crate::ordering::{Access, Resource, Use};
+use crate::track::{Access, ByteRange, Resource, Use};
 
 /// A range of bytes within a resource.
 #[derive(Clone, Copy)]
@@ -22,12 +22,23 @@ pub(crate) struct Region<'a> {
 impl<'a> Region<'a> {
     #[inline]
     pub(crate) fn read(self) -> Use<'a> {
-        (self.resource, if self.resource.has_hidden_writes { Access::Write } else { Access::Read })
+        self.used(if self.resource.has_hidden_writes { Access::Write } else { Access::Read })
     }
 
     #[inline]
     pub(crate) fn write(self) -> Use<'a> {
-        (self.resource, Access::Write)
+        self.used(Access::Write)
+    }
+
+    /// An empty region counts as the whole, so that every use overlaps the resource's last write.
+    #[inline]
+    fn used(self, access: Access) -> Use<'a> {
+        let range = if (1..self.resource.bytes).contains(&self.bytes) {
+            ByteRange { start: self.address, end: self.address + self.bytes as u64 }
+        } else {
+            ByteRange::ALL
+        };
+        Use { resource: self.resource, range, access }
     }
 
     /// The caller keeps within the region.
@@ -50,8 +61,8 @@ pub struct View<'a, T> {
 
 /// Elements in device memory that work may write: the device's `&mut [T]`.
 ///
-/// Uses are ordered for a whole buffer, so two streams that write different parts of one take
-/// turns. Give each its own buffer if they should overlap.
+/// Uses are ordered by the bytes that each view covers, so streams that write different parts of one
+/// buffer run side by side.
 ///
 /// ```no_run
 /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;

@@ -57,6 +57,7 @@ impl Compilation {
         let (names, texts): (Vec<_>, Vec<_>) =
             headers.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
         let count = count(&names)?;
+        crate::process::note_compilation();
         let mut program = ptr::null_mut();
         // SAFETY: both arrays hold `count` C strings, and NVRTC copies all that it is given.
         unsafe {

@@ -88,10 +88,11 @@ impl Event {
     /// Whether the command has finished. Where the status is `Error`, this returns the failure,
     /// whose [code](Error::code) is the event's own.
     pub fn is_complete(&self) -> Result<bool> {
-        Ok(self.0.status()? == ExecutionStatus::Complete)
+        self.0.is_complete()
     }
 
-    /// Blocks until the command ends, and gives its failure if it has one.
+    /// Blocks until the command ends, and gives its failure if it has one. What it wrote is visible to
+    /// the host afterwards, as it is after an `.await` or a true [`is_complete`](Self::is_complete).
     #[doc(alias = "clWaitForEvents")]
     pub fn wait(&self) -> Result<()> {
         self.wait_timeout(Duration::MAX)
@@ -175,6 +176,15 @@ impl Handle {
         check("clGetEventInfo", code)
     }
 
+    /// A query of the status makes no memory visible, so a complete event is also waited for.
+    fn is_complete(&self) -> Result<bool> {
+        if self.status()? != ExecutionStatus::Complete {
+            return Ok(false);
+        }
+        // SAFETY: the list holds one live event.
+        check("clWaitForEvents", unsafe { cl::clWaitForEvents(1, &self.0) }).map(|()| true)
+    }
+
     /// A failed command is an `Err`, which keeps its code.
     fn status(&self) -> Result<ExecutionStatus> {
         not_forked("clGetEventInfo")?;
@@ -193,7 +203,7 @@ impl Handle {
 
 impl Watch for Handle {
     fn outcome(&self) -> Option<Result<()>> {
-        self.status().map(|status| (status == ExecutionStatus::Complete).then_some(())).transpose()
+        self.is_complete().map(|is_complete| is_complete.then_some(())).transpose()
     }
 }
 

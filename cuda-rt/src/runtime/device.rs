@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use cuda_sys::runtime::{self as sys, cudaError_t, cudaFuncCache, cudaLimit};
 
 use super::checked;
-use crate::device::{chores, while_drainable, while_unused};
+use crate::device::{reconfigure, synchronize, while_unused};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{CacheConfig, Limit};
 
@@ -39,10 +39,10 @@ pub fn cudaSetDevice(ordinal: usize) -> Result<()> {
 /// It is refused where the wait could never end, behind a gate that only this thread can open, and
 /// where it would break a graph capture.
 pub fn cudaDeviceSynchronize() -> Result<()> {
+    const CALL: &str = "cudaDeviceSynchronize";
     // SAFETY: it takes no argument.
-    draining("cudaDeviceSynchronize", || unsafe { sys::cudaDeviceSynchronize() })?;
-    chores::run();
-    Ok(())
+    let wait = || checked(CALL, || unsafe { sys::cudaDeviceSynchronize() });
+    synchronize(current_device(CALL)?, CALL, wait)
 }
 
 /// Destroys everything that the process has on the current device, and restores its settings. It
@@ -81,7 +81,7 @@ pub fn cudaDeviceGetLimit(limit: Limit) -> Result<usize> {
 pub fn cudaDeviceSetLimit(limit: Limit, value: usize) -> Result<()> {
     let raw = cudaLimit(limit.raw());
     // SAFETY: it takes no pointer.
-    draining("cudaDeviceSetLimit", || unsafe { sys::cudaDeviceSetLimit(raw, value) }).map_err(
+    change_setting("cudaDeviceSetLimit", || unsafe { sys::cudaDeviceSetLimit(raw, value) }).map_err(
         |error| {
             let rule = match (error.kind(), limit) {
                 (ErrorKind::InvalidInput, Limit::PrintfFifoSize) => {
@@ -110,7 +110,7 @@ pub fn cudaDeviceGetCacheConfig() -> Result<CacheConfig> {
 pub fn cudaDeviceSetCacheConfig(config: CacheConfig) -> Result<()> {
     let raw = cudaFuncCache(config.raw());
     // SAFETY: it takes no pointer.
-    draining("cudaDeviceSetCacheConfig", || unsafe { sys::cudaDeviceSetCacheConfig(raw) })
+    change_setting("cudaDeviceSetCacheConfig", || unsafe { sys::cudaDeviceSetCacheConfig(raw) })
 }
 
 fn current_device(call: &'static str) -> Result<usize> {
@@ -120,9 +120,9 @@ fn current_device(call: &'static str) -> Result<usize> {
     Ok(ordinal.unsigned_abs() as usize)
 }
 
-/// Makes a call that may wait for the whole current device.
-fn draining(call: &'static str, function: impl FnOnce() -> cudaError_t) -> Result<()> {
-    while_drainable(current_device(call)?, call, || checked(call, function))
+/// Changes a setting of the current device, which may wait for all its work.
+fn change_setting(call: &'static str, function: impl FnOnce() -> cudaError_t) -> Result<()> {
+    reconfigure(current_device(call)?, call, || checked(call, function))
 }
 
 /// Adds the arguments to an error, unless they had nothing to do with it.

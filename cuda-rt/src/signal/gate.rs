@@ -3,12 +3,13 @@
 use std::marker::PhantomData;
 
 use super::{HostSignal, MemOp, Until};
-use crate::device::obstacle::{Kind, Obstacle};
-use crate::device::{Hold, chores};
+use crate::capture;
+use crate::cleanup::blocker::{Kind, SyncBlocker};
+use crate::cleanup::deferred::{self, Collect};
 use crate::error::Result;
-use crate::ordering::{Access, enqueue};
 use crate::process;
-use crate::stream::{Stream, capture};
+use crate::stream::{GateState, Stream};
+use crate::submit::{Operation, submit};
 
 /// Holds a stream's later work until it is opened or dropped.
 ///
@@ -34,8 +35,8 @@ pub struct Gate(SendGate, PhantomData<*const ()>);
 #[must_use = "a gate opens when it is dropped"]
 pub struct SendGate {
     signal: HostSignal<u32>,
-    hold: Hold,
-    obstacle: Option<Obstacle>,
+    state: GateState,
+    blocker: Option<SyncBlocker>,
 }
 
 impl Stream {
@@ -46,14 +47,19 @@ impl Stream {
             CALL,
             "put a gate before the replay, or wait for a `HostSignal` in the graph",
         )?;
-        let (signal, hold) = (HostSignal::new(self.device(), 0)?, Hold::new());
-        let obstacle =
-            Some(Obstacle::raise(self.device().ordinal(), CALL, Kind::Gate(hold.clone()))?);
-        let gate = SendGate { signal, hold, obstacle };
-        enqueue(self, CALL, [(&gate.signal.resource, Access::Read)], |turn| {
-            turn.hold(&gate.hold);
-            MemOp::wait(&gate.signal, Until::Equal(1)).submit(turn)
-        })?;
+        let (signal, state) = (HostSignal::new(self.device(), 0)?, GateState::new());
+        let blocker =
+            Some(SyncBlocker::raise(self.device().ordinal(), CALL, Kind::Gate(state.clone()))?);
+        let gate = SendGate { signal, state, blocker };
+        submit(
+            self,
+            Operation { may_wait: true, ..Operation::new(CALL) },
+            [gate.signal.used()],
+            |guard| {
+                guard.add_gate(&gate.state);
+                MemOp::wait(&gate.signal, Until::Equal(1)).queue(guard)
+            },
+        )?;
         Ok(Gate(gate, PhantomData))
     }
 }
@@ -64,7 +70,7 @@ impl Gate {
 
     /// Gives up the deadlock checks, so that the gate can move to another thread.
     pub fn into_send(self) -> SendGate {
-        self.0.hold.let_any_thread_open();
+        self.0.state.let_any_thread_open();
         self.0
     }
 }
@@ -77,10 +83,10 @@ impl SendGate {
 impl Drop for SendGate {
     fn drop(&mut self) {
         if !process::forked() {
-            self.hold.open();
+            self.state.open();
             self.signal.store(1);
-            self.obstacle = None;
-            chores::tidy();
+            self.blocker = None;
+            deferred::collect(Collect::Some);
         }
     }
 }

@@ -10,24 +10,27 @@ use cuda_sys::driver::{
 };
 
 use super::{Signal, SignalWord, Until};
-use crate::device::{Device, DeviceAttribute, PerDevice, Slot};
+use crate::capture;
+use crate::device::{Device, DeviceAttribute, get_or_make};
 use crate::error::{Error, ErrorKind, Result, driver};
-use crate::memory::check_reach;
-use crate::ordering::{Access, Resource, enqueue, enqueue_wait, recording};
-use crate::stream::{Stream, Turn, capture};
+use crate::stream::{QueueLoad, Stream, StreamGuard};
+use crate::submit::{Operation, submit};
+use crate::track::{Access, Resource, Use};
 
 /// The driver refuses a longer batch.
 const MOST_PER_CALL: usize = 255;
 /// This many operations take no more room in the driver's queue than one launch.
 const PER_QUEUE_ENTRY: usize = 16;
 
-/// What an operation needs: a bit for each of [`CAPABILITIES`], and [`WAITS`].
+/// What an operation needs: a bit for each of [`CAPABILITIES`], [`WAITS`] and [`TELLS_HOST`].
 type Needs = u8;
 const WIDE: Needs = 1;
 const NOR: Needs = 2;
 const FLUSH: Needs = 4;
 const REDUCTION: Needs = 8;
 const WAITS: Needs = 16;
+/// It changes a `HostSignal`, so the host may learn from it that earlier work has ended.
+const TELLS_HOST: Needs = 32;
 
 const CAPABILITIES: [(Needs, DeviceAttribute, &str); 4] = [
     (
@@ -52,13 +55,11 @@ const CAPABILITIES: [(Needs, DeviceAttribute, &str); 4] = [
     ),
 ];
 
-/// What the device lacks.
-struct Lacks(Needs);
+/// The capabilities that a device lacks.
+pub(crate) struct MissingMemOps(Needs);
 
-impl PerDevice for Lacks {
-    const SLOT: Slot = Slot::MemOps;
-
-    fn new(device: &Device) -> Result<Self> {
+impl MissingMemOps {
+    fn of(device: &Device) -> Result<Self> {
         let lacks = CAPABILITIES.iter().map(|&(need, attribute, _)| {
             Ok(if device.capability(attribute)? == 0 { need } else { 0 })
         });
@@ -106,6 +107,8 @@ impl<'a> MemOp<'a> {
 
     fn on<W: SignalWord>(signal: &'a Signal<W>, [narrow, wide]: [Type; 2], needs: Needs) -> Self {
         let (operation, needs) = if W::WIDE { (wide, needs | WIDE) } else { (narrow, needs) };
+        let tells_host = if signal.is_on_host && needs & WAITS == 0 { TELLS_HOST } else { 0 };
+        let needs = needs | tells_host;
         Self { signal: Some(&signal.resource), ..Self::new(operation, needs) }
     }
 
@@ -192,10 +195,10 @@ impl<'a> MemOp<'a> {
         op
     }
 
-    /// Queues this with no checks, on a turn that may use its signal.
-    pub(super) fn submit(mut self, turn: &Turn<'_>) -> Result<()> {
+    /// Queues this with no checks, within a submission that uses its signal.
+    pub(super) fn queue(mut self, guard: &StreamGuard<'_>) -> Result<()> {
         // SAFETY: there is one operation, whose signal lives until the stream has passed it.
-        unsafe { driver!(cuStreamBatchMemOp_v2(turn.raw(), 1, &mut self.params, 0)) }
+        unsafe { driver!(cuStreamBatchMemOp_v2(guard.raw(), 1, &mut self.params, 0)) }
     }
 }
 
@@ -279,7 +282,12 @@ impl Stream {
     /// Queues one operation. If the device lacks what it needs, the error names that.
     pub fn mem_op(&self, mut op: MemOp<'_>) -> Result<()> {
         let signals = op.signal.map_or(&[][..], std::slice::from_ref);
-        self.submit("Stream::mem_op", std::slice::from_mut(&mut op.params), signals, op.needs)
+        self.queue_mem_ops(
+            "Stream::mem_op",
+            std::slice::from_mut(&mut op.params),
+            signals,
+            op.needs,
+        )
     }
 
     /// Queues a batch of any length. If the device lacks what one operation needs, none is queued.
@@ -287,10 +295,10 @@ impl Stream {
     /// The batch is borrowed mutably because the driver may use a scratch field of each operation.
     #[doc(alias = "cuStreamBatchMemOp")]
     pub fn mem_ops(&self, batch: &mut MemOpBatch) -> Result<()> {
-        self.submit("Stream::mem_ops", &mut batch.params, &batch.signals, batch.needs)
+        self.queue_mem_ops("Stream::mem_ops", &mut batch.params, &batch.signals, batch.needs)
     }
 
-    fn submit(
+    fn queue_mem_ops(
         &self,
         call: &'static str,
         params: &mut [Params],
@@ -300,12 +308,13 @@ impl Stream {
         if params.is_empty() {
             return Ok(());
         }
-        if recording::in_conditional() {
+        if capture::in_conditional() {
             let why = "a conditional body cannot hold memory operations; queue them outside it, or pass the signal to a kernel";
             return Err(capture::error(call, why));
         }
         let device = self.device();
-        let lacking = needs & device.cache::<Lacks>()?.0;
+        let lacking =
+            needs & get_or_make(&device.parts().missing_mem_ops, || MissingMemOps::of(device))?.0;
         if let Some((.., what)) = CAPABILITIES.iter().find(|(need, ..)| lacking & need != 0) {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -313,27 +322,26 @@ impl Stream {
                 format!("{} does not support {what}", device.name()),
             ));
         }
-        signals.iter().try_for_each(|signal| check_reach(call, device, &signal.device))?;
-        let uses = signals.iter().map(|signal| (signal, Access::Read));
-        let work = |turn: &mut Turn<'_>| {
-            turn.occupy(call, params.len() / PER_QUEUE_ENTRY)?;
+        let operation = Operation {
+            load: QueueLoad::entries(1 + params.len() / PER_QUEUE_ENTRY),
+            may_wait: needs & WAITS != 0,
+            wants_checkpoint: needs & TELLS_HOST != 0,
+            ..Operation::new(call)
+        };
+        let uses = signals.iter().map(|signal| Use::whole(signal, Access::Read));
+        submit(self, operation, uses, |guard| {
             params.chunks_mut(MOST_PER_CALL).try_for_each(|part| {
                 // SAFETY: each signal lives until this stream has passed the operations.
                 unsafe {
                     driver!(cuStreamBatchMemOp_v2(
-                        turn.raw(),
+                        guard.raw(),
                         part.len() as _,
                         part.as_mut_ptr(),
                         0
                     ))
                 }
             })
-        };
-        if needs & WAITS == 0 {
-            enqueue(self, call, uses, work)
-        } else {
-            enqueue_wait(self, call, uses, work)
-        }
+        })
     }
 }
 

@@ -13,13 +13,15 @@ use std::time::Duration;
 
 use cuda_sys::driver::CUdeviceptr;
 pub use gate::{Gate, SendGate};
+pub(crate) use mem_op::MissingMemOps;
 pub use mem_op::{BarrierScope, MemOp, MemOpBatch, Reduction};
 pub use span::Span;
 use words::HostWord;
+pub(crate) use words::WordPool;
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::ordering::Resource;
+use crate::track::{Access, Resource, Use};
 use crate::wait::{self, Completion, Watch};
 
 /// The width of a signal: `u32` or `u64`.
@@ -104,18 +106,28 @@ impl<W: SignalWord> Until<W> {
 pub struct Signal<W> {
     pub(crate) resource: Arc<Resource>,
     pub(crate) address: CUdeviceptr,
+    is_on_host: bool,
     _width: PhantomData<W>,
 }
 
 impl<W: SignalWord> Signal<W> {
     /// A new word that holds `value`. Many share one allocation.
     pub fn new(device: &Device, value: W) -> Result<Self> {
-        let word = words::on_device(device, "Signal::new", value.into())?;
-        Ok(Self::at(word.address(), Resource::owning(device, word)))
+        const CALL: &str = "Signal::new";
+        let word = words::on_device(device, CALL)?;
+        let signal = Self::at(word.address(), Resource::owning(device, 0, word));
+        words::write_first_value(CALL, &signal.resource, signal.address, value.into())?;
+        Ok(signal)
     }
 
     pub(crate) fn at(address: CUdeviceptr, resource: Resource) -> Self {
-        Self { resource: Arc::new(resource), address, _width: PhantomData }
+        Self { resource: Arc::new(resource), address, is_on_host: false, _width: PhantomData }
+    }
+
+    /// Every use counts as a read, so that it keeps the word alive and orders nothing.
+    #[inline]
+    pub(crate) fn used(&self) -> Use<'_> {
+        Use::whole(&self.resource, Access::Read)
     }
 
     /// Where the device sees the word, for as long as the signal lives.
@@ -145,9 +157,9 @@ pub struct HostSignal<W> {
 impl<W: SignalWord> HostSignal<W> {
     /// A new word that holds `value`. Many share one allocation.
     pub fn new(device: &Device, value: W) -> Result<Self> {
-        let (lease, word) = words::on_host(device, "HostSignal::new")?;
-        let signal =
-            Self { signal: Signal::at(lease.address(), Resource::owning(device, lease)), word };
+        let (pooled, word) = words::on_host(device, "HostSignal::new")?;
+        let signal = Signal::at(pooled.address(), Resource::owning(device, 0, pooled));
+        let signal = Self { signal: Signal { is_on_host: true, ..signal }, word };
         signal.store(value);
         Ok(signal)
     }
@@ -183,9 +195,17 @@ struct Awaited<W>(HostSignal<W>, Until<W>);
 impl<W: SignalWord> Watch for Awaited<W> {
     fn outcome(&self) -> Option<Result<()>> {
         let Self(signal, until) = self;
-        // Health comes first: a value that was written before a fault still counts.
-        let health = signal.resource.device.context().health("HostSignal::wait_timeout");
-        if until.holds(signal.load()) { Some(Ok(())) } else { health.err().map(Err) }
+        let holds = || until.holds(signal.load());
+        if holds() {
+            return Some(Ok(()));
+        }
+        let fault = signal.resource.device.context().health("HostSignal::wait_timeout").err()?;
+        // A value that was written just before the fault still counts.
+        Some(if holds() { Ok(()) } else { Err(fault) })
+    }
+
+    fn finish(&self) {
+        self.0.resource.device.finish_polling();
     }
 }
 

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::{HostSignal, MemOp};
-use crate::device::{Holds, chores};
+use crate::capture;
 use crate::error::Result;
 use crate::event::Event;
-use crate::ordering::{Access, enqueue};
 use crate::status::ExecutionStatus;
-use crate::stream::{Stream, capture};
+use crate::stream::{PendingGates, Stream};
+use crate::submit::{Operation, submit};
 use crate::wait::{self, Completion, Watch};
 
 /// The values of a span's marker after 0.
@@ -26,7 +26,7 @@ const ENDED: u32 = 2;
 /// | `Submitted` | until the device reaches it |
 /// | `Running` | between its start and its end |
 /// | `Complete` | after its end, even if the device faults later |
-/// | `Error` | the device faulted before its end |
+/// | `Error` | the device faulted, or the driver reported another failure, before its end |
 ///
 /// The status never goes backwards.
 ///
@@ -42,7 +42,7 @@ pub struct Span(Arc<Tracked>);
 
 struct Tracked {
     marker: HostSignal<u32>,
-    gates: Holds,
+    gates: PendingGates,
     end: Event,
     /// The furthest status reported, as its place in `ExecutionStatus::ALL`.
     furthest: AtomicU8,
@@ -51,11 +51,11 @@ struct Tracked {
 impl Tracked {
     /// The marker outranks the event, which reports a fault that came after it too.
     fn is_complete(&self, event: impl FnOnce(&Event) -> Result<bool>) -> Result<bool> {
-        let ended = || self.marker.load() == ENDED;
-        if ended() {
-            return Ok(true);
+        match event(&self.end) {
+            Ok(true) => Ok(true),
+            _ if self.marker.load() == ENDED => Ok(true),
+            outcome => outcome,
         }
-        event(&self.end).or_else(|error| if ended() { Ok(true) } else { Err(error) })
     }
 }
 
@@ -64,12 +64,12 @@ impl Watch for Tracked {
         self.is_complete(Event::is_complete).map(|complete| complete.then_some(())).transpose()
     }
 
-    fn tidy(&self) {
-        chores::tidy();
+    fn finish(&self) {
+        self.end.as_watch().finish();
     }
 
     fn place(&self) -> Option<(u64, u64)> {
-        self.end.place()
+        self.end.as_watch().place()
     }
 }
 
@@ -80,15 +80,14 @@ impl Stream {
         const CALL: &str = "Stream::track";
         capture::refuse(CALL, "track the replay instead")?;
         let marker = HostSignal::new(self.device(), 0)?;
-        let mark = |value| {
-            enqueue(self, CALL, [(&marker.resource, Access::Read)], |turn| {
-                MemOp::write(&marker, value).submit(turn).map(|()| turn.holds().clone())
-            })
-        };
-        let gates = mark(STARTED)?;
+        let gates = submit(self, Operation::new(CALL), [marker.used()], |guard| {
+            MemOp::write(&marker, STARTED).queue(guard).map(|()| guard.gates().clone())
+        })?;
         let value = work(self)?;
-        mark(ENDED)?;
-        let end = self.record()?;
+        let end = submit(self, Operation::new(CALL), [marker.used()], |guard| {
+            MemOp::write(&marker, ENDED).queue(guard)?;
+            Ok(Event::at(self.device(), guard.checkpoint(CALL)?))
+        })?;
         Ok((Span(Arc::new(Tracked { marker, gates, end, furthest: AtomicU8::new(0) })), value))
     }
 }
@@ -96,9 +95,8 @@ impl Stream {
 impl Span {
     /// How far the work has come.
     pub fn status(&self) -> ExecutionStatus {
-        let now = match self.is_complete() {
-            Ok(true) => ExecutionStatus::Complete,
-            Err(error) if error.is_fatal() => ExecutionStatus::Error,
+        let now = match ExecutionStatus::of_ended(self.is_complete()) {
+            Some(ended) => ended,
             _ if self.0.marker.load() >= STARTED => ExecutionStatus::Running,
             _ if self.0.gates.any_closed() => ExecutionStatus::Queued,
             _ => ExecutionStatus::Submitted,

@@ -3,18 +3,19 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
-use super::{Stream, capture};
-use crate::device::chores;
-use crate::device::obstacle::{Kind, Obstacle};
+use super::Stream;
+use crate::cleanup::deferred;
 use crate::error::{Result, driver};
 use crate::process::{self, lock};
+use crate::submit::{Operation, submit};
 
-type Slot = Mutex<Option<Box<dyn FnOnce() + Send>>>;
+/// A callback, until it is run or given up.
+type Pending = Mutex<Option<Box<dyn FnOnce() + Send>>>;
 
-unsafe extern "C" fn run(slot: *mut c_void) {
+unsafe extern "C" fn run(pending: *mut c_void) {
     // SAFETY: this is the count that `Stream::callback` gave the driver, which calls at most once.
-    let slot = unsafe { Arc::from_raw(slot.cast::<Slot>()) };
-    let callback = lock(&slot).take();
+    let pending = unsafe { Arc::from_raw(pending.cast::<Pending>()) };
+    let callback = lock(&pending).take();
     callback.into_iter().for_each(process::run_callback);
 }
 
@@ -31,29 +32,29 @@ impl Stream {
     }
 
     fn boxed_callback(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
-        const CALL: &str = "Stream::callback";
-        let _current = self.0.context().enter(CALL)?;
-        capture::refuse(CALL, "a callback runs once, so add one after each replay")?;
-        let slot: Arc<Slot> = Arc::new(Mutex::new(Some(callback)));
-        // The callback may wait for this thread, so no drop may wait for the callback.
-        let obstacle = Obstacle::raise(self.device().ordinal(), CALL, Kind::Wait)?;
-        let mut turn = self.0.turn(CALL)?;
-        let given = Arc::into_raw(slot.clone());
-        // SAFETY: `run` takes back the count in `given`; if it will never be called, we do.
-        unsafe {
-            driver!(cuLaunchHostFunc(turn.raw(), Some(run), given.cast_mut().cast()))
-                .inspect_err(|_| drop(Arc::from_raw(given)))?;
-        }
-        let behind = turn.record(false);
-        drop(turn);
-        // After a fault the driver never calls. Only the empty slot is leaked then.
-        if let Ok(behind) = behind {
-            obstacle.until(behind.clone());
-            chores::after(vec![behind], move || {
-                let never_ran = lock(&slot).take();
-                drop(never_ran);
-            });
-        }
+        let operation = Operation {
+            instead_of_capture: Some("a callback runs once, so add one after each replay"),
+            may_wait: true,
+            // More than a marker's, so that it counts as work.
+            least_stamps: 2,
+            ..Operation::marker("Stream::callback")
+        };
+        let pending: Arc<Pending> = Arc::new(Mutex::new(Some(callback)));
+        let end = submit(self, operation, [], |guard| {
+            let given = Arc::into_raw(pending.clone());
+            // SAFETY: `run` takes back the count in `given`; if it will never be called, we do.
+            unsafe {
+                driver!(cuLaunchHostFunc(guard.raw(), Some(run), given.cast_mut().cast()))
+                    .inspect_err(|_| drop(Arc::from_raw(given)))?;
+            }
+            guard.note_host_function();
+            Ok(guard.position())
+        })?;
+        // After a fault the driver never calls. Only the emptied `Pending` is leaked then.
+        deferred::queue(&end, move || {
+            let never_ran = lock(&pending).take();
+            drop(never_ran);
+        });
         Ok(())
     }
 }

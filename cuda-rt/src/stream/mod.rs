@@ -3,29 +3,36 @@
 //! The work itself is added by the modules that know it: `memory`, `copy`, `kernel` and so on.
 
 mod callback;
-pub(crate) mod capture;
+mod gates;
+mod guard;
+mod load;
 mod queue;
 mod spares;
-mod turn;
+mod timeline;
 
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::ptr::null_mut;
-use std::sync::Arc;
 
-use cuda_sys::driver::{CUstream, CUstream_flags};
-pub(crate) use queue::{Queue, SLOTS};
-pub(crate) use turn::{Borrow, Turn};
+use cuda_sys::driver::CUstream;
+pub(crate) use gates::{GateState, PendingGates};
+pub(crate) use guard::{CaptureBlock, StreamGuard};
+pub(crate) use load::QueueLoad;
+pub(crate) use queue::{LiveStreams, Queue, QueueHandle};
+pub(crate) use timeline::{Checkpoint, Position, Timeline};
 
-use crate::device::{Device, chores};
+use crate::cleanup::deferred::{self, Collect};
+use crate::device::Device;
 use crate::error::{Result, driver};
+use crate::{capture, sync};
 
 /// A queue of work that runs in order on a device.
 ///
 /// Calls add work and return without waiting for it, unless their docs say otherwise. Work on
-/// different streams runs concurrently, except where it shares a buffer: then a write is ordered
-/// after all earlier uses, and a read after the last write. A clone is the same stream, and any
-/// thread may use it. Work still runs after its stream is dropped.
+/// different streams runs concurrently, except where it shares bytes of a buffer: then a write is
+/// ordered after all earlier uses, and a read after the last write. A clone is the same stream, and
+/// any thread may use it. Work still runs after its stream is dropped.
+///
+/// The host can run about 800 launches ahead of a stream. Beyond that, a call waits for room.
 ///
 /// ```no_run
 /// # use cuda_rt::{Device, Stream};
@@ -36,10 +43,21 @@ use crate::error::{Result, driver};
 /// # Ok::<(), cuda_rt::Error>(())
 /// ```
 #[doc(alias = "CUstream", alias = "cudaStream_t")]
-pub struct Stream(Arc<Queue>);
+#[derive(Clone)]
+pub struct Stream {
+    /// Dropped first, so that the last stream of a device is cleaned up with it.
+    queue: QueueHandle,
+    device: Device,
+}
 
 impl Stream {
     /// A stream of default priority. It never synchronises with the NULL stream.
+    ///
+    /// Now and then the driver waits for the device's work before it makes one. While a gate, a
+    /// signal wait or a callback is pending, about 48 more can be made without that.
+    ///
+    /// # Errors
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) beyond those, behind this thread's gate.
     #[doc(alias = "cuStreamCreate", alias = "cudaStreamCreate")]
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_priority(device, 0)
@@ -49,42 +67,48 @@ impl Stream {
     /// clamps the priority to [`Device::stream_priorities`].
     #[doc(alias = "cuStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: i32) -> Result<Self> {
-        let _current = device.context().enter("Stream::new")?;
-        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING.0 as _;
-        let mut raw = null_mut();
-        // SAFETY: `raw` is writable, and then a new stream of this device that nothing else owns.
-        unsafe {
-            driver!(cuStreamCreateWithPriority(&mut raw, flags, priority))?;
-            Ok(Self::from_queue(&Queue::new(device, raw, None)))
-        }
+        Ok(Self::from_queue(
+            device,
+            QueueHandle::create(device.context(), "Stream::new", priority)?,
+        ))
     }
 
-    pub(crate) fn from_queue(queue: &Arc<Queue>) -> Self {
-        queue.add_handle();
-        Self(queue.clone())
+    pub(crate) fn from_queue(device: &Device, queue: QueueHandle) -> Self {
+        Self { queue, device: device.clone() }
     }
 
     /// The device that runs the work.
     #[inline]
     pub fn device(&self) -> &Device {
-        self.0.device()
+        &self.device
     }
 
     /// The priority that the driver granted.
     #[doc(alias = "cuStreamGetPriority")]
     pub fn priority(&self) -> Result<i32> {
-        let _current = self.0.context().enter("Stream::priority")?;
+        let _current = self.queue.context().enter("Stream::priority")?;
         let mut priority = 0;
         // SAFETY: the stream is alive, and `priority` is writable.
-        unsafe { driver!(cuStreamGetPriority(self.0.raw(), &mut priority)) }?;
+        unsafe { driver!(cuStreamGetPriority(self.queue.raw(), &mut priority)) }?;
         Ok(priority)
     }
 
     /// Waits for all work queued so far.
     #[doc(alias = "cuStreamSynchronize", alias = "cudaStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
-        self.0.synchronize("Stream::synchronize")?;
-        chores::run();
+        const CALL: &str = "Stream::synchronize";
+        capture::refuse(CALL, "wait after a replay instead")?;
+        let guard = self.queue.lock(CALL)?;
+        guard.gates().check(CALL)?;
+        guard.refuse_foreign_capture(CALL)?;
+        let (end, block) = (guard.position(), guard.into_capture_block());
+        sync::assert_unlocked();
+        // SAFETY: the stream is alive.
+        let outcome = unsafe { driver!(cuStreamSynchronize(self.queue.raw())) };
+        drop(block);
+        outcome?;
+        end.timeline.complete(end.stamp);
+        deferred::collect(Collect::Most);
         Ok(())
     }
 
@@ -92,20 +116,19 @@ impl Stream {
     #[doc(alias = "cuStreamQuery", alias = "cudaStreamQuery")]
     pub fn is_idle(&self) -> Result<bool> {
         const CALL: &str = "Stream::is_idle";
-        let _current = self.0.context().enter(CALL)?;
         capture::refuse(CALL, "ask after the capture")?;
-        self.0.turn(CALL)?.is_idle()
+        self.queue.lock(CALL)?.is_idle(CALL)
     }
 
     /// The driver's handle, valid while the stream lives: for binding another library to it once.
     /// Foreign work that touches our buffers belongs inside [`Stream::lend`].
     pub fn as_raw(&self) -> CUstream {
-        self.0.raw()
+        self.queue.expose()
     }
 
     #[inline]
-    pub(crate) fn queue(&self) -> &Arc<Queue> {
-        &self.0
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.queue
     }
 }
 
@@ -121,31 +144,9 @@ impl Device {
     }
 }
 
-impl Clone for Stream {
-    fn clone(&self) -> Self {
-        Self::from_queue(&self.0)
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        if self.0.remove_handle() {
-            // Buffers may keep the queue for long, but it will need its attachment no more.
-            if let Ok(_current) = self.0.context().enter("drop") {
-                let detached =
-                    self.0.prompt_turn().and_then(|mut turn| turn.detach().ok().flatten());
-                if let Some((attachment, behind)) = detached {
-                    chores::after(vec![behind], move || drop(attachment));
-                }
-            }
-            chores::tidy();
-        }
-    }
-}
-
 impl PartialEq for Stream {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
+        std::ptr::eq(self.queue(), other.queue())
     }
 }
 
@@ -153,7 +154,10 @@ impl Eq for Stream {}
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").field("raw", &self.0.raw()).field("device", self.device()).finish()
+        f.debug_struct("Stream")
+            .field("raw", &self.queue.raw())
+            .field("device", self.device())
+            .finish()
     }
 }
 

@@ -1,57 +1,45 @@
-//! The shared part of a stream, which buffers keep alive.
+//! The driver's stream: from its creation, through its last handle, to the end of its work.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
 use cuda_sys::driver::CUstream;
+use rustc_hash::FxHashMap;
 
-use super::turn::State;
-use crate::device::{Context, Device, Fence, Holds, Owner, chores};
+use super::guard::State;
+use super::{Position, Timeline};
+use crate::cleanup::{Owner, deferred};
+use crate::device::{Context, Slots, create_stream};
 use crate::error::{Result, driver};
-use crate::process::{self, Raw, lock};
+use crate::process::{self, Raw};
+use crate::sync::{Mutex, Rank};
+use crate::track::FINAL;
 
-/// This many streams at a time have a slot, which lets them read shared buffers with no lock.
-pub(crate) const SLOTS: usize = 256;
-static SLOT_TAKEN: Mutex<[bool; SLOTS]> = Mutex::new([false; SLOTS]);
-
+/// A stream of the driver. It is dropped once it has no handle and its work has ended.
 #[derive(Debug)]
 pub(crate) struct Queue {
-    device: Device,
-    raw: Raw<CUstream>,
-    id: u64,
-    slot: Option<usize>,
-    /// How many `Stream`s there are. With none, no more work can come.
-    handles: AtomicUsize,
     pub(super) state: Mutex<State>,
-    /// `None` if the stream is ours to destroy.
-    owner: Option<Owner>,
+    raw: Raw<CUstream>,
+    timeline: Arc<Timeline>,
+    context: Context,
+    /// How many [`QueueHandle`]s there are.
+    handles: AtomicUsize,
+    /// Another library has the raw handle, so it may add work to the stream or capture it.
+    is_exposed: AtomicBool,
+    origin: Origin,
+}
+
+#[derive(Debug)]
+enum Origin {
+    Created(Slots),
+    Adopted { _owner: Owner },
 }
 
 impl Queue {
-    /// # Safety
-    /// `raw` is a stream of `device` that `owner` keeps alive, or with no owner, ours to destroy.
-    pub(crate) unsafe fn new(device: &Device, raw: CUstream, owner: Option<Owner>) -> Arc<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let slot = lock(&SLOT_TAKEN).iter_mut().position(|taken| !std::mem::replace(taken, true));
-        Arc::new(Self {
-            device: device.clone(),
-            raw: Raw::new(raw),
-            id: NEXT_ID.fetch_add(1, Relaxed),
-            slot,
-            handles: AtomicUsize::new(0),
-            state: Mutex::default(),
-            owner,
-        })
-    }
-
-    #[inline]
-    pub(crate) fn device(&self) -> &Device {
-        &self.device
-    }
-
     #[inline]
     pub(crate) fn context(&self) -> &Context {
-        self.device.context()
+        &self.context
     }
 
     #[inline]
@@ -59,84 +47,113 @@ impl Queue {
         self.raw.get()
     }
 
-    /// Never 0, and never reused.
     #[inline]
-    pub(crate) fn id(&self) -> u64 {
-        self.id
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.timeline
+    }
+
+    pub(super) fn expose(&self) -> CUstream {
+        if !self.is_exposed() {
+            self.is_exposed.store(true, Ordering::Relaxed);
+        }
+        self.raw()
     }
 
     #[inline]
-    pub(crate) fn slot(&self) -> Option<usize> {
-        self.slot
-    }
-
-    pub(super) fn add_handle(&self) {
-        self.handles.fetch_add(1, Relaxed);
-    }
-
-    /// True for the last one.
-    pub(super) fn remove_handle(&self) -> bool {
-        self.handles.fetch_sub(1, Relaxed) == 1
-    }
-
-    /// Whether the stream will never run anything again.
-    pub(crate) fn is_spent(&self) -> bool {
-        self.handles.load(Relaxed) == 0
-            && self.context().enter("Stream").is_ok_and(|_current| {
-                self.prompt_turn()
-                    .is_some_and(|turn| !turn.is_captured() && turn.is_idle().unwrap_or(false))
-            })
-    }
-
-    pub(crate) fn synchronize(&self, call: &'static str) -> Result<()> {
-        let _current = self.context().enter(call)?;
-        super::capture::refuse(call, "wait after a replay instead")?;
-        let turn = self.turn(call)?;
-        turn.holds().check(call)?;
-        turn.into_borrow().synchronize()
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.is_exposed.load(Ordering::Relaxed)
     }
 }
-
-impl PartialEq for Queue {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        self.id == other.id
-    }
-}
-
-impl Eq for Queue {}
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let state = std::mem::take(self.state.get_mut().unwrap_or_else(PoisonError::into_inner));
-        if process::forked() {
-            return std::mem::forget((self.owner.take(), state));
+        if let Origin::Created(slots) = self.origin {
+            let raw = self.raw;
+            // SAFETY: the stream is ours, and this is its last use.
+            self.context
+                .release_slots(slots, move || unsafe { driver!(cuStreamDestroy_v2(raw.get())) });
         }
-        if let Some(slot) = self.slot {
-            lock(&SLOT_TAKEN)[slot] = false;
-        }
-        retire(self.context().clone(), self.raw, self.owner.take(), state);
     }
 }
 
-/// Lets go of a stream once its work has ended.
-fn retire(context: Context, raw: Raw<CUstream>, owner: Option<Owner>, mut state: State) {
-    // SAFETY: the stream is alive until the chore below, and its context is current. A capture
-    // would have kept the queue alive.
-    let tail = context.enter("drop").and_then(|_current| unsafe {
-        state.spares.free_all(raw.get());
-        Fence::record(&context, raw.get(), false, Holds::default())
-    });
-    let fences = match tail {
-        Ok(tail) => vec![Arc::new(tail)],
-        Err(error) if error.is_fatal() => Vec::new(),
-        Err(_) => return chores::retry(move || retire(context, raw, owner, state)),
-    };
-    chores::after(fences, move || {
-        if owner.is_none() {
-            // SAFETY: the stream is ours, and this was its last use.
-            context.destroy(move || unsafe { driver!(cuStreamDestroy_v2(raw.get())) });
+/// Keeps a stream open for more work. Unlike a `Stream`, it does not keep the `Device` open.
+#[derive(Debug)]
+pub(crate) struct QueueHandle(Arc<Queue>);
+
+impl QueueHandle {
+    pub(crate) fn create(context: &Context, call: &'static str, priority: i32) -> Result<Self> {
+        let (raw, slots) = context.with_slots(call, 1, || create_stream(priority))?;
+        Ok(Self::new(context, raw, Origin::Created(slots)))
+    }
+
+    /// # Safety
+    /// `raw` is a stream of `context` for as long as `owner` lives.
+    pub(crate) unsafe fn adopt(context: &Context, raw: CUstream, owner: Owner) -> Self {
+        Self::new(context, Raw::new(raw), Origin::Adopted { _owner: owner })
+    }
+
+    fn new(context: &Context, raw: Raw<CUstream>, origin: Origin) -> Self {
+        let is_adopted = matches!(origin, Origin::Adopted { .. });
+        let queue = Arc::new(Queue {
+            state: Mutex::new(Rank::Stream, State::new()),
+            raw,
+            timeline: Arc::new(Timeline::new(context.ordinal(), is_adopted)),
+            context: context.clone(),
+            handles: AtomicUsize::new(1),
+            is_exposed: AtomicBool::new(is_adopted),
+            origin,
+        });
+        queue.timeline.set_queue(Some(queue.clone()));
+        context.streams().0.lock().insert(queue.timeline.id(), Arc::downgrade(&queue));
+        Self(queue)
+    }
+}
+
+impl Deref for QueueHandle {
+    type Target = Queue;
+
+    #[inline]
+    fn deref(&self) -> &Queue {
+        &self.0
+    }
+}
+
+impl Clone for QueueHandle {
+    fn clone(&self) -> Self {
+        self.handles.fetch_add(1, Ordering::Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for QueueHandle {
+    fn drop(&mut self) {
+        if self.handles.fetch_sub(1, Ordering::AcqRel) == 1 && !process::forked() {
+            retire(self.0.clone());
         }
-        drop((owner, state));
+    }
+}
+
+/// Ends the timeline with a last checkpoint, and lets go of the stream once the device is there.
+fn retire(queue: Arc<Queue>) {
+    if queue.try_lock_for_cleanup().is_none_or(|guard| guard.finish().is_err()) {
+        return deferred::retry(move || retire(queue));
+    }
+    let timeline = queue.timeline.clone();
+    deferred::after(Position { timeline, stamp: FINAL }, move || {
+        queue.context.streams().0.lock().remove(&queue.timeline.id());
     });
+}
+
+/// The streams of a context that have handles or unfinished work.
+#[derive(Debug)]
+pub(crate) struct LiveStreams(Mutex<FxHashMap<u64, Weak<Queue>>>);
+
+impl LiveStreams {
+    pub(crate) fn new() -> Self {
+        Self(Mutex::new(Rank::Leaf, FxHashMap::default()))
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Queue>> {
+        self.0.lock().values().filter_map(Weak::upgrade).collect()
+    }
 }

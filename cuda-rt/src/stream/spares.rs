@@ -4,48 +4,49 @@
 use cuda_sys::driver::{CUdeviceptr, CUstream};
 
 use crate::error::driver;
+use crate::memory::PoolBlock;
+use crate::track::Stamp;
 
 const MOST_BLOCKS: usize = 8;
 
 #[derive(Debug, Default)]
 pub(crate) struct Spares {
-    /// Address and size, oldest first.
-    blocks: Vec<(CUdeviceptr, usize)>,
+    /// Each with the stamp of its last use, oldest first.
+    blocks: Vec<(PoolBlock, Stamp)>,
     bytes: usize,
-    /// Whether the pool knows to ask this stream for its blocks.
-    pub(crate) listed: bool,
 }
 
 impl Spares {
     #[inline]
-    pub(crate) fn take(&mut self, bytes: usize) -> Option<CUdeviceptr> {
-        let at = self.blocks.iter().rposition(|&(_, size)| size == bytes)?;
+    pub(crate) fn take(&mut self, bytes: usize) -> Option<(CUdeviceptr, Stamp)> {
+        let at = self.blocks.iter().rposition(|(block, _)| block.bytes == bytes)?;
         self.bytes -= bytes;
-        Some(self.blocks.remove(at).0)
+        let (block, last_use) = self.blocks.remove(at);
+        Some((block.address, last_use))
     }
 
     /// Keeps a block, and frees what then exceeds `most_bytes`.
     ///
     /// # Safety
-    /// The block is pool memory whose every use is ordered before the tail of `stream`, which is
-    /// the one these belong to. It is not being captured, and its context is current.
+    /// Every use of the block ends at `last_use` of `stream`, which is the one these belong to. It
+    /// is not being captured, and its context is current.
     #[inline]
     pub(crate) unsafe fn put(
         &mut self,
         stream: CUstream,
-        address: CUdeviceptr,
-        bytes: usize,
+        block: PoolBlock,
+        last_use: Stamp,
         most_bytes: usize,
     ) {
-        if bytes > most_bytes {
+        if block.bytes > most_bytes {
             // SAFETY: the caller's promise.
-            let _ = unsafe { driver!(cuMemFreeAsync(address, stream)) };
+            let _ = unsafe { driver!(cuMemFreeAsync(block.address, stream)) };
             return;
         }
         // SAFETY: the caller's promise.
-        unsafe { self.shrink(stream, MOST_BLOCKS - 1, most_bytes - bytes) };
-        self.blocks.push((address, bytes));
-        self.bytes += bytes;
+        unsafe { self.shrink(stream, MOST_BLOCKS - 1, most_bytes - block.bytes) };
+        self.blocks.push((block, last_use));
+        self.bytes += block.bytes;
     }
 
     /// # Safety
@@ -58,10 +59,10 @@ impl Spares {
     #[inline]
     unsafe fn shrink(&mut self, stream: CUstream, blocks: usize, bytes: usize) {
         while self.blocks.len() > blocks || self.bytes > bytes {
-            let (address, size) = self.blocks.remove(0);
-            self.bytes -= size;
+            let (block, _) = self.blocks.remove(0);
+            self.bytes -= block.bytes;
             // SAFETY: the promise that `put` was given.
-            let _ = unsafe { driver!(cuMemFreeAsync(address, stream)) };
+            let _ = unsafe { driver!(cuMemFreeAsync(block.address, stream)) };
         }
     }
 }

@@ -4,6 +4,7 @@
 //! function, and OpenCL either drops a completion callback or reports success.
 
 mod poller;
+mod schedule;
 
 use std::fmt;
 use std::pin::Pin;
@@ -18,6 +19,8 @@ use crate::process;
 const EAGER: Duration = Duration::from_micros(100);
 /// The longest sleep between two looks at a few pending things.
 const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// Work is looked at so often that its end is seen at most about this share of the wait late.
+const LATENESS: u32 = 16;
 
 /// Work whose end can be seen without blocking.
 pub(crate) trait Watch: Send + Sync + 'static {
@@ -25,31 +28,46 @@ pub(crate) trait Watch: Send + Sync + 'static {
     fn outcome(&self) -> Option<Result<()>>;
 
     /// Called on the waiting thread once it has seen the outcome.
-    fn tidy(&self) {}
+    fn finish(&self) {}
 
-    /// A queue, and a place in it. Of the work in one queue only the first needs a look.
+    /// The id of a timeline, and a stamp. Of the work on one timeline only the first needs a look.
     fn place(&self) -> Option<(u64, u64)> {
         None
     }
 }
 
-/// How long to sleep after waiting for `waited`: lateness stays a small share of the wait.
-fn nap(waited: Duration) -> Duration {
-    if waited < EAGER { Duration::ZERO } else { (waited / 16).min(LONGEST_NAP) }
-}
+/// The pauses of a loop that polls: none at first, and then sleeps that grow with the wait.
+pub(crate) struct Backoff(Instant);
 
-fn sleep(nap: Duration) {
-    if nap.is_zero() { std::hint::spin_loop() } else { std::thread::sleep(nap) }
+impl Backoff {
+    pub(crate) fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.0.elapsed()
+    }
+
+    pub(crate) fn pause(&self) {
+        self.pause_at_most(LONGEST_NAP);
+    }
+
+    fn pause_at_most(&self, most: Duration) {
+        match self.elapsed() {
+            waited if waited < EAGER => std::hint::spin_loop(),
+            waited => std::thread::sleep((waited / LATENESS).min(LONGEST_NAP).min(most)),
+        }
+    }
 }
 
 /// Blocks until the work ends. `Duration::MAX` is no limit.
 pub(crate) fn block(call: &'static str, work: &dyn Watch, timeout: Duration) -> Result<()> {
     process::check(call)?;
-    let start = Instant::now();
+    let backoff = Backoff::new();
     loop {
-        let waited = start.elapsed();
+        let waited = backoff.elapsed();
         if let Some(outcome) = work.outcome() {
-            work.tidy();
+            work.finish();
             return outcome;
         }
         if waited >= timeout {
@@ -59,7 +77,7 @@ pub(crate) fn block(call: &'static str, work: &dyn Watch, timeout: Duration) -> 
                 format!("still pending after {timeout:?}"),
             ));
         }
-        sleep(nap(waited).min(timeout - waited));
+        backoff.pause_at_most(timeout - waited);
     }
 }
 
@@ -89,7 +107,7 @@ impl Future for Completion {
         // The old ticket goes first, so that a wake-up is never left with an old waker alone.
         this.ticket = None;
         if let Some(outcome) = this.work.outcome() {
-            this.work.tidy();
+            this.work.finish();
             return Poll::Ready(outcome);
         }
         let since = *this.first_poll.get_or_insert_with(Instant::now);

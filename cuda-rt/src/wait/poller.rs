@@ -1,25 +1,13 @@
 //! The one thread that watches every pending future. It sleeps for good while there is none.
 
-use std::collections::BTreeMap;
-use std::ops::Bound;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::{Watch, nap};
+use super::Watch;
+use super::schedule::{Key, Schedule};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
-
-/// The thread sleeps this many times as long as its last sweep took, which caps its share of a core.
-const REST_RATIO: u32 = 40;
-/// However long a sweep takes, a fault is seen well within a second.
-const LONGEST_REST: Duration = Duration::from_millis(400);
-
-/// Work that is in no queue.
-const UNORDERED: u64 = u64::MAX;
-
-/// Queue, place in it, and a serial number.
-type Key = (u64, u64, u64);
 
 struct Pending {
     work: Arc<dyn Watch>,
@@ -27,18 +15,31 @@ struct Pending {
 }
 
 struct State {
-    pending: BTreeMap<Key, Pending>,
-    serial: u64,
-    /// When the youngest work was first polled.
-    youngest: Option<Instant>,
-    started: bool,
+    schedule: Schedule<Pending>,
+    is_started: bool,
 }
 
-static STATE: Mutex<State> =
-    Mutex::new(State { pending: BTreeMap::new(), serial: 0, youngest: None, started: false });
-static NEWS: Condvar = Condvar::new();
+static STATE: Mutex<State> = Mutex::new(State { schedule: Schedule::new(), is_started: false });
+/// The next look has come forward.
+static SOONER: Condvar = Condvar::new();
 /// Held around each look at work. True once the process exits and libraries are torn down.
 static EXITING: Mutex<bool> = Mutex::new(false);
+
+/// Changes the schedule, and wakes the thread if it now sleeps too long.
+fn reschedule<T>(
+    mut state: MutexGuard<'_, State>,
+    change: impl FnOnce(&mut Schedule<Pending>) -> T,
+) -> T {
+    let next_look = |state: &State| state.schedule.next().map(|(when, ..)| when);
+    let before = next_look(&state);
+    let result = change(&mut state.schedule);
+    let is_sooner = next_look(&state).is_some_and(|now| before.is_none_or(|before| now < before));
+    drop(state);
+    if is_sooner {
+        SOONER.notify_one();
+    }
+    result
+}
 
 /// Stops the watching when dropped.
 pub(super) struct Ticket(Key);
@@ -47,24 +48,21 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         if !process::forked() {
             // Dropped outside the lock: a waker's drop is the user's code.
-            let _entry = lock(&STATE).pending.remove(&self.0);
+            let _pending =
+                reschedule(lock(&STATE), |schedule| schedule.remove(self.0, Instant::now()));
         }
     }
 }
 
 pub(super) fn watch(work: Arc<dyn Watch>, since: Instant, waker: Waker) -> Result<Ticket> {
-    let (queue, place) = work.place().unwrap_or((UNORDERED, 0));
+    let place = work.place();
     let mut state = lock(&STATE);
-    if !state.started {
+    if !state.is_started {
         start()?;
-        state.started = true;
+        state.is_started = true;
     }
-    state.serial += 1;
-    let key = (queue, place, state.serial);
-    state.youngest = state.youngest.max(Some(since));
-    state.pending.insert(key, Pending { work, waker });
-    NEWS.notify_one();
-    Ok(Ticket(key))
+    let pending = Pending { work, waker };
+    Ok(Ticket(reschedule(state, |schedule| schedule.insert(place, since, Instant::now(), pending))))
 }
 
 fn start() -> Result<()> {
@@ -90,59 +88,57 @@ fn start() -> Result<()> {
 }
 
 fn run() {
+    sleep_exactly();
     loop {
-        let Some(cost) = sweep() else { return };
-        let state = lock(&STATE);
-        if state.pending.is_empty() {
-            drop(NEWS.wait(state).unwrap_or_else(PoisonError::into_inner));
-            continue;
-        }
-        let rest = (cost * REST_RATIO).min(LONGEST_REST);
-        let nap = nap(state.youngest.map_or(Duration::ZERO, |since| since.elapsed()));
-        // New work cuts the nap short, but not the rest.
-        if rest >= nap {
-            drop(state);
-            std::thread::sleep(rest);
-        } else {
-            drop(NEWS.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner));
-        }
-    }
-}
-
-/// Wakes what has ended, and returns the time spent on what has not. `None` at exit.
-fn sweep() -> Option<Duration> {
-    let mut after = Bound::Unbounded;
-    let mut looks = 0;
-    let mut cheapest = Duration::MAX;
-    while let Some((key, work)) = next(after) {
-        after = Bound::Excluded(key);
+        let (key, work) = next_due();
         let exiting = lock(&EXITING);
         if *exiting {
-            return None;
+            return;
         }
-        let start = Instant::now();
-        let mut ended = None;
-        if work.outcome().is_some() {
-            ended = lock(&STATE).pending.remove(&key);
-        } else {
-            // The least time, not the sum: being descheduled once is no reason for a long rest.
-            cheapest = cheapest.min(start.elapsed());
-            looks += 1;
-            if key.0 != UNORDERED {
-                after = Bound::Excluded((key.0, u64::MAX, u64::MAX));
+        let has_ended = work.outcome().is_some();
+        let mut state = lock(&STATE);
+        let ended = match has_ended {
+            true => state.schedule.remove(key, Instant::now()),
+            false => {
+                state.schedule.postpone(key, Instant::now());
+                None
             }
-        }
+        };
+        drop(state);
         // Ours go before the task runs, so that its handles are the last and it does the clean-up.
         drop(work);
-        let waker = ended.map(|entry| entry.waker);
+        let waker = ended.map(|pending| pending.waker);
         drop(exiting);
         process::contain(move || waker.into_iter().for_each(Waker::wake));
     }
-    Some(cheapest.min(LONGEST_REST).saturating_mul(looks * 2))
 }
 
-fn next(after: Bound<Key>) -> Option<(Key, Arc<dyn Watch>)> {
-    let state = lock(&STATE);
-    let (key, entry) = state.pending.range((after, Bound::Unbounded)).next()?;
-    Some((*key, entry.work.clone()))
+/// Sleeps until the next look is due.
+fn next_due() -> (Key, Arc<dyn Watch>) {
+    let mut state = lock(&STATE);
+    loop {
+        state = match state.schedule.next() {
+            None => SOONER.wait(state).unwrap_or_else(PoisonError::into_inner),
+            Some((when, key, pending)) => match when.checked_duration_since(Instant::now()) {
+                None => return (key, pending.work.clone()),
+                Some(nap) => {
+                    SOONER.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner).0
+                }
+            },
+        };
+    }
+}
+
+/// Linux lengthens each sleep by 50 µs, unless the thread asks it not to.
+fn sleep_exactly() {
+    #[cfg(target_os = "linux")]
+    {
+        use std::ffi::{c_int, c_ulong};
+        const PR_SET_TIMERSLACK: c_int = 29;
+        unsafe extern "C" {
+            fn prctl(option: c_int, ...) -> c_int;
+        }
+        // SAFETY: this option takes one number, the nanoseconds of slack for this thread.
+        unsafe { prctl(PR_SET_TIMERSLACK, 1 as c_ulong) };
+    }
 }

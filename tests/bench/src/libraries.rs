@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuda_rt::sys::driver as sys;
 use cuda_rt::{Device, DeviceBuffer, Kernel, LaunchConfig, Module, Stream};
@@ -40,7 +41,8 @@ pub fn ok(code: sys::CUresult) {
 pub struct Ours {
     pub device: Device,
     pub axpy: Kernel,
-    pub spin: Kernel,
+    pub slow_write: Kernel,
+    spin: Kernel,
 }
 
 impl Ours {
@@ -49,8 +51,16 @@ impl Ours {
         Self {
             device: device.clone(),
             axpy: module.kernel("axpy").unwrap(),
+            slow_write: module.kernel("slow_write").unwrap(),
             spin: module.kernel("spin").unwrap(),
         }
+    }
+
+    /// Queues a kernel that takes so long.
+    pub fn spin(&self, stream: &Stream, time: Duration) {
+        // SAFETY: the kernel touches no memory.
+        unsafe { stream.launch(&self.spin, LaunchConfig::new(1, 1), (time.as_nanos() as u64,)) }
+            .unwrap();
     }
 }
 

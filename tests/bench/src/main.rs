@@ -1,12 +1,15 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
-//! Arguments choose groups of rows: `calls`, `copies`, `sizes`, `signals`, `graphs`, `futures`, `flat`.
+//! Arguments choose groups of rows: `calls`, `copies`, `sizes`, `signals`, `graphs`, `futures`,
+//! `streams`, `flat`.
 
 mod common;
 mod flat;
+mod futures;
 mod libraries;
 mod measure;
 mod special;
+mod streams;
 
 use cuda_rt::{Device, nvrtc};
 use libraries::{Cudarc, Ours, Raw};
@@ -15,10 +18,15 @@ const SOURCE: &str = r#"
 extern "C" __global__ void axpy(float *c, const float *a, const float *b, float k) {
     c[threadIdx.x] = k * a[threadIdx.x] + b[threadIdx.x];
 }
-extern "C" __global__ void spin(unsigned long long nanoseconds) {
+__device__ void wait(unsigned long long nanoseconds) {
     unsigned long long start, now;
     asm volatile("mov.u64 %0, %globaltimer;" : "=l"(start));
     do asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)); while (now - start < nanoseconds);
+}
+extern "C" __global__ void spin(unsigned long long nanoseconds) { wait(nanoseconds); }
+extern "C" __global__ void slow_write(float *out, unsigned long long nanoseconds) {
+    wait(nanoseconds);
+    *out += 1;
 }"#;
 
 pub struct All {
@@ -31,13 +39,14 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 7] = [
+const GROUPS: [Group; 8] = [
     ("calls", common::calls),
     ("copies", common::copies),
     ("sizes", common::sizes),
     ("signals", special::signals),
     ("graphs", special::graphs),
-    ("futures", special::futures),
+    ("futures", futures::run),
+    ("streams", streams::run),
     ("flat", flat::run),
 ];
 

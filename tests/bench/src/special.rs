@@ -1,15 +1,9 @@
-//! The rows that only cuda-rt and the raw driver can run.
+//! Signals and graphs, which only cuda-rt and the raw driver can run.
 
-use std::ffi::c_void;
-use std::pin::pin;
 use std::ptr::null_mut;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::Thread;
 
 use cuda_rt::sys::driver as sys;
-use cuda_rt::{LaunchConfig, MemOp, MemOpBatch, Signal};
+use cuda_rt::{MemOp, MemOpBatch, Signal};
 
 use crate::All;
 use crate::common::Bench;
@@ -88,71 +82,5 @@ pub fn graphs(all: &All) {
     unsafe {
         ok(sys::cuGraphExecDestroy(executable));
         ok(sys::cuGraphDestroy(source));
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-fn block_on<T>(waker: &Waker, future: impl Future<Output = T>) -> T {
-    let mut future = pin!(future);
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(waker)) {
-            Poll::Ready(value) => return value,
-            Poll::Pending => std::thread::park(),
-        }
-    }
-}
-
-/// Marks a future done and wakes it, as bindings do from a host function.
-extern "C" fn complete(shared: *mut c_void) {
-    // SAFETY: this is the count that `futures` gave the driver.
-    let shared = unsafe { Arc::from_raw(shared.cast::<(AtomicBool, Waker)>()) };
-    shared.0.store(true, Ordering::Release);
-    shared.1.wake_by_ref();
-}
-
-pub fn futures(all: &All) {
-    let (stream, waker) =
-        (all.ours.stream(), Waker::from(Arc::new(Unpark(std::thread::current()))));
-    for microseconds in [0u64, 50, 500, 5000] {
-        let launch = || {
-            // SAFETY: the kernel touches no memory.
-            unsafe {
-                stream.launch(&all.ours.spin, LaunchConfig::new(1, 1), (microseconds * 1000,))
-            }
-            .unwrap()
-        };
-        let through_host_function = || {
-            launch();
-            let shared = Arc::new((AtomicBool::new(false), waker.clone()));
-            // SAFETY: `complete` takes the count back.
-            ok(unsafe {
-                sys::cuLaunchHostFunc(
-                    stream.as_raw(),
-                    Some(complete),
-                    Arc::into_raw(shared.clone()) as _,
-                )
-            });
-            let done = |_: &mut Context<'_>| {
-                if shared.0.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
-            };
-            block_on(&waker, std::future::poll_fn(done));
-        };
-        let ours = || {
-            launch();
-            block_on(&waker, stream.record().unwrap().into_future()).unwrap();
-        };
-        let repeats = if microseconds < 500 { 20 } else { 2 };
-        let contenders: Vec<Contender<'_>> = vec![
-            ("host function", Box::new(|| time(repeats, through_host_function))),
-            ("cuda-rt", Box::new(|| time(repeats, ours))),
-        ];
-        compare(&format!("launch a {microseconds} us kernel, wake a future"), 41, None, contenders);
     }
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Exchanges tensors between PyTorch and cuda-rt through DLPack, in one process.
+"""Exchanges tensors between PyTorch and cuda-rt through DLPack, and works beside its captures.
 
 usage: pytorch.py [LIBRARY]     (default: libpeers.so, beside this script)
 """
@@ -11,6 +11,7 @@ from ctypes import c_bool, c_char_p, c_size_t, c_void_p, py_object
 from pathlib import Path
 
 import torch
+import torch.utils.dlpack
 
 ROWS, COLUMNS = 32, 48
 SLOW_CYCLES = 600_000_000
@@ -170,8 +171,44 @@ def bad_tensors_are_refused(versioned: bool, value: int) -> None:
         assert deletions.count == 1
 
 
+def any_stream_number_is_served(versioned: bool, value: int) -> None:
+    """2 is the per-thread stream, and -1 asks for no hand-over."""
+    for number in [2, -1]:
+        capsule = RustTensor(value, versioned).__dlpack__(stream=number)
+        if number == -1:
+            settle()
+        per_thread = torch.cuda.ExternalStream(2)
+        with torch.cuda.stream(per_thread):
+            assert torch.equal(torch.utils.dlpack.from_dlpack(capsule).cpu(), counting(value))
+
+
+def their_capture_survives_our_work(versioned: bool, value: int) -> None:
+    x = torch.zeros(ROWS, COLUMNS, device="cuda")
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        producers = [RustTensor(value, versioned), RustTensor(value, versioned)]
+        on_the_captured_stream = torch.from_dlpack(producers[0])
+    on_another = torch.from_dlpack(producers[1])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        x += 1
+        del on_the_captured_stream, on_another
+        assert rust("serve") == 2 * (2 + 3 + 4 + 5)
+        x += value
+    assert [producer.deletions.count for producer in producers] == [1, 1]
+    graph.replay()
+    graph.replay()
+    assert torch.equal(x.cpu(), torch.full((ROWS, COLUMNS), 2.0 * (1 + value)))
+
+
 def main() -> None:
-    tests = [our_kernel_changes_their_tensor, they_read_our_buffer, bad_tensors_are_refused]
+    tests = [
+        our_kernel_changes_their_tensor,
+        they_read_our_buffer,
+        bad_tensors_are_refused,
+        any_stream_number_is_served,
+        their_capture_survives_our_work,
+    ]
     streams = {"default": torch.cuda.default_stream(), "side": torch.cuda.Stream()}
     before = settle()
     cases = itertools.product(tests, streams, [True, False])

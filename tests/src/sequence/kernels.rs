@@ -1,11 +1,14 @@
 //! Safe launches of the kernels in `kernels.cu`.
 
+use std::sync::Arc;
+
 use cuda_rt::{Device, Kernel, LaunchConfig, Module, Result, Stream, View, ViewMut, nvrtc};
 
 /// The kernels of `kernels.cu`, loaded on one device.
 #[derive(Clone, Debug)]
 pub struct Kernels {
     pub module: Module,
+    image: Arc<[u8]>,
     mix: Kernel,
     stir: Kernel,
     add: Kernel,
@@ -17,15 +20,26 @@ impl Kernels {
     /// Compiles them for a real device.
     pub fn compile(device: &Device) -> Result<Self> {
         let compiled = nvrtc::Program::new(include_str!("../kernels.cu")).compile(device)?;
-        Self::new(Module::load(device, &compiled)?)
+        Self::new(device, compiled.as_ref().into())
     }
 
     /// Takes those that the stand-in driver has built in.
     pub fn built_in(device: &Device) -> Result<Self> {
-        Self::new(Module::load(device, ".version 8.0\n.target sm_90\n")?)
+        Self::new(device, b".version 8.0\n.target sm_90\n"[..].into())
     }
 
-    fn new(module: Module) -> Result<Self> {
+    /// Whichever of those two the driver in use needs.
+    pub fn load(device: &Device) -> Result<Self> {
+        if crate::is_on_stand_in() { Self::built_in(device) } else { Self::compile(device) }
+    }
+
+    /// The same kernels in a module of their own.
+    pub fn reload(&self) -> Result<Self> {
+        Self::new(self.module.device(), self.image.clone())
+    }
+
+    fn new(device: &Device, image: Arc<[u8]>) -> Result<Self> {
+        let module = Module::load(device, &image)?;
         Ok(Self {
             mix: module.kernel("mix")?,
             stir: module.kernel("stir")?,
@@ -33,6 +47,7 @@ impl Kernels {
             dawdle: module.kernel("dawdle")?,
             crash: module.kernel("crash")?,
             module,
+            image,
         })
     }
 

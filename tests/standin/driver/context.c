@@ -49,6 +49,8 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
     if (context->retains == 1) {
         wait_implicitly(context);
         memset(context->peers, 0, sizeof context->peers);
+        for (int other = 0; other < DEVICES; other++) primaries[other].peers[device] = false;
+        context->slots_used = context->slots_added = 0;
     }
     context->retains--;
     live[CONTEXT]--;

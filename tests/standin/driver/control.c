@@ -18,7 +18,7 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static bool forked;
 
 static struct { const char *name; uint64_t count; } calls[256];
-static struct { char name[64]; uint64_t countdown; CUresult code; const char *victim; } failure;
+static struct { char name[128]; uint64_t countdown, repeats; CUresult code; const char *victim; } failure;
 static struct { bool expected; char first[512]; } objections;
 
 void lock(void) { pthread_mutex_lock(&mutex); }
@@ -59,12 +59,25 @@ CUresult object(const char *format, ...) {
     return CUDA_ERROR_INVALID_VALUE;
 }
 
-/* Whether a call undoes another. If one of these failed, nothing could balance. */
-static bool cleans_up(const char *name) {
-    static const char *const words[] = {"Destroy", "Free", "Release", "Unload", "Unregister", "Pop"};
-    for (size_t i = 0; i < COUNT(words); i++)
+static bool has_any(const char *name, const char *const *words, size_t count) {
+    for (size_t i = 0; i < count; i++)
         if (strstr(name, words[i])) return true;
     return false;
+}
+
+/* Whether a thread must be relaxed to make a call while another captures in global mode. */
+static bool is_unsafe_in_capture(const char *name) {
+    static const char *const words[] = {"Query", "Synchronize", "MemAlloc", "MemFree", "Unregister",
+                                        "Unload", "TrimTo", "ExecDestroy", "PoolDestroy", "CtxSetLimit",
+                                        "CtxSetCacheConfig"};
+    return has_any(name, words, COUNT(words));
+}
+
+/* Whether a call undoes another. If one of these failed, nothing could balance. */
+static bool cleans_up(const char *name) {
+    static const char *const words[] = {"Destroy", "Free", "Release", "Unload", "Unregister", "Pop",
+                                        "ExchangeStreamCaptureMode"};
+    return has_any(name, words, COUNT(words));
 }
 
 CUresult enter(const char *name) {
@@ -78,12 +91,13 @@ CUresult enter(const char *name) {
     if (in_host_function) return object("%s was called from a host function", name);
     bool needs_init = strcmp(name, "cuInit") && strcmp(name, "cuDriverGetVersion");
     if (forked || (needs_init && !initialised)) return CUDA_ERROR_NOT_INITIALIZED;
-    bool matches = failure.name[0] ? !strcmp(failure.name, name) : !cleans_up(name);
+    bool matches = failure.name[0] ? strstr(failure.name, name) != NULL : !cleans_up(name);
     if (failure.countdown && matches && !--failure.countdown) {
         failure.victim = name;
+        failure.countdown = --failure.repeats > 0;
         return failure.code;
     }
-    return CUDA_SUCCESS;
+    return is_unsafe_in_capture(name) ? check_global_captures() : CUDA_SUCCESS;
 }
 
 void leave(CUresult *result) { unlock(); }
@@ -151,10 +165,11 @@ void standin_fault(int device, CUresult code) {
     primaries[device].fault = code;
 }
 
-void standin_fail(const char *name, uint64_t nth, CUresult code) {
+void standin_fail(const char *name, uint64_t nth, uint64_t repeats, CUresult code) {
     LOCKED();
     snprintf(failure.name, sizeof failure.name, "%s", name);
     failure.countdown = nth;
+    failure.repeats = repeats;
     failure.code = code;
     failure.victim = NULL;
 }

@@ -75,6 +75,8 @@ static bool belongs(CUdeviceptr address, CUcontext context) {
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
                            CUcontext from_context, size_t size, CUstream stream) {
     ENTER();
+    TRY(check(stream, STREAM));
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     if (!belongs(to, to_context) || !belongs(from, from_context))
         return object("cuMemcpyPeerAsync: an address is not of the context given with it");
     return copy(span(to, size, true), ON_DEVICE, span(from, size, false), ON_DEVICE, stream);

@@ -1,4 +1,4 @@
-/* Relaxed-mode capture, and graphs.
+/* Capture, and graphs.
  *
  * Races between a graph's own nodes are found when the capture ends. A launch then queues the
  * nodes one after another.
@@ -48,13 +48,33 @@ CUgraph open_capture(CUcontext context) {
     return NULL;
 }
 
+static __thread CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    ENTER();
+    CUstreamCaptureMode before = thread_mode;
+    thread_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
+CUresult check_global_captures(void) {
+    if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
+    for (int lane = 0; lane < LANES && lanes[lane]; lane++)
+        if (lanes[lane]->capture && lanes[lane]->capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL)
+            return break_capture(lanes[lane]->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
     ENTER();
     TRY(check_current(stream, STREAM));
-    if (mode != CU_STREAM_CAPTURE_MODE_RELAXED) return UNMODELLED("this capture mode");
+    if (mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) return UNMODELLED("this capture mode");
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     stream->capture = create(GRAPH, sizeof *stream->capture, NULL);
+    assign_lane(stream);
     stream->capture->origin = stream;
+    stream->capture->mode = mode;
     APPEND(graphs, graph_count, stream->capture);
     stream->capture->id = graph_count;
     stream->capture_clock = (Clock){0};
@@ -157,6 +177,51 @@ CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) {
     return CUDA_SUCCESS;
 }
 
+/* Of a node's edges, only the one from the node before it on its stream is given. */
+CUresult cuGraphGetEdges_v2(CUgraph graph, CUgraphNode *from, CUgraphNode *to, CUgraphEdgeData *data,
+                            size_t *count) {
+    ENTER();
+    TRY(check(graph, GRAPH));
+    CUgraphNode last[LANES] = {0};
+    size_t found = 0;
+    for (size_t i = 0; i < graph->count && (!from || found < *count); i++) {
+        if (graph->nodes[i].continues) continue;
+        CUgraphNode *before = &last[graph->nodes[i].stream->lane];
+        if (*before && from) from[found] = *before, to[found] = node_handle(graph, i);
+        found += *before != NULL;
+        *before = node_handle(graph, i);
+    }
+    *count = found;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphMemsetNodeGetParams(CUgraphNode node, CUDA_MEMSET_NODE_PARAMS *p) {
+    ENTER();
+    const Op *op = &graph_of(node)->nodes[index_of(node)];
+    REQUIRE(op->kind == FILL);
+    *p = (CUDA_MEMSET_NODE_PARAMS){.elementSize = op->fill.size, .width = op->spans[0].width / op->fill.size};
+    return CUDA_SUCCESS;
+}
+
+static CUmemorytype memory_type(Span span) {
+    Region *region = find_region(span.start);
+    return region && region->origin != HOST ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+}
+
+CUresult cuGraphMemcpyNodeGetParams(CUgraphNode node, CUDA_MEMCPY3D *p) {
+    ENTER();
+    const Op *op = &graph_of(node)->nodes[index_of(node)];
+    REQUIRE(op->kind == COPY);
+    *p = (CUDA_MEMCPY3D){.srcMemoryType = memory_type(op->copy.from), .dstMemoryType = memory_type(op->copy.to)};
+    return CUDA_SUCCESS;
+}
+
+/* A run of such nodes takes one entry of a stream's queue. */
+static bool runs_as_kernel(const Op *op) {
+    enum { LARGE_FILL = 8 << 10 };
+    return op->kind == KERNEL || op->kind == COPY || (op->kind == FILL && op->spans[0].width >= LARGE_FILL);
+}
+
 static void copy_nodes(CUgraphExec executable, CUgraph graph) {
     free(executable->nodes);
     executable->nodes = calloc(graph->count + 1, sizeof(Op));
@@ -167,6 +232,7 @@ static void copy_nodes(CUgraphExec executable, CUgraph graph) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
     ENTER_CONTEXT();
     TRY(check(graph, GRAPH));
+    if (graph->count) TRY(take_slot(context));
     *executable = create(EXECUTABLE, sizeof **executable, context);
     (*executable)->source = graph;
     copy_nodes(*executable, graph);
@@ -224,7 +290,9 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     if (executable->last_launch) enqueue(stream, (Op){WAIT_EVENT, .after = executable->last_launch});
     for (size_t i = 0; i < executable->count; i++) {
         for (int j = 0; j < MAX_SPANS; j++) TRY(check_span(executable->nodes[i].spans[j]));
-        executable->last_launch = enqueue(stream, executable->nodes[i]);
+        Op op = executable->nodes[i];
+        op.shares_entry = i && runs_as_kernel(&op) && runs_as_kernel(&executable->nodes[i - 1]);
+        executable->last_launch = enqueue(stream, op);
     }
     return CUDA_SUCCESS;
 }
@@ -232,6 +300,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
     ENTER();
     TRY(check(executable, EXECUTABLE));
+    executable->handle.context->slots_used -= executable->count > 0;
     destroy(executable);
     return CUDA_SUCCESS;
 }

@@ -38,7 +38,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
         write_log("the stand-in cannot read this .version", count, options, values);
         return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
     }
-    if (!open_capture(context)) TRY(wait_implicitly(context));
+    TRY(wait_implicitly(context));
     *module = create(MODULE, sizeof **module, context);
     (*module)->table = new_region(GLOBAL, TABLE_BYTES, context);
     memset((*module)->table->bytes, 0, TABLE_BYTES);
@@ -71,7 +71,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     for (*function = module->functions; *function; *function = (*function)->next)
         if ((*function)->kernel == kernel) return CUDA_SUCCESS;
     /* Loading is lazy, and this is where it happens. */
-    if (!open_capture(module->handle.context)) TRY(wait_implicitly(module->handle.context));
+    TRY(wait_implicitly(module->handle.context));
     *function = malloc(sizeof **function);
     **function = (struct CUfunc_st){module, kernel, module->functions, {
         [CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK] = 1024,

@@ -10,6 +10,8 @@
 #include <time.h>
 
 enum { NAP_MICROSECONDS = 500, DEADLOCK_SECONDS = 20 };
+/* A queue takes a closed wait and 1,020 entries behind it. */
+enum { QUEUE_ENTRIES = 1021, QUEUE_HOST_WAITS = 55 };
 
 CUstream lanes[LANES];
 static bool device_thread_is_idle;
@@ -17,10 +19,39 @@ static bool device_thread_is_idle;
 #define EACH_STREAM(stream) \
     for (CUstream *lane_ = lanes, stream; lane_ < lanes + LANES && (stream = *lane_); lane_++)
 
+static bool pull(Op *op);
+
+static bool takes_entry(const Op *op) {
+    bool is_free = op->kind == MARK || op->kind == WAIT_EVENT || op->kind == HOST_FUNCTION
+                || op->kind == ALLOCATE || op->kind == FREE;
+    return !is_free && !op->continues && !op->shares_entry;
+}
+
+/* Blocks while the stream's queue is too full for the operation. */
+static void await_room(CUstream stream, const Op *op) {
+    time_t deadline = time(NULL) + DEADLOCK_SECONDS;
+    while ((takes_entry(op) && stream->entries >= QUEUE_ENTRIES)
+           || (op->waits_for_host && stream->host_waits >= QUEUE_HOST_WAITS)) {
+        if (stream->handle.context->fault) {
+            if (!strcmp(this_call, "cuGraphLaunch"))
+                object("a fault came while cuGraphLaunch waited for room, which crashes the driver");
+            return;
+        }
+        if (time(NULL) > deadline) return (void)object("%s is blocked on a full queue", this_call);
+        if (!pull(stream->head)) pause_for(NAP_MICROSECONDS);
+    }
+}
+
 Op *enqueue(CUstream stream, Op op) {
+    assign_lane(stream);
     if (!op.call) op.call = this_call;
     op.stream = stream;
     if (stream->capture) return capture(stream, op);
+    op.waits_for_host = stream->ends_in_host_function && takes_entry(&op);
+    if (op.kind == HOST_FUNCTION || op.waits_for_host) stream->ends_in_host_function = !op.waits_for_host;
+    await_room(stream, &op);
+    stream->entries += takes_entry(&op);
+    stream->host_waits += op.waits_for_host;
     op.clock = host_clock;
     Op *queued = malloc(sizeof op);
     *queued = op;
@@ -42,6 +73,8 @@ static void begin(Op *op) {
 static void finish(Op *op) {
     if (op->stream->handle.context->fault) return;
     op->done = true;
+    op->stream->entries -= takes_entry(op);
+    op->stream->host_waits -= op->waits_for_host;
     op->stream->clock = op->clock;
     op->stream->head = op->next;
 }
@@ -128,7 +161,6 @@ void run_everything(void) {
 
 CUresult wait_implicitly(CUcontext context) {
     TRY(context->fault);
-    if (open_capture(context)) return object("%s waits for the device during a capture", this_call);
     if (settings.pace != HELD) run_everything();
     EACH_STREAM(stream)
         if (stream->handle.context == context && has_work(stream))

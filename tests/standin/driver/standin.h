@@ -75,6 +75,8 @@ struct CUctx_st {
     int device, retains;
     CUresult fault;
     bool peers[DEVICES];
+    /* The table of streams, in which an executable graph takes a slot too. */
+    int slots_used, slots_added;
     size_t limits[CU_LIMIT_MAX];
     CUfunc_cache cache_config;
 };
@@ -161,6 +163,10 @@ struct Op {
     bool done;
     /* Not a graph node of its own: a later part of a batch. */
     bool continues;
+    /* In a graph, it needs no entry of the stream's queue besides that of the node before. */
+    bool shares_entry;
+    /* Device work that comes right after a host function. */
+    bool waits_for_host;
     Span spans[MAX_SPANS];
     void (*run)(Op *);
     union {
@@ -175,7 +181,12 @@ struct Op {
 
 struct CUstream_st {
     Handle handle;
-    int lane, priority;
+    /* -1 until it has work. */
+    int lane;
+    int priority;
+    /* What its queue holds, of the two kinds that are limited. */
+    int entries, host_waits;
+    bool ends_in_host_function;
     unsigned long long id;
     Op *head, *tail;
     Clock clock;
@@ -185,6 +196,10 @@ struct CUstream_st {
 };
 extern CUstream lanes[LANES];
 
+/* Gives the stream a lane, if it has none. */
+void assign_lane(CUstream stream);
+/* Takes a slot in the table of streams. Growing that waits for the device. */
+CUresult take_slot(CUcontext context);
 /* Queues a copy of the operation, or adds it to the stream's capture. */
 Op *enqueue(CUstream stream, Op op);
 CUresult synchronize(Op *op);
@@ -205,6 +220,7 @@ struct CUgraph_st {
     Handle handle;
     CUstream origin;
     unsigned long long id;
+    CUstreamCaptureMode mode;
     bool broken;
     Op *nodes;
     size_t count;
@@ -212,6 +228,8 @@ struct CUgraph_st {
 Op *capture(CUstream stream, Op op);
 CUresult break_capture(CUgraph graph, CUresult code);
 CUgraph open_capture(CUcontext context);
+/* Breaks the captures in global mode, unless this thread is relaxed. */
+CUresult check_global_captures(void);
 
 /* module.c and kernels.c */
 

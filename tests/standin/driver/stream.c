@@ -16,16 +16,35 @@ static bool is_free(int lane) {
     return !old || (old->handle.destroyed && !old->head && host_clock.ticks[lane] >= old->clock.ticks[lane]);
 }
 
+void assign_lane(CUstream stream) {
+    if (stream->lane >= 0) return;
+    int lane = 0;
+    while (lane < LANES && !is_free(lane)) lane++;
+    if (lane == LANES) {
+        UNMODELLED("this number of streams with work");
+        abort();
+    }
+    lanes[stream->lane = lane] = stream;
+}
+
+CUresult take_slot(CUcontext context) {
+    enum { FIRST_SLOTS = 35, MORE_SLOTS = 43 };
+    if (context->slots_used >= FIRST_SLOTS + context->slots_added) {
+        TRY(wait_implicitly(context));
+        context->slots_added += MORE_SLOTS;
+    }
+    context->slots_used++;
+    return CUDA_SUCCESS;
+}
+
 static CUresult create_stream(CUstream *stream, unsigned flags, int priority) {
     static unsigned long long ids;
     CUcontext context;
     TRY(get_current(&context));
     if (flags != CU_STREAM_NON_BLOCKING) return UNMODELLED("a blocking stream");
-    int lane = 0;
-    while (lane < LANES && !is_free(lane)) lane++;
-    if (lane == LANES) return UNMODELLED("this number of streams");
-    *stream = lanes[lane] = create(STREAM, sizeof **stream, context);
-    (*stream)->lane = lane;
+    TRY(take_slot(context));
+    *stream = create(STREAM, sizeof **stream, context);
+    (*stream)->lane = -1;
     (*stream)->id = ++ids;
     (*stream)->priority = priority < -5 ? -5 : priority > 0 ? 0 : priority;
     return CUDA_SUCCESS;
@@ -45,6 +64,7 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
     ENTER();
     TRY(check(stream, STREAM));
     if (stream->capture) return object("a stream was destroyed during its capture");
+    stream->handle.context->slots_used--;
     destroy(stream);
     return CUDA_SUCCESS;
 }
@@ -95,6 +115,7 @@ static CUresult wait_in_capture(CUstream stream, CUevent event, bool ignored) {
     if (!event->capture->origin) return object("a stream waits for an event of a finished capture");
     if (stream->capture && stream->capture != event->capture)
         return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_MERGE);
+    assign_lane(stream);
     if (!stream->capture) stream->capture_clock = (Clock){0};
     stream->capture = event->capture;
     if (!ignored) join(&stream->capture_clock, &event->capture_clock);
@@ -169,4 +190,16 @@ CUresult cuEventSynchronize(CUevent event) {
     ENTER();
     TRY(check_uncaptured(event));
     return synchronize(event->record);
+}
+
+/* Work takes no time here. */
+CUresult cuEventElapsedTime_v1(float *milliseconds, CUevent start, CUevent end) __asm__("cuEventElapsedTime");
+CUresult cuEventElapsedTime_v1(float *milliseconds, CUevent start, CUevent end) {
+    ENTER();
+    TRY(check_uncaptured(start));
+    TRY(check_uncaptured(end));
+    REQUIRE(!((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING));
+    TRY(query(start->record));
+    *milliseconds = 0;
+    return query(end->record);
 }

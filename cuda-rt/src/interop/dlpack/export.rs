@@ -1,16 +1,48 @@
 //! Giving a tensor to another library.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+
+use cuda_sys::driver::{CU_STREAM_LEGACY, CUstream};
 
 use super::abi::{self, Legacy, Versioned, View};
 use super::{Tensor, row_major};
-use crate::error::{ErrorWith, Result};
+use crate::device::Device;
+use crate::error::{Error, ErrorWith, Result};
 use crate::memory::DeviceBuffer;
-use crate::stream::{Stream, capture};
-use crate::{ordering, process};
+use crate::process;
+use crate::stream::Stream;
+use crate::submit::{Operation, submit};
+use crate::track::FIRST;
 
 const CALL: &str = "Tensor::into_raw";
+
+/// The stream to export a tensor on, for the `stream` argument that Python's `__dlpack__` is given.
+///
+/// | `stream` | Means | Gives |
+/// |---|---|---|
+/// | `None`, 0 or 1 | the legacy default stream | that stream |
+/// | 2 | the per-thread default stream | the legacy stream, which CUDA orders with every thread's |
+/// | -1 | no hand-over | a new stream. The consumer must see to it that our work has ended before it uses the tensor, and its own before it calls the deleter |
+/// | greater | a `cudaStream_t` | that stream |
+///
+/// # Errors
+/// [`InvalidInput`](crate::ErrorKind::InvalidInput) below -1, and for a stream of another context.
+///
+/// # Safety
+/// A number above 2 is a stream, as [`Stream::from_raw`] asks with `()` for its owner.
+pub unsafe fn consumer_stream(device: &Device, stream: Option<isize>) -> Result<Stream> {
+    let raw = match stream {
+        None | Some(0..=2) => CU_STREAM_LEGACY,
+        Some(-1) => return Stream::new(device),
+        Some(handle @ 3..) => handle as CUstream,
+        Some(other) => {
+            let why = format!("DLPack gives no meaning to the stream {other}");
+            return Err(Error::invalid("dlpack::consumer_stream", why));
+        }
+    };
+    // SAFETY: the legacy stream always exists, and the caller vouches for any other.
+    unsafe { Stream::from_raw(device, raw, ()) }
+}
 
 impl Tensor {
     /// Gives the tensor up as a `DLManagedTensorVersioned` that is ready on `consumer`.
@@ -19,8 +51,7 @@ impl Tensor {
     /// must call the deleter once, from any thread. The free then follows all that is queued on
     /// `consumer`, so a receiver that used other streams must first make `consumer` wait for them.
     ///
-    /// The integer that `__dlpack__` is given is a handle for [`Stream::from_raw`], 1 being the
-    /// legacy default stream.
+    /// The integer that `__dlpack__` is given becomes a stream through [`consumer_stream`].
     pub fn into_raw(self, consumer: &Stream) -> Result<*mut c_void, ErrorWith<Self>> {
         self.export(consumer, |view| Versioned {
             major: abi::MAJOR_VERSION,
@@ -46,14 +77,16 @@ impl Tensor {
         consumer: &Stream,
         manage: impl FnOnce(View) -> M,
     ) -> Result<*mut c_void, ErrorWith<Self>> {
-        // A write makes the consumer's stream the home, where the free is queued.
-        let handed_over =
-            capture::refuse(CALL, "export the tensor after a replay").and_then(|()| {
-                ordering::enqueue(consumer, CALL, [self.bytes.view().region().write()], |_| Ok(()))
-            });
-        if let Err(error) = handed_over {
+        let operation = Operation {
+            instead_of_capture: Some("export the tensor after a replay"),
+            reaches_any_device: true,
+            ..Operation::marker(CALL)
+        };
+        let region = self.bytes.view().region();
+        if let Err(error) = submit(consumer, operation, [region.write()], |_| Ok(())) {
             return Err(error.giving_back(Some(self)));
         }
+        region.resource.usage.set_foreign();
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
         let strides = row_major(&self.shape);
         let managed = manage(View {
@@ -86,13 +119,15 @@ struct Export<M> {
 }
 
 impl<M> Drop for Export<M> {
-    /// A replay may have moved the memory's home away from the consumer meanwhile.
+    /// A replay may have taken the memory over from the consumer, whose work went on.
     fn drop(&mut self) {
-        let resource = self.bytes.view().region().resource;
-        if Arc::strong_count(resource) > 1
-            || !resource.allows(self.consumer.queue(), ordering::Access::Write)
-        {
-            ordering::drop_behind(self.consumer.queue(), resource.clone());
+        if !process::forked() {
+            self.bytes
+                .view()
+                .region()
+                .resource
+                .usage
+                .add_unordered(self.consumer.queue().timeline(), FIRST);
         }
     }
 }

@@ -16,7 +16,7 @@
 //!     stream.synchronize()
 //! }
 //!
-//! /// `consumer` is the stream that our `__dlpack__` was given.
+//! /// `consumer` is from `consumer_stream`, for the number that our `__dlpack__` was given.
 //! fn identity(stream: &Stream, consumer: &Stream) -> cuda_rt::Result<*mut c_void> {
 //!     let buffer = stream.upload(&[1.0_f32, 0.0, 0.0, 1.0])?;
 //!     Ok(Tensor::new(buffer, DataType::F32, &[2, 2])?.into_raw(consumer)?)
@@ -30,6 +30,7 @@ mod import;
 
 use bytemuck::Pod;
 pub use data_type::DataType;
+pub use export::consumer_stream;
 
 use crate::device::Device;
 use crate::error::{Error, ErrorWith, Result};

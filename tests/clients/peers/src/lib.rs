@@ -2,11 +2,14 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_void};
+use std::pin::pin;
 use std::sync::LazyLock;
+use std::task::{Context, Waker};
+use std::time::Duration;
 
-use cuda_rt::dlpack::{DataType, Tensor};
+use cuda_rt::dlpack::{DataType, Tensor, consumer_stream};
 use cuda_rt::nvrtc::Program;
-use cuda_rt::{Device, DeviceBuffer, Kernel, LaunchConfig, Module, Result, Stream};
+use cuda_rt::{Device, DeviceBuffer, Kernel, LaunchConfig, ManagedBuffer, Module, Result, Stream};
 
 /// Slow on purpose, so that work which should have waited for it overtakes it.
 const SOURCE: &str = r#"
@@ -41,7 +44,7 @@ impl Ours {
     /// `number` is DLPack's number for one of PyTorch's streams, which are never destroyed.
     unsafe fn adopt(&self, number: usize) -> Result<Stream> {
         // SAFETY: the caller's promise.
-        unsafe { Stream::from_raw(self.stream.device(), number as _, ()) }
+        unsafe { consumer_stream(self.stream.device(), Some(number as isize)) }
     }
 }
 
@@ -111,5 +114,27 @@ pub unsafe extern "C" fn produce(
         let export = if versioned { Tensor::into_raw } else { Tensor::into_raw_legacy };
         // SAFETY: the caller's promise.
         Ok(export(tensor, &unsafe { ours.adopt(consumer) }?)? as usize)
+    })
+}
+
+/// Allocates, launches, polls a future, downloads and drops, on this thread and on a new one. Gives
+/// the sum of what was downloaded.
+#[unsafe(no_mangle)]
+pub extern "C" fn serve() -> usize {
+    let request = |ours: &Ours| {
+        let (device, other) = (ours.stream.device(), Stream::new(ours.stream.device())?);
+        let mut buffer = ours.stream.upload(&[1.0; 4])?;
+        ours.run(&mut buffer, 2.0)?;
+        let mut future = pin!(ours.stream.record()?.into_future());
+        while future.as_mut().poll(&mut Context::from_waker(Waker::noop()))?.is_pending() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        other.copy(&mut ManagedBuffer::zeros(device, 4)?, &buffer)?;
+        let sum: f32 = other.download(&buffer)?.iter().sum();
+        device.pool().trim().map(|()| sum as usize)
+    };
+    call(|ours| {
+        let elsewhere = std::thread::scope(|scope| scope.spawn(|| request(ours)).join());
+        Ok(elsewhere.expect("no panic")? + request(ours)?)
     })
 }

@@ -1,0 +1,283 @@
+//! What makes a device-wide wait dangerous.
+//!
+//! Some driver calls wait for all work on the device, and stall every other thread's launches
+//! meanwhile: frees outside a pool, loading and unloading code, setting a limit, and now and then
+//! making a stream. If that work waits for the host, such a call can deadlock. So work of that kind
+//! raises a [`SyncBlocker`], and such a call takes a [`SyncPermit`].
+//!
+//! Invariant: a permit and a blocker within its scope never exist at the same time.
+
+use std::collections::BTreeMap;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::capture;
+use crate::device::RelaxedCaptureMode;
+use crate::error::Result;
+use crate::process::{self, lock};
+use crate::stream::{GateState, Position};
+use crate::sync;
+use crate::wait::Backoff;
+
+/// How long a new blocker yields to a thread that waits for a permit. Without this, a busy server
+/// would never be free of blockers.
+const YIELD_TO_PERMIT: Duration = Duration::from_millis(50);
+/// How long [`with_device_stalled`] waits for blockers that may never go.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    /// Closed until its `Gate` or `SendGate` is dropped.
+    Gate(GateState),
+    Capture,
+    /// Work that may wait for the host or a peer: a signal wait, a kernel that takes a signal, a
+    /// callback, or a waiting loan.
+    Wait,
+    /// A call is using the room that the stream reserve has made, which no other may take.
+    Reserve,
+}
+
+/// Which blockers matter to a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// All in the process, since freeing pinned memory waits for every device.
+    Frees,
+    /// Those on one device, but not captures, which such a call leaves intact.
+    Device(usize),
+}
+
+impl Scope {
+    fn includes(self, ordinal: usize, kind: &Kind) -> bool {
+        self == Self::Frees || self == Self::Device(ordinal) && !matches!(kind, Kind::Capture)
+    }
+}
+
+struct State {
+    /// Each [`SyncBlocker`] by its serial number, with its device.
+    open: BTreeMap<u64, (usize, Kind)>,
+    serial: u64,
+    /// The end of each stream's last [`Kind::Wait`], by the timeline's id.
+    queued_waits: BTreeMap<u64, Position>,
+    prune_at: usize,
+    permits: Vec<Scope>,
+    /// The permits that threads are waiting for.
+    wanted: Vec<Scope>,
+    /// The device of each [`without_captures`] in progress.
+    excluding_captures: Vec<usize>,
+}
+
+static STATE: Mutex<State> = Mutex::new(State {
+    open: BTreeMap::new(),
+    serial: 0,
+    queued_waits: BTreeMap::new(),
+    prune_at: 0,
+    permits: Vec::new(),
+    wanted: Vec::new(),
+    excluding_captures: Vec::new(),
+});
+/// An entry has left one of the last three lists of [`State`].
+static CHANGED: Condvar = Condvar::new();
+
+fn remove_one<T: PartialEq>(list: impl FnOnce(&mut State) -> &mut Vec<T>, value: &T) {
+    let mut state = lock(&STATE);
+    let list = list(&mut state);
+    if let Some(at) = list.iter().position(|entry| entry == value) {
+        list.swap_remove(at);
+    }
+    CHANGED.notify_all();
+}
+
+impl State {
+    /// The closed gates of one device, or of all.
+    fn gates(&self, ordinal: Option<usize>) -> impl Iterator<Item = &GateState> {
+        self.open.values().filter_map(move |(on, kind)| match kind {
+            Kind::Gate(gate) if ordinal.is_none_or(|ordinal| ordinal == *on) => Some(gate),
+            _ => None,
+        })
+    }
+
+    fn check_gates(&self, ordinal: usize, call: &'static str) -> Result<()> {
+        self.gates(Some(ordinal)).try_for_each(|gate| gate.check(call))
+    }
+
+    fn excludes(&self, ordinal: usize, kind: &Kind) -> bool {
+        self.permits.iter().any(|scope| scope.includes(ordinal, kind))
+            || matches!(kind, Kind::Capture) && self.excluding_captures.contains(&ordinal)
+    }
+
+    fn add(&mut self, ordinal: usize, kind: Kind) -> SyncBlocker {
+        self.serial += 1;
+        self.open.insert(self.serial, (ordinal, kind));
+        SyncBlocker(self.serial)
+    }
+}
+
+/// Keeps calls that wait for the whole device away, until it is dropped.
+#[derive(Debug)]
+pub(crate) struct SyncBlocker(u64);
+
+impl SyncBlocker {
+    /// Waits for such calls in progress to end.
+    pub(crate) fn raise(ordinal: usize, call: &'static str, kind: Kind) -> Result<Self> {
+        process::check(call)?;
+        sync::assert_unlocked();
+        let mut state = lock(&STATE);
+        let is_wanted =
+            |state: &mut State| state.wanted.iter().any(|it| it.includes(ordinal, &kind));
+        if is_wanted(&mut state) && !state.gates(None).any(GateState::is_this_threads) {
+            let waited = CHANGED.wait_timeout_while(state, YIELD_TO_PERMIT, is_wanted);
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        while state.excludes(ordinal, &kind) {
+            state.check_gates(ordinal, call)?;
+            state = CHANGED.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        Ok(state.add(ordinal, kind))
+    }
+
+    /// Like [`Self::raise`], but never waits.
+    pub(crate) fn try_raise(ordinal: usize, kind: Kind) -> Option<Self> {
+        let mut state = lock(&STATE);
+        (!state.excludes(ordinal, &kind)).then(|| state.add(ordinal, kind))
+    }
+
+    /// Leaves the blocker standing until the device reaches `end`.
+    pub(crate) fn until(self, end: Position) {
+        let mut state = lock(&STATE);
+        if state.queued_waits.len() >= state.prune_at {
+            state.queued_waits.retain(|_, end| !end.is_known_reached());
+            state.prune_at = state.queued_waits.len() * 2 + 16;
+        }
+        let stamp = end.stamp;
+        let last = state.queued_waits.entry(end.timeline.id()).or_insert(end);
+        last.stamp = last.stamp.max(stamp);
+    }
+}
+
+impl Drop for SyncBlocker {
+    fn drop(&mut self) {
+        if !process::forked() {
+            lock(&STATE).open.remove(&self.0);
+        }
+    }
+}
+
+/// Forgets the queued waits that `matters` picks and the device has passed. If none is left, it
+/// returns with the lock held.
+fn lock_without_waits(matters: impl Fn(usize) -> bool) -> Option<MutexGuard<'static, State>> {
+    let mut state = lock(&STATE);
+    loop {
+        let waits = state.queued_waits.values();
+        let Some(end) = waits.into_iter().find(|end| matters(end.timeline.ordinal())).cloned()
+        else {
+            return Some(state);
+        };
+        drop(state);
+        if !end.is_reached() {
+            return None;
+        }
+        state = lock(&STATE);
+        let id = end.timeline.id();
+        if state.queued_waits.get(&id).is_some_and(Position::is_known_reached) {
+            state.queued_waits.remove(&id);
+        }
+    }
+}
+
+fn lock_if_clear(scope: Scope) -> Option<MutexGuard<'static, State>> {
+    lock_without_waits(|ordinal| scope.includes(ordinal, &Kind::Wait))
+        .filter(|state| !state.open.values().any(|(ordinal, kind)| scope.includes(*ordinal, kind)))
+}
+
+/// Whether there is no blocker within `scope`, at this moment.
+pub(crate) fn is_clear(scope: Scope) -> bool {
+    lock_if_clear(scope).is_some()
+}
+
+/// Whether this thread's own gate or capture makes it pointless to wait for a permit.
+pub(super) fn is_blocked_by_this_thread() -> bool {
+    capture::is_open() || lock(&STATE).gates(None).any(GateState::is_this_threads)
+}
+
+/// Gives queued waits and callbacks time to pass, on one device or all. They may never do so.
+pub(super) fn await_queued_waits(ordinal: Option<usize>, patience: Duration) {
+    let backoff = Backoff::new();
+    while lock_without_waits(|on| ordinal.is_none_or(|ordinal| ordinal == on)).is_none()
+        && backoff.elapsed() < patience
+    {
+        backoff.pause();
+    }
+}
+
+/// Keeps blockers out while it lives, so that a device-wide wait is sure to end.
+pub(crate) struct SyncPermit(Scope);
+
+impl SyncPermit {
+    pub(crate) fn try_new(scope: Scope) -> Option<Self> {
+        sync::assert_unlocked();
+        lock_if_clear(scope)?.permits.push(scope);
+        Some(Self(scope))
+    }
+
+    /// Waits for the blockers to go, and holds new ones back a little.
+    pub(super) fn wait_for(scope: Scope, patience: Duration) -> Option<Self> {
+        lock(&STATE).wanted.push(scope);
+        let backoff = Backoff::new();
+        let mut permit = Self::try_new(scope);
+        while permit.is_none() && backoff.elapsed() < patience {
+            backoff.pause();
+            permit = Self::try_new(scope);
+        }
+        remove_one(|state| &mut state.wanted, &scope);
+        permit
+    }
+}
+
+impl Drop for SyncPermit {
+    fn drop(&mut self) {
+        remove_one(|state| &mut state.permits, &self.0);
+    }
+}
+
+/// Makes a call that may wait for a device's work while it stalls other threads' launches.
+///
+/// It first waits, outside the driver, until no work waits for the host. A `SendGate` or a signal
+/// wait may be this thread's to end, and the driver does not always block, so after [`PATIENCE`]
+/// the call is made despite those.
+pub(crate) fn with_device_stalled<T>(
+    ordinal: usize,
+    call: &'static str,
+    stalling_call: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    process::check(call)?;
+    lock(&STATE).check_gates(ordinal, call)?;
+    let scope = Scope::Device(ordinal);
+    let mut permit = SyncPermit::wait_for(scope, PATIENCE);
+    while permit.is_none() && lock(&STATE).gates(Some(ordinal)).any(GateState::is_another_threads) {
+        permit = SyncPermit::wait_for(scope, YIELD_TO_PERMIT);
+    }
+    let _relaxed = RelaxedCaptureMode::enter();
+    stalling_call()
+}
+
+/// Makes a call that waits for a device's work, unless it would deadlock or break a capture of
+/// ours. None starts meanwhile.
+pub(crate) fn without_captures<T>(
+    ordinal: usize,
+    call: &'static str,
+    waiting_call: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    process::check(call)?;
+    sync::assert_unlocked();
+    let mut state = lock(&STATE);
+    state.check_gates(ordinal, call)?;
+    if state.open.values().any(|(on, kind)| *on == ordinal && matches!(kind, Kind::Capture)) {
+        let why = "this waits for the whole device, which would break an open capture; call it after the capture";
+        return Err(capture::error(call, why));
+    }
+    state.excluding_captures.push(ordinal);
+    drop(state);
+    let result = waiting_call();
+    remove_one(|state| &mut state.excluding_captures, &ordinal);
+    result
+}

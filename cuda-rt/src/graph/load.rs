@@ -1,0 +1,194 @@
+//! What a graph takes of the driver's tables and queues, estimated from its shape.
+//!
+//! The rules were fitted to measurements on an H100 and an H200 with driver 580. Where the driver
+//! cannot describe a node, the estimate errs on the high side.
+
+use std::ptr::null_mut;
+
+use cuda_sys::Library;
+use cuda_sys::driver::{
+    CUDA_BATCH_MEM_OP_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraph,
+    CUgraphEdgeData, CUgraphNode, CUgraphNodeType as Type, CUmemorytype,
+};
+use rustc_hash::FxHashMap;
+
+use super::inspect::nodes_of;
+use crate::capture::Captured;
+use crate::error::{Result, driver};
+use crate::stream::QueueLoad;
+
+/// The driver spreads a graph's branches over this many hardware queues.
+const HARDWARE_QUEUES: usize = 8;
+/// The driver turns a fill of at least this size into a kernel.
+const FILL_AS_KERNEL_BYTES: usize = 8 << 10;
+/// The first replay after a change sends this much for each node, and the kernels' arguments.
+pub(super) const UPLOAD_BYTES_PER_NODE: usize = 1100;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct GraphLoad {
+    /// Of each replay.
+    pub(super) replay: QueueLoad,
+    /// What the first replay takes besides.
+    pub(super) upload_bytes: usize,
+    /// In the driver's table of streams.
+    pub(super) slots: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Node {
+    /// The queue entries that it takes for itself. With 0 it is a kernel, or runs as one, and a run
+    /// of those shares one entry.
+    entries: usize,
+    is_host_function: bool,
+    /// The indices of the nodes that it follows.
+    after: Vec<usize>,
+}
+
+impl GraphLoad {
+    pub(super) fn of(captured: &Captured) -> Result<Self> {
+        let _current = captured.device.context().enter("Stream::capture")?;
+        let source = captured.source.lock();
+        // SAFETY: the source and its bodies are alive and locked.
+        let estimate = |graph| unsafe { describe(graph) }.map(|nodes| Self::of_nodes(&nodes));
+        let mut load = estimate(source.get())?;
+        for body in &captured.bodies {
+            let body = estimate(body.get())?;
+            load.upload_bytes += body.upload_bytes;
+            load.slots += body.slots;
+        }
+        load.upload_bytes +=
+            captured.launches.iter().map(|(launch, _)| launch.argument_bytes).sum::<usize>();
+        Ok(load)
+    }
+
+    /// Each node comes after those that it follows.
+    fn of_nodes(nodes: &[Node]) -> Self {
+        let (mut total, mut path_to) = (0, Vec::with_capacity(nodes.len()));
+        let (mut slots, mut is_continued) = (0, vec![false; nodes.len()]);
+        for node in nodes {
+            let joins_a_run =
+                !node.after.is_empty() && node.after.iter().all(|&at| nodes[at].entries == 0);
+            let entries = node.entries.max(usize::from(!joins_a_run));
+            total += entries;
+            path_to.push(entries + node.after.iter().map(|&at| path_to[at]).max().unwrap_or(0));
+            // A node continues the branch of one that it follows, unless others have taken them all.
+            match node.after.iter().find(|&&at| !is_continued[at]) {
+                Some(&at) if node.after.len() <= 2 => is_continued[at] = true,
+                _ => slots += 1,
+            }
+        }
+        let longest_path = path_to.into_iter().max().unwrap_or(0);
+        let replay = QueueLoad {
+            entries: longest_path.max(total.div_ceil(HARDWARE_QUEUES)).max(1),
+            bytes: 200 + nodes.len() + nodes.len() / 14,
+            host_waits: 2 * nodes.iter().filter(|node| node.is_host_function).count(),
+        };
+        Self { replay, upload_bytes: nodes.len() * UPLOAD_BYTES_PER_NODE, slots }
+    }
+}
+
+/// The nodes, in the order of their creation. An edge from a later node is left out.
+///
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+unsafe fn describe(graph: CUgraph) -> Result<Vec<Node>> {
+    // SAFETY: the caller's promise.
+    let raw = unsafe { nodes_of(graph) }?;
+    let index: FxHashMap<_, _> =
+        raw.iter().enumerate().map(|(at, &(node, _))| (node, at)).collect();
+    let mut nodes: Vec<_> = raw
+        .iter()
+        .map(|&(node, kind)| Node {
+            // SAFETY: the node is alive, and of that kind.
+            entries: unsafe { own_entries(node, kind) }.unwrap_or(1),
+            is_host_function: kind == Type::CU_GRAPH_NODE_TYPE_HOST,
+            after: Vec::new(),
+        })
+        .collect();
+    // SAFETY: the caller's promise.
+    for (from, to) in unsafe { edges_of(graph) }.unwrap_or_default() {
+        if let Some((&from, &to)) =
+            index.get(&from).zip(index.get(&to)).filter(|(from, to)| from < to)
+        {
+            nodes[to].after.push(from);
+        }
+    }
+    Ok(nodes)
+}
+
+/// # Safety
+/// `node` is alive, and of this kind.
+unsafe fn own_entries(node: CUgraphNode, kind: Type) -> Result<usize> {
+    // SAFETY: the caller's promise, and each output is writable.
+    unsafe {
+        Ok(match kind {
+            Type::CU_GRAPH_NODE_TYPE_KERNEL | Type::CU_GRAPH_NODE_TYPE_EMPTY => 0,
+            Type::CU_GRAPH_NODE_TYPE_MEMSET => {
+                let mut fill = CUDA_MEMSET_NODE_PARAMS::default();
+                driver!(cuGraphMemsetNodeGetParams(node, &mut fill))?;
+                usize::from(fill.width * (fill.elementSize as usize) < FILL_AS_KERNEL_BYTES)
+            }
+            Type::CU_GRAPH_NODE_TYPE_MEMCPY => {
+                let mut copy = CUDA_MEMCPY3D::default();
+                driver!(cuGraphMemcpyNodeGetParams(node, &mut copy))?;
+                usize::from(
+                    [copy.srcMemoryType, copy.dstMemoryType]
+                        .contains(&CUmemorytype::CU_MEMORYTYPE_HOST),
+                )
+            }
+            Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => {
+                let mut batch = CUDA_BATCH_MEM_OP_NODE_PARAMS::default();
+                driver!(cuGraphBatchMemOpNodeGetParams(node, &mut batch))?;
+                1 + batch.count as usize / 128
+            }
+            _ => 1,
+        })
+    }
+}
+
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+unsafe fn edges_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, CUgraphNode)>> {
+    // The older call refuses edges that carry data, as those of programmatic launches do.
+    let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
+    // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
+    let get = |from, to, data, count: &mut usize| unsafe {
+        match has_edge_data {
+            true => driver!(cuGraphGetEdges_v2(graph, from, to, data, count)),
+            false => driver!(cuGraphGetEdges(graph, from, to, count)),
+        }
+    };
+    let mut count = 0;
+    get(null_mut(), null_mut(), null_mut(), &mut count)?;
+    let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
+    if count > 0 {
+        let mut data = vec![CUgraphEdgeData::default(); count];
+        get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
+    }
+    Ok(from.into_iter().zip(to).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `width` branches side by side, each with these nodes: `k` for a kernel and `f` for a small fill.
+    fn estimate(width: usize, branch: &str) -> (usize, usize) {
+        let mut nodes = Vec::new();
+        for (at, kind) in (0..width).flat_map(|_| branch.chars().enumerate()) {
+            let after = Vec::from_iter((at > 0).then(|| nodes.len() - 1));
+            nodes.push(Node { entries: usize::from(kind == 'f'), after, ..Node::default() });
+        }
+        let load = GraphLoad::of_nodes(&nodes);
+        (load.replay.entries, load.slots)
+    }
+
+    #[test]
+    fn entries_and_slots_are_those_that_were_measured() {
+        assert_eq!(estimate(1, &"k".repeat(1000)), (1, 1));
+        assert_eq!(estimate(1, &"fk".repeat(10)), (20, 1));
+        assert_eq!(estimate(1, &"kkkkf".repeat(10)), (20, 1));
+        assert_eq!(estimate(6, "kk"), (1, 6));
+        assert_eq!(estimate(11, "fk"), (3, 11));
+    }
+}

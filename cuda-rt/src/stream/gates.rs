@@ -1,0 +1,159 @@
+//! Which closed gates stand before a piece of work, so that a deadlock is an error.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::QueueLoad;
+use crate::error::{Error, ErrorKind, Result};
+
+const OPEN: u64 = 0;
+const ANY_THREAD: u64 = 1;
+
+fn this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(2);
+    thread_local!(static ID: Cell<u64> = const { Cell::new(0) });
+    if ID.get() == 0 {
+        ID.set(NEXT.fetch_add(1, Relaxed));
+    }
+    ID.get()
+}
+
+/// The state of one gate: open, or closed along with who can open it.
+#[derive(Clone, Debug)]
+pub(crate) struct GateState(Arc<AtomicU64>);
+
+impl GateState {
+    /// A closed gate that only this thread can open.
+    pub(crate) fn new() -> Self {
+        Self(Arc::new(AtomicU64::new(this_thread())))
+    }
+
+    pub(crate) fn let_any_thread_open(&self) {
+        self.0.store(ANY_THREAD, Relaxed);
+    }
+
+    pub(crate) fn open(&self) {
+        self.0.store(OPEN, Relaxed);
+    }
+
+    fn is_closed(&self) -> bool {
+        self.0.load(Relaxed) != OPEN
+    }
+
+    /// Closed, and only this thread can open it.
+    pub(crate) fn is_this_threads(&self) -> bool {
+        self.0.load(Relaxed) == this_thread()
+    }
+
+    /// Closed, and only another thread can open it.
+    pub(crate) fn is_another_threads(&self) -> bool {
+        ![OPEN, ANY_THREAD, this_thread()].contains(&self.0.load(Relaxed))
+    }
+
+    /// Fails if waiting behind this gate, on this thread, can never end.
+    pub(crate) fn check(&self, call: &'static str) -> Result<()> {
+        if !self.is_this_threads() {
+            return Ok(());
+        }
+        let why = "this would wait behind a gate that only this thread can open; open it first";
+        Err(Error::new(ErrorKind::WouldDeadlock, call, why))
+    }
+}
+
+#[derive(Clone, Debug)]
+struct PendingGate {
+    state: GateState,
+    /// What this stream has queued behind it.
+    queued: QueueLoad,
+}
+
+/// The gates before a stream's tail or an event, its own and other streams'. Nearly always none.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PendingGates(Vec<PendingGate>);
+
+impl PendingGates {
+    pub(super) fn add(&mut self, gate: &GateState) {
+        if gate.is_closed() && !self.0.iter().any(|known| Arc::ptr_eq(&known.state.0, &gate.0)) {
+            let state = gate.clone();
+            self.0.push(PendingGate { state, queued: QueueLoad::NONE });
+        }
+    }
+
+    /// Adds the gates of an event that the stream now waits for.
+    pub(super) fn inherit(&mut self, other: &Self) {
+        other.0.iter().for_each(|gate| self.add(&gate.state));
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Counts `load` behind each closed gate, unless the driver would block until one opens.
+    ///
+    /// That is an error for a gate of this thread. Another thread's is returned, to be waited for
+    /// with no lock held. Behind a `SendGate` the driver decides, since our count errs on the high
+    /// side, and this thread may be the one to open it.
+    pub(super) fn admit(
+        &mut self,
+        call: &'static str,
+        load: QueueLoad,
+    ) -> Result<Option<GateState>> {
+        self.0.retain(|gate| gate.state.is_closed());
+        let mut full = self.0.iter().filter(|gate| !load.fits_after(gate.queued));
+        full.clone().try_for_each(|gate| gate.state.check(call)).map_err(|error| {
+            error.with_detail(match load.fits_after(QueueLoad::NONE) {
+                true => "the stream's queue is full",
+                false => "the stream's queue is full with this call alone",
+            })
+        })?;
+        if let Some(gate) = full.find(|gate| gate.state.is_another_threads()) {
+            return Ok(Some(gate.state.clone()));
+        }
+        self.0.iter_mut().for_each(|gate| gate.queued = gate.queued + load);
+        Ok(None)
+    }
+
+    pub(crate) fn any_closed(&self) -> bool {
+        self.0.iter().any(|gate| gate.state.is_closed())
+    }
+
+    /// Fails if this thread may not wait for the work.
+    #[inline]
+    pub(crate) fn check(&self, call: &'static str) -> Result<()> {
+        self.0.iter().try_for_each(|gate| gate.state.check(call))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FULL: QueueLoad = QueueLoad::entries(QueueLoad::CAPACITY.entries);
+
+    #[test]
+    fn work_behind_an_opened_gate_takes_no_room_behind_the_next() {
+        let (mut gates, first, second) =
+            (PendingGates::default(), GateState::new(), GateState::new());
+        gates.add(&first);
+        gates.admit("test", FULL).unwrap();
+        gates.add(&second);
+        assert!(gates.admit("test", QueueLoad::ONE).is_err());
+        first.open();
+        gates.admit("test", FULL).unwrap();
+        assert!(gates.admit("test", QueueLoad::ONE).is_err());
+        gates.admit("test", QueueLoad::NONE).unwrap();
+    }
+
+    #[test]
+    fn only_another_threads_gate_is_waited_for() {
+        let mut gates = PendingGates::default();
+        let gate = std::thread::spawn(GateState::new).join().unwrap();
+        gates.add(&gate);
+        assert!(gates.admit("test", FULL).unwrap().is_none());
+        assert!(gates.admit("test", QueueLoad::ONE).unwrap().is_some());
+        gate.let_any_thread_open();
+        assert!(gates.admit("test", QueueLoad::ONE).unwrap().is_none());
+    }
+}

@@ -1,0 +1,264 @@
+//! The one way by which work reaches a stream.
+//!
+//! An operation describes itself, and [`submit`] does the rest in this order: it checks that the
+//! stream can reach the memory, hands the work to an open capture, raises a blocker, makes the
+//! context current, waits for room, records a checkpoint that is due, orders the uses, and counts
+//! the work against closed gates. Only a warm launch, replay or allocation goes round it, through
+//! `Queue::lock_if_warm`.
+
+use std::time::Duration;
+
+use crate::capture;
+use crate::cleanup::blocker::{self, Kind, Scope, SyncBlocker};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::check_reach;
+use crate::stream::{CaptureBlock, Position, QueueLoad, Stream, StreamGuard};
+use crate::track::{self, GrantKey, Stamp, Stamper, Use, merge_uses};
+use crate::wait::Backoff;
+
+/// A stream with a full queue that stands still for this long counts as held, and gets more work
+/// all the same, since this thread may be the one to release it. The first applies while some work
+/// on the device is known to wait for the host.
+const PATIENCE_WHEN_BLOCKED: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A submission waits for room this often at most, so that other threads cannot starve it.
+const MOST_THROTTLES: usize = 4;
+
+/// What [`submit`] has to know of a piece of work.
+#[derive(Clone, Copy)]
+pub(crate) struct Operation {
+    /// The public function, for errors.
+    pub(crate) call: &'static str,
+    pub(crate) load: QueueLoad,
+    /// How many hardware queues it starts on.
+    pub(crate) branches: usize,
+    /// The least that it advances the stream's stamp by.
+    pub(crate) least_stamps: Stamp,
+    /// If it cannot be captured, what to do instead.
+    pub(crate) instead_of_capture: Option<&'static str>,
+    /// On the device, it may wait for the host or for a peer.
+    pub(crate) may_wait: bool,
+    /// The caller goes on to wait for it, so it is refused behind a gate of this thread.
+    pub(crate) is_awaited: bool,
+    /// Another stream or the host is likely to wait for exactly this work.
+    pub(crate) wants_checkpoint: bool,
+    /// No event of ours may come between it and the work before.
+    pub(crate) follows_directly: bool,
+    /// It needs no peer access to use another device's memory.
+    pub(crate) reaches_any_device: bool,
+    /// The version of the graph whose uses these are.
+    pub(crate) graph: Option<u64>,
+}
+
+impl Operation {
+    /// Work that takes one entry of the queue, can be captured, and waits for nothing.
+    #[inline]
+    pub(crate) const fn new(call: &'static str) -> Self {
+        Self {
+            call,
+            load: QueueLoad::ONE,
+            branches: 1,
+            least_stamps: 1,
+            instead_of_capture: None,
+            may_wait: false,
+            is_awaited: false,
+            wants_checkpoint: false,
+            follows_directly: false,
+            reaches_any_device: false,
+            graph: None,
+        }
+    }
+
+    /// Like [`Self::new`], for what runs nothing on the device: an event, an allocation, or only
+    /// the ordering of some uses.
+    #[inline]
+    pub(crate) const fn marker(call: &'static str) -> Self {
+        Self { load: QueueLoad::NONE, branches: 0, ..Self::new(call) }
+    }
+
+    /// What it takes of the queue at the guard's position, and how far it advances the stamp.
+    fn load_at(&self, guard: &StreamGuard<'_>) -> (QueueLoad, Stamp) {
+        let load = guard.load_here(self.load, self.branches);
+        (load, load.stamps().max(self.least_stamps))
+    }
+}
+
+/// Calls `work` to queue an operation, after all that conflicts with its `uses`.
+///
+/// The guard's position is the end of the operation. `work` must not block, nor drop a resource.
+#[inline]
+pub(crate) fn submit<'u, T>(
+    stream: &Stream,
+    operation: Operation,
+    uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
+    work: impl FnOnce(&mut StreamGuard<'_>) -> Result<T>,
+) -> Result<T> {
+    let mut submission = Submission::begin(stream, &operation, &Cloned(uses.into_iter()))?;
+    work(&mut submission.guard)
+}
+
+/// Like [`submit`], for work that is queued afterwards with no guard, or in several parts.
+pub(crate) fn submit_unlocked<'s, 'u>(
+    stream: &'s Stream,
+    operation: Operation,
+    uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
+) -> Result<CaptureBlock<'s>> {
+    let Submission { guard, _waiting } =
+        Submission::begin(stream, &operation, &Cloned(uses.into_iter()))?;
+    Ok(guard.into_capture_block())
+}
+
+/// An operation's uses. This keeps [`Submission::begin`] from being compiled for each caller.
+trait Uses<'u> {
+    fn try_for_each(&self, each: &mut dyn FnMut(Use<'u>) -> Result<()>) -> Result<()>;
+    fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool;
+    fn merged(&self) -> Vec<Use<'u>>;
+}
+
+struct Cloned<I>(I);
+
+impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
+    fn try_for_each(&self, each: &mut dyn FnMut(Use<'u>) -> Result<()>) -> Result<()> {
+        self.0.clone().try_for_each(each)
+    }
+
+    fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool {
+        self.0.clone().all(|each| each.request().try_repeat(stamper))
+    }
+
+    fn merged(&self) -> Vec<Use<'u>> {
+        merge_uses(self.0.clone().collect())
+    }
+}
+
+/// An operation that may be queued now.
+struct Submission<'s> {
+    guard: StreamGuard<'s>,
+    /// Dropped after the guard, when the work has been queued.
+    _waiting: Option<Waiting>,
+}
+
+/// Leaves a blocker standing until the device has passed the work, even if queueing it failed.
+struct Waiting(Option<(SyncBlocker, Position)>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|(blocker, end)| blocker.until(end));
+    }
+}
+
+impl<'s> Submission<'s> {
+    fn begin(stream: &'s Stream, operation: &Operation, uses: &dyn Uses<'_>) -> Result<Self> {
+        let (call, device) = (operation.call, stream.device());
+        if !operation.reaches_any_device {
+            uses.try_for_each(&mut |each| check_reach(call, device, &each.resource.device))?;
+        }
+        if capture::is_active() {
+            operation.instead_of_capture.map_or(Ok(()), |advice| capture::refuse(call, advice))?;
+            let guard = capture::order(stream, call, uses.merged(), operation.may_wait)?;
+            return Ok(Self { guard, _waiting: None });
+        }
+        let raise = || SyncBlocker::raise(device.ordinal(), call, Kind::Wait);
+        let blocker = operation.may_wait.then(raise).transpose()?;
+        let guard = lock_and_order(stream, operation, uses)?;
+        let waiting = blocker.map(|blocker| Waiting(Some((blocker, guard.position()))));
+        Ok(Self { guard, _waiting: waiting })
+    }
+}
+
+fn lock_and_order<'s>(
+    stream: &'s Stream,
+    operation: &Operation,
+    uses: &dyn Uses<'_>,
+) -> Result<StreamGuard<'s>> {
+    let call = operation.call;
+    loop {
+        let mut guard = if operation.follows_directly {
+            stream.queue().lock(call)?
+        } else {
+            let mut guard = lock_with_room(stream, operation)?;
+            guard.checkpoint_if_due(call, operation.load_at(&guard).1, operation.may_wait)?;
+            guard
+        };
+        let wants_checkpoint = order(stream, &mut guard, operation, uses)?;
+        let awaited = if operation.is_awaited { guard.gates().check(call) } else { Ok(()) };
+        let (load, stamps) = operation.load_at(&guard);
+        let full_gate = match awaited.and_then(|()| guard.admit(call, load)) {
+            Ok(None) => {
+                guard.advance(
+                    stamps,
+                    wants_checkpoint || operation.wants_checkpoint || operation.may_wait,
+                );
+                return Ok(guard);
+            }
+            Ok(Some(gate)) => Ok(gate),
+            Err(error) => Err(error),
+        };
+        // The uses have their stamp, which now stands for no work.
+        guard.advance(1, false);
+        drop(guard);
+        let (gate, backoff) = (full_gate?, Backoff::new());
+        while gate.is_another_threads() {
+            backoff.pause();
+        }
+    }
+}
+
+/// Waits, with no lock held, until the driver can take the operation without blocking.
+///
+/// A call that blocks in the driver stalls other threads' events and frees on that stream, and
+/// `cuGraphLaunch` crashes if the device faults meanwhile.
+fn lock_with_room<'s>(stream: &'s Stream, operation: &Operation) -> Result<StreamGuard<'s>> {
+    let call = operation.call;
+    let mut guard = stream.queue().lock(call)?;
+    for _ in 0..MOST_THROTTLES {
+        let Some(needed) = guard.throttle(operation.load_at(&guard).1) else { break };
+        drop(guard);
+        needed.timeline.refresh();
+        let is_blocked = || !blocker::is_clear(Scope::Device(stream.device().ordinal()));
+        let is_held = |waited| waited > PATIENCE || waited > PATIENCE_WHEN_BLOCKED && is_blocked();
+        let has_room = needed.poll(call, is_held);
+        guard = stream.queue().lock(call)?;
+        if !has_room? {
+            guard.note_stall(needed.stamp);
+        }
+    }
+    Ok(guard)
+}
+
+/// Stamps the uses with the guard's next stamp, and makes the stream wait for what they conflict
+/// with. Returns whether they want a checkpoint.
+fn order(
+    stream: &Stream,
+    guard: &mut StreamGuard<'_>,
+    operation: &Operation,
+    uses: &dyn Uses<'_>,
+) -> Result<bool> {
+    let repeated = guard.try_repeat(|stamper| match operation.graph {
+        Some(version) => stamper.try_repeat(GrantKey::Graph(version)),
+        None => uses.try_repeat(stamper),
+    });
+    if let Some(wants_checkpoint) = repeated {
+        return Ok(wants_checkpoint);
+    }
+    let uses = uses.merged();
+    let requests: Vec<_> = uses.iter().map(|each| each.request()).collect();
+    let timeline = stream.queue().timeline();
+    let Some(acquired) = track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
+    else {
+        let why = "a managed buffer that this uses is mapped on the host; drop the mapping first";
+        return Err(Error::new(ErrorKind::InUse, operation.call, why));
+    };
+    for (at, dependency) in acquired.dependencies.iter().enumerate() {
+        if let Err(error) = guard.follow(operation.call, dependency) {
+            for missed in &acquired.dependencies[at..] {
+                uses.iter().for_each(|each| {
+                    each.resource.usage.add_unordered(&missed.timeline, missed.stamp)
+                });
+            }
+            guard.advance(1, false);
+            return Err(error);
+        }
+    }
+    Ok(acquired.wants_checkpoint)
+}

@@ -1,0 +1,113 @@
+//! Which earlier uses of a resource a new one conflicts with. No FFI here.
+//!
+//! Invariant: every unfinished use is in the tracker, or is ordered before a write that is there
+//! and covers its bytes.
+
+/// How work uses a resource.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
+/// The device addresses that work uses within a resource. It is never empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct ByteRange {
+    pub(crate) start: u64,
+    pub(crate) end: u64,
+}
+
+impl ByteRange {
+    /// The whole resource, wherever it lies.
+    pub(crate) const ALL: Self = Self { start: 0, end: u64::MAX };
+
+    #[inline]
+    pub(crate) fn is_all(self) -> bool {
+        self.end == u64::MAX
+    }
+
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self.start < other.end && other.start < self.end
+    }
+
+    pub(crate) fn covers(self, other: Self) -> bool {
+        self.start <= other.start && other.end <= self.end
+    }
+
+    /// The smallest range that covers both.
+    pub(crate) fn hull(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), end: self.end.max(other.end) }
+    }
+}
+
+/// One stream's use of a range. `W` says which stream, and when.
+#[derive(Debug)]
+pub(crate) struct StreamUse<W> {
+    pub(crate) range: ByteRange,
+    pub(crate) when: W,
+    /// A later use is ordered after this one, so whoever waits for all uses can skip it.
+    pub(crate) is_followed: bool,
+}
+
+/// Reads are kept apart, so that a new read takes no longer when thousands of streams have read.
+#[derive(Debug)]
+pub(crate) struct AccessTracker<W> {
+    writes: Vec<StreamUse<W>>,
+    reads: Vec<StreamUse<W>>,
+}
+
+impl<W> Default for AccessTracker<W> {
+    #[inline]
+    fn default() -> Self {
+        Self { writes: Vec::new(), reads: Vec::new() }
+    }
+}
+
+impl<W> AccessTracker<W> {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.writes.len() + self.reads.len()
+    }
+
+    /// Prepares for a new use, by calling `follow` with each earlier one that it conflicts with.
+    ///
+    /// `follow` returns false for a use that may go on after the new one, and so has to stay.
+    pub(crate) fn order(
+        &mut self,
+        range: ByteRange,
+        access: Access,
+        mut follow: impl FnMut(&W, Access) -> bool,
+    ) {
+        let mut stays = |earlier: &mut StreamUse<W>, earlier_access| {
+            let is_followed =
+                range.overlaps(earlier.range) && follow(&earlier.when, earlier_access);
+            earlier.is_followed |= is_followed;
+            !(is_followed && access == Access::Write && range.covers(earlier.range))
+        };
+        self.writes.retain_mut(|write| stays(write, Access::Write));
+        if access == Access::Write {
+            self.reads.retain_mut(|read| stays(read, Access::Read));
+        }
+    }
+
+    pub(crate) fn add(&mut self, range: ByteRange, access: Access, when: W) {
+        self.list(access).push(StreamUse { range, when, is_followed: false });
+    }
+
+    /// The uses of one kind, oldest first.
+    pub(crate) fn list(&mut self, access: Access) -> &mut Vec<StreamUse<W>> {
+        match access {
+            Access::Read => &mut self.reads,
+            Access::Write => &mut self.writes,
+        }
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &StreamUse<W>> {
+        self.writes.iter().chain(&self.reads)
+    }
+
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(&mut StreamUse<W>) -> bool) {
+        self.writes.retain_mut(&mut keep);
+        self.reads.retain_mut(keep);
+    }
+}

@@ -1,0 +1,17 @@
+//! Which streams use a resource, and when, so that conflicting uses can be ordered.
+
+mod access;
+#[cfg(test)]
+mod exhaustive;
+mod grant;
+mod release;
+mod resource;
+mod usage;
+
+pub(crate) use access::{Access, AccessTracker, ByteRange};
+pub(crate) use grant::{FINAL, FIRST, GrantKey, Progress, Stamp, Stamper};
+pub(crate) use resource::{Backing, KeptUse, Resource, Use, merge_uses};
+pub(crate) use usage::acquire;
+
+/// Work on another stream that must end first.
+pub(crate) type Dependency = usage::Dependency<crate::stream::Timeline>;

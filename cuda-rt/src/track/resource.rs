@@ -1,0 +1,136 @@
+//! Something that device work uses: an allocation, a signal, a module or an executable graph.
+
+use std::sync::Arc;
+
+use super::access::{Access, ByteRange};
+use super::release::release;
+use super::usage::{Request, Usage};
+use crate::device::Device;
+use crate::memory::PoolBlock;
+use crate::process;
+use crate::stream::{Position, Timeline};
+
+/// One piece of work that uses more parts of a resource than this is tracked as using their hull.
+const MOST_RANGES: usize = 16;
+
+/// What is given back after a resource's last use.
+#[derive(Default)]
+pub(crate) enum Backing {
+    #[default]
+    Nothing,
+    /// Freed in stream order where that needs no wait.
+    Pooled(PoolBlock),
+    /// Dropped when the host has seen the last use end. It should hold no `Device`, which would
+    /// stay open until then.
+    Owned(Box<dyn Send + Sync>),
+}
+
+pub(crate) struct Resource {
+    pub(crate) usage: Usage<Timeline>,
+    /// The size of its memory, or 0 if every use is of the whole.
+    pub(crate) bytes: usize,
+    /// Kernels write it without saying so, as they do a module's globals.
+    pub(crate) has_hidden_writes: bool,
+    backing: Backing,
+    pub(crate) device: Device,
+}
+
+impl Resource {
+    /// `made` is the work that creates it, if any.
+    #[inline]
+    pub(crate) fn new(
+        device: &Device,
+        bytes: usize,
+        made: Option<Position>,
+        backing: Backing,
+    ) -> Self {
+        let usage = Usage::new(made.map(|made| (made.timeline, made.stamp)));
+        Self { usage, bytes, has_hidden_writes: false, backing, device: device.clone() }
+    }
+
+    /// A resource that is ready at once, and drops `value` after its last use.
+    pub(crate) fn owning(device: &Device, bytes: usize, value: impl Send + Sync + 'static) -> Self {
+        Self::new(device, bytes, None, Backing::Owned(Box::new(value)))
+    }
+}
+
+impl Drop for Resource {
+    #[inline]
+    fn drop(&mut self) {
+        let backing = std::mem::take(&mut self.backing);
+        if process::forked() {
+            return std::mem::forget((
+                backing,
+                std::mem::replace(&mut self.usage, Usage::new(None)),
+            ));
+        }
+        release(&self.device, self.usage.finish(), backing);
+    }
+}
+
+impl std::fmt::Debug for Resource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Resource").field("bytes", &self.bytes).finish_non_exhaustive()
+    }
+}
+
+/// One use that a piece of work makes of a resource.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Use<'a> {
+    pub(crate) resource: &'a Arc<Resource>,
+    pub(crate) range: ByteRange,
+    pub(crate) access: Access,
+}
+
+impl<'a> Use<'a> {
+    #[inline]
+    pub(crate) fn whole(resource: &'a Arc<Resource>, access: Access) -> Self {
+        Self { resource, range: ByteRange::ALL, access }
+    }
+
+    #[inline]
+    pub(crate) fn request(self) -> Request<'a, Timeline> {
+        Request { usage: &self.resource.usage, range: self.range, access: self.access }
+    }
+
+    pub(crate) fn keep(self) -> KeptUse {
+        KeptUse { resource: self.resource.clone(), range: self.range, access: self.access }
+    }
+}
+
+impl PartialEq for Use<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(self.resource, other.resource)
+            && (self.range, self.access) == (other.range, other.access)
+    }
+}
+
+/// A [`Use`] that keeps its resource alive, as a graph's do.
+pub(crate) struct KeptUse {
+    resource: Arc<Resource>,
+    range: ByteRange,
+    access: Access,
+}
+
+impl KeptUse {
+    pub(crate) fn as_use(&self) -> Use<'_> {
+        Use { resource: &self.resource, range: self.range, access: self.access }
+    }
+}
+
+/// Sorts uses by resource, without repeats, and with at most [`MOST_RANGES`] of each kind for one.
+pub(crate) fn merge_uses(mut uses: Vec<Use<'_>>) -> Vec<Use<'_>> {
+    let group = |of: &Use<'_>| (Arc::as_ptr(of.resource), std::cmp::Reverse(of.access));
+    uses.sort_unstable_by_key(|of| (group(of), of.range));
+    uses.dedup();
+    if uses.len() > MOST_RANGES {
+        for parts in uses.chunk_by_mut(|a, b| group(a) == group(b)) {
+            if parts.len() > MOST_RANGES {
+                let hull = parts.iter().fold(parts[0].range, |hull, part| hull.hull(part.range));
+                parts.iter_mut().for_each(|part| part.range = hull);
+            }
+        }
+        uses.dedup();
+    }
+    uses
+}

@@ -1,0 +1,27 @@
+//! What `cuda-rt`'s `sync` module offers, from loom.
+
+pub use loom::sync::MutexGuard;
+pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+pub enum Rank {
+    Resource,
+    Timeline,
+    Leaf,
+}
+
+#[derive(Debug)]
+pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(_: Rank, value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap()
+    }
+
+    pub fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap()
+    }
+}

@@ -1,0 +1,84 @@
+//! One thread's backlog holds up no other. A call that waits for it never returns.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::thread;
+
+use cuda_rt::{ErrorKind, Result, Stream};
+
+use super::{A_WHILE, busy, finish, rig};
+use crate::{Case, Outcome, cases};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        a_full_queue_holds_up_no_drop_and_no_bystander,
+        idle_streams_keep_no_staging_memory,
+        queued_uploads_take_only_their_own_size,
+        a_loop_of_replays_gets_the_fault,
+    ]
+}
+
+fn a_full_queue_holds_up_no_drop_and_no_bystander() -> Outcome {
+    let (device, [a, b], kernels) = rig()?;
+    let (weights, dropped) = (a.upload(&[1u32; 4])?, a.zeros::<u32>(4)?);
+    let (earlier_work, gate) = (busy(&a)?, a.gate()?.into_send());
+    let queued = AtomicU32::new(0);
+    thread::scope(|scope| {
+        // Behind a `SendGate` this blocks in the driver, with the stream's lock.
+        let producer = scope.spawn(|| {
+            (0..1500)
+                .try_for_each(|_| kernels.dawdle(&a, 1).map(|()| _ = queued.fetch_add(1, SeqCst)))
+        });
+        while queued.load(SeqCst) < 1000 {
+            thread::yield_now();
+        }
+        thread::sleep(A_WHILE);
+        drop(dropped);
+        let mut out = b.alloc(4)?;
+        kernels.mix(&b, out.view_mut(), [weights.view(); 2], 0)?;
+        finish(&b)?;
+        assert!(!producer.is_finished());
+        drop((earlier_work, gate));
+        producer.join().expect("no panic")?;
+        assert_eq!(b.download(&out)?, [4; 4]);
+        Ok(device.synchronize()?)
+    })
+}
+
+fn idle_streams_keep_no_staging_memory() -> Outcome {
+    let (device, [a, _], _) = rig()?;
+    let used_once = |_| {
+        let stream = Stream::new(&device)?;
+        stream.upload(&[1u8]).map(|_| stream)
+    };
+    let _idle = (0..80).map(used_once).collect::<Result<Vec<_>>>()?;
+    let (mut buffer, gate) = (a.alloc(100)?, a.gate()?);
+    (0..100).try_for_each(|at| a.upload_into(buffer.slice_mut(at..=at)?, &[at]))?;
+    gate.open();
+    assert_eq!(a.download(&buffer)?, Vec::from_iter(0..100));
+    Ok(())
+}
+
+fn queued_uploads_take_only_their_own_size() -> Outcome {
+    let (_device, [a, _], _) = rig()?;
+    let (mut buffer, gate) = (a.alloc(200_000)?, a.gate()?);
+    (1..=250).try_for_each(|byte: u8| a.upload_into(&mut buffer, &vec![byte; 200_000]))?;
+    gate.open();
+    assert!(a.download(&buffer)? == vec![250; 200_000]);
+    Ok(())
+}
+
+/// The driver crashes if the fault comes while `cuGraphLaunch` waits for room.
+fn a_loop_of_replays_gets_the_fault() -> Outcome {
+    let (_device, [a, b], kernels) = rig()?;
+    let (graph, ()) = a.capture(|a| kernels.dawdle(a, 100_000))?;
+    let _earlier_work = crate::is_on_stand_in().then(|| busy(&a)).transpose()?;
+    thread::scope(|scope| {
+        let replays =
+            scope.spawn(|| std::iter::repeat_with(|| a.replay(&graph)).find_map(Result::err));
+        thread::sleep(A_WHILE * 3);
+        kernels.crash(&b)?;
+        let error = replays.join().expect("no panic").expect("no end");
+        assert_eq!(error.kind(), ErrorKind::DeviceFault, "{error}");
+        Ok(())
+    })
+}
