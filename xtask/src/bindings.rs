@@ -35,7 +35,7 @@ pub struct Bindings(pub BTreeMap<Module, Api>);
 impl Bindings {
     pub fn parse(files: &Files) -> Result<Self> {
         let mut modules = BTreeMap::new();
-        for module in Module::ALL {
+        for module in Module::all() {
             let mut api = Api::default();
             // Records come before the layouts that describe them.
             for kind in ["aliases", "constants", "enums", "functions", "records", "layouts"] {
@@ -44,8 +44,8 @@ impl Bindings {
                     add_file(&mut api, text, kind == "functions").context(path)?;
                 }
             }
-            if matches!(module, Module::Runtime12 | Module::Runtime13) {
-                api = api.with(&modules[&Module::Runtime]);
+            if module.major.is_some() {
+                api = api.with(&modules[&Module::RUNTIME]);
             }
             modules.insert(module, api);
         }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 
 use crate::fetch::{self, Purpose};
+use crate::libraries::{self, Library};
 use crate::support::root;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,29 +33,10 @@ impl fmt::Display for Version {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Library {
-    Driver,
-    Runtime,
-    Nvrtc,
-    OpenCl,
-}
-
-impl Library {
-    pub fn header(self) -> &'static str {
-        match self {
-            Self::Driver => "cuda.h",
-            Self::Runtime => "cuda_runtime_api.h",
-            Self::Nvrtc => "nvrtc.h",
-            Self::OpenCl => "CL/cl_ext.h",
-        }
-    }
-}
-
 /// One library's header in one toolkit.
 #[derive(Clone, Debug)]
 pub struct Header {
-    pub library: Library,
+    pub library: &'static Library,
     pub version: Version,
     pub include: PathBuf,
     /// Further folders to search. The CUDA 12 wheels keep `crt/` in one of its own.
@@ -63,11 +45,11 @@ pub struct Header {
 
 impl Header {
     pub fn is_supported(&self) -> bool {
-        self.library == Library::OpenCl || matches!(self.version.major, 12 | 13)
+        self.library == libraries::OPENCL || matches!(self.version.major, 12 | 13)
     }
 
     pub fn path(&self) -> PathBuf {
-        self.include.join(self.library.header())
+        self.include.join(self.library.headers[0])
     }
 
     /// The compiler flags that the header needs on any target.
@@ -76,18 +58,14 @@ impl Header {
         let mut flags = vec!["-std=gnu11".to_owned()];
         let folders = [&self.include].into_iter().chain(&self.siblings);
         flags.extend(folders.map(|folder| format!("-I{}", folder.display())));
-        if self.library == Library::OpenCl {
-            // Without SSE, cl_platform.h needs none of the compiler's own headers.
-            let opencl = ["-DCL_TARGET_OPENCL_VERSION=300", "-U__SSE__", "-U__SSE2__", "-U__MMX__"];
-            flags.extend(opencl.map(str::to_owned));
-        }
+        flags.extend(self.library.flags.iter().map(|&flag| flag.to_owned()));
         flags
     }
 }
 
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.library.header(), self.version)
+        write!(f, "{} {}", self.library.headers[0], self.version)
     }
 }
 
@@ -112,12 +90,12 @@ pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
         };
         let toolkit = fetch::toolkit_folder(pin.version);
         if pin.package.contains("runtime") {
-            add(Library::Driver, pin.version, toolkit.clone());
-            add(Library::Runtime, pin.version, toolkit);
+            add(libraries::DRIVER, pin.version, toolkit.clone());
+            add(libraries::RUNTIME, pin.version, toolkit);
         } else if pin.package.contains("nvrtc") {
-            add(Library::Nvrtc, pin.version, toolkit);
+            add(libraries::NVRTC, pin.version, toolkit);
         } else if pin.package.contains("opencl") {
-            add(Library::OpenCl, Version::new(3, 0), fetch::opencl_folder());
+            add(libraries::OPENCL, Version::new(3, 0), fetch::opencl_folder());
         }
     }
     if let Some(other) = headers.iter().find(|header| !header.is_supported()) {

@@ -6,6 +6,7 @@ mod bundle;
 mod fetch;
 mod headers;
 mod known;
+mod libraries;
 mod module;
 mod regen;
 mod semver;

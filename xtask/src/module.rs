@@ -1,68 +1,48 @@
 //! The generated modules of cuda-sys.
 
-use crate::headers::{Header, Library};
+use crate::headers::Header;
+use crate::libraries::{self, LIBRARIES, Library};
 
+/// Each library has one module. The runtime has one more for each major, whose ABIs differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Module {
-    Driver,
-    /// What both majors of the runtime share.
-    Runtime,
-    Runtime12,
-    Runtime13,
-    Nvrtc,
-    OpenCl,
+pub struct Module {
+    pub library: &'static Library,
+    /// The only CUDA major that the module serves.
+    pub major: Option<u32>,
 }
 
 impl Module {
-    pub const ALL: [Self; 6] =
-        [Self::Driver, Self::Runtime, Self::Runtime12, Self::Runtime13, Self::Nvrtc, Self::OpenCl];
+    pub const DRIVER: Self = Self::whole(libraries::DRIVER);
+    /// What both majors of the runtime share.
+    pub const RUNTIME: Self = Self::whole(libraries::RUNTIME);
+    pub const RUNTIME_12: Self = Self { major: Some(12), ..Self::RUNTIME };
+    pub const RUNTIME_13: Self = Self { major: Some(13), ..Self::RUNTIME };
+
+    pub const fn whole(library: &'static Library) -> Self {
+        Self { library, major: None }
+    }
+
+    /// Every module, each after those whose types it uses.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let first = [Self::DRIVER, Self::RUNTIME, Self::RUNTIME_12, Self::RUNTIME_13];
+        let rest = LIBRARIES.iter().map(Self::whole).filter(move |it| !first.contains(it));
+        first.into_iter().chain(rest)
+    }
 
     /// The module that binds the whole of `header`.
     pub fn of(header: &Header) -> Self {
-        match (header.library, header.version.major) {
-            (Library::Driver, _) => Self::Driver,
-            (Library::Runtime, 12) => Self::Runtime12,
-            (Library::Runtime, _) => Self::Runtime13,
-            (Library::Nvrtc, _) => Self::Nvrtc,
-            (Library::OpenCl, _) => Self::OpenCl,
-        }
+        let major = (header.library == libraries::RUNTIME).then_some(header.version.major);
+        Self { library: header.library, major }
     }
 
     /// Its path inside `cuda_sys`.
-    pub fn path(self) -> &'static str {
-        match self {
-            Self::Runtime12 => "runtime::v12",
-            Self::Runtime13 => "runtime::v13",
-            _ => self.folder(),
-        }
+    pub fn path(self) -> String {
+        let major = self.major.map(|major| format!("::v{major}"));
+        format!("{}{}", self.library.module, major.unwrap_or_default())
     }
 
     /// Its folder in `generated/`.
-    pub fn folder(self) -> &'static str {
-        match self {
-            Self::Driver => "driver",
-            Self::Runtime => "runtime",
-            Self::Runtime12 => "runtime12",
-            Self::Runtime13 => "runtime13",
-            Self::Nvrtc => "nvrtc",
-            Self::OpenCl => "opencl",
-        }
-    }
-
-    /// What its `functions!` block says of where the symbols are: the library, and the only major.
-    pub fn table(self) -> &'static str {
-        match self {
-            Self::Driver => "Driver, None",
-            Self::Runtime => "Runtime, None",
-            Self::Runtime12 => "Runtime, Some(12)",
-            Self::Runtime13 => "Runtime, Some(13)",
-            Self::Nvrtc => "Nvrtc, None",
-            Self::OpenCl => "OpenCl, None",
-        }
-    }
-
-    /// What its version numbers are versions of.
-    pub fn product(self) -> &'static str {
-        if self == Self::OpenCl { "OpenCL" } else { "CUDA" }
+    pub fn folder(self) -> String {
+        self.path().replace("::v", "")
     }
 }

@@ -1,11 +1,10 @@
 //! Where things are in the checkout, and running work on every core.
 
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use rayon::prelude::*;
+use walkdir::WalkDir;
 
 /// The root of the checkout.
 pub fn root() -> &'static Path {
@@ -24,41 +23,15 @@ pub fn generated() -> PathBuf {
 }
 
 /// Maps `jobs` on one thread a core. The results keep the order of the jobs.
-pub fn in_parallel<J: Sync, T: Send>(
-    jobs: &[J],
-    work: impl Fn(&J) -> Result<T> + Sync,
+pub fn in_parallel<'a, J: Sync, T: Send>(
+    jobs: &'a [J],
+    work: impl Fn(&'a J) -> Result<T> + Send + Sync,
 ) -> Result<Vec<T>> {
-    let queue = Mutex::new(jobs.iter().enumerate());
-    let next = || queue.lock().unwrap().next();
-    let results = Mutex::new(Vec::new());
-    thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
-                while let Some((index, job)) = next() {
-                    let result = work(job);
-                    if result.is_err() {
-                        queue.lock().unwrap().by_ref().for_each(drop);
-                    }
-                    results.lock().unwrap().push((index, result));
-                }
-            });
-        }
-    });
-    let mut results = results.into_inner().unwrap();
-    results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
+    jobs.par_iter().with_max_len(1).map(work).collect()
 }
 
 /// Every file in `folder` and the folders inside it.
 pub fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder).with_context(|| format!("reading {}", folder.display()))? {
-        let path = entry?.path();
-        if path.is_dir() {
-            files.extend(files_under(&path)?);
-        } else {
-            files.push(path);
-        }
-    }
-    Ok(files)
+    let entries: Vec<_> = WalkDir::new(folder).into_iter().collect::<Result<_, _>>()?;
+    Ok(entries.into_iter().filter(|it| it.file_type().is_file()).map(|it| it.into_path()).collect())
 }

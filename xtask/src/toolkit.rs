@@ -8,7 +8,8 @@ use std::path::{self, Path};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::headers::{Header, Library, Version};
+use crate::headers::{Header, Version};
+use crate::libraries::{self, Library};
 use places::{Machine, Place};
 
 /// The headers of the toolkit in `folder`, or of the first that is found.
@@ -57,10 +58,10 @@ fn headers_at(machine: &Machine, place: &Place) -> Option<Vec<Header>> {
     let folders = machine.headers_of(place);
     let number = folders.iter().find_map(|folder| places::header_version(folder))?;
     let version = Version::new(number / 1000, number % 1000 / 10);
-    let header = |library: Library| {
-        let include = folders.iter().find(|folder| folder.join(library.header()).is_file())?;
+    let header = |library: &'static Library| {
+        let include = folders.iter().find(|folder| folder.join(library.headers[0]).is_file())?;
         Some(Header { library, version, include: include.clone(), siblings: folders.clone() })
     };
-    let others = [Library::Runtime, Library::Nvrtc].into_iter().filter_map(header);
-    Some([header(Library::Driver)?].into_iter().chain(others).collect())
+    let others = [libraries::RUNTIME, libraries::NVRTC].into_iter().filter_map(header);
+    Some([header(libraries::DRIVER)?].into_iter().chain(others).collect())
 }

@@ -154,9 +154,6 @@ fn runtimes(shell: &Shell, cache: &Path) -> Result<()> {
     Ok(())
 }
 
-fn size(path: &Path) -> std::io::Result<u64> {
-    match path.is_dir() {
-        true => path.read_dir()?.map(|entry| size(&entry?.path())).sum(),
-        false => Ok(path.metadata()?.len()),
-    }
+fn size(folder: &Path) -> Result<u64> {
+    crate::support::files_under(folder)?.iter().map(|file| Ok(file.metadata()?.len())).sum()
 }

@@ -10,11 +10,11 @@ use crate::module::Module;
 /// One line for each item that is added, changed or removed, and a count of those that break users.
 pub fn report(old: &Bindings, new: &Bindings) -> String {
     let mut changes: Vec<(Module, Change)> = Vec::new();
-    for module in Module::ALL {
+    for module in Module::all() {
         for change in compare(&old.0[&module], &new.0[&module]) {
-            let is_runtime = matches!(module, Module::Runtime12 | Module::Runtime13);
+            let is_runtime = module.major.is_some();
             let is_shared =
-                |(at, seen): &(Module, Change)| *at == Module::Runtime && *seen == change;
+                |(at, seen): &(Module, Change)| *at == Module::RUNTIME && *seen == change;
             if !(is_runtime && changes.iter().any(is_shared)) {
                 changes.push((module, change));
             }

@@ -78,7 +78,7 @@ fn use_pinned_libclang() -> Result<()> {
     let names = std::env::vars_os().map(|(name, _)| name);
     let extra: Vec<_> =
         names.filter(|name| name.to_string_lossy().starts_with("BINDGEN_")).collect();
-    // SAFETY: this is the only thread: those that fetched have been joined.
+    // SAFETY: the only other threads are the pool's, which are idle.
     unsafe {
         std::env::set_var("LIBCLANG_PATH", fetch::libclang_folder());
         for name in extra {
@@ -101,21 +101,20 @@ fn generate(headers: &[Header]) -> Result<Files> {
         own.map(|(header, api)| (header.version, api)).collect()
     };
     let merged = |module| merge::merge(&versions(module));
-    let mut released = versions(Module::Runtime13);
+    let mut released = versions(Module::RUNTIME_13);
     released.retain(|&(version, _)| version <= FIRST_RELEASE);
-    let (mut runtime12, mut runtime13) = (merged(Module::Runtime12)?, merged(Module::Runtime13)?);
+    let (mut runtime12, mut runtime13) = (merged(Module::RUNTIME_12)?, merged(Module::RUNTIME_13)?);
     let runtime = split::take_shared(&mut runtime12, &mut runtime13, merge::merge(&released)?);
     let nothing = Api::default();
 
     let mut files = Files::new();
-    for (module, api, shared) in [
-        (Module::Driver, &merged(Module::Driver)?, &nothing),
-        (Module::Runtime, &runtime, &nothing),
-        (Module::Runtime12, &runtime12, &runtime),
-        (Module::Runtime13, &runtime13, &runtime),
-        (Module::Nvrtc, &merged(Module::Nvrtc)?, &nothing),
-        (Module::OpenCl, &merged(Module::OpenCl)?, &nothing),
-    ] {
+    for module in Module::all() {
+        let (api, shared) = match module {
+            Module::RUNTIME => (&runtime, &nothing),
+            Module::RUNTIME_12 => (&runtime12, &runtime),
+            Module::RUNTIME_13 => (&runtime13, &runtime),
+            _ => (&merged(module)?, &nothing),
+        };
         files.extend(write::files(module, api, shared)?);
     }
     Ok(files)

@@ -14,7 +14,7 @@ const LATER: Version = Version::new(FIRST_RELEASE.major, FIRST_RELEASE.minor + 1
 /// An API, written as the generated files are. A `use` in it is a plain name for a function.
 fn api(source: &str) -> Api {
     let files = Files::from([("driver/functions.rs".to_owned(), source.to_owned())]);
-    Bindings::parse(&files).unwrap().0.remove(&Module::Driver).unwrap()
+    Bindings::parse(&files).unwrap().0.remove(&Module::DRIVER).unwrap()
 }
 
 #[test]

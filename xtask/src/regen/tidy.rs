@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 
 use super::read::Macros;
 use crate::api::{Api, Constant, Definition, Type};
-use crate::headers::Library;
 use crate::known;
+use crate::libraries;
 
-pub fn tidy(api: &mut Api, macros: &Macros, library: Library) -> Result<()> {
+pub fn tidy(api: &mut Api, macros: &Macros, library: &libraries::Library) -> Result<()> {
     // The runtime's header also declares the calls that only device code can make.
     api.functions.retain(|name, _| !name.starts_with('_'));
     api.constants.retain(|name, _| is_public(name));
@@ -22,7 +22,7 @@ pub fn tidy(api: &mut Api, macros: &Macros, library: Library) -> Result<()> {
             function.since = *since;
         }
     }
-    if library == Library::OpenCl {
+    if library == libraries::OPENCL {
         keep_opencl_events(api);
     }
     name_enums_after_typedefs(api);

@@ -133,7 +133,8 @@ impl Writer<'_> {
     }
 
     fn functions(&self, out: &mut String) -> fmt::Result {
-        writeln!(out, "functions! {{\n    in {};", self.module.table())?;
+        let Module { library, major } = self.module;
+        writeln!(out, "functions! {{\n    in {}, {major:?};", library.variant)?;
         for (name, function) in &self.api.functions {
             let since = function.since;
             let parameters: Vec<_> = (function.parameters.iter())
@@ -143,7 +144,7 @@ impl Writer<'_> {
             if name.len() + list.len() > 75 {
                 list = format!("\n        {}\n    ", parameters.join(",\n        "));
             }
-            writeln!(out, "\n    /// Since {} {since}.", self.module.product())?;
+            writeln!(out, "\n    /// Since {} {since}.", self.module.library.product)?;
             writeln!(out, "    #[since({}, {})]", since.major, since.minor)?;
             if function.parameters.iter().any(|parameter| parameter.name == "errcode_ret") {
                 writeln!(out, "    #[status(errcode_ret)]")?;

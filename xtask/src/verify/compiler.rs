@@ -88,7 +88,7 @@ impl Compiler {
         expressions: impl ExactSizeIterator<Item = &'a str>,
     ) -> Result<Vec<i64>> {
         let count = expressions.len();
-        let mut source = format!("#include <{}>\n", header.library.header());
+        let mut source = format!("#include <{}>\n", header.library.headers[0]);
         source.push_str("#define QUOTED(name) #name\n#define EXPANDED(name) QUOTED(name)\n");
         writeln!(source, "const long long answers[] = {{\n{MARKER},")?;
         for expression in expressions {

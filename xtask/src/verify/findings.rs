@@ -8,8 +8,9 @@ use super::compiler::Compiler;
 use super::questions::{Asker, Aspect, Questions};
 use crate::api::{Api, Definition};
 use crate::bindings::Bindings;
-use crate::headers::{Header, Library};
+use crate::headers::Header;
 use crate::known;
+use crate::libraries;
 use crate::module::Module;
 
 /// One header, as one compiler sees it.
@@ -101,7 +102,8 @@ impl Findings {
                 ),
             }
         }
-        for (name, function) in api.functions.iter().filter(|_| header.library != Library::OpenCl) {
+        for (name, function) in api.functions.iter().filter(|_| header.library != libraries::OPENCL)
+        {
             let (since, is_declared) = (function.since, questions.declared.contains(name));
             if is_declared && header.version < since {
                 self.note(format!("{name}: in C already, but marked as since {since}"), &place);
@@ -114,7 +116,7 @@ impl Findings {
     /// Adds what shows only when `examined` covers every supported header: an item that is in none
     /// of them, a plain name that should be bound, and a known difference that explains too much.
     pub fn add_whole(&mut self, bindings: &Bindings, examined: &[Examined<'_>]) {
-        let mut declared: BTreeMap<Library, BTreeSet<&String>> = BTreeMap::new();
+        let mut declared: BTreeMap<_, BTreeSet<&String>> = BTreeMap::new();
         let mut agreed = BTreeSet::new();
         let mut excused = BTreeSet::new();
         for Examined { header, questions, answers, .. } in examined {

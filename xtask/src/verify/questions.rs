@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::inventory::{Inventory, Member};
 use super::spelling::Speller;
 use crate::api::{Api, Definition, Layout, Record, Type};
-use crate::headers::{Header, Library};
+use crate::headers::Header;
 use crate::known;
+use crate::libraries;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Aspect {
@@ -58,7 +59,7 @@ impl<'a> Asker<'a> {
         self.records();
         self.functions();
         self.macros();
-        if self.header.library == Library::OpenCl {
+        if self.header.library == libraries::OPENCL {
             // Of OpenCL, only the core calls on events must be there.
             let is_event_call =
                 |name: &str| name.contains("Event") && !name.starts_with("clEnqueue");

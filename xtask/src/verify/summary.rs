@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::compiler::Compiler;
 use super::findings::{Examined, Findings};
 use super::questions::Aspect;
-use crate::headers::Library;
 use crate::known;
+use crate::libraries;
 use crate::module::Module;
 
 pub fn print(examined: &[Examined<'_>], compilers: &[Compiler], findings: &Findings) {
@@ -15,7 +15,7 @@ pub fn print(examined: &[Examined<'_>], compilers: &[Compiler], findings: &Findi
         "\n{:14}{:>10}{:>9}{:>8}{:>11}  headers",
         "module", "functions", "records", "fields", "constants"
     );
-    for module in Module::ALL {
+    for module in Module::all() {
         let own: Vec<_> = examined.iter().filter(|one| Module::of(one.header) == module).collect();
         let versions: BTreeSet<_> = own.iter().map(|one| one.header.version).collect();
         let versions: Vec<_> = versions.iter().map(ToString::to_string).collect();
@@ -46,7 +46,7 @@ pub fn print(examined: &[Examined<'_>], compilers: &[Compiler], findings: &Findi
             "Other targets were not checked: install clang for aarch64 Linux and Windows MSVC."
         );
     }
-    if let Some(newest) = examined.iter().rfind(|one| one.header.library == Library::Driver) {
+    if let Some(newest) = examined.iter().rfind(|one| one.header.library == libraries::DRIVER) {
         print_batch_union(newest);
     }
 }

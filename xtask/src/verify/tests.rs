@@ -5,7 +5,8 @@ use std::io::Write;
 use super::*;
 use crate::api::Definition;
 use crate::fetch::toolkit_folder;
-use crate::headers::{Library, Version};
+use crate::headers::Version;
+use crate::libraries;
 use crate::module::Module;
 
 /// One edit to a generated file: its path, the text to find, and what to put there.
@@ -34,7 +35,7 @@ fn not_run(lacks: &str) {
 
 fn cuda_h(version: Version) -> Option<Header> {
     let include = toolkit_folder(version).join("include");
-    let header = Header { library: Library::Driver, version, include, siblings: Vec::new() };
+    let header = Header { library: libraries::DRIVER, version, include, siblings: Vec::new() };
     if !header.path().exists() {
         not_run("the headers, from `cargo xtask fetch`");
         return None;
@@ -226,7 +227,7 @@ fn objects_to_a_type_that_is_right_only_on_linux() {
 fn rustc_objects_where_it_sees_something_else() {
     let mut bindings =
         edited(&[("functions.rs", "fn cuInit(Flags: c_uint)", "fn cuInit(Flags: usize)")]);
-    let driver = bindings.0.get_mut(&Module::Driver).unwrap();
+    let driver = bindings.0.get_mut(&Module::DRIVER).unwrap();
     driver.types.retain(|name, _| name == "CUipcMemHandle_st");
     driver.functions.retain(|name, _| name == "cuInit");
     (driver.constants, driver.renames) = Default::default();
