@@ -5,7 +5,7 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let report = cuda_rt::Report::collect();
+    let report = cuda_rt::Report::collect_all();
     println!("{report}");
     if report.is_usable() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

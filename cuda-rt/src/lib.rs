@@ -20,6 +20,7 @@
 //! | call the runtime under its C names | [`runtime`] |
 //! | see what a machine has, and lacks | [`Report`] |
 #![warn(missing_docs)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 // docs/architecture.md says how these fit together.
 mod error;

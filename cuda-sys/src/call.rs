@@ -7,10 +7,9 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::driver::CUresult;
-use crate::nvrtc::nvrtcResult;
-use crate::runtime::{cudaChannelFormatDesc, cudaChannelFormatKind, cudaError_t};
-use crate::{Library, Unavailable, Version, generated};
+use crate::generated::TABLES;
+use crate::runtime::{cudaChannelFormatDesc, cudaChannelFormatKind};
+use crate::{Library, Unavailable, Version};
 
 pub(crate) type Address = AtomicPtr<c_void>;
 
@@ -23,16 +22,6 @@ pub(crate) struct Table {
     pub(crate) symbols: &'static [(&'static str, u8, u8)],
     pub(crate) addresses: &'static [Address],
 }
-
-static TABLES: &[&Table] = &[
-    &generated::driver::TABLE,
-    &generated::runtime::TABLE,
-    &generated::runtime12::TABLE,
-    &generated::runtime13::TABLE,
-    &generated::nvrtc::TABLE,
-    #[cfg(feature = "opencl")]
-    &generated::opencl::TABLE,
-];
 
 /// The address of a table's function, or null. Naming `addresses` apart from its table lets the
 /// compiler reduce this to one load.
@@ -78,6 +67,12 @@ impl Table {
 }
 
 impl Library {
+    /// Whether this build has the library's functions: always for the driver, the runtime and NVRTC,
+    /// and for any other if its feature is on.
+    pub fn is_enabled(self) -> bool {
+        TABLES.iter().any(|table| table.library == self)
+    }
+
     /// Says whether a function can be called, and if not, why. Loads the library.
     ///
     /// `function` is the exact symbol, such as `cuMemAlloc_v2`. A name that both majors of the
@@ -115,29 +110,9 @@ pub(crate) trait Refusal {
     fn because(why: Option<Unavailable>) -> Self;
 }
 
-impl Refusal for CUresult {
-    fn because(why: Option<Unavailable>) -> Self {
-        match why {
-            Some(Unavailable::Library(_)) => Self::CUDA_ERROR_SHARED_OBJECT_INIT_FAILED,
-            _ => Self::CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND,
-        }
-    }
-}
-
-impl Refusal for cudaError_t {
-    fn because(why: Option<Unavailable>) -> Self {
-        match why {
-            Some(Unavailable::Library(_)) => Self::cudaErrorSharedObjectInitFailed,
-            _ => Self::cudaErrorSharedObjectSymbolNotFound,
-        }
-    }
-}
-
-impl Refusal for nvrtcResult {
-    fn because(_: Option<Unavailable>) -> Self {
-        Self::NVRTC_ERROR_INTERNAL_ERROR
-    }
-}
+refuse_with_default!(());
+refuse_with_default!(u32);
+refuse_with_default!(usize);
 
 /// C code prints an error's name or text without looking, so this is never null.
 impl Refusal for *const c_char {

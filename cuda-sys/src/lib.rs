@@ -1,19 +1,23 @@
-//! Exact bindings to the CUDA driver, the CUDA runtime and NVRTC, loaded at run time.
+//! Exact bindings to the CUDA driver, the runtime, NVRTC and ten CUDA libraries, loaded at run time.
 //!
 //! Building needs no toolkit, and one binary runs on CUDA 12.0 to 13.5 and later minors. The first
 //! call into a library [finds and opens it](Library::load).
 //!
 //! ```
-//! use cuda_sys::Library;
-//! use cuda_sys::driver::{CUresult, cuDriverGetVersion};
+//! use cuda_sys::driver::cuDriverGetVersion;
 //!
 //! let mut version = 0;
 //! // SAFETY: the pointer is to a live integer.
-//! match unsafe { cuDriverGetVersion(&mut version) } {
-//!     CUresult::CUDA_SUCCESS => println!("driver {version}"),
-//!     code => println!("{:?}: {:?}", code.name(), Library::Driver.check("cuDriverGetVersion")),
+//! match unsafe { cuDriverGetVersion(&mut version) }.result() {
+//!     Ok(()) => println!("driver {version}"),
+//!     Err(error) => println!("{error:?}"),
 //! }
 //! ```
+//!
+//! # Features
+//!
+//! `cublas`, `cublaslt`, `nccl`, `curand`, `cufft`, `cusolver`, `cusparse`, `cudnn`, `nvjitlink`,
+//! `nvml` and `opencl` each add the module of that name. `toolkit` links a toolkit's libcudart.
 //!
 //! # Names
 //!
@@ -21,9 +25,14 @@
 //!   name is there too where every supported header maps it to that symbol.
 //! - A C enum is an integer newtype with associated constants, since a newer library may return a
 //!   value that these bindings have not seen. The integer's type is the same on every target.
+//!   `{:?}` prints the constant's name, or the number if it has none. Flags combine with `|`.
+//! - A status has `result()`, which gives a [`StatusError`].
+//! - A type that is one type in C is one type here, so a `CUstream` is a `cudaStream_t` in every
+//!   module. `library_types.h` and the complex types are in [`runtime`].
 //! - Structs and unions are zeroed by [`Default`]. Always start from that, as in
 //!   `CUmemPoolProps { maxSize, ..Default::default() }`: CUDA gives meaning to reserved bytes, so
 //!   **a release may add fields**. The reserved ones are hidden, and may change.
+//! - A struct of plain numbers has `==`, and an identifier such as `CUuuid` also hashes.
 //! - A member that is anonymous in C is called `__bindgen_anon_1`.
 //!
 //! # Safety
@@ -41,9 +50,11 @@
 //! | NVRTC | `NVRTC_ERROR_INTERNAL_ERROR` | `NVRTC_ERROR_INTERNAL_ERROR` |
 //! | OpenCL | `CL_PLATFORM_NOT_FOUND_KHR` | `CL_INVALID_OPERATION` |
 //!
-//! A function that returns a string gives a fixed message, `cudaCreateChannelDesc` gives a format
-//! of the kind `None`, and `clCreateUserEvent` gives null and stores the code. No other output is
-//! written.
+//! Each other library's module gives its two codes. A function that returns a string gives a fixed
+//! message, one that returns a number or another enum gives 0, `cudaCreateChannelDesc` gives a
+//! format of the kind `None`, and `clCreateUserEvent` gives null and stores the code. No other
+//! output is written.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("CUDA 12 and later support only 64-bit targets");
@@ -54,26 +65,21 @@ mod macros;
 mod batch_layout;
 mod call;
 mod library;
+mod opaque;
+mod status;
 mod unavailable;
 
 pub use library::{Library, LoadError, Loaded, SkipReason, Skipped, Version, include_dirs};
+pub use status::StatusError;
 pub use unavailable::Unavailable;
 
 #[rustfmt::skip]
 #[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, unused_imports)]
 #[allow(clippy::missing_safety_doc, clippy::too_many_arguments, clippy::enum_variant_names)]
-#[allow(clippy::zero_ptr, clippy::manual_dangling_ptr)]
-mod generated {
-    pub mod driver;
-    pub mod nvrtc;
-    #[cfg(feature = "opencl")]
-    pub mod opencl;
-    pub mod runtime;
-    pub mod runtime12;
-    pub mod runtime13;
-}
+#[allow(clippy::zero_ptr, clippy::manual_dangling_ptr, clippy::unused_unit)]
+mod generated;
 
-/// The driver API, `cuda.h`.
+/// The driver API, `cuda.h` and `cudaProfiler.h`.
 pub mod driver {
     pub use crate::generated::driver::*;
 }
@@ -105,8 +111,10 @@ pub mod nvrtc {
     pub use crate::generated::nvrtc::*;
 }
 
-/// OpenCL's event calls, from `CL/cl.h`.
+/// OpenCL's event calls, from `CL/cl.h`. Needs the `opencl` feature.
 #[cfg(feature = "opencl")]
 pub mod opencl {
     pub use crate::generated::opencl::*;
 }
+
+include!("generated/public.rs");

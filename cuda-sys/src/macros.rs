@@ -1,5 +1,7 @@
 //! The macros that the generated files are written in.
 
+use std::fmt;
+
 /// Declares a module's functions, and the `TABLE` in which their addresses are kept.
 macro_rules! functions {
     (
@@ -7,6 +9,7 @@ macro_rules! functions {
         $(
             #[doc = $doc:literal]
             #[since($since_major:literal, $since_minor:literal)]
+            $(#[until($until_major:literal, $until_minor:literal)])?
             $(#[status($status:ident)])?
             fn $name:ident($($parameter:ident: $type:ty),*) -> $returns:ty;
         )*
@@ -24,29 +27,167 @@ macro_rules! functions {
             addresses: &ADDRESSES,
         };
 
+        // Each function's body is kept small, as there are hundreds to compile.
+        #[inline(always)]
+        fn address(index: usize) -> *mut c_void {
+            $crate::call::address(&ADDRESSES, &TABLE, index)
+        }
+
+        fn refuse<R: $crate::call::Refusal>(index: usize) -> R {
+            TABLE.refuse(index)
+        }
+
         $(
             #[doc = $doc]
             #[inline]
             pub unsafe fn $name($($parameter: $type),*) -> $returns {
-                let address = $crate::call::address(&ADDRESSES, &TABLE, Index::$name as usize);
+                let index = Index::$name as usize;
                 // SAFETY: a non-null address is that of the symbol with this name and signature,
                 // in a library that is never unloaded. The caller answers for the arguments.
                 unsafe {
                     match core::mem::transmute::<
                         *mut c_void,
                         Option<unsafe extern "C" fn($($type),*) -> $returns>,
-                    >(address) {
+                    >(address(index)) {
                         Some(function) => function($($parameter),*),
                         None => {
                             $(if let Some(status) = $status.as_mut() {
-                                *status = TABLE.refuse(Index::$name as usize);
+                                *status = refuse(index);
                             })?
-                            TABLE.refuse(Index::$name as usize)
+                            refuse(index)
                         }
                     }
                 }
             }
         )*
+    };
+}
+
+/// Declares a C enum as an integer with constants, since a library may return any value.
+macro_rules! c_enum {
+    ($(#[$attribute:meta])* $name:ident($integer:ident) { $($constant:ident = $value:literal,)* }) => {
+        $(#[$attribute])*
+        #[repr(transparent)]
+        #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+        pub struct $name(pub $integer);
+
+        impl $name {
+            $(pub const $constant: Self = Self($value);)*
+        }
+
+        impl core::fmt::Debug for $name {
+            #[inline]
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                $crate::macros::write_enum(f, self.0 as i64, &[$($value),*], stringify!($($constant)*))
+            }
+        }
+    };
+}
+
+/// Writes the first of `names` whose place in `values` holds `value`, or else the number.
+pub(crate) fn write_enum(
+    f: &mut fmt::Formatter<'_>,
+    value: i64,
+    values: &[i64],
+    names: &str,
+) -> fmt::Result {
+    match values.iter().zip(names.split_whitespace()).find(|(known, _)| **known == value) {
+        Some((_, name)) => f.pad(name),
+        None => fmt::Display::fmt(&value, f),
+    }
+}
+
+/// Declares the enum that a library's functions return.
+macro_rules! status {
+    (
+        $name:ident($integer:ident) { $($constant:ident = $value:literal,)* }
+        library: $library:ident,
+        success: $success:ident,
+        no_library: $no_library:ident,
+        no_symbol: $no_symbol:ident,
+    ) => {
+        c_enum!(
+            #[must_use = "the call may have failed; `result()` makes this a `Result`"]
+            $name($integer) { $($constant = $value,)* }
+        );
+
+        impl $name {
+            /// The code's C name, if these bindings know it. This needs no library.
+            #[allow(unreachable_patterns, reason = "a code may have several names")]
+            pub const fn name(self) -> Option<&'static str> {
+                Some(match self.0 {
+                    $($value => stringify!($constant),)*
+                    _ => return None,
+                })
+            }
+
+            #[doc = concat!("`Ok` for `", stringify!($success), "`.")]
+            ///
+            /// # Errors
+            /// Every other status, even one that only says that work has not finished.
+            #[inline]
+            pub fn result(self) -> Result<(), $crate::StatusError> {
+                if self == Self::$success {
+                    return Ok(());
+                }
+                Err($crate::StatusError {
+                    library: $crate::Library::$library,
+                    value: self.0.into(),
+                    name: self.name(),
+                    may_be_missing: self == Self::$no_library,
+                })
+            }
+        }
+
+        impl $crate::call::Refusal for $name {
+            #[inline]
+            fn because(why: Option<$crate::Unavailable>) -> Self {
+                match why {
+                    Some($crate::Unavailable::Library(_)) => Self::$no_library,
+                    _ => Self::$no_symbol,
+                }
+            }
+        }
+    };
+}
+
+/// Lets the constants of an enum of bits be combined and tested.
+macro_rules! flags {
+    ($name:ident) => {
+        impl core::ops::BitOr for $name {
+            type Output = Self;
+            #[inline]
+            fn bitor(self, other: Self) -> Self {
+                Self(self.0 | other.0)
+            }
+        }
+
+        impl core::ops::BitOrAssign for $name {
+            #[inline]
+            fn bitor_assign(&mut self, other: Self) {
+                self.0 |= other.0;
+            }
+        }
+
+        impl core::ops::BitAnd for $name {
+            type Output = Self;
+            #[inline]
+            fn bitand(self, other: Self) -> Self {
+                Self(self.0 & other.0)
+            }
+        }
+    };
+}
+
+/// Makes a function of this return type give zero when it is not there.
+macro_rules! refuse_with_default {
+    ($type:ty) => {
+        impl $crate::call::Refusal for $type {
+            #[inline]
+            fn because(_: Option<$crate::Unavailable>) -> Self {
+                Default::default()
+            }
+        }
     };
 }
 

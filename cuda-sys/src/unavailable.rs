@@ -17,7 +17,7 @@ pub enum Unavailable {
         library: Library,
         /// The symbol that it lacks.
         function: &'static str,
-        /// The first supported version that has the symbol.
+        /// The first supported version that is known to have the symbol.
         needs: Version,
         /// The version that is loaded, if the library reports one.
         found: Option<Version>,
@@ -47,7 +47,7 @@ impl fmt::Display for Unavailable {
         match self {
             Self::Library(error) => error.fmt(f),
             Self::Symbol { library, function, needs, found } => {
-                let product = if *library == Library::OpenCl { "OpenCL" } else { "CUDA" };
+                let product = library.product();
                 match found {
                     Some(found) if found < needs => write!(
                         f,
@@ -72,6 +72,10 @@ impl fmt::Display for Unavailable {
                  version {found}; call cuda_sys::runtime::v{}, or name a CUDA {needs} runtime in \
                  CUDA_SYS_RUNTIME",
                 found.major
+            ),
+            Self::UnknownFunction { library, function } if !library.is_enabled() => write!(
+                f,
+                "{function:?} cannot be checked, as cuda-sys was built without its {library} feature"
             ),
             Self::UnknownFunction { library, function } => write!(
                 f,

@@ -10,6 +10,7 @@ mod gates;
 mod graphs;
 mod images;
 mod kernels;
+mod libraries;
 mod memory;
 mod opencl;
 mod ordering;
@@ -43,6 +44,7 @@ fn main() -> std::process::ExitCode {
         graphs::cases(),
         images::cases(),
         kernels::cases(),
+        libraries::cases(),
         memory::cases(),
         opencl::cases(),
         ordering::cases(),

@@ -212,6 +212,6 @@ fn a_foreign_word_keeps_its_owner_until_its_operations_pass() -> Outcome {
     stream.synchronize()?;
     assert_eq!(Arc::strong_count(&owner), 1);
     assert_eq!(peek(&stream, &observer)?, u64::MAX - 1);
-    stream.lend([], |_, []| cuda_tests::raw!(cuMemFree_v2(address)))?;
+    _ = stream.lend([], |_, []| cuda_tests::raw!(cuMemFree_v2(address)))?;
     Ok(())
 }

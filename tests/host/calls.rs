@@ -85,7 +85,7 @@ fn runtime_12_has_all_of_v12_and_none_of_v13() -> Outcome {
     let shared = functions(include_str!("../../cuda-sys/src/generated/runtime/functions.rs"));
     let own = functions(include_str!("../../cuda-sys/src/generated/runtime12/functions.rs"));
     let found = shared.chain(own).map(|name| Library::Runtime.check(name));
-    assert_eq!(found.collect::<Result<Vec<()>, _>>()?.len(), 317);
+    assert_eq!(found.collect::<Result<Vec<()>, _>>()?.len(), 319);
 
     // libcudart 12 exports this name too, for a struct of another size.
     // SAFETY: the call is refused, so nothing reads the arguments.

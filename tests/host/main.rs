@@ -4,11 +4,13 @@ mod calls;
 mod harness;
 #[cfg(target_os = "linux")]
 mod install;
+mod libraries;
 mod loader;
 mod manual;
 mod nvrtc;
 mod opencl;
 mod runtime;
+mod types;
 
 fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
@@ -17,11 +19,13 @@ fn main() -> std::process::ExitCode {
         harness::cases(),
         #[cfg(target_os = "linux")]
         install::cases(),
+        libraries::cases(),
         loader::cases(),
         manual::cases(),
         nvrtc::cases(),
         opencl::cases(),
         runtime::cases(),
+        types::cases(),
     ])
     .run()
 }

@@ -8,6 +8,7 @@ mod case;
 mod child;
 mod executor;
 pub mod facts;
+pub mod libraries;
 pub mod manual;
 mod nvrtc;
 pub mod raw;

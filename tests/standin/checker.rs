@@ -80,7 +80,7 @@ fn branches_of_a_graph_race() -> Outcome {
         fill(memory, a);
         fill(memory, b);
         raw_ok!(cuStreamWaitEvent(a, record(b), 0));
-        end_capture(a);
+        _ = end_capture(a);
     })
 }
 
@@ -115,9 +115,9 @@ fn reads_and_disjoint_writes_do_not_race() -> Outcome {
 
 fn a_blocking_free_behind_a_closed_wait_is_reported() -> Outcome {
     objects("would block", |[a, _], memory| {
-        wait_value(a, memory, 1);
+        _ = wait_value(a, memory, 1);
         let unrelated = raw_new!(cuMemAlloc_v2(4));
-        raw!(cuMemFree_v2(unrelated));
+        _ = raw!(cuMemFree_v2(unrelated));
     })
 }
 
@@ -125,11 +125,11 @@ fn stale_handles_and_stray_addresses_are_reported() -> Outcome {
     objects("out of bounds", |[a, _], memory| _ = raw!(cuMemsetD32Async(memory, 0, 9, a)))?;
     objects("destroyed handle", |[a, _], _| {
         raw_ok!(cuStreamDestroy_v2(a));
-        raw!(cuStreamQuery(a));
+        _ = raw!(cuStreamQuery(a));
     })?;
     objects("not a live allocation", |_, memory| {
         raw_ok!(cuMemFree_v2(memory));
-        raw!(cuMemFree_v2(memory));
+        _ = raw!(cuMemFree_v2(memory));
     })
 }
 

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         a_hidden_device_is_traced_to_its_variable.env("CUDA_VISIBLE_DEVICES", ""),
         a_driver_that_does_not_start_is_a_problem,
         a_busy_device_is_a_problem,
+        each_cause_of_a_failed_start_has_its_own_advice,
     ]
 }
 
@@ -81,5 +82,16 @@ fn a_busy_device_is_a_problem() -> Outcome {
     driver::fail("cuDevicePrimaryCtxRetain", 1, CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE);
     let report = report_with("Device 0 cannot be used", "which process");
     assert!(report.to_string().contains("Device 0: cannot be used"), "{report}");
+    Ok(())
+}
+
+fn each_cause_of_a_failed_start_has_its_own_advice() -> Outcome {
+    for (code, advice) in [
+        (CUresult::CUDA_ERROR_SYSTEM_NOT_READY, "nvidia-fabricmanager"),
+        (CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE, "cuda-compat"),
+    ] {
+        driver::fail("cuInit", 1, code);
+        assert!(!report_with(advice, advice).to_string().contains("reboot"));
+    }
     Ok(())
 }

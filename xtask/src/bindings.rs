@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail};
 use syn::parse::ParseStream;
 use syn::{Ident, LitInt, Token};
 
-use crate::api::parse::{add_item, function, renaming};
-use crate::api::{Api, Definition, Field, Layout, Record, Type};
+use crate::api::parse::{add_item, function, integer, renaming};
+use crate::api::{Api, Definition, Enum, Field, Function, Import, Layout, Record, Type};
 use crate::headers::Version;
 use crate::module::Module;
 use crate::support::{files_under, generated};
@@ -38,11 +38,16 @@ impl Bindings {
         for module in Module::all() {
             let mut api = Api::default();
             // Records come before the layouts that describe them.
-            for kind in ["aliases", "constants", "enums", "functions", "records", "layouts"] {
+            for kind in
+                ["imports", "aliases", "constants", "enums", "functions", "records", "layouts"]
+            {
                 let path = format!("{}/{kind}.rs", module.folder());
-                if let Some(text) = files.get(&path) {
-                    add_file(&mut api, text, kind == "functions").context(path)?;
-                }
+                let Some(text) = files.get(&path) else { continue };
+                let added = match kind {
+                    "imports" => add_imports(&mut api, text, &modules),
+                    _ => add_file(&mut api, text, kind == "functions"),
+                };
+                added.context(path)?;
             }
             if module.major.is_some() {
                 api = api.with(&modules[&Module::RUNTIME]);
@@ -51,6 +56,25 @@ impl Bindings {
         }
         Ok(Self(modules))
     }
+}
+
+/// Reads lines such as `pub use crate::generated::driver::CUstream_st;`.
+fn add_imports(api: &mut Api, text: &str, modules: &BTreeMap<Module, Api>) -> Result<()> {
+    for path in text.lines().filter_map(|line| line.strip_prefix("pub use crate::")) {
+        let (import, name, definition) = match path.split([':', ';']).collect::<Vec<_>>()[..] {
+            ["opaque", "", name, ""] => (Import::Opaque, name, &Definition::Opaque),
+            ["generated", "", folder, "", name, ""] => {
+                let owner = modules.iter().find(|(module, _)| module.folder() == folder);
+                let found = owner.and_then(|(module, api)| Some((*module, api.types.get(name)?)));
+                let (module, definition) = found.with_context(|| format!("there is no {path}"))?;
+                (Import::From(module), name, definition)
+            }
+            _ => bail!("cannot read the import {path}"),
+        };
+        api.types.insert(name.to_owned(), definition.clone());
+        api.imports.insert(name.to_owned(), import);
+    }
+    Ok(())
 }
 
 fn add_file(api: &mut Api, text: &str, has_functions: bool) -> Result<()> {
@@ -69,9 +93,22 @@ fn add_file(api: &mut Api, text: &str, has_functions: bool) -> Result<()> {
 
 fn add_macro(api: &mut Api, call: &syn::ItemMacro) -> Result<()> {
     if call.mac.path.is_ident("functions") {
-        for (since, signature) in call.mac.parse_body_with(functions)? {
-            api.functions.insert(signature.ident.to_string(), function(&signature, since)?);
+        for item in call.mac.parse_body_with(functions)? {
+            let name = item.sig.ident.to_string();
+            let since =
+                version(&item, "since")?.with_context(|| format!("{name} has no `since`"))?;
+            let until = version(&item, "until")?;
+            api.functions.insert(name, Function { until, ..function(&item.sig, since)? });
         }
+    } else if call.mac.path.is_ident("c_enum") || call.mac.path.is_ident("status") {
+        let (name, integer_type, variants) = call.mac.parse_body_with(c_enum)?;
+        let variant = |it: &syn::Variant| {
+            let (_, value) = it.discriminant.as_ref().context("a constant has no value")?;
+            Ok((it.ident.to_string(), integer(value)?))
+        };
+        let variants = variants.iter().map(variant).collect::<Result<_>>()?;
+        let definition = Enum { signed: integer_type == "c_int", variants };
+        api.types.insert(name.to_string(), Definition::Enum(definition));
     } else if call.mac.path.is_ident("layout") {
         let (name, layout) = call.mac.parse_body_with(layout)?;
         let condition = call.attrs.first().and_then(|cfg| cfg.parse_args::<Ident>().ok());
@@ -98,7 +135,7 @@ fn record<'a>(api: &'a mut Api, name: &str) -> Result<&'a mut Record> {
     }
 }
 
-fn functions(input: ParseStream<'_>) -> syn::Result<Vec<(Version, syn::Signature)>> {
+fn functions(input: ParseStream<'_>) -> syn::Result<Vec<syn::ForeignItemFn>> {
     input.parse::<Token![in]>()?;
     input.parse::<Ident>()?;
     input.parse::<Token![,]>()?;
@@ -106,17 +143,31 @@ fn functions(input: ParseStream<'_>) -> syn::Result<Vec<(Version, syn::Signature
     input.parse::<Token![;]>()?;
     let mut functions = Vec::new();
     while !input.is_empty() {
-        let item: syn::ForeignItemFn = input.parse()?;
-        let since = item.attrs.iter().find(|attribute| attribute.path().is_ident("since"));
-        let since = since.ok_or_else(|| input.error("a function has no `since`"))?;
-        let since = since.parse_args_with(|input: ParseStream<'_>| {
-            let major = input.parse::<LitInt>()?.base10_parse()?;
-            input.parse::<Token![,]>()?;
-            Ok(Version::new(major, input.parse::<LitInt>()?.base10_parse()?))
-        })?;
-        functions.push((since, item.sig));
+        functions.push(input.parse()?);
     }
     Ok(functions)
+}
+
+/// The version in an attribute such as `#[since(12, 4)]`.
+fn version(function: &syn::ForeignItemFn, name: &str) -> syn::Result<Option<Version>> {
+    let attribute = function.attrs.iter().find(|attribute| attribute.path().is_ident(name));
+    let parse = |input: ParseStream<'_>| {
+        let major = input.parse::<LitInt>()?.base10_parse()?;
+        input.parse::<Token![,]>()?;
+        Ok(Version::new(major, input.parse::<LitInt>()?.base10_parse()?))
+    };
+    attribute.map(|attribute| attribute.parse_args_with(parse)).transpose()
+}
+
+/// Reads `Name(c_uint) { CONSTANT = 0, .. }`, and passes over what a status adds to that.
+fn c_enum(input: ParseStream<'_>) -> syn::Result<(Ident, Ident, Vec<syn::Variant>)> {
+    let name = input.parse()?;
+    let (integer_type, constants);
+    syn::parenthesized!(integer_type in input);
+    syn::braced!(constants in input);
+    let constants = constants.parse_terminated(syn::parse::Parse::parse, Token![,])?;
+    input.parse_terminated(<syn::FieldValue as syn::parse::Parse>::parse, Token![,])?;
+    Ok((name, integer_type.parse()?, constants.into_iter().collect()))
 }
 
 /// Reads `Name, size 8, align 4 { field: 0, .. }`.

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::fetch::{self, Purpose};
-use crate::libraries::{self, Library};
+use crate::libraries::{self, LIBRARIES, Library};
 use crate::support::root;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,26 +41,24 @@ pub struct Header {
     pub include: PathBuf,
     /// Further folders to search. The CUDA 12 wheels keep `crt/` in one of its own.
     pub siblings: Vec<PathBuf>,
+    /// Whether the bindings were made from this version, and so must have all that it declares.
+    pub is_pinned: bool,
 }
 
 impl Header {
     pub fn is_supported(&self) -> bool {
-        self.library == libraries::OPENCL || matches!(self.version.major, 12 | 13)
+        self.library.product != "CUDA" || matches!(self.version.major, 12 | 13)
     }
 
     pub fn path(&self) -> PathBuf {
         self.include.join(self.library.headers[0])
     }
+}
 
-    /// The compiler flags that the header needs on any target.
-    pub fn flags(&self) -> Vec<String> {
-        // C99 would silently drop the alignment of CUtensorMap.
-        let mut flags = vec!["-std=gnu11".to_owned()];
-        let folders = [&self.include].into_iter().chain(&self.siblings);
-        flags.extend(folders.map(|folder| format!("-I{}", folder.display())));
-        flags.extend(self.library.flags.iter().map(|&flag| flag.to_owned()));
-        flags
-    }
+/// Whether `header` is the last of its library in `headers`, which are oldest first.
+pub fn is_newest(header: &Header, headers: &[Header]) -> bool {
+    let last = headers.iter().rfind(|other| other.library == header.library);
+    last.is_some_and(|last| std::ptr::eq(last, header))
 }
 
 impl fmt::Display for Header {
@@ -75,17 +73,26 @@ pub fn freestanding_flags(target: &str) -> [String; 3] {
     [format!("--target={target}"), "-nostdinc".to_owned(), format!("-I{}", stand_ins.display())]
 }
 
-/// Fetches the headers pinned for `purposes`, and lists them by library, oldest first.
+/// Fetches the headers pinned for `purposes`, and those of the separate libraries. Lists them by
+/// library, oldest first.
 pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
     fetch::fetch(purposes)?;
+    fetch::headers::fetch(false)?;
+    let pins = fetch::pins()?;
     let mut headers = Vec::new();
-    for pin in fetch::pins()?.iter().filter(|pin| purposes.contains(&pin.purpose)) {
+    for library in LIBRARIES {
+        for wheel in library.wheels {
+            headers.push(in_wheel(library, wheel, &fetch::toolkit_versions(&pins))?);
+        }
+    }
+    for pin in pins.iter().filter(|pin| purposes.contains(&pin.purpose)) {
         let mut add = |library, version, folder: PathBuf| {
             headers.push(Header {
                 library,
                 version,
                 include: folder.join("include"),
                 siblings: Vec::new(),
+                is_pinned: true,
             });
         };
         let toolkit = fetch::toolkit_folder(pin.version);
@@ -99,8 +106,30 @@ pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
         }
     }
     if let Some(other) = headers.iter().find(|header| !header.is_supported()) {
-        bail!("xtask/wheels.txt pins CUDA {}; a new major needs its own module", other.version);
+        bail!("{other} is pinned; a new major of CUDA needs its own module");
     }
     headers.sort_by_key(|header| (header.library, header.version));
     Ok(headers)
+}
+
+/// The version of a library in a wheel that is given as `PACKAGE==RELEASE`.
+pub fn wheel_version(wheel: &str) -> Result<Version> {
+    let version = wheel.split_once("==").and_then(|(_, release)| Version::parse(release));
+    version.with_context(|| format!("expected a wheel as `PACKAGE==RELEASE`, found `{wheel}`"))
+}
+
+/// A separate library's header, read with the newest of its CUDA major's other headers.
+pub fn in_wheel(library: &'static Library, wheel: &str, toolkits: &[Version]) -> Result<Header> {
+    let major = fetch::cuda_major(wheel);
+    let toolkit = toolkits.iter().rfind(|toolkit| toolkit.major == major);
+    let mut used = library.used().into_iter().flat_map(|used| used.wheels);
+    let used = used.rfind(|wheel| fetch::cuda_major(wheel) == major);
+    let toolkit = toolkit.map(|&version| fetch::toolkit_folder(version).join("include"));
+    Ok(Header {
+        library,
+        version: wheel_version(wheel)?,
+        include: fetch::headers::folder(wheel),
+        siblings: toolkit.into_iter().chain(used.map(|it| fetch::headers::folder(it))).collect(),
+        is_pinned: true,
+    })
 }

@@ -10,6 +10,7 @@ mod libraries;
 mod module;
 mod regen;
 mod semver;
+mod source;
 mod support;
 mod toolkit;
 mod verify;

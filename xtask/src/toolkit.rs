@@ -4,28 +4,31 @@
 #[allow(dead_code, unused_imports, reason = "the loader uses the rest")]
 mod places;
 
+use std::fs;
 use std::path::{self, Path};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::headers::{Header, Version};
-use crate::libraries::{self, Library};
+use crate::fetch;
+use crate::headers::{self, Header, Version};
+use crate::libraries::{self, LIBRARIES, Library};
 use places::{Machine, Place};
 
 /// The headers of the toolkit in `folder`, or of the first that is found.
 pub fn headers(folder: Option<&Path>) -> Result<Vec<Header>> {
     let machine = Machine::host();
-    let (place, headers) = match folder {
+    let pinned = fetch::toolkit_versions(&fetch::pins()?);
+    let (place, mut headers) = match folder {
         Some(folder) => {
             let place = Place::new("--toolkit", places::toolkit_around(&path::absolute(folder)?));
-            let headers = headers_at(&machine, &place).with_context(|| {
+            let headers = headers_at(&machine, &place, &pinned).with_context(|| {
                 format!("{} holds no cuda.h; name a toolkit's top folder", folder.display())
             })?;
             (place, headers)
         }
         None => from_pkg_config()
             .chain(machine.places())
-            .find_map(|place| headers_at(&machine, &place).map(|headers| (place, headers)))
+            .find_map(|place| headers_at(&machine, &place, &pinned).map(|headers| (place, headers)))
             .context("found no toolkit by pkg-config, CUDA_HOME or in the usual places; give --toolkit DIR")?,
     };
     let (version, root) = (headers[0].version, place.root.display());
@@ -34,6 +37,7 @@ pub fn headers(folder: Option<&Path>) -> Result<Vec<Header>> {
         "{root} is CUDA {version}; only CUDA 12 and 13 are supported"
     );
     eprintln!("using CUDA {version} in {root} (from {})", place.found_by);
+    headers.retain(|header| !is_too_old(header));
     Ok(headers)
 }
 
@@ -54,14 +58,53 @@ fn from_pkg_config() -> impl Iterator<Item = Place> {
 }
 
 /// The headers that a place has, starting with `cuda.h`.
-fn headers_at(machine: &Machine, place: &Place) -> Option<Vec<Header>> {
-    let folders = machine.headers_of(place);
+fn headers_at(machine: &Machine, place: &Place, pinned: &[Version]) -> Option<Vec<Header>> {
+    let mut folders = machine.headers_of(place);
     let number = folders.iter().find_map(|folder| places::header_version(folder))?;
-    let version = Version::new(number / 1000, number % 1000 / 10);
+    let toolkit = Version::new(number / 1000, number % 1000 / 10);
+    // pip gives some libraries a folder each.
+    if let Some(wheels) = place.root.parent().filter(|parent| parent.ends_with("nvidia")) {
+        folders.extend(places::matching(wheels, "*/include"));
+    }
     let header = |library: &'static Library| {
         let include = folders.iter().find(|folder| folder.join(library.headers[0]).is_file())?;
-        Some(Header { library, version, include: include.clone(), siblings: folders.clone() })
+        let version = match library.version_macros {
+            Some(prefix) => own_version(library, include, prefix)?,
+            None => toolkit,
+        };
+        // A separate library adds to its API in any patch release.
+        let is_pinned = !library.is_separate() && pinned.contains(&version);
+        Some(Header {
+            library,
+            version,
+            include: include.clone(),
+            siblings: folders.clone(),
+            is_pinned,
+        })
     };
-    let others = [libraries::RUNTIME, libraries::NVRTC].into_iter().filter_map(header);
-    Some([header(libraries::DRIVER)?].into_iter().chain(others).collect())
+    header(libraries::DRIVER)?;
+    Some(LIBRARIES.iter().filter(|it| *it != libraries::OPENCL).filter_map(header).collect())
+}
+
+/// The version that a library's headers give in the macros that start with `prefix`.
+fn own_version(library: &Library, include: &Path, prefix: &str) -> Option<Version> {
+    let starts = [library].into_iter().chain(library.used());
+    let starts = starts.flat_map(|it| it.headers.iter().chain(it.parts));
+    let files = starts.flat_map(|start| places::matching(include, &format!("{start}*")));
+    let bytes: Vec<_> = files.flat_map(|file| fs::read(file).unwrap_or_default()).collect();
+    let text = String::from_utf8_lossy(&bytes);
+    let number = |part| {
+        let (_, rest) = text.split_once(&format!("define {prefix}{part} "))?;
+        rest.split_whitespace().next()?.parse().ok()
+    };
+    Some(Version::new(number("MAJOR")?, number("MINOR")?))
+}
+
+/// Whether a header is of a version that cuda-sys does not load, and says so.
+fn is_too_old(header: &Header) -> bool {
+    let versions = header.library.wheels.iter().filter_map(|it| headers::wheel_version(it).ok());
+    let oldest = versions.min().filter(|oldest| header.version < *oldest);
+    oldest
+        .inspect(|oldest| eprintln!("leaving out {header}: the bindings start at {oldest}"))
+        .is_some()
 }

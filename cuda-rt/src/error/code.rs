@@ -5,7 +5,7 @@ use std::fmt;
 use cuda_sys::driver::CUresult;
 use cuda_sys::nvrtc::nvrtcResult;
 use cuda_sys::runtime::cudaError_t;
-use cuda_sys::{Library, Unavailable};
+use cuda_sys::{Library, StatusError, Unavailable};
 
 use super::ErrorKind;
 
@@ -21,6 +21,8 @@ pub enum ErrorCode {
     Nvrtc(nvrtcResult),
     /// From an OpenCL call, or the negative status of a failed event.
     OpenCl(i32),
+    /// From cuBLAS, NCCL or another library that has a feature in `cuda-sys`.
+    Library(StatusError),
 }
 
 impl ErrorCode {
@@ -31,6 +33,7 @@ impl ErrorCode {
             Self::Runtime(code) => code.0.into(),
             Self::Nvrtc(code) => code.0.into(),
             Self::OpenCl(code) => code.into(),
+            Self::Library(status) => status.value(),
         }
     }
 
@@ -40,11 +43,17 @@ impl ErrorCode {
             Self::Runtime(_) => (Library::Runtime, cuda_meaning(self.value())),
             Self::Nvrtc(_) => (Library::Nvrtc, nvrtc_meaning(self.value())),
             Self::OpenCl(_) => (Library::OpenCl, (ErrorKind::Other, "")),
+            Self::Library(status) => (status.library(), library_meaning(status)),
         };
+        let is_about_the_driver = matches!(library, Library::Driver | Library::Runtime)
+            && matches!(self.value(), 100 | 803 | 804);
         match library.check(call) {
             Err(Unavailable::Library(why)) => (ErrorKind::LibraryNotFound, why.to_string()),
             Ok(()) | Err(Unavailable::UnknownFunction { .. }) if meaning.is_empty() => {
                 (kind, self.to_string())
+            }
+            Ok(()) | Err(Unavailable::UnknownFunction { .. }) if is_about_the_driver => {
+                (kind, format!("{self}: {meaning}{}", driver_files()))
             }
             Ok(()) | Err(Unavailable::UnknownFunction { .. }) => {
                 (kind, format!("{self}: {meaning}"))
@@ -61,6 +70,7 @@ impl fmt::Display for ErrorCode {
             Self::Runtime(code) => ("CUDA runtime", code.name()),
             Self::Nvrtc(code) => ("NVRTC", code.name()),
             Self::OpenCl(_) => ("OpenCL", None),
+            Self::Library(status) => return status.fmt(f),
         };
         match name {
             Some(name) => write!(f, "{name} ({})", self.value()),
@@ -99,9 +109,17 @@ fn cuda_meaning(code: i64) -> (ErrorKind, &'static str) {
         }
         720 => (InvalidInput, "a cooperative grid must fit on the device at once"),
         912 => (InvalidInput, "the cluster does not fit the grid or the device"),
-        803 | 804 => (
+        802 => (
+            Other,
+            "the system is not ready; with NVSwitch, start the nvidia-fabricmanager of the driver's version",
+        ),
+        803 => (
             NoDevice,
             "the driver library does not match the kernel module; reboot after a driver update",
+        ),
+        804 => (
+            NoDevice,
+            "this GPU cannot use a forward-compatible driver library; take cuda-compat off the library path",
         ),
         226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911 => (
             DeviceFault,
@@ -109,6 +127,37 @@ fn cuda_meaning(code: i64) -> (ErrorKind, &'static str) {
         ),
         900..=908 => (Capture, "this conflicts with a graph capture"),
         _ => (Other, ""),
+    }
+}
+
+/// Names the driver library in use, and any other that may be the right one.
+pub(crate) fn driver_files() -> String {
+    let Ok(driver) = Library::Driver.load() else { return String::new() };
+    let mut text = format!(". The driver library is {}", driver.path().display());
+    let skipped = driver.skipped().iter().map(|skipped| skipped.path());
+    let tried: Vec<_> =
+        skipped.chain([driver.path()]).map(|path| path.canonicalize().ok()).collect();
+    for file in Library::Driver.files().iter().filter(|it| !tried.contains(&it.canonicalize().ok()))
+    {
+        text += &format!("; to try {} instead, name it in CUDA_SYS_DRIVER", file.display());
+    }
+    text
+}
+
+/// The libraries number their errors differently, but name them alike.
+fn library_meaning(status: StatusError) -> (ErrorKind, &'static str) {
+    let is = |parts: &[&str]| parts.iter().any(|it| status.name().unwrap_or_default().contains(it));
+    if is(&["ALLOC_FAILED", "ALLOCATION_FAILED", "NVML_ERROR_MEMORY"]) {
+        (ErrorKind::OutOfMemory, "out of memory")
+    } else if is(&["_INVALID_", "BAD_PARAM", "OUT_OF_RANGE", "InvalidArgument"]) {
+        (ErrorKind::InvalidInput, "an argument is not valid")
+    } else if is(&["NOT_SUPPORTED", "ARCH_MISMATCH", "FUNCTION_NOT_FOUND", "OUTDATED_LIBRARY"]) {
+        (
+            ErrorKind::Unsupported,
+            "the device, or this version of the library, does not support this",
+        )
+    } else {
+        (ErrorKind::Other, "")
     }
 }
 

@@ -2,12 +2,14 @@
 
 mod code;
 pub(crate) mod log;
+mod status;
 mod with;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use code::ErrorCode;
+pub(crate) use code::driver_files;
 use cuda_sys::driver::CUresult;
 pub use with::ErrorWith;
 
@@ -44,7 +46,7 @@ struct Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The driver, runtime, NVRTC or OpenCL library could not be loaded.
+    /// The driver, or another library that the call needs, could not be loaded.
     LibraryNotFound,
     /// There is no usable device, or none with that ordinal.
     NoDevice,

@@ -28,7 +28,7 @@ const SIGNALS: [(&str, DeviceAttribute); 4] = [
 #[derive(Clone, Debug)]
 pub(super) struct Description {
     name: String,
-    compute_capability: (u32, u32),
+    pub(super) compute_capability: (u32, u32),
     memory: MemoryInfo,
     limits: [Result<usize>; LIMITS.len()],
     signals: [Result<i32>; SIGNALS.len()],

@@ -35,14 +35,26 @@ pub struct Report {
 }
 
 impl Report {
-    /// Loads every library and opens each device in turn, which can take a second for each.
+    /// Loads the driver, the runtime, NVRTC and each library whose `cuda-sys` feature is on, and opens
+    /// each device in turn, which can take a second for each.
     pub fn collect() -> Self {
-        let opencl = cfg!(feature = "opencl").then_some(Library::OpenCl);
-        let libraries =
-            [Library::Driver, Library::Runtime, Library::Nvrtc].into_iter().chain(opencl);
+        Self::of(Library::ALL.iter().copied().filter(|library| library.is_enabled()))
+    }
+
+    /// As [`collect`](Self::collect), but lists every library that `cuda-sys` knows, as the doctor does.
+    ///
+    /// They stay loaded, so a framework that loads its own NCCL or cuDNN later may get these instead.
+    pub fn collect_all() -> Self {
+        Self::of(Library::ALL.iter().copied())
+    }
+
+    fn of(libraries: impl Iterator<Item = Library>) -> Self {
         let libraries: Vec<_> = libraries.map(|library| (library, library.load())).collect();
-        let mut problems: Vec<_> =
-            libraries.iter().filter_map(|(it, _)| Problem::of_library(*it)).collect();
+        let needed = libraries.iter().filter(|(library, outcome)| {
+            library.is_enabled() && (outcome.is_ok() || !is_extra(*library))
+        });
+        let needed = || needed.clone().map(|(library, _)| *library);
+        let mut problems: Vec<_> = needed().filter_map(Problem::of_library).collect();
 
         let mut devices = Vec::new();
         if Library::Driver.load().is_ok() {
@@ -53,7 +65,12 @@ impl Report {
             }
         }
         for (ordinal, device) in devices.iter().enumerate() {
-            problems.extend(device.as_ref().err().map(|error| Problem::of_device(ordinal, error)));
+            match device {
+                Ok(device) => problems.extend(needed().filter_map(|library| {
+                    Problem::of_dropped_device(ordinal, device.compute_capability, library)
+                })),
+                Err(error) => problems.push(Problem::of_device(ordinal, error)),
+            }
         }
 
         let value = |name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned()));
@@ -75,17 +92,26 @@ impl Report {
         for (library, outcome) in &self.libraries {
             let skipped = match outcome {
                 Ok(loaded) => {
-                    let version = loaded.version().map(|it| format!("{it}, ")).unwrap_or_default();
+                    let version = match (loaded.version(), loaded.cuda_major()) {
+                        (Some(own), Some(major)) if own.major != major => {
+                            format!("{own} for CUDA {major}, ")
+                        }
+                        (own, _) => own.map(|own| format!("{own}, ")).unwrap_or_default(),
+                    };
                     let (path, found_by) = (loaded.path().display(), loaded.found_by());
                     writeln!(f, "{library:<14}{version}{path} ({found_by})")?;
                     loaded.skipped()
                 }
                 Err(error) => {
                     writeln!(f, "{library:<14}none")?;
+                    if is_extra(*library) {
+                        writeln!(f, "  to get it   {}", error.advice())?;
+                    }
                     error.tried()
                 }
             };
-            write_places(f, skipped)?;
+            // The extra libraries are looked for in the same places as the others.
+            write_places(f, skipped, !is_extra(*library))?;
         }
         if self.headers.is_empty() {
             writeln!(
@@ -127,14 +153,20 @@ impl fmt::Display for Report {
     }
 }
 
+/// Whether a library is one that cuda-rt works without, such as cuBLAS. Its absence is no problem.
+fn is_extra(library: Library) -> bool {
+    let is_opencl = cfg!(feature = "opencl") && library == Library::OpenCl;
+    !is_opencl && !matches!(library, Library::Driver | Library::Runtime | Library::Nvrtc)
+}
+
 /// Each refused file on its own line, and then the places that had none, one line for each step.
-fn write_places(f: &mut fmt::Formatter<'_>, places: &[Skipped]) -> fmt::Result {
+fn write_places(f: &mut fmt::Formatter<'_>, places: &[Skipped], with_empty: bool) -> fmt::Result {
     let (empty, refused): (Vec<_>, Vec<_>) =
         places.iter().partition(|it| *it.reason() == SkipReason::NotFound);
     for skipped in refused {
         writeln!(f, "  skipped     {skipped}")?;
     }
-    for step in empty.chunk_by(|a, b| a.found_by() == b.found_by()) {
+    for step in empty.chunk_by(|a, b| a.found_by() == b.found_by()).filter(|_| with_empty) {
         let paths: Vec<_> = step.iter().map(|it| it.path().to_string_lossy()).collect();
         writeln!(f, "  tried       {}: {}", step[0].found_by(), paths.join(", "))?;
     }

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use cuda_sys::driver::CUresult;
 use cuda_sys::{Library, Loaded, Version};
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, driver_files};
 
 const OLDEST_DRIVER: Version = Version::new(12, 0);
 
@@ -28,10 +29,11 @@ impl Problem {
             Library::Runtime => "the cuda* calls of cuda_rt::runtime fail",
             Library::Nvrtc => "kernels cannot be compiled from source for this machine",
             Library::OpenCl => "OpenCL events cannot be used",
-            _ => "no GPU can be used",
+            Library::Driver => "no GPU can be used",
+            _ => "calls to it fail",
         };
-        let version = match library.load() {
-            Ok(loaded) => loaded.version()?,
+        let (version, cuda_major) = match library.load() {
+            Ok(loaded) => (loaded.version()?, loaded.cuda_major()),
             Err(error) => {
                 let what = format!("There is no usable {library} library, so {effect}.");
                 return Some(Self::new(what, error.advice()));
@@ -47,15 +49,33 @@ impl Problem {
                 "Update NVIDIA's display driver to release 525 or later.",
             ));
         }
-        (version.major > driver.major).then(|| {
+        (cuda_major? > driver.major).then(|| {
+            let built_for = cuda_major.filter(|major| *major != version.major);
+            let built_for = built_for.map(|major| format!(", for CUDA {major},")).unwrap_or_default();
             let what = format!(
-                "The {library} library is {version} and the driver supports {driver}, so {effect}."
+                "The {library} library is {version}{built_for} and the driver supports {driver}, so {effect}."
             );
             let or = match driver < OLDEST_DRIVER {
                 true => String::new(),
                 false => format!(", or use the {library} library of CUDA {}", driver.major),
             };
             Self::new(what, format!("Update NVIDIA's display driver{or}."))
+        })
+    }
+
+    /// A library of CUDA 13 has no kernels for a GPU before Turing, and cannot compile any.
+    pub(super) fn of_dropped_device(
+        ordinal: usize,
+        (major, minor): (u32, u32),
+        library: Library,
+    ) -> Option<Self> {
+        let is_of_13 = library.load().is_ok_and(|loaded| loaded.cuda_major() == Some(13));
+        (is_of_13 && library != Library::Runtime && (major, minor) < (7, 5)).then(|| {
+            let what = format!(
+                "The {library} library is of CUDA 13, which has dropped device {ordinal}'s compute \
+                 capability, {major}.{minor}."
+            );
+            Self::new(what, format!("Use the {library} library of CUDA 12."))
         })
     }
 
@@ -66,13 +86,19 @@ impl Problem {
             ),
             None => "See whether `nvidia-smi` lists one. A container must be given the GPU.".into(),
         };
-        Self::new("The driver sees no device.", next_step)
+        Self::new(format!("The driver sees no device{}.", driver_files()), next_step)
     }
 
     pub(super) fn of_start(error: &Error) -> Self {
         let next_step = match error.kind() {
             ErrorKind::Forked | ErrorKind::WouldDeadlock => {
                 "Collect the report where CUDA may be called."
+            }
+            _ if error.is(CUresult::CUDA_ERROR_SYSTEM_NOT_READY) => {
+                "See whether `systemctl status nvidia-fabricmanager` says that it runs."
+            }
+            _ if error.is(CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE) => {
+                "Remove the cuda-compat package, or update the display driver to its version."
             }
             _ => {
                 "See whether `nvidia-smi` works. If the driver was updated or the machine slept, reboot."

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::table::Origin;
 use super::{Library, Version};
 
 /// No usable copy of a library was found. It prints each place tried, and what to do.
@@ -26,26 +27,29 @@ impl LoadError {
 
     /// What to do about it, for people to read.
     pub fn advice(&self) -> String {
-        let variable = self.library.variable();
+        let variable = self.library.row().variable;
         if self.overridden {
             return format!(
                 "Set {variable} to the full path of the library's file, or unset it to search."
             );
         }
-        let install = match self.library {
-            Library::Driver => {
+        let install = match self.library.row().origin {
+            Origin::DisplayDriver => {
                 "Install NVIDIA's display driver (a container must also be given the GPU, as with \
                  `docker run --gpus all`)"
+                    .into()
             }
-            Library::Runtime => {
-                "Install a CUDA 12 or 13 toolkit, or `pip install nvidia-cuda-runtime` \
-                 (`nvidia-cuda-runtime-cu12` for a CUDA 12 driver)"
+            Origin::Toolkit(wheel) => format!(
+                "Install a CUDA 12 or 13 toolkit, or `pip install nvidia-{wheel}` \
+                 (`nvidia-{wheel}-cu12` for a CUDA 12 driver)"
+            ),
+            Origin::Wheel(_) if self.library.names(cfg!(windows)).is_empty() => {
+                return format!("{} exists only for Linux.", self.library);
             }
-            Library::Nvrtc => {
-                "Install a CUDA 12 or 13 toolkit, or `pip install nvidia-cuda-nvrtc` \
-                 (`nvidia-cuda-nvrtc-cu12` for a CUDA 12 driver)"
-            }
-            Library::OpenCl => "Install an OpenCL loader (`ocl-icd`) and a driver for it",
+            Origin::Wheel(wheel) => format!(
+                "Run `pip install nvidia-{wheel}-cu13` (`nvidia-{wheel}-cu12` for a CUDA 12 driver)"
+            ),
+            Origin::OpenCl => "Install an OpenCL loader (`ocl-icd`) and a driver for it".into(),
         };
         format!("{install}, or set {variable} to the library's file.")
     }
@@ -121,7 +125,10 @@ pub enum SkipReason {
     /// The file belongs to this CUDA version, whose ABI these bindings do not describe.
     UnsupportedVersion(Version),
     /// The file belongs to this CUDA version, and the driver supports only an older major version.
+    /// The minor is 0 for a library that does not tell it.
     NewerThanDriver(Version),
+    /// The file belongs to CUDA 13, which has dropped a GPU that has this compute capability.
+    NewerThanGpu(Version),
     /// Anything else, in words: a damaged file, another architecture, a folder that does not exist.
     Unusable(String),
 }
@@ -136,6 +143,12 @@ impl fmt::Display for SkipReason {
             }
             Self::NewerThanDriver(version) => {
                 write!(f, "is from CUDA {version}, which is too new for the driver")
+            }
+            Self::NewerThanGpu(capability) => {
+                write!(
+                    f,
+                    "is from CUDA 13, which has dropped GPUs of compute capability {capability}"
+                )
             }
             Self::Unusable(why) => write!(f, "cannot be used: {why}"),
         }

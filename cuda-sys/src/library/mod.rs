@@ -1,10 +1,14 @@
 //! Finds and opens the shared libraries.
 //!
-//! `places` knows where CUDA gets installed, `search` walks those places in order, and `probe`
-//! judges each file that turns up. A library is searched for once, and the chosen one is never
+//! `table` describes each library, `places` knows where CUDA gets installed, `search` walks those
+//! places in order, and `probe` judges each file that turns up.
+//!
+//! A library is searched for once, and the chosen one is never
 //! unloaded, so its function pointers stay valid for the life of the process.
 
+mod companions;
 mod error;
+mod gpu;
 mod names;
 #[cfg_attr(unix, path = "os/unix.rs")]
 #[cfg_attr(windows, path = "os/windows.rs")]
@@ -12,6 +16,7 @@ mod os;
 mod places;
 mod probe;
 mod search;
+mod table;
 #[cfg(all(test, unix))]
 mod tests;
 mod version;
@@ -24,31 +29,13 @@ use std::sync::OnceLock;
 
 pub use error::{LoadError, SkipReason, Skipped};
 use places::Machine;
+use probe::Identity;
+pub use table::Library;
+use table::Query;
 pub use version::Version;
 
-/// One of the shared libraries that this crate opens at run time.
-///
-/// The first call into a library loads it. Call [`load`](Self::load) to learn which file was
-/// chosen, or why there is none.
-///
-/// ```
-/// match cuda_sys::Library::Driver.load() {
-///     Ok(driver) => println!("using {}", driver.path().display()),
-///     Err(error) => println!("{error}"),
-/// }
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Library {
-    /// `libcuda`, which comes with the display driver. `CUDA_SYS_DRIVER` overrides the search.
-    Driver,
-    /// `libcudart` 12 or 13. `CUDA_SYS_RUNTIME` overrides the search.
-    Runtime,
-    /// `libnvrtc` 12 or 13. `CUDA_SYS_NVRTC` overrides the search.
-    Nvrtc,
-    /// The OpenCL loader. `CUDA_SYS_OPENCL` overrides the search.
-    OpenCl,
-}
+static OUTCOMES: [OnceLock<Result<Loaded, LoadError>>; Library::ALL.len()] =
+    [const { OnceLock::new() }; Library::ALL.len()];
 
 impl Library {
     /// Finds and opens the library. The outcome of the first call, good or bad, is kept.
@@ -61,22 +48,42 @@ impl Library {
     /// 4. the system loader;
     /// 5. the folders of conda, pip, NVIDIA's installers, WSL, NixOS and Jetson.
     ///
-    /// An unusable file is noted and skipped. A runtime or NVRTC of a newer major version than the
-    /// driver is taken only if there is no other, so loading either loads the driver first.
+    /// The driver and NVML are left to the system, so for them step 3 comes after step 4.
+    ///
+    /// An unusable file is noted and skipped. A library of a newer major version of CUDA than the
+    /// driver is taken only if there is no other, so loading one loads the driver first. So is one
+    /// of CUDA 13 where a GPU is older than Turing. To learn that, the search initialises CUDA, but
+    /// only if it has both majors to choose from.
+    ///
+    /// # Errors
+    /// There is no usable copy. The error lists each place tried, and says what to install.
     pub fn load(self) -> Result<&'static Loaded, &'static LoadError> {
-        static OUTCOMES: [OnceLock<Result<Loaded, LoadError>>; 4] = [const { OnceLock::new() }; 4];
         OUTCOMES[self as usize].get_or_init(|| search::find(self, &machine())).as_ref()
+    }
+
+    /// Each file of this library in the folders of the search, whether usable or not. None is opened.
+    pub fn files(self) -> Vec<PathBuf> {
+        search::files(self, &machine())
+    }
+
+    /// Why the library could not be loaded, if that has been tried.
+    pub(crate) fn failure(self) -> Option<&'static LoadError> {
+        OUTCOMES[self as usize].get()?.as_ref().err()
+    }
+
+    /// What the library's version numbers are versions of.
+    pub(crate) fn product(self) -> &'static str {
+        match self.row().query {
+            Query::Property(..) | Query::Cudnn | Query::Nccl => self.row().name,
+            _ if self == Self::OpenCl => self.row().name,
+            _ => "CUDA",
+        }
     }
 }
 
 impl fmt::Display for Library {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Driver => "CUDA driver",
-            Self::Runtime => "CUDA runtime",
-            Self::Nvrtc => "NVRTC",
-            Self::OpenCl => "OpenCL",
-        })
+        f.pad(self.row().name)
     }
 }
 
@@ -85,7 +92,7 @@ impl fmt::Display for Library {
 pub struct Loaded {
     handle: os::Handle,
     path: PathBuf,
-    version: Option<Version>,
+    identity: Identity,
     found_by: &'static str,
     skipped: Vec<Skipped>,
 }
@@ -96,10 +103,18 @@ impl Loaded {
         &self.path
     }
 
-    /// The CUDA version that the library reports; for the driver, the newest that it supports.
-    /// OpenCL has none.
+    /// The version that the library reports; for the driver, the newest CUDA that it supports.
+    ///
+    /// Only the runtime, NVRTC and nvJitLink are numbered as CUDA is: cuRAND 10.4 belongs to CUDA 13.
+    /// OpenCL and NVML have none.
     pub fn version(&self) -> Option<Version> {
-        self.version
+        self.identity.version
+    }
+
+    /// The major version of CUDA that the library was built for, which the driver must support.
+    /// The driver, OpenCL and NVML have none.
+    pub fn cuda_major(&self) -> Option<u32> {
+        self.identity.cuda.map(|version| version.major)
     }
 
     /// The step of the search that found it, for people to read: `CUDA_HOME`, `system loader`.

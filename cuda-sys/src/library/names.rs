@@ -1,71 +1,53 @@
-//! What each library's files are called.
+//! Which files are a library's.
 
 use std::path::{Path, PathBuf};
 
-use super::{Library, Version, places};
+use super::table::Origin;
+use super::{Library, places};
 
 impl Library {
-    /// The variable that overrides the search.
-    pub(super) fn variable(self) -> &'static str {
-        match self {
-            Self::Driver => "CUDA_SYS_DRIVER",
-            Self::Runtime => "CUDA_SYS_RUNTIME",
-            Self::Nvrtc => "CUDA_SYS_NVRTC",
-            Self::OpenCl => "CUDA_SYS_OPENCL",
-        }
-    }
-
-    /// The names to ask the system loader for, best first. CUDA 11 is listed so that an error can
-    /// say that it was found and refused.
+    /// The names to ask the system loader for, best first.
     pub(super) fn names(self, windows: bool) -> &'static [&'static str] {
-        match (self, windows) {
-            (Self::Driver, false) => &["libcuda.so.1", "libcuda.so"],
-            (Self::Driver, true) => &["nvcuda.dll"],
-            (Self::Runtime, false) => {
-                &["libcudart.so.13", "libcudart.so.12", "libcudart.so", "libcudart.so.11.0"]
-            }
-            (Self::Runtime, true) => &["cudart64_13.dll", "cudart64_12.dll", "cudart64_110.dll"],
-            (Self::Nvrtc, false) => {
-                &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", "libnvrtc.so.11.2"]
-            }
-            (Self::Nvrtc, true) => &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll"],
-            (Self::OpenCl, false) => &["libOpenCL.so.1", "libOpenCL.so"],
-            (Self::OpenCl, true) => &["OpenCL.dll"],
-        }
+        if windows { self.row().windows } else { self.row().linux }
     }
 
     /// The library's files in a folder: the usual names, then any other version, newest first.
     pub(super) fn files_in(self, folder: &Path, windows: bool) -> Vec<PathBuf> {
-        let pattern = match (self, windows) {
-            (Self::Driver, false) => "libcuda.so*",
-            (Self::Driver, true) => "nvcuda.dll",
-            (Self::Runtime, false) => "libcudart.so*",
-            (Self::Runtime, true) => "cudart64_*.dll",
-            (Self::Nvrtc, false) => "libnvrtc.so*",
-            (Self::Nvrtc, true) => "nvrtc64_*_0.dll",
-            (Self::OpenCl, false) => "libOpenCL.so*",
-            (Self::OpenCl, true) => "OpenCL.dll",
+        let names = self.names(windows);
+        let Some(first) = names.first() else { return Vec::new() };
+        let pattern = match (first.split_once(".so"), first.split_once('_')) {
+            (Some((stem, _)), _) => format!("{stem}.so*"),
+            (None, Some((stem, _))) if first.ends_with("_0.dll") => format!("{stem}_*_0.dll"),
+            (None, Some((stem, _))) => format!("{stem}_*.dll"),
+            (None, None) => (*first).to_owned(),
         };
-        let mut files = places::matching(folder, pattern);
+        let mut files = places::matching(folder, &pattern);
         // A suffix such as `.bak` marks a file that someone has put out of use.
         files.retain(|file| {
             let suffix = file.extension().and_then(|suffix| suffix.to_str());
             suffix.is_some_and(|it| matches!(it, "so" | "dll") || it.parse::<u32>().is_ok())
         });
-        let names = self.names(windows);
-        files.sort_by_key(|file| {
-            let usual = names.iter().position(|name| file.ends_with(name));
-            usual.unwrap_or(names.len())
-        });
+        for name in names.iter().rev() {
+            if let Some(index) = files.iter().position(|file| file.ends_with(name)) {
+                let usual = files.remove(index);
+                files.insert(0, usual);
+            }
+        }
         files
     }
-}
 
-/// The companion library that NVRTC opens by name when it first compiles.
-pub(super) fn nvrtc_builtins(Version { major, minor }: Version) -> String {
-    if cfg!(windows) {
-        format!("nvrtc-builtins64_{major}{minor}.dll")
-    } else {
-        format!("libnvrtc-builtins.so.{major}.{minor}")
+    /// Whether a file of this library has a name that CUDA 12's would have.
+    pub(super) fn may_be_of_cuda_12(self, file: &Path, windows: bool) -> bool {
+        let names = self.names(windows);
+        let (name, file) = (names.get(1).or(names.first()), file.file_name().unwrap_or_default());
+        name.is_some_and(|name| file.as_encoded_bytes().starts_with(name.as_bytes()))
+    }
+
+    /// The folder below `site-packages/nvidia` of the library's wheel for CUDA 12, or for any major.
+    pub(super) fn wheel_folder(self) -> Option<String> {
+        match self.row().origin {
+            Origin::Toolkit(wheel) | Origin::Wheel(wheel) => Some(wheel.replace('-', "_")),
+            Origin::DisplayDriver | Origin::OpenCl => None,
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::Library::{self, Driver, Nvrtc, Runtime};
+use super::Library::{self, *};
 use super::places::{self, Machine};
 
 struct Fake {
@@ -59,10 +59,7 @@ impl Fake {
     }
 
     fn candidates(&self, library: Library) -> Vec<String> {
-        let machine = &self.machine;
-        let places = machine.places().into_iter().filter(|it| it.fault.is_none());
-        let folders = places.flat_map(|place| machine.library_dirs(&place));
-        self.relative(folders.flat_map(|it| library.files_in(&it, machine.windows)))
+        self.relative(super::search::files(library, &self.machine))
     }
 
     fn relative(&self, paths: impl IntoIterator<Item = PathBuf>) -> Vec<String> {
@@ -87,6 +84,12 @@ fn linux_layouts_are_found_with_no_settings() {
         (Runtime, "opt/nvidia/hpc_sdk/Linux_x86_64/25.9/cuda/lib64/libcudart.so.13"),
         (Nvrtc, "usr/local/lib/python3.11/dist-packages/nvidia/cu13/lib/libnvrtc.so.13"),
         (Nvrtc, "opt/conda/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
+        (Cublas, "usr/lib/python3/dist-packages/nvidia/cublas/lib/libcublas.so.12"),
+        (CublasLt, "usr/local/cuda/lib64/libcublasLt.so.13.1.0.3"),
+        (Cudnn, "opt/conda/lib/python3.12/site-packages/nvidia/cudnn/lib/libcudnn.so.9"),
+        (Cufft, "opt/nvidia/hpc_sdk/Linux_x86_64/25.9/math_libs/lib64/libcufft.so.12"),
+        (Nccl, "opt/nvidia/hpc_sdk/Linux_x86_64/25.9/comm_libs/nccl/lib/libnccl.so.2"),
+        (Nvml, "usr/lib/wsl/lib/libnvidia-ml.so.1"),
     ] {
         assert_eq!(Fake::with(&[file]).candidates(library), [file]);
     }
@@ -115,11 +118,49 @@ fn windows_layouts_are_found() {
         (Nvrtc, "venv/Lib/site-packages/nvidia/cu13/bin/x86_64/nvrtc64_130_0.dll"),
         (Nvrtc, "venv/Lib/site-packages/torch/lib/nvrtc64_120_0.dll"),
         (Nvrtc, "tools/nvrtc64_120_0.dll"),
+        (Driver, "tools/nvcuda.dll"),
+        (Cublas, "venv/Lib/site-packages/nvidia/cublas/bin/cublas64_12.dll"),
+        (Cudnn, "venv/Lib/site-packages/torch/lib/cudnn64_9.dll"),
+        (NvJitLink, "conda/Library/bin/nvJitLink_130_0.dll"),
     ] {
         let fake = Fake::with(&[file, "tools/nvrtc64_120_0.alt.dll"]).windows();
         let fake = fake.set("CONDA_PREFIX", "@/conda").set("VIRTUAL_ENV", "@/venv");
         assert_eq!(fake.set("Path", "@/tools").candidates(library), [file]);
     }
+}
+
+#[test]
+fn windows_on_arm_takes_its_own_folder() {
+    let files = ["cuda/bin/arm64/cudart64_13.dll", "cuda/bin/x64/cudart64_13.dll"];
+    for value in ["@/cuda", "@/cuda/bin/arm64"] {
+        let fake = Fake::with(&files).windows().arm().set("CUDA_PATH", value);
+        assert_eq!(fake.candidates(Runtime), files[..1]);
+    }
+}
+
+#[test]
+fn the_driver_is_asked_for_by_its_usual_name() {
+    assert_eq!([Driver.names(true)[0], Driver.names(false)[0]], ["nvcuda.dll", "libcuda.so.1"]);
+}
+
+#[test]
+fn wsl_comes_first_only_where_its_device_exists() {
+    let files = ["usr/lib/wsl/lib/libcuda.so.1", "dev/dxg"];
+    let wsl = |fake: Fake| fake.relative(fake.machine.wsl().into_iter().map(|place| place.root));
+    assert_eq!(wsl(Fake::with(&files)), ["usr/lib/wsl"]);
+    assert_eq!(wsl(Fake::with(&files[..1])), [""; 0]);
+}
+
+#[test]
+fn no_library_needs_itself() {
+    // Loading one would wait for ever on its own lock.
+    fn visit(library: Library, path: &[Library]) {
+        assert!(!path.contains(&library), "{path:?}");
+        for &next in library.row().links.iter().chain(library.row().opens) {
+            visit(next, &[path, &[library]].concat());
+        }
+    }
+    Library::ALL.iter().for_each(|&library| visit(library, &[]));
 }
 
 #[test]

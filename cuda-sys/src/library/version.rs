@@ -1,6 +1,6 @@
 use std::fmt;
 
-/// A CUDA version, such as 12.4.
+/// A version of CUDA or of a library, such as 12.4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Version {
     /// The 12 of 12.4.

@@ -18,6 +18,9 @@ pub fn cases() -> Vec<Case> {
         an_empty_loader_path_entry_does_not_load_from_the_current_directory,
         a_relative_override_is_taken_as_meant,
         a_blank_override_counts_as_unset,
+        the_loader_path_wins_over_a_toolkits_driver,
+        a_toolkits_driver_is_used_if_the_system_has_none,
+        a_driver_that_sees_no_device_names_itself_and_the_other,
     ]
     .into_iter()
     .chain(wrong_overrides())
@@ -162,6 +165,56 @@ fn a_blank_override_counts_as_unset() -> Outcome {
         |root| {
             assert_eq!(Driver.load()?.path(), root.join("lib/libcuda.so.1"));
             assert_eq!(Driver.load()?.found_by(), "system loader");
+            Ok(())
+        },
+    )
+}
+
+fn the_loader_path_wins_over_a_toolkits_driver() -> Outcome {
+    play(
+        |scene| {
+            scene.driver("cuda/lib64/libcuda.so.1", 12040)?;
+            scene.driver("compat/libcuda.so.1", 13000)?;
+            scene.set("CUDA_HOME", "@/cuda").and(scene.set("LD_LIBRARY_PATH", "@/compat"))
+        },
+        |root| {
+            assert_eq!(Driver.load()?.path(), root.join("compat/libcuda.so.1"));
+            Ok(())
+        },
+    )
+}
+
+fn a_toolkits_driver_is_used_if_the_system_has_none() -> Outcome {
+    play(
+        |scene| {
+            scene.driver("cuda/lib64/libcuda.so.1", 12040).and(scene.set("CUDA_HOME", "@/cuda"))
+        },
+        |_| {
+            assert_eq!(Driver.load()?.found_by(), "CUDA_HOME");
+            Ok(())
+        },
+    )
+}
+
+fn a_driver_that_sees_no_device_names_itself_and_the_other() -> Outcome {
+    const BLIND: &str = "int cuDriverGetVersion(int *v) { *v = 12040; return 0; }
+        int cuInit(unsigned flags) { return 100; }";
+    play(
+        |scene| {
+            scene.compile("blind/libcuda.so.1", BLIND)?;
+            scene.driver("other/libcuda.so.1", 13000)?;
+            scene.set("LD_LIBRARY_PATH", "@/blind:@/other")
+        },
+        |root| {
+            let error = cuda_rt::Device::new(0).unwrap_err();
+            assert_eq!(error.kind(), cuda_rt::ErrorKind::NoDevice);
+            let root = root.display();
+            let expected = format!(
+                "is {root}/blind/libcuda.so.1; to try {root}/other/libcuda.so.1 instead, name it in CUDA_SYS_DRIVER"
+            );
+            for text in [error.to_string(), cuda_rt::Report::collect().to_string()] {
+                assert!(text.contains(&expected), "{text}");
+            }
             Ok(())
         },
     )

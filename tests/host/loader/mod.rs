@@ -1,6 +1,8 @@
 //! The search for libraries, on real ones laid out as people have them.
 
 mod driver;
+mod libraries;
+mod old_gpu;
 mod runtime;
 mod scene;
 
@@ -18,7 +20,8 @@ pub fn cases() -> Vec<Case> {
             .needs_program("cc")
             .needs_program("python3")
     };
-    driver::cases().into_iter().chain(runtime::cases()).map(refine).collect()
+    let topics = [driver::cases(), libraries::cases(), old_gpu::cases(), runtime::cases()];
+    topics.into_iter().flatten().map(refine).collect()
 }
 
 /// An installed CUDA would be found in the middle of every scene.

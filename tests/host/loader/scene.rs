@@ -78,10 +78,17 @@ impl Scene {
     }
 
     pub fn compile(&self, file: &str, code: &str) -> Outcome {
+        self.link(file, code, &[])
+    }
+
+    /// Compiles a library that asks for others of the scene by their bare names.
+    pub fn link(&self, file: &str, code: &str, others: &[&str]) -> Outcome {
         let source = self.path("fake.c")?;
         fs::write(&source, code)?;
         let mut cc = Command::new("cc");
         cc.args(["-shared", "-fPIC", "-o"]).arg(self.path(file)?).arg(source);
+        cc.arg(format!("-Wl,--no-as-needed,-soname,{}", file.rsplit('/').next().unwrap_or(file)));
+        cc.args(others.iter().map(|other| self.root.join(other)));
         assert!(cc.status()?.success());
         Ok(())
     }

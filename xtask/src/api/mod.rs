@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::headers::Version;
+use crate::module::Module;
 
 #[derive(Clone, Debug, Default)]
 pub struct Api {
@@ -14,6 +15,16 @@ pub struct Api {
     pub functions: BTreeMap<String, Function>,
     /// Plain function names, and the symbols that the header's macros map them to.
     pub renames: BTreeMap<String, String>,
+    /// Those of `types` that are defined elsewhere, and only re-exported here.
+    pub imports: BTreeMap<String, Import>,
+}
+
+/// Where a re-exported type is defined.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Import {
+    From(Module),
+    /// In `cuda-sys/src/opaque.rs`.
+    Opaque,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,12 +71,23 @@ pub struct Layout {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Constant {
     pub ty: Type,
-    pub value: i64,
+    pub value: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    /// An unsigned 64-bit value keeps its bits.
+    Integer(i64),
+    Float(f64),
+    /// A struct's fields, in order.
+    Fields(Vec<Value>),
 }
 
 #[derive(Clone, Debug)]
 pub struct Function {
     pub since: Version,
+    /// The last pinned version of a separate library that declares it, unless that is the newest.
+    pub until: Option<Version>,
     pub parameters: Vec<Field>,
     pub returns: Type,
 }
@@ -86,6 +108,18 @@ pub enum Type {
     Unit,
 }
 
+/// A way in which two declarations of one item can differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Aspect {
+    Size,
+    Alignment,
+    Offset,
+    Type,
+    Value,
+    Signature,
+    Symbol,
+}
+
 impl Api {
     /// This API and `other` as one.
     pub fn with(mut self, other: &Api) -> Api {
@@ -93,7 +127,22 @@ impl Api {
         self.constants.extend(other.constants.clone());
         self.functions.extend(other.functions.clone());
         self.renames.extend(other.renames.clone());
+        self.imports.extend(other.imports.clone());
         self
+    }
+
+    /// The types that are defined here.
+    pub fn own_types(&self) -> impl Iterator<Item = (&String, &Definition)> {
+        self.types.iter().filter(|(name, _)| !self.imports.contains_key(*name))
+    }
+
+    /// The name and value of each enum's constants, and whether that enum is signed.
+    pub fn variants(&self) -> impl Iterator<Item = (&str, i64, bool)> {
+        let enums = self.types.values().filter_map(|definition| match definition {
+            Definition::Enum(definition) => Some(definition),
+            _ => None,
+        });
+        enums.flat_map(|it| it.variants.iter().map(|(name, value)| (&**name, *value, it.signed)))
     }
 
     /// Replaces each use of a named type for which `replacement` gives another.
@@ -199,6 +248,10 @@ impl Type {
         Self::Named(name.to_owned())
     }
 
+    pub fn void_pointer() -> Self {
+        Self::Pointer { mutable: true, to: Box::new(Self::named("c_void")) }
+    }
+
     pub fn name(&self) -> Option<&str> {
         match self {
             Self::Named(name) => Some(name),
@@ -222,6 +275,23 @@ impl Type {
         let mut names = Vec::new();
         self.clone().for_each_named(&mut |ty| names.extend(ty.name().map(str::to_owned)));
         names
+    }
+}
+
+/// Writes the value as both Rust and C would, but a struct only as a list.
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(value) => write!(f, "{value}"),
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Fields(fields) => {
+                write!(
+                    f,
+                    "{{{}}}",
+                    fields.iter().map(Self::to_string).collect::<Vec<_>>().join(", ")
+                )
+            }
+        }
     }
 }
 

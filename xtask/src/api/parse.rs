@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::{Api, Constant, Definition, Enum, Field, Function, Record, Type};
+use super::{Api, Constant, Definition, Enum, Field, Function, Record, Type, Value};
 use crate::headers::Version;
 
 /// Adds one item of Rust source to `api`. Items that declare nothing of C's are passed over.
@@ -45,7 +45,7 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
             }
         }
         syn::Item::Const(constant) => {
-            if let Ok(value) = integer(&constant.expr) {
+            if let Ok(value) = value(&constant.expr) {
                 let ty = Type::from_syn(&constant.ty)?;
                 api.constants.insert(constant.ident.to_string(), Constant { ty, value });
             }
@@ -74,6 +74,7 @@ pub fn function(signature: &syn::Signature, since: Version) -> Result<Function> 
     };
     Ok(Function {
         since,
+        until: None,
         parameters: signature.inputs.iter().map(parameter).collect::<Result<_>>()?,
         returns: Type::from_return(&signature.output)?,
     })
@@ -143,6 +144,7 @@ impl Type {
                     _ => bail!("cannot bind the generic type {}", last.ident),
                 }
             }
+            syn::Type::Tuple(tuple) if tuple.elems.is_empty() => Self::Unit,
             other => bail!("cannot bind the type {other:?}"),
         })
     }
@@ -155,11 +157,42 @@ impl Type {
     }
 }
 
+fn value(expression: &syn::Expr) -> Result<Value> {
+    match expression {
+        syn::Expr::Lit(syn::ExprLit { lit: syn::Lit::Float(float), .. }) => {
+            Ok(Value::Float(float.base10_parse()?))
+        }
+        // bindgen writes a whole number as `1f64`.
+        syn::Expr::Lit(syn::ExprLit { lit: syn::Lit::Int(int), .. })
+            if int.suffix().starts_with('f') =>
+        {
+            Ok(Value::Float(int.base10_parse()?))
+        }
+        syn::Expr::Unary(syn::ExprUnary { op: syn::UnOp::Neg(_), expr, .. }) => {
+            match value(expr)? {
+                Value::Float(float) => Ok(Value::Float(-float)),
+                _ => integer(expression).map(Value::Integer),
+            }
+        }
+        syn::Expr::Struct(record) => record
+            .fields
+            .iter()
+            .map(|field| value(&field.expr))
+            .collect::<Result<_>>()
+            .map(Value::Fields),
+        _ => integer(expression).map(Value::Integer),
+    }
+}
+
 /// The integer in `7`, `-7`, `Newtype(7)` or `7 as Type`.
 pub fn integer(expression: &syn::Expr) -> Result<i64> {
     match expression {
-        syn::Expr::Lit(syn::ExprLit { lit: syn::Lit::Int(int), .. }) => Ok(int.base10_parse()?),
-        syn::Expr::Unary(syn::ExprUnary { op: syn::UnOp::Neg(_), expr, .. }) => Ok(-integer(expr)?),
+        syn::Expr::Lit(syn::ExprLit { lit: syn::Lit::Int(int), .. }) => {
+            Ok(int.base10_parse::<u64>()?.cast_signed())
+        }
+        syn::Expr::Unary(syn::ExprUnary { op: syn::UnOp::Neg(_), expr, .. }) => {
+            Ok(integer(expr)?.wrapping_neg())
+        }
         syn::Expr::Cast(cast) => integer(&cast.expr),
         syn::Expr::Call(call) if call.args.len() == 1 => integer(&call.args[0]),
         _ => bail!("not an integer"),

@@ -69,7 +69,12 @@ fn compare(old: &Api, new: &Api) -> Vec<Change> {
             {
                 let name = item.rsplit("::").next().unwrap_or(item);
                 let detail = format!("{} -> {}", was.describe(), is.describe());
-                note("changed", item, detail, known::difference(name).is_none());
+                note(
+                    "changed",
+                    item,
+                    detail,
+                    known::difference(name).is_none() && !known::is_version_macro(name),
+                );
             }
             Some(_) => {}
         }

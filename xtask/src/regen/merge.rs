@@ -9,14 +9,14 @@ use anyhow::{Result, ensure};
 
 use crate::api::{Api, Definition, Enum, Record, Type};
 use crate::headers::Version;
-use crate::known::FIRST_RELEASE;
+use crate::libraries::Library;
 
 /// Merges the APIs of one library, given oldest first.
-pub fn merge(apis: &[(Version, &Api)]) -> Result<Api> {
+pub fn merge(library: &Library, apis: &[(Version, &Api)]) -> Result<Api> {
     let mut merged = Api::default();
     for &(version, api) in apis {
         let (older, mut api) = (merged.clone(), api.clone());
-        if version > FIRST_RELEASE {
+        if version > library.released {
             keep_released_aliases(&mut api, &older);
         }
         for (name, definition) in &api.types {
@@ -25,7 +25,7 @@ pub fn merge(apis: &[(Version, &Api)]) -> Result<Api> {
                 (older.types.get(name), &mut definition)
             {
                 // A negative constant makes a C enum signed, which must not change a released type.
-                new.signed &= version <= FIRST_RELEASE;
+                new.signed &= version <= library.released;
                 *new = merge_enums(old, new);
             }
             merged.types.insert(name.clone(), definition);
@@ -39,14 +39,21 @@ pub fn merge(apis: &[(Version, &Api)]) -> Result<Api> {
                 let (from, to) = (merged.canonical(&old.ty()), merged.canonical(&function.ty()));
                 ensure!(
                     from == to,
-                    "CUDA {version} changed the signature of {name} from {from} to {to}"
+                    "{} {version} changed the signature of {name} from {from} to {to}",
+                    library.product
                 );
                 function.since = old.since;
             }
             merged.functions.insert(name.clone(), function);
         }
     }
-    merged.renames = settled_renames(apis);
+    if library.is_separate() {
+        for (name, function) in &mut merged.functions {
+            let last = apis.iter().rposition(|(_, api)| api.functions.contains_key(name));
+            function.until = last.filter(|last| last + 1 < apis.len()).map(|last| apis[last].0);
+        }
+    }
+    merged.renames = settled_renames(apis, library.released);
     merged.renames.retain(|name, _| !merged.functions.contains_key(name));
     Ok(merged)
 }
@@ -129,11 +136,11 @@ pub fn keep_plain_fields_of(api: &mut Api, name: &str, old: &Record) {
 
 /// The plain names that stand for one symbol in every header that has them. A header that came
 /// after a name was released has no say.
-fn settled_renames(apis: &[(Version, &Api)]) -> BTreeMap<String, String> {
+fn settled_renames(apis: &[(Version, &Api)], released: Version) -> BTreeMap<String, String> {
     let mut symbols: BTreeMap<&String, BTreeSet<&String>> = BTreeMap::new();
     for (version, api) in apis {
         for (name, symbol) in &api.renames {
-            if *version <= FIRST_RELEASE || !symbols.contains_key(name) {
+            if *version <= released || !symbols.contains_key(name) {
                 symbols.entry(name).or_default().insert(symbol);
             }
         }

@@ -1,15 +1,19 @@
 //! `cargo xtask regen`: headers → bindgen → one API for all minors → Rust files.
 
 mod changes;
+mod features;
 mod merge;
 mod read;
+mod share;
 mod split;
 #[cfg(test)]
 mod tests;
 mod tidy;
+mod values;
 mod write;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -19,10 +23,13 @@ use crate::api::Api;
 use crate::bindings::{self, Bindings, Files};
 use crate::fetch::{self, Purpose};
 use crate::headers::{self, Header};
-use crate::known::FIRST_RELEASE;
+use crate::libraries;
 use crate::module::Module;
 use crate::support::{generated, in_parallel};
 use crate::toolkit;
+
+/// The path of cuda-sys's manifest from `generated/`.
+const MANIFEST: &str = "../../Cargo.toml";
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -36,7 +43,9 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let installed = options.toolkit.as_ref().map(|folder| toolkit::headers(folder.as_deref()));
-    let installed = installed.transpose()?.unwrap_or_default();
+    let mut installed = installed.transpose()?.unwrap_or_default();
+    installed.retain(|header| !header.library.is_separate());
+    fetch::headers::fetch(!options.check)?;
     let mut headers = headers::pinned(&[Purpose::Headers])?;
     let key = |header: &Header| (header.library, header.version);
     headers.retain(|pinned| installed.iter().all(|header| key(header) != key(pinned)));
@@ -44,7 +53,10 @@ pub fn run(options: &Options) -> Result<()> {
     headers.sort_by_key(key);
     use_pinned_libclang()?;
 
-    let (old, new) = (bindings::committed_files()?, generate(&headers)?);
+    let (mut old, mut new) = (bindings::committed_files()?, generate(&headers)?);
+    let manifest = fs::read_to_string(generated().join(MANIFEST))?;
+    new.insert(MANIFEST.to_owned(), features::manifest(&manifest)?);
+    old.insert(MANIFEST.to_owned(), manifest);
     let paths: BTreeSet<_> = old.keys().chain(new.keys()).collect();
     let stale: Vec<_> = paths.into_iter().filter(|path| old.get(*path) != new.get(*path)).collect();
     if stale.is_empty() {
@@ -91,31 +103,36 @@ fn use_pinned_libclang() -> Result<()> {
 fn generate(headers: &[Header]) -> Result<Files> {
     eprintln!("reading {} headers", headers.len());
     let apis = in_parallel(headers, |header| {
-        let is_newer = |other: &Header| {
-            Module::of(other) == Module::of(header) && other.version > header.version
-        };
-        read::read(header, !headers.iter().any(is_newer))
+        let newest = headers.iter().rfind(|other| Module::of(other) == Module::of(header));
+        read::read(header, newest.is_some_and(|newest| std::ptr::eq(newest, header)))
     })?;
     let versions = |module| -> Vec<_> {
         let own = headers.iter().zip(&apis).filter(|(header, _)| Module::of(header) == module);
         own.map(|(header, api)| (header.version, api)).collect()
     };
-    let merged = |module| merge::merge(&versions(module));
+    let merged = |module: Module| merge::merge(module.library, &versions(module));
     let mut released = versions(Module::RUNTIME_13);
-    released.retain(|&(version, _)| version <= FIRST_RELEASE);
+    released.retain(|&(version, _)| version <= libraries::RUNTIME.released);
+    let released = merge::merge(libraries::RUNTIME, &released)?;
     let (mut runtime12, mut runtime13) = (merged(Module::RUNTIME_12)?, merged(Module::RUNTIME_13)?);
-    let runtime = split::take_shared(&mut runtime12, &mut runtime13, merge::merge(&released)?);
-    let nothing = Api::default();
+    let runtime = split::take_shared(&mut runtime12, &mut runtime13, released);
+    let mut runtimes = BTreeMap::from([
+        (Module::RUNTIME, runtime),
+        (Module::RUNTIME_12, runtime12),
+        (Module::RUNTIME_13, runtime13),
+    ]);
 
-    let mut files = Files::new();
+    let mut files = Files::from([
+        ("mod.rs".to_owned(), features::modules()?),
+        ("public.rs".to_owned(), features::public_modules()?),
+    ]);
+    let (mut done, nothing) = (BTreeMap::new(), Api::default());
     for module in Module::all() {
-        let (api, shared) = match module {
-            Module::RUNTIME => (&runtime, &nothing),
-            Module::RUNTIME_12 => (&runtime12, &runtime),
-            Module::RUNTIME_13 => (&runtime13, &runtime),
-            _ => (&merged(module)?, &nothing),
-        };
-        files.extend(write::files(module, api, shared)?);
+        let mut api = runtimes.remove(&module).map_or_else(|| merged(module), Ok)?;
+        share::import_all(&mut api, module, &done);
+        let shared = if module.major.is_some() { &done[&Module::RUNTIME] } else { &nothing };
+        files.extend(write::files(module, &api, shared)?);
+        done.insert(module, api);
     }
     Ok(files)
 }

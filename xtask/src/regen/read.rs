@@ -7,10 +7,11 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use bindgen::callbacks::{ParseCallbacks, Token};
 
-use super::tidy;
+use super::{tidy, values};
 use crate::api::parse::{add_item, integer};
 use crate::api::{Api, Definition, Layout};
-use crate::headers::{Header, freestanding_flags};
+use crate::headers::{Header, Version, freestanding_flags};
+use crate::source::Source;
 
 /// The tokens of each macro that takes no arguments.
 pub type Macros = BTreeMap<String, Vec<String>>;
@@ -22,30 +23,56 @@ pub fn read(header: &Header, is_newest: bool) -> Result<Api> {
     let mut api = read("x86_64-unknown-linux-gnu")?;
     // `long` is the only type in these headers whose size depends on the target.
     let is_long = |name: &String| name == "c_long" || name == "c_ulong";
-    if is_newest && api.types.values().any(|ty| ty.mentions().iter().any(is_long)) {
+    if is_newest
+        && header.library.on_windows
+        && api.types.values().any(|ty| ty.mentions().iter().any(is_long))
+    {
         tidy::note_windows_layouts(&mut api, read("x86_64-pc-windows-msvc")?);
     }
     Ok(api)
 }
 
 fn read_for(header: &Header, target: &str) -> Result<Api> {
+    let (source, library) = (Source::new(header)?, header.library);
+    let builder = |more: &str| -> Result<_> {
+        Ok(bindgen::builder()
+            .header(source.write(more)?.to_string_lossy())
+            .clang_args(&source.flags)
+            .clang_args(freestanding_flags(target))
+            .clang_arg("-w")
+            .detect_include_paths(false)
+            .formatter(bindgen::Formatter::None)
+            .generate_comments(false)
+            .derive_debug(false)
+            .disable_nested_struct_naming()
+            .default_enum_style(bindgen::EnumVariation::NewType {
+                is_bitfield: false,
+                is_global: false,
+            }))
+    };
     let macros = MacroCollector::default();
-    let bindings = bindgen::builder()
-        .header(header.path().to_string_lossy())
-        .clang_args(header.flags())
-        .clang_args(freestanding_flags(target))
-        .detect_include_paths(false)
-        .formatter(bindgen::Formatter::None)
-        .generate_comments(false)
-        .derive_debug(false)
-        .disable_nested_struct_naming()
-        .default_enum_style(bindgen::EnumVariation::NewType {
-            is_bitfield: false,
-            is_global: false,
-        })
-        .parse_callbacks(Box::new(macros.clone()))
-        .generate()?;
+    let mut declarations = builder("")?.parse_callbacks(Box::new(macros.clone()));
+    if library.is_separate() {
+        let folder =
+            source.own.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), ".");
+        declarations = declarations.allowlist_file(format!("{folder}.*"));
+    }
+    let mut api = parse(declarations, header.version)?;
+    let mut macros = macros.0.take();
+    if library.is_separate() {
+        values::keep_own(&mut macros, &source.own)?;
+    }
+    tidy::tidy(&mut api, &macros, library)?;
+    if library.is_separate() {
+        values::add(&mut api, &macros, |more| {
+            parse(builder(more)?.allowlist_var(format!("{}.*", values::PREFIX)), header.version)
+        })?;
+    }
+    Ok(api)
+}
 
+fn parse(builder: bindgen::Builder, version: Version) -> Result<Api> {
+    let bindings = builder.generate()?;
     let mut api = Api::default();
     let items = syn::parse_file(&bindings.to_string())?.items;
     // A type's constants and layout asserts may come before the type.
@@ -56,10 +83,9 @@ fn read_for(header: &Header, target: &str) -> Result<Api> {
             syn::Item::Const(asserts) if asserts.ident == "_" => {
                 add_layout(&mut api, &asserts.expr)?
             }
-            _ => add_item(&mut api, item, header.version)?,
+            _ => add_item(&mut api, item, version)?,
         }
     }
-    tidy::tidy(&mut api, &macros.0.borrow(), header.library)?;
     Ok(api)
 }
 

@@ -5,16 +5,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 
 use super::read::Macros;
-use crate::api::{Api, Constant, Definition, Type};
+use crate::api::{Api, Constant, Definition, Type, Value};
 use crate::known;
 use crate::libraries;
 
 pub fn tidy(api: &mut Api, macros: &Macros, library: &libraries::Library) -> Result<()> {
-    // The runtime's header also declares the calls that only device code can make.
-    api.functions.retain(|name, _| !name.starts_with('_'));
-    api.constants.retain(|name, _| is_public(name));
-    for (name, body) in macros.iter().filter(|(name, _)| is_public(name)) {
-        add_macro(api, name, body).with_context(|| format!("cannot bind the macro {name}"))?;
+    api.functions.retain(|name, _| known::is_bindable_function(name));
+    // `values` binds a separate library's constants.
+    api.constants.retain(|name, _| !library.is_separate() && is_public(name));
+    for (name, body) in macros {
+        if library.is_separate() {
+            add_other_name(api, name, body);
+        } else if is_public(name) {
+            add_other_name(api, name, body);
+            add_cast(api, name, body).with_context(|| format!("cannot bind the macro {name}"))?;
+        }
     }
     api.renames.retain(|name, symbol| name != symbol);
     for (name, since) in known::NVRTC_ARRIVALS {
@@ -25,7 +30,7 @@ pub fn tidy(api: &mut Api, macros: &Macros, library: &libraries::Library) -> Res
     if library == libraries::OPENCL {
         keep_opencl_events(api);
     }
-    name_enums_after_typedefs(api);
+    name_enums_after_typedefs(api, library);
     name_nested_records_after_fields(api);
     place_anonymous_members(api);
     Ok(())
@@ -35,8 +40,8 @@ fn is_public(name: &str) -> bool {
     ["cu", "CU", "nvrtc", "NVRTC", "CL_"].iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// Adds the macros that bindgen drops or mistypes: casts, and other names for things.
-fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
+/// Adds a macro that is another name for a function, a type or an enum's constant.
+fn add_other_name(api: &mut Api, name: &str, body: &[String]) {
     let words: Vec<_> = body.iter().map(String::as_str).collect();
     match words[..] {
         [target] | [_, "(", target, ")"] if api.functions.contains_key(target) => {
@@ -54,24 +59,31 @@ fn add_macro(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
                 }
             }
         }
+        _ => {}
+    }
+}
+
+/// Adds a macro with a cast, which bindgen drops, or a complement, which it mistypes.
+fn add_cast(api: &mut Api, name: &str, body: &[String]) -> Result<()> {
+    let words: Vec<_> = body.iter().map(String::as_str).collect();
+    match words[..] {
         ["(", "~", "0u" | "0U", ")"] => {
-            let constant = Constant { ty: Type::named("u32"), value: u32::MAX.into() };
+            let constant =
+                Constant { ty: Type::named("u32"), value: Value::Integer(u32::MAX.into()) };
             api.constants.insert(name.to_owned(), constant);
         }
         ["(", "(", ref cast @ .., ")"] if !name.starts_with("CL_") => {
             let (ty, operand) = match cast {
-                ["void", "*", ")", operand @ ..] => {
-                    (Type::Pointer { mutable: true, to: Box::new(Type::named("c_void")) }, operand)
-                }
+                ["void", "*", ")", operand @ ..] => (Type::void_pointer(), operand),
                 ["int", ")", operand @ ..] => (Type::named("c_int"), operand),
                 [ty, ")", operand @ ..] => (Type::named(ty), operand),
                 _ => return Ok(()),
             };
             let operand = operand.concat();
             let value = match (api.constants.get(&operand), operand.strip_prefix("0x")) {
-                (Some(constant), _) => constant.value,
-                (None, Some(digits)) => i64::from_str_radix(digits, 16)?,
-                (None, None) => operand.parse()?,
+                (Some(constant), _) => constant.value.clone(),
+                (None, Some(digits)) => Value::Integer(i64::from_str_radix(digits, 16)?),
+                (None, None) => Value::Integer(operand.parse()?),
             };
             api.constants.insert(name.to_owned(), Constant { ty, value });
         }
@@ -86,7 +98,8 @@ fn keep_opencl_events(api: &mut Api) {
         listed.map(|&(_, since)| function.since = since).is_some()
     });
     api.constants.retain(|name, constant| {
-        let ty = known::opencl_constant_type(name, constant.value);
+        let Value::Integer(value) = constant.value else { return false };
+        let ty = known::opencl_constant_type(name, value);
         ty.map(|ty| constant.ty = Type::named(ty)).is_some()
     });
     api.renames.clear();
@@ -106,12 +119,15 @@ fn keep_opencl_events(api: &mut Api) {
 }
 
 /// Defines `typedef enum tag { .. } name` as `name`, and leaves `tag` as an alias.
-fn name_enums_after_typedefs(api: &mut Api) {
+fn name_enums_after_typedefs(api: &mut Api, library: &libraries::Library) {
+    let is_status = |name: &str| library.status.is_some_and(|[status, ..]| status == name);
     let mut names = BTreeMap::new();
     for (name, definition) in &api.types {
         if let Definition::Alias(Type::Named(tag)) = definition
             && let Some(Definition::Enum(_)) = api.types.get(tag)
-            && (tag.ends_with("_enum") || tag == "cudaError")
+            && (tag.ends_with("_enum")
+                || *name == format!("{tag}_t") && library.is_separate()
+                || is_status(name))
         {
             names.entry(tag.clone()).or_insert(name.clone());
         }

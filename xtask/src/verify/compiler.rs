@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use super::inventory::Inventory;
-use crate::headers::{Header, freestanding_flags};
+use crate::headers::freestanding_flags;
+use crate::source::Source;
 
 const CROSS_TARGETS: [&str; 3] =
     ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "x86_64-pc-windows-msvc"];
@@ -63,47 +64,45 @@ impl Compiler {
 
     fn run(
         &self,
-        header: &Header,
+        source: &Source,
         add: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Result<Vec<u8>> {
         let mut command = self.tool.to_command();
-        let output = add(command.args(&self.flags).args(header.flags()).arg("-w")).output()?;
+        let output = add(command.args(&self.flags).args(&source.flags).arg("-w")).output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint: Vec<_> = complaint.lines().take(30).collect();
         ensure!(output.status.success(), "{} failed:\n{}", self.name(), complaint.join("\n"));
         Ok(output.stdout)
     }
 
-    pub fn inventory(&self, header: &Header) -> Result<Inventory> {
-        let text =
-            self.run(header, |command| command.args(["-E", "-dD", "-xc"]).arg(header.path()))?;
-        Inventory::read(&String::from_utf8_lossy(&text), &header.include.to_string_lossy())
+    pub fn inventory(&self, source: &Source) -> Result<Inventory> {
+        let input = source.write("")?;
+        let text = self.run(source, |command| command.args(["-E", "-dD"]).arg(input))?;
+        Inventory::read(&String::from_utf8_lossy(&text), &source.own.to_string_lossy())
     }
 
     /// The value of each constant expression. They are read from the object file, so nothing has
     /// to be linked or run, and any target will do.
     pub fn evaluate<'a>(
         &self,
-        header: &Header,
+        source: &Source,
         expressions: impl ExactSizeIterator<Item = &'a str>,
     ) -> Result<Vec<i64>> {
         let count = expressions.len();
-        let mut source = format!("#include <{}>\n", header.library.headers[0]);
-        source.push_str("#define QUOTED(name) #name\n#define EXPANDED(name) QUOTED(name)\n");
-        writeln!(source, "const long long answers[] = {{\n{MARKER},")?;
+        let mut more =
+            "#define QUOTED(name) #name\n#define EXPANDED(name) QUOTED(name)\n".to_owned();
+        writeln!(more, "const long long answers[] = {{\n{MARKER},")?;
         for expression in expressions {
-            writeln!(source, "(long long)({expression}),")?;
+            writeln!(more, "(long long)({expression}),")?;
         }
-        source.push_str("};\n");
+        more.push_str("};\n");
 
-        let sh = Shell::new()?;
-        let scratch = sh.create_temp_dir()?;
-        let (input, output) = (scratch.path().join("answers.c"), scratch.path().join("answers.o"));
-        sh.write_file(&input, source)?;
-        self.run(header, |command| {
+        let input = source.write(&more)?;
+        let output = input.with_extension("o");
+        self.run(source, |command| {
             command.args(["-fno-lto", "-c"]).arg(&input).arg("-o").arg(&output)
         })?;
-        let object = sh.read_binary_file(&output)?;
+        let object = std::fs::read(&output)?;
         let start = object.windows(8).position(|bytes| bytes == MARKER.to_le_bytes());
         let answers = start.and_then(|start| object.get(start + 8..start + 8 + count * 8));
         let (answers, _) = answers.context("the object file holds no answers")?.as_chunks();

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 
 use super::compiler::Compiler;
-use super::questions::{Asker, Aspect, Questions};
-use crate::api::{Api, Definition};
+use super::questions::{Asker, Question, Questions};
+use crate::api::{Api, Aspect, Definition};
 use crate::bindings::Bindings;
 use crate::headers::Header;
 use crate::known;
 use crate::libraries;
 use crate::module::Module;
+use crate::source::Source;
 
 /// One header, as one compiler sees it.
 pub struct Examined<'a> {
@@ -19,6 +20,7 @@ pub struct Examined<'a> {
     pub compiler: &'a Compiler,
     pub questions: Questions,
     pub answers: Vec<i64>,
+    is_newest: bool,
 }
 
 pub fn examine<'a>(
@@ -28,9 +30,10 @@ pub fn examine<'a>(
     is_newest: bool,
 ) -> Result<Examined<'a>> {
     let context = || format!("{header} for {}", compiler.target);
+    let source = Source::new(header)?;
     let questions = Asker {
         header,
-        inventory: &compiler.inventory(header).with_context(context)?,
+        inventory: &compiler.inventory(&source).with_context(context)?,
         api: &bindings.0[&Module::of(header)],
         on_windows: compiler.is_for_windows(),
         is_newest,
@@ -38,14 +41,19 @@ pub fn examine<'a>(
     }
     .ask();
     let expressions = questions.asked.iter().map(|question| question.expression.as_str());
-    let answers = compiler.evaluate(header, expressions).with_context(context)?;
-    Ok(Examined { header, compiler, questions, answers })
+    let answers = compiler.evaluate(&source, expressions).with_context(context)?;
+    Ok(Examined { header, compiler, questions, answers, is_newest })
 }
+
+/// Each remark, which reads `item: text`, and the headers that give rise to it.
+pub type Remarks = BTreeMap<String, BTreeSet<String>>;
 
 #[derive(Debug, Default)]
 pub struct Findings {
-    /// Each problem, and the headers that show it.
-    pub problems: BTreeMap<String, BTreeSet<String>>,
+    /// Where the bindings are wrong.
+    pub problems: Remarks,
+    /// What a version that is not pinned adds. A program that uses the bindings is not harmed.
+    pub notes: Remarks,
     /// The items of the known differences that were met.
     pub excused: BTreeSet<String>,
     /// The plain names of functions and types that some header has confirmed.
@@ -62,54 +70,81 @@ impl Findings {
         findings
     }
 
-    fn note(&mut self, problem: String, place: impl ToString) {
-        self.problems.entry(problem).or_default().insert(place.to_string());
+    fn object(&mut self, problem: String, place: &str) {
+        self.problems.entry(problem).or_default().insert(place.to_owned());
     }
 
-    fn judge(
-        &mut self,
-        Examined { header, compiler, questions, answers }: &Examined<'_>,
-        api: &Api,
-    ) {
+    fn note(&mut self, note: String, place: &str) {
+        self.notes.entry(note).or_default().insert(place.to_owned());
+    }
+
+    fn judge(&mut self, examined: &Examined<'_>, api: &Api) {
+        let Examined { header, compiler, questions, answers, .. } = examined;
         let place = format!("{header} for {}", compiler.target);
         for item in &questions.missing {
-            self.note(format!("{item}: in C, but not in the bindings"), &place);
+            let remark = format!("{item}: in C, but not in the bindings");
+            if header.is_pinned { self.object(remark, &place) } else { self.note(remark, &place) }
         }
         for (question, &answer) in questions.asked.iter().zip(answers) {
-            let (item, expected) = (&question.item, question.expected);
-            let aspect = format!("{:?}", question.aspect).to_lowercase();
-            let may_grow =
-                matches!(question.aspect, Aspect::Size | Aspect::Alignment | Aspect::Value);
-            let is_name =
-                matches!(question.aspect, Aspect::Symbol | Aspect::Type) && !item.contains('.');
-            let name = (Module::of(header), item.clone());
-            match &question.sides {
-                _ if answer == expected => self.confirmed_names.extend(is_name.then_some(name)),
-                // A released name keeps its meaning when a later header moves it.
-                _ if is_name
-                    && header.version > known::FIRST_RELEASE
-                    && self.confirmed_names.contains(&name) => {}
-                Some((c, rust)) => self.note(
-                    format!("{item}: the {aspect} is `{c}` in C, but `{rust}` in Rust"),
-                    &place,
-                ),
-                None if may_grow && answer < expected && known::difference(item).is_some() => {
-                    self.excused.insert(item.clone());
+            let Question { item, aspect, expected, .. } = question;
+            let is_name = matches!(aspect, Aspect::Symbol | Aspect::Type) && !item.contains('.');
+            let name = || (Module::of(header), item.clone());
+            if answer == *expected {
+                self.confirmed_names.extend(is_name.then(name));
+                continue;
+            }
+            let is_known = known::difference(item).is_some_and(|known| known.aspect == *aspect);
+            let what = format!("{aspect:?}").to_lowercase();
+            let remark = match &question.sides {
+                Some((c, rust)) => {
+                    format!("{item}: the {what} is `{c}` in C, but `{rust}` in Rust")
                 }
-                None => self.note(
-                    format!("{item}: the {aspect} is {answer} in C, but {expected} in Rust"),
-                    &place,
-                ),
+                None => format!("{item}: the {what} is {answer} in C, but {expected} in Rust"),
+            };
+            if is_name
+                && header.version > header.library.released
+                && self.confirmed_names.contains(&name())
+            {
+                // A released name keeps its meaning when a later header moves it.
+            } else if !header.is_pinned && known::INTERIM_VALUES.contains(&(item, answer)) {
+                self.note(remark, &place);
+            } else if header.version < known::RENUMBERED_IN
+                && [answer, *expected].iter().all(|&value| known::is_renumbered(item, value))
+            {
+                // The bindings' docs warn of each.
+            } else if is_known && answer < *expected && !examined.is_newest {
+                self.excused.insert(item.clone());
+            } else if !header.is_pinned && is_addition(question, answer, is_known, questions) {
+                self.note(remark, &place);
+            } else {
+                self.object(remark, &place);
             }
         }
-        for (name, function) in api.functions.iter().filter(|_| header.library != libraries::OPENCL)
-        {
-            let (since, is_declared) = (function.since, questions.declared.contains(name));
-            if is_declared && header.version < since {
-                self.note(format!("{name}: in C already, but marked as since {since}"), &place);
-            } else if !is_declared && header.version == since {
-                self.note(format!("{name}: not in C yet, but marked as since {since}"), &place);
-            }
+        if header.is_pinned && header.library != libraries::OPENCL {
+            self.judge_versions(examined, api, &place);
+        }
+    }
+
+    /// Checks the versions that each function is marked as being in.
+    fn judge_versions(
+        &mut self,
+        Examined { header, questions, .. }: &Examined<'_>,
+        api: &Api,
+        place: &str,
+    ) {
+        let version = header.version;
+        for (name, function) in &api.functions {
+            let (since, until) = (function.since, function.until.unwrap_or(version));
+            let problem = match questions.declared.contains(name) {
+                true if version < since => format!("in C already, but marked as since {since}"),
+                true if version > until => format!("still in C, but marked as until {until}"),
+                false if version == since => format!("not in C yet, but marked as since {since}"),
+                false if header.library.is_separate() && (since..=until).contains(&version) => {
+                    format!("not in C, but marked as in {since} to {until}")
+                }
+                _ => continue,
+            };
+            self.object(format!("{name}: {problem}"), place);
         }
     }
 
@@ -134,11 +169,11 @@ impl Findings {
             }
         }
         for (_, item, _, value) in excused.difference(&agreed) {
-            self.note(format!("{item}: {value} in Rust, but less in C"), "every header");
+            self.object(format!("{item}: {value} in Rust, but less in C"), "every header");
         }
         for item in known::DIFFERENCES.iter().flat_map(|difference| difference.items) {
             if !self.excused.contains(*item) {
-                self.note(
+                self.object(
                     format!("{item}: listed as a known difference, but does not differ"),
                     "every header",
                 );
@@ -150,7 +185,7 @@ impl Findings {
                 examined.iter().filter(|one| Module::of(one.header) == *module).collect();
             let Some(first) = own.first() else { continue };
             for item in items(api).filter(|item| !declared[&first.header.library].contains(item)) {
-                self.note(format!("{item}: in the bindings, but not in C"), "every header");
+                self.object(format!("{item}: in the bindings, but not in C"), "every header");
             }
             let mut symbols: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
             for (name, symbol) in own.iter().flat_map(|one| &one.questions.symbols) {
@@ -159,7 +194,7 @@ impl Findings {
             for (name, symbols) in symbols {
                 if symbols.len() == 1 && !symbols.contains(name) && !api.renames.contains_key(name)
                 {
-                    self.note(
+                    self.object(
                         format!("{name}: a name for {symbols:?} in C, but not in the bindings"),
                         "every header",
                     );
@@ -169,11 +204,25 @@ impl Findings {
     }
 }
 
+/// Whether an answer that is not the bindings' only shows that another version has more to offer.
+fn is_addition(question: &Question, answer: i64, is_known: bool, questions: &Questions) -> bool {
+    let Question { item, aspect, expected, sides, .. } = question;
+    match (aspect, sides) {
+        (Aspect::Value, None) => (is_known || known::is_sentinel(item)) && answer > *expected,
+        (Aspect::Size, None) => is_known,
+        // A plain name stands for a new symbol or struct, and the bindings keep the old one.
+        (Aspect::Symbol | Aspect::Type, Some((in_c, _))) if !item.contains('.') => {
+            in_c.split(' ').any(|word| questions.missing.iter().any(|new| new == word))
+        }
+        _ => false,
+    }
+}
+
 /// Every item of `api`, named as in [`Questions::declared`].
 fn items(api: &Api) -> impl Iterator<Item = String> {
-    let names = api.types.keys().chain(api.constants.keys());
+    let names = api.own_types().map(|(name, _)| name).chain(api.constants.keys());
     let names = names.chain(api.functions.keys()).chain(api.renames.keys());
-    let members = api.types.iter().flat_map(|(name, definition)| match definition {
+    let members = api.own_types().flat_map(|(name, definition)| match definition {
         Definition::Enum(definition) => {
             definition.variants.iter().map(|(name, _)| name.clone()).collect()
         }

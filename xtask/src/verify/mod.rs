@@ -6,6 +6,7 @@
 mod compiler;
 mod findings;
 mod inventory;
+mod json;
 mod questions;
 mod rustc;
 mod spelling;
@@ -24,7 +25,7 @@ use crate::headers::{self, Header};
 use crate::support::in_parallel;
 use crate::toolkit;
 use compiler::Compiler;
-use findings::{Examined, Findings};
+use findings::{Examined, Findings, Remarks};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -34,6 +35,9 @@ pub struct Options {
     /// Check against one installed toolkit instead, and download nothing. With no DIR, find one
     #[arg(long, value_name = "DIR")]
     toolkit: Option<Option<PathBuf>>,
+    /// Print the outcome as JSON, in place of the tables
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -53,24 +57,35 @@ pub fn run(options: &Options) -> Result<()> {
     if is_whole {
         findings.add_whole(&bindings, &examined);
     }
-    for (problem, places) in &findings.problems {
-        let first = places.first().map_or("", String::as_str);
-        match places.len() - 1 {
-            0 => eprintln!("{problem} ({first})"),
-            more => eprintln!("{problem} ({first}, and {more} more)"),
-        }
+    if findings.problems.is_empty() {
+        eprintln!("confirming the Rust side with rustc");
+        rustc::confirm(&bindings)?;
+    }
+    print_remarks("note: ", &findings.notes);
+    print_remarks("", &findings.problems);
+    if options.json {
+        println!("{:#}", json::report(&examined, &findings));
     }
     ensure!(
         findings.problems.is_empty(),
         "the bindings differ from the headers as listed above. Run `cargo xtask regen`; if a \
          difference is one between minors and is harmless, list it in xtask/src/known.rs"
     );
-    eprintln!("confirming the Rust side with rustc");
-    rustc::confirm(&bindings)?;
-
-    summary::print(&examined, &compilers, &findings);
-    println!("\nThe bindings match the headers.");
+    if !options.json {
+        summary::print(&examined, &compilers, &findings);
+        println!("\nThe bindings match the headers.");
+    }
     Ok(())
+}
+
+fn print_remarks(prefix: &str, remarks: &Remarks) {
+    for (remark, places) in remarks {
+        let first = places.first().map_or("", String::as_str);
+        match places.len() - 1 {
+            0 => eprintln!("{prefix}{remark} ({first})"),
+            more => eprintln!("{prefix}{remark} ({first}, and {more} more)"),
+        }
+    }
 }
 
 /// `is_whole` says that the newest of `headers` are the ones that the bindings follow.
@@ -81,12 +96,14 @@ fn examine_all<'a>(
     is_whole: bool,
 ) -> Result<Vec<Examined<'a>>> {
     let done = AtomicUsize::new(0);
-    let examined = in_parallel(&headers.iter().collect::<Vec<_>>(), |&header| {
-        let is_newer =
-            |other: &Header| other.library == header.library && other.version > header.version;
-        let is_newest = is_whole && !headers.iter().any(is_newer);
+    let examined = in_parallel(headers, |header| {
+        let is_newest = is_whole && headers::is_newest(header, headers);
         let examine = |compiler| findings::examine(bindings, header, compiler, is_newest);
-        let examined: Vec<_> = compilers.iter().map(examine).collect::<Result<_>>()?;
+        let examined: Vec<_> = compilers
+            .iter()
+            .filter(|it| header.library.on_windows || !it.is_for_windows())
+            .map(examine)
+            .collect::<Result<_>>()?;
         eprintln!("[{}/{}] {header}", done.fetch_add(1, Ordering::Relaxed) + 1, headers.len());
         Ok(examined)
     })?;

@@ -5,21 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::inventory::{Inventory, Member};
 use super::spelling::Speller;
-use crate::api::{Api, Definition, Layout, Record, Type};
+use crate::api::{Api, Aspect, Constant, Definition, Layout, Record, Type, Value};
 use crate::headers::Header;
 use crate::known;
 use crate::libraries;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Aspect {
-    Size,
-    Alignment,
-    Offset,
-    Type,
-    Value,
-    Signature,
-    Symbol,
-}
 
 #[derive(Debug)]
 pub struct Question {
@@ -72,7 +61,7 @@ impl<'a> Asker<'a> {
     }
 
     fn speller(&self) -> Speller<'a> {
-        Speller { api: self.api, inventory: self.inventory }
+        Speller { api: self.api, inventory: self.inventory, is_newest: self.is_newest }
     }
 
     fn number(&mut self, item: &str, aspect: Aspect, expression: String, expected: i64) {
@@ -110,15 +99,13 @@ impl<'a> Asker<'a> {
         for tag in inventory.tags.keys() {
             self.found(tag, api.types.get(tag));
         }
-        for (name, declaration) in &inventory.typedefs {
-            if self.found(name, api.types.get(name)).is_some() {
-                self.same_type(
-                    name,
-                    Aspect::Type,
-                    name,
-                    declaration,
-                    api.resolve(&Type::named(name)),
-                );
+        // cuSOLVER declares `int64_t` itself for MSVC.
+        for (name, declaration) in inventory.typedefs.iter().filter(|(name, _)| *name != "int64_t")
+        {
+            if self.found(name, api.types.get(name)).is_some() && !self.speller().is_versioned(name)
+            {
+                let ty = Type::named(name);
+                self.same_type(name, Aspect::Type, name, declaration, api.resolve(&ty));
             }
         }
     }
@@ -151,7 +138,8 @@ impl<'a> Asker<'a> {
 
     fn records(&mut self) {
         for (name, members) in &self.inventory.records {
-            self.record(name, &self.speller().name(name), members, &Type::named(name));
+            let bound = self.speller().typedef_of_new_tag(name).unwrap_or(name);
+            self.record(name, &self.speller().name(name), members, &Type::named(bound));
         }
     }
 
@@ -161,6 +149,9 @@ impl<'a> Asker<'a> {
         };
         self.questions.declared.insert(name.clone());
         let layout = self.layout(record);
+        // NCCL's tags change with each version, so the known differences use the bindings' name.
+        let is_grown = known::difference(name).is_some_and(|it| it.aspect == Aspect::Size);
+        let item = if is_grown { name } else { item };
         self.number(item, Aspect::Size, format!("sizeof({in_c})"), layout.size as i64);
         self.number(item, Aspect::Alignment, format!("_Alignof({in_c})"), layout.align as i64);
         for member in members {
@@ -176,8 +167,27 @@ impl<'a> Asker<'a> {
             let expression = format!("__builtin_offsetof({in_c}, {})", member.name);
             self.number(&item, Aspect::Offset, expression, offset as i64);
             let in_c = format!("__typeof__((({in_c} *)0)->{})", member.name);
-            if member.members.is_empty() {
+            let is_last = members.last().is_some_and(|last| last.name == member.name);
+            if let Type::Array(element, _) = ty
+                && is_grown
+                && is_last
+                && !self.is_newest
+            {
+                // The array is what grew.
+                self.same_type(
+                    &item,
+                    Aspect::Type,
+                    &format!("__typeof__((*({in_c} *)0)[0])"),
+                    &member.declaration,
+                    element,
+                );
+            } else if member.members.is_empty() {
                 self.same_type(&item, Aspect::Type, &in_c, &member.declaration, ty);
+            } else if let Type::Array(element, length) = ty {
+                let first = format!("__typeof__((*({in_c} *)0)[0])");
+                let expression = format!("sizeof({in_c}) / sizeof({first})");
+                self.number(&format!("{item}[]"), Aspect::Size, expression, *length as i64);
+                self.record(&item, &first, &member.members, element);
             } else {
                 self.record(&item, &in_c, &member.members, ty);
             }
@@ -200,7 +210,9 @@ impl<'a> Asker<'a> {
                 self.member(&field.ty.to_string(), nested, member)
             } else {
                 // bindgen adds an underscore to a name that is a Rust keyword.
-                let is_it = field.name == member || field.name.strip_suffix('_') == Some(member);
+                let is_it = field.name == member
+                    || field.name.strip_suffix('_') == Some(member)
+                    || known::RENAMED_FIELDS.contains(&(member, &field.name));
                 is_it.then_some((0, &field.ty))
             };
             if let Some((offset, ty)) = inside {
@@ -213,8 +225,7 @@ impl<'a> Asker<'a> {
 
     fn functions(&mut self) {
         for (name, declaration) in &self.inventory.functions {
-            // These are for the code that nvcc generates.
-            if name.starts_with('_') {
+            if !known::is_bindable_function(name) {
                 continue;
             }
             self.questions.symbols.insert(name.clone(), name.clone());
@@ -231,16 +242,40 @@ impl<'a> Asker<'a> {
         self.yes(name, Aspect::Symbol, expression, (in_c.to_owned(), bound.to_owned()));
     }
 
+    fn constant(&mut self, name: &str, body: &[String], Constant { ty, value }: &Constant) {
+        let is_separate = self.header.library.is_separate();
+        match value {
+            // These say which version the header is, so only the newest agrees.
+            _ if is_separate && !self.is_newest && known::is_version_macro(name) => {}
+            Value::Fields(_) if !self.is_newest => {}
+            Value::Fields(values) => {
+                let (_, fields) = known::initializer(body).unwrap_or_default();
+                self.number(name, Aspect::Size, fields.len().to_string(), values.len() as i64);
+                for (index, (field, value)) in fields.iter().zip(values).enumerate() {
+                    let same = format!("(long long)({field}) == {value}");
+                    let sides = (field.clone(), value.to_string());
+                    self.yes(&format!("{name}.{index}"), Aspect::Value, same, sides);
+                }
+                return;
+            }
+            Value::Float(_) => {
+                let sides = (body.concat(), value.to_string());
+                self.yes(name, Aspect::Value, format!("({name}) == {value}"), sides);
+            }
+            Value::Integer(value) => self.number(name, Aspect::Value, name.to_owned(), *value),
+        }
+        // A separate library's constants have C's types, and the others only if they have a cast.
+        let has_cast = body.starts_with(&["(".to_owned(), "(".to_owned()]);
+        let is_typed = if is_separate { self.is_newest } else { has_cast };
+        if is_typed {
+            self.same_type(name, Aspect::Type, &format!("__typeof__({name})"), &body.concat(), ty);
+        }
+    }
+
     fn macros(&mut self) {
         let (api, inventory) = (self.api, self.inventory);
-        let mut variants = BTreeMap::new();
-        for definition in api.types.values() {
-            if let Definition::Enum(bound) = definition {
-                variants.extend(
-                    bound.variants.iter().map(|(name, value)| (name, (bound.signed, *value))),
-                );
-            }
-        }
+        let variants: BTreeMap<_, _> =
+            api.variants().map(|(name, value, signed)| (name, (signed, value))).collect();
         for (name, body) in &inventory.macros {
             if let Some(symbol) = body.iter().find(|word| inventory.functions.contains_key(*word)) {
                 self.questions.symbols.insert(name.clone(), symbol.clone());
@@ -250,21 +285,14 @@ impl<'a> Asker<'a> {
                 }
             } else if let Some(constant) = api.constants.get(name) {
                 self.questions.declared.insert(name.clone());
-                self.number(name, Aspect::Value, name.clone(), constant.value);
-                // A macro with a cast has a type of its own.
-                if body.starts_with(&["(".to_owned(), "(".to_owned()]) {
-                    let in_c = format!("__typeof__({name})");
-                    self.same_type(name, Aspect::Type, &in_c, &body.concat(), &constant.ty);
-                }
-            } else if let Some(&(signed, value)) = variants.get(name) {
+                self.constant(name, body, constant);
+            } else if let Some(&(signed, value)) = variants.get(name.as_str()) {
                 self.questions.declared.insert(name.clone());
                 self.variant(name, signed, value);
             } else {
-                // Guards, attributes and calling conventions are not items.
-                let is_item = !name.starts_with('_')
-                    && !known::LEAKED_MACROS.contains(&name.as_str())
-                    && body.first().is_some_and(|word| !word.starts_with("__"));
-                if is_item && self.found(name, api.types.get(name)).is_some() {
+                if known::is_bindable_macro(name, body)
+                    && self.found(name, api.types.get(name)).is_some()
+                {
                     let in_c = self.speller().name(&body.concat());
                     self.same_type(
                         name,

@@ -8,8 +8,9 @@ use std::fmt::{self, Write};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::api::{Api, Definition, Type};
+use crate::api::{Api, Definition, Type, Value};
 use crate::bindings::Bindings;
+use crate::libraries::LIBRARIES;
 use crate::support::root;
 
 pub fn confirm(bindings: &Bindings) -> Result<()> {
@@ -29,10 +30,14 @@ pub fn confirm(bindings: &Bindings) -> Result<()> {
     let folder = sh.create_dir(root().join("target/verify"))?;
     sh.change_dir(&folder);
     sh.write_file("src/lib.rs", source)?;
+    let features = LIBRARIES.iter().filter(|it| it.is_separate()).map(|it| it.module);
+    let features: Vec<_> = features.chain(["opencl"]).collect();
     sh.write_file(
         "Cargo.toml",
-        "[workspace]\n[package]\nname = \"claims\"\nedition = \"2024\"\n[dependencies]\n\
-         cuda-sys = { path = \"../../cuda-sys\", features = [\"opencl\"] }\n",
+        format!(
+            "[workspace]\n[package]\nname = \"claims\"\nedition = \"2024\"\n[dependencies]\n\
+         cuda-sys = {{ path = \"../../cuda-sys\", features = {features:?} }}\n"
+        ),
     )?;
     sh.copy_file(root().join("Cargo.lock"), "Cargo.lock")?;
     let check = || {
@@ -87,12 +92,23 @@ fn write_claims(out: &mut String, api: &Api) -> fmt::Result {
         }
     }
     for (name, constant) in &api.constants {
-        numbers.push(match api.resolve(&constant.ty) {
-            Type::Pointer { .. } => {
-                (format!("unsafe {{ core::mem::transmute::<_, i64>({name}) }}"), constant.value)
-            }
-            _ => (name.clone(), constant.value),
-        });
+        let fields = api.record(&constant.ty).into_iter().flat_map(|record| &record.fields);
+        let parts = match &constant.value {
+            Value::Fields(values) => fields
+                .zip(values)
+                .map(|(it, value)| (format!("{name}.{}", it.name), &it.ty, value))
+                .collect(),
+            value => vec![(name.clone(), &constant.ty, value)],
+        };
+        for (place, ty, value) in parts {
+            numbers.push(match (api.resolve(ty), value) {
+                (Type::Pointer { .. }, &Value::Integer(value)) => {
+                    (format!("unsafe {{ core::mem::transmute::<_, i64>({place}) }}"), value)
+                }
+                (_, &Value::Integer(value)) => (place, value),
+                _ => (format!("{place} == {value}"), 1),
+            });
+        }
     }
     for (name, function) in &api.functions {
         let parameters: Vec<_> =

@@ -1,23 +1,61 @@
 //! Writes a Rust type of the bindings as the C type that it claims to be.
 
 use super::inventory::Inventory;
-use crate::api::{Api, Definition, Type};
+use crate::api::{Api, Aspect, Definition, Import, Type};
+use crate::known;
 
 #[derive(Clone, Copy)]
 pub struct Speller<'a> {
     pub api: &'a Api,
     pub inventory: &'a Inventory,
+    pub is_newest: bool,
 }
 
-impl Speller<'_> {
+impl<'a> Speller<'a> {
     /// How the header spells a tag or typedef of its own.
     pub fn name(self, name: &str) -> String {
         self.inventory.tags.get(name).map_or(name, String::as_str).to_owned()
     }
 
+    /// Whether an older or newer header points this typedef at another version of a struct whose
+    /// first field says which version it is, as NVML's do. Any of them may then be passed.
+    pub fn is_versioned(self, name: &str) -> bool {
+        let Some(Definition::Alias(Type::Named(target))) = self.api.types.get(name) else {
+            return false;
+        };
+        let first = self.api.record(&Type::named(target)).and_then(|record| record.fields.first());
+        let declaration = self.inventory.typedefs.get(name);
+        !self.is_newest
+            && first.is_some_and(|field| field.name == "version")
+            && target.rsplit_once("_v").zip(declaration).is_some_and(|((stem, _), declaration)| {
+                declaration.starts_with(&format!("typedef {stem}_v"))
+                    && !declaration.contains(target)
+            })
+    }
+
+    /// The typedef through which the bindings know a struct that this header has given a new tag.
+    pub fn typedef_of_new_tag(self, tag: &str) -> Option<&'a str> {
+        if self.api.types.contains_key(tag) {
+            return None;
+        }
+        let start = format!("typedef struct {tag} ");
+        let mut typedefs =
+            self.inventory.typedefs.values().filter_map(|it| it.strip_prefix(&start));
+        typedefs.find(|name| {
+            let old = self.api.definition(&Type::named(name));
+            old.is_some_and(|(old, _)| !self.inventory.tags.contains_key(old))
+        })
+    }
+
     /// `ty` in C, or `None` if it names a type that this header lacks. Aliases are followed on the
     /// Rust side, so a wrong one cannot hide behind the header's typedef of the same name.
     pub fn spell(self, ty: &Type) -> Option<String> {
+        if let Some(name) = ty.name()
+            && (self.is_versioned(name)
+                || known::difference(name).is_some_and(|it| it.aspect == Aspect::Type))
+        {
+            return Some(name.to_owned());
+        }
         Some(match self.api.resolve(ty) {
             Type::Unit => "void".to_owned(),
             Type::Named(name) => {
@@ -46,7 +84,18 @@ impl Speller<'_> {
         if tags.contains_key(name) || typedefs.contains_key(name) {
             return Some(self.name(name));
         }
-        let is_other_name = |(tag, _): &(&String, _)| matches!(self.api.types.get(*tag), Some(Definition::Alias(target)) if self.api.resolve(target).name() == Some(name));
+        // Another module's header declares it, and is held against it there.
+        match (self.api.imports.get(name), self.api.types.get(name)) {
+            (Some(Import::From(_)), Some(Definition::Opaque)) => {
+                return Some(format!("struct {name}"));
+            }
+            (Some(_), _) => return Some(name.to_owned()),
+            (None, _) => {}
+        }
+        let is_other_name = |(tag, _): &(&String, _)| {
+            let other = Type::named(self.typedef_of_new_tag(tag).unwrap_or(tag));
+            self.api.resolve(&other).name() == Some(name)
+        };
         tags.iter().find(is_other_name).map(|(_, spelling)| spelling.clone())
     }
 }
@@ -55,9 +104,9 @@ fn primitive(name: &str) -> Option<&'static str> {
     Some(match name {
         "c_void" => "void",
         "c_char" => "char",
-        "c_schar" => "signed char",
+        "c_schar" | "i8" => "signed char",
         "c_uchar" | "u8" => "unsigned char",
-        "c_short" => "short",
+        "c_short" | "i16" => "short",
         "c_ushort" | "u16" => "unsigned short",
         "c_int" | "i32" => "int",
         "c_uint" | "u32" => "unsigned",

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::compiler::Compiler;
 use super::findings::{Examined, Findings};
-use super::questions::Aspect;
+use crate::api::Aspect;
 use crate::known;
 use crate::libraries;
 use crate::module::Module;

@@ -269,6 +269,7 @@ pub type CUoccupancyB2DSize = Option<unsafe extern "C" fn(c_int) -> usize>;
 pub use super::CUoccupancy_flags as CUoccupancy_flags_enum;
 pub type CUoffset3D = CUoffset3D_v1;
 pub type CUoffset3D_v1 = CUoffset3D_st;
+pub use super::CUoutput_mode as CUoutput_mode_enum;
 pub use super::CUpointer_attribute as CUpointer_attribute_enum;
 pub use super::CUprocessState as CUprocessState_enum;
 pub use super::CUresourceViewFormat as CUresourceViewFormat_enum;

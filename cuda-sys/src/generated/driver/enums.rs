@@ -2,1870 +2,1432 @@
 
 use super::*;
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUCoredumpGenerationFlags(pub c_int);
-impl CUCoredumpGenerationFlags {
-    pub const CU_COREDUMP_LOG_ONLY: Self = Self(-2147483648);
-    pub const CU_COREDUMP_DEFAULT_FLAGS: Self = Self(0);
-    pub const CU_COREDUMP_SKIP_NONRELOCATED_ELF_IMAGES: Self = Self(1);
-    pub const CU_COREDUMP_SKIP_GLOBAL_MEMORY: Self = Self(2);
-    pub const CU_COREDUMP_SKIP_SHARED_MEMORY: Self = Self(4);
-    pub const CU_COREDUMP_SKIP_LOCAL_MEMORY: Self = Self(8);
-    pub const CU_COREDUMP_SKIP_ABORT: Self = Self(16);
-    pub const CU_COREDUMP_SKIP_CONSTBANK_MEMORY: Self = Self(32);
-    pub const CU_COREDUMP_GZIP_COMPRESS: Self = Self(64);
-    pub const CU_COREDUMP_FAULTED_CONTEXTS_ONLY: Self = Self(128);
-    pub const CU_COREDUMP_SKIP_TENSOR_MEMORY: Self = Self(256);
-    pub const CU_COREDUMP_LIGHTWEIGHT_FLAGS: Self = Self(303);
-    pub const CU_COREDUMP_NO_ERRBAR_AT_EXIT: Self = Self(1073741824);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS(pub c_uint);
-impl CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS {
-    pub const CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE: Self = Self(0);
-    pub const CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ: Self = Self(1);
-    pub const CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUGPUDirectRDMAWritesOrdering(pub c_uint);
-impl CUGPUDirectRDMAWritesOrdering {
-    pub const CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE: Self = Self(0);
-    pub const CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER: Self = Self(100);
-    pub const CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES: Self = Self(200);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUaccessProperty(pub c_uint);
-impl CUaccessProperty {
-    pub const CU_ACCESS_PROPERTY_NORMAL: Self = Self(0);
-    pub const CU_ACCESS_PROPERTY_STREAMING: Self = Self(1);
-    pub const CU_ACCESS_PROPERTY_PERSISTING: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUaddress_mode(pub c_uint);
-impl CUaddress_mode {
-    pub const CU_TR_ADDRESS_MODE_WRAP: Self = Self(0);
-    pub const CU_TR_ADDRESS_MODE_CLAMP: Self = Self(1);
-    pub const CU_TR_ADDRESS_MODE_MIRROR: Self = Self(2);
-    pub const CU_TR_ADDRESS_MODE_BORDER: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUarraySparseSubresourceType(pub c_uint);
-impl CUarraySparseSubresourceType {
-    pub const CU_ARRAY_SPARSE_SUBRESOURCE_TYPE_SPARSE_LEVEL: Self = Self(0);
-    pub const CU_ARRAY_SPARSE_SUBRESOURCE_TYPE_MIPTAIL: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUarray_cubemap_face(pub c_uint);
-impl CUarray_cubemap_face {
-    pub const CU_CUBEMAP_FACE_POSITIVE_X: Self = Self(0);
-    pub const CU_CUBEMAP_FACE_NEGATIVE_X: Self = Self(1);
-    pub const CU_CUBEMAP_FACE_POSITIVE_Y: Self = Self(2);
-    pub const CU_CUBEMAP_FACE_NEGATIVE_Y: Self = Self(3);
-    pub const CU_CUBEMAP_FACE_POSITIVE_Z: Self = Self(4);
-    pub const CU_CUBEMAP_FACE_NEGATIVE_Z: Self = Self(5);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUarray_format(pub c_uint);
-impl CUarray_format {
-    pub const CU_AD_FORMAT_UNSIGNED_INT8: Self = Self(1);
-    pub const CU_AD_FORMAT_UNSIGNED_INT16: Self = Self(2);
-    pub const CU_AD_FORMAT_UNSIGNED_INT32: Self = Self(3);
-    pub const CU_AD_FORMAT_SIGNED_INT8: Self = Self(8);
-    pub const CU_AD_FORMAT_SIGNED_INT16: Self = Self(9);
-    pub const CU_AD_FORMAT_SIGNED_INT32: Self = Self(10);
-    pub const CU_AD_FORMAT_HALF: Self = Self(16);
-    pub const CU_AD_FORMAT_FLOAT: Self = Self(32);
-    pub const CU_AD_FORMAT_UNORM_INT_101010_2: Self = Self(80);
-    pub const CU_AD_FORMAT_UINT8_PACKED_422: Self = Self(81);
-    pub const CU_AD_FORMAT_UINT8_PACKED_444: Self = Self(82);
-    pub const CU_AD_FORMAT_UINT8_SEMIPLANAR_420: Self = Self(83);
-    pub const CU_AD_FORMAT_UINT16_SEMIPLANAR_420: Self = Self(84);
-    pub const CU_AD_FORMAT_UINT8_SEMIPLANAR_422: Self = Self(85);
-    pub const CU_AD_FORMAT_UINT16_SEMIPLANAR_422: Self = Self(86);
-    pub const CU_AD_FORMAT_UINT8_SEMIPLANAR_444: Self = Self(87);
-    pub const CU_AD_FORMAT_UINT16_SEMIPLANAR_444: Self = Self(88);
-    pub const CU_AD_FORMAT_UINT8_PLANAR_420: Self = Self(89);
-    pub const CU_AD_FORMAT_UINT16_PLANAR_420: Self = Self(90);
-    pub const CU_AD_FORMAT_UINT8_PLANAR_422: Self = Self(91);
-    pub const CU_AD_FORMAT_UINT16_PLANAR_422: Self = Self(92);
-    pub const CU_AD_FORMAT_UINT8_PLANAR_444: Self = Self(93);
-    pub const CU_AD_FORMAT_UINT16_PLANAR_444: Self = Self(94);
-    pub const CU_AD_FORMAT_BC1_UNORM: Self = Self(145);
-    pub const CU_AD_FORMAT_BC1_UNORM_SRGB: Self = Self(146);
-    pub const CU_AD_FORMAT_BC2_UNORM: Self = Self(147);
-    pub const CU_AD_FORMAT_BC2_UNORM_SRGB: Self = Self(148);
-    pub const CU_AD_FORMAT_BC3_UNORM: Self = Self(149);
-    pub const CU_AD_FORMAT_BC3_UNORM_SRGB: Self = Self(150);
-    pub const CU_AD_FORMAT_BC4_UNORM: Self = Self(151);
-    pub const CU_AD_FORMAT_BC4_SNORM: Self = Self(152);
-    pub const CU_AD_FORMAT_BC5_UNORM: Self = Self(153);
-    pub const CU_AD_FORMAT_BC5_SNORM: Self = Self(154);
-    pub const CU_AD_FORMAT_BC6H_UF16: Self = Self(155);
-    pub const CU_AD_FORMAT_BC6H_SF16: Self = Self(156);
-    pub const CU_AD_FORMAT_BC7_UNORM: Self = Self(157);
-    pub const CU_AD_FORMAT_BC7_UNORM_SRGB: Self = Self(158);
-    pub const CU_AD_FORMAT_P010: Self = Self(159);
-    pub const CU_AD_FORMAT_P016: Self = Self(161);
-    pub const CU_AD_FORMAT_NV16: Self = Self(162);
-    pub const CU_AD_FORMAT_P210: Self = Self(163);
-    pub const CU_AD_FORMAT_P216: Self = Self(164);
-    pub const CU_AD_FORMAT_YUY2: Self = Self(165);
-    pub const CU_AD_FORMAT_Y210: Self = Self(166);
-    pub const CU_AD_FORMAT_Y216: Self = Self(167);
-    pub const CU_AD_FORMAT_AYUV: Self = Self(168);
-    pub const CU_AD_FORMAT_Y410: Self = Self(169);
-    pub const CU_AD_FORMAT_NV12: Self = Self(176);
-    pub const CU_AD_FORMAT_Y416: Self = Self(177);
-    pub const CU_AD_FORMAT_Y444_PLANAR8: Self = Self(178);
-    pub const CU_AD_FORMAT_Y444_PLANAR10: Self = Self(179);
-    pub const CU_AD_FORMAT_YUV444_8bit_SemiPlanar: Self = Self(180);
-    pub const CU_AD_FORMAT_YUV444_16bit_SemiPlanar: Self = Self(181);
-    pub const CU_AD_FORMAT_UNORM_INT8X1: Self = Self(192);
-    pub const CU_AD_FORMAT_UNORM_INT8X2: Self = Self(193);
-    pub const CU_AD_FORMAT_UNORM_INT8X4: Self = Self(194);
-    pub const CU_AD_FORMAT_UNORM_INT16X1: Self = Self(195);
-    pub const CU_AD_FORMAT_UNORM_INT16X2: Self = Self(196);
-    pub const CU_AD_FORMAT_UNORM_INT16X4: Self = Self(197);
-    pub const CU_AD_FORMAT_SNORM_INT8X1: Self = Self(198);
-    pub const CU_AD_FORMAT_SNORM_INT8X2: Self = Self(199);
-    pub const CU_AD_FORMAT_SNORM_INT8X4: Self = Self(200);
-    pub const CU_AD_FORMAT_SNORM_INT16X1: Self = Self(201);
-    pub const CU_AD_FORMAT_SNORM_INT16X2: Self = Self(202);
-    pub const CU_AD_FORMAT_SNORM_INT16X4: Self = Self(203);
-    pub const CU_AD_FORMAT_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUasyncNotificationType(pub c_uint);
-impl CUasyncNotificationType {
-    pub const CU_ASYNC_NOTIFICATION_TYPE_OVER_BUDGET: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUatomicOperation(pub c_uint);
-impl CUatomicOperation {
-    pub const CU_ATOMIC_OPERATION_INTEGER_ADD: Self = Self(0);
-    pub const CU_ATOMIC_OPERATION_INTEGER_MIN: Self = Self(1);
-    pub const CU_ATOMIC_OPERATION_INTEGER_MAX: Self = Self(2);
-    pub const CU_ATOMIC_OPERATION_INTEGER_INCREMENT: Self = Self(3);
-    pub const CU_ATOMIC_OPERATION_INTEGER_DECREMENT: Self = Self(4);
-    pub const CU_ATOMIC_OPERATION_AND: Self = Self(5);
-    pub const CU_ATOMIC_OPERATION_OR: Self = Self(6);
-    pub const CU_ATOMIC_OPERATION_XOR: Self = Self(7);
-    pub const CU_ATOMIC_OPERATION_EXCHANGE: Self = Self(8);
-    pub const CU_ATOMIC_OPERATION_CAS: Self = Self(9);
-    pub const CU_ATOMIC_OPERATION_FLOAT_ADD: Self = Self(10);
-    pub const CU_ATOMIC_OPERATION_FLOAT_MIN: Self = Self(11);
-    pub const CU_ATOMIC_OPERATION_FLOAT_MAX: Self = Self(12);
-    pub const CU_ATOMIC_OPERATION_MAX: Self = Self(13);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUatomicOperationCapability(pub c_uint);
-impl CUatomicOperationCapability {
-    pub const CU_ATOMIC_CAPABILITY_SIGNED: Self = Self(1);
-    pub const CU_ATOMIC_CAPABILITY_UNSIGNED: Self = Self(2);
-    pub const CU_ATOMIC_CAPABILITY_REDUCTION: Self = Self(4);
-    pub const CU_ATOMIC_CAPABILITY_SCALAR_32: Self = Self(8);
-    pub const CU_ATOMIC_CAPABILITY_SCALAR_64: Self = Self(16);
-    pub const CU_ATOMIC_CAPABILITY_SCALAR_128: Self = Self(32);
-    pub const CU_ATOMIC_CAPABILITY_VECTOR_32x4: Self = Self(64);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUcigDataType(pub c_uint);
-impl CUcigDataType {
-    pub const CIG_DATA_TYPE_D3D12_COMMAND_QUEUE: Self = Self(1);
-    pub const CIG_DATA_TYPE_NV_BLOB: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUcliqueType(pub c_uint);
-impl CUcliqueType {
-    pub const CU_CLIQUE_TYPE_UNICAST_POINTER: Self = Self(0);
-    pub const CU_CLIQUE_TYPE_MULTICAST_POINTER: Self = Self(1);
-    pub const CU_CLIQUE_TYPE_UNICAST_LOGICAL_ENDPOINT: Self = Self(2);
-    pub const CU_CLIQUE_TYPE_MULTICAST_LOGICAL_ENDPOINT: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUclusterSchedulingPolicy(pub c_uint);
-impl CUclusterSchedulingPolicy {
-    pub const CU_CLUSTER_SCHEDULING_POLICY_DEFAULT: Self = Self(0);
-    pub const CU_CLUSTER_SCHEDULING_POLICY_SPREAD: Self = Self(1);
-    pub const CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING: Self = Self(2);
-    pub const CU_CLUSTER_SCHEDULING_POLICY_RUBIN_DSMEM_LOCALITY: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUcomputemode(pub c_uint);
-impl CUcomputemode {
-    pub const CU_COMPUTEMODE_DEFAULT: Self = Self(0);
-    pub const CU_COMPUTEMODE_PROHIBITED: Self = Self(2);
-    pub const CU_COMPUTEMODE_EXCLUSIVE_PROCESS: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUcoredumpSettings(pub c_uint);
-impl CUcoredumpSettings {
-    pub const CU_COREDUMP_ENABLE_ON_EXCEPTION: Self = Self(1);
-    pub const CU_COREDUMP_TRIGGER_HOST: Self = Self(2);
-    pub const CU_COREDUMP_LIGHTWEIGHT: Self = Self(3);
-    pub const CU_COREDUMP_ENABLE_USER_TRIGGER: Self = Self(4);
-    pub const CU_COREDUMP_FILE: Self = Self(5);
-    pub const CU_COREDUMP_PIPE: Self = Self(6);
-    pub const CU_COREDUMP_GENERATION_FLAGS: Self = Self(7);
-    pub const CU_COREDUMP_MAX: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUctx_flags(pub c_uint);
-impl CUctx_flags {
-    pub const CU_CTX_SCHED_AUTO: Self = Self(0);
-    pub const CU_CTX_SCHED_SPIN: Self = Self(1);
-    pub const CU_CTX_SCHED_YIELD: Self = Self(2);
-    pub const CU_CTX_SCHED_BLOCKING_SYNC: Self = Self(4);
-    pub const CU_CTX_BLOCKING_SYNC: Self = Self(4);
-    pub const CU_CTX_SCHED_MASK: Self = Self(7);
-    pub const CU_CTX_MAP_HOST: Self = Self(8);
-    pub const CU_CTX_LMEM_RESIZE_TO_MAX: Self = Self(16);
-    pub const CU_CTX_COREDUMP_ENABLE: Self = Self(32);
-    pub const CU_CTX_USER_COREDUMP_ENABLE: Self = Self(64);
-    pub const CU_CTX_SYNC_MEMOPS: Self = Self(128);
-    pub const CU_CTX_FLAGS_MASK: Self = Self(255);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdevResourceType(pub c_uint);
-impl CUdevResourceType {
-    pub const CU_DEV_RESOURCE_TYPE_INVALID: Self = Self(0);
-    pub const CU_DEV_RESOURCE_TYPE_SM: Self = Self(1);
-    pub const CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG: Self = Self(1000);
-    pub const CU_DEV_RESOURCE_TYPE_WORKQUEUE: Self = Self(10000);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdevSmResourceGroup_flags(pub c_uint);
-impl CUdevSmResourceGroup_flags {
-    pub const CU_DEV_SM_RESOURCE_GROUP_DEFAULT: Self = Self(0);
-    pub const CU_DEV_SM_RESOURCE_GROUP_BACKFILL: Self = Self(1);
-    pub const CU_DEV_SM_RESOURCE_GROUP_LOCALITY_DOMAIN_ID: Self = Self(2);
-    pub const CU_DEV_SM_RESOURCE_GROUP_LOCALITY_DOMAIN_SUPPLEMENTAL_SMS: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdevSmResourceSplitByCount_flags(pub c_uint);
-impl CUdevSmResourceSplitByCount_flags {
-    pub const CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING: Self = Self(1);
-    pub const CU_DEV_SM_RESOURCE_SPLIT_MAX_POTENTIAL_CLUSTER_SIZE: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdevSmResourceSplit_flags(pub c_uint);
-impl CUdevSmResourceSplit_flags {
-    pub const CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING: Self = Self(1);
-    pub const CU_DEV_SM_RESOURCE_SPLIT_MAX_POTENTIAL_CLUSTER_SIZE: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdevWorkqueueConfigScope(pub c_uint);
-impl CUdevWorkqueueConfigScope {
-    pub const CU_WORKQUEUE_SCOPE_DEVICE_CTX: Self = Self(0);
-    pub const CU_WORKQUEUE_SCOPE_GREEN_CTX_BALANCED: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdeviceNumaConfig(pub c_uint);
-impl CUdeviceNumaConfig {
-    pub const CU_DEVICE_NUMA_CONFIG_NONE: Self = Self(0);
-    pub const CU_DEVICE_NUMA_CONFIG_NUMA_NODE: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdevice_P2PAttribute(pub c_uint);
-impl CUdevice_P2PAttribute {
-    pub const CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK: Self = Self(1);
-    pub const CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED: Self = Self(2);
-    pub const CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED: Self = Self(3);
-    pub const CU_DEVICE_P2P_ATTRIBUTE_ACCESS_ACCESS_SUPPORTED: Self = Self(4);
-    pub const CU_DEVICE_P2P_ATTRIBUTE_CUDA_ARRAY_ACCESS_SUPPORTED: Self = Self(4);
-    pub const CU_DEVICE_P2P_ATTRIBUTE_ONLY_PARTIAL_NATIVE_ATOMIC_SUPPORTED: Self = Self(5);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdevice_attribute(pub c_uint);
-impl CUdevice_attribute {
-    pub const CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: Self = Self(1);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X: Self = Self(2);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y: Self = Self(3);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z: Self = Self(4);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: Self = Self(5);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y: Self = Self(6);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: Self = Self(7);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: Self = Self(8);
-    pub const CU_DEVICE_ATTRIBUTE_SHARED_MEMORY_PER_BLOCK: Self = Self(8);
-    pub const CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY: Self = Self(9);
-    pub const CU_DEVICE_ATTRIBUTE_WARP_SIZE: Self = Self(10);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_PITCH: Self = Self(11);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: Self = Self(12);
-    pub const CU_DEVICE_ATTRIBUTE_REGISTERS_PER_BLOCK: Self = Self(12);
-    pub const CU_DEVICE_ATTRIBUTE_CLOCK_RATE: Self = Self(13);
-    pub const CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT: Self = Self(14);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_OVERLAP: Self = Self(15);
-    pub const CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: Self = Self(16);
-    pub const CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT: Self = Self(17);
-    pub const CU_DEVICE_ATTRIBUTE_INTEGRATED: Self = Self(18);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY: Self = Self(19);
-    pub const CU_DEVICE_ATTRIBUTE_COMPUTE_MODE: Self = Self(20);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_WIDTH: Self = Self(21);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_WIDTH: Self = Self(22);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_HEIGHT: Self = Self(23);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_WIDTH: Self = Self(24);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_HEIGHT: Self = Self(25);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_DEPTH: Self = Self(26);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_WIDTH: Self = Self(27);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_ARRAY_WIDTH: Self = Self(27);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_HEIGHT: Self = Self(28);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_ARRAY_HEIGHT: Self = Self(28);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_LAYERS: Self = Self(29);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_ARRAY_NUMSLICES: Self = Self(29);
-    pub const CU_DEVICE_ATTRIBUTE_SURFACE_ALIGNMENT: Self = Self(30);
-    pub const CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS: Self = Self(31);
-    pub const CU_DEVICE_ATTRIBUTE_ECC_ENABLED: Self = Self(32);
-    pub const CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: Self = Self(33);
-    pub const CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID: Self = Self(34);
-    pub const CU_DEVICE_ATTRIBUTE_TCC_DRIVER: Self = Self(35);
-    pub const CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: Self = Self(36);
-    pub const CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: Self = Self(37);
-    pub const CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: Self = Self(38);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: Self = Self(39);
-    pub const CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT: Self = Self(40);
-    pub const CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: Self = Self(41);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LAYERED_WIDTH: Self = Self(42);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LAYERED_LAYERS: Self = Self(43);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_TEX2D_GATHER: Self = Self(44);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_GATHER_WIDTH: Self = Self(45);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_GATHER_HEIGHT: Self = Self(46);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_WIDTH_ALTERNATE: Self = Self(47);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_HEIGHT_ALTERNATE: Self = Self(48);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_DEPTH_ALTERNATE: Self = Self(49);
-    pub const CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: Self = Self(50);
-    pub const CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT: Self = Self(51);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURECUBEMAP_WIDTH: Self = Self(52);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURECUBEMAP_LAYERED_WIDTH: Self = Self(53);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURECUBEMAP_LAYERED_LAYERS: Self = Self(54);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE1D_WIDTH: Self = Self(55);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_WIDTH: Self = Self(56);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_HEIGHT: Self = Self(57);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE3D_WIDTH: Self = Self(58);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE3D_HEIGHT: Self = Self(59);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE3D_DEPTH: Self = Self(60);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE1D_LAYERED_WIDTH: Self = Self(61);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE1D_LAYERED_LAYERS: Self = Self(62);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_LAYERED_WIDTH: Self = Self(63);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_LAYERED_HEIGHT: Self = Self(64);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_LAYERED_LAYERS: Self = Self(65);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACECUBEMAP_WIDTH: Self = Self(66);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACECUBEMAP_LAYERED_WIDTH: Self = Self(67);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACECUBEMAP_LAYERED_LAYERS: Self = Self(68);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LINEAR_WIDTH: Self = Self(69);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_WIDTH: Self = Self(70);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_HEIGHT: Self = Self(71);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_PITCH: Self = Self(72);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_MIPMAPPED_WIDTH: Self = Self(73);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_MIPMAPPED_HEIGHT: Self = Self(74);
-    pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: Self = Self(75);
-    pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: Self = Self(76);
-    pub const CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_MIPMAPPED_WIDTH: Self = Self(77);
-    pub const CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED: Self = Self(78);
-    pub const CU_DEVICE_ATTRIBUTE_GLOBAL_L1_CACHE_SUPPORTED: Self = Self(79);
-    pub const CU_DEVICE_ATTRIBUTE_LOCAL_L1_CACHE_SUPPORTED: Self = Self(80);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: Self = Self(81);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: Self = Self(82);
-    pub const CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY: Self = Self(83);
-    pub const CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD: Self = Self(84);
-    pub const CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD_GROUP_ID: Self = Self(85);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED: Self = Self(86);
-    pub const CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO: Self = Self(87);
-    pub const CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: Self = Self(88);
-    pub const CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: Self = Self(89);
-    pub const CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED: Self = Self(90);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: Self = Self(91);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_MEM_OPS_V1: Self = Self(92);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS_V1: Self = Self(93);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR_V1: Self = Self(94);
-    pub const CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH: Self = Self(95);
-    pub const CU_DEVICE_ATTRIBUTE_COOPERATIVE_MULTI_DEVICE_LAUNCH: Self = Self(96);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: Self = Self(97);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES: Self = Self(98);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED: Self = Self(99);
-    pub const CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES: Self = Self(100);
-    pub const CU_DEVICE_ATTRIBUTE_DIRECT_MANAGED_MEM_ACCESS_FROM_HOST: Self = Self(101);
-    pub const CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED: Self = Self(102);
-    pub const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: Self = Self(102);
-    pub const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: Self = Self(103);
-    pub const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_WIN32_HANDLE_SUPPORTED: Self = Self(104);
-    pub const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_WIN32_KMT_HANDLE_SUPPORTED: Self = Self(105);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: Self = Self(106);
-    pub const CU_DEVICE_ATTRIBUTE_GENERIC_COMPRESSION_SUPPORTED: Self = Self(107);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_PERSISTING_L2_CACHE_SIZE: Self = Self(108);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE: Self = Self(109);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: Self = Self(110);
-    pub const CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK: Self = Self(111);
-    pub const CU_DEVICE_ATTRIBUTE_SPARSE_CUDA_ARRAY_SUPPORTED: Self = Self(112);
-    pub const CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED: Self = Self(113);
-    pub const CU_DEVICE_ATTRIBUTE_TIMELINE_SEMAPHORE_INTEROP_SUPPORTED: Self = Self(114);
-    pub const CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: Self = Self(115);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: Self = Self(116);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: Self = Self(117);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: Self = Self(118);
-    pub const CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES: Self = Self(119);
-    pub const CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH: Self = Self(120);
-    pub const CU_DEVICE_ATTRIBUTE_DEFERRED_MAPPING_CUDA_ARRAY_SUPPORTED: Self = Self(121);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: Self = Self(122);
-    pub const CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR: Self = Self(123);
-    pub const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: Self = Self(124);
-    pub const CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED: Self = Self(125);
-    pub const CU_DEVICE_ATTRIBUTE_MEM_SYNC_DOMAIN_COUNT: Self = Self(126);
-    pub const CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED: Self = Self(127);
-    pub const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED: Self = Self(128);
-    pub const CU_DEVICE_ATTRIBUTE_UNIFIED_FUNCTION_POINTERS: Self = Self(129);
-    pub const CU_DEVICE_ATTRIBUTE_NUMA_CONFIG: Self = Self(130);
-    pub const CU_DEVICE_ATTRIBUTE_NUMA_ID: Self = Self(131);
-    pub const CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED: Self = Self(132);
-    pub const CU_DEVICE_ATTRIBUTE_MPS_ENABLED: Self = Self(133);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: Self = Self(134);
-    pub const CU_DEVICE_ATTRIBUTE_D3D12_CIG_SUPPORTED: Self = Self(135);
-    pub const CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK: Self = Self(136);
-    pub const CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_MAXIMUM_LENGTH: Self = Self(137);
-    pub const CU_DEVICE_ATTRIBUTE_VULKAN_CIG_SUPPORTED: Self = Self(138);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_PCI_DEVICE_ID: Self = Self(139);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_PCI_SUBSYSTEM_ID: Self = Self(140);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: Self = Self(141);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED: Self = Self(142);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_NUMA_MULTINODE_IPC_SUPPORTED: Self = Self(143);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED: Self = Self(144);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: Self = Self(145);
-    pub const CU_DEVICE_ATTRIBUTE_HOST_ALLOC_DMA_BUF_SUPPORTED: Self = Self(146);
-    pub const CU_DEVICE_ATTRIBUTE_ONLY_PARTIAL_HOST_NATIVE_ATOMIC_SUPPORTED: Self = Self(147);
-    pub const CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED: Self = Self(148);
-    pub const CU_DEVICE_ATTRIBUTE_LOCALITY_DOMAIN_COUNT: Self = Self(149);
-    pub const CU_DEVICE_ATTRIBUTE_MAX_OVERSIZED_SHARED_MEMORY_PER_BLOCK: Self = Self(150);
-    pub const CU_DEVICE_ATTRIBUTE_D3D12_CIG_STREAMS_SUPPORTED: Self = Self(151);
-    pub const CU_DEVICE_ATTRIBUTE_DMA_BUF_MMAP_SUPPORTED: Self = Self(152);
-    pub const CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_UNICAST_SUPPORTED: Self = Self(153);
-    pub const CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_MULTICAST_SUPPORTED: Self = Self(154);
-    pub const CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_COUNTED_OPS_SUPPORTED: Self = Self(155);
-    pub const CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_UNICAST_ACCESS_ON_OWNER_DEVICE_SUPPORTED: Self = Self(156);
-    pub const CU_DEVICE_ATTRIBUTE_LOCALITY_DOMAIN_MULTIPROCESSOR_COUNT: Self = Self(157);
-    pub const CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_SUPPORTED_HANDLE_TYPES: Self = Self(158);
-    pub const CU_DEVICE_ATTRIBUTE_VULKAN_CIG_STREAMS_SUPPORTED: Self = Self(159);
-    pub const CU_DEVICE_ATTRIBUTE_TENSOR_MAP_LARGE_TENSOR_MIN_SIZE: Self = Self(160);
-    pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_LOCALIZED_MEMORY_SUPPORTED: Self = Self(161);
-    pub const CU_DEVICE_ATTRIBUTE_MAX: Self = Self(162);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdriverProcAddressQueryResult(pub c_uint);
-impl CUdriverProcAddressQueryResult {
-    pub const CU_GET_PROC_ADDRESS_SUCCESS: Self = Self(0);
-    pub const CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND: Self = Self(1);
-    pub const CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUdriverProcAddress_flags(pub c_uint);
-impl CUdriverProcAddress_flags {
-    pub const CU_GET_PROC_ADDRESS_DEFAULT: Self = Self(0);
-    pub const CU_GET_PROC_ADDRESS_LEGACY_STREAM: Self = Self(1);
-    pub const CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUevent_flags(pub c_uint);
-impl CUevent_flags {
-    pub const CU_EVENT_DEFAULT: Self = Self(0);
-    pub const CU_EVENT_BLOCKING_SYNC: Self = Self(1);
-    pub const CU_EVENT_DISABLE_TIMING: Self = Self(2);
-    pub const CU_EVENT_INTERPROCESS: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUevent_record_flags(pub c_uint);
-impl CUevent_record_flags {
-    pub const CU_EVENT_RECORD_DEFAULT: Self = Self(0);
-    pub const CU_EVENT_RECORD_EXTERNAL: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUevent_sched_flags(pub c_uint);
-impl CUevent_sched_flags {
-    pub const CU_EVENT_SCHED_AUTO: Self = Self(0);
-    pub const CU_EVENT_SCHED_SPIN: Self = Self(1);
-    pub const CU_EVENT_SCHED_YIELD: Self = Self(2);
-    pub const CU_EVENT_SCHED_BLOCKING_SYNC: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUevent_wait_flags(pub c_uint);
-impl CUevent_wait_flags {
-    pub const CU_EVENT_WAIT_DEFAULT: Self = Self(0);
-    pub const CU_EVENT_WAIT_EXTERNAL: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUexecAffinityType(pub c_uint);
-impl CUexecAffinityType {
-    pub const CU_EXEC_AFFINITY_TYPE_SM_COUNT: Self = Self(0);
-    pub const CU_EXEC_AFFINITY_TYPE_MAX: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUexternalMemoryHandleType(pub c_uint);
-impl CUexternalMemoryHandleType {
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD: Self = Self(1);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_WIN32: Self = Self(2);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_WIN32_KMT: Self = Self(3);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D12_HEAP: Self = Self(4);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D12_RESOURCE: Self = Self(5);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D11_RESOURCE: Self = Self(6);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D11_RESOURCE_KMT: Self = Self(7);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_NVSCIBUF: Self = Self(8);
-    pub const CU_EXTERNAL_MEMORY_HANDLE_TYPE_DMABUF_FD: Self = Self(9);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUexternalSemaphoreHandleType(pub c_uint);
-impl CUexternalSemaphoreHandleType {
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_FD: Self = Self(1);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_WIN32: Self = Self(2);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_WIN32_KMT: Self = Self(3);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D12_FENCE: Self = Self(4);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D11_FENCE: Self = Self(5);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_NVSCISYNC: Self = Self(6);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D11_KEYED_MUTEX: Self = Self(7);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D11_KEYED_MUTEX_KMT: Self = Self(8);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_TIMELINE_SEMAPHORE_FD: Self = Self(9);
-    pub const CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_TIMELINE_SEMAPHORE_WIN32: Self = Self(10);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUfabricCpyOperandType(pub c_uint);
-impl CUfabricCpyOperandType {
-    pub const CU_FABRIC_COPY_OPERAND_TYPE_POINTER: Self = Self(1);
-    pub const CU_FABRIC_COPY_OPERAND_TYPE_LOGICAL_ENDPOINT: Self = Self(2);
-    pub const CU_FABRIC_COPY_OPERAND_TYPE_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUfilter_mode(pub c_uint);
-impl CUfilter_mode {
-    pub const CU_TR_FILTER_MODE_POINT: Self = Self(0);
-    pub const CU_TR_FILTER_MODE_LINEAR: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUflushGPUDirectRDMAWritesOptions(pub c_uint);
-impl CUflushGPUDirectRDMAWritesOptions {
-    pub const CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST: Self = Self(1);
-    pub const CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUflushGPUDirectRDMAWritesScope(pub c_uint);
-impl CUflushGPUDirectRDMAWritesScope {
-    pub const CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER: Self = Self(100);
-    pub const CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES: Self = Self(200);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUflushGPUDirectRDMAWritesTarget(pub c_uint);
-impl CUflushGPUDirectRDMAWritesTarget {
-    pub const CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX: Self = Self(0);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUfunc_cache(pub c_uint);
-impl CUfunc_cache {
-    pub const CU_FUNC_CACHE_PREFER_NONE: Self = Self(0);
-    pub const CU_FUNC_CACHE_PREFER_SHARED: Self = Self(1);
-    pub const CU_FUNC_CACHE_PREFER_L1: Self = Self(2);
-    pub const CU_FUNC_CACHE_PREFER_EQUAL: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUfunctionLoadingState(pub c_uint);
-impl CUfunctionLoadingState {
-    pub const CU_FUNCTION_LOADING_STATE_UNLOADED: Self = Self(0);
-    pub const CU_FUNCTION_LOADING_STATE_LOADED: Self = Self(1);
-    pub const CU_FUNCTION_LOADING_STATE_MAX: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUfunction_attribute(pub c_uint);
-impl CUfunction_attribute {
-    pub const CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: Self = Self(0);
-    pub const CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: Self = Self(1);
-    pub const CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES: Self = Self(2);
-    pub const CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: Self = Self(3);
-    pub const CU_FUNC_ATTRIBUTE_NUM_REGS: Self = Self(4);
-    pub const CU_FUNC_ATTRIBUTE_PTX_VERSION: Self = Self(5);
-    pub const CU_FUNC_ATTRIBUTE_BINARY_VERSION: Self = Self(6);
-    pub const CU_FUNC_ATTRIBUTE_CACHE_MODE_CA: Self = Self(7);
-    pub const CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: Self = Self(8);
-    pub const CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: Self = Self(9);
-    pub const CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET: Self = Self(10);
-    pub const CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH: Self = Self(11);
-    pub const CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT: Self = Self(12);
-    pub const CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH: Self = Self(13);
-    pub const CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: Self = Self(14);
-    pub const CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: Self = Self(15);
-    pub const CU_FUNC_ATTRIBUTE_DEVICE_NODE_UPDATE_SUPPORTED: Self = Self(16);
-    pub const CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE: Self = Self(17);
-    pub const CU_FUNC_ATTRIBUTE_MAX: Self = Self(18);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphChildGraphNodeOwnership(pub c_int);
-impl CUgraphChildGraphNodeOwnership {
-    pub const CU_GRAPH_CHILD_GRAPH_OWNERSHIP_INVALID: Self = Self(-1);
-    pub const CU_GRAPH_CHILD_GRAPH_OWNERSHIP_CLONE: Self = Self(0);
-    pub const CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphConditionalNodeType(pub c_uint);
-impl CUgraphConditionalNodeType {
-    pub const CU_GRAPH_COND_TYPE_IF: Self = Self(0);
-    pub const CU_GRAPH_COND_TYPE_WHILE: Self = Self(1);
-    pub const CU_GRAPH_COND_TYPE_SWITCH: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphDebugDot_flags(pub c_uint);
-impl CUgraphDebugDot_flags {
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_VERBOSE: Self = Self(1);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_RUNTIME_TYPES: Self = Self(2);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_KERNEL_NODE_PARAMS: Self = Self(4);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_MEMCPY_NODE_PARAMS: Self = Self(8);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_MEMSET_NODE_PARAMS: Self = Self(16);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_HOST_NODE_PARAMS: Self = Self(32);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_EVENT_NODE_PARAMS: Self = Self(64);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_EXT_SEMAS_SIGNAL_NODE_PARAMS: Self = Self(128);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_EXT_SEMAS_WAIT_NODE_PARAMS: Self = Self(256);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_KERNEL_NODE_ATTRIBUTES: Self = Self(512);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_HANDLES: Self = Self(1024);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_MEM_ALLOC_NODE_PARAMS: Self = Self(2048);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_MEM_FREE_NODE_PARAMS: Self = Self(4096);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_BATCH_MEM_OP_NODE_PARAMS: Self = Self(8192);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_EXTRA_TOPO_INFO: Self = Self(16384);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_CONDITIONAL_NODE_PARAMS: Self = Self(32768);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_MEMCPY_BATCH_NODE_PARAMS: Self = Self(65536);
-    pub const CU_GRAPH_DEBUG_DOT_FLAGS_FABRIC_CPY_BATCH_NODE_PARAMS: Self = Self(131072);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphDependencyType(pub c_uint);
-impl CUgraphDependencyType {
-    pub const CU_GRAPH_DEPENDENCY_TYPE_DEFAULT: Self = Self(0);
-    pub const CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphExecUpdateResult(pub c_uint);
-impl CUgraphExecUpdateResult {
-    pub const CU_GRAPH_EXEC_UPDATE_SUCCESS: Self = Self(0);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR: Self = Self(1);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED: Self = Self(2);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED: Self = Self(3);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR_FUNCTION_CHANGED: Self = Self(4);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED: Self = Self(5);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED: Self = Self(6);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE: Self = Self(7);
-    pub const CU_GRAPH_EXEC_UPDATE_ERROR_ATTRIBUTES_CHANGED: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphInstantiateResult(pub c_uint);
-impl CUgraphInstantiateResult {
-    pub const CUDA_GRAPH_INSTANTIATE_SUCCESS: Self = Self(0);
-    pub const CUDA_GRAPH_INSTANTIATE_ERROR: Self = Self(1);
-    pub const CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE: Self = Self(2);
-    pub const CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED: Self = Self(3);
-    pub const CUDA_GRAPH_INSTANTIATE_MULTIPLE_CTXS_NOT_SUPPORTED: Self = Self(4);
-    pub const CUDA_GRAPH_INSTANTIATE_CONDITIONAL_HANDLE_UNUSED: Self = Self(5);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphInstantiate_flags(pub c_uint);
-impl CUgraphInstantiate_flags {
-    pub const CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH: Self = Self(1);
-    pub const CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD: Self = Self(2);
-    pub const CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH: Self = Self(4);
-    pub const CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphMem_attribute(pub c_uint);
-impl CUgraphMem_attribute {
-    pub const CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT: Self = Self(0);
-    pub const CU_GRAPH_MEM_ATTR_USED_MEM_HIGH: Self = Self(1);
-    pub const CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT: Self = Self(2);
-    pub const CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphNodeType(pub c_uint);
-impl CUgraphNodeType {
-    pub const CU_GRAPH_NODE_TYPE_KERNEL: Self = Self(0);
-    pub const CU_GRAPH_NODE_TYPE_MEMCPY: Self = Self(1);
-    pub const CU_GRAPH_NODE_TYPE_MEMSET: Self = Self(2);
-    pub const CU_GRAPH_NODE_TYPE_HOST: Self = Self(3);
-    pub const CU_GRAPH_NODE_TYPE_GRAPH: Self = Self(4);
-    pub const CU_GRAPH_NODE_TYPE_EMPTY: Self = Self(5);
-    pub const CU_GRAPH_NODE_TYPE_WAIT_EVENT: Self = Self(6);
-    pub const CU_GRAPH_NODE_TYPE_EVENT_RECORD: Self = Self(7);
-    pub const CU_GRAPH_NODE_TYPE_EXT_SEMAS_SIGNAL: Self = Self(8);
-    pub const CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT: Self = Self(9);
-    pub const CU_GRAPH_NODE_TYPE_MEM_ALLOC: Self = Self(10);
-    pub const CU_GRAPH_NODE_TYPE_MEM_FREE: Self = Self(11);
-    pub const CU_GRAPH_NODE_TYPE_BATCH_MEM_OP: Self = Self(12);
-    pub const CU_GRAPH_NODE_TYPE_CONDITIONAL: Self = Self(13);
-    pub const CU_GRAPH_NODE_TYPE_MEMCPY_BATCH: Self = Self(14);
-    pub const CU_GRAPH_NODE_TYPE_RESERVED_16: Self = Self(16);
-    pub const CU_GRAPH_NODE_TYPE_EXTERNAL_ENGINE: Self = Self(17);
-    pub const CU_GRAPH_NODE_TYPE_FABRIC_CPY_BATCH: Self = Self(18);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphRecaptureStatus(pub c_uint);
-impl CUgraphRecaptureStatus {
-    pub const CU_GRAPH_RECAPTURE_ELIGIBLE_FOR_UPDATE: Self = Self(0);
-    pub const CU_GRAPH_RECAPTURE_INELIGIBLE_FOR_UPDATE: Self = Self(1);
-    pub const CU_GRAPH_RECAPTURE_ERROR: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphicsMapResourceFlags(pub c_uint);
-impl CUgraphicsMapResourceFlags {
-    pub const CU_GRAPHICS_MAP_RESOURCE_FLAGS_NONE: Self = Self(0);
-    pub const CU_GRAPHICS_MAP_RESOURCE_FLAGS_READ_ONLY: Self = Self(1);
-    pub const CU_GRAPHICS_MAP_RESOURCE_FLAGS_WRITE_DISCARD: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgraphicsRegisterFlags(pub c_uint);
-impl CUgraphicsRegisterFlags {
-    pub const CU_GRAPHICS_REGISTER_FLAGS_NONE: Self = Self(0);
-    pub const CU_GRAPHICS_REGISTER_FLAGS_READ_ONLY: Self = Self(1);
-    pub const CU_GRAPHICS_REGISTER_FLAGS_WRITE_DISCARD: Self = Self(2);
-    pub const CU_GRAPHICS_REGISTER_FLAGS_SURFACE_LDST: Self = Self(4);
-    pub const CU_GRAPHICS_REGISTER_FLAGS_TEXTURE_GATHER: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUgreenCtxCreate_flags(pub c_uint);
-impl CUgreenCtxCreate_flags {
-    pub const CU_GREEN_CTX_NONE: Self = Self(0);
-    pub const CU_GREEN_CTX_DEFAULT_STREAM: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUhostTaskSyncMode(pub c_uint);
-impl CUhostTaskSyncMode {
-    pub const CU_HOST_TASK_BLOCKING: Self = Self(0);
-    pub const CU_HOST_TASK_SPINWAIT: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUipcMem_flags(pub c_uint);
-impl CUipcMem_flags {
-    pub const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUjitInputType(pub c_uint);
-impl CUjitInputType {
-    pub const CU_JIT_INPUT_CUBIN: Self = Self(0);
-    pub const CU_JIT_INPUT_PTX: Self = Self(1);
-    pub const CU_JIT_INPUT_FATBINARY: Self = Self(2);
-    pub const CU_JIT_INPUT_OBJECT: Self = Self(3);
-    pub const CU_JIT_INPUT_LIBRARY: Self = Self(4);
-    pub const CU_JIT_INPUT_NVVM: Self = Self(5);
-    pub const CU_JIT_NUM_INPUT_TYPES: Self = Self(6);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUjit_cacheMode(pub c_uint);
-impl CUjit_cacheMode {
-    pub const CU_JIT_CACHE_OPTION_NONE: Self = Self(0);
-    pub const CU_JIT_CACHE_OPTION_CG: Self = Self(1);
-    pub const CU_JIT_CACHE_OPTION_CA: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUjit_fallback(pub c_uint);
-impl CUjit_fallback {
-    pub const CU_PREFER_PTX: Self = Self(0);
-    pub const CU_PREFER_BINARY: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUjit_option(pub c_uint);
-impl CUjit_option {
-    pub const CU_JIT_MAX_REGISTERS: Self = Self(0);
-    pub const CU_JIT_THREADS_PER_BLOCK: Self = Self(1);
-    pub const CU_JIT_WALL_TIME: Self = Self(2);
-    pub const CU_JIT_INFO_LOG_BUFFER: Self = Self(3);
-    pub const CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES: Self = Self(4);
-    pub const CU_JIT_ERROR_LOG_BUFFER: Self = Self(5);
-    pub const CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: Self = Self(6);
-    pub const CU_JIT_OPTIMIZATION_LEVEL: Self = Self(7);
-    pub const CU_JIT_TARGET_FROM_CUCONTEXT: Self = Self(8);
-    pub const CU_JIT_TARGET: Self = Self(9);
-    pub const CU_JIT_FALLBACK_STRATEGY: Self = Self(10);
-    pub const CU_JIT_GENERATE_DEBUG_INFO: Self = Self(11);
-    pub const CU_JIT_LOG_VERBOSE: Self = Self(12);
-    pub const CU_JIT_GENERATE_LINE_INFO: Self = Self(13);
-    pub const CU_JIT_CACHE_MODE: Self = Self(14);
-    pub const CU_JIT_NEW_SM3X_OPT: Self = Self(15);
-    pub const CU_JIT_FAST_COMPILE: Self = Self(16);
-    pub const CU_JIT_GLOBAL_SYMBOL_NAMES: Self = Self(17);
-    pub const CU_JIT_GLOBAL_SYMBOL_ADDRESSES: Self = Self(18);
-    pub const CU_JIT_GLOBAL_SYMBOL_COUNT: Self = Self(19);
-    pub const CU_JIT_LTO: Self = Self(20);
-    pub const CU_JIT_FTZ: Self = Self(21);
-    pub const CU_JIT_PREC_DIV: Self = Self(22);
-    pub const CU_JIT_PREC_SQRT: Self = Self(23);
-    pub const CU_JIT_FMA: Self = Self(24);
-    pub const CU_JIT_REFERENCED_KERNEL_NAMES: Self = Self(25);
-    pub const CU_JIT_REFERENCED_KERNEL_COUNT: Self = Self(26);
-    pub const CU_JIT_REFERENCED_VARIABLE_NAMES: Self = Self(27);
-    pub const CU_JIT_REFERENCED_VARIABLE_COUNT: Self = Self(28);
-    pub const CU_JIT_OPTIMIZE_UNUSED_DEVICE_VARIABLES: Self = Self(29);
-    pub const CU_JIT_POSITION_INDEPENDENT_CODE: Self = Self(30);
-    pub const CU_JIT_MIN_CTA_PER_SM: Self = Self(31);
-    pub const CU_JIT_MAX_THREADS_PER_BLOCK: Self = Self(32);
-    pub const CU_JIT_OVERRIDE_DIRECTIVE_VALUES: Self = Self(33);
-    pub const CU_JIT_SPLIT_COMPILE: Self = Self(34);
-    pub const CU_JIT_BINARY_LOADER_THREAD_COUNT: Self = Self(35);
-    pub const CU_JIT_NUM_OPTIONS: Self = Self(36);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUjit_target(pub c_uint);
-impl CUjit_target {
-    pub const CU_TARGET_COMPUTE_30: Self = Self(30);
-    pub const CU_TARGET_COMPUTE_32: Self = Self(32);
-    pub const CU_TARGET_COMPUTE_35: Self = Self(35);
-    pub const CU_TARGET_COMPUTE_37: Self = Self(37);
-    pub const CU_TARGET_COMPUTE_50: Self = Self(50);
-    pub const CU_TARGET_COMPUTE_52: Self = Self(52);
-    pub const CU_TARGET_COMPUTE_53: Self = Self(53);
-    pub const CU_TARGET_COMPUTE_60: Self = Self(60);
-    pub const CU_TARGET_COMPUTE_61: Self = Self(61);
-    pub const CU_TARGET_COMPUTE_62: Self = Self(62);
-    pub const CU_TARGET_COMPUTE_70: Self = Self(70);
-    pub const CU_TARGET_COMPUTE_72: Self = Self(72);
-    pub const CU_TARGET_COMPUTE_75: Self = Self(75);
-    pub const CU_TARGET_COMPUTE_80: Self = Self(80);
-    pub const CU_TARGET_COMPUTE_86: Self = Self(86);
-    pub const CU_TARGET_COMPUTE_87: Self = Self(87);
-    pub const CU_TARGET_COMPUTE_89: Self = Self(89);
-    pub const CU_TARGET_COMPUTE_90: Self = Self(90);
-    pub const CU_TARGET_COMPUTE_100: Self = Self(100);
-    pub const CU_TARGET_COMPUTE_101: Self = Self(101);
-    pub const CU_TARGET_COMPUTE_103: Self = Self(103);
-    pub const CU_TARGET_COMPUTE_107: Self = Self(107);
-    pub const CU_TARGET_COMPUTE_110: Self = Self(110);
-    pub const CU_TARGET_COMPUTE_120: Self = Self(120);
-    pub const CU_TARGET_COMPUTE_121: Self = Self(121);
-    pub const CU_TARGET_COMPUTE_90A: Self = Self(65626);
-    pub const CU_TARGET_COMPUTE_100A: Self = Self(65636);
-    pub const CU_TARGET_COMPUTE_101A: Self = Self(65637);
-    pub const CU_TARGET_COMPUTE_103A: Self = Self(65639);
-    pub const CU_TARGET_COMPUTE_107A: Self = Self(65643);
-    pub const CU_TARGET_COMPUTE_110A: Self = Self(65646);
-    pub const CU_TARGET_COMPUTE_120A: Self = Self(65656);
-    pub const CU_TARGET_COMPUTE_121A: Self = Self(65657);
-    pub const CU_TARGET_COMPUTE_100F: Self = Self(131172);
-    pub const CU_TARGET_COMPUTE_101F: Self = Self(131173);
-    pub const CU_TARGET_COMPUTE_103F: Self = Self(131175);
-    pub const CU_TARGET_COMPUTE_107F: Self = Self(131179);
-    pub const CU_TARGET_COMPUTE_110F: Self = Self(131182);
-    pub const CU_TARGET_COMPUTE_120F: Self = Self(131192);
-    pub const CU_TARGET_COMPUTE_121F: Self = Self(131193);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlaunchAttributeID(pub c_uint);
-impl CUlaunchAttributeID {
-    pub const CU_LAUNCH_ATTRIBUTE_IGNORE: Self = Self(0);
-    pub const CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW: Self = Self(1);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_ACCESS_POLICY_WINDOW: Self = Self(1);
-    pub const CU_STREAM_ATTRIBUTE_ACCESS_POLICY_WINDOW: Self = Self(1);
-    pub const CU_LAUNCH_ATTRIBUTE_COOPERATIVE: Self = Self(2);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_COOPERATIVE: Self = Self(2);
-    pub const CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY: Self = Self(3);
-    pub const CU_STREAM_ATTRIBUTE_SYNCHRONIZATION_POLICY: Self = Self(3);
-    pub const CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: Self = Self(4);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_CLUSTER_DIMENSION: Self = Self(4);
-    pub const CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: Self = Self(5);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE: Self = Self(5);
-    pub const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: Self = Self(6);
-    pub const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT: Self = Self(7);
-    pub const CU_LAUNCH_ATTRIBUTE_PRIORITY: Self = Self(8);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_PRIORITY: Self = Self(8);
-    pub const CU_STREAM_ATTRIBUTE_PRIORITY: Self = Self(8);
-    pub const CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP: Self = Self(9);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP: Self = Self(9);
-    pub const CU_STREAM_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP: Self = Self(9);
-    pub const CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN: Self = Self(10);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_MEM_SYNC_DOMAIN: Self = Self(10);
-    pub const CU_STREAM_ATTRIBUTE_MEM_SYNC_DOMAIN: Self = Self(10);
-    pub const CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION: Self = Self(11);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION: Self = Self(11);
-    pub const CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT: Self = Self(12);
-    pub const CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE: Self = Self(13);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE: Self = Self(13);
-    pub const CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: Self = Self(14);
-    pub const CU_KERNEL_NODE_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: Self = Self(14);
-    pub const CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING: Self = Self(16);
-    pub const CU_LAUNCH_ATTRIBUTE_PORTABLE_CLUSTER_SIZE_MODE: Self = Self(17);
-    pub const CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE: Self = Self(18);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlaunchAttributePortableClusterMode(pub c_uint);
-impl CUlaunchAttributePortableClusterMode {
-    pub const CU_LAUNCH_PORTABLE_CLUSTER_MODE_DEFAULT: Self = Self(0);
-    pub const CU_LAUNCH_PORTABLE_CLUSTER_MODE_REQUIRE_PORTABLE: Self = Self(1);
-    pub const CU_LAUNCH_PORTABLE_CLUSTER_MODE_ALLOW_NON_PORTABLE: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlaunchMemSyncDomain(pub c_uint);
-impl CUlaunchMemSyncDomain {
-    pub const CU_LAUNCH_MEM_SYNC_DOMAIN_DEFAULT: Self = Self(0);
-    pub const CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlibraryOption(pub c_uint);
-impl CUlibraryOption {
-    pub const CU_LIBRARY_HOST_UNIVERSAL_FUNCTION_AND_DATA_TABLE: Self = Self(0);
-    pub const CU_LIBRARY_BINARY_IS_PRESERVED: Self = Self(1);
-    pub const CU_LIBRARY_NUM_OPTIONS: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlimit(pub c_uint);
-impl CUlimit {
-    pub const CU_LIMIT_STACK_SIZE: Self = Self(0);
-    pub const CU_LIMIT_PRINTF_FIFO_SIZE: Self = Self(1);
-    pub const CU_LIMIT_MALLOC_HEAP_SIZE: Self = Self(2);
-    pub const CU_LIMIT_DEV_RUNTIME_SYNC_DEPTH: Self = Self(3);
-    pub const CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT: Self = Self(4);
-    pub const CU_LIMIT_MAX_L2_FETCH_GRANULARITY: Self = Self(5);
-    pub const CU_LIMIT_PERSISTING_L2_CACHE_SIZE: Self = Self(6);
-    pub const CU_LIMIT_SHMEM_SIZE: Self = Self(7);
-    pub const CU_LIMIT_CIG_ENABLED: Self = Self(8);
-    pub const CU_LIMIT_CIG_SHMEM_FALLBACK_ENABLED: Self = Self(9);
-    pub const CU_LIMIT_PER_BLOCK_MEMORY_SIZE: Self = Self(10);
-    pub const CU_LIMIT_MAX: Self = Self(11);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlogLevel(pub c_uint);
-impl CUlogLevel {
-    pub const CU_LOG_LEVEL_ERROR: Self = Self(0);
-    pub const CU_LOG_LEVEL_WARNING: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlogicalEndpointFlag(pub c_uint);
-impl CUlogicalEndpointFlag {
-    pub const CU_LOGICAL_ENDPOINT_FLAG_NONE: Self = Self(0);
-    pub const CU_LOGICAL_ENDPOINT_FLAG_COUNTED_OPS: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlogicalEndpointIpcHandleType(pub c_uint);
-impl CUlogicalEndpointIpcHandleType {
-    pub const CU_LOGICAL_ENDPOINT_IPC_HANDLE_TYPE_NONE: Self = Self(0);
-    pub const CU_LOGICAL_ENDPOINT_IPC_HANDLE_TYPE_FABRIC: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUlogicalEndpointType(pub c_uint);
-impl CUlogicalEndpointType {
-    pub const CU_LOGICAL_ENDPOINT_TYPE_INVALID: Self = Self(0);
-    pub const CU_LOGICAL_ENDPOINT_TYPE_UNICAST: Self = Self(1);
-    pub const CU_LOGICAL_ENDPOINT_TYPE_MULTICAST: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemAccess_flags(pub c_uint);
-impl CUmemAccess_flags {
-    pub const CU_MEM_ACCESS_FLAGS_PROT_NONE: Self = Self(0);
-    pub const CU_MEM_ACCESS_FLAGS_PROT_READ: Self = Self(1);
-    pub const CU_MEM_ACCESS_FLAGS_PROT_READWRITE: Self = Self(3);
-    pub const CU_MEM_ACCESS_FLAGS_PROT_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemAllocationCompType(pub c_uint);
-impl CUmemAllocationCompType {
-    pub const CU_MEM_ALLOCATION_COMP_NONE: Self = Self(0);
-    pub const CU_MEM_ALLOCATION_COMP_GENERIC: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemAllocationGranularity_flags(pub c_uint);
-impl CUmemAllocationGranularity_flags {
-    pub const CU_MEM_ALLOC_GRANULARITY_MINIMUM: Self = Self(0);
-    pub const CU_MEM_ALLOC_GRANULARITY_RECOMMENDED: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemAllocationHandleType(pub c_uint);
-impl CUmemAllocationHandleType {
-    pub const CU_MEM_HANDLE_TYPE_NONE: Self = Self(0);
-    pub const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: Self = Self(1);
-    pub const CU_MEM_HANDLE_TYPE_WIN32: Self = Self(2);
-    pub const CU_MEM_HANDLE_TYPE_WIN32_KMT: Self = Self(4);
-    pub const CU_MEM_HANDLE_TYPE_FABRIC: Self = Self(8);
-    pub const CU_MEM_HANDLE_TYPE_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemAllocationType(pub c_uint);
-impl CUmemAllocationType {
-    pub const CU_MEM_ALLOCATION_TYPE_INVALID: Self = Self(0);
-    pub const CU_MEM_ALLOCATION_TYPE_PINNED: Self = Self(1);
-    pub const CU_MEM_ALLOCATION_TYPE_MANAGED: Self = Self(2);
-    pub const CU_MEM_ALLOCATION_TYPE_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemAttach_flags(pub c_uint);
-impl CUmemAttach_flags {
-    pub const CU_MEM_ATTACH_GLOBAL: Self = Self(1);
-    pub const CU_MEM_ATTACH_HOST: Self = Self(2);
-    pub const CU_MEM_ATTACH_SINGLE: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemDecompressAlgorithm(pub c_uint);
-impl CUmemDecompressAlgorithm {
-    pub const CU_MEM_DECOMPRESS_UNSUPPORTED: Self = Self(0);
-    pub const CU_MEM_DECOMPRESS_ALGORITHM_DEFLATE: Self = Self(1);
-    pub const CU_MEM_DECOMPRESS_ALGORITHM_SNAPPY: Self = Self(2);
-    pub const CU_MEM_DECOMPRESS_ALGORITHM_LZ4: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemHandleType(pub c_uint);
-impl CUmemHandleType {
-    pub const CU_MEM_HANDLE_TYPE_GENERIC: Self = Self(0);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemLocationType(pub c_uint);
-impl CUmemLocationType {
-    pub const CU_MEM_LOCATION_TYPE_INVALID: Self = Self(0);
-    pub const CU_MEM_LOCATION_TYPE_NONE: Self = Self(0);
-    pub const CU_MEM_LOCATION_TYPE_DEVICE: Self = Self(1);
-    pub const CU_MEM_LOCATION_TYPE_HOST: Self = Self(2);
-    pub const CU_MEM_LOCATION_TYPE_HOST_NUMA: Self = Self(3);
-    pub const CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT: Self = Self(4);
-    pub const CU_MEM_LOCATION_TYPE_INVISIBLE: Self = Self(5);
-    pub const CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN: Self = Self(6);
-    pub const CU_MEM_LOCATION_TYPE_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemOperationType(pub c_uint);
-impl CUmemOperationType {
-    pub const CU_MEM_OPERATION_TYPE_MAP: Self = Self(1);
-    pub const CU_MEM_OPERATION_TYPE_UNMAP: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemPool_attribute(pub c_uint);
-impl CUmemPool_attribute {
-    pub const CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES: Self = Self(1);
-    pub const CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC: Self = Self(2);
-    pub const CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES: Self = Self(3);
-    pub const CU_MEMPOOL_ATTR_RELEASE_THRESHOLD: Self = Self(4);
-    pub const CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: Self = Self(5);
-    pub const CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH: Self = Self(6);
-    pub const CU_MEMPOOL_ATTR_USED_MEM_CURRENT: Self = Self(7);
-    pub const CU_MEMPOOL_ATTR_USED_MEM_HIGH: Self = Self(8);
-    pub const CU_MEMPOOL_ATTR_ALLOCATION_TYPE: Self = Self(9);
-    pub const CU_MEMPOOL_ATTR_EXPORT_HANDLE_TYPES: Self = Self(10);
-    pub const CU_MEMPOOL_ATTR_LOCATION_ID: Self = Self(11);
-    pub const CU_MEMPOOL_ATTR_LOCATION_TYPE: Self = Self(12);
-    pub const CU_MEMPOOL_ATTR_MAX_POOL_SIZE: Self = Self(13);
-    pub const CU_MEMPOOL_ATTR_HW_DECOMPRESS_ENABLED: Self = Self(14);
-    pub const CU_MEMPOOL_ATTR_LOCALITY_DOMAIN_ID: Self = Self(15);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemRangeFlags(pub c_uint);
-impl CUmemRangeFlags {
-    pub const CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemRangeHandleType(pub c_uint);
-impl CUmemRangeHandleType {
-    pub const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: Self = Self(1);
-    pub const CU_MEM_RANGE_HANDLE_TYPE_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmem_advise(pub c_uint);
-impl CUmem_advise {
-    pub const CU_MEM_ADVISE_SET_READ_MOSTLY: Self = Self(1);
-    pub const CU_MEM_ADVISE_UNSET_READ_MOSTLY: Self = Self(2);
-    pub const CU_MEM_ADVISE_SET_PREFERRED_LOCATION: Self = Self(3);
-    pub const CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION: Self = Self(4);
-    pub const CU_MEM_ADVISE_SET_ACCESSED_BY: Self = Self(5);
-    pub const CU_MEM_ADVISE_UNSET_ACCESSED_BY: Self = Self(6);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmem_range_attribute(pub c_uint);
-impl CUmem_range_attribute {
-    pub const CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY: Self = Self(1);
-    pub const CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION: Self = Self(2);
-    pub const CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY: Self = Self(3);
-    pub const CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION: Self = Self(4);
-    pub const CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_TYPE: Self = Self(5);
-    pub const CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_ID: Self = Self(6);
-    pub const CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_TYPE: Self = Self(7);
-    pub const CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_ID: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemcpy3DOperandType(pub c_uint);
-impl CUmemcpy3DOperandType {
-    pub const CU_MEMCPY_OPERAND_TYPE_POINTER: Self = Self(1);
-    pub const CU_MEMCPY_OPERAND_TYPE_ARRAY: Self = Self(2);
-    pub const CU_MEMCPY_OPERAND_TYPE_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemcpyFlags(pub c_uint);
-impl CUmemcpyFlags {
-    pub const CU_MEMCPY_FLAG_DEFAULT: Self = Self(0);
-    pub const CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemcpySrcAccessOrder(pub c_uint);
-impl CUmemcpySrcAccessOrder {
-    pub const CU_MEMCPY_SRC_ACCESS_ORDER_INVALID: Self = Self(0);
-    pub const CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: Self = Self(1);
-    pub const CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL: Self = Self(2);
-    pub const CU_MEMCPY_SRC_ACCESS_ORDER_ANY: Self = Self(3);
-    pub const CU_MEMCPY_SRC_ACCESS_ORDER_MAX: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmemorytype(pub c_uint);
-impl CUmemorytype {
-    pub const CU_MEMORYTYPE_HOST: Self = Self(1);
-    pub const CU_MEMORYTYPE_DEVICE: Self = Self(2);
-    pub const CU_MEMORYTYPE_ARRAY: Self = Self(3);
-    pub const CU_MEMORYTYPE_UNIFIED: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmoduleLoadingMode(pub c_uint);
-impl CUmoduleLoadingMode {
-    pub const CU_MODULE_EAGER_LOADING: Self = Self(1);
-    pub const CU_MODULE_LAZY_LOADING: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUmulticastGranularity_flags(pub c_uint);
-impl CUmulticastGranularity_flags {
-    pub const CU_MULTICAST_GRANULARITY_MINIMUM: Self = Self(0);
-    pub const CU_MULTICAST_GRANULARITY_RECOMMENDED: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUoccupancy_flags(pub c_uint);
-impl CUoccupancy_flags {
-    pub const CU_OCCUPANCY_DEFAULT: Self = Self(0);
-    pub const CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUpointer_attribute(pub c_uint);
-impl CUpointer_attribute {
-    pub const CU_POINTER_ATTRIBUTE_CONTEXT: Self = Self(1);
-    pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: Self = Self(2);
-    pub const CU_POINTER_ATTRIBUTE_DEVICE_POINTER: Self = Self(3);
-    pub const CU_POINTER_ATTRIBUTE_HOST_POINTER: Self = Self(4);
-    pub const CU_POINTER_ATTRIBUTE_P2P_TOKENS: Self = Self(5);
-    pub const CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: Self = Self(6);
-    pub const CU_POINTER_ATTRIBUTE_BUFFER_ID: Self = Self(7);
-    pub const CU_POINTER_ATTRIBUTE_IS_MANAGED: Self = Self(8);
-    pub const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: Self = Self(9);
-    pub const CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: Self = Self(10);
-    pub const CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: Self = Self(11);
-    pub const CU_POINTER_ATTRIBUTE_RANGE_SIZE: Self = Self(12);
-    pub const CU_POINTER_ATTRIBUTE_MAPPED: Self = Self(13);
-    pub const CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES: Self = Self(14);
-    pub const CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE: Self = Self(15);
-    pub const CU_POINTER_ATTRIBUTE_ACCESS_FLAGS: Self = Self(16);
-    pub const CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: Self = Self(17);
-    pub const CU_POINTER_ATTRIBUTE_MAPPING_SIZE: Self = Self(18);
-    pub const CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR: Self = Self(19);
-    pub const CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID: Self = Self(20);
-    pub const CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE: Self = Self(21);
-    pub const CU_POINTER_ATTRIBUTE_LOCALITY_DOMAIN_ORDINAL: Self = Self(22);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUprocessState(pub c_uint);
-impl CUprocessState {
-    pub const CU_PROCESS_STATE_RUNNING: Self = Self(0);
-    pub const CU_PROCESS_STATE_LOCKED: Self = Self(1);
-    pub const CU_PROCESS_STATE_CHECKPOINTED: Self = Self(2);
-    pub const CU_PROCESS_STATE_FAILED: Self = Self(3);
-    pub const CU_PROCESS_STATE_CHECKPOINTING: Self = Self(4);
-    pub const CU_PROCESS_STATE_RESTORING: Self = Self(5);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUresourceViewFormat(pub c_uint);
-impl CUresourceViewFormat {
-    pub const CU_RES_VIEW_FORMAT_NONE: Self = Self(0);
-    pub const CU_RES_VIEW_FORMAT_UINT_1X8: Self = Self(1);
-    pub const CU_RES_VIEW_FORMAT_UINT_2X8: Self = Self(2);
-    pub const CU_RES_VIEW_FORMAT_UINT_4X8: Self = Self(3);
-    pub const CU_RES_VIEW_FORMAT_SINT_1X8: Self = Self(4);
-    pub const CU_RES_VIEW_FORMAT_SINT_2X8: Self = Self(5);
-    pub const CU_RES_VIEW_FORMAT_SINT_4X8: Self = Self(6);
-    pub const CU_RES_VIEW_FORMAT_UINT_1X16: Self = Self(7);
-    pub const CU_RES_VIEW_FORMAT_UINT_2X16: Self = Self(8);
-    pub const CU_RES_VIEW_FORMAT_UINT_4X16: Self = Self(9);
-    pub const CU_RES_VIEW_FORMAT_SINT_1X16: Self = Self(10);
-    pub const CU_RES_VIEW_FORMAT_SINT_2X16: Self = Self(11);
-    pub const CU_RES_VIEW_FORMAT_SINT_4X16: Self = Self(12);
-    pub const CU_RES_VIEW_FORMAT_UINT_1X32: Self = Self(13);
-    pub const CU_RES_VIEW_FORMAT_UINT_2X32: Self = Self(14);
-    pub const CU_RES_VIEW_FORMAT_UINT_4X32: Self = Self(15);
-    pub const CU_RES_VIEW_FORMAT_SINT_1X32: Self = Self(16);
-    pub const CU_RES_VIEW_FORMAT_SINT_2X32: Self = Self(17);
-    pub const CU_RES_VIEW_FORMAT_SINT_4X32: Self = Self(18);
-    pub const CU_RES_VIEW_FORMAT_FLOAT_1X16: Self = Self(19);
-    pub const CU_RES_VIEW_FORMAT_FLOAT_2X16: Self = Self(20);
-    pub const CU_RES_VIEW_FORMAT_FLOAT_4X16: Self = Self(21);
-    pub const CU_RES_VIEW_FORMAT_FLOAT_1X32: Self = Self(22);
-    pub const CU_RES_VIEW_FORMAT_FLOAT_2X32: Self = Self(23);
-    pub const CU_RES_VIEW_FORMAT_FLOAT_4X32: Self = Self(24);
-    pub const CU_RES_VIEW_FORMAT_UNSIGNED_BC1: Self = Self(25);
-    pub const CU_RES_VIEW_FORMAT_UNSIGNED_BC2: Self = Self(26);
-    pub const CU_RES_VIEW_FORMAT_UNSIGNED_BC3: Self = Self(27);
-    pub const CU_RES_VIEW_FORMAT_UNSIGNED_BC4: Self = Self(28);
-    pub const CU_RES_VIEW_FORMAT_SIGNED_BC4: Self = Self(29);
-    pub const CU_RES_VIEW_FORMAT_UNSIGNED_BC5: Self = Self(30);
-    pub const CU_RES_VIEW_FORMAT_SIGNED_BC5: Self = Self(31);
-    pub const CU_RES_VIEW_FORMAT_UNSIGNED_BC6H: Self = Self(32);
-    pub const CU_RES_VIEW_FORMAT_SIGNED_BC6H: Self = Self(33);
-    pub const CU_RES_VIEW_FORMAT_UNSIGNED_BC7: Self = Self(34);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUresourcetype(pub c_uint);
-impl CUresourcetype {
-    pub const CU_RESOURCE_TYPE_ARRAY: Self = Self(0);
-    pub const CU_RESOURCE_TYPE_MIPMAPPED_ARRAY: Self = Self(1);
-    pub const CU_RESOURCE_TYPE_LINEAR: Self = Self(2);
-    pub const CU_RESOURCE_TYPE_PITCH2D: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUresult(pub c_uint);
-impl CUresult {
-    pub const CUDA_SUCCESS: Self = Self(0);
-    pub const CUDA_ERROR_INVALID_VALUE: Self = Self(1);
-    pub const CUDA_ERROR_OUT_OF_MEMORY: Self = Self(2);
-    pub const CUDA_ERROR_NOT_INITIALIZED: Self = Self(3);
-    pub const CUDA_ERROR_DEINITIALIZED: Self = Self(4);
-    pub const CUDA_ERROR_PROFILER_DISABLED: Self = Self(5);
-    pub const CUDA_ERROR_PROFILER_NOT_INITIALIZED: Self = Self(6);
-    pub const CUDA_ERROR_PROFILER_ALREADY_STARTED: Self = Self(7);
-    pub const CUDA_ERROR_PROFILER_ALREADY_STOPPED: Self = Self(8);
-    pub const CUDA_ERROR_STUB_LIBRARY: Self = Self(34);
-    pub const CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER: Self = Self(36);
-    pub const CUDA_ERROR_DEVICE_UNAVAILABLE: Self = Self(46);
-    pub const CUDA_ERROR_MULTICAST_RESOURCE_FULL: Self = Self(47);
-    pub const CUDA_ERROR_NO_DEVICE: Self = Self(100);
-    pub const CUDA_ERROR_INVALID_DEVICE: Self = Self(101);
-    pub const CUDA_ERROR_DEVICE_NOT_LICENSED: Self = Self(102);
-    pub const CUDA_ERROR_INVALID_IMAGE: Self = Self(200);
-    pub const CUDA_ERROR_INVALID_CONTEXT: Self = Self(201);
-    pub const CUDA_ERROR_CONTEXT_ALREADY_CURRENT: Self = Self(202);
-    pub const CUDA_ERROR_MAP_FAILED: Self = Self(205);
-    pub const CUDA_ERROR_UNMAP_FAILED: Self = Self(206);
-    pub const CUDA_ERROR_ARRAY_IS_MAPPED: Self = Self(207);
-    pub const CUDA_ERROR_ALREADY_MAPPED: Self = Self(208);
-    pub const CUDA_ERROR_NO_BINARY_FOR_GPU: Self = Self(209);
-    pub const CUDA_ERROR_ALREADY_ACQUIRED: Self = Self(210);
-    pub const CUDA_ERROR_NOT_MAPPED: Self = Self(211);
-    pub const CUDA_ERROR_NOT_MAPPED_AS_ARRAY: Self = Self(212);
-    pub const CUDA_ERROR_NOT_MAPPED_AS_POINTER: Self = Self(213);
-    pub const CUDA_ERROR_ECC_UNCORRECTABLE: Self = Self(214);
-    pub const CUDA_ERROR_UNSUPPORTED_LIMIT: Self = Self(215);
-    pub const CUDA_ERROR_CONTEXT_ALREADY_IN_USE: Self = Self(216);
-    pub const CUDA_ERROR_PEER_ACCESS_UNSUPPORTED: Self = Self(217);
-    pub const CUDA_ERROR_INVALID_PTX: Self = Self(218);
-    pub const CUDA_ERROR_INVALID_GRAPHICS_CONTEXT: Self = Self(219);
-    pub const CUDA_ERROR_NVLINK_UNCORRECTABLE: Self = Self(220);
-    pub const CUDA_ERROR_JIT_COMPILER_NOT_FOUND: Self = Self(221);
-    pub const CUDA_ERROR_UNSUPPORTED_PTX_VERSION: Self = Self(222);
-    pub const CUDA_ERROR_JIT_COMPILATION_DISABLED: Self = Self(223);
-    pub const CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY: Self = Self(224);
-    pub const CUDA_ERROR_UNSUPPORTED_DEVSIDE_SYNC: Self = Self(225);
-    pub const CUDA_ERROR_CONTAINED: Self = Self(226);
-    pub const CUDA_ERROR_INSUFFICIENT_LOADER_VERSION: Self = Self(227);
-    pub const CUDA_ERROR_INVALID_SOURCE: Self = Self(300);
-    pub const CUDA_ERROR_FILE_NOT_FOUND: Self = Self(301);
-    pub const CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND: Self = Self(302);
-    pub const CUDA_ERROR_SHARED_OBJECT_INIT_FAILED: Self = Self(303);
-    pub const CUDA_ERROR_OPERATING_SYSTEM: Self = Self(304);
-    pub const CUDA_ERROR_INVALID_HANDLE: Self = Self(400);
-    pub const CUDA_ERROR_ILLEGAL_STATE: Self = Self(401);
-    pub const CUDA_ERROR_LOSSY_QUERY: Self = Self(402);
-    pub const CUDA_ERROR_NOT_FOUND: Self = Self(500);
-    pub const CUDA_ERROR_NOT_READY: Self = Self(600);
-    pub const CUDA_ERROR_ILLEGAL_ADDRESS: Self = Self(700);
-    pub const CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: Self = Self(701);
-    pub const CUDA_ERROR_LAUNCH_TIMEOUT: Self = Self(702);
-    pub const CUDA_ERROR_LAUNCH_INCOMPATIBLE_TEXTURING: Self = Self(703);
-    pub const CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
-    pub const CUDA_ERROR_PEER_ACCESS_NOT_ENABLED: Self = Self(705);
-    pub const CUDA_ERROR_PRIMARY_CONTEXT_ACTIVE: Self = Self(708);
-    pub const CUDA_ERROR_CONTEXT_IS_DESTROYED: Self = Self(709);
-    pub const CUDA_ERROR_ASSERT: Self = Self(710);
-    pub const CUDA_ERROR_TOO_MANY_PEERS: Self = Self(711);
-    pub const CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED: Self = Self(712);
-    pub const CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED: Self = Self(713);
-    pub const CUDA_ERROR_HARDWARE_STACK_ERROR: Self = Self(714);
-    pub const CUDA_ERROR_ILLEGAL_INSTRUCTION: Self = Self(715);
-    pub const CUDA_ERROR_MISALIGNED_ADDRESS: Self = Self(716);
-    pub const CUDA_ERROR_INVALID_ADDRESS_SPACE: Self = Self(717);
-    pub const CUDA_ERROR_INVALID_PC: Self = Self(718);
-    pub const CUDA_ERROR_LAUNCH_FAILED: Self = Self(719);
-    pub const CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE: Self = Self(720);
-    pub const CUDA_ERROR_TENSOR_MEMORY_LEAK: Self = Self(721);
-    pub const CUDA_ERROR_NOT_PERMITTED: Self = Self(800);
-    pub const CUDA_ERROR_NOT_SUPPORTED: Self = Self(801);
-    pub const CUDA_ERROR_SYSTEM_NOT_READY: Self = Self(802);
-    pub const CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: Self = Self(803);
-    pub const CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE: Self = Self(804);
-    pub const CUDA_ERROR_MPS_CONNECTION_FAILED: Self = Self(805);
-    pub const CUDA_ERROR_MPS_RPC_FAILURE: Self = Self(806);
-    pub const CUDA_ERROR_MPS_SERVER_NOT_READY: Self = Self(807);
-    pub const CUDA_ERROR_MPS_MAX_CLIENTS_REACHED: Self = Self(808);
-    pub const CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED: Self = Self(809);
-    pub const CUDA_ERROR_MPS_CLIENT_TERMINATED: Self = Self(810);
-    pub const CUDA_ERROR_CDP_NOT_SUPPORTED: Self = Self(811);
-    pub const CUDA_ERROR_CDP_VERSION_MISMATCH: Self = Self(812);
-    pub const CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: Self = Self(900);
-    pub const CUDA_ERROR_STREAM_CAPTURE_INVALIDATED: Self = Self(901);
-    pub const CUDA_ERROR_STREAM_CAPTURE_MERGE: Self = Self(902);
-    pub const CUDA_ERROR_STREAM_CAPTURE_UNMATCHED: Self = Self(903);
-    pub const CUDA_ERROR_STREAM_CAPTURE_UNJOINED: Self = Self(904);
-    pub const CUDA_ERROR_STREAM_CAPTURE_ISOLATION: Self = Self(905);
-    pub const CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: Self = Self(906);
-    pub const CUDA_ERROR_CAPTURED_EVENT: Self = Self(907);
-    pub const CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD: Self = Self(908);
-    pub const CUDA_ERROR_TIMEOUT: Self = Self(909);
-    pub const CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE: Self = Self(910);
-    pub const CUDA_ERROR_EXTERNAL_DEVICE: Self = Self(911);
-    pub const CUDA_ERROR_INVALID_CLUSTER_SIZE: Self = Self(912);
-    pub const CUDA_ERROR_FUNCTION_NOT_LOADED: Self = Self(913);
-    pub const CUDA_ERROR_INVALID_RESOURCE_TYPE: Self = Self(914);
-    pub const CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION: Self = Self(915);
-    pub const CUDA_ERROR_KEY_ROTATION: Self = Self(916);
-    pub const CUDA_ERROR_STREAM_DETACHED: Self = Self(917);
-    pub const CUDA_ERROR_GRAPH_RECAPTURE_FAILURE: Self = Self(918);
-    pub const CUDA_ERROR_FABRIC_NOT_READY: Self = Self(919);
-    pub const CUDA_ERROR_UNKNOWN: Self = Self(999);
-
-    /// The code's C name, if these bindings know it. This needs no library.
-    pub const fn name(self) -> Option<&'static str> {
-        Some(match self.0 {
-            0 => "CUDA_SUCCESS",
-            1 => "CUDA_ERROR_INVALID_VALUE",
-            2 => "CUDA_ERROR_OUT_OF_MEMORY",
-            3 => "CUDA_ERROR_NOT_INITIALIZED",
-            4 => "CUDA_ERROR_DEINITIALIZED",
-            5 => "CUDA_ERROR_PROFILER_DISABLED",
-            6 => "CUDA_ERROR_PROFILER_NOT_INITIALIZED",
-            7 => "CUDA_ERROR_PROFILER_ALREADY_STARTED",
-            8 => "CUDA_ERROR_PROFILER_ALREADY_STOPPED",
-            34 => "CUDA_ERROR_STUB_LIBRARY",
-            36 => "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER",
-            46 => "CUDA_ERROR_DEVICE_UNAVAILABLE",
-            47 => "CUDA_ERROR_MULTICAST_RESOURCE_FULL",
-            100 => "CUDA_ERROR_NO_DEVICE",
-            101 => "CUDA_ERROR_INVALID_DEVICE",
-            102 => "CUDA_ERROR_DEVICE_NOT_LICENSED",
-            200 => "CUDA_ERROR_INVALID_IMAGE",
-            201 => "CUDA_ERROR_INVALID_CONTEXT",
-            202 => "CUDA_ERROR_CONTEXT_ALREADY_CURRENT",
-            205 => "CUDA_ERROR_MAP_FAILED",
-            206 => "CUDA_ERROR_UNMAP_FAILED",
-            207 => "CUDA_ERROR_ARRAY_IS_MAPPED",
-            208 => "CUDA_ERROR_ALREADY_MAPPED",
-            209 => "CUDA_ERROR_NO_BINARY_FOR_GPU",
-            210 => "CUDA_ERROR_ALREADY_ACQUIRED",
-            211 => "CUDA_ERROR_NOT_MAPPED",
-            212 => "CUDA_ERROR_NOT_MAPPED_AS_ARRAY",
-            213 => "CUDA_ERROR_NOT_MAPPED_AS_POINTER",
-            214 => "CUDA_ERROR_ECC_UNCORRECTABLE",
-            215 => "CUDA_ERROR_UNSUPPORTED_LIMIT",
-            216 => "CUDA_ERROR_CONTEXT_ALREADY_IN_USE",
-            217 => "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED",
-            218 => "CUDA_ERROR_INVALID_PTX",
-            219 => "CUDA_ERROR_INVALID_GRAPHICS_CONTEXT",
-            220 => "CUDA_ERROR_NVLINK_UNCORRECTABLE",
-            221 => "CUDA_ERROR_JIT_COMPILER_NOT_FOUND",
-            222 => "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
-            223 => "CUDA_ERROR_JIT_COMPILATION_DISABLED",
-            224 => "CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY",
-            225 => "CUDA_ERROR_UNSUPPORTED_DEVSIDE_SYNC",
-            226 => "CUDA_ERROR_CONTAINED",
-            227 => "CUDA_ERROR_INSUFFICIENT_LOADER_VERSION",
-            300 => "CUDA_ERROR_INVALID_SOURCE",
-            301 => "CUDA_ERROR_FILE_NOT_FOUND",
-            302 => "CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND",
-            303 => "CUDA_ERROR_SHARED_OBJECT_INIT_FAILED",
-            304 => "CUDA_ERROR_OPERATING_SYSTEM",
-            400 => "CUDA_ERROR_INVALID_HANDLE",
-            401 => "CUDA_ERROR_ILLEGAL_STATE",
-            402 => "CUDA_ERROR_LOSSY_QUERY",
-            500 => "CUDA_ERROR_NOT_FOUND",
-            600 => "CUDA_ERROR_NOT_READY",
-            700 => "CUDA_ERROR_ILLEGAL_ADDRESS",
-            701 => "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
-            702 => "CUDA_ERROR_LAUNCH_TIMEOUT",
-            703 => "CUDA_ERROR_LAUNCH_INCOMPATIBLE_TEXTURING",
-            704 => "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED",
-            705 => "CUDA_ERROR_PEER_ACCESS_NOT_ENABLED",
-            708 => "CUDA_ERROR_PRIMARY_CONTEXT_ACTIVE",
-            709 => "CUDA_ERROR_CONTEXT_IS_DESTROYED",
-            710 => "CUDA_ERROR_ASSERT",
-            711 => "CUDA_ERROR_TOO_MANY_PEERS",
-            712 => "CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED",
-            713 => "CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED",
-            714 => "CUDA_ERROR_HARDWARE_STACK_ERROR",
-            715 => "CUDA_ERROR_ILLEGAL_INSTRUCTION",
-            716 => "CUDA_ERROR_MISALIGNED_ADDRESS",
-            717 => "CUDA_ERROR_INVALID_ADDRESS_SPACE",
-            718 => "CUDA_ERROR_INVALID_PC",
-            719 => "CUDA_ERROR_LAUNCH_FAILED",
-            720 => "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
-            721 => "CUDA_ERROR_TENSOR_MEMORY_LEAK",
-            800 => "CUDA_ERROR_NOT_PERMITTED",
-            801 => "CUDA_ERROR_NOT_SUPPORTED",
-            802 => "CUDA_ERROR_SYSTEM_NOT_READY",
-            803 => "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
-            804 => "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE",
-            805 => "CUDA_ERROR_MPS_CONNECTION_FAILED",
-            806 => "CUDA_ERROR_MPS_RPC_FAILURE",
-            807 => "CUDA_ERROR_MPS_SERVER_NOT_READY",
-            808 => "CUDA_ERROR_MPS_MAX_CLIENTS_REACHED",
-            809 => "CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED",
-            810 => "CUDA_ERROR_MPS_CLIENT_TERMINATED",
-            811 => "CUDA_ERROR_CDP_NOT_SUPPORTED",
-            812 => "CUDA_ERROR_CDP_VERSION_MISMATCH",
-            900 => "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
-            901 => "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
-            902 => "CUDA_ERROR_STREAM_CAPTURE_MERGE",
-            903 => "CUDA_ERROR_STREAM_CAPTURE_UNMATCHED",
-            904 => "CUDA_ERROR_STREAM_CAPTURE_UNJOINED",
-            905 => "CUDA_ERROR_STREAM_CAPTURE_ISOLATION",
-            906 => "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
-            907 => "CUDA_ERROR_CAPTURED_EVENT",
-            908 => "CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD",
-            909 => "CUDA_ERROR_TIMEOUT",
-            910 => "CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE",
-            911 => "CUDA_ERROR_EXTERNAL_DEVICE",
-            912 => "CUDA_ERROR_INVALID_CLUSTER_SIZE",
-            913 => "CUDA_ERROR_FUNCTION_NOT_LOADED",
-            914 => "CUDA_ERROR_INVALID_RESOURCE_TYPE",
-            915 => "CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION",
-            916 => "CUDA_ERROR_KEY_ROTATION",
-            917 => "CUDA_ERROR_STREAM_DETACHED",
-            918 => "CUDA_ERROR_GRAPH_RECAPTURE_FAILURE",
-            919 => "CUDA_ERROR_FABRIC_NOT_READY",
-            999 => "CUDA_ERROR_UNKNOWN",
-            _ => return None,
-        })
-    }
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUsharedMemoryMode(pub c_uint);
-impl CUsharedMemoryMode {
-    pub const CU_SHARED_MEMORY_MODE_DEFAULT: Self = Self(0);
-    pub const CU_SHARED_MEMORY_MODE_REQUIRE_PORTABLE: Self = Self(1);
-    pub const CU_SHARED_MEMORY_MODE_ALLOW_NON_PORTABLE: Self = Self(2);
-    pub const CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY: Self = Self(3);
-    pub const CU_SHARED_MEMORY_MODE_PREFER_OVERSIZED_SHARED_MEMORY: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUshared_carveout(pub c_int);
-impl CUshared_carveout {
-    pub const CU_SHAREDMEM_CARVEOUT_DEFAULT: Self = Self(-1);
-    pub const CU_SHAREDMEM_CARVEOUT_MAX_L1: Self = Self(0);
-    pub const CU_SHAREDMEM_CARVEOUT_MAX_SHARED: Self = Self(100);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUsharedconfig(pub c_uint);
-impl CUsharedconfig {
-    pub const CU_SHARED_MEM_CONFIG_DEFAULT_BANK_SIZE: Self = Self(0);
-    pub const CU_SHARED_MEM_CONFIG_FOUR_BYTE_BANK_SIZE: Self = Self(1);
-    pub const CU_SHARED_MEM_CONFIG_EIGHT_BYTE_BANK_SIZE: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamAtomicReductionDataType(pub c_uint);
-impl CUstreamAtomicReductionDataType {
-    pub const CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_32: Self = Self(14);
-    pub const CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_64: Self = Self(22);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamAtomicReductionOpType(pub c_uint);
-impl CUstreamAtomicReductionOpType {
-    pub const CU_STREAM_ATOMIC_REDUCTION_OP_ADD: Self = Self(0);
-    pub const CU_STREAM_ATOMIC_REDUCTION_OP_AND: Self = Self(5);
-    pub const CU_STREAM_ATOMIC_REDUCTION_OP_OR: Self = Self(6);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamBatchMemOpType(pub c_uint);
-impl CUstreamBatchMemOpType {
-    pub const CU_STREAM_MEM_OP_WAIT_VALUE_32: Self = Self(1);
-    pub const CU_STREAM_MEM_OP_WRITE_VALUE_32: Self = Self(2);
-    pub const CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES: Self = Self(3);
-    pub const CU_STREAM_MEM_OP_WAIT_VALUE_64: Self = Self(4);
-    pub const CU_STREAM_MEM_OP_WRITE_VALUE_64: Self = Self(5);
-    pub const CU_STREAM_MEM_OP_BARRIER: Self = Self(6);
-    pub const CU_STREAM_MEM_OP_ATOMIC_REDUCTION: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamCaptureMode(pub c_uint);
-impl CUstreamCaptureMode {
-    pub const CU_STREAM_CAPTURE_MODE_GLOBAL: Self = Self(0);
-    pub const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: Self = Self(1);
-    pub const CU_STREAM_CAPTURE_MODE_RELAXED: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamCaptureStatus(pub c_uint);
-impl CUstreamCaptureStatus {
-    pub const CU_STREAM_CAPTURE_STATUS_NONE: Self = Self(0);
-    pub const CU_STREAM_CAPTURE_STATUS_ACTIVE: Self = Self(1);
-    pub const CU_STREAM_CAPTURE_STATUS_INVALIDATED: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamCigDataType(pub c_uint);
-impl CUstreamCigDataType {
-    pub const STREAM_CIG_DATA_TYPE_D3D12_COMMAND_LIST: Self = Self(1);
-    pub const STREAM_CIG_DATA_TYPE_VULKAN_COMMAND_BUFFER_HANDLE_NV: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamMemoryBarrier_flags(pub c_uint);
-impl CUstreamMemoryBarrier_flags {
-    pub const CU_STREAM_MEMORY_BARRIER_TYPE_SYS: Self = Self(0);
-    pub const CU_STREAM_MEMORY_BARRIER_TYPE_GPU: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamUpdateCaptureDependencies_flags(pub c_uint);
-impl CUstreamUpdateCaptureDependencies_flags {
-    pub const CU_STREAM_ADD_CAPTURE_DEPENDENCIES: Self = Self(0);
-    pub const CU_STREAM_SET_CAPTURE_DEPENDENCIES: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamWaitValue_flags(pub c_uint);
-impl CUstreamWaitValue_flags {
-    pub const CU_STREAM_WAIT_VALUE_GEQ: Self = Self(0);
-    pub const CU_STREAM_WAIT_VALUE_EQ: Self = Self(1);
-    pub const CU_STREAM_WAIT_VALUE_AND: Self = Self(2);
-    pub const CU_STREAM_WAIT_VALUE_NOR: Self = Self(3);
-    pub const CU_STREAM_WAIT_VALUE_FLUSH: Self = Self(1073741824);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstreamWriteValue_flags(pub c_uint);
-impl CUstreamWriteValue_flags {
-    pub const CU_STREAM_WRITE_VALUE_DEFAULT: Self = Self(0);
-    pub const CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUstream_flags(pub c_uint);
-impl CUstream_flags {
-    pub const CU_STREAM_DEFAULT: Self = Self(0);
-    pub const CU_STREAM_NON_BLOCKING: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUsynchronizationPolicy(pub c_uint);
-impl CUsynchronizationPolicy {
-    pub const CU_SYNC_POLICY_AUTO: Self = Self(1);
-    pub const CU_SYNC_POLICY_SPIN: Self = Self(2);
-    pub const CU_SYNC_POLICY_YIELD: Self = Self(3);
-    pub const CU_SYNC_POLICY_BLOCKING_SYNC: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUtensorMapAllocClass(pub c_uint);
-impl CUtensorMapAllocClass {
-    pub const CU_TENSOR_MAP_ALLOC_CLASS_AUTO: Self = Self(0);
-    pub const CU_TENSOR_MAP_ALLOC_CLASS_SMALL: Self = Self(1);
-    pub const CU_TENSOR_MAP_ALLOC_CLASS_LARGE: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUtensorMapDataType(pub c_uint);
-impl CUtensorMapDataType {
-    pub const CU_TENSOR_MAP_DATA_TYPE_UINT8: Self = Self(0);
-    pub const CU_TENSOR_MAP_DATA_TYPE_UINT16: Self = Self(1);
-    pub const CU_TENSOR_MAP_DATA_TYPE_UINT32: Self = Self(2);
-    pub const CU_TENSOR_MAP_DATA_TYPE_INT32: Self = Self(3);
-    pub const CU_TENSOR_MAP_DATA_TYPE_UINT64: Self = Self(4);
-    pub const CU_TENSOR_MAP_DATA_TYPE_INT64: Self = Self(5);
-    pub const CU_TENSOR_MAP_DATA_TYPE_FLOAT16: Self = Self(6);
-    pub const CU_TENSOR_MAP_DATA_TYPE_FLOAT32: Self = Self(7);
-    pub const CU_TENSOR_MAP_DATA_TYPE_FLOAT64: Self = Self(8);
-    pub const CU_TENSOR_MAP_DATA_TYPE_BFLOAT16: Self = Self(9);
-    pub const CU_TENSOR_MAP_DATA_TYPE_FLOAT32_FTZ: Self = Self(10);
-    pub const CU_TENSOR_MAP_DATA_TYPE_TFLOAT32: Self = Self(11);
-    pub const CU_TENSOR_MAP_DATA_TYPE_TFLOAT32_FTZ: Self = Self(12);
-    pub const CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN8B: Self = Self(13);
-    pub const CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B: Self = Self(14);
-    pub const CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B: Self = Self(15);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUtensorMapFloatOOBfill(pub c_uint);
-impl CUtensorMapFloatOOBfill {
-    pub const CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE: Self = Self(0);
-    pub const CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUtensorMapIm2ColWideMode(pub c_uint);
-impl CUtensorMapIm2ColWideMode {
-    pub const CU_TENSOR_MAP_IM2COL_WIDE_MODE_W: Self = Self(0);
-    pub const CU_TENSOR_MAP_IM2COL_WIDE_MODE_W128: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUtensorMapInterleave(pub c_uint);
-impl CUtensorMapInterleave {
-    pub const CU_TENSOR_MAP_INTERLEAVE_NONE: Self = Self(0);
-    pub const CU_TENSOR_MAP_INTERLEAVE_16B: Self = Self(1);
-    pub const CU_TENSOR_MAP_INTERLEAVE_32B: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUtensorMapL2promotion(pub c_uint);
-impl CUtensorMapL2promotion {
-    pub const CU_TENSOR_MAP_L2_PROMOTION_NONE: Self = Self(0);
-    pub const CU_TENSOR_MAP_L2_PROMOTION_L2_64B: Self = Self(1);
-    pub const CU_TENSOR_MAP_L2_PROMOTION_L2_128B: Self = Self(2);
-    pub const CU_TENSOR_MAP_L2_PROMOTION_L2_256B: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUtensorMapSwizzle(pub c_uint);
-impl CUtensorMapSwizzle {
-    pub const CU_TENSOR_MAP_SWIZZLE_NONE: Self = Self(0);
-    pub const CU_TENSOR_MAP_SWIZZLE_32B: Self = Self(1);
-    pub const CU_TENSOR_MAP_SWIZZLE_64B: Self = Self(2);
-    pub const CU_TENSOR_MAP_SWIZZLE_128B: Self = Self(3);
-    pub const CU_TENSOR_MAP_SWIZZLE_128B_ATOM_32B: Self = Self(4);
-    pub const CU_TENSOR_MAP_SWIZZLE_128B_ATOM_32B_FLIP_8B: Self = Self(5);
-    pub const CU_TENSOR_MAP_SWIZZLE_128B_ATOM_64B: Self = Self(6);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUuserObjectRetain_flags(pub c_uint);
-impl CUuserObjectRetain_flags {
-    pub const CU_GRAPH_USER_OBJECT_MOVE: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct CUuserObject_flags(pub c_uint);
-impl CUuserObject_flags {
-    pub const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cl_context_flags(pub c_uint);
-impl cl_context_flags {
-    pub const NVCL_CTX_SCHED_AUTO: Self = Self(0);
-    pub const NVCL_CTX_SCHED_SPIN: Self = Self(1);
-    pub const NVCL_CTX_SCHED_YIELD: Self = Self(2);
-    pub const NVCL_CTX_SCHED_BLOCKING_SYNC: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cl_event_flags(pub c_uint);
-impl cl_event_flags {
-    pub const NVCL_EVENT_SCHED_AUTO: Self = Self(0);
-    pub const NVCL_EVENT_SCHED_SPIN: Self = Self(1);
-    pub const NVCL_EVENT_SCHED_YIELD: Self = Self(2);
-    pub const NVCL_EVENT_SCHED_BLOCKING_SYNC: Self = Self(4);
-}
+c_enum!(CUCoredumpGenerationFlags(c_int) {
+    CU_COREDUMP_LOG_ONLY = -2147483648,
+    CU_COREDUMP_DEFAULT_FLAGS = 0,
+    CU_COREDUMP_SKIP_NONRELOCATED_ELF_IMAGES = 1,
+    CU_COREDUMP_SKIP_GLOBAL_MEMORY = 2,
+    CU_COREDUMP_SKIP_SHARED_MEMORY = 4,
+    CU_COREDUMP_SKIP_LOCAL_MEMORY = 8,
+    CU_COREDUMP_SKIP_ABORT = 16,
+    CU_COREDUMP_SKIP_CONSTBANK_MEMORY = 32,
+    CU_COREDUMP_GZIP_COMPRESS = 64,
+    CU_COREDUMP_FAULTED_CONTEXTS_ONLY = 128,
+    CU_COREDUMP_SKIP_TENSOR_MEMORY = 256,
+    CU_COREDUMP_LIGHTWEIGHT_FLAGS = 303,
+    CU_COREDUMP_NO_ERRBAR_AT_EXIT = 1073741824,
+});
+flags!(CUCoredumpGenerationFlags);
+
+c_enum!(CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS(c_uint) {
+    CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE = 0,
+    CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ = 1,
+    CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE = 3,
+});
+flags!(CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS);
+
+c_enum!(CUGPUDirectRDMAWritesOrdering(c_uint) {
+    CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE = 0,
+    CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER = 100,
+    CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES = 200,
+});
+
+c_enum!(CUaccessProperty(c_uint) {
+    CU_ACCESS_PROPERTY_NORMAL = 0,
+    CU_ACCESS_PROPERTY_STREAMING = 1,
+    CU_ACCESS_PROPERTY_PERSISTING = 2,
+});
+
+c_enum!(CUaddress_mode(c_uint) {
+    CU_TR_ADDRESS_MODE_WRAP = 0,
+    CU_TR_ADDRESS_MODE_CLAMP = 1,
+    CU_TR_ADDRESS_MODE_MIRROR = 2,
+    CU_TR_ADDRESS_MODE_BORDER = 3,
+});
+
+c_enum!(CUarraySparseSubresourceType(c_uint) {
+    CU_ARRAY_SPARSE_SUBRESOURCE_TYPE_SPARSE_LEVEL = 0,
+    CU_ARRAY_SPARSE_SUBRESOURCE_TYPE_MIPTAIL = 1,
+});
+
+c_enum!(CUarray_cubemap_face(c_uint) {
+    CU_CUBEMAP_FACE_POSITIVE_X = 0,
+    CU_CUBEMAP_FACE_NEGATIVE_X = 1,
+    CU_CUBEMAP_FACE_POSITIVE_Y = 2,
+    CU_CUBEMAP_FACE_NEGATIVE_Y = 3,
+    CU_CUBEMAP_FACE_POSITIVE_Z = 4,
+    CU_CUBEMAP_FACE_NEGATIVE_Z = 5,
+});
+
+c_enum!(CUarray_format(c_uint) {
+    CU_AD_FORMAT_UNSIGNED_INT8 = 1,
+    CU_AD_FORMAT_UNSIGNED_INT16 = 2,
+    CU_AD_FORMAT_UNSIGNED_INT32 = 3,
+    CU_AD_FORMAT_SIGNED_INT8 = 8,
+    CU_AD_FORMAT_SIGNED_INT16 = 9,
+    CU_AD_FORMAT_SIGNED_INT32 = 10,
+    CU_AD_FORMAT_HALF = 16,
+    CU_AD_FORMAT_FLOAT = 32,
+    CU_AD_FORMAT_UNORM_INT_101010_2 = 80,
+    CU_AD_FORMAT_UINT8_PACKED_422 = 81,
+    CU_AD_FORMAT_UINT8_PACKED_444 = 82,
+    CU_AD_FORMAT_UINT8_SEMIPLANAR_420 = 83,
+    CU_AD_FORMAT_UINT16_SEMIPLANAR_420 = 84,
+    CU_AD_FORMAT_UINT8_SEMIPLANAR_422 = 85,
+    CU_AD_FORMAT_UINT16_SEMIPLANAR_422 = 86,
+    CU_AD_FORMAT_UINT8_SEMIPLANAR_444 = 87,
+    CU_AD_FORMAT_UINT16_SEMIPLANAR_444 = 88,
+    CU_AD_FORMAT_UINT8_PLANAR_420 = 89,
+    CU_AD_FORMAT_UINT16_PLANAR_420 = 90,
+    CU_AD_FORMAT_UINT8_PLANAR_422 = 91,
+    CU_AD_FORMAT_UINT16_PLANAR_422 = 92,
+    CU_AD_FORMAT_UINT8_PLANAR_444 = 93,
+    CU_AD_FORMAT_UINT16_PLANAR_444 = 94,
+    CU_AD_FORMAT_BC1_UNORM = 145,
+    CU_AD_FORMAT_BC1_UNORM_SRGB = 146,
+    CU_AD_FORMAT_BC2_UNORM = 147,
+    CU_AD_FORMAT_BC2_UNORM_SRGB = 148,
+    CU_AD_FORMAT_BC3_UNORM = 149,
+    CU_AD_FORMAT_BC3_UNORM_SRGB = 150,
+    CU_AD_FORMAT_BC4_UNORM = 151,
+    CU_AD_FORMAT_BC4_SNORM = 152,
+    CU_AD_FORMAT_BC5_UNORM = 153,
+    CU_AD_FORMAT_BC5_SNORM = 154,
+    CU_AD_FORMAT_BC6H_UF16 = 155,
+    CU_AD_FORMAT_BC6H_SF16 = 156,
+    CU_AD_FORMAT_BC7_UNORM = 157,
+    CU_AD_FORMAT_BC7_UNORM_SRGB = 158,
+    CU_AD_FORMAT_P010 = 159,
+    CU_AD_FORMAT_P016 = 161,
+    CU_AD_FORMAT_NV16 = 162,
+    CU_AD_FORMAT_P210 = 163,
+    CU_AD_FORMAT_P216 = 164,
+    CU_AD_FORMAT_YUY2 = 165,
+    CU_AD_FORMAT_Y210 = 166,
+    CU_AD_FORMAT_Y216 = 167,
+    CU_AD_FORMAT_AYUV = 168,
+    CU_AD_FORMAT_Y410 = 169,
+    CU_AD_FORMAT_NV12 = 176,
+    CU_AD_FORMAT_Y416 = 177,
+    CU_AD_FORMAT_Y444_PLANAR8 = 178,
+    CU_AD_FORMAT_Y444_PLANAR10 = 179,
+    CU_AD_FORMAT_YUV444_8bit_SemiPlanar = 180,
+    CU_AD_FORMAT_YUV444_16bit_SemiPlanar = 181,
+    CU_AD_FORMAT_UNORM_INT8X1 = 192,
+    CU_AD_FORMAT_UNORM_INT8X2 = 193,
+    CU_AD_FORMAT_UNORM_INT8X4 = 194,
+    CU_AD_FORMAT_UNORM_INT16X1 = 195,
+    CU_AD_FORMAT_UNORM_INT16X2 = 196,
+    CU_AD_FORMAT_UNORM_INT16X4 = 197,
+    CU_AD_FORMAT_SNORM_INT8X1 = 198,
+    CU_AD_FORMAT_SNORM_INT8X2 = 199,
+    CU_AD_FORMAT_SNORM_INT8X4 = 200,
+    CU_AD_FORMAT_SNORM_INT16X1 = 201,
+    CU_AD_FORMAT_SNORM_INT16X2 = 202,
+    CU_AD_FORMAT_SNORM_INT16X4 = 203,
+    CU_AD_FORMAT_MAX = 2147483647,
+});
+
+c_enum!(CUasyncNotificationType(c_uint) {
+    CU_ASYNC_NOTIFICATION_TYPE_OVER_BUDGET = 1,
+});
+
+c_enum!(CUatomicOperation(c_uint) {
+    CU_ATOMIC_OPERATION_INTEGER_ADD = 0,
+    CU_ATOMIC_OPERATION_INTEGER_MIN = 1,
+    CU_ATOMIC_OPERATION_INTEGER_MAX = 2,
+    CU_ATOMIC_OPERATION_INTEGER_INCREMENT = 3,
+    CU_ATOMIC_OPERATION_INTEGER_DECREMENT = 4,
+    CU_ATOMIC_OPERATION_AND = 5,
+    CU_ATOMIC_OPERATION_OR = 6,
+    CU_ATOMIC_OPERATION_XOR = 7,
+    CU_ATOMIC_OPERATION_EXCHANGE = 8,
+    CU_ATOMIC_OPERATION_CAS = 9,
+    CU_ATOMIC_OPERATION_FLOAT_ADD = 10,
+    CU_ATOMIC_OPERATION_FLOAT_MIN = 11,
+    CU_ATOMIC_OPERATION_FLOAT_MAX = 12,
+    CU_ATOMIC_OPERATION_MAX = 13,
+});
+
+c_enum!(CUatomicOperationCapability(c_uint) {
+    CU_ATOMIC_CAPABILITY_SIGNED = 1,
+    CU_ATOMIC_CAPABILITY_UNSIGNED = 2,
+    CU_ATOMIC_CAPABILITY_REDUCTION = 4,
+    CU_ATOMIC_CAPABILITY_SCALAR_32 = 8,
+    CU_ATOMIC_CAPABILITY_SCALAR_64 = 16,
+    CU_ATOMIC_CAPABILITY_SCALAR_128 = 32,
+    CU_ATOMIC_CAPABILITY_VECTOR_32x4 = 64,
+});
+flags!(CUatomicOperationCapability);
+
+c_enum!(CUcigDataType(c_uint) {
+    CIG_DATA_TYPE_D3D12_COMMAND_QUEUE = 1,
+    CIG_DATA_TYPE_NV_BLOB = 2,
+});
+
+c_enum!(CUcliqueType(c_uint) {
+    CU_CLIQUE_TYPE_UNICAST_POINTER = 0,
+    CU_CLIQUE_TYPE_MULTICAST_POINTER = 1,
+    CU_CLIQUE_TYPE_UNICAST_LOGICAL_ENDPOINT = 2,
+    CU_CLIQUE_TYPE_MULTICAST_LOGICAL_ENDPOINT = 3,
+});
+
+c_enum!(CUclusterSchedulingPolicy(c_uint) {
+    CU_CLUSTER_SCHEDULING_POLICY_DEFAULT = 0,
+    CU_CLUSTER_SCHEDULING_POLICY_SPREAD = 1,
+    CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING = 2,
+    CU_CLUSTER_SCHEDULING_POLICY_RUBIN_DSMEM_LOCALITY = 3,
+});
+
+c_enum!(CUcomputemode(c_uint) {
+    CU_COMPUTEMODE_DEFAULT = 0,
+    CU_COMPUTEMODE_PROHIBITED = 2,
+    CU_COMPUTEMODE_EXCLUSIVE_PROCESS = 3,
+});
+
+c_enum!(CUcoredumpSettings(c_uint) {
+    CU_COREDUMP_ENABLE_ON_EXCEPTION = 1,
+    CU_COREDUMP_TRIGGER_HOST = 2,
+    CU_COREDUMP_LIGHTWEIGHT = 3,
+    CU_COREDUMP_ENABLE_USER_TRIGGER = 4,
+    CU_COREDUMP_FILE = 5,
+    CU_COREDUMP_PIPE = 6,
+    CU_COREDUMP_GENERATION_FLAGS = 7,
+    CU_COREDUMP_MAX = 8,
+});
+
+c_enum!(CUctx_flags(c_uint) {
+    CU_CTX_SCHED_AUTO = 0,
+    CU_CTX_SCHED_SPIN = 1,
+    CU_CTX_SCHED_YIELD = 2,
+    CU_CTX_SCHED_BLOCKING_SYNC = 4,
+    CU_CTX_BLOCKING_SYNC = 4,
+    CU_CTX_SCHED_MASK = 7,
+    CU_CTX_MAP_HOST = 8,
+    CU_CTX_LMEM_RESIZE_TO_MAX = 16,
+    CU_CTX_COREDUMP_ENABLE = 32,
+    CU_CTX_USER_COREDUMP_ENABLE = 64,
+    CU_CTX_SYNC_MEMOPS = 128,
+    CU_CTX_FLAGS_MASK = 255,
+});
+flags!(CUctx_flags);
+
+c_enum!(CUdevResourceType(c_uint) {
+    CU_DEV_RESOURCE_TYPE_INVALID = 0,
+    CU_DEV_RESOURCE_TYPE_SM = 1,
+    CU_DEV_RESOURCE_TYPE_WORKQUEUE_CONFIG = 1000,
+    CU_DEV_RESOURCE_TYPE_WORKQUEUE = 10000,
+});
+
+c_enum!(CUdevSmResourceGroup_flags(c_uint) {
+    CU_DEV_SM_RESOURCE_GROUP_DEFAULT = 0,
+    CU_DEV_SM_RESOURCE_GROUP_BACKFILL = 1,
+    CU_DEV_SM_RESOURCE_GROUP_LOCALITY_DOMAIN_ID = 2,
+    CU_DEV_SM_RESOURCE_GROUP_LOCALITY_DOMAIN_SUPPLEMENTAL_SMS = 4,
+});
+flags!(CUdevSmResourceGroup_flags);
+
+c_enum!(CUdevSmResourceSplitByCount_flags(c_uint) {
+    CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING = 1,
+    CU_DEV_SM_RESOURCE_SPLIT_MAX_POTENTIAL_CLUSTER_SIZE = 2,
+});
+flags!(CUdevSmResourceSplitByCount_flags);
+
+c_enum!(CUdevSmResourceSplit_flags(c_uint) {
+    CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING = 1,
+    CU_DEV_SM_RESOURCE_SPLIT_MAX_POTENTIAL_CLUSTER_SIZE = 2,
+});
+flags!(CUdevSmResourceSplit_flags);
+
+c_enum!(CUdevWorkqueueConfigScope(c_uint) {
+    CU_WORKQUEUE_SCOPE_DEVICE_CTX = 0,
+    CU_WORKQUEUE_SCOPE_GREEN_CTX_BALANCED = 1,
+});
+
+c_enum!(CUdeviceNumaConfig(c_uint) {
+    CU_DEVICE_NUMA_CONFIG_NONE = 0,
+    CU_DEVICE_NUMA_CONFIG_NUMA_NODE = 1,
+});
+
+c_enum!(CUdevice_P2PAttribute(c_uint) {
+    CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK = 1,
+    CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED = 2,
+    CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED = 3,
+    CU_DEVICE_P2P_ATTRIBUTE_ACCESS_ACCESS_SUPPORTED = 4,
+    CU_DEVICE_P2P_ATTRIBUTE_CUDA_ARRAY_ACCESS_SUPPORTED = 4,
+    CU_DEVICE_P2P_ATTRIBUTE_ONLY_PARTIAL_NATIVE_ATOMIC_SUPPORTED = 5,
+});
+
+c_enum!(CUdevice_attribute(c_uint) {
+    CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 1,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X = 2,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y = 3,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z = 4,
+    CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X = 5,
+    CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y = 6,
+    CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z = 7,
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK = 8,
+    CU_DEVICE_ATTRIBUTE_SHARED_MEMORY_PER_BLOCK = 8,
+    CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY = 9,
+    CU_DEVICE_ATTRIBUTE_WARP_SIZE = 10,
+    CU_DEVICE_ATTRIBUTE_MAX_PITCH = 11,
+    CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK = 12,
+    CU_DEVICE_ATTRIBUTE_REGISTERS_PER_BLOCK = 12,
+    CU_DEVICE_ATTRIBUTE_CLOCK_RATE = 13,
+    CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT = 14,
+    CU_DEVICE_ATTRIBUTE_GPU_OVERLAP = 15,
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT = 17,
+    CU_DEVICE_ATTRIBUTE_INTEGRATED = 18,
+    CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY = 19,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_MODE = 20,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_WIDTH = 21,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_WIDTH = 22,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_HEIGHT = 23,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_WIDTH = 24,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_HEIGHT = 25,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_DEPTH = 26,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_WIDTH = 27,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_ARRAY_WIDTH = 27,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_HEIGHT = 28,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_ARRAY_HEIGHT = 28,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_LAYERS = 29,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_ARRAY_NUMSLICES = 29,
+    CU_DEVICE_ATTRIBUTE_SURFACE_ALIGNMENT = 30,
+    CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS = 31,
+    CU_DEVICE_ATTRIBUTE_ECC_ENABLED = 32,
+    CU_DEVICE_ATTRIBUTE_PCI_BUS_ID = 33,
+    CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID = 34,
+    CU_DEVICE_ATTRIBUTE_TCC_DRIVER = 35,
+    CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE = 36,
+    CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH = 37,
+    CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38,
+    CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR = 39,
+    CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT = 40,
+    CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING = 41,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LAYERED_WIDTH = 42,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LAYERED_LAYERS = 43,
+    CU_DEVICE_ATTRIBUTE_CAN_TEX2D_GATHER = 44,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_GATHER_WIDTH = 45,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_GATHER_HEIGHT = 46,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_WIDTH_ALTERNATE = 47,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_HEIGHT_ALTERNATE = 48,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_DEPTH_ALTERNATE = 49,
+    CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID = 50,
+    CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT = 51,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURECUBEMAP_WIDTH = 52,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURECUBEMAP_LAYERED_WIDTH = 53,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURECUBEMAP_LAYERED_LAYERS = 54,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE1D_WIDTH = 55,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_WIDTH = 56,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_HEIGHT = 57,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE3D_WIDTH = 58,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE3D_HEIGHT = 59,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE3D_DEPTH = 60,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE1D_LAYERED_WIDTH = 61,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE1D_LAYERED_LAYERS = 62,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_LAYERED_WIDTH = 63,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_LAYERED_HEIGHT = 64,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACE2D_LAYERED_LAYERS = 65,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACECUBEMAP_WIDTH = 66,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACECUBEMAP_LAYERED_WIDTH = 67,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_SURFACECUBEMAP_LAYERED_LAYERS = 68,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LINEAR_WIDTH = 69,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_WIDTH = 70,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_HEIGHT = 71,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_PITCH = 72,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_MIPMAPPED_WIDTH = 73,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_MIPMAPPED_HEIGHT = 74,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+    CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_MIPMAPPED_WIDTH = 77,
+    CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED = 78,
+    CU_DEVICE_ATTRIBUTE_GLOBAL_L1_CACHE_SUPPORTED = 79,
+    CU_DEVICE_ATTRIBUTE_LOCAL_L1_CACHE_SUPPORTED = 80,
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR = 81,
+    CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR = 82,
+    CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY = 83,
+    CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD = 84,
+    CU_DEVICE_ATTRIBUTE_MULTI_GPU_BOARD_GROUP_ID = 85,
+    CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED = 86,
+    CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO = 87,
+    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS = 88,
+    CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS = 89,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_PREEMPTION_SUPPORTED = 90,
+    CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91,
+    CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_MEM_OPS_V1 = 92,
+    CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS_V1 = 93,
+    CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR_V1 = 94,
+    CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH = 95,
+    CU_DEVICE_ATTRIBUTE_COOPERATIVE_MULTI_DEVICE_LAUNCH = 96,
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+    CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES = 98,
+    CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED = 99,
+    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES = 100,
+    CU_DEVICE_ATTRIBUTE_DIRECT_MANAGED_MEM_ACCESS_FROM_HOST = 101,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED = 102,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102,
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103,
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_WIN32_HANDLE_SUPPORTED = 104,
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_WIN32_KMT_HANDLE_SUPPORTED = 105,
+    CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR = 106,
+    CU_DEVICE_ATTRIBUTE_GENERIC_COMPRESSION_SUPPORTED = 107,
+    CU_DEVICE_ATTRIBUTE_MAX_PERSISTING_L2_CACHE_SIZE = 108,
+    CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE = 109,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110,
+    CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK = 111,
+    CU_DEVICE_ATTRIBUTE_SPARSE_CUDA_ARRAY_SUPPORTED = 112,
+    CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED = 113,
+    CU_DEVICE_ATTRIBUTE_TIMELINE_SEMAPHORE_INTEROP_SUPPORTED = 114,
+    CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED = 116,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS = 117,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING = 118,
+    CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES = 119,
+    CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH = 120,
+    CU_DEVICE_ATTRIBUTE_DEFERRED_MAPPING_CUDA_ARRAY_SUPPORTED = 121,
+    CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS = 122,
+    CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR = 123,
+    CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124,
+    CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED = 125,
+    CU_DEVICE_ATTRIBUTE_MEM_SYNC_DOMAIN_COUNT = 126,
+    CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED = 127,
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED = 128,
+    CU_DEVICE_ATTRIBUTE_UNIFIED_FUNCTION_POINTERS = 129,
+    CU_DEVICE_ATTRIBUTE_NUMA_CONFIG = 130,
+    CU_DEVICE_ATTRIBUTE_NUMA_ID = 131,
+    CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132,
+    CU_DEVICE_ATTRIBUTE_MPS_ENABLED = 133,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID = 134,
+    CU_DEVICE_ATTRIBUTE_D3D12_CIG_SUPPORTED = 135,
+    CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK = 136,
+    CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_MAXIMUM_LENGTH = 137,
+    CU_DEVICE_ATTRIBUTE_VULKAN_CIG_SUPPORTED = 138,
+    CU_DEVICE_ATTRIBUTE_GPU_PCI_DEVICE_ID = 139,
+    CU_DEVICE_ATTRIBUTE_GPU_PCI_SUBSYSTEM_ID = 140,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 141,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_MEMORY_POOLS_SUPPORTED = 142,
+    CU_DEVICE_ATTRIBUTE_HOST_NUMA_MULTINODE_IPC_SUPPORTED = 143,
+    CU_DEVICE_ATTRIBUTE_HOST_MEMORY_POOLS_SUPPORTED = 144,
+    CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 145,
+    CU_DEVICE_ATTRIBUTE_HOST_ALLOC_DMA_BUF_SUPPORTED = 146,
+    CU_DEVICE_ATTRIBUTE_ONLY_PARTIAL_HOST_NATIVE_ATOMIC_SUPPORTED = 147,
+    CU_DEVICE_ATTRIBUTE_ATOMIC_REDUCTION_SUPPORTED = 148,
+    CU_DEVICE_ATTRIBUTE_LOCALITY_DOMAIN_COUNT = 149,
+    CU_DEVICE_ATTRIBUTE_MAX_OVERSIZED_SHARED_MEMORY_PER_BLOCK = 150,
+    CU_DEVICE_ATTRIBUTE_D3D12_CIG_STREAMS_SUPPORTED = 151,
+    CU_DEVICE_ATTRIBUTE_DMA_BUF_MMAP_SUPPORTED = 152,
+    CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_UNICAST_SUPPORTED = 153,
+    CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_MULTICAST_SUPPORTED = 154,
+    CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_COUNTED_OPS_SUPPORTED = 155,
+    CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_UNICAST_ACCESS_ON_OWNER_DEVICE_SUPPORTED = 156,
+    CU_DEVICE_ATTRIBUTE_LOCALITY_DOMAIN_MULTIPROCESSOR_COUNT = 157,
+    CU_DEVICE_ATTRIBUTE_LOGICAL_ENDPOINT_SUPPORTED_HANDLE_TYPES = 158,
+    CU_DEVICE_ATTRIBUTE_VULKAN_CIG_STREAMS_SUPPORTED = 159,
+    CU_DEVICE_ATTRIBUTE_TENSOR_MAP_LARGE_TENSOR_MIN_SIZE = 160,
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_LOCALIZED_MEMORY_SUPPORTED = 161,
+    CU_DEVICE_ATTRIBUTE_MAX = 162,
+});
+
+c_enum!(CUdriverProcAddressQueryResult(c_uint) {
+    CU_GET_PROC_ADDRESS_SUCCESS = 0,
+    CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND = 1,
+    CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT = 2,
+});
+
+c_enum!(CUdriverProcAddress_flags(c_uint) {
+    CU_GET_PROC_ADDRESS_DEFAULT = 0,
+    CU_GET_PROC_ADDRESS_LEGACY_STREAM = 1,
+    CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2,
+});
+flags!(CUdriverProcAddress_flags);
+
+c_enum!(CUevent_flags(c_uint) {
+    CU_EVENT_DEFAULT = 0,
+    CU_EVENT_BLOCKING_SYNC = 1,
+    CU_EVENT_DISABLE_TIMING = 2,
+    CU_EVENT_INTERPROCESS = 4,
+});
+flags!(CUevent_flags);
+
+c_enum!(CUevent_record_flags(c_uint) {
+    CU_EVENT_RECORD_DEFAULT = 0,
+    CU_EVENT_RECORD_EXTERNAL = 1,
+});
+flags!(CUevent_record_flags);
+
+c_enum!(CUevent_sched_flags(c_uint) {
+    CU_EVENT_SCHED_AUTO = 0,
+    CU_EVENT_SCHED_SPIN = 1,
+    CU_EVENT_SCHED_YIELD = 2,
+    CU_EVENT_SCHED_BLOCKING_SYNC = 4,
+});
+flags!(CUevent_sched_flags);
+
+c_enum!(CUevent_wait_flags(c_uint) {
+    CU_EVENT_WAIT_DEFAULT = 0,
+    CU_EVENT_WAIT_EXTERNAL = 1,
+});
+flags!(CUevent_wait_flags);
+
+c_enum!(CUexecAffinityType(c_uint) {
+    CU_EXEC_AFFINITY_TYPE_SM_COUNT = 0,
+    CU_EXEC_AFFINITY_TYPE_MAX = 1,
+});
+
+c_enum!(CUexternalMemoryHandleType(c_uint) {
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD = 1,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_WIN32 = 2,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_WIN32_KMT = 3,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D12_HEAP = 4,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D12_RESOURCE = 5,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D11_RESOURCE = 6,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_D3D11_RESOURCE_KMT = 7,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_NVSCIBUF = 8,
+    CU_EXTERNAL_MEMORY_HANDLE_TYPE_DMABUF_FD = 9,
+});
+
+c_enum!(CUexternalSemaphoreHandleType(c_uint) {
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_FD = 1,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_WIN32 = 2,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_WIN32_KMT = 3,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D12_FENCE = 4,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D11_FENCE = 5,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_NVSCISYNC = 6,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D11_KEYED_MUTEX = 7,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_D3D11_KEYED_MUTEX_KMT = 8,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_TIMELINE_SEMAPHORE_FD = 9,
+    CU_EXTERNAL_SEMAPHORE_HANDLE_TYPE_TIMELINE_SEMAPHORE_WIN32 = 10,
+});
+
+c_enum!(CUfabricCpyOperandType(c_uint) {
+    CU_FABRIC_COPY_OPERAND_TYPE_POINTER = 1,
+    CU_FABRIC_COPY_OPERAND_TYPE_LOGICAL_ENDPOINT = 2,
+    CU_FABRIC_COPY_OPERAND_TYPE_MAX = 2147483647,
+});
+
+c_enum!(CUfilter_mode(c_uint) {
+    CU_TR_FILTER_MODE_POINT = 0,
+    CU_TR_FILTER_MODE_LINEAR = 1,
+});
+
+c_enum!(CUflushGPUDirectRDMAWritesOptions(c_uint) {
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST = 1,
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS = 2,
+});
+flags!(CUflushGPUDirectRDMAWritesOptions);
+
+c_enum!(CUflushGPUDirectRDMAWritesScope(c_uint) {
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100,
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES = 200,
+});
+
+c_enum!(CUflushGPUDirectRDMAWritesTarget(c_uint) {
+    CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0,
+});
+
+c_enum!(CUfunc_cache(c_uint) {
+    CU_FUNC_CACHE_PREFER_NONE = 0,
+    CU_FUNC_CACHE_PREFER_SHARED = 1,
+    CU_FUNC_CACHE_PREFER_L1 = 2,
+    CU_FUNC_CACHE_PREFER_EQUAL = 3,
+});
+
+c_enum!(CUfunctionLoadingState(c_uint) {
+    CU_FUNCTION_LOADING_STATE_UNLOADED = 0,
+    CU_FUNCTION_LOADING_STATE_LOADED = 1,
+    CU_FUNCTION_LOADING_STATE_MAX = 2,
+});
+
+c_enum!(CUfunction_attribute(c_uint) {
+    CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 0,
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1,
+    CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES = 2,
+    CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES = 3,
+    CU_FUNC_ATTRIBUTE_NUM_REGS = 4,
+    CU_FUNC_ATTRIBUTE_PTX_VERSION = 5,
+    CU_FUNC_ATTRIBUTE_BINARY_VERSION = 6,
+    CU_FUNC_ATTRIBUTE_CACHE_MODE_CA = 7,
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+    CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9,
+    CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET = 10,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH = 11,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT = 12,
+    CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH = 13,
+    CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
+    CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE = 15,
+    CU_FUNC_ATTRIBUTE_DEVICE_NODE_UPDATE_SUPPORTED = 16,
+    CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE = 17,
+    CU_FUNC_ATTRIBUTE_MAX = 18,
+});
+
+c_enum!(CUgraphChildGraphNodeOwnership(c_int) {
+    CU_GRAPH_CHILD_GRAPH_OWNERSHIP_INVALID = -1,
+    CU_GRAPH_CHILD_GRAPH_OWNERSHIP_CLONE = 0,
+    CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE = 1,
+});
+
+c_enum!(CUgraphConditionalNodeType(c_uint) {
+    CU_GRAPH_COND_TYPE_IF = 0,
+    CU_GRAPH_COND_TYPE_WHILE = 1,
+    CU_GRAPH_COND_TYPE_SWITCH = 2,
+});
+
+c_enum!(CUgraphDebugDot_flags(c_uint) {
+    CU_GRAPH_DEBUG_DOT_FLAGS_VERBOSE = 1,
+    CU_GRAPH_DEBUG_DOT_FLAGS_RUNTIME_TYPES = 2,
+    CU_GRAPH_DEBUG_DOT_FLAGS_KERNEL_NODE_PARAMS = 4,
+    CU_GRAPH_DEBUG_DOT_FLAGS_MEMCPY_NODE_PARAMS = 8,
+    CU_GRAPH_DEBUG_DOT_FLAGS_MEMSET_NODE_PARAMS = 16,
+    CU_GRAPH_DEBUG_DOT_FLAGS_HOST_NODE_PARAMS = 32,
+    CU_GRAPH_DEBUG_DOT_FLAGS_EVENT_NODE_PARAMS = 64,
+    CU_GRAPH_DEBUG_DOT_FLAGS_EXT_SEMAS_SIGNAL_NODE_PARAMS = 128,
+    CU_GRAPH_DEBUG_DOT_FLAGS_EXT_SEMAS_WAIT_NODE_PARAMS = 256,
+    CU_GRAPH_DEBUG_DOT_FLAGS_KERNEL_NODE_ATTRIBUTES = 512,
+    CU_GRAPH_DEBUG_DOT_FLAGS_HANDLES = 1024,
+    CU_GRAPH_DEBUG_DOT_FLAGS_MEM_ALLOC_NODE_PARAMS = 2048,
+    CU_GRAPH_DEBUG_DOT_FLAGS_MEM_FREE_NODE_PARAMS = 4096,
+    CU_GRAPH_DEBUG_DOT_FLAGS_BATCH_MEM_OP_NODE_PARAMS = 8192,
+    CU_GRAPH_DEBUG_DOT_FLAGS_EXTRA_TOPO_INFO = 16384,
+    CU_GRAPH_DEBUG_DOT_FLAGS_CONDITIONAL_NODE_PARAMS = 32768,
+    CU_GRAPH_DEBUG_DOT_FLAGS_MEMCPY_BATCH_NODE_PARAMS = 65536,
+    CU_GRAPH_DEBUG_DOT_FLAGS_FABRIC_CPY_BATCH_NODE_PARAMS = 131072,
+});
+flags!(CUgraphDebugDot_flags);
+
+c_enum!(CUgraphDependencyType(c_uint) {
+    CU_GRAPH_DEPENDENCY_TYPE_DEFAULT = 0,
+    CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1,
+});
+
+c_enum!(CUgraphExecUpdateResult(c_uint) {
+    CU_GRAPH_EXEC_UPDATE_SUCCESS = 0,
+    CU_GRAPH_EXEC_UPDATE_ERROR = 1,
+    CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED = 2,
+    CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED = 3,
+    CU_GRAPH_EXEC_UPDATE_ERROR_FUNCTION_CHANGED = 4,
+    CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED = 5,
+    CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED = 6,
+    CU_GRAPH_EXEC_UPDATE_ERROR_UNSUPPORTED_FUNCTION_CHANGE = 7,
+    CU_GRAPH_EXEC_UPDATE_ERROR_ATTRIBUTES_CHANGED = 8,
+});
+
+c_enum!(CUgraphInstantiateResult(c_uint) {
+    CUDA_GRAPH_INSTANTIATE_SUCCESS = 0,
+    CUDA_GRAPH_INSTANTIATE_ERROR = 1,
+    CUDA_GRAPH_INSTANTIATE_INVALID_STRUCTURE = 2,
+    CUDA_GRAPH_INSTANTIATE_NODE_OPERATION_NOT_SUPPORTED = 3,
+    CUDA_GRAPH_INSTANTIATE_MULTIPLE_CTXS_NOT_SUPPORTED = 4,
+    CUDA_GRAPH_INSTANTIATE_CONDITIONAL_HANDLE_UNUSED = 5,
+});
+
+c_enum!(CUgraphInstantiate_flags(c_uint) {
+    CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH = 1,
+    CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD = 2,
+    CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH = 4,
+    CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY = 8,
+});
+flags!(CUgraphInstantiate_flags);
+
+c_enum!(CUgraphMem_attribute(c_uint) {
+    CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT = 0,
+    CU_GRAPH_MEM_ATTR_USED_MEM_HIGH = 1,
+    CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT = 2,
+    CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH = 3,
+});
+
+c_enum!(CUgraphNodeType(c_uint) {
+    CU_GRAPH_NODE_TYPE_KERNEL = 0,
+    CU_GRAPH_NODE_TYPE_MEMCPY = 1,
+    CU_GRAPH_NODE_TYPE_MEMSET = 2,
+    CU_GRAPH_NODE_TYPE_HOST = 3,
+    CU_GRAPH_NODE_TYPE_GRAPH = 4,
+    CU_GRAPH_NODE_TYPE_EMPTY = 5,
+    CU_GRAPH_NODE_TYPE_WAIT_EVENT = 6,
+    CU_GRAPH_NODE_TYPE_EVENT_RECORD = 7,
+    CU_GRAPH_NODE_TYPE_EXT_SEMAS_SIGNAL = 8,
+    CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT = 9,
+    CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10,
+    CU_GRAPH_NODE_TYPE_MEM_FREE = 11,
+    CU_GRAPH_NODE_TYPE_BATCH_MEM_OP = 12,
+    CU_GRAPH_NODE_TYPE_CONDITIONAL = 13,
+    CU_GRAPH_NODE_TYPE_MEMCPY_BATCH = 14,
+    CU_GRAPH_NODE_TYPE_RESERVED_16 = 16,
+    CU_GRAPH_NODE_TYPE_EXTERNAL_ENGINE = 17,
+    CU_GRAPH_NODE_TYPE_FABRIC_CPY_BATCH = 18,
+});
+
+c_enum!(CUgraphRecaptureStatus(c_uint) {
+    CU_GRAPH_RECAPTURE_ELIGIBLE_FOR_UPDATE = 0,
+    CU_GRAPH_RECAPTURE_INELIGIBLE_FOR_UPDATE = 1,
+    CU_GRAPH_RECAPTURE_ERROR = 2,
+});
+
+c_enum!(CUgraphicsMapResourceFlags(c_uint) {
+    CU_GRAPHICS_MAP_RESOURCE_FLAGS_NONE = 0,
+    CU_GRAPHICS_MAP_RESOURCE_FLAGS_READ_ONLY = 1,
+    CU_GRAPHICS_MAP_RESOURCE_FLAGS_WRITE_DISCARD = 2,
+});
+flags!(CUgraphicsMapResourceFlags);
+
+c_enum!(CUgraphicsRegisterFlags(c_uint) {
+    CU_GRAPHICS_REGISTER_FLAGS_NONE = 0,
+    CU_GRAPHICS_REGISTER_FLAGS_READ_ONLY = 1,
+    CU_GRAPHICS_REGISTER_FLAGS_WRITE_DISCARD = 2,
+    CU_GRAPHICS_REGISTER_FLAGS_SURFACE_LDST = 4,
+    CU_GRAPHICS_REGISTER_FLAGS_TEXTURE_GATHER = 8,
+});
+flags!(CUgraphicsRegisterFlags);
+
+c_enum!(CUgreenCtxCreate_flags(c_uint) {
+    CU_GREEN_CTX_NONE = 0,
+    CU_GREEN_CTX_DEFAULT_STREAM = 1,
+});
+flags!(CUgreenCtxCreate_flags);
+
+c_enum!(CUhostTaskSyncMode(c_uint) {
+    CU_HOST_TASK_BLOCKING = 0,
+    CU_HOST_TASK_SPINWAIT = 1,
+});
+
+c_enum!(CUipcMem_flags(c_uint) {
+    CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
+});
+flags!(CUipcMem_flags);
+
+c_enum!(CUjitInputType(c_uint) {
+    CU_JIT_INPUT_CUBIN = 0,
+    CU_JIT_INPUT_PTX = 1,
+    CU_JIT_INPUT_FATBINARY = 2,
+    CU_JIT_INPUT_OBJECT = 3,
+    CU_JIT_INPUT_LIBRARY = 4,
+    CU_JIT_INPUT_NVVM = 5,
+    CU_JIT_NUM_INPUT_TYPES = 6,
+});
+
+c_enum!(CUjit_cacheMode(c_uint) {
+    CU_JIT_CACHE_OPTION_NONE = 0,
+    CU_JIT_CACHE_OPTION_CG = 1,
+    CU_JIT_CACHE_OPTION_CA = 2,
+});
+
+c_enum!(CUjit_fallback(c_uint) {
+    CU_PREFER_PTX = 0,
+    CU_PREFER_BINARY = 1,
+});
+
+c_enum!(CUjit_option(c_uint) {
+    CU_JIT_MAX_REGISTERS = 0,
+    CU_JIT_THREADS_PER_BLOCK = 1,
+    CU_JIT_WALL_TIME = 2,
+    CU_JIT_INFO_LOG_BUFFER = 3,
+    CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES = 4,
+    CU_JIT_ERROR_LOG_BUFFER = 5,
+    CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6,
+    CU_JIT_OPTIMIZATION_LEVEL = 7,
+    CU_JIT_TARGET_FROM_CUCONTEXT = 8,
+    CU_JIT_TARGET = 9,
+    CU_JIT_FALLBACK_STRATEGY = 10,
+    CU_JIT_GENERATE_DEBUG_INFO = 11,
+    CU_JIT_LOG_VERBOSE = 12,
+    CU_JIT_GENERATE_LINE_INFO = 13,
+    CU_JIT_CACHE_MODE = 14,
+    CU_JIT_NEW_SM3X_OPT = 15,
+    CU_JIT_FAST_COMPILE = 16,
+    CU_JIT_GLOBAL_SYMBOL_NAMES = 17,
+    CU_JIT_GLOBAL_SYMBOL_ADDRESSES = 18,
+    CU_JIT_GLOBAL_SYMBOL_COUNT = 19,
+    CU_JIT_LTO = 20,
+    CU_JIT_FTZ = 21,
+    CU_JIT_PREC_DIV = 22,
+    CU_JIT_PREC_SQRT = 23,
+    CU_JIT_FMA = 24,
+    CU_JIT_REFERENCED_KERNEL_NAMES = 25,
+    CU_JIT_REFERENCED_KERNEL_COUNT = 26,
+    CU_JIT_REFERENCED_VARIABLE_NAMES = 27,
+    CU_JIT_REFERENCED_VARIABLE_COUNT = 28,
+    CU_JIT_OPTIMIZE_UNUSED_DEVICE_VARIABLES = 29,
+    CU_JIT_POSITION_INDEPENDENT_CODE = 30,
+    CU_JIT_MIN_CTA_PER_SM = 31,
+    CU_JIT_MAX_THREADS_PER_BLOCK = 32,
+    CU_JIT_OVERRIDE_DIRECTIVE_VALUES = 33,
+    CU_JIT_SPLIT_COMPILE = 34,
+    CU_JIT_BINARY_LOADER_THREAD_COUNT = 35,
+    CU_JIT_NUM_OPTIONS = 36,
+});
+
+c_enum!(CUjit_target(c_uint) {
+    CU_TARGET_COMPUTE_30 = 30,
+    CU_TARGET_COMPUTE_32 = 32,
+    CU_TARGET_COMPUTE_35 = 35,
+    CU_TARGET_COMPUTE_37 = 37,
+    CU_TARGET_COMPUTE_50 = 50,
+    CU_TARGET_COMPUTE_52 = 52,
+    CU_TARGET_COMPUTE_53 = 53,
+    CU_TARGET_COMPUTE_60 = 60,
+    CU_TARGET_COMPUTE_61 = 61,
+    CU_TARGET_COMPUTE_62 = 62,
+    CU_TARGET_COMPUTE_70 = 70,
+    CU_TARGET_COMPUTE_72 = 72,
+    CU_TARGET_COMPUTE_75 = 75,
+    CU_TARGET_COMPUTE_80 = 80,
+    CU_TARGET_COMPUTE_86 = 86,
+    CU_TARGET_COMPUTE_87 = 87,
+    CU_TARGET_COMPUTE_89 = 89,
+    CU_TARGET_COMPUTE_90 = 90,
+    CU_TARGET_COMPUTE_100 = 100,
+    CU_TARGET_COMPUTE_101 = 101,
+    CU_TARGET_COMPUTE_103 = 103,
+    CU_TARGET_COMPUTE_107 = 107,
+    CU_TARGET_COMPUTE_110 = 110,
+    CU_TARGET_COMPUTE_120 = 120,
+    CU_TARGET_COMPUTE_121 = 121,
+    CU_TARGET_COMPUTE_90A = 65626,
+    CU_TARGET_COMPUTE_100A = 65636,
+    CU_TARGET_COMPUTE_101A = 65637,
+    CU_TARGET_COMPUTE_103A = 65639,
+    CU_TARGET_COMPUTE_107A = 65643,
+    CU_TARGET_COMPUTE_110A = 65646,
+    CU_TARGET_COMPUTE_120A = 65656,
+    CU_TARGET_COMPUTE_121A = 65657,
+    CU_TARGET_COMPUTE_100F = 131172,
+    CU_TARGET_COMPUTE_101F = 131173,
+    CU_TARGET_COMPUTE_103F = 131175,
+    CU_TARGET_COMPUTE_107F = 131179,
+    CU_TARGET_COMPUTE_110F = 131182,
+    CU_TARGET_COMPUTE_120F = 131192,
+    CU_TARGET_COMPUTE_121F = 131193,
+});
+
+c_enum!(CUlaunchAttributeID(c_uint) {
+    CU_LAUNCH_ATTRIBUTE_IGNORE = 0,
+    CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW = 1,
+    CU_KERNEL_NODE_ATTRIBUTE_ACCESS_POLICY_WINDOW = 1,
+    CU_STREAM_ATTRIBUTE_ACCESS_POLICY_WINDOW = 1,
+    CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
+    CU_KERNEL_NODE_ATTRIBUTE_COOPERATIVE = 2,
+    CU_LAUNCH_ATTRIBUTE_SYNCHRONIZATION_POLICY = 3,
+    CU_STREAM_ATTRIBUTE_SYNCHRONIZATION_POLICY = 3,
+    CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+    CU_KERNEL_NODE_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+    CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE = 5,
+    CU_KERNEL_NODE_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE = 5,
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT = 7,
+    CU_LAUNCH_ATTRIBUTE_PRIORITY = 8,
+    CU_KERNEL_NODE_ATTRIBUTE_PRIORITY = 8,
+    CU_STREAM_ATTRIBUTE_PRIORITY = 8,
+    CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP = 9,
+    CU_KERNEL_NODE_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP = 9,
+    CU_STREAM_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP = 9,
+    CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN = 10,
+    CU_KERNEL_NODE_ATTRIBUTE_MEM_SYNC_DOMAIN = 10,
+    CU_STREAM_ATTRIBUTE_MEM_SYNC_DOMAIN = 10,
+    CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION = 11,
+    CU_KERNEL_NODE_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION = 11,
+    CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT = 12,
+    CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE = 13,
+    CU_KERNEL_NODE_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE = 13,
+    CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 14,
+    CU_KERNEL_NODE_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 14,
+    CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING = 16,
+    CU_LAUNCH_ATTRIBUTE_PORTABLE_CLUSTER_SIZE_MODE = 17,
+    CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE = 18,
+});
+
+c_enum!(CUlaunchAttributePortableClusterMode(c_uint) {
+    CU_LAUNCH_PORTABLE_CLUSTER_MODE_DEFAULT = 0,
+    CU_LAUNCH_PORTABLE_CLUSTER_MODE_REQUIRE_PORTABLE = 1,
+    CU_LAUNCH_PORTABLE_CLUSTER_MODE_ALLOW_NON_PORTABLE = 2,
+});
+
+c_enum!(CUlaunchMemSyncDomain(c_uint) {
+    CU_LAUNCH_MEM_SYNC_DOMAIN_DEFAULT = 0,
+    CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE = 1,
+});
+
+c_enum!(CUlibraryOption(c_uint) {
+    CU_LIBRARY_HOST_UNIVERSAL_FUNCTION_AND_DATA_TABLE = 0,
+    CU_LIBRARY_BINARY_IS_PRESERVED = 1,
+    CU_LIBRARY_NUM_OPTIONS = 2,
+});
+
+c_enum!(CUlimit(c_uint) {
+    CU_LIMIT_STACK_SIZE = 0,
+    CU_LIMIT_PRINTF_FIFO_SIZE = 1,
+    CU_LIMIT_MALLOC_HEAP_SIZE = 2,
+    CU_LIMIT_DEV_RUNTIME_SYNC_DEPTH = 3,
+    CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT = 4,
+    CU_LIMIT_MAX_L2_FETCH_GRANULARITY = 5,
+    CU_LIMIT_PERSISTING_L2_CACHE_SIZE = 6,
+    CU_LIMIT_SHMEM_SIZE = 7,
+    CU_LIMIT_CIG_ENABLED = 8,
+    CU_LIMIT_CIG_SHMEM_FALLBACK_ENABLED = 9,
+    CU_LIMIT_PER_BLOCK_MEMORY_SIZE = 10,
+    CU_LIMIT_MAX = 11,
+});
+
+c_enum!(CUlogLevel(c_uint) {
+    CU_LOG_LEVEL_ERROR = 0,
+    CU_LOG_LEVEL_WARNING = 1,
+});
+
+c_enum!(CUlogicalEndpointFlag(c_uint) {
+    CU_LOGICAL_ENDPOINT_FLAG_NONE = 0,
+    CU_LOGICAL_ENDPOINT_FLAG_COUNTED_OPS = 1,
+});
+flags!(CUlogicalEndpointFlag);
+
+c_enum!(CUlogicalEndpointIpcHandleType(c_uint) {
+    CU_LOGICAL_ENDPOINT_IPC_HANDLE_TYPE_NONE = 0,
+    CU_LOGICAL_ENDPOINT_IPC_HANDLE_TYPE_FABRIC = 1,
+});
+
+c_enum!(CUlogicalEndpointType(c_uint) {
+    CU_LOGICAL_ENDPOINT_TYPE_INVALID = 0,
+    CU_LOGICAL_ENDPOINT_TYPE_UNICAST = 1,
+    CU_LOGICAL_ENDPOINT_TYPE_MULTICAST = 2,
+});
+
+c_enum!(CUmemAccess_flags(c_uint) {
+    CU_MEM_ACCESS_FLAGS_PROT_NONE = 0,
+    CU_MEM_ACCESS_FLAGS_PROT_READ = 1,
+    CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
+    CU_MEM_ACCESS_FLAGS_PROT_MAX = 2147483647,
+});
+flags!(CUmemAccess_flags);
+
+c_enum!(CUmemAllocationCompType(c_uint) {
+    CU_MEM_ALLOCATION_COMP_NONE = 0,
+    CU_MEM_ALLOCATION_COMP_GENERIC = 1,
+});
+
+c_enum!(CUmemAllocationGranularity_flags(c_uint) {
+    CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0,
+    CU_MEM_ALLOC_GRANULARITY_RECOMMENDED = 1,
+});
+flags!(CUmemAllocationGranularity_flags);
+
+c_enum!(CUmemAllocationHandleType(c_uint) {
+    CU_MEM_HANDLE_TYPE_NONE = 0,
+    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
+    CU_MEM_HANDLE_TYPE_WIN32 = 2,
+    CU_MEM_HANDLE_TYPE_WIN32_KMT = 4,
+    CU_MEM_HANDLE_TYPE_FABRIC = 8,
+    CU_MEM_HANDLE_TYPE_MAX = 2147483647,
+});
+flags!(CUmemAllocationHandleType);
+
+c_enum!(CUmemAllocationType(c_uint) {
+    CU_MEM_ALLOCATION_TYPE_INVALID = 0,
+    CU_MEM_ALLOCATION_TYPE_PINNED = 1,
+    CU_MEM_ALLOCATION_TYPE_MANAGED = 2,
+    CU_MEM_ALLOCATION_TYPE_MAX = 2147483647,
+});
+
+c_enum!(CUmemAttach_flags(c_uint) {
+    CU_MEM_ATTACH_GLOBAL = 1,
+    CU_MEM_ATTACH_HOST = 2,
+    CU_MEM_ATTACH_SINGLE = 4,
+});
+flags!(CUmemAttach_flags);
+
+c_enum!(CUmemDecompressAlgorithm(c_uint) {
+    CU_MEM_DECOMPRESS_UNSUPPORTED = 0,
+    CU_MEM_DECOMPRESS_ALGORITHM_DEFLATE = 1,
+    CU_MEM_DECOMPRESS_ALGORITHM_SNAPPY = 2,
+    CU_MEM_DECOMPRESS_ALGORITHM_LZ4 = 4,
+});
+
+c_enum!(CUmemHandleType(c_uint) {
+    CU_MEM_HANDLE_TYPE_GENERIC = 0,
+});
+
+c_enum!(CUmemLocationType(c_uint) {
+    CU_MEM_LOCATION_TYPE_INVALID = 0,
+    CU_MEM_LOCATION_TYPE_NONE = 0,
+    CU_MEM_LOCATION_TYPE_DEVICE = 1,
+    CU_MEM_LOCATION_TYPE_HOST = 2,
+    CU_MEM_LOCATION_TYPE_HOST_NUMA = 3,
+    CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT = 4,
+    CU_MEM_LOCATION_TYPE_INVISIBLE = 5,
+    CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN = 6,
+    CU_MEM_LOCATION_TYPE_MAX = 2147483647,
+});
+
+c_enum!(CUmemOperationType(c_uint) {
+    CU_MEM_OPERATION_TYPE_MAP = 1,
+    CU_MEM_OPERATION_TYPE_UNMAP = 2,
+});
+
+c_enum!(CUmemPool_attribute(c_uint) {
+    CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES = 1,
+    CU_MEMPOOL_ATTR_REUSE_ALLOW_OPPORTUNISTIC = 2,
+    CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES = 3,
+    CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4,
+    CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
+    CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH = 6,
+    CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7,
+    CU_MEMPOOL_ATTR_USED_MEM_HIGH = 8,
+    CU_MEMPOOL_ATTR_ALLOCATION_TYPE = 9,
+    CU_MEMPOOL_ATTR_EXPORT_HANDLE_TYPES = 10,
+    CU_MEMPOOL_ATTR_LOCATION_ID = 11,
+    CU_MEMPOOL_ATTR_LOCATION_TYPE = 12,
+    CU_MEMPOOL_ATTR_MAX_POOL_SIZE = 13,
+    CU_MEMPOOL_ATTR_HW_DECOMPRESS_ENABLED = 14,
+    CU_MEMPOOL_ATTR_LOCALITY_DOMAIN_ID = 15,
+});
+
+c_enum!(CUmemRangeFlags(c_uint) {
+    CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE = 1,
+});
+flags!(CUmemRangeFlags);
+
+c_enum!(CUmemRangeHandleType(c_uint) {
+    CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1,
+    CU_MEM_RANGE_HANDLE_TYPE_MAX = 2147483647,
+});
+
+c_enum!(CUmem_advise(c_uint) {
+    CU_MEM_ADVISE_SET_READ_MOSTLY = 1,
+    CU_MEM_ADVISE_UNSET_READ_MOSTLY = 2,
+    CU_MEM_ADVISE_SET_PREFERRED_LOCATION = 3,
+    CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION = 4,
+    CU_MEM_ADVISE_SET_ACCESSED_BY = 5,
+    CU_MEM_ADVISE_UNSET_ACCESSED_BY = 6,
+});
+
+c_enum!(CUmem_range_attribute(c_uint) {
+    CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY = 1,
+    CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION = 2,
+    CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY = 3,
+    CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION = 4,
+    CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_TYPE = 5,
+    CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_ID = 6,
+    CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_TYPE = 7,
+    CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_ID = 8,
+});
+
+c_enum!(CUmemcpy3DOperandType(c_uint) {
+    CU_MEMCPY_OPERAND_TYPE_POINTER = 1,
+    CU_MEMCPY_OPERAND_TYPE_ARRAY = 2,
+    CU_MEMCPY_OPERAND_TYPE_MAX = 2147483647,
+});
+
+c_enum!(CUmemcpyFlags(c_uint) {
+    CU_MEMCPY_FLAG_DEFAULT = 0,
+    CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE = 1,
+});
+flags!(CUmemcpyFlags);
+
+c_enum!(CUmemcpySrcAccessOrder(c_uint) {
+    CU_MEMCPY_SRC_ACCESS_ORDER_INVALID = 0,
+    CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1,
+    CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL = 2,
+    CU_MEMCPY_SRC_ACCESS_ORDER_ANY = 3,
+    CU_MEMCPY_SRC_ACCESS_ORDER_MAX = 2147483647,
+});
+
+c_enum!(CUmemorytype(c_uint) {
+    CU_MEMORYTYPE_HOST = 1,
+    CU_MEMORYTYPE_DEVICE = 2,
+    CU_MEMORYTYPE_ARRAY = 3,
+    CU_MEMORYTYPE_UNIFIED = 4,
+});
+
+c_enum!(CUmoduleLoadingMode(c_uint) {
+    CU_MODULE_EAGER_LOADING = 1,
+    CU_MODULE_LAZY_LOADING = 2,
+});
+
+c_enum!(CUmulticastGranularity_flags(c_uint) {
+    CU_MULTICAST_GRANULARITY_MINIMUM = 0,
+    CU_MULTICAST_GRANULARITY_RECOMMENDED = 1,
+});
+flags!(CUmulticastGranularity_flags);
+
+c_enum!(CUoccupancy_flags(c_uint) {
+    CU_OCCUPANCY_DEFAULT = 0,
+    CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE = 1,
+});
+flags!(CUoccupancy_flags);
+
+c_enum!(CUoutput_mode(c_uint) {
+    CU_OUT_KEY_VALUE_PAIR = 0,
+    CU_OUT_CSV = 1,
+});
+
+c_enum!(CUpointer_attribute(c_uint) {
+    CU_POINTER_ATTRIBUTE_CONTEXT = 1,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+    CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3,
+    CU_POINTER_ATTRIBUTE_HOST_POINTER = 4,
+    CU_POINTER_ATTRIBUTE_P2P_TOKENS = 5,
+    CU_POINTER_ATTRIBUTE_SYNC_MEMOPS = 6,
+    CU_POINTER_ATTRIBUTE_BUFFER_ID = 7,
+    CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE = 10,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
+    CU_POINTER_ATTRIBUTE_MAPPED = 13,
+    CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES = 14,
+    CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE = 15,
+    CU_POINTER_ATTRIBUTE_ACCESS_FLAGS = 16,
+    CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17,
+    CU_POINTER_ATTRIBUTE_MAPPING_SIZE = 18,
+    CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR = 19,
+    CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID = 20,
+    CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE = 21,
+    CU_POINTER_ATTRIBUTE_LOCALITY_DOMAIN_ORDINAL = 22,
+});
+
+c_enum!(CUprocessState(c_uint) {
+    CU_PROCESS_STATE_RUNNING = 0,
+    CU_PROCESS_STATE_LOCKED = 1,
+    CU_PROCESS_STATE_CHECKPOINTED = 2,
+    CU_PROCESS_STATE_FAILED = 3,
+    CU_PROCESS_STATE_CHECKPOINTING = 4,
+    CU_PROCESS_STATE_RESTORING = 5,
+});
+
+c_enum!(CUresourceViewFormat(c_uint) {
+    CU_RES_VIEW_FORMAT_NONE = 0,
+    CU_RES_VIEW_FORMAT_UINT_1X8 = 1,
+    CU_RES_VIEW_FORMAT_UINT_2X8 = 2,
+    CU_RES_VIEW_FORMAT_UINT_4X8 = 3,
+    CU_RES_VIEW_FORMAT_SINT_1X8 = 4,
+    CU_RES_VIEW_FORMAT_SINT_2X8 = 5,
+    CU_RES_VIEW_FORMAT_SINT_4X8 = 6,
+    CU_RES_VIEW_FORMAT_UINT_1X16 = 7,
+    CU_RES_VIEW_FORMAT_UINT_2X16 = 8,
+    CU_RES_VIEW_FORMAT_UINT_4X16 = 9,
+    CU_RES_VIEW_FORMAT_SINT_1X16 = 10,
+    CU_RES_VIEW_FORMAT_SINT_2X16 = 11,
+    CU_RES_VIEW_FORMAT_SINT_4X16 = 12,
+    CU_RES_VIEW_FORMAT_UINT_1X32 = 13,
+    CU_RES_VIEW_FORMAT_UINT_2X32 = 14,
+    CU_RES_VIEW_FORMAT_UINT_4X32 = 15,
+    CU_RES_VIEW_FORMAT_SINT_1X32 = 16,
+    CU_RES_VIEW_FORMAT_SINT_2X32 = 17,
+    CU_RES_VIEW_FORMAT_SINT_4X32 = 18,
+    CU_RES_VIEW_FORMAT_FLOAT_1X16 = 19,
+    CU_RES_VIEW_FORMAT_FLOAT_2X16 = 20,
+    CU_RES_VIEW_FORMAT_FLOAT_4X16 = 21,
+    CU_RES_VIEW_FORMAT_FLOAT_1X32 = 22,
+    CU_RES_VIEW_FORMAT_FLOAT_2X32 = 23,
+    CU_RES_VIEW_FORMAT_FLOAT_4X32 = 24,
+    CU_RES_VIEW_FORMAT_UNSIGNED_BC1 = 25,
+    CU_RES_VIEW_FORMAT_UNSIGNED_BC2 = 26,
+    CU_RES_VIEW_FORMAT_UNSIGNED_BC3 = 27,
+    CU_RES_VIEW_FORMAT_UNSIGNED_BC4 = 28,
+    CU_RES_VIEW_FORMAT_SIGNED_BC4 = 29,
+    CU_RES_VIEW_FORMAT_UNSIGNED_BC5 = 30,
+    CU_RES_VIEW_FORMAT_SIGNED_BC5 = 31,
+    CU_RES_VIEW_FORMAT_UNSIGNED_BC6H = 32,
+    CU_RES_VIEW_FORMAT_SIGNED_BC6H = 33,
+    CU_RES_VIEW_FORMAT_UNSIGNED_BC7 = 34,
+});
+
+c_enum!(CUresourcetype(c_uint) {
+    CU_RESOURCE_TYPE_ARRAY = 0,
+    CU_RESOURCE_TYPE_MIPMAPPED_ARRAY = 1,
+    CU_RESOURCE_TYPE_LINEAR = 2,
+    CU_RESOURCE_TYPE_PITCH2D = 3,
+});
+
+status!(CUresult(c_uint) {
+    CUDA_SUCCESS = 0,
+    CUDA_ERROR_INVALID_VALUE = 1,
+    CUDA_ERROR_OUT_OF_MEMORY = 2,
+    CUDA_ERROR_NOT_INITIALIZED = 3,
+    CUDA_ERROR_DEINITIALIZED = 4,
+    CUDA_ERROR_PROFILER_DISABLED = 5,
+    CUDA_ERROR_PROFILER_NOT_INITIALIZED = 6,
+    CUDA_ERROR_PROFILER_ALREADY_STARTED = 7,
+    CUDA_ERROR_PROFILER_ALREADY_STOPPED = 8,
+    CUDA_ERROR_STUB_LIBRARY = 34,
+    CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER = 36,
+    CUDA_ERROR_DEVICE_UNAVAILABLE = 46,
+    CUDA_ERROR_MULTICAST_RESOURCE_FULL = 47,
+    CUDA_ERROR_NO_DEVICE = 100,
+    CUDA_ERROR_INVALID_DEVICE = 101,
+    CUDA_ERROR_DEVICE_NOT_LICENSED = 102,
+    CUDA_ERROR_INVALID_IMAGE = 200,
+    CUDA_ERROR_INVALID_CONTEXT = 201,
+    CUDA_ERROR_CONTEXT_ALREADY_CURRENT = 202,
+    CUDA_ERROR_MAP_FAILED = 205,
+    CUDA_ERROR_UNMAP_FAILED = 206,
+    CUDA_ERROR_ARRAY_IS_MAPPED = 207,
+    CUDA_ERROR_ALREADY_MAPPED = 208,
+    CUDA_ERROR_NO_BINARY_FOR_GPU = 209,
+    CUDA_ERROR_ALREADY_ACQUIRED = 210,
+    CUDA_ERROR_NOT_MAPPED = 211,
+    CUDA_ERROR_NOT_MAPPED_AS_ARRAY = 212,
+    CUDA_ERROR_NOT_MAPPED_AS_POINTER = 213,
+    CUDA_ERROR_ECC_UNCORRECTABLE = 214,
+    CUDA_ERROR_UNSUPPORTED_LIMIT = 215,
+    CUDA_ERROR_CONTEXT_ALREADY_IN_USE = 216,
+    CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217,
+    CUDA_ERROR_INVALID_PTX = 218,
+    CUDA_ERROR_INVALID_GRAPHICS_CONTEXT = 219,
+    CUDA_ERROR_NVLINK_UNCORRECTABLE = 220,
+    CUDA_ERROR_JIT_COMPILER_NOT_FOUND = 221,
+    CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
+    CUDA_ERROR_JIT_COMPILATION_DISABLED = 223,
+    CUDA_ERROR_UNSUPPORTED_EXEC_AFFINITY = 224,
+    CUDA_ERROR_UNSUPPORTED_DEVSIDE_SYNC = 225,
+    CUDA_ERROR_CONTAINED = 226,
+    CUDA_ERROR_INSUFFICIENT_LOADER_VERSION = 227,
+    CUDA_ERROR_INVALID_SOURCE = 300,
+    CUDA_ERROR_FILE_NOT_FOUND = 301,
+    CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND = 302,
+    CUDA_ERROR_SHARED_OBJECT_INIT_FAILED = 303,
+    CUDA_ERROR_OPERATING_SYSTEM = 304,
+    CUDA_ERROR_INVALID_HANDLE = 400,
+    CUDA_ERROR_ILLEGAL_STATE = 401,
+    CUDA_ERROR_LOSSY_QUERY = 402,
+    CUDA_ERROR_NOT_FOUND = 500,
+    CUDA_ERROR_NOT_READY = 600,
+    CUDA_ERROR_ILLEGAL_ADDRESS = 700,
+    CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES = 701,
+    CUDA_ERROR_LAUNCH_TIMEOUT = 702,
+    CUDA_ERROR_LAUNCH_INCOMPATIBLE_TEXTURING = 703,
+    CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
+    CUDA_ERROR_PEER_ACCESS_NOT_ENABLED = 705,
+    CUDA_ERROR_PRIMARY_CONTEXT_ACTIVE = 708,
+    CUDA_ERROR_CONTEXT_IS_DESTROYED = 709,
+    CUDA_ERROR_ASSERT = 710,
+    CUDA_ERROR_TOO_MANY_PEERS = 711,
+    CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712,
+    CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED = 713,
+    CUDA_ERROR_HARDWARE_STACK_ERROR = 714,
+    CUDA_ERROR_ILLEGAL_INSTRUCTION = 715,
+    CUDA_ERROR_MISALIGNED_ADDRESS = 716,
+    CUDA_ERROR_INVALID_ADDRESS_SPACE = 717,
+    CUDA_ERROR_INVALID_PC = 718,
+    CUDA_ERROR_LAUNCH_FAILED = 719,
+    CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE = 720,
+    CUDA_ERROR_TENSOR_MEMORY_LEAK = 721,
+    CUDA_ERROR_NOT_PERMITTED = 800,
+    CUDA_ERROR_NOT_SUPPORTED = 801,
+    CUDA_ERROR_SYSTEM_NOT_READY = 802,
+    CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803,
+    CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE = 804,
+    CUDA_ERROR_MPS_CONNECTION_FAILED = 805,
+    CUDA_ERROR_MPS_RPC_FAILURE = 806,
+    CUDA_ERROR_MPS_SERVER_NOT_READY = 807,
+    CUDA_ERROR_MPS_MAX_CLIENTS_REACHED = 808,
+    CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED = 809,
+    CUDA_ERROR_MPS_CLIENT_TERMINATED = 810,
+    CUDA_ERROR_CDP_NOT_SUPPORTED = 811,
+    CUDA_ERROR_CDP_VERSION_MISMATCH = 812,
+    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900,
+    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901,
+    CUDA_ERROR_STREAM_CAPTURE_MERGE = 902,
+    CUDA_ERROR_STREAM_CAPTURE_UNMATCHED = 903,
+    CUDA_ERROR_STREAM_CAPTURE_UNJOINED = 904,
+    CUDA_ERROR_STREAM_CAPTURE_ISOLATION = 905,
+    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT = 906,
+    CUDA_ERROR_CAPTURED_EVENT = 907,
+    CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD = 908,
+    CUDA_ERROR_TIMEOUT = 909,
+    CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE = 910,
+    CUDA_ERROR_EXTERNAL_DEVICE = 911,
+    CUDA_ERROR_INVALID_CLUSTER_SIZE = 912,
+    CUDA_ERROR_FUNCTION_NOT_LOADED = 913,
+    CUDA_ERROR_INVALID_RESOURCE_TYPE = 914,
+    CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION = 915,
+    CUDA_ERROR_KEY_ROTATION = 916,
+    CUDA_ERROR_STREAM_DETACHED = 917,
+    CUDA_ERROR_GRAPH_RECAPTURE_FAILURE = 918,
+    CUDA_ERROR_FABRIC_NOT_READY = 919,
+    CUDA_ERROR_UNKNOWN = 999,
+}
+    library: Driver,
+    success: CUDA_SUCCESS,
+    no_library: CUDA_ERROR_SHARED_OBJECT_INIT_FAILED,
+    no_symbol: CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND,
+);
+
+c_enum!(CUsharedMemoryMode(c_uint) {
+    CU_SHARED_MEMORY_MODE_DEFAULT = 0,
+    CU_SHARED_MEMORY_MODE_REQUIRE_PORTABLE = 1,
+    CU_SHARED_MEMORY_MODE_ALLOW_NON_PORTABLE = 2,
+    CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY = 3,
+    CU_SHARED_MEMORY_MODE_PREFER_OVERSIZED_SHARED_MEMORY = 4,
+});
+
+c_enum!(CUshared_carveout(c_int) {
+    CU_SHAREDMEM_CARVEOUT_DEFAULT = -1,
+    CU_SHAREDMEM_CARVEOUT_MAX_L1 = 0,
+    CU_SHAREDMEM_CARVEOUT_MAX_SHARED = 100,
+});
+
+c_enum!(CUsharedconfig(c_uint) {
+    CU_SHARED_MEM_CONFIG_DEFAULT_BANK_SIZE = 0,
+    CU_SHARED_MEM_CONFIG_FOUR_BYTE_BANK_SIZE = 1,
+    CU_SHARED_MEM_CONFIG_EIGHT_BYTE_BANK_SIZE = 2,
+});
+
+c_enum!(CUstreamAtomicReductionDataType(c_uint) {
+    CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_32 = 14,
+    CU_STREAM_ATOMIC_REDUCTION_UNSIGNED_64 = 22,
+});
+
+c_enum!(CUstreamAtomicReductionOpType(c_uint) {
+    CU_STREAM_ATOMIC_REDUCTION_OP_ADD = 0,
+    CU_STREAM_ATOMIC_REDUCTION_OP_AND = 5,
+    CU_STREAM_ATOMIC_REDUCTION_OP_OR = 6,
+});
+
+c_enum!(CUstreamBatchMemOpType(c_uint) {
+    CU_STREAM_MEM_OP_WAIT_VALUE_32 = 1,
+    CU_STREAM_MEM_OP_WRITE_VALUE_32 = 2,
+    CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES = 3,
+    CU_STREAM_MEM_OP_WAIT_VALUE_64 = 4,
+    CU_STREAM_MEM_OP_WRITE_VALUE_64 = 5,
+    CU_STREAM_MEM_OP_BARRIER = 6,
+    CU_STREAM_MEM_OP_ATOMIC_REDUCTION = 8,
+});
+
+c_enum!(CUstreamCaptureMode(c_uint) {
+    CU_STREAM_CAPTURE_MODE_GLOBAL = 0,
+    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+});
+
+c_enum!(CUstreamCaptureStatus(c_uint) {
+    CU_STREAM_CAPTURE_STATUS_NONE = 0,
+    CU_STREAM_CAPTURE_STATUS_ACTIVE = 1,
+    CU_STREAM_CAPTURE_STATUS_INVALIDATED = 2,
+});
+
+c_enum!(CUstreamCigDataType(c_uint) {
+    STREAM_CIG_DATA_TYPE_D3D12_COMMAND_LIST = 1,
+    STREAM_CIG_DATA_TYPE_VULKAN_COMMAND_BUFFER_HANDLE_NV = 2,
+});
+
+c_enum!(CUstreamMemoryBarrier_flags(c_uint) {
+    CU_STREAM_MEMORY_BARRIER_TYPE_SYS = 0,
+    CU_STREAM_MEMORY_BARRIER_TYPE_GPU = 1,
+});
+flags!(CUstreamMemoryBarrier_flags);
+
+c_enum!(CUstreamUpdateCaptureDependencies_flags(c_uint) {
+    CU_STREAM_ADD_CAPTURE_DEPENDENCIES = 0,
+    CU_STREAM_SET_CAPTURE_DEPENDENCIES = 1,
+});
+flags!(CUstreamUpdateCaptureDependencies_flags);
+
+c_enum!(CUstreamWaitValue_flags(c_uint) {
+    CU_STREAM_WAIT_VALUE_GEQ = 0,
+    CU_STREAM_WAIT_VALUE_EQ = 1,
+    CU_STREAM_WAIT_VALUE_AND = 2,
+    CU_STREAM_WAIT_VALUE_NOR = 3,
+    CU_STREAM_WAIT_VALUE_FLUSH = 1073741824,
+});
+flags!(CUstreamWaitValue_flags);
+
+c_enum!(CUstreamWriteValue_flags(c_uint) {
+    CU_STREAM_WRITE_VALUE_DEFAULT = 0,
+    CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER = 1,
+});
+flags!(CUstreamWriteValue_flags);
+
+c_enum!(CUstream_flags(c_uint) {
+    CU_STREAM_DEFAULT = 0,
+    CU_STREAM_NON_BLOCKING = 1,
+});
+flags!(CUstream_flags);
+
+c_enum!(CUsynchronizationPolicy(c_uint) {
+    CU_SYNC_POLICY_AUTO = 1,
+    CU_SYNC_POLICY_SPIN = 2,
+    CU_SYNC_POLICY_YIELD = 3,
+    CU_SYNC_POLICY_BLOCKING_SYNC = 4,
+});
+
+c_enum!(CUtensorMapAllocClass(c_uint) {
+    CU_TENSOR_MAP_ALLOC_CLASS_AUTO = 0,
+    CU_TENSOR_MAP_ALLOC_CLASS_SMALL = 1,
+    CU_TENSOR_MAP_ALLOC_CLASS_LARGE = 2,
+});
+
+c_enum!(CUtensorMapDataType(c_uint) {
+    CU_TENSOR_MAP_DATA_TYPE_UINT8 = 0,
+    CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
+    CU_TENSOR_MAP_DATA_TYPE_UINT32 = 2,
+    CU_TENSOR_MAP_DATA_TYPE_INT32 = 3,
+    CU_TENSOR_MAP_DATA_TYPE_UINT64 = 4,
+    CU_TENSOR_MAP_DATA_TYPE_INT64 = 5,
+    CU_TENSOR_MAP_DATA_TYPE_FLOAT16 = 6,
+    CU_TENSOR_MAP_DATA_TYPE_FLOAT32 = 7,
+    CU_TENSOR_MAP_DATA_TYPE_FLOAT64 = 8,
+    CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 = 9,
+    CU_TENSOR_MAP_DATA_TYPE_FLOAT32_FTZ = 10,
+    CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 = 11,
+    CU_TENSOR_MAP_DATA_TYPE_TFLOAT32_FTZ = 12,
+    CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN8B = 13,
+    CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B = 14,
+    CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B = 15,
+});
+
+c_enum!(CUtensorMapFloatOOBfill(c_uint) {
+    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0,
+    CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA = 1,
+});
+
+c_enum!(CUtensorMapIm2ColWideMode(c_uint) {
+    CU_TENSOR_MAP_IM2COL_WIDE_MODE_W = 0,
+    CU_TENSOR_MAP_IM2COL_WIDE_MODE_W128 = 1,
+});
+
+c_enum!(CUtensorMapInterleave(c_uint) {
+    CU_TENSOR_MAP_INTERLEAVE_NONE = 0,
+    CU_TENSOR_MAP_INTERLEAVE_16B = 1,
+    CU_TENSOR_MAP_INTERLEAVE_32B = 2,
+});
+
+c_enum!(CUtensorMapL2promotion(c_uint) {
+    CU_TENSOR_MAP_L2_PROMOTION_NONE = 0,
+    CU_TENSOR_MAP_L2_PROMOTION_L2_64B = 1,
+    CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2,
+    CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3,
+});
+
+c_enum!(CUtensorMapSwizzle(c_uint) {
+    CU_TENSOR_MAP_SWIZZLE_NONE = 0,
+    CU_TENSOR_MAP_SWIZZLE_32B = 1,
+    CU_TENSOR_MAP_SWIZZLE_64B = 2,
+    CU_TENSOR_MAP_SWIZZLE_128B = 3,
+    CU_TENSOR_MAP_SWIZZLE_128B_ATOM_32B = 4,
+    CU_TENSOR_MAP_SWIZZLE_128B_ATOM_32B_FLIP_8B = 5,
+    CU_TENSOR_MAP_SWIZZLE_128B_ATOM_64B = 6,
+});
+
+c_enum!(CUuserObjectRetain_flags(c_uint) {
+    CU_GRAPH_USER_OBJECT_MOVE = 1,
+});
+flags!(CUuserObjectRetain_flags);
+
+c_enum!(CUuserObject_flags(c_uint) {
+    CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1,
+});
+flags!(CUuserObject_flags);
+
+c_enum!(cl_context_flags(c_uint) {
+    NVCL_CTX_SCHED_AUTO = 0,
+    NVCL_CTX_SCHED_SPIN = 1,
+    NVCL_CTX_SCHED_YIELD = 2,
+    NVCL_CTX_SCHED_BLOCKING_SYNC = 4,
+});
+flags!(cl_context_flags);
+
+c_enum!(cl_event_flags(c_uint) {
+    NVCL_EVENT_SCHED_AUTO = 0,
+    NVCL_EVENT_SCHED_SPIN = 1,
+    NVCL_EVENT_SCHED_YIELD = 2,
+    NVCL_EVENT_SCHED_BLOCKING_SYNC = 4,
+});
+flags!(cl_event_flags);

@@ -2928,6 +2928,22 @@ functions! {
 
     /// Since CUDA 12.0.
     #[since(12, 0)]
+    fn cuProfilerInitialize(
+        configFile: *const c_char,
+        outputFile: *const c_char,
+        outputMode: CUoutput_mode
+    ) -> CUresult;
+
+    /// Since CUDA 12.0.
+    #[since(12, 0)]
+    fn cuProfilerStart() -> CUresult;
+
+    /// Since CUDA 12.0.
+    #[since(12, 0)]
+    fn cuProfilerStop() -> CUresult;
+
+    /// Since CUDA 12.0.
+    #[since(12, 0)]
     fn cuSignalExternalSemaphoresAsync(
         extSemArray: *const CUexternalSemaphore,
         paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS,

@@ -3,7 +3,7 @@
 use super::*;
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_ARRAY3D_DESCRIPTOR_st {
     pub Width: usize,
     pub Height: usize,
@@ -15,7 +15,7 @@ pub struct CUDA_ARRAY3D_DESCRIPTOR_st {
 zeroed_default!(CUDA_ARRAY3D_DESCRIPTOR_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_ARRAY_DESCRIPTOR_st {
     pub Width: usize,
     pub Height: usize,
@@ -47,7 +47,7 @@ pub struct CUDA_ARRAY_SPARSE_PROPERTIES_st {
 zeroed_default!(CUDA_ARRAY_SPARSE_PROPERTIES_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_ARRAY_SPARSE_PROPERTIES_st_tileExtent {
     pub width: c_uint,
     pub height: c_uint,
@@ -221,14 +221,14 @@ pub struct CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS_st_params {
 zeroed_default!(CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS_st_params);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS_st_params_fence {
     pub value: c_ulonglong,
 }
 zeroed_default!(CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS_st_params_fence);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS_st_params_keyedMutex {
     pub key: c_ulonglong,
 }
@@ -266,14 +266,14 @@ pub struct CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st_params {
 zeroed_default!(CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st_params);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st_params_fence {
     pub value: c_ulonglong,
 }
 zeroed_default!(CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st_params_fence);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS_st_params_keyedMutex {
     pub key: c_ulonglong,
     pub timeoutMs: c_uint,
@@ -612,7 +612,7 @@ pub struct CUDA_MEMCPY_NODE_PARAMS_st {
 zeroed_default!(CUDA_MEMCPY_NODE_PARAMS_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_MEMSET_NODE_PARAMS_st {
     pub dst: CUdeviceptr,
     pub pitch: usize,
@@ -659,14 +659,14 @@ pub struct CUDA_MEM_ALLOC_NODE_PARAMS_v2_st {
 zeroed_default!(CUDA_MEM_ALLOC_NODE_PARAMS_v2_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_MEM_FREE_NODE_PARAMS_st {
     pub dptr: CUdeviceptr,
 }
 zeroed_default!(CUDA_MEM_FREE_NODE_PARAMS_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_POINTER_ATTRIBUTE_P2P_TOKENS_st {
     pub p2pToken: c_ulonglong,
     pub vaSpaceToken: c_uint,
@@ -703,7 +703,7 @@ pub struct CUDA_RESOURCE_DESC_st_res_array {
 zeroed_default!(CUDA_RESOURCE_DESC_st_res_array);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_RESOURCE_DESC_st_res_linear {
     pub devPtr: CUdeviceptr,
     pub format: CUarray_format,
@@ -720,7 +720,7 @@ pub struct CUDA_RESOURCE_DESC_st_res_mipmap {
 zeroed_default!(CUDA_RESOURCE_DESC_st_res_mipmap);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_RESOURCE_DESC_st_res_pitch2D {
     pub devPtr: CUdeviceptr,
     pub format: CUarray_format,
@@ -732,7 +732,7 @@ pub struct CUDA_RESOURCE_DESC_st_res_pitch2D {
 zeroed_default!(CUDA_RESOURCE_DESC_st_res_pitch2D);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_RESOURCE_DESC_st_res_reserved {
     #[doc(hidden)]
     pub reserved: [c_int; 32],
@@ -847,7 +847,7 @@ zeroed_default!(CUarrayMapInfo_st_subresource);
 opaque_debug!(CUarrayMapInfo_st_subresource);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUarrayMapInfo_st_subresource_miptail {
     pub layer: c_uint,
     pub offset: c_ulonglong,
@@ -856,7 +856,7 @@ pub struct CUarrayMapInfo_st_subresource_miptail {
 zeroed_default!(CUarrayMapInfo_st_subresource_miptail);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUarrayMapInfo_st_subresource_sparseLevel {
     pub level: c_uint,
     pub layer: c_uint,
@@ -898,7 +898,7 @@ zeroed_default!(CUasyncNotificationInfo_st_info);
 opaque_debug!(CUasyncNotificationInfo_st_info);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUasyncNotificationInfo_st_info_overBudget {
     pub bytesOverBudget: c_ulonglong,
 }
@@ -932,7 +932,7 @@ pub struct CUcheckpointCustomStoragePerDeviceData_st {
 zeroed_default!(CUcheckpointCustomStoragePerDeviceData_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUcheckpointGpuPair_st {
     pub oldUuid: CUuuid,
     pub newUuid: CUuuid,
@@ -964,7 +964,7 @@ pub struct CUcheckpointRestoreArgs_st {
 zeroed_default!(CUcheckpointRestoreArgs_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUcheckpointUnlockArgs_st {
     #[doc(hidden)]
     pub reserved: [cuuint64_t; 8],
@@ -972,7 +972,7 @@ pub struct CUcheckpointUnlockArgs_st {
 zeroed_default!(CUcheckpointUnlockArgs_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUcliqueInfo_st {
     pub type_: CUcliqueType,
     pub id: c_uint,
@@ -1038,7 +1038,7 @@ zeroed_default!(CUdevResource_st_anon_1);
 opaque_debug!(CUdevResource_st_anon_1);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUdevSmResource_st {
     pub smCount: c_uint,
     pub minSmPartitionSize: c_uint,
@@ -1049,7 +1049,7 @@ pub struct CUdevSmResource_st {
 zeroed_default!(CUdevSmResource_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUdevWorkqueueConfigResource_st {
     pub device: CUdevice,
     pub wqConcurrencyLimit: c_uint,
@@ -1058,7 +1058,7 @@ pub struct CUdevWorkqueueConfigResource_st {
 zeroed_default!(CUdevWorkqueueConfigResource_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUdevWorkqueueResource_st {
     #[doc(hidden)]
     pub reserved: [c_uchar; 40],
@@ -1066,7 +1066,7 @@ pub struct CUdevWorkqueueResource_st {
 zeroed_default!(CUdevWorkqueueResource_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUdevprop_st {
     pub maxThreadsPerBlock: c_int,
     pub maxThreadsDim: [c_int; 3],
@@ -1104,7 +1104,7 @@ zeroed_default!(CUexecAffinityParam_st_param);
 opaque_debug!(CUexecAffinityParam_st_param);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUexecAffinitySmCount_st {
     pub val: c_uint,
 }
@@ -1123,7 +1123,7 @@ pub struct CUextSemaphore_st {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUextent3D_st {
     pub width: usize,
     pub height: usize,
@@ -1149,7 +1149,7 @@ zeroed_default!(CUfabricCpyOperand_st_op);
 opaque_debug!(CUfabricCpyOperand_st_op);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUfabricCpyOperand_st_op_le {
     pub id: CUlogicalEndpointId,
     pub offset: cuuint64_t,
@@ -1264,7 +1264,7 @@ pub struct CUgreenCtx_st {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUipcEventHandle_st {
     #[doc(hidden)]
     pub reserved: [c_char; 64],
@@ -1272,7 +1272,7 @@ pub struct CUipcEventHandle_st {
 zeroed_default!(CUipcEventHandle_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUipcMemHandle_st {
     #[doc(hidden)]
     pub reserved: [c_char; 64],
@@ -1311,7 +1311,7 @@ zeroed_default!(CUlaunchAttributeValue_union);
 opaque_debug!(CUlaunchAttributeValue_union);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUlaunchAttributeValue_union_clusterDim {
     pub x: c_uint,
     pub y: c_uint,
@@ -1336,7 +1336,7 @@ pub struct CUlaunchAttributeValue_union_launchCompletionEvent {
 zeroed_default!(CUlaunchAttributeValue_union_launchCompletionEvent);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUlaunchAttributeValue_union_preferredClusterDim {
     pub x: c_uint,
     pub y: c_uint,
@@ -1379,7 +1379,7 @@ pub struct CUlaunchConfig_st {
 zeroed_default!(CUlaunchConfig_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUlaunchMemSyncDomainMap_st {
     pub default_: c_uchar,
     pub remote: c_uchar,
@@ -1409,7 +1409,7 @@ pub struct CUlinkState_st {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUlogicalEndpointFabricHandle_st {
     pub data: [c_uchar; 64],
 }
@@ -1436,14 +1436,14 @@ zeroed_default!(CUlogicalEndpointProp_struct_anon_1);
 opaque_debug!(CUlogicalEndpointProp_struct_anon_1);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUlogicalEndpointProp_struct_anon_1_multicast {
     pub numDevices: c_uint,
 }
 zeroed_default!(CUlogicalEndpointProp_struct_anon_1_multicast);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUlogicalEndpointProp_struct_anon_1_unicast {
     pub device: CUdevice,
 }
@@ -1500,7 +1500,7 @@ pub struct CUmemDecompressParams_st {
 zeroed_default!(CUmemDecompressParams_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUmemFabricHandle_st {
     pub data: [c_uchar; 64],
 }
@@ -1516,7 +1516,7 @@ zeroed_default!(CUmemLocation_st);
 overlay!(CUmemLocation_st, id, localized, localized_mut, CUmemLocation_st_anon_1_localized);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUmemLocation_st_anon_1_localized {
     pub deviceId: c_uchar,
     pub localityDomainId: c_uchar,
@@ -1545,7 +1545,7 @@ pub struct CUmemPoolProps_st {
 zeroed_default!(CUmemPoolProps_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUmemPoolPtrExportData_st {
     #[doc(hidden)]
     pub reserved: [c_uchar; 64],
@@ -1610,7 +1610,7 @@ pub struct CUmod_st {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUmulticastObjectProp_st {
     pub numDevices: c_uint,
     pub size: usize,
@@ -1620,7 +1620,7 @@ pub struct CUmulticastObjectProp_st {
 zeroed_default!(CUmulticastObjectProp_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUoffset3D_st {
     pub x: usize,
     pub y: usize,
@@ -1658,7 +1658,7 @@ pub struct CUstreamCigParam_st {
 zeroed_default!(CUstreamCigParam_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUstreamMemOpAtomicReductionParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub flags: c_uint,
@@ -1671,7 +1671,7 @@ pub struct CUstreamMemOpAtomicReductionParams_st {
 zeroed_default!(CUstreamMemOpAtomicReductionParams_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUstreamMemOpFlushRemoteWritesParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub flags: c_uint,
@@ -1679,7 +1679,7 @@ pub struct CUstreamMemOpFlushRemoteWritesParams_st {
 zeroed_default!(CUstreamMemOpFlushRemoteWritesParams_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUstreamMemOpMemoryBarrierParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub flags: c_uint,
@@ -1739,7 +1739,7 @@ pub struct CUsurfref_st {
 }
 
 #[repr(C, align(128))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUtensorMap_st {
     pub opaque: [cuuint64_t; 16],
 }
@@ -1758,7 +1758,7 @@ pub struct CUuserObject_st {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUuuid_st {
     pub bytes: [c_char; 16],
 }

@@ -2,53 +2,29 @@
 
 use super::*;
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct nvrtcResult(pub c_uint);
-impl nvrtcResult {
-    pub const NVRTC_SUCCESS: Self = Self(0);
-    pub const NVRTC_ERROR_OUT_OF_MEMORY: Self = Self(1);
-    pub const NVRTC_ERROR_PROGRAM_CREATION_FAILURE: Self = Self(2);
-    pub const NVRTC_ERROR_INVALID_INPUT: Self = Self(3);
-    pub const NVRTC_ERROR_INVALID_PROGRAM: Self = Self(4);
-    pub const NVRTC_ERROR_INVALID_OPTION: Self = Self(5);
-    pub const NVRTC_ERROR_COMPILATION: Self = Self(6);
-    pub const NVRTC_ERROR_BUILTIN_OPERATION_FAILURE: Self = Self(7);
-    pub const NVRTC_ERROR_NO_NAME_EXPRESSIONS_AFTER_COMPILATION: Self = Self(8);
-    pub const NVRTC_ERROR_NO_LOWERED_NAMES_BEFORE_COMPILATION: Self = Self(9);
-    pub const NVRTC_ERROR_NAME_EXPRESSION_NOT_VALID: Self = Self(10);
-    pub const NVRTC_ERROR_INTERNAL_ERROR: Self = Self(11);
-    pub const NVRTC_ERROR_TIME_FILE_WRITE_FAILED: Self = Self(12);
-    pub const NVRTC_ERROR_NO_PCH_CREATE_ATTEMPTED: Self = Self(13);
-    pub const NVRTC_ERROR_PCH_CREATE_HEAP_EXHAUSTED: Self = Self(14);
-    pub const NVRTC_ERROR_PCH_CREATE: Self = Self(15);
-    pub const NVRTC_ERROR_CANCELLED: Self = Self(16);
-    pub const NVRTC_ERROR_TIME_TRACE_FILE_WRITE_FAILED: Self = Self(17);
-    pub const NVRTC_ERROR_BUSY: Self = Self(18);
-
-    /// The code's C name, if these bindings know it. This needs no library.
-    pub const fn name(self) -> Option<&'static str> {
-        Some(match self.0 {
-            0 => "NVRTC_SUCCESS",
-            1 => "NVRTC_ERROR_OUT_OF_MEMORY",
-            2 => "NVRTC_ERROR_PROGRAM_CREATION_FAILURE",
-            3 => "NVRTC_ERROR_INVALID_INPUT",
-            4 => "NVRTC_ERROR_INVALID_PROGRAM",
-            5 => "NVRTC_ERROR_INVALID_OPTION",
-            6 => "NVRTC_ERROR_COMPILATION",
-            7 => "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE",
-            8 => "NVRTC_ERROR_NO_NAME_EXPRESSIONS_AFTER_COMPILATION",
-            9 => "NVRTC_ERROR_NO_LOWERED_NAMES_BEFORE_COMPILATION",
-            10 => "NVRTC_ERROR_NAME_EXPRESSION_NOT_VALID",
-            11 => "NVRTC_ERROR_INTERNAL_ERROR",
-            12 => "NVRTC_ERROR_TIME_FILE_WRITE_FAILED",
-            13 => "NVRTC_ERROR_NO_PCH_CREATE_ATTEMPTED",
-            14 => "NVRTC_ERROR_PCH_CREATE_HEAP_EXHAUSTED",
-            15 => "NVRTC_ERROR_PCH_CREATE",
-            16 => "NVRTC_ERROR_CANCELLED",
-            17 => "NVRTC_ERROR_TIME_TRACE_FILE_WRITE_FAILED",
-            18 => "NVRTC_ERROR_BUSY",
-            _ => return None,
-        })
-    }
+status!(nvrtcResult(c_uint) {
+    NVRTC_SUCCESS = 0,
+    NVRTC_ERROR_OUT_OF_MEMORY = 1,
+    NVRTC_ERROR_PROGRAM_CREATION_FAILURE = 2,
+    NVRTC_ERROR_INVALID_INPUT = 3,
+    NVRTC_ERROR_INVALID_PROGRAM = 4,
+    NVRTC_ERROR_INVALID_OPTION = 5,
+    NVRTC_ERROR_COMPILATION = 6,
+    NVRTC_ERROR_BUILTIN_OPERATION_FAILURE = 7,
+    NVRTC_ERROR_NO_NAME_EXPRESSIONS_AFTER_COMPILATION = 8,
+    NVRTC_ERROR_NO_LOWERED_NAMES_BEFORE_COMPILATION = 9,
+    NVRTC_ERROR_NAME_EXPRESSION_NOT_VALID = 10,
+    NVRTC_ERROR_INTERNAL_ERROR = 11,
+    NVRTC_ERROR_TIME_FILE_WRITE_FAILED = 12,
+    NVRTC_ERROR_NO_PCH_CREATE_ATTEMPTED = 13,
+    NVRTC_ERROR_PCH_CREATE_HEAP_EXHAUSTED = 14,
+    NVRTC_ERROR_PCH_CREATE = 15,
+    NVRTC_ERROR_CANCELLED = 16,
+    NVRTC_ERROR_TIME_TRACE_FILE_WRITE_FAILED = 17,
+    NVRTC_ERROR_BUSY = 18,
 }
+    library: Nvrtc,
+    success: NVRTC_SUCCESS,
+    no_library: NVRTC_ERROR_INTERNAL_ERROR,
+    no_symbol: NVRTC_ERROR_INTERNAL_ERROR,
+);

@@ -9,7 +9,7 @@ pub struct _nvrtcProgram {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct nvrtcBundledHeadersInfo {
     pub available: c_int,
     pub compressedSize: usize,

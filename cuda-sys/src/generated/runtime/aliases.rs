@@ -2,13 +2,16 @@
 
 use super::*;
 
-pub type CUuuid = CUuuid_st;
+pub type cuComplex = cuFloatComplex;
+pub type cuDoubleComplex = double2;
+pub type cuFloatComplex = float2;
 pub type cudaArray_const_t = *const cudaArray;
 pub type cudaArray_t = *mut cudaArray;
 pub type cudaAsyncCallback = Option<unsafe extern "C" fn(*mut cudaAsyncNotificationInfo_t, *mut c_void, cudaAsyncCallbackHandle_t)>;
 pub type cudaAsyncCallbackHandle_t = *mut cudaAsyncCallbackEntry;
 pub type cudaAsyncNotificationInfo_t = cudaAsyncNotificationInfo;
 pub use super::cudaAsyncNotificationType as cudaAsyncNotificationType_enum;
+pub use super::cudaDataType_t as cudaDataType;
 pub use super::cudaError_t as cudaError;
 pub type cudaEvent_t = *mut CUevent_st;
 pub type cudaExecutionContext_t = *mut cudaExecutionContext_st;
@@ -47,3 +50,4 @@ pub type cudaSurfaceObject_t = c_ulonglong;
 pub type cudaTextureObject_t = c_ulonglong;
 pub type cudaUUID_t = CUuuid_st;
 pub type cudaUserObject_t = *mut CUuserObject_st;
+pub use super::libraryPropertyType_t as libraryPropertyType;

@@ -2,1272 +2,976 @@
 
 use super::*;
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaAccessProperty(pub c_uint);
-impl cudaAccessProperty {
-    pub const cudaAccessPropertyNormal: Self = Self(0);
-    pub const cudaAccessPropertyStreaming: Self = Self(1);
-    pub const cudaAccessPropertyPersisting: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaAsyncNotificationType(pub c_uint);
-impl cudaAsyncNotificationType {
-    pub const cudaAsyncNotificationTypeOverBudget: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaCGScope(pub c_uint);
-impl cudaCGScope {
-    pub const cudaCGScopeInvalid: Self = Self(0);
-    pub const cudaCGScopeGrid: Self = Self(1);
-    pub const cudaCGScopeReserved: Self = Self(2);
-    pub const cudaCGScopeMultiGrid: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaChannelFormatKind(pub c_uint);
-impl cudaChannelFormatKind {
-    pub const cudaChannelFormatKindSigned: Self = Self(0);
-    pub const cudaChannelFormatKindUnsigned: Self = Self(1);
-    pub const cudaChannelFormatKindFloat: Self = Self(2);
-    pub const cudaChannelFormatKindNone: Self = Self(3);
-    pub const cudaChannelFormatKindNV12: Self = Self(4);
-    pub const cudaChannelFormatKindUnsignedNormalized8X1: Self = Self(5);
-    pub const cudaChannelFormatKindUnsignedNormalized8X2: Self = Self(6);
-    pub const cudaChannelFormatKindUnsignedNormalized8X4: Self = Self(7);
-    pub const cudaChannelFormatKindUnsignedNormalized16X1: Self = Self(8);
-    pub const cudaChannelFormatKindUnsignedNormalized16X2: Self = Self(9);
-    pub const cudaChannelFormatKindUnsignedNormalized16X4: Self = Self(10);
-    pub const cudaChannelFormatKindSignedNormalized8X1: Self = Self(11);
-    pub const cudaChannelFormatKindSignedNormalized8X2: Self = Self(12);
-    pub const cudaChannelFormatKindSignedNormalized8X4: Self = Self(13);
-    pub const cudaChannelFormatKindSignedNormalized16X1: Self = Self(14);
-    pub const cudaChannelFormatKindSignedNormalized16X2: Self = Self(15);
-    pub const cudaChannelFormatKindSignedNormalized16X4: Self = Self(16);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed1: Self = Self(17);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed1SRGB: Self = Self(18);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed2: Self = Self(19);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed2SRGB: Self = Self(20);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed3: Self = Self(21);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed3SRGB: Self = Self(22);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed4: Self = Self(23);
-    pub const cudaChannelFormatKindSignedBlockCompressed4: Self = Self(24);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed5: Self = Self(25);
-    pub const cudaChannelFormatKindSignedBlockCompressed5: Self = Self(26);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed6H: Self = Self(27);
-    pub const cudaChannelFormatKindSignedBlockCompressed6H: Self = Self(28);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed7: Self = Self(29);
-    pub const cudaChannelFormatKindUnsignedBlockCompressed7SRGB: Self = Self(30);
-    pub const cudaChannelFormatKindUnsignedNormalized1010102: Self = Self(31);
-    pub const cudaChannelFormatKindUnsigned8Packed422: Self = Self(32);
-    pub const cudaChannelFormatKindUnsigned8Packed444: Self = Self(33);
-    pub const cudaChannelFormatKindUnsigned8SemiPlanar420: Self = Self(34);
-    pub const cudaChannelFormatKindUnsigned16SemiPlanar420: Self = Self(35);
-    pub const cudaChannelFormatKindUnsigned8SemiPlanar422: Self = Self(36);
-    pub const cudaChannelFormatKindUnsigned16SemiPlanar422: Self = Self(37);
-    pub const cudaChannelFormatKindUnsigned8SemiPlanar444: Self = Self(38);
-    pub const cudaChannelFormatKindUnsigned16SemiPlanar444: Self = Self(39);
-    pub const cudaChannelFormatKindUnsigned8Planar420: Self = Self(40);
-    pub const cudaChannelFormatKindUnsigned16Planar420: Self = Self(41);
-    pub const cudaChannelFormatKindUnsigned8Planar422: Self = Self(42);
-    pub const cudaChannelFormatKindUnsigned16Planar422: Self = Self(43);
-    pub const cudaChannelFormatKindUnsigned8Planar444: Self = Self(44);
-    pub const cudaChannelFormatKindUnsigned16Planar444: Self = Self(45);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaClusterSchedulingPolicy(pub c_uint);
-impl cudaClusterSchedulingPolicy {
-    pub const cudaClusterSchedulingPolicyDefault: Self = Self(0);
-    pub const cudaClusterSchedulingPolicySpread: Self = Self(1);
-    pub const cudaClusterSchedulingPolicyLoadBalancing: Self = Self(2);
-    pub const cudaClusterSchedulingPolicyRubinDsmemLocality: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaComputeMode(pub c_uint);
-impl cudaComputeMode {
-    pub const cudaComputeModeDefault: Self = Self(0);
-    pub const cudaComputeModeExclusive: Self = Self(1);
-    pub const cudaComputeModeProhibited: Self = Self(2);
-    pub const cudaComputeModeExclusiveProcess: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDeviceAttr(pub c_uint);
-impl cudaDeviceAttr {
-    pub const cudaDevAttrMaxThreadsPerBlock: Self = Self(1);
-    pub const cudaDevAttrMaxBlockDimX: Self = Self(2);
-    pub const cudaDevAttrMaxBlockDimY: Self = Self(3);
-    pub const cudaDevAttrMaxBlockDimZ: Self = Self(4);
-    pub const cudaDevAttrMaxGridDimX: Self = Self(5);
-    pub const cudaDevAttrMaxGridDimY: Self = Self(6);
-    pub const cudaDevAttrMaxGridDimZ: Self = Self(7);
-    pub const cudaDevAttrMaxSharedMemoryPerBlock: Self = Self(8);
-    pub const cudaDevAttrTotalConstantMemory: Self = Self(9);
-    pub const cudaDevAttrWarpSize: Self = Self(10);
-    pub const cudaDevAttrMaxPitch: Self = Self(11);
-    pub const cudaDevAttrMaxRegistersPerBlock: Self = Self(12);
-    pub const cudaDevAttrClockRate: Self = Self(13);
-    pub const cudaDevAttrTextureAlignment: Self = Self(14);
-    pub const cudaDevAttrGpuOverlap: Self = Self(15);
-    pub const cudaDevAttrMultiProcessorCount: Self = Self(16);
-    pub const cudaDevAttrKernelExecTimeout: Self = Self(17);
-    pub const cudaDevAttrIntegrated: Self = Self(18);
-    pub const cudaDevAttrCanMapHostMemory: Self = Self(19);
-    pub const cudaDevAttrComputeMode: Self = Self(20);
-    pub const cudaDevAttrMaxTexture1DWidth: Self = Self(21);
-    pub const cudaDevAttrMaxTexture2DWidth: Self = Self(22);
-    pub const cudaDevAttrMaxTexture2DHeight: Self = Self(23);
-    pub const cudaDevAttrMaxTexture3DWidth: Self = Self(24);
-    pub const cudaDevAttrMaxTexture3DHeight: Self = Self(25);
-    pub const cudaDevAttrMaxTexture3DDepth: Self = Self(26);
-    pub const cudaDevAttrMaxTexture2DLayeredWidth: Self = Self(27);
-    pub const cudaDevAttrMaxTexture2DLayeredHeight: Self = Self(28);
-    pub const cudaDevAttrMaxTexture2DLayeredLayers: Self = Self(29);
-    pub const cudaDevAttrSurfaceAlignment: Self = Self(30);
-    pub const cudaDevAttrConcurrentKernels: Self = Self(31);
-    pub const cudaDevAttrEccEnabled: Self = Self(32);
-    pub const cudaDevAttrPciBusId: Self = Self(33);
-    pub const cudaDevAttrPciDeviceId: Self = Self(34);
-    pub const cudaDevAttrTccDriver: Self = Self(35);
-    pub const cudaDevAttrMemoryClockRate: Self = Self(36);
-    pub const cudaDevAttrGlobalMemoryBusWidth: Self = Self(37);
-    pub const cudaDevAttrL2CacheSize: Self = Self(38);
-    pub const cudaDevAttrMaxThreadsPerMultiProcessor: Self = Self(39);
-    pub const cudaDevAttrAsyncEngineCount: Self = Self(40);
-    pub const cudaDevAttrUnifiedAddressing: Self = Self(41);
-    pub const cudaDevAttrMaxTexture1DLayeredWidth: Self = Self(42);
-    pub const cudaDevAttrMaxTexture1DLayeredLayers: Self = Self(43);
-    pub const cudaDevAttrMaxTexture2DGatherWidth: Self = Self(45);
-    pub const cudaDevAttrMaxTexture2DGatherHeight: Self = Self(46);
-    pub const cudaDevAttrMaxTexture3DWidthAlt: Self = Self(47);
-    pub const cudaDevAttrMaxTexture3DHeightAlt: Self = Self(48);
-    pub const cudaDevAttrMaxTexture3DDepthAlt: Self = Self(49);
-    pub const cudaDevAttrPciDomainId: Self = Self(50);
-    pub const cudaDevAttrTexturePitchAlignment: Self = Self(51);
-    pub const cudaDevAttrMaxTextureCubemapWidth: Self = Self(52);
-    pub const cudaDevAttrMaxTextureCubemapLayeredWidth: Self = Self(53);
-    pub const cudaDevAttrMaxTextureCubemapLayeredLayers: Self = Self(54);
-    pub const cudaDevAttrMaxSurface1DWidth: Self = Self(55);
-    pub const cudaDevAttrMaxSurface2DWidth: Self = Self(56);
-    pub const cudaDevAttrMaxSurface2DHeight: Self = Self(57);
-    pub const cudaDevAttrMaxSurface3DWidth: Self = Self(58);
-    pub const cudaDevAttrMaxSurface3DHeight: Self = Self(59);
-    pub const cudaDevAttrMaxSurface3DDepth: Self = Self(60);
-    pub const cudaDevAttrMaxSurface1DLayeredWidth: Self = Self(61);
-    pub const cudaDevAttrMaxSurface1DLayeredLayers: Self = Self(62);
-    pub const cudaDevAttrMaxSurface2DLayeredWidth: Self = Self(63);
-    pub const cudaDevAttrMaxSurface2DLayeredHeight: Self = Self(64);
-    pub const cudaDevAttrMaxSurface2DLayeredLayers: Self = Self(65);
-    pub const cudaDevAttrMaxSurfaceCubemapWidth: Self = Self(66);
-    pub const cudaDevAttrMaxSurfaceCubemapLayeredWidth: Self = Self(67);
-    pub const cudaDevAttrMaxSurfaceCubemapLayeredLayers: Self = Self(68);
-    pub const cudaDevAttrMaxTexture1DLinearWidth: Self = Self(69);
-    pub const cudaDevAttrMaxTexture2DLinearWidth: Self = Self(70);
-    pub const cudaDevAttrMaxTexture2DLinearHeight: Self = Self(71);
-    pub const cudaDevAttrMaxTexture2DLinearPitch: Self = Self(72);
-    pub const cudaDevAttrMaxTexture2DMipmappedWidth: Self = Self(73);
-    pub const cudaDevAttrMaxTexture2DMipmappedHeight: Self = Self(74);
-    pub const cudaDevAttrComputeCapabilityMajor: Self = Self(75);
-    pub const cudaDevAttrComputeCapabilityMinor: Self = Self(76);
-    pub const cudaDevAttrMaxTexture1DMipmappedWidth: Self = Self(77);
-    pub const cudaDevAttrStreamPrioritiesSupported: Self = Self(78);
-    pub const cudaDevAttrGlobalL1CacheSupported: Self = Self(79);
-    pub const cudaDevAttrLocalL1CacheSupported: Self = Self(80);
-    pub const cudaDevAttrMaxSharedMemoryPerMultiprocessor: Self = Self(81);
-    pub const cudaDevAttrMaxRegistersPerMultiprocessor: Self = Self(82);
-    pub const cudaDevAttrManagedMemory: Self = Self(83);
-    pub const cudaDevAttrIsMultiGpuBoard: Self = Self(84);
-    pub const cudaDevAttrMultiGpuBoardGroupID: Self = Self(85);
-    pub const cudaDevAttrHostNativeAtomicSupported: Self = Self(86);
-    pub const cudaDevAttrSingleToDoublePrecisionPerfRatio: Self = Self(87);
-    pub const cudaDevAttrPageableMemoryAccess: Self = Self(88);
-    pub const cudaDevAttrConcurrentManagedAccess: Self = Self(89);
-    pub const cudaDevAttrComputePreemptionSupported: Self = Self(90);
-    pub const cudaDevAttrCanUseHostPointerForRegisteredMem: Self = Self(91);
-    pub const cudaDevAttrReserved92: Self = Self(92);
-    pub const cudaDevAttrReserved93: Self = Self(93);
-    pub const cudaDevAttrReserved94: Self = Self(94);
-    pub const cudaDevAttrCooperativeLaunch: Self = Self(95);
-    pub const cudaDevAttrReserved96: Self = Self(96);
-    pub const cudaDevAttrCooperativeMultiDeviceLaunch: Self = Self(96);
-    pub const cudaDevAttrMaxSharedMemoryPerBlockOptin: Self = Self(97);
-    pub const cudaDevAttrCanFlushRemoteWrites: Self = Self(98);
-    pub const cudaDevAttrHostRegisterSupported: Self = Self(99);
-    pub const cudaDevAttrPageableMemoryAccessUsesHostPageTables: Self = Self(100);
-    pub const cudaDevAttrDirectManagedMemAccessFromHost: Self = Self(101);
-    pub const cudaDevAttrMaxBlocksPerMultiprocessor: Self = Self(106);
-    pub const cudaDevAttrMaxPersistingL2CacheSize: Self = Self(108);
-    pub const cudaDevAttrMaxAccessPolicyWindowSize: Self = Self(109);
-    pub const cudaDevAttrReservedSharedMemoryPerBlock: Self = Self(111);
-    pub const cudaDevAttrSparseCudaArraySupported: Self = Self(112);
-    pub const cudaDevAttrHostRegisterReadOnlySupported: Self = Self(113);
-    pub const cudaDevAttrTimelineSemaphoreInteropSupported: Self = Self(114);
-    pub const cudaDevAttrMaxTimelineSemaphoreInteropSupported: Self = Self(114);
-    pub const cudaDevAttrMemoryPoolsSupported: Self = Self(115);
-    pub const cudaDevAttrGPUDirectRDMASupported: Self = Self(116);
-    pub const cudaDevAttrGPUDirectRDMAFlushWritesOptions: Self = Self(117);
-    pub const cudaDevAttrGPUDirectRDMAWritesOrdering: Self = Self(118);
-    pub const cudaDevAttrMemoryPoolSupportedHandleTypes: Self = Self(119);
-    pub const cudaDevAttrClusterLaunch: Self = Self(120);
-    pub const cudaDevAttrDeferredMappingCudaArraySupported: Self = Self(121);
-    pub const cudaDevAttrReserved122: Self = Self(122);
-    pub const cudaDevAttrReserved123: Self = Self(123);
-    pub const cudaDevAttrReserved124: Self = Self(124);
-    pub const cudaDevAttrIpcEventSupport: Self = Self(125);
-    pub const cudaDevAttrMemSyncDomainCount: Self = Self(126);
-    pub const cudaDevAttrReserved127: Self = Self(127);
-    pub const cudaDevAttrReserved128: Self = Self(128);
-    pub const cudaDevAttrReserved129: Self = Self(129);
-    pub const cudaDevAttrNumaConfig: Self = Self(130);
-    pub const cudaDevAttrNumaId: Self = Self(131);
-    pub const cudaDevAttrReserved132: Self = Self(132);
-    pub const cudaDevAttrMpsEnabled: Self = Self(133);
-    pub const cudaDevAttrHostNumaId: Self = Self(134);
-    pub const cudaDevAttrD3D12CigSupported: Self = Self(135);
-    pub const cudaDevAttrVulkanCigSupported: Self = Self(138);
-    pub const cudaDevAttrGpuPciDeviceId: Self = Self(139);
-    pub const cudaDevAttrGpuPciSubsystemId: Self = Self(140);
-    pub const cudaDevAttrReserved141: Self = Self(141);
-    pub const cudaDevAttrHostNumaMemoryPoolsSupported: Self = Self(142);
-    pub const cudaDevAttrHostNumaMultinodeIpcSupported: Self = Self(143);
-    pub const cudaDevAttrHostMemoryPoolsSupported: Self = Self(144);
-    pub const cudaDevAttrReserved145: Self = Self(145);
-    pub const cudaDevAttrOnlyPartialHostNativeAtomicSupported: Self = Self(147);
-    pub const cudaDevAttrAtomicReductionSupported: Self = Self(148);
-    pub const cudaDevAttrLocalityDomainCount: Self = Self(149);
-    pub const cudaDevAttrOversizedSharedMemoryPerBlock: Self = Self(150);
-    pub const cudaDevAttrCigStreamsSupported: Self = Self(151);
-    pub const cudaDevAttrLocalityDomainMultiprocessorCount: Self = Self(157);
-    pub const cudaDevAttrTensorMapLargeTensorMinSize: Self = Self(160);
-    pub const cudaDevAttrMax: Self = Self(161);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDeviceNumaConfig(pub c_uint);
-impl cudaDeviceNumaConfig {
-    pub const cudaDeviceNumaConfigNone: Self = Self(0);
-    pub const cudaDeviceNumaConfigNumaNode: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDeviceP2PAttr(pub c_uint);
-impl cudaDeviceP2PAttr {
-    pub const cudaDevP2PAttrPerformanceRank: Self = Self(1);
-    pub const cudaDevP2PAttrAccessSupported: Self = Self(2);
-    pub const cudaDevP2PAttrNativeAtomicSupported: Self = Self(3);
-    pub const cudaDevP2PAttrCudaArrayAccessSupported: Self = Self(4);
-    pub const cudaDevP2PAttrOnlyPartialNativeAtomicSupported: Self = Self(5);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDriverEntryPointQueryResult(pub c_uint);
-impl cudaDriverEntryPointQueryResult {
-    pub const cudaDriverEntryPointSuccess: Self = Self(0);
-    pub const cudaDriverEntryPointSymbolNotFound: Self = Self(1);
-    pub const cudaDriverEntryPointVersionNotSufficent: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaError_t(pub c_uint);
-impl cudaError_t {
-    pub const cudaSuccess: Self = Self(0);
-    pub const cudaErrorInvalidValue: Self = Self(1);
-    pub const cudaErrorMemoryAllocation: Self = Self(2);
-    pub const cudaErrorInitializationError: Self = Self(3);
-    pub const cudaErrorCudartUnloading: Self = Self(4);
-    pub const cudaErrorProfilerDisabled: Self = Self(5);
-    pub const cudaErrorProfilerNotInitialized: Self = Self(6);
-    pub const cudaErrorProfilerAlreadyStarted: Self = Self(7);
-    pub const cudaErrorProfilerAlreadyStopped: Self = Self(8);
-    pub const cudaErrorInvalidConfiguration: Self = Self(9);
-    pub const cudaErrorVersionTranslation: Self = Self(10);
-    pub const cudaErrorInvalidPitchValue: Self = Self(12);
-    pub const cudaErrorInvalidSymbol: Self = Self(13);
-    pub const cudaErrorInvalidHostPointer: Self = Self(16);
-    pub const cudaErrorInvalidDevicePointer: Self = Self(17);
-    pub const cudaErrorInvalidTexture: Self = Self(18);
-    pub const cudaErrorInvalidTextureBinding: Self = Self(19);
-    pub const cudaErrorInvalidChannelDescriptor: Self = Self(20);
-    pub const cudaErrorInvalidMemcpyDirection: Self = Self(21);
-    pub const cudaErrorAddressOfConstant: Self = Self(22);
-    pub const cudaErrorTextureFetchFailed: Self = Self(23);
-    pub const cudaErrorTextureNotBound: Self = Self(24);
-    pub const cudaErrorSynchronizationError: Self = Self(25);
-    pub const cudaErrorInvalidFilterSetting: Self = Self(26);
-    pub const cudaErrorInvalidNormSetting: Self = Self(27);
-    pub const cudaErrorMixedDeviceExecution: Self = Self(28);
-    pub const cudaErrorNotYetImplemented: Self = Self(31);
-    pub const cudaErrorMemoryValueTooLarge: Self = Self(32);
-    pub const cudaErrorStubLibrary: Self = Self(34);
-    pub const cudaErrorInsufficientDriver: Self = Self(35);
-    pub const cudaErrorCallRequiresNewerDriver: Self = Self(36);
-    pub const cudaErrorInvalidSurface: Self = Self(37);
-    pub const cudaErrorDuplicateVariableName: Self = Self(43);
-    pub const cudaErrorDuplicateTextureName: Self = Self(44);
-    pub const cudaErrorDuplicateSurfaceName: Self = Self(45);
-    pub const cudaErrorDevicesUnavailable: Self = Self(46);
-    pub const cudaErrorIncompatibleDriverContext: Self = Self(49);
-    pub const cudaErrorMissingConfiguration: Self = Self(52);
-    pub const cudaErrorPriorLaunchFailure: Self = Self(53);
-    pub const cudaErrorLaunchMaxDepthExceeded: Self = Self(65);
-    pub const cudaErrorLaunchFileScopedTex: Self = Self(66);
-    pub const cudaErrorLaunchFileScopedSurf: Self = Self(67);
-    pub const cudaErrorSyncDepthExceeded: Self = Self(68);
-    pub const cudaErrorLaunchPendingCountExceeded: Self = Self(69);
-    pub const cudaErrorInvalidDeviceFunction: Self = Self(98);
-    pub const cudaErrorNoDevice: Self = Self(100);
-    pub const cudaErrorInvalidDevice: Self = Self(101);
-    pub const cudaErrorDeviceNotLicensed: Self = Self(102);
-    pub const cudaErrorSoftwareValidityNotEstablished: Self = Self(103);
-    pub const cudaErrorStartupFailure: Self = Self(127);
-    pub const cudaErrorInvalidKernelImage: Self = Self(200);
-    pub const cudaErrorDeviceUninitialized: Self = Self(201);
-    pub const cudaErrorMapBufferObjectFailed: Self = Self(205);
-    pub const cudaErrorUnmapBufferObjectFailed: Self = Self(206);
-    pub const cudaErrorArrayIsMapped: Self = Self(207);
-    pub const cudaErrorAlreadyMapped: Self = Self(208);
-    pub const cudaErrorNoKernelImageForDevice: Self = Self(209);
-    pub const cudaErrorAlreadyAcquired: Self = Self(210);
-    pub const cudaErrorNotMapped: Self = Self(211);
-    pub const cudaErrorNotMappedAsArray: Self = Self(212);
-    pub const cudaErrorNotMappedAsPointer: Self = Self(213);
-    pub const cudaErrorECCUncorrectable: Self = Self(214);
-    pub const cudaErrorUnsupportedLimit: Self = Self(215);
-    pub const cudaErrorDeviceAlreadyInUse: Self = Self(216);
-    pub const cudaErrorPeerAccessUnsupported: Self = Self(217);
-    pub const cudaErrorInvalidPtx: Self = Self(218);
-    pub const cudaErrorInvalidGraphicsContext: Self = Self(219);
-    pub const cudaErrorNvlinkUncorrectable: Self = Self(220);
-    pub const cudaErrorJitCompilerNotFound: Self = Self(221);
-    pub const cudaErrorUnsupportedPtxVersion: Self = Self(222);
-    pub const cudaErrorJitCompilationDisabled: Self = Self(223);
-    pub const cudaErrorUnsupportedExecAffinity: Self = Self(224);
-    pub const cudaErrorUnsupportedDevSideSync: Self = Self(225);
-    pub const cudaErrorContained: Self = Self(226);
-    pub const cudaErrorInsufficientLoaderVersion: Self = Self(227);
-    pub const cudaErrorInvalidSource: Self = Self(300);
-    pub const cudaErrorFileNotFound: Self = Self(301);
-    pub const cudaErrorSharedObjectSymbolNotFound: Self = Self(302);
-    pub const cudaErrorSharedObjectInitFailed: Self = Self(303);
-    pub const cudaErrorOperatingSystem: Self = Self(304);
-    pub const cudaErrorInvalidResourceHandle: Self = Self(400);
-    pub const cudaErrorIllegalState: Self = Self(401);
-    pub const cudaErrorLossyQuery: Self = Self(402);
-    pub const cudaErrorSymbolNotFound: Self = Self(500);
-    pub const cudaErrorNotReady: Self = Self(600);
-    pub const cudaErrorIllegalAddress: Self = Self(700);
-    pub const cudaErrorLaunchOutOfResources: Self = Self(701);
-    pub const cudaErrorLaunchTimeout: Self = Self(702);
-    pub const cudaErrorLaunchIncompatibleTexturing: Self = Self(703);
-    pub const cudaErrorPeerAccessAlreadyEnabled: Self = Self(704);
-    pub const cudaErrorPeerAccessNotEnabled: Self = Self(705);
-    pub const cudaErrorSetOnActiveProcess: Self = Self(708);
-    pub const cudaErrorContextIsDestroyed: Self = Self(709);
-    pub const cudaErrorAssert: Self = Self(710);
-    pub const cudaErrorTooManyPeers: Self = Self(711);
-    pub const cudaErrorHostMemoryAlreadyRegistered: Self = Self(712);
-    pub const cudaErrorHostMemoryNotRegistered: Self = Self(713);
-    pub const cudaErrorHardwareStackError: Self = Self(714);
-    pub const cudaErrorIllegalInstruction: Self = Self(715);
-    pub const cudaErrorMisalignedAddress: Self = Self(716);
-    pub const cudaErrorInvalidAddressSpace: Self = Self(717);
-    pub const cudaErrorInvalidPc: Self = Self(718);
-    pub const cudaErrorLaunchFailure: Self = Self(719);
-    pub const cudaErrorCooperativeLaunchTooLarge: Self = Self(720);
-    pub const cudaErrorTensorMemoryLeak: Self = Self(721);
-    pub const cudaErrorNotPermitted: Self = Self(800);
-    pub const cudaErrorNotSupported: Self = Self(801);
-    pub const cudaErrorSystemNotReady: Self = Self(802);
-    pub const cudaErrorSystemDriverMismatch: Self = Self(803);
-    pub const cudaErrorCompatNotSupportedOnDevice: Self = Self(804);
-    pub const cudaErrorMpsConnectionFailed: Self = Self(805);
-    pub const cudaErrorMpsRpcFailure: Self = Self(806);
-    pub const cudaErrorMpsServerNotReady: Self = Self(807);
-    pub const cudaErrorMpsMaxClientsReached: Self = Self(808);
-    pub const cudaErrorMpsMaxConnectionsReached: Self = Self(809);
-    pub const cudaErrorMpsClientTerminated: Self = Self(810);
-    pub const cudaErrorCdpNotSupported: Self = Self(811);
-    pub const cudaErrorCdpVersionMismatch: Self = Self(812);
-    pub const cudaErrorStreamCaptureUnsupported: Self = Self(900);
-    pub const cudaErrorStreamCaptureInvalidated: Self = Self(901);
-    pub const cudaErrorStreamCaptureMerge: Self = Self(902);
-    pub const cudaErrorStreamCaptureUnmatched: Self = Self(903);
-    pub const cudaErrorStreamCaptureUnjoined: Self = Self(904);
-    pub const cudaErrorStreamCaptureIsolation: Self = Self(905);
-    pub const cudaErrorStreamCaptureImplicit: Self = Self(906);
-    pub const cudaErrorCapturedEvent: Self = Self(907);
-    pub const cudaErrorStreamCaptureWrongThread: Self = Self(908);
-    pub const cudaErrorTimeout: Self = Self(909);
-    pub const cudaErrorGraphExecUpdateFailure: Self = Self(910);
-    pub const cudaErrorExternalDevice: Self = Self(911);
-    pub const cudaErrorInvalidClusterSize: Self = Self(912);
-    pub const cudaErrorFunctionNotLoaded: Self = Self(913);
-    pub const cudaErrorInvalidResourceType: Self = Self(914);
-    pub const cudaErrorInvalidResourceConfiguration: Self = Self(915);
-    pub const cudaErrorStreamDetached: Self = Self(917);
-    pub const cudaErrorGraphRecaptureFailure: Self = Self(918);
-    pub const cudaErrorFabricNotReady: Self = Self(919);
-    pub const cudaErrorUnknown: Self = Self(999);
-    pub const cudaErrorApiFailureBase: Self = Self(10000);
-
-    /// The code's C name, if these bindings know it. This needs no library.
-    pub const fn name(self) -> Option<&'static str> {
-        Some(match self.0 {
-            0 => "cudaSuccess",
-            1 => "cudaErrorInvalidValue",
-            2 => "cudaErrorMemoryAllocation",
-            3 => "cudaErrorInitializationError",
-            4 => "cudaErrorCudartUnloading",
-            5 => "cudaErrorProfilerDisabled",
-            6 => "cudaErrorProfilerNotInitialized",
-            7 => "cudaErrorProfilerAlreadyStarted",
-            8 => "cudaErrorProfilerAlreadyStopped",
-            9 => "cudaErrorInvalidConfiguration",
-            10 => "cudaErrorVersionTranslation",
-            12 => "cudaErrorInvalidPitchValue",
-            13 => "cudaErrorInvalidSymbol",
-            16 => "cudaErrorInvalidHostPointer",
-            17 => "cudaErrorInvalidDevicePointer",
-            18 => "cudaErrorInvalidTexture",
-            19 => "cudaErrorInvalidTextureBinding",
-            20 => "cudaErrorInvalidChannelDescriptor",
-            21 => "cudaErrorInvalidMemcpyDirection",
-            22 => "cudaErrorAddressOfConstant",
-            23 => "cudaErrorTextureFetchFailed",
-            24 => "cudaErrorTextureNotBound",
-            25 => "cudaErrorSynchronizationError",
-            26 => "cudaErrorInvalidFilterSetting",
-            27 => "cudaErrorInvalidNormSetting",
-            28 => "cudaErrorMixedDeviceExecution",
-            31 => "cudaErrorNotYetImplemented",
-            32 => "cudaErrorMemoryValueTooLarge",
-            34 => "cudaErrorStubLibrary",
-            35 => "cudaErrorInsufficientDriver",
-            36 => "cudaErrorCallRequiresNewerDriver",
-            37 => "cudaErrorInvalidSurface",
-            43 => "cudaErrorDuplicateVariableName",
-            44 => "cudaErrorDuplicateTextureName",
-            45 => "cudaErrorDuplicateSurfaceName",
-            46 => "cudaErrorDevicesUnavailable",
-            49 => "cudaErrorIncompatibleDriverContext",
-            52 => "cudaErrorMissingConfiguration",
-            53 => "cudaErrorPriorLaunchFailure",
-            65 => "cudaErrorLaunchMaxDepthExceeded",
-            66 => "cudaErrorLaunchFileScopedTex",
-            67 => "cudaErrorLaunchFileScopedSurf",
-            68 => "cudaErrorSyncDepthExceeded",
-            69 => "cudaErrorLaunchPendingCountExceeded",
-            98 => "cudaErrorInvalidDeviceFunction",
-            100 => "cudaErrorNoDevice",
-            101 => "cudaErrorInvalidDevice",
-            102 => "cudaErrorDeviceNotLicensed",
-            103 => "cudaErrorSoftwareValidityNotEstablished",
-            127 => "cudaErrorStartupFailure",
-            200 => "cudaErrorInvalidKernelImage",
-            201 => "cudaErrorDeviceUninitialized",
-            205 => "cudaErrorMapBufferObjectFailed",
-            206 => "cudaErrorUnmapBufferObjectFailed",
-            207 => "cudaErrorArrayIsMapped",
-            208 => "cudaErrorAlreadyMapped",
-            209 => "cudaErrorNoKernelImageForDevice",
-            210 => "cudaErrorAlreadyAcquired",
-            211 => "cudaErrorNotMapped",
-            212 => "cudaErrorNotMappedAsArray",
-            213 => "cudaErrorNotMappedAsPointer",
-            214 => "cudaErrorECCUncorrectable",
-            215 => "cudaErrorUnsupportedLimit",
-            216 => "cudaErrorDeviceAlreadyInUse",
-            217 => "cudaErrorPeerAccessUnsupported",
-            218 => "cudaErrorInvalidPtx",
-            219 => "cudaErrorInvalidGraphicsContext",
-            220 => "cudaErrorNvlinkUncorrectable",
-            221 => "cudaErrorJitCompilerNotFound",
-            222 => "cudaErrorUnsupportedPtxVersion",
-            223 => "cudaErrorJitCompilationDisabled",
-            224 => "cudaErrorUnsupportedExecAffinity",
-            225 => "cudaErrorUnsupportedDevSideSync",
-            226 => "cudaErrorContained",
-            227 => "cudaErrorInsufficientLoaderVersion",
-            300 => "cudaErrorInvalidSource",
-            301 => "cudaErrorFileNotFound",
-            302 => "cudaErrorSharedObjectSymbolNotFound",
-            303 => "cudaErrorSharedObjectInitFailed",
-            304 => "cudaErrorOperatingSystem",
-            400 => "cudaErrorInvalidResourceHandle",
-            401 => "cudaErrorIllegalState",
-            402 => "cudaErrorLossyQuery",
-            500 => "cudaErrorSymbolNotFound",
-            600 => "cudaErrorNotReady",
-            700 => "cudaErrorIllegalAddress",
-            701 => "cudaErrorLaunchOutOfResources",
-            702 => "cudaErrorLaunchTimeout",
-            703 => "cudaErrorLaunchIncompatibleTexturing",
-            704 => "cudaErrorPeerAccessAlreadyEnabled",
-            705 => "cudaErrorPeerAccessNotEnabled",
-            708 => "cudaErrorSetOnActiveProcess",
-            709 => "cudaErrorContextIsDestroyed",
-            710 => "cudaErrorAssert",
-            711 => "cudaErrorTooManyPeers",
-            712 => "cudaErrorHostMemoryAlreadyRegistered",
-            713 => "cudaErrorHostMemoryNotRegistered",
-            714 => "cudaErrorHardwareStackError",
-            715 => "cudaErrorIllegalInstruction",
-            716 => "cudaErrorMisalignedAddress",
-            717 => "cudaErrorInvalidAddressSpace",
-            718 => "cudaErrorInvalidPc",
-            719 => "cudaErrorLaunchFailure",
-            720 => "cudaErrorCooperativeLaunchTooLarge",
-            721 => "cudaErrorTensorMemoryLeak",
-            800 => "cudaErrorNotPermitted",
-            801 => "cudaErrorNotSupported",
-            802 => "cudaErrorSystemNotReady",
-            803 => "cudaErrorSystemDriverMismatch",
-            804 => "cudaErrorCompatNotSupportedOnDevice",
-            805 => "cudaErrorMpsConnectionFailed",
-            806 => "cudaErrorMpsRpcFailure",
-            807 => "cudaErrorMpsServerNotReady",
-            808 => "cudaErrorMpsMaxClientsReached",
-            809 => "cudaErrorMpsMaxConnectionsReached",
-            810 => "cudaErrorMpsClientTerminated",
-            811 => "cudaErrorCdpNotSupported",
-            812 => "cudaErrorCdpVersionMismatch",
-            900 => "cudaErrorStreamCaptureUnsupported",
-            901 => "cudaErrorStreamCaptureInvalidated",
-            902 => "cudaErrorStreamCaptureMerge",
-            903 => "cudaErrorStreamCaptureUnmatched",
-            904 => "cudaErrorStreamCaptureUnjoined",
-            905 => "cudaErrorStreamCaptureIsolation",
-            906 => "cudaErrorStreamCaptureImplicit",
-            907 => "cudaErrorCapturedEvent",
-            908 => "cudaErrorStreamCaptureWrongThread",
-            909 => "cudaErrorTimeout",
-            910 => "cudaErrorGraphExecUpdateFailure",
-            911 => "cudaErrorExternalDevice",
-            912 => "cudaErrorInvalidClusterSize",
-            913 => "cudaErrorFunctionNotLoaded",
-            914 => "cudaErrorInvalidResourceType",
-            915 => "cudaErrorInvalidResourceConfiguration",
-            917 => "cudaErrorStreamDetached",
-            918 => "cudaErrorGraphRecaptureFailure",
-            919 => "cudaErrorFabricNotReady",
-            999 => "cudaErrorUnknown",
-            10000 => "cudaErrorApiFailureBase",
-            _ => return None,
-        })
-    }
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaExternalMemoryHandleType(pub c_uint);
-impl cudaExternalMemoryHandleType {
-    pub const cudaExternalMemoryHandleTypeOpaqueFd: Self = Self(1);
-    pub const cudaExternalMemoryHandleTypeOpaqueWin32: Self = Self(2);
-    pub const cudaExternalMemoryHandleTypeOpaqueWin32Kmt: Self = Self(3);
-    pub const cudaExternalMemoryHandleTypeD3D12Heap: Self = Self(4);
-    pub const cudaExternalMemoryHandleTypeD3D12Resource: Self = Self(5);
-    pub const cudaExternalMemoryHandleTypeD3D11Resource: Self = Self(6);
-    pub const cudaExternalMemoryHandleTypeD3D11ResourceKmt: Self = Self(7);
-    pub const cudaExternalMemoryHandleTypeNvSciBuf: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaExternalSemaphoreHandleType(pub c_uint);
-impl cudaExternalSemaphoreHandleType {
-    pub const cudaExternalSemaphoreHandleTypeOpaqueFd: Self = Self(1);
-    pub const cudaExternalSemaphoreHandleTypeOpaqueWin32: Self = Self(2);
-    pub const cudaExternalSemaphoreHandleTypeOpaqueWin32Kmt: Self = Self(3);
-    pub const cudaExternalSemaphoreHandleTypeD3D12Fence: Self = Self(4);
-    pub const cudaExternalSemaphoreHandleTypeD3D11Fence: Self = Self(5);
-    pub const cudaExternalSemaphoreHandleTypeNvSciSync: Self = Self(6);
-    pub const cudaExternalSemaphoreHandleTypeKeyedMutex: Self = Self(7);
-    pub const cudaExternalSemaphoreHandleTypeKeyedMutexKmt: Self = Self(8);
-    pub const cudaExternalSemaphoreHandleTypeTimelineSemaphoreFd: Self = Self(9);
-    pub const cudaExternalSemaphoreHandleTypeTimelineSemaphoreWin32: Self = Self(10);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaFlushGPUDirectRDMAWritesOptions(pub c_uint);
-impl cudaFlushGPUDirectRDMAWritesOptions {
-    pub const cudaFlushGPUDirectRDMAWritesOptionHost: Self = Self(1);
-    pub const cudaFlushGPUDirectRDMAWritesOptionMemOps: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaFlushGPUDirectRDMAWritesScope(pub c_uint);
-impl cudaFlushGPUDirectRDMAWritesScope {
-    pub const cudaFlushGPUDirectRDMAWritesToOwner: Self = Self(100);
-    pub const cudaFlushGPUDirectRDMAWritesToAllDevices: Self = Self(200);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaFlushGPUDirectRDMAWritesTarget(pub c_uint);
-impl cudaFlushGPUDirectRDMAWritesTarget {
-    pub const cudaFlushGPUDirectRDMAWritesTargetCurrentDevice: Self = Self(0);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaFuncAttribute(pub c_uint);
-impl cudaFuncAttribute {
-    pub const cudaFuncAttributeMaxDynamicSharedMemorySize: Self = Self(8);
-    pub const cudaFuncAttributePreferredSharedMemoryCarveout: Self = Self(9);
-    pub const cudaFuncAttributeClusterDimMustBeSet: Self = Self(10);
-    pub const cudaFuncAttributeRequiredClusterWidth: Self = Self(11);
-    pub const cudaFuncAttributeRequiredClusterHeight: Self = Self(12);
-    pub const cudaFuncAttributeRequiredClusterDepth: Self = Self(13);
-    pub const cudaFuncAttributeNonPortableClusterSizeAllowed: Self = Self(14);
-    pub const cudaFuncAttributeClusterSchedulingPolicyPreference: Self = Self(15);
-    pub const cudaFuncAttributeSharedMemoryMode: Self = Self(16);
-    pub const cudaFuncAttributeMax: Self = Self(17);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaFuncCache(pub c_uint);
-impl cudaFuncCache {
-    pub const cudaFuncCachePreferNone: Self = Self(0);
-    pub const cudaFuncCachePreferShared: Self = Self(1);
-    pub const cudaFuncCachePreferL1: Self = Self(2);
-    pub const cudaFuncCachePreferEqual: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGPUDirectRDMAWritesOrdering(pub c_uint);
-impl cudaGPUDirectRDMAWritesOrdering {
-    pub const cudaGPUDirectRDMAWritesOrderingNone: Self = Self(0);
-    pub const cudaGPUDirectRDMAWritesOrderingOwner: Self = Self(100);
-    pub const cudaGPUDirectRDMAWritesOrderingAllDevices: Self = Self(200);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGetDriverEntryPointFlags(pub c_uint);
-impl cudaGetDriverEntryPointFlags {
-    pub const cudaEnableDefault: Self = Self(0);
-    pub const cudaEnableLegacyStream: Self = Self(1);
-    pub const cudaEnablePerThreadDefaultStream: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphChildGraphNodeOwnership(pub c_int);
-impl cudaGraphChildGraphNodeOwnership {
-    pub const cudaGraphChildGraphOwnershipInvalid: Self = Self(-1);
-    pub const cudaGraphChildGraphOwnershipClone: Self = Self(0);
-    pub const cudaGraphChildGraphOwnershipMove: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphConditionalHandleFlags(pub c_uint);
-impl cudaGraphConditionalHandleFlags {
-    pub const cudaGraphCondAssignDefault: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphConditionalNodeType(pub c_uint);
-impl cudaGraphConditionalNodeType {
-    pub const cudaGraphCondTypeIf: Self = Self(0);
-    pub const cudaGraphCondTypeWhile: Self = Self(1);
-    pub const cudaGraphCondTypeSwitch: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphDebugDotFlags(pub c_uint);
-impl cudaGraphDebugDotFlags {
-    pub const cudaGraphDebugDotFlagsVerbose: Self = Self(1);
-    pub const cudaGraphDebugDotFlagsKernelNodeParams: Self = Self(4);
-    pub const cudaGraphDebugDotFlagsMemcpyNodeParams: Self = Self(8);
-    pub const cudaGraphDebugDotFlagsMemsetNodeParams: Self = Self(16);
-    pub const cudaGraphDebugDotFlagsHostNodeParams: Self = Self(32);
-    pub const cudaGraphDebugDotFlagsEventNodeParams: Self = Self(64);
-    pub const cudaGraphDebugDotFlagsExtSemasSignalNodeParams: Self = Self(128);
-    pub const cudaGraphDebugDotFlagsExtSemasWaitNodeParams: Self = Self(256);
-    pub const cudaGraphDebugDotFlagsKernelNodeAttributes: Self = Self(512);
-    pub const cudaGraphDebugDotFlagsHandles: Self = Self(1024);
-    pub const cudaGraphDebugDotFlagsConditionalNodeParams: Self = Self(32768);
-    pub const cudaGraphDebugDotFlagsMemcpyBatchNodeParams: Self = Self(65536);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphDependencyType(pub c_uint);
-impl cudaGraphDependencyType {
-    pub const cudaGraphDependencyTypeDefault: Self = Self(0);
-    pub const cudaGraphDependencyTypeProgrammatic: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphExecUpdateResult(pub c_uint);
-impl cudaGraphExecUpdateResult {
-    pub const cudaGraphExecUpdateSuccess: Self = Self(0);
-    pub const cudaGraphExecUpdateError: Self = Self(1);
-    pub const cudaGraphExecUpdateErrorTopologyChanged: Self = Self(2);
-    pub const cudaGraphExecUpdateErrorNodeTypeChanged: Self = Self(3);
-    pub const cudaGraphExecUpdateErrorFunctionChanged: Self = Self(4);
-    pub const cudaGraphExecUpdateErrorParametersChanged: Self = Self(5);
-    pub const cudaGraphExecUpdateErrorNotSupported: Self = Self(6);
-    pub const cudaGraphExecUpdateErrorUnsupportedFunctionChange: Self = Self(7);
-    pub const cudaGraphExecUpdateErrorAttributesChanged: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphInstantiateFlags(pub c_uint);
-impl cudaGraphInstantiateFlags {
-    pub const cudaGraphInstantiateFlagAutoFreeOnLaunch: Self = Self(1);
-    pub const cudaGraphInstantiateFlagUpload: Self = Self(2);
-    pub const cudaGraphInstantiateFlagDeviceLaunch: Self = Self(4);
-    pub const cudaGraphInstantiateFlagUseNodePriority: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphInstantiateResult(pub c_uint);
-impl cudaGraphInstantiateResult {
-    pub const cudaGraphInstantiateSuccess: Self = Self(0);
-    pub const cudaGraphInstantiateError: Self = Self(1);
-    pub const cudaGraphInstantiateInvalidStructure: Self = Self(2);
-    pub const cudaGraphInstantiateNodeOperationNotSupported: Self = Self(3);
-    pub const cudaGraphInstantiateMultipleDevicesNotSupported: Self = Self(4);
-    pub const cudaGraphInstantiateConditionalHandleUnused: Self = Self(5);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphKernelNodeField(pub c_uint);
-impl cudaGraphKernelNodeField {
-    pub const cudaGraphKernelNodeFieldInvalid: Self = Self(0);
-    pub const cudaGraphKernelNodeFieldGridDim: Self = Self(1);
-    pub const cudaGraphKernelNodeFieldParam: Self = Self(2);
-    pub const cudaGraphKernelNodeFieldEnabled: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphMemAttributeType(pub c_uint);
-impl cudaGraphMemAttributeType {
-    pub const cudaGraphMemAttrUsedMemCurrent: Self = Self(0);
-    pub const cudaGraphMemAttrUsedMemHigh: Self = Self(1);
-    pub const cudaGraphMemAttrReservedMemCurrent: Self = Self(2);
-    pub const cudaGraphMemAttrReservedMemHigh: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphNodeType(pub c_uint);
-impl cudaGraphNodeType {
-    pub const cudaGraphNodeTypeKernel: Self = Self(0);
-    pub const cudaGraphNodeTypeMemcpy: Self = Self(1);
-    pub const cudaGraphNodeTypeMemset: Self = Self(2);
-    pub const cudaGraphNodeTypeHost: Self = Self(3);
-    pub const cudaGraphNodeTypeGraph: Self = Self(4);
-    pub const cudaGraphNodeTypeEmpty: Self = Self(5);
-    pub const cudaGraphNodeTypeWaitEvent: Self = Self(6);
-    pub const cudaGraphNodeTypeEventRecord: Self = Self(7);
-    pub const cudaGraphNodeTypeExtSemaphoreSignal: Self = Self(8);
-    pub const cudaGraphNodeTypeExtSemaphoreWait: Self = Self(9);
-    pub const cudaGraphNodeTypeMemAlloc: Self = Self(10);
-    pub const cudaGraphNodeTypeMemFree: Self = Self(11);
-    pub const cudaGraphNodeTypeConditional: Self = Self(13);
-    pub const cudaGraphNodeTypeMemcpyBatch: Self = Self(14);
-    pub const cudaGraphNodeTypeReserved16: Self = Self(16);
-    pub const cudaGraphNodeTypeExternalEngine: Self = Self(17);
-    pub const cudaGraphNodeTypeCount: Self = Self(18);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphicsCubeFace(pub c_uint);
-impl cudaGraphicsCubeFace {
-    pub const cudaGraphicsCubeFacePositiveX: Self = Self(0);
-    pub const cudaGraphicsCubeFaceNegativeX: Self = Self(1);
-    pub const cudaGraphicsCubeFacePositiveY: Self = Self(2);
-    pub const cudaGraphicsCubeFaceNegativeY: Self = Self(3);
-    pub const cudaGraphicsCubeFacePositiveZ: Self = Self(4);
-    pub const cudaGraphicsCubeFaceNegativeZ: Self = Self(5);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphicsMapFlags(pub c_uint);
-impl cudaGraphicsMapFlags {
-    pub const cudaGraphicsMapFlagsNone: Self = Self(0);
-    pub const cudaGraphicsMapFlagsReadOnly: Self = Self(1);
-    pub const cudaGraphicsMapFlagsWriteDiscard: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphicsRegisterFlags(pub c_uint);
-impl cudaGraphicsRegisterFlags {
-    pub const cudaGraphicsRegisterFlagsNone: Self = Self(0);
-    pub const cudaGraphicsRegisterFlagsReadOnly: Self = Self(1);
-    pub const cudaGraphicsRegisterFlagsWriteDiscard: Self = Self(2);
-    pub const cudaGraphicsRegisterFlagsSurfaceLoadStore: Self = Self(4);
-    pub const cudaGraphicsRegisterFlagsTextureGather: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaJitOption(pub c_uint);
-impl cudaJitOption {
-    pub const cudaJitMaxRegisters: Self = Self(0);
-    pub const cudaJitThreadsPerBlock: Self = Self(1);
-    pub const cudaJitWallTime: Self = Self(2);
-    pub const cudaJitInfoLogBuffer: Self = Self(3);
-    pub const cudaJitInfoLogBufferSizeBytes: Self = Self(4);
-    pub const cudaJitErrorLogBuffer: Self = Self(5);
-    pub const cudaJitErrorLogBufferSizeBytes: Self = Self(6);
-    pub const cudaJitOptimizationLevel: Self = Self(7);
-    pub const cudaJitFallbackStrategy: Self = Self(10);
-    pub const cudaJitGenerateDebugInfo: Self = Self(11);
-    pub const cudaJitLogVerbose: Self = Self(12);
-    pub const cudaJitGenerateLineInfo: Self = Self(13);
-    pub const cudaJitCacheMode: Self = Self(14);
-    pub const cudaJitPositionIndependentCode: Self = Self(30);
-    pub const cudaJitMinCtaPerSm: Self = Self(31);
-    pub const cudaJitMaxThreadsPerBlock: Self = Self(32);
-    pub const cudaJitOverrideDirectiveValues: Self = Self(33);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaJit_CacheMode(pub c_uint);
-impl cudaJit_CacheMode {
-    pub const cudaJitCacheOptionNone: Self = Self(0);
-    pub const cudaJitCacheOptionCG: Self = Self(1);
-    pub const cudaJitCacheOptionCA: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaJit_Fallback(pub c_uint);
-impl cudaJit_Fallback {
-    pub const cudaPreferPtx: Self = Self(0);
-    pub const cudaPreferBinary: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaLaunchAttributeID(pub c_uint);
-impl cudaLaunchAttributeID {
-    pub const cudaLaunchAttributeIgnore: Self = Self(0);
-    pub const cudaLaunchAttributeAccessPolicyWindow: Self = Self(1);
-    pub const cudaKernelNodeAttributeAccessPolicyWindow: Self = Self(1);
-    pub const cudaStreamAttributeAccessPolicyWindow: Self = Self(1);
-    pub const cudaLaunchAttributeCooperative: Self = Self(2);
-    pub const cudaKernelNodeAttributeCooperative: Self = Self(2);
-    pub const cudaLaunchAttributeSynchronizationPolicy: Self = Self(3);
-    pub const cudaStreamAttributeSynchronizationPolicy: Self = Self(3);
-    pub const cudaLaunchAttributeClusterDimension: Self = Self(4);
-    pub const cudaKernelNodeAttributeClusterDimension: Self = Self(4);
-    pub const cudaLaunchAttributeClusterSchedulingPolicyPreference: Self = Self(5);
-    pub const cudaKernelNodeAttributeClusterSchedulingPolicyPreference: Self = Self(5);
-    pub const cudaLaunchAttributeProgrammaticStreamSerialization: Self = Self(6);
-    pub const cudaLaunchAttributeProgrammaticEvent: Self = Self(7);
-    pub const cudaLaunchAttributePriority: Self = Self(8);
-    pub const cudaKernelNodeAttributePriority: Self = Self(8);
-    pub const cudaStreamAttributePriority: Self = Self(8);
-    pub const cudaLaunchAttributeMemSyncDomainMap: Self = Self(9);
-    pub const cudaKernelNodeAttributeMemSyncDomainMap: Self = Self(9);
-    pub const cudaStreamAttributeMemSyncDomainMap: Self = Self(9);
-    pub const cudaLaunchAttributeMemSyncDomain: Self = Self(10);
-    pub const cudaKernelNodeAttributeMemSyncDomain: Self = Self(10);
-    pub const cudaStreamAttributeMemSyncDomain: Self = Self(10);
-    pub const cudaLaunchAttributePreferredClusterDimension: Self = Self(11);
-    pub const cudaLaunchAttributeLaunchCompletionEvent: Self = Self(12);
-    pub const cudaLaunchAttributeDeviceUpdatableKernelNode: Self = Self(13);
-    pub const cudaKernelNodeAttributeDeviceUpdatableKernelNode: Self = Self(13);
-    pub const cudaLaunchAttributePreferredSharedMemoryCarveout: Self = Self(14);
-    pub const cudaKernelNodeAttributePreferredSharedMemoryCarveout: Self = Self(14);
-    pub const cudaLaunchAttributeNvlinkUtilCentricScheduling: Self = Self(16);
-    pub const cudaKernelNodeAttributeNvlinkUtilCentricScheduling: Self = Self(16);
-    pub const cudaLaunchAttributePortableClusterSizeMode: Self = Self(17);
-    pub const cudaLaunchAttributeSharedMemoryMode: Self = Self(18);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaLaunchAttributePortableClusterMode(pub c_uint);
-impl cudaLaunchAttributePortableClusterMode {
-    pub const cudaLaunchPortableClusterModeDefault: Self = Self(0);
-    pub const cudaLaunchPortableClusterModeRequirePortable: Self = Self(1);
-    pub const cudaLaunchPortableClusterModeAllowNonPortable: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaLaunchMemSyncDomain(pub c_uint);
-impl cudaLaunchMemSyncDomain {
-    pub const cudaLaunchMemSyncDomainDefault: Self = Self(0);
-    pub const cudaLaunchMemSyncDomainRemote: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaLibraryOption(pub c_uint);
-impl cudaLibraryOption {
-    pub const cudaLibraryHostUniversalFunctionAndDataTable: Self = Self(0);
-    pub const cudaLibraryBinaryIsPreserved: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaLimit(pub c_uint);
-impl cudaLimit {
-    pub const cudaLimitStackSize: Self = Self(0);
-    pub const cudaLimitPrintfFifoSize: Self = Self(1);
-    pub const cudaLimitMallocHeapSize: Self = Self(2);
-    pub const cudaLimitDevRuntimeSyncDepth: Self = Self(3);
-    pub const cudaLimitDevRuntimePendingLaunchCount: Self = Self(4);
-    pub const cudaLimitMaxL2FetchGranularity: Self = Self(5);
-    pub const cudaLimitPersistingL2CacheSize: Self = Self(6);
-    pub const cudaLimitPerBlockMemorySize: Self = Self(10);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemAccessFlags(pub c_uint);
-impl cudaMemAccessFlags {
-    pub const cudaMemAccessFlagsProtNone: Self = Self(0);
-    pub const cudaMemAccessFlagsProtRead: Self = Self(1);
-    pub const cudaMemAccessFlagsProtReadWrite: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemAllocationHandleType(pub c_uint);
-impl cudaMemAllocationHandleType {
-    pub const cudaMemHandleTypeNone: Self = Self(0);
-    pub const cudaMemHandleTypePosixFileDescriptor: Self = Self(1);
-    pub const cudaMemHandleTypeWin32: Self = Self(2);
-    pub const cudaMemHandleTypeWin32Kmt: Self = Self(4);
-    pub const cudaMemHandleTypeFabric: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemAllocationType(pub c_uint);
-impl cudaMemAllocationType {
-    pub const cudaMemAllocationTypeInvalid: Self = Self(0);
-    pub const cudaMemAllocationTypePinned: Self = Self(1);
-    pub const cudaMemAllocationTypeManaged: Self = Self(2);
-    pub const cudaMemAllocationTypeMax: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemLocationType(pub c_uint);
-impl cudaMemLocationType {
-    pub const cudaMemLocationTypeInvalid: Self = Self(0);
-    pub const cudaMemLocationTypeNone: Self = Self(0);
-    pub const cudaMemLocationTypeDevice: Self = Self(1);
-    pub const cudaMemLocationTypeHost: Self = Self(2);
-    pub const cudaMemLocationTypeHostNuma: Self = Self(3);
-    pub const cudaMemLocationTypeHostNumaCurrent: Self = Self(4);
-    pub const cudaMemLocationTypeInvisible: Self = Self(5);
-    pub const cudaMemLocationTypeDeviceLocalityDomain: Self = Self(6);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemPoolAttr(pub c_uint);
-impl cudaMemPoolAttr {
-    pub const cudaMemPoolReuseFollowEventDependencies: Self = Self(1);
-    pub const cudaMemPoolReuseAllowOpportunistic: Self = Self(2);
-    pub const cudaMemPoolReuseAllowInternalDependencies: Self = Self(3);
-    pub const cudaMemPoolAttrReleaseThreshold: Self = Self(4);
-    pub const cudaMemPoolAttrReservedMemCurrent: Self = Self(5);
-    pub const cudaMemPoolAttrReservedMemHigh: Self = Self(6);
-    pub const cudaMemPoolAttrUsedMemCurrent: Self = Self(7);
-    pub const cudaMemPoolAttrUsedMemHigh: Self = Self(8);
-    pub const cudaMemPoolAttrAllocationType: Self = Self(9);
-    pub const cudaMemPoolAttrExportHandleTypes: Self = Self(10);
-    pub const cudaMemPoolAttrLocationId: Self = Self(11);
-    pub const cudaMemPoolAttrLocationType: Self = Self(12);
-    pub const cudaMemPoolAttrMaxPoolSize: Self = Self(13);
-    pub const cudaMemPoolAttrHwDecompressEnabled: Self = Self(14);
-    pub const cudaMemPoolAttrLocalityDomainId: Self = Self(15);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemRangeAttribute(pub c_uint);
-impl cudaMemRangeAttribute {
-    pub const cudaMemRangeAttributeReadMostly: Self = Self(1);
-    pub const cudaMemRangeAttributePreferredLocation: Self = Self(2);
-    pub const cudaMemRangeAttributeAccessedBy: Self = Self(3);
-    pub const cudaMemRangeAttributeLastPrefetchLocation: Self = Self(4);
-    pub const cudaMemRangeAttributePreferredLocationType: Self = Self(5);
-    pub const cudaMemRangeAttributePreferredLocationId: Self = Self(6);
-    pub const cudaMemRangeAttributeLastPrefetchLocationType: Self = Self(7);
-    pub const cudaMemRangeAttributeLastPrefetchLocationId: Self = Self(8);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemcpy3DOperandType(pub c_uint);
-impl cudaMemcpy3DOperandType {
-    pub const cudaMemcpyOperandTypePointer: Self = Self(1);
-    pub const cudaMemcpyOperandTypeArray: Self = Self(2);
-    pub const cudaMemcpyOperandTypeMax: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemcpyFlags(pub c_uint);
-impl cudaMemcpyFlags {
-    pub const cudaMemcpyFlagDefault: Self = Self(0);
-    pub const cudaMemcpyFlagPreferOverlapWithCompute: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemcpyKind(pub c_uint);
-impl cudaMemcpyKind {
-    pub const cudaMemcpyHostToHost: Self = Self(0);
-    pub const cudaMemcpyHostToDevice: Self = Self(1);
-    pub const cudaMemcpyDeviceToHost: Self = Self(2);
-    pub const cudaMemcpyDeviceToDevice: Self = Self(3);
-    pub const cudaMemcpyDefault: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemcpySrcAccessOrder(pub c_uint);
-impl cudaMemcpySrcAccessOrder {
-    pub const cudaMemcpySrcAccessOrderInvalid: Self = Self(0);
-    pub const cudaMemcpySrcAccessOrderStream: Self = Self(1);
-    pub const cudaMemcpySrcAccessOrderDuringApiCall: Self = Self(2);
-    pub const cudaMemcpySrcAccessOrderAny: Self = Self(3);
-    pub const cudaMemcpySrcAccessOrderMax: Self = Self(2147483647);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemoryAdvise(pub c_uint);
-impl cudaMemoryAdvise {
-    pub const cudaMemAdviseSetReadMostly: Self = Self(1);
-    pub const cudaMemAdviseUnsetReadMostly: Self = Self(2);
-    pub const cudaMemAdviseSetPreferredLocation: Self = Self(3);
-    pub const cudaMemAdviseUnsetPreferredLocation: Self = Self(4);
-    pub const cudaMemAdviseSetAccessedBy: Self = Self(5);
-    pub const cudaMemAdviseUnsetAccessedBy: Self = Self(6);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaMemoryType(pub c_uint);
-impl cudaMemoryType {
-    pub const cudaMemoryTypeUnregistered: Self = Self(0);
-    pub const cudaMemoryTypeHost: Self = Self(1);
-    pub const cudaMemoryTypeDevice: Self = Self(2);
-    pub const cudaMemoryTypeManaged: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaResourceType(pub c_uint);
-impl cudaResourceType {
-    pub const cudaResourceTypeArray: Self = Self(0);
-    pub const cudaResourceTypeMipmappedArray: Self = Self(1);
-    pub const cudaResourceTypeLinear: Self = Self(2);
-    pub const cudaResourceTypePitch2D: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaResourceViewFormat(pub c_uint);
-impl cudaResourceViewFormat {
-    pub const cudaResViewFormatNone: Self = Self(0);
-    pub const cudaResViewFormatUnsignedChar1: Self = Self(1);
-    pub const cudaResViewFormatUnsignedChar2: Self = Self(2);
-    pub const cudaResViewFormatUnsignedChar4: Self = Self(3);
-    pub const cudaResViewFormatSignedChar1: Self = Self(4);
-    pub const cudaResViewFormatSignedChar2: Self = Self(5);
-    pub const cudaResViewFormatSignedChar4: Self = Self(6);
-    pub const cudaResViewFormatUnsignedShort1: Self = Self(7);
-    pub const cudaResViewFormatUnsignedShort2: Self = Self(8);
-    pub const cudaResViewFormatUnsignedShort4: Self = Self(9);
-    pub const cudaResViewFormatSignedShort1: Self = Self(10);
-    pub const cudaResViewFormatSignedShort2: Self = Self(11);
-    pub const cudaResViewFormatSignedShort4: Self = Self(12);
-    pub const cudaResViewFormatUnsignedInt1: Self = Self(13);
-    pub const cudaResViewFormatUnsignedInt2: Self = Self(14);
-    pub const cudaResViewFormatUnsignedInt4: Self = Self(15);
-    pub const cudaResViewFormatSignedInt1: Self = Self(16);
-    pub const cudaResViewFormatSignedInt2: Self = Self(17);
-    pub const cudaResViewFormatSignedInt4: Self = Self(18);
-    pub const cudaResViewFormatHalf1: Self = Self(19);
-    pub const cudaResViewFormatHalf2: Self = Self(20);
-    pub const cudaResViewFormatHalf4: Self = Self(21);
-    pub const cudaResViewFormatFloat1: Self = Self(22);
-    pub const cudaResViewFormatFloat2: Self = Self(23);
-    pub const cudaResViewFormatFloat4: Self = Self(24);
-    pub const cudaResViewFormatUnsignedBlockCompressed1: Self = Self(25);
-    pub const cudaResViewFormatUnsignedBlockCompressed2: Self = Self(26);
-    pub const cudaResViewFormatUnsignedBlockCompressed3: Self = Self(27);
-    pub const cudaResViewFormatUnsignedBlockCompressed4: Self = Self(28);
-    pub const cudaResViewFormatSignedBlockCompressed4: Self = Self(29);
-    pub const cudaResViewFormatUnsignedBlockCompressed5: Self = Self(30);
-    pub const cudaResViewFormatSignedBlockCompressed5: Self = Self(31);
-    pub const cudaResViewFormatUnsignedBlockCompressed6H: Self = Self(32);
-    pub const cudaResViewFormatSignedBlockCompressed6H: Self = Self(33);
-    pub const cudaResViewFormatUnsignedBlockCompressed7: Self = Self(34);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaRoundMode(pub c_uint);
-impl cudaRoundMode {
-    pub const cudaRoundNearest: Self = Self(0);
-    pub const cudaRoundZero: Self = Self(1);
-    pub const cudaRoundPosInf: Self = Self(2);
-    pub const cudaRoundMinInf: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaSharedCarveout(pub c_int);
-impl cudaSharedCarveout {
-    pub const cudaSharedmemCarveoutDefault: Self = Self(-1);
-    pub const cudaSharedmemCarveoutMaxL1: Self = Self(0);
-    pub const cudaSharedmemCarveoutMaxShared: Self = Self(100);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaSharedMemConfig(pub c_uint);
-impl cudaSharedMemConfig {
-    pub const cudaSharedMemBankSizeDefault: Self = Self(0);
-    pub const cudaSharedMemBankSizeFourByte: Self = Self(1);
-    pub const cudaSharedMemBankSizeEightByte: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaSharedMemoryMode(pub c_uint);
-impl cudaSharedMemoryMode {
-    pub const cudaSharedMemoryModeDefault: Self = Self(0);
-    pub const cudaSharedMemoryModeRequirePortable: Self = Self(1);
-    pub const cudaSharedMemoryModeAllowNonPortable: Self = Self(2);
-    pub const cudaSharedMemoryModeAllowOversizedSharedMemory: Self = Self(3);
-    pub const cudaSharedMemoryModePreferOversizedSharedMemory: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaStreamCaptureMode(pub c_uint);
-impl cudaStreamCaptureMode {
-    pub const cudaStreamCaptureModeGlobal: Self = Self(0);
-    pub const cudaStreamCaptureModeThreadLocal: Self = Self(1);
-    pub const cudaStreamCaptureModeRelaxed: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaStreamCaptureStatus(pub c_uint);
-impl cudaStreamCaptureStatus {
-    pub const cudaStreamCaptureStatusNone: Self = Self(0);
-    pub const cudaStreamCaptureStatusActive: Self = Self(1);
-    pub const cudaStreamCaptureStatusInvalidated: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaStreamUpdateCaptureDependenciesFlags(pub c_uint);
-impl cudaStreamUpdateCaptureDependenciesFlags {
-    pub const cudaStreamAddCaptureDependencies: Self = Self(0);
-    pub const cudaStreamSetCaptureDependencies: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaSurfaceBoundaryMode(pub c_uint);
-impl cudaSurfaceBoundaryMode {
-    pub const cudaBoundaryModeZero: Self = Self(0);
-    pub const cudaBoundaryModeClamp: Self = Self(1);
-    pub const cudaBoundaryModeTrap: Self = Self(2);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaSurfaceFormatMode(pub c_uint);
-impl cudaSurfaceFormatMode {
-    pub const cudaFormatModeForced: Self = Self(0);
-    pub const cudaFormatModeAuto: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaSynchronizationPolicy(pub c_uint);
-impl cudaSynchronizationPolicy {
-    pub const cudaSyncPolicyAuto: Self = Self(1);
-    pub const cudaSyncPolicySpin: Self = Self(2);
-    pub const cudaSyncPolicyYield: Self = Self(3);
-    pub const cudaSyncPolicyBlockingSync: Self = Self(4);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaTextureAddressMode(pub c_uint);
-impl cudaTextureAddressMode {
-    pub const cudaAddressModeWrap: Self = Self(0);
-    pub const cudaAddressModeClamp: Self = Self(1);
-    pub const cudaAddressModeMirror: Self = Self(2);
-    pub const cudaAddressModeBorder: Self = Self(3);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaTextureFilterMode(pub c_uint);
-impl cudaTextureFilterMode {
-    pub const cudaFilterModePoint: Self = Self(0);
-    pub const cudaFilterModeLinear: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaTextureReadMode(pub c_uint);
-impl cudaTextureReadMode {
-    pub const cudaReadModeElementType: Self = Self(0);
-    pub const cudaReadModeNormalizedFloat: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaUserObjectFlags(pub c_uint);
-impl cudaUserObjectFlags {
-    pub const cudaUserObjectNoDestructorSync: Self = Self(1);
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaUserObjectRetainFlags(pub c_uint);
-impl cudaUserObjectRetainFlags {
-    pub const cudaGraphUserObjectMove: Self = Self(1);
-}
+c_enum!(cudaAccessProperty(c_uint) {
+    cudaAccessPropertyNormal = 0,
+    cudaAccessPropertyStreaming = 1,
+    cudaAccessPropertyPersisting = 2,
+});
+
+c_enum!(cudaAsyncNotificationType(c_uint) {
+    cudaAsyncNotificationTypeOverBudget = 1,
+});
+
+c_enum!(cudaCGScope(c_uint) {
+    cudaCGScopeInvalid = 0,
+    cudaCGScopeGrid = 1,
+    cudaCGScopeReserved = 2,
+    cudaCGScopeMultiGrid = 2,
+});
+
+c_enum!(cudaChannelFormatKind(c_uint) {
+    cudaChannelFormatKindSigned = 0,
+    cudaChannelFormatKindUnsigned = 1,
+    cudaChannelFormatKindFloat = 2,
+    cudaChannelFormatKindNone = 3,
+    cudaChannelFormatKindNV12 = 4,
+    cudaChannelFormatKindUnsignedNormalized8X1 = 5,
+    cudaChannelFormatKindUnsignedNormalized8X2 = 6,
+    cudaChannelFormatKindUnsignedNormalized8X4 = 7,
+    cudaChannelFormatKindUnsignedNormalized16X1 = 8,
+    cudaChannelFormatKindUnsignedNormalized16X2 = 9,
+    cudaChannelFormatKindUnsignedNormalized16X4 = 10,
+    cudaChannelFormatKindSignedNormalized8X1 = 11,
+    cudaChannelFormatKindSignedNormalized8X2 = 12,
+    cudaChannelFormatKindSignedNormalized8X4 = 13,
+    cudaChannelFormatKindSignedNormalized16X1 = 14,
+    cudaChannelFormatKindSignedNormalized16X2 = 15,
+    cudaChannelFormatKindSignedNormalized16X4 = 16,
+    cudaChannelFormatKindUnsignedBlockCompressed1 = 17,
+    cudaChannelFormatKindUnsignedBlockCompressed1SRGB = 18,
+    cudaChannelFormatKindUnsignedBlockCompressed2 = 19,
+    cudaChannelFormatKindUnsignedBlockCompressed2SRGB = 20,
+    cudaChannelFormatKindUnsignedBlockCompressed3 = 21,
+    cudaChannelFormatKindUnsignedBlockCompressed3SRGB = 22,
+    cudaChannelFormatKindUnsignedBlockCompressed4 = 23,
+    cudaChannelFormatKindSignedBlockCompressed4 = 24,
+    cudaChannelFormatKindUnsignedBlockCompressed5 = 25,
+    cudaChannelFormatKindSignedBlockCompressed5 = 26,
+    cudaChannelFormatKindUnsignedBlockCompressed6H = 27,
+    cudaChannelFormatKindSignedBlockCompressed6H = 28,
+    cudaChannelFormatKindUnsignedBlockCompressed7 = 29,
+    cudaChannelFormatKindUnsignedBlockCompressed7SRGB = 30,
+    cudaChannelFormatKindUnsignedNormalized1010102 = 31,
+    cudaChannelFormatKindUnsigned8Packed422 = 32,
+    cudaChannelFormatKindUnsigned8Packed444 = 33,
+    cudaChannelFormatKindUnsigned8SemiPlanar420 = 34,
+    cudaChannelFormatKindUnsigned16SemiPlanar420 = 35,
+    cudaChannelFormatKindUnsigned8SemiPlanar422 = 36,
+    cudaChannelFormatKindUnsigned16SemiPlanar422 = 37,
+    cudaChannelFormatKindUnsigned8SemiPlanar444 = 38,
+    cudaChannelFormatKindUnsigned16SemiPlanar444 = 39,
+    cudaChannelFormatKindUnsigned8Planar420 = 40,
+    cudaChannelFormatKindUnsigned16Planar420 = 41,
+    cudaChannelFormatKindUnsigned8Planar422 = 42,
+    cudaChannelFormatKindUnsigned16Planar422 = 43,
+    cudaChannelFormatKindUnsigned8Planar444 = 44,
+    cudaChannelFormatKindUnsigned16Planar444 = 45,
+});
+
+c_enum!(cudaClusterSchedulingPolicy(c_uint) {
+    cudaClusterSchedulingPolicyDefault = 0,
+    cudaClusterSchedulingPolicySpread = 1,
+    cudaClusterSchedulingPolicyLoadBalancing = 2,
+    cudaClusterSchedulingPolicyRubinDsmemLocality = 3,
+});
+
+c_enum!(cudaComputeMode(c_uint) {
+    cudaComputeModeDefault = 0,
+    cudaComputeModeExclusive = 1,
+    cudaComputeModeProhibited = 2,
+    cudaComputeModeExclusiveProcess = 3,
+});
+
+c_enum!(cudaDataType_t(c_uint) {
+    CUDA_R_32F = 0,
+    CUDA_R_64F = 1,
+    CUDA_R_16F = 2,
+    CUDA_R_8I = 3,
+    CUDA_C_32F = 4,
+    CUDA_C_64F = 5,
+    CUDA_C_16F = 6,
+    CUDA_C_8I = 7,
+    CUDA_R_8U = 8,
+    CUDA_C_8U = 9,
+    CUDA_R_32I = 10,
+    CUDA_C_32I = 11,
+    CUDA_R_32U = 12,
+    CUDA_C_32U = 13,
+    CUDA_R_16BF = 14,
+    CUDA_C_16BF = 15,
+    CUDA_R_4I = 16,
+    CUDA_C_4I = 17,
+    CUDA_R_4U = 18,
+    CUDA_C_4U = 19,
+    CUDA_R_16I = 20,
+    CUDA_C_16I = 21,
+    CUDA_R_16U = 22,
+    CUDA_C_16U = 23,
+    CUDA_R_64I = 24,
+    CUDA_C_64I = 25,
+    CUDA_R_64U = 26,
+    CUDA_C_64U = 27,
+    CUDA_R_8F_E4M3 = 28,
+    CUDA_R_8F_UE4M3 = 28,
+    CUDA_R_8F_E5M2 = 29,
+    CUDA_R_8F_UE8M0 = 30,
+    CUDA_R_6F_E2M3 = 31,
+    CUDA_R_6F_E3M2 = 32,
+    CUDA_R_4F_E2M1 = 33,
+    CUDA_R_8F_UE5M3 = 34,
+});
+
+c_enum!(cudaDeviceAttr(c_uint) {
+    cudaDevAttrMaxThreadsPerBlock = 1,
+    cudaDevAttrMaxBlockDimX = 2,
+    cudaDevAttrMaxBlockDimY = 3,
+    cudaDevAttrMaxBlockDimZ = 4,
+    cudaDevAttrMaxGridDimX = 5,
+    cudaDevAttrMaxGridDimY = 6,
+    cudaDevAttrMaxGridDimZ = 7,
+    cudaDevAttrMaxSharedMemoryPerBlock = 8,
+    cudaDevAttrTotalConstantMemory = 9,
+    cudaDevAttrWarpSize = 10,
+    cudaDevAttrMaxPitch = 11,
+    cudaDevAttrMaxRegistersPerBlock = 12,
+    cudaDevAttrClockRate = 13,
+    cudaDevAttrTextureAlignment = 14,
+    cudaDevAttrGpuOverlap = 15,
+    cudaDevAttrMultiProcessorCount = 16,
+    cudaDevAttrKernelExecTimeout = 17,
+    cudaDevAttrIntegrated = 18,
+    cudaDevAttrCanMapHostMemory = 19,
+    cudaDevAttrComputeMode = 20,
+    cudaDevAttrMaxTexture1DWidth = 21,
+    cudaDevAttrMaxTexture2DWidth = 22,
+    cudaDevAttrMaxTexture2DHeight = 23,
+    cudaDevAttrMaxTexture3DWidth = 24,
+    cudaDevAttrMaxTexture3DHeight = 25,
+    cudaDevAttrMaxTexture3DDepth = 26,
+    cudaDevAttrMaxTexture2DLayeredWidth = 27,
+    cudaDevAttrMaxTexture2DLayeredHeight = 28,
+    cudaDevAttrMaxTexture2DLayeredLayers = 29,
+    cudaDevAttrSurfaceAlignment = 30,
+    cudaDevAttrConcurrentKernels = 31,
+    cudaDevAttrEccEnabled = 32,
+    cudaDevAttrPciBusId = 33,
+    cudaDevAttrPciDeviceId = 34,
+    cudaDevAttrTccDriver = 35,
+    cudaDevAttrMemoryClockRate = 36,
+    cudaDevAttrGlobalMemoryBusWidth = 37,
+    cudaDevAttrL2CacheSize = 38,
+    cudaDevAttrMaxThreadsPerMultiProcessor = 39,
+    cudaDevAttrAsyncEngineCount = 40,
+    cudaDevAttrUnifiedAddressing = 41,
+    cudaDevAttrMaxTexture1DLayeredWidth = 42,
+    cudaDevAttrMaxTexture1DLayeredLayers = 43,
+    cudaDevAttrMaxTexture2DGatherWidth = 45,
+    cudaDevAttrMaxTexture2DGatherHeight = 46,
+    cudaDevAttrMaxTexture3DWidthAlt = 47,
+    cudaDevAttrMaxTexture3DHeightAlt = 48,
+    cudaDevAttrMaxTexture3DDepthAlt = 49,
+    cudaDevAttrPciDomainId = 50,
+    cudaDevAttrTexturePitchAlignment = 51,
+    cudaDevAttrMaxTextureCubemapWidth = 52,
+    cudaDevAttrMaxTextureCubemapLayeredWidth = 53,
+    cudaDevAttrMaxTextureCubemapLayeredLayers = 54,
+    cudaDevAttrMaxSurface1DWidth = 55,
+    cudaDevAttrMaxSurface2DWidth = 56,
+    cudaDevAttrMaxSurface2DHeight = 57,
+    cudaDevAttrMaxSurface3DWidth = 58,
+    cudaDevAttrMaxSurface3DHeight = 59,
+    cudaDevAttrMaxSurface3DDepth = 60,
+    cudaDevAttrMaxSurface1DLayeredWidth = 61,
+    cudaDevAttrMaxSurface1DLayeredLayers = 62,
+    cudaDevAttrMaxSurface2DLayeredWidth = 63,
+    cudaDevAttrMaxSurface2DLayeredHeight = 64,
+    cudaDevAttrMaxSurface2DLayeredLayers = 65,
+    cudaDevAttrMaxSurfaceCubemapWidth = 66,
+    cudaDevAttrMaxSurfaceCubemapLayeredWidth = 67,
+    cudaDevAttrMaxSurfaceCubemapLayeredLayers = 68,
+    cudaDevAttrMaxTexture1DLinearWidth = 69,
+    cudaDevAttrMaxTexture2DLinearWidth = 70,
+    cudaDevAttrMaxTexture2DLinearHeight = 71,
+    cudaDevAttrMaxTexture2DLinearPitch = 72,
+    cudaDevAttrMaxTexture2DMipmappedWidth = 73,
+    cudaDevAttrMaxTexture2DMipmappedHeight = 74,
+    cudaDevAttrComputeCapabilityMajor = 75,
+    cudaDevAttrComputeCapabilityMinor = 76,
+    cudaDevAttrMaxTexture1DMipmappedWidth = 77,
+    cudaDevAttrStreamPrioritiesSupported = 78,
+    cudaDevAttrGlobalL1CacheSupported = 79,
+    cudaDevAttrLocalL1CacheSupported = 80,
+    cudaDevAttrMaxSharedMemoryPerMultiprocessor = 81,
+    cudaDevAttrMaxRegistersPerMultiprocessor = 82,
+    cudaDevAttrManagedMemory = 83,
+    cudaDevAttrIsMultiGpuBoard = 84,
+    cudaDevAttrMultiGpuBoardGroupID = 85,
+    cudaDevAttrHostNativeAtomicSupported = 86,
+    cudaDevAttrSingleToDoublePrecisionPerfRatio = 87,
+    cudaDevAttrPageableMemoryAccess = 88,
+    cudaDevAttrConcurrentManagedAccess = 89,
+    cudaDevAttrComputePreemptionSupported = 90,
+    cudaDevAttrCanUseHostPointerForRegisteredMem = 91,
+    cudaDevAttrReserved92 = 92,
+    cudaDevAttrReserved93 = 93,
+    cudaDevAttrReserved94 = 94,
+    cudaDevAttrCooperativeLaunch = 95,
+    cudaDevAttrReserved96 = 96,
+    cudaDevAttrCooperativeMultiDeviceLaunch = 96,
+    cudaDevAttrMaxSharedMemoryPerBlockOptin = 97,
+    cudaDevAttrCanFlushRemoteWrites = 98,
+    cudaDevAttrHostRegisterSupported = 99,
+    cudaDevAttrPageableMemoryAccessUsesHostPageTables = 100,
+    cudaDevAttrDirectManagedMemAccessFromHost = 101,
+    cudaDevAttrMaxBlocksPerMultiprocessor = 106,
+    cudaDevAttrMaxPersistingL2CacheSize = 108,
+    cudaDevAttrMaxAccessPolicyWindowSize = 109,
+    cudaDevAttrReservedSharedMemoryPerBlock = 111,
+    cudaDevAttrSparseCudaArraySupported = 112,
+    cudaDevAttrHostRegisterReadOnlySupported = 113,
+    cudaDevAttrTimelineSemaphoreInteropSupported = 114,
+    cudaDevAttrMaxTimelineSemaphoreInteropSupported = 114,
+    cudaDevAttrMemoryPoolsSupported = 115,
+    cudaDevAttrGPUDirectRDMASupported = 116,
+    cudaDevAttrGPUDirectRDMAFlushWritesOptions = 117,
+    cudaDevAttrGPUDirectRDMAWritesOrdering = 118,
+    cudaDevAttrMemoryPoolSupportedHandleTypes = 119,
+    cudaDevAttrClusterLaunch = 120,
+    cudaDevAttrDeferredMappingCudaArraySupported = 121,
+    cudaDevAttrReserved122 = 122,
+    cudaDevAttrReserved123 = 123,
+    cudaDevAttrReserved124 = 124,
+    cudaDevAttrIpcEventSupport = 125,
+    cudaDevAttrMemSyncDomainCount = 126,
+    cudaDevAttrReserved127 = 127,
+    cudaDevAttrReserved128 = 128,
+    cudaDevAttrReserved129 = 129,
+    cudaDevAttrNumaConfig = 130,
+    cudaDevAttrNumaId = 131,
+    cudaDevAttrReserved132 = 132,
+    cudaDevAttrMpsEnabled = 133,
+    cudaDevAttrHostNumaId = 134,
+    cudaDevAttrD3D12CigSupported = 135,
+    cudaDevAttrVulkanCigSupported = 138,
+    cudaDevAttrGpuPciDeviceId = 139,
+    cudaDevAttrGpuPciSubsystemId = 140,
+    cudaDevAttrReserved141 = 141,
+    cudaDevAttrHostNumaMemoryPoolsSupported = 142,
+    cudaDevAttrHostNumaMultinodeIpcSupported = 143,
+    cudaDevAttrHostMemoryPoolsSupported = 144,
+    cudaDevAttrReserved145 = 145,
+    cudaDevAttrOnlyPartialHostNativeAtomicSupported = 147,
+    cudaDevAttrAtomicReductionSupported = 148,
+    cudaDevAttrLocalityDomainCount = 149,
+    cudaDevAttrOversizedSharedMemoryPerBlock = 150,
+    cudaDevAttrCigStreamsSupported = 151,
+    cudaDevAttrLocalityDomainMultiprocessorCount = 157,
+    cudaDevAttrTensorMapLargeTensorMinSize = 160,
+    cudaDevAttrMax = 161,
+});
+
+c_enum!(cudaDeviceNumaConfig(c_uint) {
+    cudaDeviceNumaConfigNone = 0,
+    cudaDeviceNumaConfigNumaNode = 1,
+});
+
+c_enum!(cudaDeviceP2PAttr(c_uint) {
+    cudaDevP2PAttrPerformanceRank = 1,
+    cudaDevP2PAttrAccessSupported = 2,
+    cudaDevP2PAttrNativeAtomicSupported = 3,
+    cudaDevP2PAttrCudaArrayAccessSupported = 4,
+    cudaDevP2PAttrOnlyPartialNativeAtomicSupported = 5,
+});
+
+c_enum!(cudaDriverEntryPointQueryResult(c_uint) {
+    cudaDriverEntryPointSuccess = 0,
+    cudaDriverEntryPointSymbolNotFound = 1,
+    cudaDriverEntryPointVersionNotSufficent = 2,
+});
+
+status!(cudaError_t(c_uint) {
+    cudaSuccess = 0,
+    cudaErrorInvalidValue = 1,
+    cudaErrorMemoryAllocation = 2,
+    cudaErrorInitializationError = 3,
+    cudaErrorCudartUnloading = 4,
+    cudaErrorProfilerDisabled = 5,
+    cudaErrorProfilerNotInitialized = 6,
+    cudaErrorProfilerAlreadyStarted = 7,
+    cudaErrorProfilerAlreadyStopped = 8,
+    cudaErrorInvalidConfiguration = 9,
+    cudaErrorVersionTranslation = 10,
+    cudaErrorInvalidPitchValue = 12,
+    cudaErrorInvalidSymbol = 13,
+    cudaErrorInvalidHostPointer = 16,
+    cudaErrorInvalidDevicePointer = 17,
+    cudaErrorInvalidTexture = 18,
+    cudaErrorInvalidTextureBinding = 19,
+    cudaErrorInvalidChannelDescriptor = 20,
+    cudaErrorInvalidMemcpyDirection = 21,
+    cudaErrorAddressOfConstant = 22,
+    cudaErrorTextureFetchFailed = 23,
+    cudaErrorTextureNotBound = 24,
+    cudaErrorSynchronizationError = 25,
+    cudaErrorInvalidFilterSetting = 26,
+    cudaErrorInvalidNormSetting = 27,
+    cudaErrorMixedDeviceExecution = 28,
+    cudaErrorNotYetImplemented = 31,
+    cudaErrorMemoryValueTooLarge = 32,
+    cudaErrorStubLibrary = 34,
+    cudaErrorInsufficientDriver = 35,
+    cudaErrorCallRequiresNewerDriver = 36,
+    cudaErrorInvalidSurface = 37,
+    cudaErrorDuplicateVariableName = 43,
+    cudaErrorDuplicateTextureName = 44,
+    cudaErrorDuplicateSurfaceName = 45,
+    cudaErrorDevicesUnavailable = 46,
+    cudaErrorIncompatibleDriverContext = 49,
+    cudaErrorMissingConfiguration = 52,
+    cudaErrorPriorLaunchFailure = 53,
+    cudaErrorLaunchMaxDepthExceeded = 65,
+    cudaErrorLaunchFileScopedTex = 66,
+    cudaErrorLaunchFileScopedSurf = 67,
+    cudaErrorSyncDepthExceeded = 68,
+    cudaErrorLaunchPendingCountExceeded = 69,
+    cudaErrorInvalidDeviceFunction = 98,
+    cudaErrorNoDevice = 100,
+    cudaErrorInvalidDevice = 101,
+    cudaErrorDeviceNotLicensed = 102,
+    cudaErrorSoftwareValidityNotEstablished = 103,
+    cudaErrorStartupFailure = 127,
+    cudaErrorInvalidKernelImage = 200,
+    cudaErrorDeviceUninitialized = 201,
+    cudaErrorMapBufferObjectFailed = 205,
+    cudaErrorUnmapBufferObjectFailed = 206,
+    cudaErrorArrayIsMapped = 207,
+    cudaErrorAlreadyMapped = 208,
+    cudaErrorNoKernelImageForDevice = 209,
+    cudaErrorAlreadyAcquired = 210,
+    cudaErrorNotMapped = 211,
+    cudaErrorNotMappedAsArray = 212,
+    cudaErrorNotMappedAsPointer = 213,
+    cudaErrorECCUncorrectable = 214,
+    cudaErrorUnsupportedLimit = 215,
+    cudaErrorDeviceAlreadyInUse = 216,
+    cudaErrorPeerAccessUnsupported = 217,
+    cudaErrorInvalidPtx = 218,
+    cudaErrorInvalidGraphicsContext = 219,
+    cudaErrorNvlinkUncorrectable = 220,
+    cudaErrorJitCompilerNotFound = 221,
+    cudaErrorUnsupportedPtxVersion = 222,
+    cudaErrorJitCompilationDisabled = 223,
+    cudaErrorUnsupportedExecAffinity = 224,
+    cudaErrorUnsupportedDevSideSync = 225,
+    cudaErrorContained = 226,
+    cudaErrorInsufficientLoaderVersion = 227,
+    cudaErrorInvalidSource = 300,
+    cudaErrorFileNotFound = 301,
+    cudaErrorSharedObjectSymbolNotFound = 302,
+    cudaErrorSharedObjectInitFailed = 303,
+    cudaErrorOperatingSystem = 304,
+    cudaErrorInvalidResourceHandle = 400,
+    cudaErrorIllegalState = 401,
+    cudaErrorLossyQuery = 402,
+    cudaErrorSymbolNotFound = 500,
+    cudaErrorNotReady = 600,
+    cudaErrorIllegalAddress = 700,
+    cudaErrorLaunchOutOfResources = 701,
+    cudaErrorLaunchTimeout = 702,
+    cudaErrorLaunchIncompatibleTexturing = 703,
+    cudaErrorPeerAccessAlreadyEnabled = 704,
+    cudaErrorPeerAccessNotEnabled = 705,
+    cudaErrorSetOnActiveProcess = 708,
+    cudaErrorContextIsDestroyed = 709,
+    cudaErrorAssert = 710,
+    cudaErrorTooManyPeers = 711,
+    cudaErrorHostMemoryAlreadyRegistered = 712,
+    cudaErrorHostMemoryNotRegistered = 713,
+    cudaErrorHardwareStackError = 714,
+    cudaErrorIllegalInstruction = 715,
+    cudaErrorMisalignedAddress = 716,
+    cudaErrorInvalidAddressSpace = 717,
+    cudaErrorInvalidPc = 718,
+    cudaErrorLaunchFailure = 719,
+    cudaErrorCooperativeLaunchTooLarge = 720,
+    cudaErrorTensorMemoryLeak = 721,
+    cudaErrorNotPermitted = 800,
+    cudaErrorNotSupported = 801,
+    cudaErrorSystemNotReady = 802,
+    cudaErrorSystemDriverMismatch = 803,
+    cudaErrorCompatNotSupportedOnDevice = 804,
+    cudaErrorMpsConnectionFailed = 805,
+    cudaErrorMpsRpcFailure = 806,
+    cudaErrorMpsServerNotReady = 807,
+    cudaErrorMpsMaxClientsReached = 808,
+    cudaErrorMpsMaxConnectionsReached = 809,
+    cudaErrorMpsClientTerminated = 810,
+    cudaErrorCdpNotSupported = 811,
+    cudaErrorCdpVersionMismatch = 812,
+    cudaErrorStreamCaptureUnsupported = 900,
+    cudaErrorStreamCaptureInvalidated = 901,
+    cudaErrorStreamCaptureMerge = 902,
+    cudaErrorStreamCaptureUnmatched = 903,
+    cudaErrorStreamCaptureUnjoined = 904,
+    cudaErrorStreamCaptureIsolation = 905,
+    cudaErrorStreamCaptureImplicit = 906,
+    cudaErrorCapturedEvent = 907,
+    cudaErrorStreamCaptureWrongThread = 908,
+    cudaErrorTimeout = 909,
+    cudaErrorGraphExecUpdateFailure = 910,
+    cudaErrorExternalDevice = 911,
+    cudaErrorInvalidClusterSize = 912,
+    cudaErrorFunctionNotLoaded = 913,
+    cudaErrorInvalidResourceType = 914,
+    cudaErrorInvalidResourceConfiguration = 915,
+    cudaErrorStreamDetached = 917,
+    cudaErrorGraphRecaptureFailure = 918,
+    cudaErrorFabricNotReady = 919,
+    cudaErrorUnknown = 999,
+    cudaErrorApiFailureBase = 10000,
+}
+    library: Runtime,
+    success: cudaSuccess,
+    no_library: cudaErrorSharedObjectInitFailed,
+    no_symbol: cudaErrorSharedObjectSymbolNotFound,
+);
+
+c_enum!(cudaExternalMemoryHandleType(c_uint) {
+    cudaExternalMemoryHandleTypeOpaqueFd = 1,
+    cudaExternalMemoryHandleTypeOpaqueWin32 = 2,
+    cudaExternalMemoryHandleTypeOpaqueWin32Kmt = 3,
+    cudaExternalMemoryHandleTypeD3D12Heap = 4,
+    cudaExternalMemoryHandleTypeD3D12Resource = 5,
+    cudaExternalMemoryHandleTypeD3D11Resource = 6,
+    cudaExternalMemoryHandleTypeD3D11ResourceKmt = 7,
+    cudaExternalMemoryHandleTypeNvSciBuf = 8,
+});
+
+c_enum!(cudaExternalSemaphoreHandleType(c_uint) {
+    cudaExternalSemaphoreHandleTypeOpaqueFd = 1,
+    cudaExternalSemaphoreHandleTypeOpaqueWin32 = 2,
+    cudaExternalSemaphoreHandleTypeOpaqueWin32Kmt = 3,
+    cudaExternalSemaphoreHandleTypeD3D12Fence = 4,
+    cudaExternalSemaphoreHandleTypeD3D11Fence = 5,
+    cudaExternalSemaphoreHandleTypeNvSciSync = 6,
+    cudaExternalSemaphoreHandleTypeKeyedMutex = 7,
+    cudaExternalSemaphoreHandleTypeKeyedMutexKmt = 8,
+    cudaExternalSemaphoreHandleTypeTimelineSemaphoreFd = 9,
+    cudaExternalSemaphoreHandleTypeTimelineSemaphoreWin32 = 10,
+});
+
+c_enum!(cudaFlushGPUDirectRDMAWritesOptions(c_uint) {
+    cudaFlushGPUDirectRDMAWritesOptionHost = 1,
+    cudaFlushGPUDirectRDMAWritesOptionMemOps = 2,
+});
+flags!(cudaFlushGPUDirectRDMAWritesOptions);
+
+c_enum!(cudaFlushGPUDirectRDMAWritesScope(c_uint) {
+    cudaFlushGPUDirectRDMAWritesToOwner = 100,
+    cudaFlushGPUDirectRDMAWritesToAllDevices = 200,
+});
+
+c_enum!(cudaFlushGPUDirectRDMAWritesTarget(c_uint) {
+    cudaFlushGPUDirectRDMAWritesTargetCurrentDevice = 0,
+});
+
+c_enum!(cudaFuncAttribute(c_uint) {
+    cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
+    cudaFuncAttributePreferredSharedMemoryCarveout = 9,
+    cudaFuncAttributeClusterDimMustBeSet = 10,
+    cudaFuncAttributeRequiredClusterWidth = 11,
+    cudaFuncAttributeRequiredClusterHeight = 12,
+    cudaFuncAttributeRequiredClusterDepth = 13,
+    cudaFuncAttributeNonPortableClusterSizeAllowed = 14,
+    cudaFuncAttributeClusterSchedulingPolicyPreference = 15,
+    cudaFuncAttributeSharedMemoryMode = 16,
+    cudaFuncAttributeMax = 17,
+});
+
+c_enum!(cudaFuncCache(c_uint) {
+    cudaFuncCachePreferNone = 0,
+    cudaFuncCachePreferShared = 1,
+    cudaFuncCachePreferL1 = 2,
+    cudaFuncCachePreferEqual = 3,
+});
+
+c_enum!(cudaGPUDirectRDMAWritesOrdering(c_uint) {
+    cudaGPUDirectRDMAWritesOrderingNone = 0,
+    cudaGPUDirectRDMAWritesOrderingOwner = 100,
+    cudaGPUDirectRDMAWritesOrderingAllDevices = 200,
+});
+
+c_enum!(cudaGetDriverEntryPointFlags(c_uint) {
+    cudaEnableDefault = 0,
+    cudaEnableLegacyStream = 1,
+    cudaEnablePerThreadDefaultStream = 2,
+});
+flags!(cudaGetDriverEntryPointFlags);
+
+c_enum!(cudaGraphChildGraphNodeOwnership(c_int) {
+    cudaGraphChildGraphOwnershipInvalid = -1,
+    cudaGraphChildGraphOwnershipClone = 0,
+    cudaGraphChildGraphOwnershipMove = 1,
+});
+
+c_enum!(cudaGraphConditionalHandleFlags(c_uint) {
+    cudaGraphCondAssignDefault = 1,
+});
+flags!(cudaGraphConditionalHandleFlags);
+
+c_enum!(cudaGraphConditionalNodeType(c_uint) {
+    cudaGraphCondTypeIf = 0,
+    cudaGraphCondTypeWhile = 1,
+    cudaGraphCondTypeSwitch = 2,
+});
+
+c_enum!(cudaGraphDebugDotFlags(c_uint) {
+    cudaGraphDebugDotFlagsVerbose = 1,
+    cudaGraphDebugDotFlagsKernelNodeParams = 4,
+    cudaGraphDebugDotFlagsMemcpyNodeParams = 8,
+    cudaGraphDebugDotFlagsMemsetNodeParams = 16,
+    cudaGraphDebugDotFlagsHostNodeParams = 32,
+    cudaGraphDebugDotFlagsEventNodeParams = 64,
+    cudaGraphDebugDotFlagsExtSemasSignalNodeParams = 128,
+    cudaGraphDebugDotFlagsExtSemasWaitNodeParams = 256,
+    cudaGraphDebugDotFlagsKernelNodeAttributes = 512,
+    cudaGraphDebugDotFlagsHandles = 1024,
+    cudaGraphDebugDotFlagsConditionalNodeParams = 32768,
+    cudaGraphDebugDotFlagsMemcpyBatchNodeParams = 65536,
+});
+flags!(cudaGraphDebugDotFlags);
+
+c_enum!(cudaGraphDependencyType(c_uint) {
+    cudaGraphDependencyTypeDefault = 0,
+    cudaGraphDependencyTypeProgrammatic = 1,
+});
+
+c_enum!(cudaGraphExecUpdateResult(c_uint) {
+    cudaGraphExecUpdateSuccess = 0,
+    cudaGraphExecUpdateError = 1,
+    cudaGraphExecUpdateErrorTopologyChanged = 2,
+    cudaGraphExecUpdateErrorNodeTypeChanged = 3,
+    cudaGraphExecUpdateErrorFunctionChanged = 4,
+    cudaGraphExecUpdateErrorParametersChanged = 5,
+    cudaGraphExecUpdateErrorNotSupported = 6,
+    cudaGraphExecUpdateErrorUnsupportedFunctionChange = 7,
+    cudaGraphExecUpdateErrorAttributesChanged = 8,
+});
+
+c_enum!(cudaGraphInstantiateFlags(c_uint) {
+    cudaGraphInstantiateFlagAutoFreeOnLaunch = 1,
+    cudaGraphInstantiateFlagUpload = 2,
+    cudaGraphInstantiateFlagDeviceLaunch = 4,
+    cudaGraphInstantiateFlagUseNodePriority = 8,
+});
+flags!(cudaGraphInstantiateFlags);
+
+c_enum!(cudaGraphInstantiateResult(c_uint) {
+    cudaGraphInstantiateSuccess = 0,
+    cudaGraphInstantiateError = 1,
+    cudaGraphInstantiateInvalidStructure = 2,
+    cudaGraphInstantiateNodeOperationNotSupported = 3,
+    cudaGraphInstantiateMultipleDevicesNotSupported = 4,
+    cudaGraphInstantiateConditionalHandleUnused = 5,
+});
+
+c_enum!(cudaGraphKernelNodeField(c_uint) {
+    cudaGraphKernelNodeFieldInvalid = 0,
+    cudaGraphKernelNodeFieldGridDim = 1,
+    cudaGraphKernelNodeFieldParam = 2,
+    cudaGraphKernelNodeFieldEnabled = 3,
+});
+
+c_enum!(cudaGraphMemAttributeType(c_uint) {
+    cudaGraphMemAttrUsedMemCurrent = 0,
+    cudaGraphMemAttrUsedMemHigh = 1,
+    cudaGraphMemAttrReservedMemCurrent = 2,
+    cudaGraphMemAttrReservedMemHigh = 3,
+});
+
+c_enum!(cudaGraphNodeType(c_uint) {
+    cudaGraphNodeTypeKernel = 0,
+    cudaGraphNodeTypeMemcpy = 1,
+    cudaGraphNodeTypeMemset = 2,
+    cudaGraphNodeTypeHost = 3,
+    cudaGraphNodeTypeGraph = 4,
+    cudaGraphNodeTypeEmpty = 5,
+    cudaGraphNodeTypeWaitEvent = 6,
+    cudaGraphNodeTypeEventRecord = 7,
+    cudaGraphNodeTypeExtSemaphoreSignal = 8,
+    cudaGraphNodeTypeExtSemaphoreWait = 9,
+    cudaGraphNodeTypeMemAlloc = 10,
+    cudaGraphNodeTypeMemFree = 11,
+    cudaGraphNodeTypeConditional = 13,
+    cudaGraphNodeTypeMemcpyBatch = 14,
+    cudaGraphNodeTypeReserved16 = 16,
+    cudaGraphNodeTypeExternalEngine = 17,
+    cudaGraphNodeTypeCount = 18,
+});
+
+c_enum!(cudaGraphicsCubeFace(c_uint) {
+    cudaGraphicsCubeFacePositiveX = 0,
+    cudaGraphicsCubeFaceNegativeX = 1,
+    cudaGraphicsCubeFacePositiveY = 2,
+    cudaGraphicsCubeFaceNegativeY = 3,
+    cudaGraphicsCubeFacePositiveZ = 4,
+    cudaGraphicsCubeFaceNegativeZ = 5,
+});
+
+c_enum!(cudaGraphicsMapFlags(c_uint) {
+    cudaGraphicsMapFlagsNone = 0,
+    cudaGraphicsMapFlagsReadOnly = 1,
+    cudaGraphicsMapFlagsWriteDiscard = 2,
+});
+flags!(cudaGraphicsMapFlags);
+
+c_enum!(cudaGraphicsRegisterFlags(c_uint) {
+    cudaGraphicsRegisterFlagsNone = 0,
+    cudaGraphicsRegisterFlagsReadOnly = 1,
+    cudaGraphicsRegisterFlagsWriteDiscard = 2,
+    cudaGraphicsRegisterFlagsSurfaceLoadStore = 4,
+    cudaGraphicsRegisterFlagsTextureGather = 8,
+});
+flags!(cudaGraphicsRegisterFlags);
+
+c_enum!(cudaJitOption(c_uint) {
+    cudaJitMaxRegisters = 0,
+    cudaJitThreadsPerBlock = 1,
+    cudaJitWallTime = 2,
+    cudaJitInfoLogBuffer = 3,
+    cudaJitInfoLogBufferSizeBytes = 4,
+    cudaJitErrorLogBuffer = 5,
+    cudaJitErrorLogBufferSizeBytes = 6,
+    cudaJitOptimizationLevel = 7,
+    cudaJitFallbackStrategy = 10,
+    cudaJitGenerateDebugInfo = 11,
+    cudaJitLogVerbose = 12,
+    cudaJitGenerateLineInfo = 13,
+    cudaJitCacheMode = 14,
+    cudaJitPositionIndependentCode = 30,
+    cudaJitMinCtaPerSm = 31,
+    cudaJitMaxThreadsPerBlock = 32,
+    cudaJitOverrideDirectiveValues = 33,
+});
+
+c_enum!(cudaJit_CacheMode(c_uint) {
+    cudaJitCacheOptionNone = 0,
+    cudaJitCacheOptionCG = 1,
+    cudaJitCacheOptionCA = 2,
+});
+
+c_enum!(cudaJit_Fallback(c_uint) {
+    cudaPreferPtx = 0,
+    cudaPreferBinary = 1,
+});
+
+c_enum!(cudaLaunchAttributeID(c_uint) {
+    cudaLaunchAttributeIgnore = 0,
+    cudaLaunchAttributeAccessPolicyWindow = 1,
+    cudaKernelNodeAttributeAccessPolicyWindow = 1,
+    cudaStreamAttributeAccessPolicyWindow = 1,
+    cudaLaunchAttributeCooperative = 2,
+    cudaKernelNodeAttributeCooperative = 2,
+    cudaLaunchAttributeSynchronizationPolicy = 3,
+    cudaStreamAttributeSynchronizationPolicy = 3,
+    cudaLaunchAttributeClusterDimension = 4,
+    cudaKernelNodeAttributeClusterDimension = 4,
+    cudaLaunchAttributeClusterSchedulingPolicyPreference = 5,
+    cudaKernelNodeAttributeClusterSchedulingPolicyPreference = 5,
+    cudaLaunchAttributeProgrammaticStreamSerialization = 6,
+    cudaLaunchAttributeProgrammaticEvent = 7,
+    cudaLaunchAttributePriority = 8,
+    cudaKernelNodeAttributePriority = 8,
+    cudaStreamAttributePriority = 8,
+    cudaLaunchAttributeMemSyncDomainMap = 9,
+    cudaKernelNodeAttributeMemSyncDomainMap = 9,
+    cudaStreamAttributeMemSyncDomainMap = 9,
+    cudaLaunchAttributeMemSyncDomain = 10,
+    cudaKernelNodeAttributeMemSyncDomain = 10,
+    cudaStreamAttributeMemSyncDomain = 10,
+    cudaLaunchAttributePreferredClusterDimension = 11,
+    cudaLaunchAttributeLaunchCompletionEvent = 12,
+    cudaLaunchAttributeDeviceUpdatableKernelNode = 13,
+    cudaKernelNodeAttributeDeviceUpdatableKernelNode = 13,
+    cudaLaunchAttributePreferredSharedMemoryCarveout = 14,
+    cudaKernelNodeAttributePreferredSharedMemoryCarveout = 14,
+    cudaLaunchAttributeNvlinkUtilCentricScheduling = 16,
+    cudaKernelNodeAttributeNvlinkUtilCentricScheduling = 16,
+    cudaLaunchAttributePortableClusterSizeMode = 17,
+    cudaLaunchAttributeSharedMemoryMode = 18,
+});
+
+c_enum!(cudaLaunchAttributePortableClusterMode(c_uint) {
+    cudaLaunchPortableClusterModeDefault = 0,
+    cudaLaunchPortableClusterModeRequirePortable = 1,
+    cudaLaunchPortableClusterModeAllowNonPortable = 2,
+});
+
+c_enum!(cudaLaunchMemSyncDomain(c_uint) {
+    cudaLaunchMemSyncDomainDefault = 0,
+    cudaLaunchMemSyncDomainRemote = 1,
+});
+
+c_enum!(cudaLibraryOption(c_uint) {
+    cudaLibraryHostUniversalFunctionAndDataTable = 0,
+    cudaLibraryBinaryIsPreserved = 1,
+});
+
+c_enum!(cudaLimit(c_uint) {
+    cudaLimitStackSize = 0,
+    cudaLimitPrintfFifoSize = 1,
+    cudaLimitMallocHeapSize = 2,
+    cudaLimitDevRuntimeSyncDepth = 3,
+    cudaLimitDevRuntimePendingLaunchCount = 4,
+    cudaLimitMaxL2FetchGranularity = 5,
+    cudaLimitPersistingL2CacheSize = 6,
+    cudaLimitPerBlockMemorySize = 10,
+});
+
+c_enum!(cudaMemAccessFlags(c_uint) {
+    cudaMemAccessFlagsProtNone = 0,
+    cudaMemAccessFlagsProtRead = 1,
+    cudaMemAccessFlagsProtReadWrite = 3,
+});
+flags!(cudaMemAccessFlags);
+
+c_enum!(cudaMemAllocationHandleType(c_uint) {
+    cudaMemHandleTypeNone = 0,
+    cudaMemHandleTypePosixFileDescriptor = 1,
+    cudaMemHandleTypeWin32 = 2,
+    cudaMemHandleTypeWin32Kmt = 4,
+    cudaMemHandleTypeFabric = 8,
+});
+flags!(cudaMemAllocationHandleType);
+
+c_enum!(cudaMemAllocationType(c_uint) {
+    cudaMemAllocationTypeInvalid = 0,
+    cudaMemAllocationTypePinned = 1,
+    cudaMemAllocationTypeManaged = 2,
+    cudaMemAllocationTypeMax = 2147483647,
+});
+
+c_enum!(cudaMemLocationType(c_uint) {
+    cudaMemLocationTypeInvalid = 0,
+    cudaMemLocationTypeNone = 0,
+    cudaMemLocationTypeDevice = 1,
+    cudaMemLocationTypeHost = 2,
+    cudaMemLocationTypeHostNuma = 3,
+    cudaMemLocationTypeHostNumaCurrent = 4,
+    cudaMemLocationTypeInvisible = 5,
+    cudaMemLocationTypeDeviceLocalityDomain = 6,
+});
+
+c_enum!(cudaMemPoolAttr(c_uint) {
+    cudaMemPoolReuseFollowEventDependencies = 1,
+    cudaMemPoolReuseAllowOpportunistic = 2,
+    cudaMemPoolReuseAllowInternalDependencies = 3,
+    cudaMemPoolAttrReleaseThreshold = 4,
+    cudaMemPoolAttrReservedMemCurrent = 5,
+    cudaMemPoolAttrReservedMemHigh = 6,
+    cudaMemPoolAttrUsedMemCurrent = 7,
+    cudaMemPoolAttrUsedMemHigh = 8,
+    cudaMemPoolAttrAllocationType = 9,
+    cudaMemPoolAttrExportHandleTypes = 10,
+    cudaMemPoolAttrLocationId = 11,
+    cudaMemPoolAttrLocationType = 12,
+    cudaMemPoolAttrMaxPoolSize = 13,
+    cudaMemPoolAttrHwDecompressEnabled = 14,
+    cudaMemPoolAttrLocalityDomainId = 15,
+});
+
+c_enum!(cudaMemRangeAttribute(c_uint) {
+    cudaMemRangeAttributeReadMostly = 1,
+    cudaMemRangeAttributePreferredLocation = 2,
+    cudaMemRangeAttributeAccessedBy = 3,
+    cudaMemRangeAttributeLastPrefetchLocation = 4,
+    cudaMemRangeAttributePreferredLocationType = 5,
+    cudaMemRangeAttributePreferredLocationId = 6,
+    cudaMemRangeAttributeLastPrefetchLocationType = 7,
+    cudaMemRangeAttributeLastPrefetchLocationId = 8,
+});
+
+c_enum!(cudaMemcpy3DOperandType(c_uint) {
+    cudaMemcpyOperandTypePointer = 1,
+    cudaMemcpyOperandTypeArray = 2,
+    cudaMemcpyOperandTypeMax = 2147483647,
+});
+
+c_enum!(cudaMemcpyFlags(c_uint) {
+    cudaMemcpyFlagDefault = 0,
+    cudaMemcpyFlagPreferOverlapWithCompute = 1,
+});
+flags!(cudaMemcpyFlags);
+
+c_enum!(cudaMemcpyKind(c_uint) {
+    cudaMemcpyHostToHost = 0,
+    cudaMemcpyHostToDevice = 1,
+    cudaMemcpyDeviceToHost = 2,
+    cudaMemcpyDeviceToDevice = 3,
+    cudaMemcpyDefault = 4,
+});
+
+c_enum!(cudaMemcpySrcAccessOrder(c_uint) {
+    cudaMemcpySrcAccessOrderInvalid = 0,
+    cudaMemcpySrcAccessOrderStream = 1,
+    cudaMemcpySrcAccessOrderDuringApiCall = 2,
+    cudaMemcpySrcAccessOrderAny = 3,
+    cudaMemcpySrcAccessOrderMax = 2147483647,
+});
+
+c_enum!(cudaMemoryAdvise(c_uint) {
+    cudaMemAdviseSetReadMostly = 1,
+    cudaMemAdviseUnsetReadMostly = 2,
+    cudaMemAdviseSetPreferredLocation = 3,
+    cudaMemAdviseUnsetPreferredLocation = 4,
+    cudaMemAdviseSetAccessedBy = 5,
+    cudaMemAdviseUnsetAccessedBy = 6,
+});
+
+c_enum!(cudaMemoryType(c_uint) {
+    cudaMemoryTypeUnregistered = 0,
+    cudaMemoryTypeHost = 1,
+    cudaMemoryTypeDevice = 2,
+    cudaMemoryTypeManaged = 3,
+});
+
+c_enum!(cudaResourceType(c_uint) {
+    cudaResourceTypeArray = 0,
+    cudaResourceTypeMipmappedArray = 1,
+    cudaResourceTypeLinear = 2,
+    cudaResourceTypePitch2D = 3,
+});
+
+c_enum!(cudaResourceViewFormat(c_uint) {
+    cudaResViewFormatNone = 0,
+    cudaResViewFormatUnsignedChar1 = 1,
+    cudaResViewFormatUnsignedChar2 = 2,
+    cudaResViewFormatUnsignedChar4 = 3,
+    cudaResViewFormatSignedChar1 = 4,
+    cudaResViewFormatSignedChar2 = 5,
+    cudaResViewFormatSignedChar4 = 6,
+    cudaResViewFormatUnsignedShort1 = 7,
+    cudaResViewFormatUnsignedShort2 = 8,
+    cudaResViewFormatUnsignedShort4 = 9,
+    cudaResViewFormatSignedShort1 = 10,
+    cudaResViewFormatSignedShort2 = 11,
+    cudaResViewFormatSignedShort4 = 12,
+    cudaResViewFormatUnsignedInt1 = 13,
+    cudaResViewFormatUnsignedInt2 = 14,
+    cudaResViewFormatUnsignedInt4 = 15,
+    cudaResViewFormatSignedInt1 = 16,
+    cudaResViewFormatSignedInt2 = 17,
+    cudaResViewFormatSignedInt4 = 18,
+    cudaResViewFormatHalf1 = 19,
+    cudaResViewFormatHalf2 = 20,
+    cudaResViewFormatHalf4 = 21,
+    cudaResViewFormatFloat1 = 22,
+    cudaResViewFormatFloat2 = 23,
+    cudaResViewFormatFloat4 = 24,
+    cudaResViewFormatUnsignedBlockCompressed1 = 25,
+    cudaResViewFormatUnsignedBlockCompressed2 = 26,
+    cudaResViewFormatUnsignedBlockCompressed3 = 27,
+    cudaResViewFormatUnsignedBlockCompressed4 = 28,
+    cudaResViewFormatSignedBlockCompressed4 = 29,
+    cudaResViewFormatUnsignedBlockCompressed5 = 30,
+    cudaResViewFormatSignedBlockCompressed5 = 31,
+    cudaResViewFormatUnsignedBlockCompressed6H = 32,
+    cudaResViewFormatSignedBlockCompressed6H = 33,
+    cudaResViewFormatUnsignedBlockCompressed7 = 34,
+});
+
+c_enum!(cudaRoundMode(c_uint) {
+    cudaRoundNearest = 0,
+    cudaRoundZero = 1,
+    cudaRoundPosInf = 2,
+    cudaRoundMinInf = 3,
+});
+
+c_enum!(cudaSharedCarveout(c_int) {
+    cudaSharedmemCarveoutDefault = -1,
+    cudaSharedmemCarveoutMaxL1 = 0,
+    cudaSharedmemCarveoutMaxShared = 100,
+});
+
+c_enum!(cudaSharedMemConfig(c_uint) {
+    cudaSharedMemBankSizeDefault = 0,
+    cudaSharedMemBankSizeFourByte = 1,
+    cudaSharedMemBankSizeEightByte = 2,
+});
+
+c_enum!(cudaSharedMemoryMode(c_uint) {
+    cudaSharedMemoryModeDefault = 0,
+    cudaSharedMemoryModeRequirePortable = 1,
+    cudaSharedMemoryModeAllowNonPortable = 2,
+    cudaSharedMemoryModeAllowOversizedSharedMemory = 3,
+    cudaSharedMemoryModePreferOversizedSharedMemory = 4,
+});
+
+c_enum!(cudaStreamCaptureMode(c_uint) {
+    cudaStreamCaptureModeGlobal = 0,
+    cudaStreamCaptureModeThreadLocal = 1,
+    cudaStreamCaptureModeRelaxed = 2,
+});
+
+c_enum!(cudaStreamCaptureStatus(c_uint) {
+    cudaStreamCaptureStatusNone = 0,
+    cudaStreamCaptureStatusActive = 1,
+    cudaStreamCaptureStatusInvalidated = 2,
+});
+
+c_enum!(cudaStreamUpdateCaptureDependenciesFlags(c_uint) {
+    cudaStreamAddCaptureDependencies = 0,
+    cudaStreamSetCaptureDependencies = 1,
+});
+flags!(cudaStreamUpdateCaptureDependenciesFlags);
+
+c_enum!(cudaSurfaceBoundaryMode(c_uint) {
+    cudaBoundaryModeZero = 0,
+    cudaBoundaryModeClamp = 1,
+    cudaBoundaryModeTrap = 2,
+});
+
+c_enum!(cudaSurfaceFormatMode(c_uint) {
+    cudaFormatModeForced = 0,
+    cudaFormatModeAuto = 1,
+});
+
+c_enum!(cudaSynchronizationPolicy(c_uint) {
+    cudaSyncPolicyAuto = 1,
+    cudaSyncPolicySpin = 2,
+    cudaSyncPolicyYield = 3,
+    cudaSyncPolicyBlockingSync = 4,
+});
+
+c_enum!(cudaTextureAddressMode(c_uint) {
+    cudaAddressModeWrap = 0,
+    cudaAddressModeClamp = 1,
+    cudaAddressModeMirror = 2,
+    cudaAddressModeBorder = 3,
+});
+
+c_enum!(cudaTextureFilterMode(c_uint) {
+    cudaFilterModePoint = 0,
+    cudaFilterModeLinear = 1,
+});
+
+c_enum!(cudaTextureReadMode(c_uint) {
+    cudaReadModeElementType = 0,
+    cudaReadModeNormalizedFloat = 1,
+});
+
+c_enum!(cudaUserObjectFlags(c_uint) {
+    cudaUserObjectNoDestructorSync = 1,
+});
+flags!(cudaUserObjectFlags);
+
+c_enum!(cudaUserObjectRetainFlags(c_uint) {
+    cudaGraphUserObjectMove = 1,
+});
+flags!(cudaUserObjectRetainFlags);
+
+c_enum!(libraryPropertyType_t(c_uint) {
+    MAJOR_VERSION = 0,
+    MINOR_VERSION = 1,
+    PATCH_LEVEL = 2,
+});

@@ -1750,6 +1750,14 @@ functions! {
 
     /// Since CUDA 12.0.
     #[since(12, 0)]
+    fn cudaProfilerStart() -> cudaError_t;
+
+    /// Since CUDA 12.0.
+    #[since(12, 0)]
+    fn cudaProfilerStop() -> cudaError_t;
+
+    /// Since CUDA 12.0.
+    #[since(12, 0)]
     fn cudaRuntimeGetVersion(runtimeVersion: *mut c_int) -> cudaError_t;
 
     /// Since CUDA 12.0.

@@ -2,10 +2,6 @@
 
 use super::*;
 
-layout!(CUuuid_st, size 16, align 1 {
-    bytes: 0,
-});
-
 layout!(char1, size 1, align 1 {
     x: 0,
 });

@@ -4,12 +4,6 @@ use super::*;
 
 #[repr(C)]
 #[derive(Debug)]
-pub struct CUevent_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
 pub struct CUexternalMemory_st {
     _unused: [u8; 0],
 }
@@ -21,81 +15,14 @@ pub struct CUexternalSemaphore_st {
 }
 
 #[repr(C)]
-#[derive(Debug)]
-pub struct CUfunc_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUgraphDeviceUpdatableNode_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUgraphExec_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUgraphNode_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUgraph_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUkern_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUlib_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUmemPoolHandle_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUstream_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUuserObject_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct CUuuid_st {
-    pub bytes: [c_char; 16],
-}
-zeroed_default!(CUuuid_st);
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct char1 {
     pub x: c_schar,
 }
 zeroed_default!(char1);
 
 #[repr(C, align(2))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct char2 {
     pub x: c_schar,
     pub y: c_schar,
@@ -103,7 +30,7 @@ pub struct char2 {
 zeroed_default!(char2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct char3 {
     pub x: c_schar,
     pub y: c_schar,
@@ -112,7 +39,7 @@ pub struct char3 {
 zeroed_default!(char3);
 
 #[repr(C, align(4))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct char4 {
     pub x: c_schar,
     pub y: c_schar,
@@ -161,7 +88,7 @@ pub struct cudaArraySparseProperties {
 zeroed_default!(cudaArraySparseProperties);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaArraySparseProperties_tileExtent {
     pub width: c_uint,
     pub height: c_uint,
@@ -192,14 +119,14 @@ zeroed_default!(cudaAsyncNotificationInfo_info);
 opaque_debug!(cudaAsyncNotificationInfo_info);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaAsyncNotificationInfo_info_overBudget {
     pub bytesOverBudget: c_ulonglong,
 }
 zeroed_default!(cudaAsyncNotificationInfo_info_overBudget);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaChannelFormatDesc {
     pub x: c_int,
     pub y: c_int,
@@ -231,7 +158,7 @@ pub struct cudaExecutionContext_st {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExtent {
     pub width: usize,
     pub height: usize,
@@ -306,14 +233,14 @@ pub struct cudaExternalSemaphoreSignalParams_params {
 zeroed_default!(cudaExternalSemaphoreSignalParams_params);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreSignalParams_params_fence {
     pub value: c_ulonglong,
 }
 zeroed_default!(cudaExternalSemaphoreSignalParams_params_fence);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreSignalParams_params_keyedMutex {
     pub key: c_ulonglong,
 }
@@ -360,14 +287,14 @@ pub struct cudaExternalSemaphoreWaitParams_params {
 zeroed_default!(cudaExternalSemaphoreWaitParams_params);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreWaitParams_params_fence {
     pub value: c_ulonglong,
 }
 zeroed_default!(cudaExternalSemaphoreWaitParams_params_fence);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreWaitParams_params_keyedMutex {
     pub key: c_ulonglong,
     pub timeoutMs: c_uint,
@@ -483,7 +410,7 @@ pub struct cudaHostNodeParams {
 zeroed_default!(cudaHostNodeParams);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaIpcEventHandle_st {
     #[doc(hidden)]
     pub reserved: [c_char; 64],
@@ -491,7 +418,7 @@ pub struct cudaIpcEventHandle_st {
 zeroed_default!(cudaIpcEventHandle_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaIpcMemHandle_st {
     #[doc(hidden)]
     pub reserved: [c_char; 64],
@@ -536,7 +463,7 @@ zeroed_default!(cudaLaunchAttributeValue);
 opaque_debug!(cudaLaunchAttributeValue);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaLaunchAttributeValue_clusterDim {
     pub x: c_uint,
     pub y: c_uint,
@@ -561,7 +488,7 @@ pub struct cudaLaunchAttributeValue_launchCompletionEvent {
 zeroed_default!(cudaLaunchAttributeValue_launchCompletionEvent);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaLaunchAttributeValue_preferredClusterDim {
     pub x: c_uint,
     pub y: c_uint,
@@ -600,7 +527,7 @@ pub struct cudaLaunchConfig_st {
 zeroed_default!(cudaLaunchConfig_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaLaunchMemSyncDomainMap_st {
     pub default_: c_uchar,
     pub remote: c_uchar,
@@ -638,7 +565,7 @@ pub struct cudaMemAllocNodeParamsV2 {
 zeroed_default!(cudaMemAllocNodeParamsV2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaMemFabricHandle_st {
     #[doc(hidden)]
     pub reserved: [c_char; 64],
@@ -662,7 +589,7 @@ zeroed_default!(cudaMemLocation);
 overlay!(cudaMemLocation, id, localized, localized_mut, cudaMemLocation_anon_1_localized);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaMemLocation_anon_1_localized {
     pub deviceId: c_uchar,
     pub localityDomainId: c_uchar,
@@ -686,7 +613,7 @@ pub struct cudaMemPoolProps {
 zeroed_default!(cudaMemPoolProps);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaMemPoolPtrExportData {
     #[doc(hidden)]
     pub reserved: [c_uchar; 64],
@@ -808,7 +735,7 @@ pub struct cudaMipmappedArray {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaOffset3D {
     pub x: usize,
     pub y: usize,
@@ -827,7 +754,7 @@ pub struct cudaPitchedPtr {
 zeroed_default!(cudaPitchedPtr);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaPos {
     pub x: usize,
     pub y: usize,
@@ -870,7 +797,7 @@ pub struct cudaResourceDesc_res_pitch2D {
 zeroed_default!(cudaResourceDesc_res_pitch2D);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaTextureDesc {
     pub addressMode: [cudaTextureAddressMode; 3],
     pub filterMode: cudaTextureFilterMode,
@@ -899,7 +826,7 @@ pub struct cudalibraryHostUniversalFunctionAndDataTable {
 zeroed_default!(cudalibraryHostUniversalFunctionAndDataTable);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct dim3 {
     pub x: c_uint,
     pub y: c_uint,
@@ -908,14 +835,14 @@ pub struct dim3 {
 zeroed_default!(dim3);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct double1 {
     pub x: f64,
 }
 zeroed_default!(double1);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct double2 {
     pub x: f64,
     pub y: f64,
@@ -923,7 +850,7 @@ pub struct double2 {
 zeroed_default!(double2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct double3 {
     pub x: f64,
     pub y: f64,
@@ -932,7 +859,7 @@ pub struct double3 {
 zeroed_default!(double3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct double4 {
     pub x: f64,
     pub y: f64,
@@ -942,14 +869,14 @@ pub struct double4 {
 zeroed_default!(double4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct float1 {
     pub x: f32,
 }
 zeroed_default!(float1);
 
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct float2 {
     pub x: f32,
     pub y: f32,
@@ -957,7 +884,7 @@ pub struct float2 {
 zeroed_default!(float2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct float3 {
     pub x: f32,
     pub y: f32,
@@ -966,7 +893,7 @@ pub struct float3 {
 zeroed_default!(float3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct float4 {
     pub x: f32,
     pub y: f32,
@@ -976,14 +903,14 @@ pub struct float4 {
 zeroed_default!(float4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct int1 {
     pub x: c_int,
 }
 zeroed_default!(int1);
 
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct int2 {
     pub x: c_int,
     pub y: c_int,
@@ -991,7 +918,7 @@ pub struct int2 {
 zeroed_default!(int2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct int3 {
     pub x: c_int,
     pub y: c_int,
@@ -1000,7 +927,7 @@ pub struct int3 {
 zeroed_default!(int3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct int4 {
     pub x: c_int,
     pub y: c_int,
@@ -1010,7 +937,7 @@ pub struct int4 {
 zeroed_default!(int4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct long1 {
     pub x: c_long,
 }
@@ -1018,7 +945,7 @@ zeroed_default!(long1);
 
 #[cfg_attr(not(windows), repr(C, align(16)))]
 #[cfg_attr(windows, repr(C, align(8)))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct long2 {
     pub x: c_long,
     pub y: c_long,
@@ -1026,7 +953,7 @@ pub struct long2 {
 zeroed_default!(long2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct long3 {
     pub x: c_long,
     pub y: c_long,
@@ -1035,7 +962,7 @@ pub struct long3 {
 zeroed_default!(long3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct long4 {
     pub x: c_long,
     pub y: c_long,
@@ -1045,14 +972,14 @@ pub struct long4 {
 zeroed_default!(long4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct longlong1 {
     pub x: c_longlong,
 }
 zeroed_default!(longlong1);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct longlong2 {
     pub x: c_longlong,
     pub y: c_longlong,
@@ -1060,7 +987,7 @@ pub struct longlong2 {
 zeroed_default!(longlong2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct longlong3 {
     pub x: c_longlong,
     pub y: c_longlong,
@@ -1069,7 +996,7 @@ pub struct longlong3 {
 zeroed_default!(longlong3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct longlong4 {
     pub x: c_longlong,
     pub y: c_longlong,
@@ -1079,14 +1006,14 @@ pub struct longlong4 {
 zeroed_default!(longlong4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct short1 {
     pub x: c_short,
 }
 zeroed_default!(short1);
 
 #[repr(C, align(4))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct short2 {
     pub x: c_short,
     pub y: c_short,
@@ -1094,7 +1021,7 @@ pub struct short2 {
 zeroed_default!(short2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct short3 {
     pub x: c_short,
     pub y: c_short,
@@ -1103,7 +1030,7 @@ pub struct short3 {
 zeroed_default!(short3);
 
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct short4 {
     pub x: c_short,
     pub y: c_short,
@@ -1113,14 +1040,14 @@ pub struct short4 {
 zeroed_default!(short4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uchar1 {
     pub x: c_uchar,
 }
 zeroed_default!(uchar1);
 
 #[repr(C, align(2))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uchar2 {
     pub x: c_uchar,
     pub y: c_uchar,
@@ -1128,7 +1055,7 @@ pub struct uchar2 {
 zeroed_default!(uchar2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uchar3 {
     pub x: c_uchar,
     pub y: c_uchar,
@@ -1137,7 +1064,7 @@ pub struct uchar3 {
 zeroed_default!(uchar3);
 
 #[repr(C, align(4))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uchar4 {
     pub x: c_uchar,
     pub y: c_uchar,
@@ -1147,14 +1074,14 @@ pub struct uchar4 {
 zeroed_default!(uchar4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uint1 {
     pub x: c_uint,
 }
 zeroed_default!(uint1);
 
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uint2 {
     pub x: c_uint,
     pub y: c_uint,
@@ -1162,7 +1089,7 @@ pub struct uint2 {
 zeroed_default!(uint2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uint3 {
     pub x: c_uint,
     pub y: c_uint,
@@ -1171,7 +1098,7 @@ pub struct uint3 {
 zeroed_default!(uint3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct uint4 {
     pub x: c_uint,
     pub y: c_uint,
@@ -1181,7 +1108,7 @@ pub struct uint4 {
 zeroed_default!(uint4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulong1 {
     pub x: c_ulong,
 }
@@ -1189,7 +1116,7 @@ zeroed_default!(ulong1);
 
 #[cfg_attr(not(windows), repr(C, align(16)))]
 #[cfg_attr(windows, repr(C, align(8)))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulong2 {
     pub x: c_ulong,
     pub y: c_ulong,
@@ -1197,7 +1124,7 @@ pub struct ulong2 {
 zeroed_default!(ulong2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulong3 {
     pub x: c_ulong,
     pub y: c_ulong,
@@ -1206,7 +1133,7 @@ pub struct ulong3 {
 zeroed_default!(ulong3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulong4 {
     pub x: c_ulong,
     pub y: c_ulong,
@@ -1216,14 +1143,14 @@ pub struct ulong4 {
 zeroed_default!(ulong4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulonglong1 {
     pub x: c_ulonglong,
 }
 zeroed_default!(ulonglong1);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulonglong2 {
     pub x: c_ulonglong,
     pub y: c_ulonglong,
@@ -1231,7 +1158,7 @@ pub struct ulonglong2 {
 zeroed_default!(ulonglong2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulonglong3 {
     pub x: c_ulonglong,
     pub y: c_ulonglong,
@@ -1240,7 +1167,7 @@ pub struct ulonglong3 {
 zeroed_default!(ulonglong3);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulonglong4 {
     pub x: c_ulonglong,
     pub y: c_ulonglong,
@@ -1250,14 +1177,14 @@ pub struct ulonglong4 {
 zeroed_default!(ulonglong4);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ushort1 {
     pub x: c_ushort,
 }
 zeroed_default!(ushort1);
 
 #[repr(C, align(4))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ushort2 {
     pub x: c_ushort,
     pub y: c_ushort,
@@ -1265,7 +1192,7 @@ pub struct ushort2 {
 zeroed_default!(ushort2);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ushort3 {
     pub x: c_ushort,
     pub y: c_ushort,
@@ -1274,7 +1201,7 @@ pub struct ushort3 {
 zeroed_default!(ushort3);
 
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ushort4 {
     pub x: c_ushort,
     pub y: c_ushort,

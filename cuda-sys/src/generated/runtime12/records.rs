@@ -121,7 +121,7 @@ pub struct cudaEventRecordNodeParams {
 zeroed_default!(cudaEventRecordNodeParams);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalMemoryBufferDesc {
     pub offset: c_ulonglong,
     pub size: c_ulonglong,
@@ -140,7 +140,7 @@ pub struct cudaExternalMemoryHandleDesc {
 zeroed_default!(cudaExternalMemoryHandleDesc);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalMemoryMipmappedArrayDesc {
     pub offset: c_ulonglong,
     pub formatDesc: cudaChannelFormatDesc,
@@ -186,14 +186,14 @@ pub struct cudaExternalSemaphoreSignalParams_v1_params {
 zeroed_default!(cudaExternalSemaphoreSignalParams_v1_params);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreSignalParams_v1_params_fence {
     pub value: c_ulonglong,
 }
 zeroed_default!(cudaExternalSemaphoreSignalParams_v1_params_fence);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreSignalParams_v1_params_keyedMutex {
     pub key: c_ulonglong,
 }
@@ -236,14 +236,14 @@ pub struct cudaExternalSemaphoreWaitParams_v1_params {
 zeroed_default!(cudaExternalSemaphoreWaitParams_v1_params);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreWaitParams_v1_params_fence {
     pub value: c_ulonglong,
 }
 zeroed_default!(cudaExternalSemaphoreWaitParams_v1_params_fence);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaExternalSemaphoreWaitParams_v1_params_keyedMutex {
     pub key: c_ulonglong,
     pub timeoutMs: c_uint,
@@ -367,7 +367,7 @@ zeroed_default!(cudaResourceDesc_res);
 opaque_debug!(cudaResourceDesc_res);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaResourceViewDesc {
     pub format: cudaResourceViewFormat,
     pub width: usize,

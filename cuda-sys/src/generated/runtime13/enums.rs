@@ -2,122 +2,108 @@
 
 use super::*;
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaAtomicOperation(pub c_uint);
-impl cudaAtomicOperation {
-    pub const cudaAtomicOperationIntegerAdd: Self = Self(0);
-    pub const cudaAtomicOperationIntegerMin: Self = Self(1);
-    pub const cudaAtomicOperationIntegerMax: Self = Self(2);
-    pub const cudaAtomicOperationIntegerIncrement: Self = Self(3);
-    pub const cudaAtomicOperationIntegerDecrement: Self = Self(4);
-    pub const cudaAtomicOperationAnd: Self = Self(5);
-    pub const cudaAtomicOperationOr: Self = Self(6);
-    pub const cudaAtomicOperationXOR: Self = Self(7);
-    pub const cudaAtomicOperationExchange: Self = Self(8);
-    pub const cudaAtomicOperationCAS: Self = Self(9);
-    pub const cudaAtomicOperationFloatAdd: Self = Self(10);
-    pub const cudaAtomicOperationFloatMin: Self = Self(11);
-    pub const cudaAtomicOperationFloatMax: Self = Self(12);
-}
+c_enum!(cudaAtomicOperation(c_uint) {
+    cudaAtomicOperationIntegerAdd = 0,
+    cudaAtomicOperationIntegerMin = 1,
+    cudaAtomicOperationIntegerMax = 2,
+    cudaAtomicOperationIntegerIncrement = 3,
+    cudaAtomicOperationIntegerDecrement = 4,
+    cudaAtomicOperationAnd = 5,
+    cudaAtomicOperationOr = 6,
+    cudaAtomicOperationXOR = 7,
+    cudaAtomicOperationExchange = 8,
+    cudaAtomicOperationCAS = 9,
+    cudaAtomicOperationFloatAdd = 10,
+    cudaAtomicOperationFloatMin = 11,
+    cudaAtomicOperationFloatMax = 12,
+});
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaAtomicOperationCapability(pub c_uint);
-impl cudaAtomicOperationCapability {
-    pub const cudaAtomicCapabilitySigned: Self = Self(1);
-    pub const cudaAtomicCapabilityUnsigned: Self = Self(2);
-    pub const cudaAtomicCapabilityReduction: Self = Self(4);
-    pub const cudaAtomicCapabilityScalar32: Self = Self(8);
-    pub const cudaAtomicCapabilityScalar64: Self = Self(16);
-    pub const cudaAtomicCapabilityScalar128: Self = Self(32);
-    pub const cudaAtomicCapabilityVector32x4: Self = Self(64);
-}
+c_enum!(cudaAtomicOperationCapability(c_uint) {
+    cudaAtomicCapabilitySigned = 1,
+    cudaAtomicCapabilityUnsigned = 2,
+    cudaAtomicCapabilityReduction = 4,
+    cudaAtomicCapabilityScalar32 = 8,
+    cudaAtomicCapabilityScalar64 = 16,
+    cudaAtomicCapabilityScalar128 = 32,
+    cudaAtomicCapabilityVector32x4 = 64,
+});
+flags!(cudaAtomicOperationCapability);
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDevResourceType(pub c_uint);
-impl cudaDevResourceType {
-    pub const cudaDevResourceTypeInvalid: Self = Self(0);
-    pub const cudaDevResourceTypeSm: Self = Self(1);
-    pub const cudaDevResourceTypeWorkqueueConfig: Self = Self(1000);
-    pub const cudaDevResourceTypeWorkqueue: Self = Self(10000);
-}
+c_enum!(cudaDevResourceType(c_uint) {
+    cudaDevResourceTypeInvalid = 0,
+    cudaDevResourceTypeSm = 1,
+    cudaDevResourceTypeWorkqueueConfig = 1000,
+    cudaDevResourceTypeWorkqueue = 10000,
+});
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDevSmResourceGroup_flags(pub c_uint);
-impl cudaDevSmResourceGroup_flags {
-    pub const cudaDevSmResourceGroupDefault: Self = Self(0);
-    pub const cudaDevSmResourceGroupBackfill: Self = Self(1);
-    pub const cudaDevSmResourceGroupLocalityDomainId: Self = Self(2);
-    pub const cudaDevSmResourceGroupLocalityDomainSupplementalSms: Self = Self(4);
-}
+c_enum!(cudaDevSmResourceGroup_flags(c_uint) {
+    cudaDevSmResourceGroupDefault = 0,
+    cudaDevSmResourceGroupBackfill = 1,
+    cudaDevSmResourceGroupLocalityDomainId = 2,
+    cudaDevSmResourceGroupLocalityDomainSupplementalSms = 4,
+});
+flags!(cudaDevSmResourceGroup_flags);
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDevSmResourceSplitByCount_flags(pub c_uint);
-impl cudaDevSmResourceSplitByCount_flags {
-    pub const cudaDevSmResourceSplitIgnoreSmCoscheduling: Self = Self(1);
-    pub const cudaDevSmResourceSplitMaxPotentialClusterSize: Self = Self(2);
-}
+c_enum!(cudaDevSmResourceSplitByCount_flags(c_uint) {
+    cudaDevSmResourceSplitIgnoreSmCoscheduling = 1,
+    cudaDevSmResourceSplitMaxPotentialClusterSize = 2,
+});
+flags!(cudaDevSmResourceSplitByCount_flags);
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaDevWorkqueueConfigScope(pub c_uint);
-impl cudaDevWorkqueueConfigScope {
-    pub const cudaDevWorkqueueConfigScopeDeviceCtx: Self = Self(0);
-    pub const cudaDevWorkqueueConfigScopeGreenCtxBalanced: Self = Self(1);
-}
+c_enum!(cudaDevWorkqueueConfigScope(c_uint) {
+    cudaDevWorkqueueConfigScopeDeviceCtx = 0,
+    cudaDevWorkqueueConfigScopeGreenCtxBalanced = 1,
+});
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaFabricOpStatusInfo(pub c_uint);
-impl cudaFabricOpStatusInfo {
-    pub const cudaFabricOpStatusInfoSuccess: Self = Self(0);
-    pub const cudaFabricOpStatusInfoLast: Self = Self(0);
-    pub const cudaFabricOpStatusInfoMax: Self = Self(2147483647);
-}
+c_enum!(cudaEmulationMantissaControl_t(c_uint) {
+    CUDA_EMULATION_MANTISSA_CONTROL_DYNAMIC = 0,
+    CUDA_EMULATION_MANTISSA_CONTROL_FIXED = 1,
+});
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaFabricOpStatusSource(pub c_uint);
-impl cudaFabricOpStatusSource {
-    pub const cudaFabricOpStatusSourceMbarrierV1: Self = Self(0);
-    pub const cudaFabricOpStatusSourceMax: Self = Self(2147483647);
-}
+c_enum!(cudaEmulationSpecialValuesSupport_t(c_uint) {
+    CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_NONE = 0,
+    CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_INFINITY = 1,
+    CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_NAN = 2,
+    CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_DEFAULT = 65535,
+});
+flags!(cudaEmulationSpecialValuesSupport_t);
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaGraphRecaptureStatus(pub c_uint);
-impl cudaGraphRecaptureStatus {
-    pub const cudaGraphRecaptureEligibleForUpdate: Self = Self(0);
-    pub const cudaGraphRecaptureIneligibleForUpdate: Self = Self(1);
-    pub const cudaGraphRecaptureError: Self = Self(2);
-}
+c_enum!(cudaEmulationStrategy_t(c_uint) {
+    CUDA_EMULATION_STRATEGY_DEFAULT = 0,
+    CUDA_EMULATION_STRATEGY_PERFORMANT = 1,
+    CUDA_EMULATION_STRATEGY_EAGER = 2,
+});
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaHostTaskSyncMode(pub c_uint);
-impl cudaHostTaskSyncMode {
-    pub const cudaHostTaskBlocking: Self = Self(0);
-    pub const cudaHostTaskSpinWait: Self = Self(1);
-}
+c_enum!(cudaFabricOpStatusInfo(c_uint) {
+    cudaFabricOpStatusInfoSuccess = 0,
+    cudaFabricOpStatusInfoLast = 0,
+    cudaFabricOpStatusInfoMax = 2147483647,
+});
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaKernelFunctionType(pub c_uint);
-impl cudaKernelFunctionType {
-    pub const cudaKernelFunctionTypeUnspecified: Self = Self(0);
-    pub const cudaKernelFunctionTypeDeviceEntry: Self = Self(1);
-    pub const cudaKernelFunctionTypeKernel: Self = Self(2);
-    pub const cudaKernelFunctionTypeFunction: Self = Self(3);
-}
+c_enum!(cudaFabricOpStatusSource(c_uint) {
+    cudaFabricOpStatusSourceMbarrierV1 = 0,
+    cudaFabricOpStatusSourceMax = 2147483647,
+});
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct cudaLogLevel(pub c_uint);
-impl cudaLogLevel {
-    pub const cudaLogLevelError: Self = Self(0);
-    pub const cudaLogLevelWarning: Self = Self(1);
-}
+c_enum!(cudaGraphRecaptureStatus(c_uint) {
+    cudaGraphRecaptureEligibleForUpdate = 0,
+    cudaGraphRecaptureIneligibleForUpdate = 1,
+    cudaGraphRecaptureError = 2,
+});
+
+c_enum!(cudaHostTaskSyncMode(c_uint) {
+    cudaHostTaskBlocking = 0,
+    cudaHostTaskSpinWait = 1,
+});
+
+c_enum!(cudaKernelFunctionType(c_uint) {
+    cudaKernelFunctionTypeUnspecified = 0,
+    cudaKernelFunctionTypeDeviceEntry = 1,
+    cudaKernelFunctionTypeKernel = 2,
+    cudaKernelFunctionTypeFunction = 3,
+});
+
+c_enum!(cudaLogLevel(c_uint) {
+    cudaLogLevelError = 0,
+    cudaLogLevelWarning = 1,
+});

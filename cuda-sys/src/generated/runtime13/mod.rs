@@ -16,6 +16,9 @@ mod functions;
 pub use functions::*;
 pub(crate) use functions::TABLE;
 
+mod imports;
+pub use imports::*;
+
 mod layouts;
 
 mod records;

@@ -3,18 +3,6 @@
 use super::*;
 
 #[repr(C)]
-#[derive(Debug)]
-pub struct CUdevResourceDesc_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
-#[derive(Debug)]
-pub struct CUlogsCallbackEntry_st {
-    _unused: [u8; 0],
-}
-
-#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct cudaConditionalNodeParams {
     pub handle: cudaGraphConditionalHandle,
@@ -49,7 +37,7 @@ zeroed_default!(cudaDevResource_st_anon_1);
 opaque_debug!(cudaDevResource_st_anon_1);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaDevSmResource {
     pub smCount: c_uint,
     pub minSmPartitionSize: c_uint,
@@ -73,7 +61,7 @@ pub struct cudaDevSmResourceGroupParams_st {
 zeroed_default!(cudaDevSmResourceGroupParams_st);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaDevWorkqueueConfigResource {
     pub device: c_int,
     pub wqConcurrencyLimit: c_uint,
@@ -82,7 +70,7 @@ pub struct cudaDevWorkqueueConfigResource {
 zeroed_default!(cudaDevWorkqueueConfigResource);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaDevWorkqueueResource {
     #[doc(hidden)]
     pub reserved: [c_uchar; 40],
@@ -405,7 +393,7 @@ zeroed_default!(cudaResourceDesc_res);
 opaque_debug!(cudaResourceDesc_res);
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaResourceDesc_res_reserved {
     #[doc(hidden)]
     pub reserved: [c_int; 32],
@@ -429,7 +417,7 @@ pub struct cudaResourceViewDesc {
 zeroed_default!(cudaResourceViewDesc);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct double4_16a {
     pub x: f64,
     pub y: f64,
@@ -439,7 +427,7 @@ pub struct double4_16a {
 zeroed_default!(double4_16a);
 
 #[repr(C, align(32))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct double4_32a {
     pub x: f64,
     pub y: f64,
@@ -449,7 +437,7 @@ pub struct double4_32a {
 zeroed_default!(double4_32a);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct long4_16a {
     pub x: c_long,
     pub y: c_long,
@@ -459,7 +447,7 @@ pub struct long4_16a {
 zeroed_default!(long4_16a);
 
 #[repr(C, align(32))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct long4_32a {
     pub x: c_long,
     pub y: c_long,
@@ -469,7 +457,7 @@ pub struct long4_32a {
 zeroed_default!(long4_32a);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct longlong4_16a {
     pub x: c_longlong,
     pub y: c_longlong,
@@ -479,7 +467,7 @@ pub struct longlong4_16a {
 zeroed_default!(longlong4_16a);
 
 #[repr(C, align(32))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct longlong4_32a {
     pub x: c_longlong,
     pub y: c_longlong,
@@ -489,7 +477,7 @@ pub struct longlong4_32a {
 zeroed_default!(longlong4_32a);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulong4_16a {
     pub x: c_ulong,
     pub y: c_ulong,
@@ -499,7 +487,7 @@ pub struct ulong4_16a {
 zeroed_default!(ulong4_16a);
 
 #[repr(C, align(32))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulong4_32a {
     pub x: c_ulong,
     pub y: c_ulong,
@@ -509,7 +497,7 @@ pub struct ulong4_32a {
 zeroed_default!(ulong4_32a);
 
 #[repr(C, align(16))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulonglong4_16a {
     pub x: c_ulonglong,
     pub y: c_ulonglong,
@@ -519,7 +507,7 @@ pub struct ulonglong4_16a {
 zeroed_default!(ulonglong4_16a);
 
 #[repr(C, align(32))]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulonglong4_32a {
     pub x: c_ulonglong,
     pub y: c_ulonglong,

@@ -1,11 +1,10 @@
 //! Finds CUDA's headers among the places of the search.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use super::{Machine, Place, WHEELS, toolkit_around};
+use super::{Machine, Place, WHEELS, distinct, toolkit_around};
 
 /// A folder is CUDA's if it has one of these. The CUDA 12 wheels have one each.
 const LANDMARKS: [&str; 4] = ["cuda_runtime.h", "crt/host_config.h", "nvrtc.h", "nv/target"];
@@ -20,15 +19,15 @@ pub(crate) fn include_dirs(
     let real = beside.and_then(|library| library.canonicalize().ok());
     let libraries = beside.into_iter().chain(real.as_deref());
     let own = libraries.map(|library| Place::new("library", toolkit_around(library)));
-    let mut installations: Vec<_> =
-        own.chain(machine.places()).map(|it| machine.headers_of(&it)).collect();
-    installations.sort_by_cached_key(|folders| {
-        let version = folders.iter().find_map(|folder| header_version(folder));
-        major.zip(version).is_some_and(|(major, version)| version / 1000 != major)
-    });
-    let mut seen = HashSet::new();
-    let folders = installations.into_iter().flatten();
-    folders.filter(|folder| seen.insert(folder.canonicalize().ok())).collect()
+    let (mut folders, mut of_other_majors) = (Vec::new(), Vec::new());
+    for place in own.chain(machine.places()) {
+        let mut headers = machine.headers_of(&place);
+        let version = headers.iter().find_map(|folder| header_version(folder));
+        let is_other = major.zip(version).is_some_and(|(major, version)| version / 1000 != major);
+        if is_other { &mut of_other_majors } else { &mut folders }.append(&mut headers);
+    }
+    folders.append(&mut of_other_majors);
+    distinct(folders)
 }
 
 impl Machine {
@@ -45,14 +44,14 @@ impl Machine {
         } else {
             roots.insert(0, root);
         }
-        let mut seen = HashSet::new();
         // CUDA 13 keeps libcu++, CUB and Thrust one level down.
         let folders =
             roots.iter().flat_map(|it| [it.join("include"), it.join("include").join("cccl")]);
-        folders
-            .filter(|folder| LANDMARKS.iter().any(|file| folder.join(file).is_file()))
-            .filter(|folder| seen.insert(folder.canonicalize().ok()))
-            .collect()
+        distinct(
+            folders
+                .filter(|folder| LANDMARKS.iter().any(|file| folder.join(file).is_file()))
+                .collect(),
+        )
     }
 }
 

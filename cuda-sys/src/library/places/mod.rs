@@ -3,12 +3,13 @@
 //! The loader, the build script and xtask all compile this module, so it uses only `std`. It looks
 //! at folders and never opens a library. Every folder that it offers is absolute, so the current
 //! directory plays no part.
+//!
+//! Its lists are short. It does without `sort` and `HashSet`, which every build would have to compile.
 
 mod headers;
 mod pattern;
 mod variables;
 
-use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -22,11 +23,13 @@ pub(crate) const TOOLKIT_VARIABLES: [&str; 5] =
     ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR", "CUDAToolkit_ROOT"];
 
 /// Where Linux systems put CUDA, below `/`. Of several matches the newest version comes first.
-const LINUX_PLACES: [(&str, &str); 14] = [
+const LINUX_PLACES: [(&str, &str); 16] = [
     ("installer", "usr/local/cuda"),
     ("installer", "usr/local/cuda-*"),
     ("installer", "opt/cuda"),
     ("installer", "opt/nvidia/hpc_sdk/Linux_*/*/cuda"),
+    ("installer", "opt/nvidia/hpc_sdk/Linux_*/*/math_libs"),
+    ("installer", "opt/nvidia/hpc_sdk/Linux_*/*/comm_libs/nccl"),
     ("WSL", "usr/lib/wsl"),
     ("NixOS", "run/opengl-driver"),
     ("NixOS", "run/current-system/sw"),
@@ -39,7 +42,8 @@ const LINUX_PLACES: [(&str, &str); 14] = [
     ("distribution", "usr/local"),
 ];
 
-/// The folders of NVIDIA's wheels below `site-packages/nvidia`: one for CUDA 13, many for 12.
+/// The folders of the wheels with CUDA's own headers, below `site-packages/nvidia`: one for CUDA 13,
+/// many for 12.
 const WHEELS: [&str; 5] = ["cu13", "cuda_runtime", "cuda_nvrtc", "cuda_nvcc", "cuda_cccl"];
 
 /// What the search depends on.
@@ -110,6 +114,13 @@ impl Machine {
             }
         }
         unique(places)
+    }
+
+    /// Under WSL, the folder of Windows's driver. No other can reach the GPU there, and a driver
+    /// package that was installed by mistake would come before it.
+    pub(crate) fn wsl(&self) -> Vec<Place> {
+        let is_wsl = self.root.join("dev/dxg").exists();
+        Vec::from_iter(is_wsl.then(|| Place::new("WSL", self.root.join("usr/lib/wsl"))))
     }
 
     /// The folders in the system loader's path variable.
@@ -194,10 +205,12 @@ impl Machine {
     }
 
     fn wheels_in(&self, site: &Path) -> Vec<Place> {
-        let wheels = WHEELS.map(|name| Place::new("pip wheel", site.join("nvidia").join(name)));
+        let first = WHEELS.map(|name| site.join("nvidia").join(name));
+        let wheels = first.into_iter().chain(matching(site, "nvidia/*"));
+        let wheels = wheels.map(|root| Place::new("pip wheel", root));
         // On Windows PyTorch carries its own copies.
         let torch = self.windows.then(|| Place::flat("pip wheel", site.join("torch").join("lib")));
-        wheels.into_iter().chain(torch).filter(|it| it.root.is_dir()).collect()
+        wheels.chain(torch).filter(|it| it.root.is_dir()).collect()
     }
 
     fn on_path(&self, program: &str) -> Vec<PathBuf> {
@@ -209,7 +222,11 @@ impl Machine {
     pub(crate) fn library_dirs(&self, place: &Place) -> Vec<PathBuf> {
         let mut folders = match (place.flat, self.windows) {
             (true, _) => Vec::new(),
-            (false, true) => ["bin/x64", "bin/x86_64", "bin"].map(|it| place.root.join(it)).into(),
+            (false, true) => {
+                let arch = if self.arch == "aarch64" { "arm64" } else { "x64" };
+                let bin = place.root.join("bin");
+                vec![bin.join(arch), bin.join(&self.arch), bin]
+            }
             (false, false) => {
                 let multiarch = format!("lib/{}-linux-gnu", self.arch);
                 let plain = [&multiarch, "lib64", "lib"].map(|it| place.root.join(it));
@@ -232,8 +249,8 @@ impl Machine {
 
 /// The top of the installation, given it or something in it such as `bin/nvcc` or `lib64`.
 pub(crate) fn toolkit_around(path: &Path) -> PathBuf {
-    const INNER: [&str; 8] =
-        ["bin", "Scripts", "include", "lib", "lib64", "stubs", "x64", "x86_64"];
+    const INNER: [&str; 10] =
+        ["bin", "Scripts", "include", "lib", "lib64", "stubs", "x64", "x86_64", "arm64", "aarch64"];
     let is_inner = |path: &Path| {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let for_one_target =
@@ -244,8 +261,24 @@ pub(crate) fn toolkit_around(path: &Path) -> PathBuf {
     top.unwrap_or(path).components().collect()
 }
 
-fn unique(mut places: Vec<Place>) -> Vec<Place> {
-    let mut seen = HashSet::new();
-    places.retain(|place| seen.insert(place.root.clone()));
-    places
+fn unique(places: Vec<Place>) -> Vec<Place> {
+    let mut kept: Vec<Place> = Vec::new();
+    for place in places {
+        if kept.iter().all(|other| other.root != place.root) {
+            kept.push(place);
+        }
+    }
+    kept
+}
+
+/// The paths that exist, without any that leads to the same place as an earlier one.
+pub(crate) fn distinct(paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    let (mut kept, mut seen) = (Vec::new(), Vec::new());
+    for path in paths {
+        if let Some(real) = path.canonicalize().ok().filter(|real| !seen.contains(real)) {
+            seen.push(real);
+            kept.push(path);
+        }
+    }
+    kept
 }

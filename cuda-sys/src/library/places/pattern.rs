@@ -23,13 +23,15 @@ fn children(folder: &Path, pattern: &str) -> Vec<PathBuf> {
         return Vec::from_iter(path.exists().then_some(path));
     };
     let entries = fs::read_dir(folder).into_iter().flatten().map_while(Result::ok);
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .filter(|name| name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)))
-        .collect();
-    names.sort_by_cached_key(|name| {
+    let order = |name: &str| {
         let numbers = name.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse().ok());
-        (Reverse(numbers.collect::<Vec<u32>>()), name.clone())
-    });
+        (Reverse(numbers.collect::<Vec<u32>>()), name.to_owned())
+    };
+    let mut names: Vec<String> = Vec::new();
+    for name in entries.filter_map(|entry| entry.file_name().into_string().ok()) {
+        if name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)) {
+            names.insert(names.partition_point(|other| order(other) < order(&name)), name);
+        }
+    }
     names.iter().map(|name| folder.join(name)).collect()
 }

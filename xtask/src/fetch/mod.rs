@@ -1,5 +1,7 @@
 //! Downloads the wheels that `xtask/wheels.txt` pins, with pip, and unpacks them into `.cache`.
 
+pub mod headers;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -64,6 +66,7 @@ pub fn fetch(purposes: &[Purpose]) -> Result<()> {
 }
 
 pub fn everything_for_tests() -> Result<()> {
+    headers::fetch(false)?;
     if cfg!(target_os = "linux") {
         fetch(&[Purpose::Headers])?;
         fetch(&[Purpose::Libraries])
@@ -86,6 +89,11 @@ pub fn toolkit_versions(pins: &[Pin]) -> Vec<Version> {
 
 pub fn toolkit_folder(version: Version) -> PathBuf {
     cache().join("cuda").join(version.to_string())
+}
+
+/// The CUDA major that a wheel of this package is built for.
+pub fn cuda_major(package: &str) -> u32 {
+    if package.contains("-cu12") { 12 } else { 13 }
 }
 
 pub fn opencl_folder() -> PathBuf {
@@ -116,7 +124,7 @@ impl Pin {
         })
     }
 
-    /// The `crt/` headers come in a wheel of their own, and one copy serves a whole major.
+    /// The `crt/` headers come in a wheel of their own.
     fn is_crt(&self) -> bool {
         self.package.contains("-crt") || self.package.contains("-nvcc")
     }
@@ -126,7 +134,11 @@ impl Pin {
             vec![libclang_folder()]
         } else if self.package.contains("opencl") {
             vec![opencl_folder()]
-        } else if self.is_crt() {
+        } else if !self.package.starts_with("nvidia-cuda-") {
+            // These have version numbers of their own.
+            vec![cache().join(format!("libraries/{}", cuda_major(&self.package)))]
+        } else if self.is_crt() || self.package.contains("profiler") {
+            // One copy serves a whole major.
             let versions = toolkit_versions(pins).into_iter();
             versions.filter(|v| v.major == self.version.major).map(toolkit_folder).collect()
         } else {

@@ -1,22 +1,33 @@
 //! Feeds `verify` wrong bindings, and requires it to object.
 
+mod libraries;
+mod newer;
+
 use std::io::Write;
 
 use super::*;
 use crate::api::Definition;
 use crate::fetch::toolkit_folder;
 use crate::headers::Version;
-use crate::libraries;
+use crate::libraries::DRIVER;
 use crate::module::Module;
 
 /// One edit to a generated file: its path, the text to find, and what to put there.
 type Edit<'a> = (&'a str, &'a str, &'a str);
 
 fn edited(edits: &[Edit<'_>]) -> Bindings {
+    edited_in("driver", edits)
+}
+
+/// The bindings of one module, with those that it imports from.
+fn edited_in(module: &str, edits: &[Edit<'_>]) -> Bindings {
     let mut files = bindings::committed_files().unwrap();
-    files.retain(|path, _| path.starts_with("driver/"));
+    let is_imported = |path: &str| module != "driver" && path.starts_with("runtime");
+    files.retain(|path, _| {
+        path.starts_with("driver/") || path.starts_with(&format!("{module}/")) || is_imported(path)
+    });
     for (path, right, wrong) in edits {
-        let text = files.get_mut(&format!("driver/{path}")).unwrap();
+        let text = files.get_mut(&format!("{module}/{path}")).unwrap();
         assert!(text.contains(right), "{path} no longer has `{right}`");
         *text = text.replacen(right, wrong, 1);
     }
@@ -35,7 +46,8 @@ fn not_run(lacks: &str) {
 
 fn cuda_h(version: Version) -> Option<Header> {
     let include = toolkit_folder(version).join("include");
-    let header = Header { library: libraries::DRIVER, version, include, siblings: Vec::new() };
+    let header =
+        Header { library: DRIVER, version, include, siblings: Vec::new(), is_pinned: true };
     if !header.path().exists() {
         not_run("the headers, from `cargo xtask fetch`");
         return None;
@@ -106,11 +118,7 @@ fn objects_to_a_wrong_offset_size_and_alignment() {
 fn objects_to_wrong_constants() {
     objects(
         &[
-            (
-                "enums.rs",
-                "CUDA_ERROR_NOT_READY: Self = Self(600)",
-                "CUDA_ERROR_NOT_READY: Self = Self(601)",
-            ),
+            ("enums.rs", "CUDA_ERROR_NOT_READY = 600", "CUDA_ERROR_NOT_READY = 601"),
             ("constants.rs", "CU_STREAM_LEGACY: CUstream = 1", "CU_STREAM_LEGACY: CUstream = 2"),
         ],
         &[
@@ -164,7 +172,7 @@ fn objects_to_missing_items() {
         &[
             ("functions.rs", "fn cuInit(", "fn cuInitialise("),
             ("constants.rs", "CU_DEVICE_CPU", "CU_DEVICE_HOST"),
-            ("enums.rs", "const CU_LIMIT_STACK_SIZE", "const CU_LIMIT_STACK"),
+            ("enums.rs", "CU_LIMIT_STACK_SIZE", "CU_LIMIT_STACK"),
             ("records.rs", "pub hitRatio: f32,", ""),
         ],
         &[

@@ -1,0 +1,134 @@
+//! The real cuRAND and nvJitLink, which need no GPU, and the absence of all ten libraries.
+
+use std::error::Error as _;
+use std::ffi::CStr;
+use std::path::PathBuf;
+use std::ptr::null_mut;
+
+use cuda_rt::{ErrorKind, Report};
+use cuda_sys::curand::*;
+use cuda_sys::{Library, LoadError, Unavailable};
+use cuda_sys::{cublas, cublaslt, cudnn, cufft, cusolver, cusparse, nccl, nvjitlink, nvml};
+use cuda_tests::libraries::{CALLEE, CALLER, SEPARATE, check_symbols, link};
+use cuda_tests::{Case, Outcome, cache, call, cases, create};
+
+pub fn cases() -> Vec<Case> {
+    let absent = cases![
+        with_no_library_each_call_returns_its_code,
+        with_no_library_a_call_with_no_status_returns_zero,
+        the_doctor_lists_a_missing_library_but_not_as_a_problem,
+    ];
+    let absent = absent.into_iter().map(|case| {
+        let variables = SEPARATE.iter().map(|it| format!("CUDA_SYS_{}", it.1.to_uppercase()));
+        variables.fold(case.silent(), |case, name| case.env(name, "/no/such/library"))
+    });
+    let real = [12, 13].into_iter().flat_map(|major| {
+        let cases = cases![
+            curand_gives_the_sobol_sequence,
+            a_refused_argument_is_invalid_input,
+            nvjitlink_links_a_call_or_names_what_is_missing,
+            every_symbol_resolves_or_is_another_versions,
+        ];
+        let curand = fetched(major, "libcurand.so.10");
+        let nvjitlink = fetched(major, &format!("libnvJitLink.so.{major}"));
+        cases.into_iter().map(move |case| {
+            let case = case.variant(format_args!("cuda_{major}"));
+            let case = case.env("CUDA_SYS_CURAND", &curand).needs_file(&curand);
+            case.env("CUDA_SYS_NVJITLINK", &nvjitlink).needs_file(&nvjitlink)
+        })
+    });
+    absent.chain(real).collect()
+}
+
+/// The cuRAND or nvJitLink of a CUDA major.
+pub fn fetched(major: u32, name: &str) -> PathBuf {
+    cache().join(format!("libraries/{major}/lib/{name}"))
+}
+
+fn with_no_library_each_call_returns_its_code() -> Outcome {
+    // SAFETY: no library is loaded, so nothing reads the arguments.
+    let outcomes = unsafe {
+        [
+            (cublas::cublasCreate(null_mut()).result(), "CUBLAS_STATUS_NOT_INITIALIZED"),
+            (cublaslt::cublasLtCreate(null_mut()).result(), "CUBLAS_STATUS_NOT_INITIALIZED"),
+            (nccl::ncclGetVersion(null_mut()).result(), "ncclSystemError"),
+            (curandGetVersion(null_mut()).result(), "CURAND_STATUS_INITIALIZATION_FAILED"),
+            (cufft::cufftCreate(null_mut()).result(), "CUFFT_SETUP_FAILED"),
+            (cusolver::cusolverDnCreate(null_mut()).result(), "CUSOLVER_STATUS_NOT_INITIALIZED"),
+            (cusparse::cusparseCreate(null_mut()).result(), "CUSPARSE_STATUS_NOT_INITIALIZED"),
+            (cudnn::cudnnCreate(null_mut()).result(), "CUDNN_STATUS_NOT_INITIALIZED"),
+            (nvjitlink::nvJitLinkDestroy(null_mut()).result(), "NVJITLINK_ERROR_INTERNAL"),
+            (nvml::nvmlInit().result(), "NVML_ERROR_LIBRARY_NOT_FOUND"),
+        ]
+    };
+    assert_eq!(outcomes.len(), SEPARATE.len());
+    for (outcome, name) in outcomes {
+        let status = outcome.unwrap_err();
+        assert_eq!(status.name(), Some(name));
+        assert!(status.source().is_some_and(|it| it.is::<LoadError>()), "{status:?}");
+        let error = cuda_rt::Error::from(status);
+        assert_eq!(error.kind(), ErrorKind::LibraryNotFound);
+        assert!(error.to_string().contains("/no/such/library"), "{error}");
+    }
+    assert!(matches!(Library::Cudnn.check("cudnnCreate"), Err(Unavailable::Library(_))));
+    Ok(())
+}
+
+fn with_no_library_a_call_with_no_status_returns_zero() -> Outcome {
+    // SAFETY: no library is loaded, so nothing reads the arguments.
+    unsafe {
+        assert_eq!(cudnn::cudnnGetVersion(), 0);
+        assert_eq!(cusparse::cusparseGetMatType(null_mut()).0, 0);
+        cublas::cublasXerbla(null_mut(), 0);
+        let text = CStr::from_ptr(nccl::ncclGetErrorString(nccl::ncclResult_t::ncclSuccess));
+        assert!(text.to_str()?.contains("not available"));
+    }
+    Ok(())
+}
+
+fn the_doctor_lists_a_missing_library_but_not_as_a_problem() -> Outcome {
+    let report = Report::collect_all();
+    for (library, ..) in SEPARATE {
+        assert!(report.to_string().contains(&format!("\n{library:<14}none\n")), "{report}");
+        let name = format!(" {library} ");
+        assert!(report.problems().iter().all(|it| !it.what.contains(&name)), "{report}");
+    }
+    Ok(())
+}
+
+fn curand_gives_the_sobol_sequence() -> Outcome {
+    let generator = create!(curandCreateGeneratorHost(curandRngType_t::CURAND_RNG_QUASI_SOBOL32));
+    let mut points = [1_u32; 1024];
+    call!(curandGenerate(generator, points.as_mut_ptr(), points.len()));
+    call!(curandDestroyGenerator(generator));
+    // Its first dimension is the Gray code, read from the other end.
+    assert_eq!(points, std::array::from_fn(|i| ((i ^ i >> 1) as u32).reverse_bits()));
+    Ok(())
+}
+
+fn a_refused_argument_is_invalid_input() -> Outcome {
+    let generator = create!(curandCreateGeneratorHost(curandRngType_t::CURAND_RNG_QUASI_SOBOL32));
+    // SAFETY: the generator is live.
+    let set =
+        |count| Ok(unsafe { curandSetQuasiRandomGeneratorDimensions(generator, count) }.result()?);
+    set(2)?;
+    let outcome: cuda_rt::Result<()> = set(0);
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert!(error.to_string().contains("CURAND_STATUS_OUT_OF_RANGE (104)"), "{error}");
+    call!(curandDestroyGenerator(generator));
+    Ok(())
+}
+
+fn nvjitlink_links_a_call_or_names_what_is_missing() -> Outcome {
+    let cubin = link("sm_80", &[CALLER, CALLEE])?;
+    assert!(cubin.starts_with(b"\x7fELF"));
+    assert!(String::from_utf8_lossy(&cubin).contains(".text.store"));
+    let error = link("sm_80", &[CALLER]).unwrap_err().to_string();
+    assert!(error.contains("NVJITLINK_ERROR") && error.contains("triple"), "{error}");
+    Ok(())
+}
+
+fn every_symbol_resolves_or_is_another_versions() -> Outcome {
+    check_symbols(Library::Curand).and(check_symbols(Library::NvJitLink))
+}
