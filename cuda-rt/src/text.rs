@@ -2,7 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::mem::replace;
 use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// Reads a whole file, or fails as soon as it is known to be longer than `limit` bytes.
 pub(crate) fn read(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
@@ -32,46 +35,39 @@ pub(crate) fn over(limit: usize) -> String {
 /// UTF-16 becomes UTF-8. Other bytes pass unchanged, as the compilers take any 8-bit encoding in
 /// comments and strings.
 pub(crate) fn clean(bytes: &[u8]) -> Result<Vec<u8>, String> {
-    let decoded = match bytes {
-        [0xff, 0xfe, rest @ ..] => Some(from_utf16(rest, u16::from_le_bytes)?),
-        [0xfe, 0xff, rest @ ..] => Some(from_utf16(rest, u16::from_be_bytes)?),
-        _ => None,
-    };
-    let mut text = decoded.as_ref().map_or(bytes, String::as_bytes);
-    while let [0xef, 0xbb, 0xbf, rest @ ..] = text {
-        text = rest;
+    let mut text = Vec::new();
+    text.try_reserve_exact(bytes.len()).map_err(|why| why.to_string())?;
+    let mut decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(bytes);
+    decoder.read_to_end(&mut text).map_err(|why| why.to_string())?;
+
+    let mut kept = &text[..];
+    // A tool that adds a byte-order mark may have found one there already.
+    while let [0xef, 0xbb, 0xbf, rest @ ..] = kept {
+        kept = rest;
     }
-    // C strings end with NUL, and DOS files with Ctrl-Z.
-    while let [rest @ .., 0 | 0x1a] = text {
-        text = rest;
+    let start = text.len() - kept.len();
+    // C strings end with NUL, which after UTF-16 decodes as U+FFFD. DOS files end with Ctrl-Z.
+    while let [rest @ .., 0 | 0x1a] | [rest @ .., 0xef, 0xbf, 0xbd] = kept {
+        kept = rest;
     }
-    if let Some(at) = text.iter().position(|&byte| byte == 0) {
-        return Err(format!(
-            "line {} holds a NUL byte; if this is text, save it as UTF-8",
-            line_at(text, at)
-        ));
+    text.truncate(start + kept.len());
+    text.drain(..start);
+
+    if text.contains(&b'\r') {
+        let mut last = 0;
+        text.retain(|&byte| (replace(&mut last, byte), byte) != (b'\r', b'\n'));
+        text.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
     }
-    let mut pieces = text.split(|&byte| byte == b'\r');
-    let mut clean = pieces.next().unwrap_or_default().to_vec();
-    for piece in pieces {
-        clean.push(b'\n');
-        clean.extend(piece.strip_prefix(b"\n").unwrap_or(piece));
+    if text.contains(&0) {
+        let line = line_at(&text, text.iter().take_while(|&&byte| byte != 0).count());
+        return Err(format!("line {line} holds a NUL byte; if this is text, save it as UTF-8"));
     }
-    Ok(clean)
+    Ok(text)
 }
 
 /// The number, from 1, of the line that holds byte `at`.
 pub(crate) fn line_at(text: &[u8], at: usize) -> usize {
     1 + text.iter().take(at).filter(|&&byte| byte == b'\n').count()
-}
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, odd) = bytes.as_chunks();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    match (text, odd) {
-        (Ok(text), [] | [0]) => Ok(text),
-        _ => Err("its UTF-16 is damaged or cut short; save it again as UTF-8".into()),
-    }
 }
 
 #[cfg(test)]
@@ -93,6 +89,7 @@ mod tests {
                 for form in [
                     text.clone().into_bytes(),
                     format!("\u{feff}{text}").into_bytes(),
+                    format!("\u{feff}\u{feff}{text}").into_bytes(),
                     utf16(&text, u16::to_le_bytes),
                     utf16(&text, u16::to_be_bytes),
                     [utf16(&text, u16::to_le_bytes), vec![0]].concat(),
@@ -106,17 +103,12 @@ mod tests {
     #[test]
     fn legacy_encodings_keep_their_bytes() {
         assert_eq!(clean(b"\"gr\xf6\xdfe\"").unwrap(), b"\"gr\xf6\xdfe\"");
+        assert_eq!(clean(b"\xef\xbb\xbf\"\xf6\"").unwrap(), b"\"\xf6\"");
     }
 
     #[test]
     fn an_inner_nul_is_refused_with_its_line() {
         assert!(clean(b"a\nb\0c").unwrap_err().contains("line 2"));
-    }
-
-    #[test]
-    fn damaged_utf16_is_refused() {
-        assert!(clean(b"\xff\xfea\0b").unwrap_err().contains("UTF-16"));
-        assert!(clean(b"\xff\xfe\0\xd8a\0").unwrap_err().contains("UTF-16"));
     }
 
     #[test]

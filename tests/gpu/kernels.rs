@@ -99,7 +99,7 @@ fn wrong_arguments_are_named_before_anything_runs() -> Outcome {
     refused(launch(stream, &stir, one(), &[] as &[&dyn Arg]), InvalidInput, &["got 0"]);
     assert_eq!(stream.download(&data)?, [3]);
 
-    refused(gpu.module.kernel("stri"), NotFound, &["`stri`", "extern \"C\""]);
+    refused(gpu.module.kernel("stri"), NotFound, &["`stri`", "`stir`"]);
     refused(gpu.module.kernel("stir\0"), InvalidInput, &["NUL"]);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! PTX, cubins and fatbins, checked before the driver sees them.
+//! PTX, cubins, fatbins and Tile IR, checked before the driver sees them.
 //!
 //! The driver takes an image as a pointer with no length, and believes the offsets inside it. So an
 //! [`Image`] is an aligned copy that ends with NUL, and whose tables, sections and names are known
@@ -8,11 +8,17 @@ mod cubin;
 mod fatbin;
 mod ptx;
 mod region;
+mod symbols;
 #[cfg(test)]
 mod tests;
+mod tile_ir;
 
 use std::ffi::c_void;
 use std::path::Path;
+use std::sync::Arc;
+
+use cuda_sys::Library;
+pub(crate) use symbols::Symbols;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::text;
@@ -24,6 +30,7 @@ const LIMIT: usize = 1 << 30;
 pub(crate) struct Image {
     words: Vec<u64>,
     ptx_version: Option<(u32, u32)>,
+    symbols: Arc<Symbols>,
 }
 
 impl Image {
@@ -59,28 +66,43 @@ impl Image {
         self.ptx_version
     }
 
+    /// The names that the image defines and needs.
+    pub(crate) fn symbols(&self) -> Arc<Symbols> {
+        self.symbols.clone()
+    }
+
     fn check(bytes: &[u8]) -> Result<Self, String> {
         if bytes.len() > LIMIT {
             Err(text::over(LIMIT))
         } else if bytes.starts_with(cubin::MAGIC) {
-            cubin::check(bytes)?;
-            Self::copy(bytes, None)
+            Self::copy(bytes, None, cubin::check(bytes)?)
         } else if bytes.starts_with(fatbin::MAGIC) {
-            Self::copy(bytes, fatbin::check(bytes)?)
+            Self::copy(bytes, fatbin::check(bytes)?, Symbols::default())
+        } else if bytes.starts_with(tile_ir::MAGIC) {
+            tile_ir::check(bytes, Library::Driver.load().ok().and_then(|it| it.version()))?;
+            Self::copy(bytes, None, Symbols::default())
         } else {
             let mut text = text::clean(bytes).map_err(|why| format!("{}: {why}", ptx::FOREIGN))?;
-            let version = ptx::prepare(&mut text)?;
-            Self::copy(&text, Some(version))
+            let (version, kernels) = ptx::prepare(&mut text)?;
+            Self::copy(
+                &text,
+                Some(version),
+                Symbols { kernels: Some(kernels), ..Symbols::default() },
+            )
         }
     }
 
-    fn copy(bytes: &[u8], ptx_version: Option<(u32, u32)>) -> Result<Self, String> {
+    fn copy(
+        bytes: &[u8],
+        ptx_version: Option<(u32, u32)>,
+        symbols: Symbols,
+    ) -> Result<Self, String> {
         // Rounding down and adding a word leaves room for at least one NUL.
         let len = bytes.len() / size_of::<u64>() + 1;
         let mut words = Vec::new();
         words.try_reserve_exact(len).map_err(|_| "the host has too little memory to copy it")?;
         words.resize(len, 0);
         bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
-        Ok(Self { words, ptx_version })
+        Ok(Self { words, ptx_version, symbols: Arc::new(symbols) })
     }
 }

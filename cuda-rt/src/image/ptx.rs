@@ -1,24 +1,32 @@
 //! Telling whole PTX from other text. Its grammar is left to the driver, whose log says more.
 
+use super::symbols::Names;
 use crate::text::line_at;
 
 pub(super) const FOREIGN: &str = "it is not PTX, a cubin or a fatbin";
 
-/// Checks that `text` starts as PTX does and is not cut off inside a block, and gives its version.
+/// Checks that `text` starts as PTX does and is not cut off inside a block, and gives its version
+/// and its kernels.
 ///
 /// Older drivers refuse bytes outside ASCII even in comments and file names, so those are replaced.
-pub(super) fn prepare(text: &mut [u8]) -> Result<(u32, u32), String> {
+pub(super) fn prepare(text: &mut [u8]) -> Result<((u32, u32), Names), String> {
     let mut words = Vec::new();
-    let mut open = Vec::new();
+    let mut kernels = Names::default();
+    let mut last_two = [0..0, 0..0];
+    // How many blocks are open, and where the outermost starts.
+    let (mut depth, mut outermost) = (0_usize, 0);
     let mut at = 0;
     while let Some(&byte) = text.get(at) {
         let rest = &text[at..];
+        if depth == 0 {
+            outermost = at;
+        }
         let (len, is_code) = match rest {
             [b'/', b'/', ..] | [b'#', ..] => (span(rest, |byte| byte != b'\n'), false),
             [b'/', b'*', comment @ ..] => match comment.windows(2).position(|end| end == b"*/") {
                 Some(len) => (len + 4, false),
                 None => {
-                    open.push(at);
+                    depth += 1;
                     (rest.len(), false)
                 }
             },
@@ -32,9 +40,15 @@ pub(super) fn prepare(text: &mut [u8]) -> Result<(u32, u32), String> {
         } else if words.len() < 4 {
             words.push(at..at + len);
         } else if matches!(byte, b'{' | b'(') {
-            open.push(at);
+            depth += 1;
         } else if matches!(byte, b'}' | b')') {
-            open.pop();
+            depth = depth.saturating_sub(1);
+        } else if depth == 0 {
+            let [linkage, directive] = last_two;
+            if &text[directive.clone()] == b".entry" && &text[linkage] != b".extern" {
+                kernels.push(&text[at..at + len])?;
+            }
+            last_two = [directive, at..at + len];
         }
         at += len;
     }
@@ -56,18 +70,18 @@ pub(super) fn prepare(text: &mut [u8]) -> Result<(u32, u32), String> {
             "line {line} holds a character outside ASCII, such as a no-break space"
         ));
     }
-    match (version, open.first()) {
-        (Some(version), None) => Ok(version),
+    match (version, depth) {
+        (Some(version), 0) => Ok((version, kernels)),
         (None, _) => Err("PTX must start like `.version 8.0`, then `.target sm_80`".into()),
-        (_, Some(&at)) => Err(format!(
+        _ => Err(format!(
             "the PTX is truncated: what line {} opens is never closed",
-            line_at(text, at)
+            line_at(text, outermost)
         )),
     }
 }
 
 fn is_word(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'_')
+    byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'_' | b'$' | b'%')
 }
 
 fn span(text: &[u8], keep: impl Fn(u8) -> bool) -> usize {

@@ -47,6 +47,7 @@ fn cubin() -> Vec<u8> {
         (section(2) + 24, 8, SYMBOL as u64),
         (section(2) + 32, 8, 24),
         (section(2) + 40, 4, 1),
+        (section(2) + 56, 8, 24),
         (section(3) + 4, 4, 8),
         (section(3) + 32, 8, 1 << 40),
     ];
@@ -162,7 +163,14 @@ fn a_cubin_that_points_outside_itself_is_refused() {
         ((SYMBOL, 4, 8), "symbol 0"),
         ((SYMBOL + 6, 2, 4), "symbol 0"),
         ((SEGMENT + 32, 8, 4096), "a segment"),
+        ((section(0) + 4, 4, 1), "section 0 is not empty"),
+        ((section(0) + 32, 8, 4), "section 0 is not empty"),
         ((section(2), 4, 8), "section 2 has no name"),
+        ((section(2) + 44, 4, 2), "section 2 refers"),
+        ((section(2) + 56, 8, 0), "wrong size"),
+        ((section(3) + 40, 4, 4), "section 3 refers"),
+        ((section(3) + 44, 4, 4), "section 3 refers"),
+        ((section(3) + 48, 8, 3), "alignment"),
         ((section(2) + 24, 8, u64::MAX), "section 2 takes"),
         ((section(2) + 40, 4, 3), "section 3 is not a string table"),
         ((section(3) + 4, 4, 0), "section 3 takes"),
@@ -170,8 +178,106 @@ fn a_cubin_that_points_outside_itself_is_refused() {
     ] {
         assert_refused(&with(cubin(), &[field]), reason);
     }
-    let second = [(section(3) + 4, 4, 2), (section(3) + 32, 8, 0)];
+    let second = [(section(3) + 4, 4, 2), (section(3) + 32, 8, 0), (section(3) + 56, 8, 24)];
     assert_refused(&with(cubin(), &second), "several symbol tables");
+}
+
+/// [`cubin`] with a fifth section, of this type and about section `info`, that holds these words.
+fn cubin_with_table(kind: u64, info: u64, stride: u64, words: &[u32]) -> Vec<u8> {
+    let contents: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+    let fields = [
+        (60, 2, 5),
+        (section(4) + 4, 4, kind),
+        (section(4) + 24, 8, section(5) as u64),
+        (section(4) + 32, 8, contents.len() as u64),
+        (section(4) + 40, 4, 2),
+        (section(4) + 44, 4, info),
+        (section(4) + 56, 8, stride),
+    ];
+    with([cubin(), vec![0; 64], contents].concat(), &fields)
+}
+
+#[test]
+fn a_table_is_refused_once_an_index_or_offset_is_one_too_large() {
+    // The type, `sh_info` and record size, then the words, and those of them that are at their limit.
+    type Table = ((u64, u64, u64), &'static [u32], &'static [usize], &'static str);
+    let tables: [Table; 8] = [
+        ((4, 1, 24), &[7, 0, 0, 0, 0, 0], &[0, 1, 3], "relocation 0"),
+        ((9, 1, 16), &[0, 0, 0, 0, 7, 0, 0, 0], &[4, 7], "relocation 1"),
+        ((0x7000_0000, 0, 0), &[0x00ff_1b03, 0x0008_2f04, 0, 32], &[2], "attribute 1"),
+        ((0x7000_0000, 0, 0), &[0x0008_0f04, 0, 0], &[1, 2], "attribute 0"),
+        ((0x7000_0001, 0, 8), &[0, u32::MAX, 0, 0], &[2, 3], "function 1"),
+        ((0x7000_0002, 0, 8), &[0, 77], &[0], "function 0"),
+        ((7, 0, 0), &[4, 4, 1000, 0x41, 0], &[0, 1], "note 0"),
+        ((7, 0, 0), &[4, 28, 2000, 0x41, 2, 3, 3, 3, 3, 3, 0], &[5, 9], "note 0"),
+    ];
+    for ((kind, info, stride), words, at_limit, reason) in tables {
+        Image::parse(&cubin_with_table(kind, info, stride, words)).map(drop).expect(reason);
+        for &index in at_limit {
+            let mut words = words.to_vec();
+            words[index] += 1;
+            assert_refused(&cubin_with_table(kind, info, stride, &words), reason);
+        }
+    }
+    assert_refused(&cubin_with_table(0x7000_0086, 0, 0, &[0x0005_0b04, 0]), "attribute 0");
+    assert_refused(&cubin_with_table(0x7000_0000, 1, 0, &[]), "section 4 refers");
+    let past_its_section = [(SYMBOL + 6, 2, 1), (SYMBOL + 8, 8, 4), (SYMBOL + 16, 8, 5)];
+    assert_refused(&with(cubin(), &past_its_section), "symbol 0");
+}
+
+#[test]
+fn tables_that_overlap_are_refused_before_they_cost_more_than_the_cubin() {
+    let cubin = cubin_with_table(0x7000_0086, 0, 0, &[1; 1000]);
+    let mut twice = cubin.clone();
+    twice.copy_within(section(4)..section(5), section(3));
+    assert!(Image::parse(&cubin).is_ok());
+    assert_refused(&twice, "overlap");
+}
+
+#[test]
+fn a_cubin_tells_its_kernels_from_what_it_lacks() {
+    let names = |name: &[u8; 4], binding: u64, flags: u64, section: u64| {
+        let name = u32::from_le_bytes(*name).into();
+        let fields = [(STRINGS, 4, name), (SYMBOL + 4, 1, binding << 4), (SYMBOL + 5, 1, flags)];
+        let bytes = with(with(cubin(), &fields), &[(SYMBOL + 6, 2, section)]);
+        let symbols = Image::parse(&bytes).unwrap().symbols();
+        [symbols.kernels.as_ref().unwrap(), &symbols.undefined]
+            .map(|it| String::from_iter(it.iter()))
+    };
+    assert_eq!(names(b"blur", 1, 0x10, 3), ["blur", ""]);
+    assert_eq!(names(b"blur", 1, 0x10, 0), ["", "blur"]);
+    // A device function, a weak symbol, dynamic shared memory, and one of the driver's own.
+    for none in [
+        names(b"blur", 1, 0, 3),
+        names(b"blur", 2, 0, 0),
+        names(b"tile", 1, 0x40, 0),
+        names(b"free", 1, 0, 0),
+    ] {
+        assert_eq!(none, ["", ""]);
+    }
+}
+
+#[test]
+fn ptx_lists_the_kernels_that_it_defines() {
+    let more = ".extern .entry theirs();\n// .entry no\n.func f() {}\n.weak .entry\n  $a$1 {}";
+    let symbols = Image::parse(format!("{PTX}{more}").as_bytes()).unwrap().symbols();
+    assert_eq!(Vec::from_iter(symbols.kernels.as_ref().unwrap().iter()), ["k", "$a$1"]);
+}
+
+#[test]
+fn tile_ir_is_bounded_and_needs_a_driver_that_loads_it() {
+    // A section of 130 bytes that is aligned to 32, and one of 1 byte.
+    let head = b"\x7fTileIR\0\x0d\x01\0\0\x82\x82\x01\x20";
+    let bytes = [&head[..], &[0xcb; 16], &[7; 130], b"\x01\x01\x07\0"].concat();
+    let check =
+        |bytes: &[u8], minor| tile_ir::check(bytes, Some(cuda_sys::Version::new(13, minor)));
+    assert_eq!(check(&bytes, 1), Ok(()));
+    assert!(check(&bytes, 0).unwrap_err().contains("needs a CUDA 13.1 driver"));
+    for len in tile_ir::MAGIC.len()..bytes.len() {
+        assert_refused(&bytes[..len], "truncated");
+    }
+    assert_refused(&with(bytes, &[(15, 1, 0)]), "aligned to 0");
+    assert_refused(&[&head[..13], &[0xff; 20]].concat(), "does not end");
 }
 
 #[test]

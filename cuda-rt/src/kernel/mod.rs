@@ -4,6 +4,7 @@ mod args;
 mod config;
 mod launch;
 mod module;
+mod names;
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -11,12 +11,12 @@ use bytemuck::Pod;
 use cuda_sys::Library;
 use cuda_sys::driver::{CUjit_option, CUmodule};
 
-use super::Kernel;
+use super::{Kernel, names};
 use crate::cleanup::blocker::with_device_stalled;
 use crate::cleanup::deferred;
 use crate::device::{Context, Device};
 use crate::error::{Error, ErrorKind, Result, driver};
-use crate::image::Image;
+use crate::image::{Image, Symbols};
 use crate::memory::DeviceBuffer;
 use crate::process::{Raw, lock};
 use crate::track::Resource;
@@ -37,10 +37,11 @@ pub struct Module {
     raw: Raw<CUmodule>,
     resource: Arc<Resource>,
     kernels: Arc<Mutex<HashMap<String, Kernel>>>,
+    pub(super) symbols: Arc<Symbols>,
 }
 
 /// The driver's module. Unlike a `Module` it holds no `Device`, so a device can keep one.
-pub(crate) struct Loaded(Context, Raw<CUmodule>);
+pub(crate) struct Loaded(Context, Raw<CUmodule>, Arc<Symbols>);
 
 impl Loaded {
     pub(crate) fn new(device: &Device, call: &'static str, image: &Image) -> Result<Arc<Self>> {
@@ -64,9 +65,10 @@ impl Loaded {
                 values.as_mut_ptr()
             ))
         };
-        with_device_stalled(device.ordinal(), call, load)
-            .map_err(|error| explain(error, device, image, &log))?;
-        Ok(Arc::new(Self(device.context().clone(), Raw::new(raw))))
+        with_device_stalled(device.ordinal(), call, load).map_err(|error| {
+            names::explain_unlinked(explain(error, device, image, &log), &image.symbols())
+        })?;
+        Ok(Arc::new(Self(device.context().clone(), Raw::new(raw), image.symbols())))
     }
 }
 
@@ -79,7 +81,7 @@ impl Drop for Loaded {
 }
 
 impl Module {
-    /// Loads PTX, a cubin or a fatbin from memory, at any alignment.
+    /// Loads PTX, a cubin, a fatbin or Tile IR from memory, at any alignment.
     ///
     /// PTX may be UTF-8 or UTF-16, with or without a byte-order mark or a final NUL. A truncated
     /// or foreign image is refused before the driver sees it. Loading may wait for the device's
@@ -104,10 +106,10 @@ impl Module {
     }
 
     pub(crate) fn from_loaded(device: &Device, loaded: Arc<Loaded>) -> Self {
-        let raw = loaded.1;
+        let (raw, symbols) = (loaded.1, loaded.2.clone());
         let mut resource = Resource::owning(device, 0, loaded);
         resource.has_hidden_writes = true;
-        Self { raw, resource: Arc::new(resource), kernels: Arc::default() }
+        Self { raw, resource: Arc::new(resource), kernels: Arc::default(), symbols }
     }
 
     /// A kernel by its symbol: the plain name if it is `extern "C"`, or else the mangled one.
@@ -123,9 +125,8 @@ impl Module {
         let (symbol, mut raw) = (c_name(CALL, name)?, null_mut());
         // SAFETY: the module is alive, and keeps the function alive.
         let load = || unsafe {
-            driver!(cuModuleGetFunction(&mut raw, self.raw.get(), symbol.as_ptr())).map_err(|error| {
-                error.with_detail(format_args!("looking for the kernel `{name}`, which needs `extern \"C\"` to keep its name"))
-            })?;
+            driver!(cuModuleGetFunction(&mut raw, self.raw.get(), symbol.as_ptr()))
+                .map_err(|error| self.explain_lookup(error, name))?;
             Kernel::new(self.resource.clone(), raw, name)
         };
         let kernel = with_device_stalled(self.device().ordinal(), CALL, load)?;

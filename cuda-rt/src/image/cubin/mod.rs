@@ -1,0 +1,81 @@
+//! The bounds of a cubin, which is a 64-bit little-endian ELF file.
+//!
+//! This file checks the header and the segments, `sections` the section table, and `tables` the
+//! sections that hold indices and offsets.
+
+mod sections;
+mod tables;
+
+use sections::{SECTION_SIZE, Sections};
+
+use super::Symbols;
+use super::region::{damaged, field, region};
+
+pub(super) const MAGIC: &[u8] = b"\x7fELF";
+
+const EM_CUDA: u64 = 190;
+const HEADER_SIZE: u64 = 64;
+const SEGMENT_SIZE: usize = 56;
+
+/// In a 16-bit count or index: the real value is kept elsewhere, in a wider field.
+const EXTENDED: u64 = 0xffff;
+
+/// Checks that every index and offset of the cubin's tables leads to something inside `bytes`.
+pub(super) fn check(bytes: &[u8]) -> Result<Symbols, String> {
+    let header = region(bytes, 0, HEADER_SIZE, "the cubin's header")?;
+    let machine = field(header, 18, 2);
+    if machine != EM_CUDA {
+        return Err(format!(
+            "it is an ELF file for machine {machine}, not a cubin; \
+             build it with `nvcc -cubin`, `-fatbin` or `-ptx`"
+        ));
+    }
+    if !header.starts_with(b"\x7fELF\x02\x01") {
+        return Err("it is not a 64-bit little-endian cubin; build it with CUDA 12 or later".into());
+    }
+
+    let (offset, stride) = (field(header, 40, 8), field(header, 58, 2));
+    let first = table::<SECTION_SIZE>(bytes, offset, 1, stride, "section")?.as_flattened();
+    // Section 0 is all zeros, but for the values that are too large for the header.
+    let mut expected = [0; SECTION_SIZE];
+    let mut widened = |short: u64, escape: u64, at: usize, width: usize| {
+        if short != escape {
+            return short;
+        }
+        expected[at..][..width].copy_from_slice(&first[at..][..width]);
+        field(first, at, width)
+    };
+    let section_count = widened(field(header, 60, 2), 0, 32, 8);
+    let names = widened(field(header, 62, 2), EXTENDED, 40, 4);
+    let segment_count = widened(field(header, 56, 2), EXTENDED, 44, 4);
+    if first != expected {
+        return Err(damaged("section 0 is not empty"));
+    }
+
+    let sections = Sections::new(bytes, table(bytes, offset, section_count, stride, "section")?);
+    sections.check(names)?;
+    if segment_count > 0 {
+        let (offset, stride) = (field(header, 32, 8), field(header, 54, 2));
+        for record in table::<SEGMENT_SIZE>(bytes, offset, segment_count, stride, "segment")? {
+            let (offset, len) = (field(record, 8, 8), field(record, 32, 8));
+            region(bytes, offset, len, "a segment of the cubin")?;
+        }
+    }
+    tables::check(&sections, bytes.len())
+}
+
+fn table<'a, const SIZE: usize>(
+    bytes: &'a [u8],
+    offset: u64,
+    count: u64,
+    stride: u64,
+    of: &str,
+) -> Result<&'a [[u8; SIZE]], String> {
+    if stride != SIZE as u64 {
+        let what = format!("the cubin's {of} headers have {stride} bytes each, not {SIZE}");
+        return Err(damaged(what));
+    }
+    let len = count.saturating_mul(stride);
+    let table = region(bytes, offset, len, format_args!("the cubin's {of} table"))?;
+    Ok(table.as_chunks().0)
+}

@@ -1,0 +1,27 @@
+//! The names that an image defines and needs.
+
+/// What was learnt of an image's names while checking it.
+#[derive(Debug, Default)]
+pub(crate) struct Symbols {
+    /// `None` where only the driver can tell: in a fatbin, or in Tile IR.
+    pub(crate) kernels: Option<Names>,
+    /// The functions and variables that a cubin expects a linker to supply.
+    pub(crate) undefined: Names,
+}
+
+/// A list of names, kept in one allocation so that it is no larger than the image's own.
+#[derive(Debug, Default)]
+pub(crate) struct Names(String);
+
+impl Names {
+    pub(crate) fn push(&mut self, name: &[u8]) -> Result<(), String> {
+        let name = String::from_utf8_lossy(name);
+        self.0.try_reserve(name.len() + 1).map_err(|why| why.to_string())?;
+        self.0.extend([&*name, "\0"]);
+        Ok(())
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.split_terminator('\0')
+    }
+}

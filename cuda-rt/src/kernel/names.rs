@@ -1,0 +1,242 @@
+//! A module's kernels by name, and why a lookup failed.
+
+use std::cmp::Reverse;
+use std::ffi::CStr;
+use std::fmt;
+use std::ptr::null_mut;
+
+use cpp_demangle::{DemangleOptions, Symbol};
+
+use super::Module;
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::image::Symbols;
+
+/// The most names that an error shows.
+const SHOWN: usize = 8;
+/// The most bytes of a demangled name. Substitutions let a short symbol stand for a huge one.
+const DEMANGLED_LIMIT: usize = 4096;
+
+impl Module {
+    /// The symbols of the module's kernels, sorted, as [`Module::kernel`] takes them.
+    ///
+    /// # Errors
+    ///
+    /// The kernels of a fatbin or of Tile IR are listed by the driver. Before CUDA 12.4 it cannot,
+    /// and the error's kind is [`ErrorKind::Unsupported`].
+    #[doc(alias = "cuModuleEnumerateFunctions", alias = "cuModuleGetFunctionCount")]
+    pub fn kernel_names(&self) -> Result<Vec<String>> {
+        let mut names = match &self.symbols.kernels {
+            Some(names) => names.iter().map(String::from).collect(),
+            None => self.names_from_driver()?,
+        };
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+
+    fn names_from_driver(&self) -> Result<Vec<String>> {
+        const CALL: &str = "Module::kernel_names";
+        let _current = self.device().context().enter(CALL)?;
+        crate::device::obstacle::check_gates(self.device().ordinal(), CALL)?;
+        let mut count = 0;
+        // SAFETY: the module is alive, and `count` is a local.
+        unsafe { driver!(cuModuleGetFunctionCount(&mut count, self.as_raw())) }?;
+        let mut functions = vec![null_mut(); count as usize];
+        if count > 0 {
+            // SAFETY: the module is alive, and there is room for `count` handles.
+            unsafe {
+                driver!(cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, self.as_raw()))
+            }?;
+        }
+        let name_of = |function| {
+            let mut name = c"".as_ptr();
+            // SAFETY: the function lives as long as the module, and so does its name, a C string.
+            unsafe {
+                driver!(cuFuncGetName(&mut name, function))?;
+                Ok(CStr::from_ptr(name).to_string_lossy().into())
+            }
+        };
+        functions.into_iter().map(name_of).collect()
+    }
+
+    /// Adds to the error of `cuModuleGetFunction` what the module has in place of `name`.
+    #[cold]
+    pub(super) fn explain_lookup(&self, error: Error, name: &str) -> Error {
+        let error = error.with_detail(format_args!("looking for the kernel `{name}`"));
+        let kernels = (error.kind() == ErrorKind::NotFound).then(|| self.kernel_names());
+        match kernels {
+            Some(Ok(kernels)) if !kernels.iter().any(|it| it == name) => {
+                error.with_detail(alternatives(name, &kernels))
+            }
+            _ => explain_unlinked(error, &self.symbols),
+        }
+    }
+}
+
+/// Adds to a refusal by the driver the symbols that the image lacks, if there are any.
+pub(super) fn explain_unlinked(error: Error, symbols: &Symbols) -> Error {
+    let undefined: Vec<_> = symbols.undefined.iter().collect();
+    if undefined.is_empty()
+        || !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidImage)
+    {
+        return error;
+    }
+    let runtime = match undefined.iter().any(|name| name.starts_with("__cudaCDP")) {
+        true => "; a kernel that launches kernels is linked with libcudadevrt",
+        false => "",
+    };
+    let undefined = list(&undefined);
+    error.with_detail(format_args!(
+        "the code must be linked first, as it lacks {undefined}{runtime}"
+    ))
+}
+
+/// Says which of `kernels` may be meant by `name`, which is not among them.
+fn alternatives(name: &str, kernels: &[String]) -> String {
+    let wanted = demangle(name, false).unwrap_or_else(|| name.into());
+    let wanted = identifier(&wanted);
+    // Each kernel's symbol, and its C++ name with no parameters, such as `math::scale<float>`.
+    let mut ranked: Vec<_> = kernels
+        .iter()
+        .map(|it| (&**it, demangle(it, false).unwrap_or_else(|| it.clone())))
+        .collect();
+    ranked.sort_by_cached_key(|(_, full)| {
+        let own = identifier(full);
+        (own != wanted, Reverse(likeness(own, wanted)))
+    });
+    let symbols: Vec<_> = ranked.iter().map(|&(symbol, _)| symbol).collect();
+    let mangled = ranked.iter().take_while(|(it, full)| it != full && identifier(full) == wanted);
+    let (count, is_template) =
+        (mangled.clone().count(), mangled.clone().all(|it| it.1.ends_with('>')));
+
+    if symbols.is_empty() {
+        "the module has no kernels; a template needs `Program::name_expression` to make one".into()
+    } else if count == 0 || name.starts_with("_Z") {
+        format!("the module has {}", list(&symbols))
+    } else {
+        let cure = match is_template {
+            true => "get it from `Compiled::lowered_name`",
+            false => "declare the kernel `extern \"C\"`",
+        };
+        format!(
+            "C++ has mangled its name to {}; look up that symbol, or {cure}",
+            list(&symbols[..count])
+        )
+    }
+}
+
+/// The `scale` of `math::scale<float>` or of `scale(float*)`.
+fn identifier(name: &str) -> &str {
+    let name = name.trim_start_matches("(anonymous namespace)::");
+    let name = name.split('<').next().unwrap_or(name);
+    let name = name.rsplit("::").next().unwrap_or(name);
+    name.split('(').next().unwrap_or(name).trim()
+}
+
+/// How many letters two names share at their starts and ends, which is nearly all after one slip.
+fn likeness(a: &str, b: &str) -> usize {
+    let same = |(a, b): &(u8, u8)| a.eq_ignore_ascii_case(b);
+    let start = a.bytes().zip(b.bytes()).take_while(same).count();
+    let end = a.bytes().rev().zip(b.bytes().rev()).take_while(same).count();
+    (start + end).min(a.len()).min(b.len())
+}
+
+/// The first few symbols, each mangled one with its C++ signature.
+fn list(symbols: &[&str]) -> String {
+    let show = |symbol: &&str| match demangle(symbol, true) {
+        Some(signature) => format!("`{symbol}` ({signature})"),
+        None => format!("`{symbol}`"),
+    };
+    let shown = symbols.iter().take(SHOWN).map(show).collect::<Vec<_>>().join(", ");
+    match symbols.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+fn demangle(symbol: &str, with_parameters: bool) -> Option<String> {
+    let options = DemangleOptions::new().no_return_type();
+    let options = if with_parameters { options } else { options.no_params() };
+    let symbol = Some(symbol).filter(|it| it.starts_with("_Z") && it.len() <= DEMANGLED_LIMIT)?;
+    let mut text = Bounded(String::new());
+    Symbol::new(symbol).ok()?.structured_demangle(&mut text, &options).ok()?;
+    Some(text.0)
+}
+
+/// A string that refuses to grow past [`DEMANGLED_LIMIT`].
+struct Bounded(String);
+
+impl fmt::Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.push_str(text);
+        if self.0.len() > DEMANGLED_LIMIT { Err(fmt::Error) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn asking(name: &str, kernels: &[&str]) -> String {
+        alternatives(name, &kernels.iter().map(|&it| it.into()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn of_many_kernels_the_nearest_are_shown_first() {
+        let mut kernels: Vec<_> = (0..20).map(|n| format!("copy_{n}")).collect();
+        kernels.extend(["scale_i8", "scale_f32"].map(String::from));
+        let text = alternatives("Scale_f16", &kernels);
+        assert!(text.starts_with("the module has `scale_f32`, `scale_i8`, `copy_"), "{text}");
+        assert!(text.ends_with(" and 14 more"), "{text}");
+    }
+
+    #[test]
+    fn extern_c_is_blamed_only_for_a_mangled_function_of_that_name() {
+        let kernels = ["_Z3addPf", "_Z3addPi", "_Z5scaleIfEvPT_", "_ZN4math3subEv", "plain"];
+        for (name, is_blamed) in [
+            ("add", true),
+            ("add(float*)", true),
+            ("sub", true),
+            ("math::sub", true),
+            ("ad", false),
+            ("_Z3addPd", false),
+            ("scale", false),
+            ("scale<float>", false),
+            ("math::plain", false),
+        ] {
+            assert_eq!(asking(name, &kernels).contains("extern \"C\""), is_blamed, "{name}");
+        }
+        assert!(
+            asking("add", &kernels).contains("`_Z3addPf` (add(float*)), `_Z3addPi` (add(int*));")
+        );
+        assert!(asking("scale", &kernels).contains("lowered_name"));
+        assert!(asking("scale", &[]).contains("no kernels"));
+    }
+
+    #[test]
+    fn a_symbol_that_demangles_to_gigabytes_is_shown_as_it_is() {
+        // Each parameter is a pair of the one before.
+        let digit = |n| char::from_digit(n, 36).unwrap().to_ascii_uppercase();
+        let doubling = (0..35).map(|n| format!("S_IS{0}_S{0}_E", digit(n)));
+        let symbol = format!("_Z1f1PIiiE{}", doubling.collect::<String>());
+        assert_eq!(
+            demangle(&symbol[..20], true).unwrap(),
+            "f(P<int, int>, P<P<int, int>, P<int, int> >)"
+        );
+        assert_eq!(list(&[&symbol]), format!("`{symbol}`"));
+    }
+
+    #[test]
+    fn unlinked_code_is_told_what_it_lacks() {
+        let mut symbols = Symbols::default();
+        let explained =
+            |symbols: &_| explain_unlinked(Error::new(ErrorKind::NotFound, "f", "no"), symbols);
+        assert_eq!(explained(&symbols).to_string(), "f: no");
+        symbols.undefined.push(b"_Z1gi").unwrap();
+        assert!(
+            explained(&symbols).to_string().ends_with("linked first, as it lacks `_Z1gi` (g(int))")
+        );
+        symbols.undefined.push(b"__cudaCDP2LaunchDeviceV2").unwrap();
+        assert!(explained(&symbols).to_string().contains("libcudadevrt"));
+    }
+}
