@@ -3,6 +3,7 @@
 mod args;
 mod config;
 mod launch;
+mod mangled;
 mod module;
 mod names;
 

@@ -2,19 +2,15 @@
 
 use std::cmp::Reverse;
 use std::ffi::CStr;
-use std::fmt;
 use std::ptr::null_mut;
 
-use cpp_demangle::{DemangleOptions, Symbol};
-
 use super::Module;
+use super::mangled::Demangled;
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::Symbols;
 
 /// The most names that an error shows.
 const SHOWN: usize = 8;
-/// The most bytes of a demangled name. Substitutions let a short symbol stand for a huge one.
-const DEMANGLED_LIMIT: usize = 4096;
 
 impl Module {
     /// The symbols of the module's kernels, sorted, as [`Module::kernel`] takes them.
@@ -93,44 +89,35 @@ pub(super) fn explain_unlinked(error: Error, symbols: &Symbols) -> Error {
 
 /// Says which of `kernels` may be meant by `name`, which is not among them.
 fn alternatives(name: &str, kernels: &[String]) -> String {
-    let wanted = demangle(name, false).unwrap_or_else(|| name.into());
-    let wanted = identifier(&wanted);
-    // Each kernel's symbol, and its C++ name with no parameters, such as `math::scale<float>`.
-    let mut ranked: Vec<_> = kernels
-        .iter()
-        .map(|it| (&**it, demangle(it, false).unwrap_or_else(|| it.clone())))
-        .collect();
-    ranked.sort_by_cached_key(|(_, full)| {
-        let own = identifier(full);
-        (own != wanted, Reverse(likeness(own, wanted)))
+    let wanted = Demangled::new(name).map_or_else(|| identifier(name).into(), |it| it.identifier);
+    let mut symbols: Vec<_> = kernels.iter().map(String::as_str).collect();
+    symbols.sort_by_cached_key(|&symbol| {
+        let own = Demangled::new(symbol).map_or_else(|| symbol.into(), |it| it.identifier);
+        (own != wanted, Reverse(likeness(&own, &wanted)))
     });
-    let symbols: Vec<_> = ranked.iter().map(|&(symbol, _)| symbol).collect();
-    let mangled = ranked.iter().take_while(|(it, full)| it != full && identifier(full) == wanted);
-    let (count, is_template) =
-        (mangled.clone().count(), mangled.clone().all(|it| it.1.ends_with('>')));
+    let same_name = |symbol: &&str| Demangled::new(symbol).filter(|it| it.identifier == wanted);
+    let templates: Vec<_> = symbols.iter().map_while(same_name).map(|it| it.is_template).collect();
 
     if symbols.is_empty() {
         "the module has no kernels; a template needs `Program::name_expression` to make one".into()
-    } else if count == 0 || name.starts_with("_Z") {
+    } else if templates.is_empty() || name.starts_with("_Z") {
         format!("the module has {}", list(&symbols))
     } else {
-        let cure = match is_template {
+        let cure = match templates.iter().all(|&it| it) {
             true => "get it from `Compiled::lowered_name`",
             false => "declare the kernel `extern \"C\"`",
         };
         format!(
             "C++ has mangled its name to {}; look up that symbol, or {cure}",
-            list(&symbols[..count])
+            list(&symbols[..templates.len()])
         )
     }
 }
 
 /// The `scale` of `math::scale<float>` or of `scale(float*)`.
 fn identifier(name: &str) -> &str {
-    let name = name.trim_start_matches("(anonymous namespace)::");
-    let name = name.split('<').next().unwrap_or(name);
-    let name = name.rsplit("::").next().unwrap_or(name);
-    name.split('(').next().unwrap_or(name).trim()
+    let name = name.split(['<', '(']).next().unwrap_or(name);
+    name.rsplit("::").next().unwrap_or(name).trim()
 }
 
 /// How many letters two names share at their starts and ends, which is nearly all after one slip.
@@ -143,33 +130,14 @@ fn likeness(a: &str, b: &str) -> usize {
 
 /// The first few symbols, each mangled one with its C++ signature.
 fn list(symbols: &[&str]) -> String {
-    let show = |symbol: &&str| match demangle(symbol, true) {
-        Some(signature) => format!("`{symbol}` ({signature})"),
+    let show = |symbol: &&str| match Demangled::new(symbol) {
+        Some(name) => format!("`{symbol}` ({})", name.signature()),
         None => format!("`{symbol}`"),
     };
     let shown = symbols.iter().take(SHOWN).map(show).collect::<Vec<_>>().join(", ");
     match symbols.len().saturating_sub(SHOWN) {
         0 => shown,
         more => format!("{shown} and {more} more"),
-    }
-}
-
-fn demangle(symbol: &str, with_parameters: bool) -> Option<String> {
-    let options = DemangleOptions::new().no_return_type();
-    let options = if with_parameters { options } else { options.no_params() };
-    let symbol = Some(symbol).filter(|it| it.starts_with("_Z") && it.len() <= DEMANGLED_LIMIT)?;
-    let mut text = Bounded(String::new());
-    Symbol::new(symbol).ok()?.structured_demangle(&mut text, &options).ok()?;
-    Some(text.0)
-}
-
-/// A string that refuses to grow past [`DEMANGLED_LIMIT`].
-struct Bounded(String);
-
-impl fmt::Write for Bounded {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.0.push_str(text);
-        if self.0.len() > DEMANGLED_LIMIT { Err(fmt::Error) } else { Ok(()) }
     }
 }
 
@@ -211,19 +179,6 @@ mod tests {
         );
         assert!(asking("scale", &kernels).contains("lowered_name"));
         assert!(asking("scale", &[]).contains("no kernels"));
-    }
-
-    #[test]
-    fn a_symbol_that_demangles_to_gigabytes_is_shown_as_it_is() {
-        // Each parameter is a pair of the one before.
-        let digit = |n| char::from_digit(n, 36).unwrap().to_ascii_uppercase();
-        let doubling = (0..35).map(|n| format!("S_IS{0}_S{0}_E", digit(n)));
-        let symbol = format!("_Z1f1PIiiE{}", doubling.collect::<String>());
-        assert_eq!(
-            demangle(&symbol[..20], true).unwrap(),
-            "f(P<int, int>, P<P<int, int>, P<int, int> >)"
-        );
-        assert_eq!(list(&[&symbol]), format!("`{symbol}`"));
     }
 
     #[test]
