@@ -83,3 +83,17 @@ fn wait(mut child: Child, limit: Duration) -> io::Result<Option<ExitStatus>> {
     child.wait()?;
     Ok(None)
 }
+
+const ROLE: &str = "CUDA_TESTS_ROLE";
+
+/// A command that runs the current case in another process, where [`role`] gives `role`.
+pub fn again(role: &str) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1)).env(ROLE, role);
+    Ok(command)
+}
+
+/// What this process is for, if [`again`] started it.
+pub fn role() -> Option<String> {
+    std::env::var(ROLE).ok()
+}

@@ -1,10 +1,11 @@
 //! Real compilers' images, whole and damaged: which of them reach the driver.
 
-use cuda_rt::nvrtc::Program;
+use cuda_rt::nvrtc::{Program, Target};
 use cuda_rt::{Device, ErrorKind, Module};
 use cuda_tests::{Case, Outcome, case, cases, saved_forms, with_each_nvrtc};
 
 use crate::driver;
+use crate::rig::{assert_mentions, failure};
 
 /// Has sections with contents, and larger ones without.
 const SOURCE: &str = r#"
@@ -23,8 +24,11 @@ pub fn cases() -> Vec<Case> {
         corruption_is_refused_where_it_points_outside_the_cubin,
         ptx_loads_in_every_saved_form,
         a_device_gets_a_cubin_for_its_architecture,
+        a_module_lists_its_kernels_and_offers_them_when_a_lookup_fails,
     ]);
     cases.push(case!(unreadable_foreign_and_oversized_files_are_refused));
+    cases.push(case!(checking_an_image_takes_memory_in_proportion_to_it));
+    cases.push(case!(tile_ir_is_told_which_driver_it_needs));
     cases
 }
 
@@ -134,6 +138,54 @@ fn a_device_gets_a_cubin_for_its_architecture() -> Outcome {
     let program = Program::new(SOURCE);
     let named = program.compile(format!("sm_{major}{minor}").as_str())?;
     assert_eq!(program.compile(&device)?.as_ref(), named.as_ref());
+    let specific = program.compile(format!("sm_{major}{minor}a").as_str())?;
+    assert_eq!(program.compile(Target::arch_specific(&device))?.as_ref(), specific.as_ref());
+    assert_ne!(specific.as_ref(), named.as_ref());
+    Ok(())
+}
+
+fn a_module_lists_its_kernels_and_offers_them_when_a_lookup_fails() -> Outcome {
+    let source = r#"
+        __device__ __noinline__ int helper(int* x) { return *x; }
+        namespace math { __global__ void sum(const float*, int* x) { *x = helper(x); } }
+        template <class T> __global__ void scale(T*) {}
+        extern "C" __global__ void blur_f32() {}"#;
+    let compiled = Program::new(source).name_expression("scale<double>").compile("compute_80")?;
+    let ptx = str::from_utf8(compiled.as_ref())?.replace(".version 9.", ".version 8.");
+    let module = Module::load(&Device::new(0)?, ptx)?;
+    assert_eq!(module.kernel_names()?, ["_Z5scaleIdEvPT_", "_ZN4math3sumEPKfPi", "blur_f32"]);
+    for (name, words, blames_linkage) in [
+        ("sum", "`_ZN4math3sumEPKfPi` (math::sum(float const*, int*))", true),
+        ("scale", "`_Z5scaleIdEvPT_` (scale<double>(double*))", false),
+        ("blur_f16", "the module has `blur_f32`, ", false),
+    ] {
+        let error = failure(ErrorKind::NotFound, module.kernel(name));
+        assert_mentions(&error, &[name, words]);
+        assert_eq!(error.to_string().contains("extern \"C\""), blames_linkage, "{error}");
+    }
+    Ok(())
+}
+
+fn checking_an_image_takes_memory_in_proportion_to_it() -> Outcome {
+    const LEN: usize = 16 << 20;
+    let peak = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        kib.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    };
+    let (device, before) = (Device::new(0)?, peak());
+    for piece in ["(", ".entry a "] {
+        let ptx = [".version 8.0\n.target sm_80\n", &piece.repeat(LEN / piece.len()), "{"].concat();
+        assert_mentions(&failure(ErrorKind::InvalidImage, Module::load(&device, ptx)), &["line 3"]);
+    }
+    assert!(peak() - before < 4 * LEN, "{} bytes for an image of {LEN}", peak() - before);
+    Ok(())
+}
+
+fn tile_ir_is_told_which_driver_it_needs() -> Outcome {
+    let empty = b"\x7fTileIR\0\x0d\x01\0\0\0";
+    let error = failure(ErrorKind::InvalidImage, Module::load(&Device::new(0)?, empty));
+    assert_mentions(&error, &["Tile IR", "CUDA 13.1"]);
     Ok(())
 }
 

@@ -15,11 +15,17 @@ pub struct Compiled {
     pub(super) architecture: String,
     pub(super) log: String,
     pub(super) names: BTreeMap<String, String>,
+    /// What the cache did, for `Debug`.
+    pub(super) cache: Option<String>,
 }
 
 impl Compiled {
     /// The mangled name of an expression that was given, spelled the same way, to
     /// [`Program::name_expression`](super::Program::name_expression).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NotFound`] for any other expression.
     #[doc(alias = "nvrtcGetLoweredName")]
     pub fn lowered_name(&self, expression: &str) -> Result<&str> {
         let name = self.names.get(expression).ok_or_else(|| {
@@ -54,6 +60,7 @@ impl fmt::Debug for Compiled {
             .field("len", &self.image.len())
             .field("names", &self.names)
             .field("log", &self.log)
+            .field("cache", &self.cache)
             .finish()
     }
 }

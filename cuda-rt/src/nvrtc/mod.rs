@@ -18,10 +18,19 @@
 //! # Ok::<(), cuda_rt::Error>(())
 //! ```
 
+mod bundled;
+#[cfg(feature = "cache")]
+mod cache;
 mod compiled;
+mod folder;
+mod hints;
 mod includes;
+mod job;
+mod options;
 mod program;
 mod raw;
+mod splice;
+mod standard;
 mod target;
 
 pub use compiled::Compiled;

@@ -1,12 +1,13 @@
 //! Source, and all that is needed to compile it.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::raw::Compilation;
-use super::{COMPILE, Compiled, LIMIT, Target, includes};
+use super::includes::Files;
+use super::job::{Job, c_strings};
+use super::options::{self, Search};
+use super::{COMPILE, Compiled, LIMIT, Target, splice};
 use crate::error::{Error, ErrorKind, Result};
 use crate::text;
 
@@ -15,8 +16,9 @@ use crate::text;
 /// A byte-order mark, any line ends and a trailing NUL make no difference. The source and each
 /// header may have up to 64 MiB.
 ///
-/// The toolkit's own headers, such as `cuda_fp16.h`, are searched after any `-I` option, in the
-/// folders that [`cuda_sys::include_dirs`] finds.
+/// A header is sought among those given to [`header`](Self::header), beside the including file if
+/// its name is quoted, in the folders of `-I` options, among the standard C and C++ headers that
+/// this crate supplies, and last in the toolkit's folders, which [`cuda_sys::include_dirs`] finds.
 #[derive(Clone)]
 #[doc(alias = "nvrtcProgram")]
 #[must_use]
@@ -26,6 +28,7 @@ pub struct Program {
     headers: BTreeMap<String, Vec<u8>>,
     options: Vec<String>,
     name_expressions: Vec<String>,
+    is_cached: bool,
 }
 
 impl Program {
@@ -38,13 +41,18 @@ impl Program {
             headers: BTreeMap::new(),
             options: Vec::new(),
             name_expressions: Vec::new(),
+            is_cached: false,
         }
     }
 
     /// A program whose source is in a file, which may also be UTF-16 with a byte-order mark.
     ///
-    /// `#include "name"` looks beside the including file, and takes headers there in the same
-    /// forms. NVRTC reads those in other folders itself, and accepts no byte-order mark.
+    /// The headers that it includes may be saved in the same forms.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Io`] if the file cannot be read. [`ErrorKind::InvalidInput`] if it is too large
+    /// or not text, or if half of a Shift JIS, GBK or Big5 character would splice two lines.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let error = |kind, why: &dyn fmt::Display| {
@@ -56,7 +64,7 @@ impl Program {
             _ => error(ErrorKind::Io, &why),
         })?;
         Ok(Self {
-            source: text::clean(&bytes).map_err(|why| error(ErrorKind::InvalidInput, &why))?,
+            source: clean(&bytes).map_err(|why| error(ErrorKind::InvalidInput, &why))?,
             path: Some(std::path::absolute(path).map_err(|why| error(ErrorKind::Io, &why))?),
             ..Self::new("")
         })
@@ -85,90 +93,69 @@ impl Program {
         self
     }
 
+    /// Keeps the result on disk, and takes it from there when nothing that it depends on has changed.
+    ///
+    /// The folder is `CUDA_RT_CACHE`, or `cuda-rt` in the user's cache folder, and holds at most
+    /// 1 GiB of results. The cache causes no errors: where it cannot serve, the program is compiled.
+    /// That is always so for one that names a header through a macro, or uses `__TIME__`. The `Debug`
+    /// text of a [`Compiled`] says what the cache did, and why.
+    #[cfg(feature = "cache")]
+    pub fn cached(mut self) -> Self {
+        self.is_cached = true;
+        self
+    }
+
     /// Compiles for a `&Device`, to a cubin such as `"sm_90a"`, or to PTX such as `"compute_80"`.
     ///
-    /// If the source is rejected the error's kind is [`ErrorKind::Compile`], and it holds the
-    /// compiler's [log](Error::log).
+    /// # Errors
+    ///
+    /// If the source is rejected the kind is [`ErrorKind::Compile`], and the error holds the
+    /// compiler's [log](Error::log). A bad option or name is [`ErrorKind::InvalidInput`], a target
+    /// that NVRTC lacks [`ErrorKind::Unsupported`], and no NVRTC [`ErrorKind::LibraryNotFound`].
     #[doc(alias = "nvrtcCompileProgram")]
     pub fn compile(&self, target: impl Into<Target>) -> Result<Compiled> {
         self.compile_for(&target.into())
     }
 
     fn compile_for(&self, target: &Target) -> Result<Compiled> {
-        let mut options = self.own_options()?;
-        let expressions = self.name_expressions.iter();
-        let expressions = expressions.map(|it| c_string(it.as_str(), "name expression"));
-        let expressions = expressions.collect::<Result<Vec<_>>>()?;
-        let mut compilation = self.compilation()?;
-        let architecture = target.architecture()?;
-
-        options.push(c_string(format!("-arch={architecture}"), "target")?);
-        let toolkit = cuda_sys::include_dirs();
-        for folder in &toolkit {
-            let option = [b"-I", folder.as_os_str().as_encoded_bytes()].concat();
-            options.push(c_string(option, "folder")?);
+        let job = self.job(target)?;
+        #[cfg(feature = "cache")]
+        if job.is_cached {
+            return super::cache::compile(&job);
         }
-        for expression in &expressions {
-            compilation.add_name_expression(expression)?;
-        }
-
-        let outcome = compilation.compile(&options);
-        let log = compilation.log();
-        if let Err(error) = outcome {
-            return Err(explain(error, &log, &architecture, &toolkit).with_log(log));
-        }
-        let image = match architecture.starts_with("sm_") {
-            true => compilation.cubin()?,
-            false => compilation.ptx()?,
-        };
-        if image.is_empty() {
-            let message = "the options ask for code that a module cannot load; \
-                           leave out `-dlto` and `--optix-ir`";
-            return Err(Error::invalid(COMPILE, message).with_log(log));
-        }
-        let mut names = BTreeMap::new();
-        for (expression, c_expression) in self.name_expressions.iter().zip(&expressions) {
-            names.insert(expression.clone(), compilation.lowered_name(c_expression)?);
-        }
-        Ok(Compiled { image, architecture, log, names })
+        job.run(&mut Files::default())
     }
 
-    fn own_options(&self) -> Result<Vec<CString>> {
-        let checked = |option: &String| {
-            let name = option.trim_start().split(['=', ' ']).next();
-            if matches!(name, Some("-arch" | "--gpu-architecture")) {
-                let message = format!(
-                    "the option {option:?} would override the target; \
-                     give the architecture to `compile`, as in `compile(\"sm_90a\")`"
-                );
-                return Err(Error::invalid(COMPILE, message));
-            }
-            c_string(option.as_str(), "option")
-        };
-        self.options.iter().map(checked).collect()
-    }
-
-    /// Hands the source and headers to NVRTC.
-    fn compilation(&self) -> Result<Compilation> {
-        let mut source = clean(&self.source, "the source")?;
-        let mut headers = BTreeMap::new();
-        for (name, text) in &self.headers {
-            let text = clean(text, format_args!("the header {name:?}"))?;
-            headers.insert(name.clone(), text);
+    /// Refuses what is wrong with the program itself before it needs NVRTC.
+    fn job(&self, target: &Target) -> Result<Job> {
+        let sets_target = |it: &&String| matches!(options::name(it), "arch" | "gpu-architecture");
+        if let Some(option) = self.options.iter().find(sets_target) {
+            let message = format!(
+                "the option {option:?} would override the target; \
+                 give the architecture to `compile`, as in `compile(\"sm_90a\")`"
+            );
+            return Err(Error::invalid(COMPILE, message));
         }
-        let name = match &self.path {
-            Some(path) => {
-                includes::preload(path, &mut source, &mut headers);
-                path.as_os_str().as_encoded_bytes()
-            }
-            None => b"program.cu",
+        c_strings(&self.options, "option")?;
+        c_strings(&self.name_expressions, "name expression")?;
+        c_strings(self.headers.keys(), "header name")?;
+        let refused =
+            |what: &str, why| Error::invalid(COMPILE, format!("{what} is refused: {why}"));
+        let header = |(name, text): (&String, &Vec<u8>)| match clean(text) {
+            Ok(text) => Ok((name.clone(), text)),
+            Err(why) => Err(refused(&format!("the header {name:?}"), why)),
         };
-        let headers = headers
-            .into_iter()
-            .map(|(name, text)| Ok((c_string(name, "header name")?, c_string(text, "header")?)));
-        let headers = headers.collect::<Result<Vec<_>>>()?;
-        let name = c_string(name, "path")?;
-        Compilation::new(&name, &c_string(source, "source")?, &headers)
+        Ok(Job {
+            name: self.path.clone().map_or("program.cu".into(), PathBuf::into_os_string),
+            source: clean(&self.source).map_err(|why| refused("the source", why))?,
+            headers: self.headers.iter().map(header).collect::<Result<_>>()?,
+            options: self.options.clone(),
+            search: Search::new(&self.options),
+            name_expressions: self.name_expressions.clone(),
+            architecture: target.architecture()?,
+            toolkit: cuda_sys::include_dirs(),
+            is_cached: self.is_cached,
+        })
     }
 }
 
@@ -179,42 +166,18 @@ impl fmt::Debug for Program {
             .field("headers", &self.headers.keys())
             .field("options", &self.options)
             .field("name_expressions", &self.name_expressions)
+            .field("is_cached", &self.is_cached)
             .finish_non_exhaustive()
     }
 }
 
-fn clean(bytes: &[u8], what: impl fmt::Display) -> Result<Vec<u8>> {
-    let text = match bytes.len() > LIMIT {
-        true => Err(text::over(LIMIT)),
-        false => text::clean(bytes),
-    };
-    text.map_err(|why| Error::invalid(COMPILE, format!("{what} is refused: {why}")))
-}
-
-fn c_string(text: impl Into<Vec<u8>>, what: &str) -> Result<CString> {
-    CString::new(text).map_err(|error| {
-        let text = error.into_vec();
-        let text = String::from_utf8_lossy(&text);
-        Error::invalid(COMPILE, format!("the {what} {text:?} holds a NUL byte"))
-    })
-}
-
-/// Adds what the compiler's log leaves out.
-fn explain(error: Error, log: &str, architecture: &str, toolkit: &[PathBuf]) -> Error {
-    if log.contains("invalid value for --gpu-architecture") || log.contains("--nv_arch") {
-        let detail = format!("this NVRTC does not know {architecture}");
-        error.with_kind(ErrorKind::Unsupported).with_detail(detail)
-    } else if log.contains("unrecognized token") && log.contains('\u{a0}') {
-        error.with_detail("it holds no-break spaces, as pasted text may; replace them with spaces")
-    } else if log.contains("unrecognized token") && log.contains('\u{feff}') {
-        error.with_detail("a header has a byte-order mark; save it as plain UTF-8")
-    } else if !log.contains("open source file") {
-        error
-    } else if toolkit.is_empty() {
-        error.with_detail("no toolkit headers were found; if it needs them, set CUDA_HOME")
-    } else {
-        error.with_detail(format_args!("toolkit headers were sought in {toolkit:?}"))
+fn clean(bytes: &[u8]) -> Result<Vec<u8>, String> {
+    if bytes.len() > LIMIT {
+        return Err(text::over(LIMIT));
     }
+    let text = text::clean(bytes)?;
+    splice::check(&text)?;
+    Ok(text)
 }
 
 static_assertions::assert_impl_all!(Program: Send, Sync);

@@ -1,9 +1,12 @@
 //! NVRTC's C calls.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::path::Path;
 use std::ptr;
 
-use cuda_sys::nvrtc::{nvrtcProgram, nvrtcResult};
+use cuda_sys::nvrtc::{
+    NVRTC_INSTALL_HEADERS_SKIP_IF_EXISTS, nvrtcBundledHeadersInfo, nvrtcProgram, nvrtcResult,
+};
 
 use crate::error::{Error, ErrorCode, Result};
 
@@ -46,6 +49,24 @@ pub(super) fn architectures() -> Result<Vec<u32>> {
     // SAFETY: there is room for as many as NVRTC counted, and `u32` is laid out as `int`.
     unsafe { nvrtc!(nvrtcGetSupportedArchs(numbers.as_mut_ptr().cast())) }?;
     Ok(numbers)
+}
+
+pub(super) fn has_bundled_headers() -> bool {
+    let mut info = nvrtcBundledHeadersInfo::default();
+    // SAFETY: `info` is a local, and the log is optional.
+    let outcome = unsafe { nvrtc!(nvrtcGetBundledHeadersInfo(&mut info, ptr::null_mut())) };
+    outcome.is_ok() && info.available != 0
+}
+
+/// Does nothing if they are in `folder` already. NVRTC locks out other threads and processes.
+pub(super) fn install_bundled_headers(folder: &Path) -> Result<(), String> {
+    let folder =
+        CString::new(folder.as_os_str().as_encoded_bytes()).map_err(|why| why.to_string())?;
+    let flags = NVRTC_INSTALL_HEADERS_SKIP_IF_EXISTS;
+    // SAFETY: the path is a C string, and the log is optional.
+    let outcome =
+        unsafe { nvrtc!(nvrtcInstallBundledHeaders(folder.as_ptr(), flags, ptr::null_mut())) };
+    outcome.map_err(|_| format!("it cannot write {folder:?}"))
 }
 
 /// One compilation.

@@ -4,11 +4,15 @@ use super::{COMPILE, raw};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 
+/// The first architecture with a target of its own, `sm_90a`.
+pub(super) const FIRST_SPECIFIC: u32 = 90;
+
 /// What [`Program::compile`](super::Program::compile) compiles for.
 ///
 /// | Made from | Gives |
 /// |---|---|
 /// | `&Device` | A cubin for it. If it is newer than NVRTC, PTX for the nearest older architecture |
+/// | [`Target::arch_specific`] | The same, with the instructions that only its architecture has |
 /// | `"sm_90"`, `"sm_90a"`, `"sm_100f"` | A cubin |
 /// | `"compute_80"`, `"compute_90a"` | PTX, which needs a driver at least as new as NVRTC |
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +23,8 @@ enum Choice {
     Named(String),
     /// A device's compute capability, written as NVRTC does: 90 for 9.0.
     Capability(u32),
+    /// The same, for its architecture-specific target.
+    Specific(u32),
 }
 
 impl From<&str> for Target {
@@ -29,18 +35,33 @@ impl From<&str> for Target {
 
 impl From<&Device> for Target {
     fn from(device: &Device) -> Self {
-        let (major, minor) = device.compute_capability();
-        Self(Choice::Capability(major.saturating_mul(10).saturating_add(minor)))
+        Self(Choice::Capability(capability(device)))
     }
 }
 
+fn capability(device: &Device) -> u32 {
+    let (major, minor) = device.compute_capability();
+    major.saturating_mul(10).saturating_add(minor)
+}
+
 impl Target {
+    /// The device's architecture-specific target, such as `sm_90a` for an H100, which `wgmma` and
+    /// `setmaxnreg` need. The cubin runs on no other architecture.
+    ///
+    /// For a device before compute capability 9.0, or one that is newer than NVRTC, this is the same
+    /// as `&device`.
+    #[doc(alias = "sm_90a")]
+    pub fn arch_specific(device: &Device) -> Self {
+        Self(Choice::Specific(capability(device)))
+    }
+
     /// The name of an architecture that this NVRTC knows.
     pub(super) fn architecture(&self) -> Result<String> {
         let known = raw::architectures()?;
         match &self.0 {
             Choice::Named(name) => named(name, &known),
             Choice::Capability(capability) => nearest(*capability, &known),
+            Choice::Specific(capability) => specific(*capability, &known),
         }
     }
 }
@@ -70,6 +91,13 @@ fn nearest(capability: u32, known: &[u32]) -> Result<String> {
     }
 }
 
+fn specific(capability: u32, known: &[u32]) -> Result<String> {
+    match capability >= FIRST_SPECIFIC && known.contains(&capability) {
+        true => Ok(format!("sm_{capability}a")),
+        false => nearest(capability, known),
+    }
+}
+
 fn unsupported(what: &str, known: &[u32]) -> Error {
     let message = format!(
         "this NVRTC cannot compile for {what}, only for {known:?}; \
@@ -88,6 +116,12 @@ mod tests {
     fn a_known_device_gets_a_cubin_and_a_newer_one_ptx() {
         let chosen = [86, 89, 120].map(|capability| nearest(capability, &KNOWN).unwrap());
         assert_eq!(chosen, ["sm_86", "compute_86", "compute_90"]);
+    }
+
+    #[test]
+    fn only_a_known_device_from_hopper_on_has_a_specific_target() {
+        let chosen = [86, 90, 120].map(|capability| specific(capability, &KNOWN).unwrap());
+        assert_eq!(chosen, ["sm_86", "sm_90a", "compute_90"]);
     }
 
     #[test]

@@ -178,7 +178,10 @@ fn the_toolkit_feature_links_what_it_finds_and_tells_dependants() -> Outcome {
         &format!("libdir={v13}/lib\nName: cudart\nDescription:\nVersion: 13.0\n"),
     )?;
     let printed = String::from_utf8(run(&mut cargo("good"))?.stdout)?;
-    assert_eq!(printed, format!("13000, already loaded, 13.0, {v13}/include, {v13}/lib"));
+    assert_eq!(
+        printed,
+        format!("13000, already loaded, 13.0, {v13}/include:{v13}/include/cccl, {v13}/lib")
+    );
 
     let error = run(cargo("good").env("CUDA_SYS_RUNTIME", "/gone/libcudart.so")).unwrap_err();
     assert!(error.to_string().contains("CUDA_SYS_RUNTIME is /gone/libcudart.so, which"), "{error}");

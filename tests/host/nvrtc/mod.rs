@@ -1,6 +1,10 @@
 //! Compiling with the real NVRTC of each major version, and no GPU.
 
+mod cache;
+mod standard;
+
 use std::fs;
+use std::path::Path;
 
 use cuda_rt::nvrtc::{Compiled, Program};
 use cuda_rt::{Error, ErrorKind};
@@ -22,11 +26,13 @@ pub fn cases() -> Vec<Case> {
         invisible_characters_are_named,
         every_saved_form_compiles_alike,
         headers_beside_a_file_may_be_saved_in_any_form,
+        headers_in_any_folder_may_be_saved_in_any_form,
+        a_legacy_encoding_keeps_its_bytes_and_swallows_no_line,
         threads_compile_one_program_at_once,
     ]);
     cases.push(case!(unreadable_and_oversized_sources_are_refused));
     cases.push(case!(a_missing_library_is_an_error).env("CUDA_SYS_NVRTC", "no-such-nvrtc"));
-    cases
+    [cases, cache::cases(), standard::cases()].concat()
 }
 
 fn text(compiled: &Compiled) -> &str {
@@ -35,6 +41,30 @@ fn text(compiled: &Compiled) -> &str {
 
 fn ptx(program: &Program) -> Result<String, Error> {
     Ok(text(&program.compile("compute_80")?).into())
+}
+
+/// Writes a file, and makes its folder.
+fn put(root: impl AsRef<Path>, file: &str, text: impl AsRef<[u8]>) -> std::io::Result<()> {
+    let path = root.as_ref().join(file);
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::write(path, text)
+}
+
+/// The `-I` option for a folder.
+fn search(root: impl AsRef<Path>, folder: &str) -> String {
+    format!("-I{}", root.as_ref().join(folder).display())
+}
+
+/// A kernel that stores `VALUE`.
+const STORE: &str = "\n__global__ void k(int* out) { *out = VALUE; }\n";
+
+/// The constant that the PTX of [`STORE`] moves into a register.
+#[track_caller]
+fn stored(compiled: &Compiled) -> i64 {
+    let moves = text(compiled).lines().filter(|line| line.trim_start().starts_with("mov."));
+    let mut constants =
+        moves.filter_map(|line| line.rsplit(' ').next()?.strip_suffix(';')?.parse().ok());
+    constants.next().expect("the kernel should store a constant")
 }
 
 #[track_caller]
@@ -56,6 +86,8 @@ fn the_target_chooses_cubin_or_ptx() -> Outcome {
     let hopper = Program::new(r#"__global__ void k() { asm("wgmma.fence.sync.aligned;"); }"#);
     assert!(hopper.compile("sm_90a").is_ok());
     assert_error(hopper.compile("sm_90"), ErrorKind::Compile, "wgmma");
+    assert_error(hopper.compile("sm_90"), ErrorKind::Compile, "the target \"sm_90a\"");
+    assert!(!hopper.compile("sm_80").unwrap_err().to_string().contains("the target"));
     Ok(())
 }
 
@@ -149,7 +181,8 @@ fn invisible_characters_are_named() -> Outcome {
     assert_error(ptx(&Program::new("int\u{a0}a;")), ErrorKind::Compile, "no-break spaces");
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("a.h"), "\u{feff}#pragma once\n")?;
-    let program = Program::new("#include <a.h>").option(format!("-I{}", folder.path().display()));
+    // A header that a macro names is out of our sight.
+    let program = Program::new("#define A <a.h>\n#include A").option(search(&folder, ""));
     assert_error(ptx(&program), ErrorKind::Compile, "byte-order mark");
     Ok(())
 }
@@ -188,6 +221,44 @@ fn headers_beside_a_file_may_be_saved_in_any_form() -> Outcome {
         let program = Program::from_file(at("main.cu"))?.header("given.h", "#define GIVEN 78");
         assert!(ptx(&program)?.contains("5678"), "{form}");
     }
+    Ok(())
+}
+
+fn headers_in_any_folder_may_be_saved_in_any_form() -> Outcome {
+    for (form, bytes) in saved_forms("#pragma once\nconst int inner = 600;\n") {
+        let folder = tempfile::tempdir()?;
+        put(&folder, "first/outer.h", "#include <sub/inner.h>\n#include \"plain.h\"")?;
+        put(&folder, "first/plain.h", "#define VALUE inner + 78")?;
+        put(&folder, "second/sub/inner.h", bytes)?;
+        let program = Program::new(&format!("#include <outer.h>{STORE}"))
+            .option(search(&folder, "first"))
+            .option(search(&folder, "second"))
+            .option("--pre-include=sub/inner.h");
+        assert_eq!(stored(&program.compile("compute_80")?), 678, "{form}");
+    }
+    Ok(())
+}
+
+fn a_legacy_encoding_keeps_its_bytes_and_swallows_no_line() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let compile = |source: &[u8]| {
+        let path = folder.path().join("main.cu");
+        fs::write(&path, [source, STORE.as_bytes()].concat()).unwrap();
+        Program::from_file(path)?.compile("compute_80")
+    };
+    assert_eq!(
+        stored(&compile(b"#define VALUE sizeof \"\xf6\" * 1000 + (\"\xf6\"[0] & 255)")?),
+        2246
+    );
+
+    // In Shift JIS the comment is one character.
+    let swallowing = b"#define VALUE 1\r\n// \x95\\\r\n#undef VALUE\r\n";
+    assert_error(compile(swallowing), ErrorKind::InvalidInput, "line 2 ends in a backslash");
+    put(&folder, "old.h", swallowing)?;
+    for words in ["old.h", "line 2 ends in a backslash"] {
+        assert_error(compile(b"#include \"old.h\""), ErrorKind::Compile, words);
+    }
+    assert_eq!(stored(&compile(b"#if 0\n#include \"old.h\"\n#endif\n#define VALUE 5")?), 5);
     Ok(())
 }
 

@@ -1,0 +1,281 @@
+//! The graph of all the headers that a program may reach.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::scan::{self, Directive, Mention, Name};
+use super::{Files, Probe};
+use crate::nvrtc::job::Job;
+use crate::nvrtc::{splice, standard};
+use crate::text;
+
+/// Macros that differ from one compilation to the next.
+const CLOCK_MACROS: [&str; 3] = ["__DATE__", "__TIME__", "__TIMESTAMP__"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    /// The source itself, or a header from `Program::header`.
+    Given,
+    Standard,
+    UserFile,
+    ToolkitFile,
+}
+
+impl Origin {
+    pub(super) fn is_file(self) -> bool {
+        matches!(self, Self::UserFile | Self::ToolkitFile)
+    }
+}
+
+pub(super) struct Node<'a> {
+    /// What NVRTC knows it by if it is in memory. For a file, that is its full path.
+    pub(super) name: String,
+    pub(super) origin: Origin,
+    pub(super) text: Cow<'a, [u8]>,
+    /// Whether NVRTC would reject or misread the file on disk.
+    pub(super) is_misread: bool,
+    pub(super) links: Vec<Link>,
+    /// Where its quoted includes are sought first.
+    folder: PathBuf,
+}
+
+/// An `#include`, and the index of the node that it leads to.
+pub(super) struct Link {
+    pub(super) name: Name,
+    pub(super) target: usize,
+}
+
+pub(super) struct Walk<'a> {
+    /// The first is the source itself.
+    pub(super) nodes: Vec<Node<'a>>,
+    /// The given and the standard headers, by name.
+    pub(super) in_memory: HashMap<String, usize>,
+    /// Each `-include` option's header, and its node.
+    pub(super) pre_includes: Vec<(&'a str, usize)>,
+    pub(super) has_libcudacxx: bool,
+    job: &'a Job,
+    user_folders: Vec<(&'a Path, Origin)>,
+    toolkit: &'a [PathBuf],
+    files: &'a mut Files,
+    /// The files, by their folder's real path and their own name.
+    on_disk: HashMap<(Vec<u8>, OsString), usize>,
+    visited: usize,
+    /// The `thrust` folders in which a macro names a header.
+    thrust: BTreeSet<PathBuf>,
+}
+
+impl<'a> Walk<'a> {
+    pub(super) fn new(job: &'a Job, toolkit: &'a [PathBuf], files: &'a mut Files) -> Self {
+        let mut real = |folder: &Path| files.ask(Probe::RealPath, folder).map(<[u8]>::to_vec);
+        let user_folders = job.search.folders.iter().map(|folder| {
+            let own = real(folder);
+            let is_toolkit = toolkit.iter().any(|it| real(it) == own);
+            (&**folder, if is_toolkit { Origin::ToolkitFile } else { Origin::UserFile })
+        });
+        let mut walk = Self {
+            nodes: Vec::new(),
+            in_memory: HashMap::new(),
+            pre_includes: Vec::new(),
+            has_libcudacxx: false,
+            job,
+            user_folders: user_folders.collect(),
+            toolkit,
+            files,
+            on_disk: HashMap::new(),
+            visited: 0,
+            thrust: BTreeSet::new(),
+        };
+        walk.add(String::new(), Path::new(&job.name), Origin::Given, job.source[..].into());
+        for (name, text) in &job.headers {
+            let index = walk.add(name.clone(), Path::new(name), Origin::Given, text[..].into());
+            walk.in_memory.insert(name.clone(), index);
+        }
+        for name in &job.search.pre_includes {
+            let target = walk.resolve(name, Some((Path::new(""), Origin::UserFile)));
+            walk.pre_includes.extend(target.map(|target| (&**name, target)));
+        }
+        for text in &job.options {
+            walk.check_clock(text);
+        }
+        walk
+    }
+
+    /// Visits every node that is new, and those that they lead to.
+    pub(super) fn run(&mut self) {
+        while self.visited < self.nodes.len() {
+            self.visit(self.visited);
+            self.visited += 1;
+        }
+    }
+
+    /// Thrust picks its back end with macros, which can lead to any file in `thrust/system`.
+    pub(super) fn add_thrust_systems(&mut self) {
+        for thrust in std::mem::take(&mut self.thrust) {
+            let mut pending = vec![PathBuf::from("thrust/system")];
+            while let Some(name) = pending.pop() {
+                match thrust.with_file_name(&name).read_dir() {
+                    Ok(entries) => {
+                        pending.extend(entries.flatten().map(|it| name.join(it.file_name())))
+                    }
+                    Err(_) => drop(self.resolve(&name.to_string_lossy(), None)),
+                }
+            }
+        }
+        self.run();
+    }
+
+    pub(super) fn add_standard(&mut self, name: &str) -> Option<usize> {
+        if !self.in_memory.contains_key(name) {
+            let text = standard::text(name)?.into_bytes().into();
+            let index = self.add(name.into(), Path::new(name), Origin::Standard, text);
+            self.in_memory.insert(name.into(), index);
+        }
+        self.in_memory.get(name).copied()
+    }
+
+    fn add(&mut self, name: String, path: &Path, origin: Origin, text: Cow<'a, [u8]>) -> usize {
+        let folder = path.parent().unwrap_or(path).into();
+        self.nodes.push(Node { name, origin, text, is_misread: false, links: Vec::new(), folder });
+        self.nodes.len() - 1
+    }
+
+    fn visit(&mut self, index: usize) {
+        let Node { origin, ref text, ref folder, .. } = self.nodes[index];
+        let (mentions, folder) = (scan::mentions(text), folder.clone());
+        let is_users = matches!(origin, Origin::Given | Origin::UserFile);
+        if is_users && self.job.is_cached {
+            let spliced = scan::spliced(text);
+            let names = |all: &[Mention]| {
+                Vec::from_iter(all.iter().map(|it| it.name.as_ref().map(|it| it.text.clone())))
+            };
+            if names(&scan::mentions(spliced.as_bytes())) != names(&mentions) {
+                self.note_unknown_header(index);
+            }
+            self.check_clock(&spliced);
+        }
+        let beside = (&*folder, if is_users { Origin::UserFile } else { Origin::ToolkitFile });
+        for Mention { directive, name } in mentions {
+            match (name, directive) {
+                (Some(name), Directive::IncludeNext) => {
+                    for (folder, origin) in self.folders().chain([beside]) {
+                        self.open(folder, &name.text, origin);
+                    }
+                }
+                (Some(name), _) => {
+                    let looks_beside = name.is_quoted && self.job.search.looks_beside;
+                    let target = self.resolve(&name.text, looks_beside.then_some(beside));
+                    let target = target.filter(|_| directive == Directive::Include);
+                    self.nodes[index].links.extend(target.map(|target| Link { name, target }));
+                }
+                // The toolkit asks through a macro only about what it goes on to include by name.
+                (None, Directive::HasInclude) if !is_users => {}
+                (None, _) => match folder.ancestors().find(|it| it.ends_with("thrust")) {
+                    Some(thrust) if !is_users => drop(self.thrust.insert(thrust.into())),
+                    _ => self.note_unknown_header(index),
+                },
+            }
+        }
+    }
+
+    fn note_unknown_header(&mut self, index: usize) {
+        let file = if index == 0 { "the source" } else { &self.nodes[index].name };
+        self.files.note_gap(|| format!("{file} names a header through a macro, or not plainly"));
+    }
+
+    fn check_clock(&mut self, text: &str) {
+        if let Some(name) = CLOCK_MACROS.iter().find(|&name| text.contains(name)) {
+            self.files.note_gap(|| format!("it uses {name}"));
+        }
+    }
+
+    /// The `-I` folders, in order.
+    fn folders<'b>(&self) -> impl Iterator<Item = (&'b Path, Origin)> + use<'a, 'b>
+    where
+        'a: 'b,
+    {
+        let toolkit = self.toolkit.iter().map(|it| (&**it, Origin::ToolkitFile));
+        self.user_folders.clone().into_iter().chain(toolkit)
+    }
+
+    /// The node that a name leads to, if any.
+    fn resolve(&mut self, name: &str, beside: Option<(&Path, Origin)>) -> Option<usize> {
+        if self.job.headers.contains_key(name) {
+            return self.in_memory.get(name).copied();
+        } else if Path::new(name).is_absolute() {
+            return self.open(Path::new(""), name, Origin::UserFile);
+        }
+        let mut folders = beside.into_iter().chain(self.folders());
+        let own = usize::from(beside.is_some()) + self.user_folders.len();
+        let mut open = |(folder, origin)| self.open(folder, name, origin);
+        if let Some(found) = folders.by_ref().take(own).find_map(&mut open) {
+            self.has_libcudacxx |= name.starts_with("cuda/std/");
+            return Some(found);
+        }
+        if !standard::exists(name) {
+            let found = folders.find_map(open)?;
+            self.has_libcudacxx |= name.starts_with("cuda/std/");
+            return Some(found);
+        }
+        // A program may ask `__has_include(<tuple>)`, and do without.
+        let can_work = !standard::is_forwarded(name) || {
+            let name = format!("cuda/std/{name}");
+            self.folders().any(|(folder, _)| self.find(folder, &name).is_some())
+        };
+        can_work.then(|| self.add_standard(name))?
+    }
+
+    /// The path of the file `name` in `folder`, if it is there.
+    fn find(&mut self, folder: &Path, name: &str) -> Option<PathBuf> {
+        // One answer about `cuda` saves hundreds about the files that would be in it.
+        if let Some((first, _)) = name.split_once('/').filter(|it| !it.0.is_empty()) {
+            self.files.ask(Probe::RealPath, folder.join(first))?;
+        }
+        let path = folder.join(name);
+        self.files.ask(Probe::Stamp, &path).is_some().then_some(path)
+    }
+
+    fn open(&mut self, folder: &Path, name: &str, origin: Origin) -> Option<usize> {
+        let path = self.find(folder, name)?;
+        let real_folder = self.files.ask(Probe::RealPath, Path::new(".").join(path.parent()?))?;
+        let identity = (real_folder.to_vec(), path.file_name()?.into());
+        let bytes = match (origin, self.on_disk.get(&identity)) {
+            (Origin::UserFile, _) => self.files.ask(Probe::Contents, &path).map(Cow::from),
+            (_, None) => Probe::Contents.ask(&path).map(Cow::from),
+            (_, Some(_)) => None,
+        };
+        if let Some(&index) = self.on_disk.get(&identity) {
+            return Some(index);
+        }
+        let full =
+            std::path::absolute(&path).ok().and_then(|it| it.into_os_string().into_string().ok());
+        let full = full.filter(|it| !it.contains(['"', '\n']));
+        let read = bytes.and_then(|bytes| readable(&bytes, origin));
+        let is_whole = read.is_some() && full.is_some();
+        if !is_whole {
+            self.files.note_gap(|| format!("{} cannot be followed", path.display()));
+        }
+        let (text, is_misread) = read.filter(|_| is_whole).unwrap_or_default();
+        let index = self.add(full.unwrap_or_else(|| name.into()), &path, origin, text.into());
+        self.nodes[index].is_misread = is_misread;
+        self.on_disk.insert(identity, index);
+        Some(index)
+    }
+}
+
+/// The text that NVRTC should see of a file, and whether reading `bytes` itself would not give that.
+fn readable(bytes: &[u8], origin: Origin) -> Option<(Vec<u8>, bool)> {
+    let text = text::clean(bytes).ok()?;
+    if origin == Origin::ToolkitFile {
+        return Some((text, false));
+    }
+    if let Err(why) = splice::check(&text) {
+        // The file may never be included, so the compiler is left to refuse it.
+        return Some((format!("#error {why}\n").into(), true));
+    }
+    let is_crlf = |at: usize| bytes[at..].starts_with(b"\r\n");
+    let with_lf = (0..bytes.len()).filter(|&at| !is_crlf(at)).map(|at| &bytes[at]);
+    let is_misread = text != bytes && !with_lf.eq(&text);
+    Some((text, is_misread))
+}

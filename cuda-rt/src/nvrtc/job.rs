@@ -1,0 +1,142 @@
+//! One compilation: everything that decides its result, and the calls that get it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{CString, OsString};
+use std::mem::replace;
+use std::path::PathBuf;
+
+use super::includes::{self, Files};
+use super::options::Search;
+use super::raw::Compilation;
+use super::{COMPILE, Compiled, bundled, hints, standard};
+use crate::error::{Error, Result};
+
+/// A checked [`Program`](super::Program) with its target. All of it goes into the cache's key.
+#[derive(Hash)]
+pub(super) struct Job {
+    /// The source's file name, for the log and for finding headers beside it.
+    pub(super) name: OsString,
+    pub(super) source: Vec<u8>,
+    pub(super) headers: BTreeMap<String, Vec<u8>>,
+    pub(super) options: Vec<String>,
+    pub(super) search: Search,
+    pub(super) name_expressions: Vec<String>,
+    pub(super) architecture: String,
+    /// The toolkit's header folders, which are searched last.
+    pub(super) toolkit: Vec<PathBuf>,
+    /// Whether every file that the result may depend on must be found.
+    pub(super) is_cached: bool,
+}
+
+/// What an attempt to compile is given besides the job.
+#[derive(Default)]
+pub(super) struct Extras {
+    /// The folders that are searched after the user's.
+    pub(super) toolkit: Vec<PathBuf>,
+    /// Standard headers that NVRTC asked for, though no `#include` shows them.
+    pub(super) demanded: BTreeSet<String>,
+    /// Whether functions with no `__device__` or `__host__` are taken for device code. nvcc takes
+    /// them for host code, which NVRTC refuses even as a declaration, and `cuda.h` is full of them.
+    pub(super) default_device: bool,
+    /// The outcome of unpacking NVRTC's own headers, once that was tried.
+    pub(super) bundled: Option<Result<(), String>>,
+}
+
+impl Extras {
+    /// Adds what the log of a failed attempt asks for. False if there is nothing more to try.
+    fn extend(&mut self, log: &str) -> bool {
+        match hints::missing_header(log) {
+            Some(name) if standard::exists(name) => self.demanded.insert(name.into()),
+            Some(name) if self.bundled.is_none() && hints::package(name).is_some() => {
+                let folders = bundled::unpack();
+                self.bundled = Some(folders.clone().map(drop));
+                let Ok(Some(folders)) = folders else { return false };
+                self.toolkit.splice(..0, folders);
+                self.demanded.clear();
+                true
+            }
+            Some(_) => false,
+            None => log.contains("-default-device") && !replace(&mut self.default_device, true),
+        }
+    }
+}
+
+impl Job {
+    /// Compiles, and notes in `files` what the result depends on.
+    ///
+    /// An attempt that fails is repeated with more [`Extras`], so a program gets none that it can do
+    /// without.
+    pub(super) fn run(&self, files: &mut Files) -> Result<Compiled> {
+        let mut extras = Extras { toolkit: self.toolkit.clone(), ..Extras::default() };
+        let compiled = loop {
+            match self.attempt(&extras, files) {
+                Ok(compiled) => break compiled,
+                Err(error) if error.log().is_some_and(|log| extras.extend(log)) => {}
+                Err(error) => return Err(hints::explain(error, &self.architecture, &extras)),
+            }
+        };
+        if let Some(name) = extras.demanded.first() {
+            files.note_gap(|| format!("what includes <{name}> was not found"));
+        }
+        Ok(compiled)
+    }
+
+    fn attempt(&self, extras: &Extras, files: &mut Files) -> Result<Compiled> {
+        let sources = includes::gather(self, extras, files);
+        let headers = sources.headers.into_iter();
+        let headers = headers
+            .map(|(name, text)| Ok((c_string(name, "header name")?, c_string(text, "header")?)));
+        let mut compilation = Compilation::new(
+            &c_string(self.name.as_encoded_bytes(), "path")?,
+            &c_string(sources.main, "source")?,
+            &headers.collect::<Result<Vec<_>>>()?,
+        )?;
+        let expressions = c_strings(&self.name_expressions, "name expression")?;
+        for expression in &expressions {
+            compilation.add_name_expression(expression)?;
+        }
+        let mut options = c_strings(&self.options, "option")?;
+        options.push(c_string(format!("-arch={}", self.architecture), "target")?);
+        options.extend(extras.default_device.then(|| c"-default-device".into()));
+        for folder in &extras.toolkit {
+            options
+                .push(c_string([b"-I", folder.as_os_str().as_encoded_bytes()].concat(), "folder")?);
+        }
+
+        let outcome = compilation.compile(&options);
+        let log = compilation.log();
+        if let Err(error) = outcome {
+            return Err(error.with_log(log));
+        }
+        let image = match self.architecture.starts_with("sm_") {
+            true => compilation.cubin()?,
+            false => compilation.ptx()?,
+        };
+        if image.is_empty() {
+            let message = "the options ask for code that a module cannot load; \
+                           leave out `-dlto` and `--optix-ir`";
+            return Err(Error::invalid(COMPILE, message).with_log(log));
+        }
+        let mut names = BTreeMap::new();
+        for (expression, c_expression) in self.name_expressions.iter().zip(&expressions) {
+            names.insert(expression.clone(), compilation.lowered_name(c_expression)?);
+        }
+        Ok(Compiled { image, architecture: self.architecture.clone(), log, names, cache: None })
+    }
+}
+
+/// `what` names each text in the error.
+pub(super) fn c_strings<'a>(
+    texts: impl IntoIterator<Item = &'a String>,
+    what: &str,
+) -> Result<Vec<CString>> {
+    texts.into_iter().map(|text| c_string(text.as_str(), what)).collect()
+}
+
+fn c_string(text: impl Into<Vec<u8>>, what: &str) -> Result<CString> {
+    CString::new(text).map_err(|error| {
+        let text = error.into_vec();
+        let text = String::from_utf8_lossy(&text);
+        Error::invalid(COMPILE, format!("the {what} {text:?} holds a NUL byte"))
+    })
+}

@@ -1,0 +1,42 @@
+//! What NVRTC's options say about finding headers.
+
+use std::path::PathBuf;
+
+/// Where the user has NVRTC look for headers.
+#[derive(Hash)]
+pub(super) struct Search {
+    /// From `-I`.
+    pub(super) folders: Vec<PathBuf>,
+    /// From `-include`.
+    pub(super) pre_includes: Vec<String>,
+    /// Whether `#include "name"` looks beside the including file.
+    pub(super) looks_beside: bool,
+}
+
+impl Search {
+    pub(super) fn new(options: &[String]) -> Self {
+        let mut search = Self { folders: Vec::new(), pre_includes: Vec::new(), looks_beside: true };
+        let mut options = options.iter().map(|option| option.trim());
+        while let Some(option) = options.next() {
+            let (name, value) = match option.strip_prefix("-I") {
+                Some(rest) => ("-I", rest.strip_prefix('=').unwrap_or(rest).trim_start()),
+                None => option.split_once('=').unwrap_or((option, "")),
+            };
+            let mut value = || Some(value).filter(|it| !it.is_empty()).or_else(|| options.next());
+            match name {
+                "-I" | "--include-path" => search.folders.extend(value().map(PathBuf::from)),
+                "-include" | "--pre-include" => {
+                    search.pre_includes.extend(value().map(String::from))
+                }
+                "-no-source-include" | "--no-source-include" => search.looks_beside = false,
+                _ => {}
+            }
+        }
+        search
+    }
+}
+
+/// An option with no dashes and no value: the `std` of `--std=c++20`.
+pub(super) fn name(option: &str) -> &str {
+    option.trim_start().trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
+}

@@ -1,0 +1,23 @@
+// The parts of stdio.h, stdlib.h, string.h, stdarg.h and time.h that device code can use. NVRTC has
+// the functions built in.
+#ifndef CUDA_RT_LIBC_H
+#define CUDA_RT_LIBC_H
+
+#define EXIT_SUCCESS 0
+#define EXIT_FAILURE 1
+
+namespace std {
+using ::abs;
+using ::clock;
+using ::clock_t;
+using ::free;
+using ::labs;
+using ::llabs;
+using ::malloc;
+using ::memcpy;
+using ::memset;
+using ::printf;
+using ::va_list;
+}
+
+#endif

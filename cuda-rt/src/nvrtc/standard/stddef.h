@@ -1,0 +1,22 @@
+// NVRTC has size_t, ptrdiff_t and NULL built in.
+#ifndef CUDA_RT_STDDEF_H
+#define CUDA_RT_STDDEF_H
+
+// Unlike libcu++'s, this is a constant expression.
+#undef offsetof
+#define offsetof(type, member) ((size_t)__INTADDR__(&((type *)0)->member))
+
+typedef long double max_align_t;
+
+namespace std {
+using ::max_align_t;
+using ::ptrdiff_t;
+using ::size_t;
+typedef decltype(nullptr) nullptr_t;
+#if __cplusplus >= 201703L
+enum class byte : unsigned char {};
+template <class T> __host__ __device__ constexpr T to_integer(byte value) noexcept { return T(value); }
+#endif
+}
+
+#endif
