@@ -1,5 +1,6 @@
 //! Cases that need a real GPU. Without one they are reported as not run.
 
+mod compiling;
 mod devices;
 mod faults;
 mod foreign;
@@ -34,6 +35,7 @@ fn main() -> std::process::ExitCode {
         cuda_tests::facts::cases(),
         cuda_tests::server::cases(),
         cuda_tests::soak::cases(),
+        compiling::cases(),
         devices::cases(),
         faults::cases(),
         foreign::cases(),

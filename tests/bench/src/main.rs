@@ -1,8 +1,9 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
 //! Arguments choose groups of rows: `calls`, `copies`, `sizes`, `signals`, `graphs`, `futures`,
-//! `streams`, `flat`.
+//! `streams`, `flat`, `cache`.
 
+mod cache;
 mod common;
 mod flat;
 mod futures;
@@ -39,7 +40,7 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 8] = [
+const GROUPS: [Group; 9] = [
     ("calls", common::calls),
     ("copies", common::copies),
     ("sizes", common::sizes),
@@ -48,10 +49,14 @@ const GROUPS: [Group; 8] = [
     ("futures", futures::run),
     ("streams", streams::run),
     ("flat", flat::run),
+    ("cache", cache::run),
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let chosen: Vec<_> = std::env::args().skip(1).collect();
+    if chosen == [cache::CHILD] {
+        return cache::child();
+    }
     if let Some(unknown) = chosen.iter().find(|name| GROUPS.iter().all(|(known, _)| known != name))
     {
         return Err(format!(
