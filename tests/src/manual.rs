@@ -21,6 +21,7 @@ pages! {
     graphs: "docs/graphs.md",
     guide: "docs/guide.md",
     interop: "docs/interop.md",
+    kernels: "docs/kernels.md",
     performance: "docs/performance.md",
     runtime: "docs/runtime.md",
     safety: "docs/safety.md",
