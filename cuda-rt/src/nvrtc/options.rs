@@ -36,7 +36,9 @@ impl Search {
     }
 }
 
-/// An option with no dashes and no value: the `std` of `--std=c++20`.
+/// An option with no dashes and no value: the `std` of `--std=c++20`. Empty for a value that
+/// follows its option as a word of its own.
 pub(super) fn name(option: &str) -> &str {
-    option.trim_start().trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
+    let option = option.trim_start().strip_prefix('-').unwrap_or_default();
+    option.trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
 }

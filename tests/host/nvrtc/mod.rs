@@ -108,7 +108,9 @@ fn a_target_that_nvrtc_lacks_is_refused() -> Outcome {
 fn options_and_headers_reach_the_source() -> Outcome {
     let source = "#include <a/b.h>\n__global__ void k(int* out) { *out = X * Y + Z; }";
     let program = Program::new(source)
-        .option("-DX=1000")
+        .option("-DX=arch")
+        .option("-D")
+        .option("arch=1000")
         .header("a/b.h", "#error replaced")
         .header("a/b.h", "\u{feff}#include \"c.h\"\r\n#define Y 7\r\n")
         .header("c.h", "#define Z 89");

@@ -57,7 +57,9 @@ pub(super) fn compile(job: &Job) -> Result<Compiled> {
 fn key(job: &Job) -> Result<Digest, String> {
     let option_among =
         |names: &[&str]| job.options.iter().find(|it| names.contains(&options::name(it)));
-    if let Some(option) = option_among(&UNCACHEABLE) {
+    // ptxas can take its options from a file.
+    let is_indirect = |it: &&String| it.contains("-optf") || it.contains("--options-file");
+    if let Some(option) = option_among(&UNCACHEABLE).or(job.options.iter().find(is_indirect)) {
         return Err(format!("the option {option} uses other files"));
     }
     let directory = option_among(&DEBUG).map(|_| std::env::current_dir().ok());
