@@ -145,16 +145,15 @@ fn install_command(package: &str, nvrtc: Option<Version>) -> String {
     if !packages.contains(&package) {
         packages.push(package);
     }
-    let wheel = |package: &str| match nvrtc {
-        Some(version) => {
-            let name = match version.major {
-                12 => package.replace("-crt", "-nvcc") + "-cu12",
-                _ => package.into(),
-            };
-            // A library's version is not CUDA's.
-            if package.contains("-cuda-") { format!("\"{name}=={version}.*\"") } else { name }
+    let wheel = |package: &str| match (nvrtc, package) {
+        // A library's version is not CUDA's, and from CUDA 13 neither is CCCL's minor version.
+        (Some(Version { major: 12, .. }), "nvidia-curand") => format!("{package}-cu12"),
+        (None, _) | (_, "nvidia-curand") => package.into(),
+        (Some(version @ Version { major: 12, .. }), _) => {
+            format!("\"{}-cu12=={version}.*\"", package.replace("-crt", "-nvcc"))
         }
-        None => package.into(),
+        (Some(version), "nvidia-cuda-cccl") => format!("\"{package}=={}.*\"", version.major),
+        (Some(version), _) => format!("\"{package}=={version}.*\""),
     };
     format!("pip install {}", packages.into_iter().map(wheel).collect::<Vec<_>>().join(" "))
 }

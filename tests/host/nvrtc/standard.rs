@@ -147,7 +147,7 @@ fn a_missing_header_is_told_its_cure() -> Outcome {
     let version = cuda_sys::Library::Nvrtc.load()?.version().ok_or("NVRTC has no version")?;
     let wheels = match version.major {
         12 => ["runtime-cu12==12.9.*", "nvcc-cu12==12.9.*", "cccl-cu12==12.9.*"],
-        _ => ["runtime==13.0.*", "crt==13.0.*", "cccl==13.0.*"],
+        _ => ["runtime==13.0.*", "crt==13.0.*", "cccl==13.*"],
     };
     let install =
         format!("pip install {}", wheels.map(|it| format!("\"nvidia-cuda-{it}\"")).join(" "));
