@@ -1,6 +1,7 @@
 //! A module's kernels by name, and why a lookup failed.
 
 use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
@@ -90,11 +91,13 @@ pub(super) fn explain_unlinked(error: Error, symbols: &Symbols) -> Error {
 /// Says which of `kernels` may be meant by `name`, which is not among them.
 fn alternatives(name: &str, kernels: &[String]) -> String {
     let wanted = Demangled::new(name).map_or_else(|| identifier(name).into(), |it| it.identifier);
-    let mut symbols: Vec<_> = kernels.iter().map(String::as_str).collect();
-    symbols.sort_by_cached_key(|&symbol| {
-        let own = Demangled::new(symbol).map_or_else(|| symbol.into(), |it| it.identifier);
-        (own != wanted, Reverse(likeness(&own, &wanted)))
-    });
+    let mut ranked = BinaryHeap::new();
+    for symbol in kernels {
+        let own = Demangled::new(symbol).map_or_else(|| symbol.clone(), |it| it.identifier);
+        ranked.push((own == wanted, likeness(&own, &wanted), Reverse(symbol.as_str())));
+    }
+    let symbols: Vec<_> =
+        std::iter::from_fn(|| ranked.pop()).map(|(_, _, symbol)| symbol.0).collect();
     let same_name = |symbol: &&str| Demangled::new(symbol).filter(|it| it.identifier == wanted);
     let templates: Vec<_> = symbols.iter().map_while(same_name).map(|it| it.is_template).collect();
 

@@ -1,6 +1,6 @@
 //! One compilation: everything that decides its result, and the calls that get it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
 use std::mem::replace;
 use std::path::PathBuf;
@@ -34,7 +34,7 @@ pub(super) struct Extras {
     /// The folders that are searched after the user's.
     pub(super) toolkit: Vec<PathBuf>,
     /// Standard headers that NVRTC asked for, though no `#include` shows them.
-    pub(super) demanded: BTreeSet<String>,
+    pub(super) demanded: Vec<String>,
     /// Whether functions with no `__device__` or `__host__` are taken for device code. nvcc takes
     /// them for host code, which NVRTC refuses even as a declaration, and `cuda.h` is full of them.
     pub(super) default_device: bool,
@@ -46,7 +46,10 @@ impl Extras {
     /// Adds what the log of a failed attempt asks for. False if there is nothing more to try.
     fn extend(&mut self, log: &str) -> bool {
         match hints::missing_header(log) {
-            Some(name) if standard::exists(name) => self.demanded.insert(name.into()),
+            Some(name) if standard::exists(name) && !self.demanded.contains(&name.into()) => {
+                self.demanded.push(name.into());
+                true
+            }
             Some(name) if self.bundled.is_none() && hints::package(name).is_some() => {
                 let folders = bundled::unpack();
                 self.bundled = Some(folders.clone().map(drop));

@@ -141,14 +141,15 @@ impl Program {
         c_strings(self.headers.keys(), "header name")?;
         let refused =
             |what: &str, why| Error::invalid(COMPILE, format!("{what} is refused: {why}"));
-        let header = |(name, text): (&String, &Vec<u8>)| match clean(text) {
-            Ok(text) => Ok((name.clone(), text)),
-            Err(why) => Err(refused(&format!("the header {name:?}"), why)),
-        };
+        let mut headers = BTreeMap::new();
+        for (name, text) in &self.headers {
+            let text = clean(text).map_err(|why| refused(&format!("the header {name:?}"), why))?;
+            headers.insert(name.clone(), text);
+        }
         Ok(Job {
             name: self.path.clone().map_or("program.cu".into(), PathBuf::into_os_string),
             source: clean(&self.source).map_err(|why| refused("the source", why))?,
-            headers: self.headers.iter().map(header).collect::<Result<_>>()?,
+            headers,
             options: self.options.clone(),
             search: Search::new(&self.options),
             name_expressions: self.name_expressions.clone(),

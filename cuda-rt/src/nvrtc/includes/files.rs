@@ -1,6 +1,6 @@
 //! The file system as one compilation saw it, so that the cache can ask whether it is still so.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
 use std::path::Path;
@@ -9,7 +9,7 @@ use crate::nvrtc::LIMIT;
 use crate::text;
 
 /// A question about a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::nvrtc) enum Probe {
     /// The size and times of the file there.
     Stamp,
@@ -50,7 +50,7 @@ fn stamp(file: &Metadata) -> [u64; 3] {
 /// Every question that was asked, with its answer. Each is asked once.
 #[derive(Default)]
 pub(in crate::nvrtc) struct Files {
-    pub(in crate::nvrtc) answers: BTreeMap<(Probe, OsString), Option<Vec<u8>>>,
+    pub(in crate::nvrtc) answers: HashMap<(Probe, OsString), Option<Vec<u8>>>,
     /// Why the answers may not be all that the compilation depends on.
     pub(in crate::nvrtc) gap: Option<String>,
 }

@@ -13,8 +13,6 @@ mod files;
 mod scan;
 mod walk;
 
-use std::collections::BTreeMap;
-
 pub(super) use files::{Files, Probe};
 use walk::{Origin, Walk};
 
@@ -24,7 +22,8 @@ use super::standard;
 /// What `nvrtcCreateProgram` is given.
 pub(super) struct Sources {
     pub(super) main: Vec<u8>,
-    pub(super) headers: BTreeMap<String, Vec<u8>>,
+    /// Names and texts.
+    pub(super) headers: Vec<(String, Vec<u8>)>,
 }
 
 /// Gathers the sources of `job`, and notes in `files` what they depend on.
@@ -80,7 +79,10 @@ fn hand_over(walk: &Walk) -> Sources {
     let headers = headers.filter(|&(node, &is_handed)| is_handed || !node.origin.is_file());
     let headers = headers.map(|(node, _)| (node.name.clone(), rewritten(node)));
     // An option cannot be rewritten, so its name gets a header that leads to the full path.
-    let aliases = walk.pre_includes.iter().filter(|&&(_, target)| is_handed[target]);
+    let aliases = walk
+        .pre_includes
+        .iter()
+        .filter(|&&(name, target)| is_handed[target] && name != nodes[target].name);
     let aliases = aliases.map(|&(name, target)| {
         (name.into(), format!("#include \"{}\"", nodes[target].name).into())
     });

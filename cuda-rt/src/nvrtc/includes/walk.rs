@@ -1,7 +1,7 @@
 //! The graph of all the headers that a program may reach.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -63,7 +63,7 @@ pub(super) struct Walk<'a> {
     on_disk: HashMap<(Vec<u8>, OsString), usize>,
     visited: usize,
     /// The `thrust` folders in which a macro names a header.
-    thrust: BTreeSet<PathBuf>,
+    thrust: Vec<PathBuf>,
 }
 
 impl<'a> Walk<'a> {
@@ -85,7 +85,7 @@ impl<'a> Walk<'a> {
             files,
             on_disk: HashMap::new(),
             visited: 0,
-            thrust: BTreeSet::new(),
+            thrust: Vec::new(),
         };
         walk.add(String::new(), Path::new(&job.name), Origin::Given, job.source[..].into());
         for (name, text) in &job.headers {
@@ -172,7 +172,10 @@ impl<'a> Walk<'a> {
                 // The toolkit asks through a macro only about what it goes on to include by name.
                 (None, Directive::HasInclude) if !is_users => {}
                 (None, _) => match folder.ancestors().find(|it| it.ends_with("thrust")) {
-                    Some(thrust) if !is_users => drop(self.thrust.insert(thrust.into())),
+                    Some(thrust) if !is_users => {
+                        self.thrust.retain(|known| known != thrust);
+                        self.thrust.push(thrust.into());
+                    }
                     _ => self.note_unknown_header(index),
                 },
             }
