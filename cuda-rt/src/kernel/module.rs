@@ -125,11 +125,11 @@ impl Module {
         let (symbol, mut raw) = (c_name(CALL, name)?, null_mut());
         // SAFETY: the module is alive, and keeps the function alive.
         let load = || unsafe {
-            driver!(cuModuleGetFunction(&mut raw, self.raw.get(), symbol.as_ptr()))
-                .map_err(|error| self.explain_lookup(error, name))?;
+            driver!(cuModuleGetFunction(&mut raw, self.raw.get(), symbol.as_ptr()))?;
             Kernel::new(self.resource.clone(), raw, name)
         };
-        let kernel = with_device_stalled(self.device().ordinal(), CALL, load)?;
+        let kernel = with_device_stalled(self.device().ordinal(), CALL, load)
+            .map_err(|error| self.explain_lookup(error, name))?;
         Ok(lock(&self.kernels).entry(name.to_owned()).or_insert(kernel).clone())
     }
 

@@ -7,11 +7,13 @@ use std::ptr::null_mut;
 
 use super::Module;
 use super::mangled::Demangled;
+use crate::cleanup::blocker::with_device_stalled;
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::Symbols;
 
 /// The most names that an error shows.
 const SHOWN: usize = 8;
+const CALL: &str = "Module::kernel_names";
 
 impl Module {
     /// The symbols of the module's kernels, sorted, as [`Module::kernel`] takes them.
@@ -24,7 +26,9 @@ impl Module {
     pub fn kernel_names(&self) -> Result<Vec<String>> {
         let mut names = match &self.symbols.kernels {
             Some(names) => names.iter().map(String::from).collect(),
-            None => self.names_from_driver()?,
+            None => {
+                with_device_stalled(self.device().ordinal(), CALL, || self.names_from_driver())?
+            }
         };
         names.sort_unstable();
         names.dedup();
@@ -32,9 +36,7 @@ impl Module {
     }
 
     fn names_from_driver(&self) -> Result<Vec<String>> {
-        const CALL: &str = "Module::kernel_names";
         let _current = self.device().context().enter(CALL)?;
-        crate::device::obstacle::check_gates(self.device().ordinal(), CALL)?;
         let mut count = 0;
         // SAFETY: the module is alive, and `count` is a local.
         unsafe { driver!(cuModuleGetFunctionCount(&mut count, self.as_raw())) }?;
