@@ -14,7 +14,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::check_reach;
 use crate::stream::{CaptureBlock, Position, QueueLoad, Stream, StreamGuard};
 use crate::track::{self, GrantKey, Stamp, Stamper, Use, merge_uses};
-use crate::wait::Backoff;
 
 /// A stream with a full queue that stands still for this long counts as held, and gets more work
 /// all the same, since this thread may be the one to release it. The first applies while some work
@@ -197,10 +196,7 @@ fn lock_and_order<'s>(
         // The uses have their stamp, which now stands for no work.
         guard.advance(1, false);
         drop(guard);
-        let (gate, backoff) = (full_gate?, Backoff::new());
-        while gate.is_another_threads() {
-            backoff.pause();
-        }
+        full_gate?.await_opening();
     }
 }
 

@@ -135,14 +135,15 @@ fn readers_do_not_wait_for_each_other() -> Outcome {
 fn a_hand_over_lets_the_next_stream_overlap() -> Outcome {
     let gpu = Gpu::new()?;
     let (producer, consumer) = (&gpu.stream, gpu.new_stream()?);
-    for marked in [true, false] {
+    for marked in [false, true] {
         let mut buffer = producer.zeros::<u32>(LEN)?;
         gpu.spin(producer, SLOW)?;
         gpu.stir(producer, buffer.view_mut(), 1)?;
         if marked {
             producer.hand_over(&buffer)?;
         }
-        let later_work = gpu.latch(producer)?;
+        // A latch would get a checkpoint before it, since it is known to wait.
+        let later_work = cuda_tests::server::busy(producer)?;
         gpu.stir(&consumer, buffer.view_mut(), 2)?;
         let consumed = consumer.record()?;
         if marked {
@@ -150,7 +151,7 @@ fn a_hand_over_lets_the_next_stream_overlap() -> Outcome {
         } else {
             refused(consumed.wait_timeout(SLOW * 3), TimedOut, &[]);
         }
-        later_work.release();
+        drop(later_work);
         assert_same(&consumer.download(&buffer)?, &[stirred(1, 2); LEN], marked);
     }
     Ok(())

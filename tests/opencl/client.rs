@@ -30,6 +30,7 @@ pub fn platform(name: &str) -> std::result::Result<Platform, String> {
 pub struct Client {
     pub queue: CommandQueue,
     pub context: Context,
+    pub is_nvidia: bool,
 }
 
 impl Client {
@@ -37,7 +38,7 @@ impl Client {
         let devices = platform(platform_name)?.get_devices(CL_DEVICE_TYPE_ALL)?;
         let context = Context::from_device(&Device::new(devices[0]))?;
         let queue = CommandQueue::create_default(&context, 0)?;
-        Ok(Self { queue, context })
+        Ok(Self { queue, context, is_nvidia: platform_name == "NVIDIA" })
     }
 
     pub fn user_event(&self) -> cuda_rt::Result<UserEvent> {

@@ -38,7 +38,7 @@ pub fn on(platform: &'static str) -> Vec<Case> {
         adoption_takes_one_reference_and_gives_it_back,
         bad_arguments_are_refused,
         profiling_times_are_the_platforms,
-        tokio_awaits_ten_thousand_events_with_no_thread_each,
+        tokio_awaits_thousands_of_events_with_no_thread_each,
         a_panicking_waker_harms_no_other_future,
         cancelled_and_forgotten_futures_leave_the_event_working,
     ]
@@ -180,9 +180,10 @@ fn profiling_times_are_the_platforms(mut client: Client) -> Outcome {
     Ok(())
 }
 
-fn tokio_awaits_ten_thousand_events_with_no_thread_each(client: Client) -> Outcome {
+fn tokio_awaits_thousands_of_events_with_no_thread_each(client: Client) -> Outcome {
     let threads = || std::fs::read_dir("/proc/self/task").map_or(0, Iterator::count);
-    let users = (0..10_000).map(|_| client.user_event());
+    // NVIDIA's `clCreateUserEvent` slows as events pile up: 500 take 4 ms, and 2,000 take 350 ms.
+    let users = (0..if client.is_nvidia { 2000 } else { 10_000 }).map(|_| client.user_event());
     let users = users.collect::<Result<Vec<_>, _>>()?;
     let before = threads();
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;

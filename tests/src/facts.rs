@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         only_a_relaxed_thread_may_query_during_a_global_capture,
         a_peer_copy_breaks_a_capture,
         a_held_stream_takes_1020_entries,
+        a_timed_event_takes_an_entry,
         a_held_stream_takes_55_waits_for_host_functions,
         a_held_stream_takes_51_replays_of_20_fills,
         a_new_stream_waits_for_the_device_unless_one_was_destroyed,
@@ -195,6 +196,12 @@ fn a_held_stream_takes_1020_entries() -> Outcome {
         raw!(cuMemsetD32Async(word, 0, 1, stream))
     });
     assert_eq!(count, 1020);
+    Ok(())
+}
+
+fn a_timed_event_takes_an_entry() -> Outcome {
+    let ([stream, _], timed) = (start(), raw_new!(cuEventCreate(0)));
+    assert_eq!(count_behind_a_wait(stream, 1100, || raw!(cuEventRecord(timed, stream))), 1020);
     Ok(())
 }
 

@@ -41,9 +41,9 @@ pub fn start() -> [CUstream; 2] {
     [(); 2].map(|()| raw_new!(cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING.0 as _)))
 }
 
-/// A new event, recorded on a stream.
+/// A new untimed event, recorded on a stream.
 pub fn record(stream: CUstream) -> CUevent {
-    let event = raw_new!(cuEventCreate(0));
+    let event = raw_new!(cuEventCreate(CUevent_flags::CU_EVENT_DISABLE_TIMING.0 as _));
     raw_ok!(cuEventRecord(event, stream));
     event
 }

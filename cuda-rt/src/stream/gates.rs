@@ -3,15 +3,23 @@
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use super::QueueLoad;
 use crate::error::{Error, ErrorKind, Result};
+use crate::wait::Backoff;
 
 const OPEN: u64 = 0;
 const ANY_THREAD: u64 = 1;
+/// Like [`ANY_THREAD`], and it has stayed closed for [`SEND_GATE_PATIENCE`] with a full queue.
+const OVERRUN: u64 = 2;
+
+/// How long work waits for a `SendGate` behind which the queue seems full. Then it goes to the
+/// driver, since our count errs on the high side, and this thread may be the one to open the gate.
+const SEND_GATE_PATIENCE: Duration = Duration::from_secs(2);
 
 fn this_thread() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(2);
+    static NEXT: AtomicU64 = AtomicU64::new(OVERRUN + 1);
     thread_local!(static ID: Cell<u64> = const { Cell::new(0) });
     if ID.get() == 0 {
         ID.set(NEXT.fetch_add(1, Relaxed));
@@ -48,7 +56,22 @@ impl GateState {
 
     /// Closed, and only another thread can open it.
     pub(crate) fn is_another_threads(&self) -> bool {
-        ![OPEN, ANY_THREAD, this_thread()].contains(&self.0.load(Relaxed))
+        ![OPEN, ANY_THREAD, OVERRUN, this_thread()].contains(&self.0.load(Relaxed))
+    }
+
+    fn is_worth_waiting_for(&self) -> bool {
+        self.is_another_threads() || self.0.load(Relaxed) == ANY_THREAD
+    }
+
+    /// Waits for a gate that [`PendingGates::admit`] has returned. No lock may be held.
+    pub(crate) fn await_opening(&self) {
+        let backoff = Backoff::new();
+        while self.is_worth_waiting_for() {
+            if backoff.elapsed() > SEND_GATE_PATIENCE {
+                let _ = self.0.compare_exchange(ANY_THREAD, OVERRUN, Relaxed, Relaxed);
+            }
+            backoff.pause();
+        }
     }
 
     /// Fails if waiting behind this gate, on this thread, can never end.
@@ -92,9 +115,8 @@ impl PendingGates {
 
     /// Counts `load` behind each closed gate, unless the driver would block until one opens.
     ///
-    /// That is an error for a gate of this thread. Another thread's is returned, to be waited for
-    /// with no lock held. Behind a `SendGate` the driver decides, since our count errs on the high
-    /// side, and this thread may be the one to open it.
+    /// That is an error for a gate of this thread. Any other is returned, to be waited for outside
+    /// the driver, where a blocked call would stall every use of this stream's events.
     pub(super) fn admit(
         &mut self,
         call: &'static str,
@@ -108,7 +130,7 @@ impl PendingGates {
                 false => "the stream's queue is full with this call alone",
             })
         })?;
-        if let Some(gate) = full.find(|gate| gate.state.is_another_threads()) {
+        if let Some(gate) = full.find(|gate| gate.state.is_worth_waiting_for()) {
             return Ok(Some(gate.state.clone()));
         }
         self.0.iter_mut().for_each(|gate| gate.queued = gate.queued + load);
@@ -147,13 +169,14 @@ mod tests {
     }
 
     #[test]
-    fn only_another_threads_gate_is_waited_for() {
+    fn another_threads_gate_is_waited_for_and_a_send_gate_for_a_while() {
         let mut gates = PendingGates::default();
         let gate = std::thread::spawn(GateState::new).join().unwrap();
         gates.add(&gate);
         assert!(gates.admit("test", FULL).unwrap().is_none());
         assert!(gates.admit("test", QueueLoad::ONE).unwrap().is_some());
         gate.let_any_thread_open();
+        gates.admit("test", QueueLoad::ONE).unwrap().unwrap().await_opening();
         assert!(gates.admit("test", QueueLoad::ONE).unwrap().is_none());
     }
 }

@@ -37,9 +37,11 @@ fn rig() -> Result<(Device, [Stream; 2], Kernels)> {
 }
 
 /// Stands for a long kernel: it holds a stream until it is dropped, and `cuda-rt` does not know.
-struct Busy(HostSignal<u32>);
+#[derive(Debug)]
+pub struct Busy(HostSignal<u32>);
 
-fn busy(stream: &Stream) -> Result<Busy> {
+/// Starts a [`Busy`].
+pub fn busy(stream: &Stream) -> Result<Busy> {
     let word = HostSignal::new(stream.device(), 0)?;
     let code = stream.lend([], |raw, []| crate::raw::wait_value(raw, word.as_raw(), 1))?;
     assert_eq!(code, CUresult::CUDA_SUCCESS);

@@ -23,7 +23,6 @@ fn a_full_queue_holds_up_no_drop_and_no_bystander() -> Outcome {
     let (earlier_work, gate) = (busy(&a)?, a.gate()?.into_send());
     let queued = AtomicU32::new(0);
     thread::scope(|scope| {
-        // Behind a `SendGate` this blocks in the driver, with the stream's lock.
         let producer = scope.spawn(|| {
             (0..1500)
                 .try_for_each(|_| kernels.dawdle(&a, 1).map(|()| _ = queued.fetch_add(1, SeqCst)))

@@ -22,8 +22,8 @@ static bool device_thread_is_idle;
 static bool pull(Op *op);
 
 static bool takes_entry(const Op *op) {
-    bool is_free = op->kind == MARK || op->kind == WAIT_EVENT || op->kind == HOST_FUNCTION
-                || op->kind == ALLOCATE || op->kind == FREE;
+    bool is_free = (op->kind == MARK && !op->is_timed) || op->kind == WAIT_EVENT
+                || op->kind == HOST_FUNCTION || op->kind == ALLOCATE || op->kind == FREE;
     return !is_free && !op->continues && !op->shares_entry;
 }
 

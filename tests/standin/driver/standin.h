@@ -163,6 +163,8 @@ struct Op {
     bool done;
     /* Not a graph node of its own: a later part of a batch. */
     bool continues;
+    /* The record of an event that keeps time. */
+    bool is_timed;
     /* In a graph, it needs no entry of the stream's queue besides that of the node before. */
     bool shares_entry;
     /* Device work that comes right after a host function. */

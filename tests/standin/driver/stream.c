@@ -171,7 +171,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
         return object("an event of an open capture was recorded elsewhere, which crashes the driver");
     event->capture = stream->capture;
     event->capture_clock = stream->capture_clock;
-    event->record = stream->capture ? NULL : enqueue(stream, (Op){MARK});
+    Op mark = {MARK, .is_timed = !(event->flags & CU_EVENT_DISABLE_TIMING)};
+    event->record = stream->capture ? NULL : enqueue(stream, mark);
     return CUDA_SUCCESS;
 }
 
