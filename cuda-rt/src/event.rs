@@ -14,7 +14,7 @@ use crate::error::{Error, Result, driver};
 use crate::status::ExecutionStatus;
 use crate::stream::{Checkpoint, Position, QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::wait::{self, Completion, Watch};
+use crate::wait::{self, Completion, Forecast, Watch};
 
 /// The point that a stream's work had reached when [`Stream::record`] was called.
 ///
@@ -86,6 +86,11 @@ impl Watch for EventState {
     fn place(&self) -> Option<(u64, u64)> {
         let Recorded::At(position) = &self.recorded else { return None };
         Some((position.timeline.id(), position.stamp))
+    }
+
+    fn forecast(&self) -> Option<&Forecast> {
+        let Recorded::At(position) = &self.recorded else { return None };
+        Some(&position.timeline.forecast)
     }
 }
 

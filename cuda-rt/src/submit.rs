@@ -10,10 +10,11 @@ use std::time::Duration;
 
 use crate::capture;
 use crate::cleanup::blocker::{self, Kind, Scope, SyncBlocker};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::check_reach;
 use crate::stream::{CaptureBlock, Position, QueueLoad, Stream, StreamGuard};
-use crate::track::{self, GrantKey, Stamp, Stamper, Use, merge_uses};
+use crate::track::{self, Access, Stamp, Stamper, Use, merge_uses};
 
 /// A stream with a full queue that stands still for this long counts as held, and gets more work
 /// all the same, since this thread may be the one to release it. The first applies while some work
@@ -109,7 +110,12 @@ pub(crate) fn submit_unlocked<'s, 'u>(
 
 /// An operation's uses. This keeps [`Submission::begin`] from being compiled for each caller.
 trait Uses<'u> {
-    fn try_for_each(&self, each: &mut dyn FnMut(Use<'u>) -> Result<()>) -> Result<()>;
+    fn check_reach(&self, call: &'static str, device: &Device) -> Result<()>;
+    fn try_take_over(
+        &self,
+        guard: &mut StreamGuard<'_>,
+        call: &'static str,
+    ) -> Result<Option<bool>>;
     fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool;
     fn merged(&self) -> Vec<Use<'u>>;
 }
@@ -117,8 +123,16 @@ trait Uses<'u> {
 struct Cloned<I>(I);
 
 impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
-    fn try_for_each(&self, each: &mut dyn FnMut(Use<'u>) -> Result<()>) -> Result<()> {
-        self.0.clone().try_for_each(each)
+    fn check_reach(&self, call: &'static str, device: &Device) -> Result<()> {
+        self.0.clone().try_for_each(|each| check_reach(call, device, &each.resource.device))
+    }
+
+    fn try_take_over(
+        &self,
+        guard: &mut StreamGuard<'_>,
+        call: &'static str,
+    ) -> Result<Option<bool>> {
+        try_take_over(guard, call, self.0.clone())
     }
 
     fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool {
@@ -150,7 +164,7 @@ impl<'s> Submission<'s> {
     fn begin(stream: &'s Stream, operation: &Operation, uses: &dyn Uses<'_>) -> Result<Self> {
         let (call, device) = (operation.call, stream.device());
         if !operation.reaches_any_device {
-            uses.try_for_each(&mut |each| check_reach(call, device, &each.resource.device))?;
+            uses.check_reach(call, device)?;
         }
         if capture::is_active() {
             operation.instead_of_capture.map_or(Ok(()), |advice| capture::refuse(call, advice))?;
@@ -179,7 +193,7 @@ fn lock_and_order<'s>(
             guard.checkpoint_if_due(call, operation.load_at(&guard).1, operation.may_wait)?;
             guard
         };
-        let wants_checkpoint = order(stream, &mut guard, operation, uses)?;
+        let wants_checkpoint = order(&mut guard, operation, uses)?;
         let awaited = if operation.is_awaited { guard.gates().check(call) } else { Ok(()) };
         let (load, stamps) = operation.load_at(&guard);
         let full_gate = match awaited.and_then(|()| guard.admit(call, load)) {
@@ -222,24 +236,54 @@ fn lock_with_room<'s>(stream: &'s Stream, operation: &Operation) -> Result<Strea
     Ok(guard)
 }
 
+/// Like [`order`], for buffers that pass whole from one writing stream to the next, which needs no
+/// list. `None` if that was not all that the stream lacked.
+#[inline]
+pub(crate) fn try_take_over<'u>(
+    guard: &mut StreamGuard<'_>,
+    call: &'static str,
+    uses: impl Iterator<Item = Use<'u>> + Clone,
+) -> Result<Option<bool>> {
+    let mut has_taken = false;
+    for each in uses.clone().filter(|each| each.access == Access::Write && each.range.is_all()) {
+        has_taken |= take_over(guard, call, each)?;
+    }
+    let repeat =
+        |stamper: &mut Stamper<'_>| uses.into_iter().all(|each| each.request().try_repeat(stamper));
+    Ok(if has_taken { guard.try_repeat(repeat) } else { None })
+}
+
+/// Makes the stream the owner, by a write that queues nothing but a wait for the last owner.
+fn take_over(guard: &mut StreamGuard<'_>, call: &'static str, write: Use<'_>) -> Result<bool> {
+    let usage = &write.resource.usage;
+    let Some(earlier) = usage.try_take_over(guard.timeline(), guard.next_stamp()) else {
+        return Ok(false);
+    };
+    let followed = if earlier.is_over() { Ok(()) } else { guard.follow(call, &earlier) };
+    if followed.is_err() {
+        usage.add_unordered(&earlier.timeline, earlier.stamp);
+    }
+    guard.advance(1, false);
+    followed.map(|()| true)
+}
+
 /// Stamps the uses with the guard's next stamp, and makes the stream wait for what they conflict
 /// with. Returns whether they want a checkpoint.
-fn order(
-    stream: &Stream,
-    guard: &mut StreamGuard<'_>,
-    operation: &Operation,
-    uses: &dyn Uses<'_>,
-) -> Result<bool> {
+fn order(guard: &mut StreamGuard<'_>, operation: &Operation, uses: &dyn Uses<'_>) -> Result<bool> {
     let repeated = guard.try_repeat(|stamper| match operation.graph {
-        Some(version) => stamper.try_repeat(GrantKey::Graph(version)),
+        Some(version) => stamper.try_replay(version),
         None => uses.try_repeat(stamper),
     });
+    let repeated = match repeated {
+        None if operation.graph.is_none() => uses.try_take_over(guard, operation.call)?,
+        repeated => repeated,
+    };
     if let Some(wants_checkpoint) = repeated {
         return Ok(wants_checkpoint);
     }
     let uses = uses.merged();
     let requests: Vec<_> = uses.iter().map(|each| each.request()).collect();
-    let timeline = stream.queue().timeline();
+    let timeline = guard.timeline();
     let Some(acquired) = track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
     else {
         let why = "a managed buffer that this uses is mapped on the host; drop the mapping first";

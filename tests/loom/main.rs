@@ -1,4 +1,4 @@
-//! Every interleaving of the revoke protocol and of the deferred queues, under loom.
+//! The interleavings of the revoke protocol and of the deferred queues, under loom.
 //!
 //! These are `cuda-rt`'s own source files, built on loom's locks and atomics instead of its `sync`.
 #![allow(dead_code, reason = "the cases use only a part of those files")]

@@ -7,7 +7,6 @@ use loom::thread;
 use crate::track::Stamp;
 use crate::track::access::Access::{self, Read, Write};
 use crate::track::access::ByteRange;
-use crate::track::grant::GrantKey;
 use crate::track::usage::{Request, Usage, acquire};
 use crate::{Timeline, timelines};
 
@@ -31,25 +30,35 @@ struct Submitted {
 
 impl Work {
     /// Does what `submit` does.
-    fn submit(&self, resources: &Resources, stamp: Stamp) -> Submitted {
+    fn submit(&self, resources: &Resources, mut stamp: Stamp) -> Submitted {
         let request =
             |&(at, range, access): &(usize, _, _)| Request { usage: &resources[at], range, access };
         let requests = Vec::from_iter(self.uses.iter().map(request));
-        let mut stamper = self.timeline.0.stamper(stamp);
-        let is_granted = match self.graph {
-            Some(version) => stamper.try_repeat(GrantKey::Graph(version)),
-            None => requests.iter().all(|request| request.try_repeat(&mut stamper)),
+        let is_granted = |stamp| {
+            let mut stamper = self.timeline.0.stamper(stamp);
+            match self.graph {
+                Some(version) => stamper.try_replay(version),
+                None => requests.iter().all(|request| request.try_repeat(&mut stamper)),
+            }
         };
-        drop(stamper);
-        if is_granted {
+        if is_granted(stamp) {
             return Submitted { stamp, waits_for: 0 };
         }
-        let dependencies =
-            acquire(&self.timeline, stamp + 1, &requests, self.graph).unwrap().dependencies;
-        Submitted {
-            stamp: stamp + 1,
-            waits_for: dependencies.iter().map(|on| on.stamp).max().unwrap_or(0),
+        let mut dependencies = Vec::new();
+        for request in &requests {
+            if self.graph.is_none() && request.access == Write && request.range.is_all() {
+                stamp += 1;
+                dependencies.extend(request.usage.try_take_over(&self.timeline, stamp));
+            }
         }
+        stamp += 1;
+        if dependencies.is_empty() || !is_granted(stamp) {
+            stamp += 1;
+            dependencies.extend(
+                acquire(&self.timeline, stamp, &requests, self.graph).unwrap().dependencies,
+            );
+        }
+        Submitted { stamp, waits_for: dependencies.iter().map(|on| on.stamp).max().unwrap_or(0) }
     }
 }
 
@@ -57,7 +66,10 @@ type Uses = &'static [(usize, ByteRange, Access)];
 
 /// Each stream makes its `warm` uses, and then both make their `racing` ones at once.
 fn race(warm: [Uses; 2], racing: [Uses; 2], graph: Option<u64>) {
-    loom::model(move || {
+    let mut model = loom::model::Builder::new();
+    // With two resources on each side there are too many interleavings to try them all.
+    model.preemption_bound = (racing[1].len() > 1).then_some(4);
+    model.check(move || {
         let resources: Resources = Arc::new([Usage::new(None), Usage::new(None)]);
         let timelines = timelines::<2>();
         let work = |at: usize, uses: Uses| Work {
@@ -113,7 +125,7 @@ fn a_mapping_races_a_replay() {
             let usage = usage.clone();
             move || usage.map()[0].stamp
         });
-        let is_replayed = timeline.0.stamper(2).try_repeat(GrantKey::Graph(1));
+        let is_replayed = timeline.0.stamper(2).try_replay(1);
         let is_replayed = is_replayed || acquire(&timeline, 2, &request, Some(1)).is_some();
         assert_eq!(mapping.join().unwrap() == 2, is_replayed);
     });

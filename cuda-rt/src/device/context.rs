@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use cuda_sys::driver::{
     self as sys, CUcontext, CUdevice, CUevent, CUevent_flags, CUresult, CUstreamCaptureMode,
@@ -36,6 +37,7 @@ struct Primary {
     events: Mutex<[Vec<Raw<CUevent>>; 2]>,
     /// Never recorded, so a query of it or a wait for it reports only the context's health.
     probe: OnceLock<Raw<CUevent>>,
+    healthy_until: Mutex<Option<Instant>>,
     reserve: StreamReserve,
     streams: LiveStreams,
     _log: Option<Arc<Listener>>,
@@ -130,6 +132,7 @@ impl Context {
             ordinal,
             events: Mutex::new(Rank::Leaf, Default::default()),
             probe: OnceLock::new(),
+            healthy_until: Mutex::new(Rank::Leaf, None),
             reserve: StreamReserve::new(),
             streams: LiveStreams::new(),
             _log: log,
@@ -144,7 +147,8 @@ impl Context {
     }
 
     /// A cheaper [`Self::enter`], if the context is current already. It leaves the capture mode
-    /// alone, so it serves only for launches and replays.
+    /// alone, so it serves only for launches, replays, and recording or waiting for events on a
+    /// stream.
     #[inline]
     pub(crate) fn enter_to_launch(&self) -> Option<ContextGuard> {
         let mut current = null_mut();
@@ -200,6 +204,18 @@ impl Context {
         let _current = self.enter(call)?;
         // SAFETY: the event lives as long as the context.
         unsafe { driver!(cuEventQuery(self.probe()?)) }
+    }
+
+    /// Asks for [`Self::health`], and reuses a good answer for a millisecond, so that a thousand
+    /// futures do not ask a thousand times.
+    pub(crate) fn was_just_healthy(&self) -> bool {
+        let now = Instant::now();
+        if self.0.healthy_until.lock().is_some_and(|until| now < until) {
+            return true;
+        }
+        let is_healthy = self.health("Completion::poll").is_ok();
+        *self.0.healthy_until.lock() = is_healthy.then(|| now + Duration::from_millis(1));
+        is_healthy
     }
 
     /// Prints what finished kernels have printed. The driver does so in any call that synchronises,

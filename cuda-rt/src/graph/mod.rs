@@ -20,7 +20,7 @@ use crate::device::Device;
 use crate::error::{Error, Result, driver};
 use crate::stream::{QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::track::{Access, GrantKey, KeptUse, Stamp, Use, merge_uses};
+use crate::track::{Access, KeptUse, Stamp, Use, merge_uses};
 
 /// A replay counts as at least this much when its stream is throttled. That keeps fewer than 256
 /// unfinished, with which the driver is known to survive a fault.
@@ -152,6 +152,7 @@ impl Stream {
     /// Queues one run of a graph, on any stream of its device. It is ordered against other streams'
     /// uses of its buffers, as a launch is.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch")]
+    #[inline]
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let is_usual = !graph.captured.may_wait
             && graph.upload_bytes.load(Relaxed) == 0
@@ -159,7 +160,7 @@ impl Stream {
         if is_usual
             && let Some(mut guard) = self.queue().lock_if_warm(graph.stamps)
             && let Some(wants_checkpoint) =
-                guard.try_repeat(|stamper| stamper.try_repeat(GrantKey::Graph(graph.version)))
+                guard.try_repeat(|stamper| stamper.try_replay(graph.version))
         {
             guard.advance(graph.stamps, wants_checkpoint);
             // SAFETY: the grant covers all the graph's uses.

@@ -15,7 +15,7 @@ use crate::error::{Error, Result, driver};
 use crate::memory::check_reach;
 use crate::process::Raw;
 use crate::stream::{QueueLoad, Stream, StreamGuard};
-use crate::submit::{Operation, submit};
+use crate::submit::{Operation, submit, try_take_over};
 use crate::track::{Access, Use};
 
 const CALL: &str = "Stream::launch";
@@ -109,10 +109,33 @@ unsafe fn warm_launch(
             }
             is_granted
         },
-    )?;
+    );
+    let wants_checkpoint = match wants_checkpoint {
+        Some(wants_checkpoint) => wants_checkpoint,
+        None => match take_over_arguments(&mut guard, kernel, params)? {
+            Ok(wants_checkpoint) => wants_checkpoint,
+            Err(error) => return Some(Err(error)),
+        },
+    };
     guard.advance(stamps, wants_checkpoint);
     // SAFETY: the pointers lead to the arguments, for which the caller vouches.
     Some(unsafe { queue_plain(guard.raw(), kernel, &shape, pointers) })
+}
+
+/// Keeps a launch warm when its output was last written on another stream, unless that is gated.
+#[inline(never)]
+fn take_over_arguments(
+    guard: &mut StreamGuard<'_>,
+    kernel: &Kernel,
+    params: &[Param<'_>],
+) -> Option<Result<bool>> {
+    let taken = try_take_over(guard, CALL, kernel.uses(params)).transpose()?;
+    if taken.is_ok() && guard.gates().any_closed() {
+        // The uses have their stamp, which now stands for no work.
+        guard.advance(1, false);
+        return None;
+    }
+    Some(taken)
 }
 
 #[inline(always)]

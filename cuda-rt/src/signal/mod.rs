@@ -204,6 +204,11 @@ impl<W: SignalWord> Watch for Awaited<W> {
         Some(if holds() { Ok(()) } else { Err(fault) })
     }
 
+    fn may_have_ended(&self) -> bool {
+        let Self(signal, until) = self;
+        until.holds(signal.load()) || !signal.resource.device.context().was_just_healthy()
+    }
+
     fn finish(&self) {
         self.0.resource.device.finish_polling();
     }

@@ -12,7 +12,7 @@ use crate::event::Event;
 use crate::status::ExecutionStatus;
 use crate::stream::{PendingGates, Stream};
 use crate::submit::{Operation, submit};
-use crate::wait::{self, Completion, Watch};
+use crate::wait::{self, Completion, Forecast, Watch};
 
 /// The values of a span's marker after 0.
 const STARTED: u32 = 1;
@@ -70,6 +70,10 @@ impl Watch for Tracked {
 
     fn place(&self) -> Option<(u64, u64)> {
         self.end.as_watch().place()
+    }
+
+    fn forecast(&self) -> Option<&Forecast> {
+        self.end.as_watch().forecast()
     }
 }
 

@@ -15,7 +15,7 @@ use crate::device::RawEvent;
 use crate::error::{Error, Result};
 use crate::sync::{Mutex, Rank};
 use crate::track::{Dependency, FINAL, Progress, Stamp};
-use crate::wait::Backoff;
+use crate::wait::{Backoff, Forecast};
 
 /// After another stream has had to wait for more than it needed, so many submissions each get a
 /// checkpoint. That serves pipelines whose buffers are new in each round, and so have no history.
@@ -30,6 +30,7 @@ pub(crate) struct Timeline {
     checkpoints_wanted: AtomicU32,
     /// Set if work counts as completed only because the device has faulted.
     fault: OnceLock<Error>,
+    pub(crate) forecast: Forecast,
     state: Mutex<State>,
 }
 
@@ -85,6 +86,7 @@ impl Timeline {
             ordinal,
             checkpoints_wanted: AtomicU32::new(0),
             fault: OnceLock::new(),
+            forecast: Forecast::default(),
             state: Mutex::new(Rank::Timeline, state),
         }
     }
@@ -156,15 +158,13 @@ impl Timeline {
         has_ended
     }
 
-    /// Forgets most of the checkpoints that the device has passed, with few queries.
+    /// Forgets many of the checkpoints that the device has passed, with three queries at most.
     pub(crate) fn refresh(&self) {
-        loop {
+        for eighths in [7, 4, 1] {
             let state = self.state.lock();
-            let Some(middle) = state.checkpoints.get(state.checkpoints.len() / 2).cloned() else {
-                return;
-            };
+            let entry = state.checkpoints.get(state.checkpoints.len() * eighths / 8).cloned();
             drop(state);
-            if !self.query(&middle, "Stream").unwrap_or(false) {
+            if entry.is_none_or(|entry| self.query(&entry, "Stream").unwrap_or(true)) {
                 return;
             }
         }
@@ -206,7 +206,9 @@ impl Timeline {
             self.checkpoints_wanted.fetch_max(1, Relaxed);
             return Ok(Lookup::Busy);
         };
-        if let Ok(just_recorded) = self.find(stamp, purpose) {
+        if guard.last_checkpoint() >= stamp
+            && let Ok(just_recorded) = self.find(stamp, purpose)
+        {
             return Ok(just_recorded);
         }
         if guard.is_captured() {
@@ -216,8 +218,8 @@ impl Timeline {
         if purpose == Purpose::Cleanup && guard.is_idle(call)? {
             return Ok(self.find(stamp, purpose).unwrap_or(Lookup::Busy));
         }
-        let Checkpoint { position, event } = guard.checkpoint(call)?;
-        Ok(Lookup::Found(Entry { stamp: position.stamp, last_work: guard.last_work(), event }))
+        let event = guard.record_checkpoint(call, false)?;
+        Ok(Lookup::Found(Entry { stamp: guard.last_stamp(), last_work: guard.last_work(), event }))
     }
 
     /// Like [`Self::lookup`], but waits for a thread that is in the middle of a submission. It

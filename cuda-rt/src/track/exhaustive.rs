@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::access::{Access, ByteRange};
-use super::grant::{GrantKey, Progress, Stamp};
+use super::grant::{Progress, Stamp};
 use super::usage::{Dependency, LastUses, Request, Usage, acquire};
 
 struct Timeline(Progress);
@@ -40,13 +40,23 @@ struct Model {
     /// The steps that the host has seen end.
     seen: Steps,
     has_handed_over: bool,
+    /// Whether writes try `Usage::try_take_over` first.
+    takes_over: bool,
 }
 
 impl Model {
-    fn new() -> Self {
+    fn new(takes_over: bool) -> Self {
         let timelines = [1, 2, 3].map(|id| Arc::new(Timeline(Progress::new(id, false))));
         let (history, uses) = Default::default();
-        Self { usage: Usage::new(None), timelines, history, uses, seen: 0, has_handed_over: false }
+        Self {
+            usage: Usage::new(None),
+            timelines,
+            history,
+            uses,
+            seen: 0,
+            has_handed_over: false,
+            takes_over,
+        }
     }
 
     fn tail(&self, stream: usize) -> Steps {
@@ -75,15 +85,20 @@ impl Model {
         }));
         let mut stamper = timeline.0.stamper(stamp);
         let is_granted = match graph {
-            Some(version) => stamper.try_repeat(GrantKey::Graph(version)),
+            Some(version) => stamper.try_replay(version),
             None => requests.iter().all(|request| request.try_repeat(&mut stamper)),
         };
         drop(stamper);
         if is_granted {
-            Vec::new()
-        } else {
-            acquire(timeline, stamp, &requests, graph).unwrap().dependencies
+            return Vec::new();
         }
+        if uses == [(ByteRange::ALL, Access::Write)]
+            && self.takes_over
+            && let Some(earlier) = self.usage.try_take_over(timeline, stamp)
+        {
+            return Vec::from_iter(Some(earlier).filter(|earlier| !earlier.is_over()));
+        }
+        acquire(timeline, stamp, &requests, graph).unwrap().dependencies
     }
 
     /// Returns how many waits it took.
@@ -134,8 +149,7 @@ impl Model {
         if self.uses.iter().any(|&(at, ..)| ended >> at & 1 == 0) {
             return Err("a free that overtakes a use");
         }
-        let has_grant =
-            |timeline: &Arc<Timeline>| timeline.0.stamper(0).try_repeat(GrantKey::Graph(1));
+        let has_grant = |timeline: &Arc<Timeline>| timeline.0.stamper(0).try_replay(1);
         if self.timelines.iter().any(has_grant) {
             Err("a grant that outlives its resource")
         } else {
@@ -146,12 +160,16 @@ impl Model {
 
 /// Returns how many waits the steps took.
 fn check(steps: &[(usize, Step)]) -> usize {
-    let mut model = Model::new();
-    let waits: Result<usize, _> =
-        steps.iter().map(|&(stream, step)| model.step(stream, step)).sum();
+    let [waits, with_short_cut] = [false, true].map(|takes_over| {
+        let mut model = Model::new(takes_over);
+        let waits: Result<usize, _> =
+            steps.iter().map(|&(stream, step)| model.step(stream, step)).sum();
+        waits
+            .and_then(|waits| model.finish().map(|()| waits))
+            .unwrap_or_else(|fault| panic!("{fault} in {steps:?}"))
+    });
+    assert_eq!(waits, with_short_cut, "{steps:?}");
     waits
-        .and_then(|waits| model.finish().map(|()| waits))
-        .unwrap_or_else(|fault| panic!("{fault} in {steps:?}"))
 }
 
 /// Streams are alike, so they appear in the order of their numbers.

@@ -30,12 +30,19 @@ pub(crate) struct Progress {
     /// Another library adds work to the stream, which has no stamps.
     pub(crate) is_adopted: bool,
     completed: AtomicU64,
-    grants: Mutex<FxHashMap<GrantKey, Arc<Grant>>>,
+    grants: Mutex<Grants>,
+}
+
+#[derive(Debug, Default)]
+struct Grants {
+    open: FxHashMap<GrantKey, Arc<Grant>>,
+    /// The entry of `open` that was replayed last, which a loop finds here without hashing.
+    last_graph: Option<(u64, Arc<Grant>)>,
 }
 
 impl Progress {
     pub(crate) fn new(id: u64, is_adopted: bool) -> Self {
-        let grants = Mutex::new(Rank::Timeline, FxHashMap::default());
+        let grants = Mutex::new(Rank::Timeline, Grants::default());
         Self { id, is_adopted, completed: AtomicU64::new(0), grants }
     }
 
@@ -65,7 +72,7 @@ impl Progress {
     pub(super) fn grant(&self, key: GrantKey, stamp: Stamp, checkpoints: u32) -> Arc<Grant> {
         let last = LastUse::new(stamp, checkpoints);
         let grant = Arc::new(Grant { key: Some(key), is_open: AtomicBool::new(true), last });
-        self.grants.lock().insert(key, grant.clone());
+        self.grants.lock().open.insert(key, grant.clone());
         grant
     }
 
@@ -75,7 +82,8 @@ impl Progress {
             let mut grants = self.grants.lock();
             // A graph's grant can be revoked through several resources at once.
             if grant.is_open() {
-                grants.remove(&key);
+                grants.open.remove(&key);
+                grants.last_graph.take_if(|(version, _)| key == GrantKey::Graph(*version));
                 grant.is_open.store(false, Release);
             }
         }
@@ -84,7 +92,7 @@ impl Progress {
 
 /// What a grant is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum GrantKey {
+pub(super) enum GrantKey {
     /// One use of the resource whose `Usage` lies at this address.
     Range { usage: usize, range: ByteRange, access: Access },
     /// All uses of one version of a graph, so that a replay stores one stamp.
@@ -152,7 +160,7 @@ pub(crate) struct Stamper<'a> {
     stamp: Stamp,
     /// One of the uses has been waited for by another stream before, and probably will be again.
     pub(crate) wants_checkpoint: bool,
-    grants: MutexGuard<'a, FxHashMap<GrantKey, Arc<Grant>>>,
+    grants: MutexGuard<'a, Grants>,
 }
 
 impl Stamper<'_> {
@@ -161,9 +169,21 @@ impl Stamper<'_> {
         self.wants_checkpoint |= last.repeat(self.stamp);
     }
 
+    /// Stamps all uses of a graph's version. False if the stream has no grant for it.
+    #[inline]
+    pub(crate) fn try_replay(&mut self, version: u64) -> bool {
+        let Grants { open, last_graph } = &mut *self.grants;
+        if last_graph.as_ref().is_none_or(|(last, _)| *last != version) {
+            *last_graph = open.get(&GrantKey::Graph(version)).map(|grant| (version, grant.clone()));
+        }
+        let Some((_, grant)) = last_graph else { return false };
+        self.wants_checkpoint |= grant.last.repeat(self.stamp);
+        true
+    }
+
     /// False if the stream has no such grant.
-    pub(crate) fn try_repeat(&mut self, key: GrantKey) -> bool {
-        let Some(grant) = self.grants.get(&key) else { return false };
+    pub(super) fn try_repeat(&mut self, key: GrantKey) -> bool {
+        let Some(grant) = self.grants.open.get(&key) else { return false };
         self.wants_checkpoint |= grant.last.repeat(self.stamp);
         true
     }

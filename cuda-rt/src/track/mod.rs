@@ -9,7 +9,7 @@ mod resource;
 mod usage;
 
 pub(crate) use access::{Access, AccessTracker, ByteRange};
-pub(crate) use grant::{FINAL, FIRST, GrantKey, Progress, Stamp, Stamper};
+pub(crate) use grant::{FINAL, FIRST, Progress, Stamp, Stamper};
 pub(crate) use resource::{Backing, KeptUse, Resource, Use, merge_uses};
 pub(crate) use usage::acquire;
 

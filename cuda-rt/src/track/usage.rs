@@ -188,8 +188,10 @@ pub(crate) fn acquire<T: AsRef<Progress>>(
             state.order(timeline, range, access, &mut dependencies);
             let checkpoints = state.take_checkpoints(access);
             most_checkpoints = most_checkpoints.max(checkpoints);
-            let is_alone = access == Access::Write || state.tracker.len() == 0;
-            if graph.is_none() && range.is_all() && is_alone {
+            if graph.is_none()
+                && range.is_all()
+                && (access == Access::Write || state.clear_if_only_finished_writes())
+            {
                 usage.set_owner(state, timeline, access, stamp);
             } else {
                 let new = || own.grant(request.key(), stamp, checkpoints);
@@ -224,6 +226,17 @@ impl<T: AsRef<Progress>> State<T> {
             dependencies.extend(earlier.close(self.is_foreign));
             true
         });
+    }
+
+    /// Lets the first reader of a finished upload become its owner. True if no use is left.
+    fn clear_if_only_finished_writes(&mut self) -> bool {
+        let is_finished = |when: &When<T>| !when.grant.is_open() && when.is_over(self.is_foreign);
+        let is_clear = self.tracker.list(Access::Read).is_empty()
+            && self.tracker.iter().all(|write| is_finished(&write.when));
+        if is_clear {
+            self.tracker.list(Access::Write).clear();
+        }
+        is_clear
     }
 
     fn take_checkpoints(&mut self, access: Access) -> u32 {
@@ -303,12 +316,38 @@ impl<T: AsRef<Progress>> Usage<T> {
         state.owner = Some(timeline.clone());
     }
 
+    /// A short cut for [`acquire`] of one write of the whole at `stamp`, if the only uses are
+    /// another owner's. Returns those, which the stream must then wait for.
+    #[inline]
+    pub(crate) fn try_take_over(&self, timeline: &Arc<T>, stamp: Stamp) -> Option<Dependency<T>> {
+        if [0, progress(timeline).id].contains(&self.owner.load(Relaxed)) {
+            return None;
+        }
+        let state = &mut *self.state.lock();
+        let is_alone = state.tracker.len() == 0;
+        let earlier = state.owner.take_if(|owner| is_alone && !Arc::ptr_eq(owner, timeline))?;
+        let [read, write] = self.stop_owner(&earlier);
+        for (kind, is_followed) in [(Access::Read, read > write), (Access::Write, write > 0)] {
+            if is_followed {
+                state.checkpoints[kind as usize] = CHECKPOINTS_AFTER_CROSSING;
+            }
+        }
+        self.set_owner(state, timeline, Access::Write, stamp);
+        let to_tail = state.is_foreign || progress(&earlier).is_adopted;
+        Some(Dependency { timeline: earlier, stamp: read.max(write), to_tail })
+    }
+
+    /// Returns the stamps of the owner's last read and last write, which are final.
+    fn stop_owner(&self, owner: &Arc<T>) -> [Stamp; 2] {
+        self.owner.store(0, Relaxed);
+        progress(owner).await_stampers();
+        self.owner_uses.each_ref().map(LastUse::stamp)
+    }
+
     /// Takes the owner's right away, and moves its uses into the tracker.
     fn revoke_owner(&self, state: &mut State<T>) {
         let Some(owner) = state.owner.take() else { return };
-        self.owner.store(0, Relaxed);
-        progress(&owner).await_stampers();
-        let [read, write] = self.owner_uses.each_ref().map(LastUse::stamp);
+        let [read, write] = self.stop_owner(&owner);
         if write > 0 {
             state.tracker.add(ByteRange::ALL, Access::Write, When::at(owner.clone(), write));
         }

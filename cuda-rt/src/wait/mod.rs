@@ -3,6 +3,7 @@
 //! Everything here polls. Callbacks cannot be trusted: after a fault CUDA never runs a queued host
 //! function, and OpenCL either drops a completion callback or reports success.
 
+mod forecast;
 mod poller;
 mod schedule;
 
@@ -12,12 +13,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+pub(crate) use forecast::Forecast;
+use schedule::Times;
+
 use crate::error::{Error, ErrorKind, Result};
 use crate::process;
 
 /// Work this young is polled without sleeping: waking a thread takes longer than a small kernel.
 const EAGER: Duration = Duration::from_micros(100);
-/// The longest sleep between two looks at a few pending things.
+/// The longest sleep of a thread that polls.
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// Work is looked at so often that its end is seen at most about this share of the wait late.
 const LATENESS: u32 = 16;
@@ -27,11 +31,21 @@ pub(crate) trait Watch: Send + Sync + 'static {
     /// `None` while the work is pending.
     fn outcome(&self) -> Option<Result<()>>;
 
+    /// The poller's look. The task that it wakes then asks for the outcome.
+    fn may_have_ended(&self) -> bool {
+        self.outcome().is_some()
+    }
+
     /// Called on the waiting thread once it has seen the outcome.
     fn finish(&self) {}
 
     /// The id of a timeline, and a stamp. Of the work on one timeline only the first needs a look.
     fn place(&self) -> Option<(u64, u64)> {
+        None
+    }
+
+    /// What waits for such work have taken lately.
+    fn forecast(&self) -> Option<&Forecast> {
         None
     }
 }
@@ -107,14 +121,20 @@ impl Future for Completion {
         // The old ticket goes first, so that a wake-up is never left with an old waker alone.
         this.ticket = None;
         if let Some(outcome) = this.work.outcome() {
+            if let Some((forecast, since)) = this.work.forecast().zip(this.first_poll) {
+                forecast.learn(since.elapsed());
+            }
             this.work.finish();
             return Poll::Ready(outcome);
         }
-        let since = *this.first_poll.get_or_insert_with(Instant::now);
-        if since.elapsed() < EAGER {
+        let now = Instant::now();
+        let since = *this.first_poll.get_or_insert(now);
+        let eager = this.work.forecast().map_or(Forecast::UNKNOWN, Forecast::eager_ages);
+        if eager.contains(&(now - since)) {
             context.waker().wake_by_ref();
         } else {
-            this.ticket = Some(poller::watch(this.work.clone(), since, context.waker().clone())?);
+            let times = Times { since, wake_at: Some(since + eager.start).filter(|&at| at > now) };
+            this.ticket = Some(poller::watch(this.work.clone(), times, context.waker().clone())?);
         }
         Poll::Pending
     }

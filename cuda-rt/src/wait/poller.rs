@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::Watch;
-use super::schedule::{Key, Schedule};
+use super::schedule::{Key, Schedule, Times};
 use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
 
@@ -54,7 +54,7 @@ impl Drop for Ticket {
     }
 }
 
-pub(super) fn watch(work: Arc<dyn Watch>, since: Instant, waker: Waker) -> Result<Ticket> {
+pub(super) fn watch(work: Arc<dyn Watch>, times: Times, waker: Waker) -> Result<Ticket> {
     let place = work.place();
     let mut state = lock(&STATE);
     if !state.is_started {
@@ -62,7 +62,7 @@ pub(super) fn watch(work: Arc<dyn Watch>, since: Instant, waker: Waker) -> Resul
         state.is_started = true;
     }
     let pending = Pending { work, waker };
-    Ok(Ticket(reschedule(state, |schedule| schedule.insert(place, since, Instant::now(), pending))))
+    Ok(Ticket(reschedule(state, |schedule| schedule.insert(place, times, Instant::now(), pending))))
 }
 
 fn start() -> Result<()> {
@@ -95,14 +95,14 @@ fn run() {
         if *exiting {
             return;
         }
-        let has_ended = work.outcome().is_some();
+        let has_ended = work.may_have_ended();
         let mut state = lock(&STATE);
-        let ended = match has_ended {
-            true => state.schedule.remove(key, Instant::now()),
-            false => {
-                state.schedule.postpone(key, Instant::now());
-                None
-            }
+        let now = Instant::now();
+        let ended = if has_ended || state.schedule.is_time_to_wake(key, now) {
+            state.schedule.remove(key, now)
+        } else {
+            state.schedule.postpone(key, now);
+            None
         };
         drop(state);
         // Ours go before the task runs, so that its handles are the last and it does the clean-up.

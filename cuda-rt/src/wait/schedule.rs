@@ -6,15 +6,26 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::{LATENESS, LONGEST_NAP};
+use super::LATENESS;
 
-/// Work of up to a millisecond is looked at this often, since its end is expected any moment.
-const SHORTEST_NAP: Duration = Duration::from_micros(8);
+/// The nap is a small share of the work's age, within these limits. The longest keeps a wait of
+/// seconds at a few percent of a core, even where a wake-up costs 50 µs.
+const SHORTEST_NAP: Duration = Duration::from_micros(16);
+const LONGEST_NAP: Duration = Duration::from_micros(4200);
+/// Work of up to this age is looked at most often, since its end may come any moment.
 const YOUNG: Duration = Duration::from_millis(1);
 /// Old work is looked at once in this time for each thing to look at, which caps the share of a core.
-const NAP_PER_LOOK: Duration = Duration::from_micros(50);
+const NAP_PER_LOOK: Duration = Duration::from_micros(100);
 /// However much is pending, a fault is seen well within a second.
 const LONGEST_CROWDED_NAP: Duration = Duration::from_millis(256);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Times {
+    /// When the future was first polled.
+    pub(super) since: Instant,
+    /// When its task is woken although the work is pending. See `Forecast`.
+    pub(super) wake_at: Option<Instant>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
@@ -26,8 +37,7 @@ pub(super) struct Key {
 
 struct Entry<V> {
     value: V,
-    /// When its future was first polled.
-    since: Instant,
+    times: Times,
     /// Its place in `Schedule::looks`.
     next_look: Option<Instant>,
 }
@@ -49,14 +59,14 @@ impl<V> Schedule<V> {
     pub(super) fn insert(
         &mut self,
         place: Option<(u64, u64)>,
-        since: Instant,
+        times: Times,
         now: Instant,
         value: V,
     ) -> Key {
         self.serial += 1;
         let (timeline, stamp) = place.unzip();
         let key = Key { timeline, stamp: stamp.unwrap_or(0), serial: self.serial };
-        self.entries.insert(key, Entry { value, since, next_look: None });
+        self.entries.insert(key, Entry { value, times, next_look: None });
         self.postpone(key, now);
         key
     }
@@ -81,11 +91,19 @@ impl<V> Schedule<V> {
 
     /// Sets the next look at work that is still pending.
     pub(super) fn postpone(&mut self, key: Key, now: Instant) {
-        let Some(entry) = self.entries.get(&key) else { return };
-        let age = now.saturating_duration_since(entry.since);
+        let Some(&Entry { times, .. }) = self.entries.get(&key) else { return };
+        let age = now.saturating_duration_since(times.since);
         let is_first = key.timeline.is_none_or(|timeline| self.first_of(timeline) == Some(key));
-        let when = is_first.then(|| self.after_nap(age, now));
+        let when = is_first.then(|| match times.wake_at {
+            // The end is not expected yet, so a few looks will do.
+            Some(wake_at) => wake_at.min(now + SHORTEST_NAP * 4),
+            None => self.after_nap(age, now),
+        });
         self.set_look(key, when);
+    }
+
+    pub(super) fn is_time_to_wake(&self, key: Key, now: Instant) -> bool {
+        self.entries.get(&key).and_then(|entry| entry.times.wake_at).is_some_and(|at| at <= now)
     }
 
     fn after_nap(&mut self, age: Duration, now: Instant) -> Instant {
@@ -122,6 +140,10 @@ impl<V> Schedule<V> {
 mod tests {
     use super::*;
 
+    fn since(since: Instant) -> Times {
+        Times { since, wake_at: None }
+    }
+
     /// Follows the schedule up to `end` with nothing ending, and counts the looks at each value.
     fn count_looks(schedule: &mut Schedule<usize>, end: Instant) -> [usize; 2] {
         let mut looks = [0; 2];
@@ -136,25 +158,35 @@ mod tests {
     fn idle_futures_take_few_looks_from_a_young_one() {
         let (mut schedule, start) = (Schedule::new(), Instant::now());
         let now = start + Duration::from_secs(5);
-        (0..1000).for_each(|_| _ = schedule.insert(None, start, now, 0));
+        (0..1000).for_each(|_| _ = schedule.insert(None, since(start), now, 0));
         let now = now + Duration::from_secs(1);
         count_looks(&mut schedule, now);
-        schedule.insert(Some((1, 1)), now, now, 1);
+        schedule.insert(Some((1, 1)), since(now), now, 1);
         let [idle, young] = count_looks(&mut schedule, now + YOUNG);
-        assert!(young > 100 && idle <= 1000, "{young} and {idle}");
+        assert!(young > 50 && idle <= 1000, "{young} and {idle}");
         let [idle, _] = count_looks(&mut schedule, now + Duration::from_secs(1));
-        assert!((10_000..40_000).contains(&idle), "{idle}");
+        assert!((5_000..20_000).contains(&idle), "{idle}");
     }
 
     #[test]
     fn only_the_first_work_of_a_timeline_is_looked_at() {
         let (mut schedule, now) = (Schedule::new(), Instant::now());
-        schedule.insert(Some((1, 20)), now, now, 1);
-        let first = schedule.insert(Some((1, 10)), now, now, 0);
+        schedule.insert(Some((1, 20)), since(now), now, 1);
+        let first = schedule.insert(Some((1, 10)), since(now), now, 0);
         let later = now + Duration::from_secs(1);
         let [at_first, at_second] = count_looks(&mut schedule, later);
-        assert!(at_first > 100 && at_second <= 1, "{at_first} and {at_second}");
+        assert!(at_first > 50 && at_second <= 1, "{at_first} and {at_second}");
         assert_eq!(schedule.remove(first, later), Some(0));
         assert_eq!(schedule.next().map(|(when, _, &value)| (when, value)), Some((later, 1)));
+    }
+
+    #[test]
+    fn work_with_a_forecast_takes_few_looks_until_its_task_is_woken() {
+        let (mut schedule, now) = (Schedule::new(), Instant::now());
+        let wake_at = now + YOUNG / 2;
+        let key = schedule.insert(None, Times { since: now, wake_at: Some(wake_at) }, now, 0);
+        assert_eq!(count_looks(&mut schedule, wake_at), [7, 0]);
+        assert_eq!(schedule.next().map(|(when, ..)| when), Some(wake_at));
+        assert!(!schedule.is_time_to_wake(key, now) && schedule.is_time_to_wake(key, wake_at));
     }
 }

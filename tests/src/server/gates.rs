@@ -252,7 +252,7 @@ fn no_drop_waits_behind_a_waiting_loan() -> Outcome {
     let wait =
         |a: &Stream| a.lend_waiting([], |raw, []| crate::raw::wait_value(raw, peer.as_raw(), 1));
     let (graph, _) = a.capture(wait)?;
-    wait(&a)?;
+    wait(&a)?.result()?;
     drop(kernels);
     assert!(!a.is_idle()?);
     peer.store(1);

@@ -9,12 +9,16 @@ use super::{A_WHILE, busy, finish, rig};
 use crate::{Case, Outcome, cases};
 
 pub fn cases() -> Vec<Case> {
-    cases![
+    let replays = [("alone", false), ("with_events", true)].map(|(name, records)| {
+        let case = move || a_loop_of_replays_gets_the_fault(records);
+        Case::in_module(module_path!(), "a_loop_of_replays_gets_the_fault", case).variant(name)
+    });
+    let others = cases![
         a_full_queue_holds_up_no_drop_and_no_bystander,
         idle_streams_keep_no_staging_memory,
         queued_uploads_take_only_their_own_size,
-        a_loop_of_replays_gets_the_fault,
-    ]
+    ];
+    [others, replays.into()].concat()
 }
 
 fn a_full_queue_holds_up_no_drop_and_no_bystander() -> Outcome {
@@ -67,13 +71,13 @@ fn queued_uploads_take_only_their_own_size() -> Outcome {
 }
 
 /// The driver crashes if the fault comes while `cuGraphLaunch` waits for room.
-fn a_loop_of_replays_gets_the_fault() -> Outcome {
+fn a_loop_of_replays_gets_the_fault(records: bool) -> Outcome {
     let (_device, [a, b], kernels) = rig()?;
     let (graph, ()) = a.capture(|a| kernels.dawdle(a, 100_000))?;
     let _earlier_work = crate::is_on_stand_in().then(|| busy(&a)).transpose()?;
     thread::scope(|scope| {
-        let replays =
-            scope.spawn(|| std::iter::repeat_with(|| a.replay(&graph)).find_map(Result::err));
+        let round = || a.replay(&graph).and_then(|()| records.then(|| a.record()).transpose());
+        let replays = scope.spawn(move || std::iter::repeat_with(round).find_map(Result::err));
         thread::sleep(A_WHILE * 3);
         kernels.crash(&b)?;
         let error = replays.join().expect("no panic").expect("no end");

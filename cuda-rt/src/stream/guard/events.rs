@@ -1,0 +1,149 @@
+//! Recording checkpoints on a stream, and making it wait for other streams' checkpoints.
+
+use std::sync::Arc;
+
+use cuda_sys::driver as sys;
+
+use super::StreamGuard;
+use crate::device::RawEvent;
+use crate::error::{Result, driver, finished};
+use crate::stream::{Checkpoint, QueueLoad};
+use crate::track::{Dependency, FINAL, Stamp};
+
+/// Passed checkpoints are looked for each time that so many more are pending.
+const REFRESH_EVERY: usize = 64;
+
+impl StreamGuard<'_> {
+    /// Records an event that is no checkpoint: one for a capture.
+    pub(crate) fn record_event(&self, is_timed: bool) -> Result<RawEvent> {
+        let gates = self.state.gates.clone();
+        // SAFETY: the stream is alive, and its context is current.
+        unsafe { RawEvent::record(self.queue.context(), self.raw(), is_timed, gates) }
+    }
+
+    pub(crate) fn checkpoint(&mut self, call: &'static str) -> Result<Checkpoint> {
+        self.checkpoint_with(call, false)
+    }
+
+    pub(crate) fn checkpoint_with(
+        &mut self,
+        call: &'static str,
+        is_timed: bool,
+    ) -> Result<Checkpoint> {
+        let event = self.record_checkpoint(call, is_timed)?;
+        Ok(Checkpoint { position: self.position(), event })
+    }
+
+    /// Returns the event, which stands at [`Self::last_stamp`].
+    pub(in crate::stream) fn record_checkpoint(
+        &mut self,
+        call: &'static str,
+        is_timed: bool,
+    ) -> Result<Arc<RawEvent>> {
+        self.refuse_foreign_capture(call)?;
+        let (event, stamp) = (Arc::new(self.record_event(is_timed)?), self.state.last_stamp);
+        (self.state.last_checkpoint, self.state.is_checkpoint_due) = (stamp, false);
+        let pending = self.timeline().add_checkpoint(stamp, self.last_work(), event.clone());
+        if pending.is_multiple_of(REFRESH_EVERY) {
+            self.timeline().refresh();
+        }
+        Ok(event)
+    }
+
+    pub(in crate::stream) fn last_checkpoint(&self) -> Stamp {
+        self.state.last_checkpoint
+    }
+
+    /// Records a checkpoint before work of `stamps`, if one is due or has been asked for. With
+    /// `may_wait`, earlier work gets one anyway, so that nobody waits for it behind the new work.
+    pub(crate) fn checkpoint_if_due(
+        &mut self,
+        call: &'static str,
+        stamps: Stamp,
+        may_wait: bool,
+    ) -> Result<()> {
+        let is_covered = self.state.last_checkpoint.max(self.completed()) >= self.state.last_stamp;
+        let is_due = self.state.is_checkpoint_due && self.completed() < self.state.last_work.max(1)
+            || may_wait
+            || self.ends_period(stamps);
+        self.state.is_checkpoint_due = false;
+        if (is_due && !is_covered || self.queue.timeline().wants_checkpoint())
+            && !self.is_captured_by_others()
+        {
+            self.record_checkpoint(call, false)?;
+        }
+        Ok(())
+    }
+
+    /// Orders later work after `event`.
+    pub(crate) fn wait(&mut self, call: &'static str, event: &RawEvent) -> Result<()> {
+        let is_gated = !self.is_captured() && event.gates().any_closed();
+        if is_gated {
+            self.checkpoint_if_due(call, 0, true)?;
+            self.admit(call, self.load_here(QueueLoad::NONE, 1))?;
+        }
+        // SAFETY: the stream and the event are alive.
+        unsafe { driver!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }?;
+        if is_gated {
+            self.state.gates.inherit(event.gates());
+        }
+        Ok(())
+    }
+
+    /// Orders later work after work on another stream.
+    pub(crate) fn follow(&mut self, call: &'static str, dependency: &Dependency) -> Result<()> {
+        let id = dependency.timeline.id();
+        let place = id as usize % self.state.followed.len();
+        let (last_id, last_stamp) = self.state.followed[place];
+        if last_id == id && last_stamp >= dependency.stamp && !dependency.to_tail {
+            return Ok(());
+        }
+        self.refuse_foreign_capture(call)?;
+        // The thread that has the other stream may be waiting for a checkpoint on this one.
+        let serve_others = || match self.queue.timeline().wants_checkpoint() {
+            true => self.record_checkpoint(call, false).map(drop),
+            false => Ok(()),
+        };
+        if let Some((stamp, event)) = dependency.checkpoint(call, serve_others)? {
+            self.wait(call, &event)?;
+            self.state.followed[place] = (id, stamp);
+        }
+        Ok(())
+    }
+
+    /// Whether all that is in the driver's queue has ended. The stream must not be in a capture of ours.
+    pub(crate) fn has_ended(&self, call: &'static str) -> Result<bool> {
+        self.refuse_foreign_capture(call)?;
+        // SAFETY: the stream is alive.
+        finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
+    }
+
+    /// Like [`Self::has_ended`], and notes the answer on the timeline. So it is not for the work
+    /// closure of `submit`, where the timeline is ahead of the driver.
+    pub(in crate::stream) fn is_idle(&self, call: &'static str) -> Result<bool> {
+        self.queue.timeline().observe(self.state.last_stamp, self.has_ended(call))
+    }
+
+    /// Ends the timeline of a stream that has no handle left.
+    pub(in crate::stream) fn finish(mut self) -> Result<()> {
+        let (raw, timeline) = (self.raw(), self.queue.timeline());
+        // SAFETY: they are this stream's, and a guard for clean-up is never for a captured one.
+        unsafe { self.state.spares.free_all(raw) };
+        let ended = self.is_idle("drop").and_then(|is_idle| {
+            if !is_idle {
+                timeline.add_checkpoint(
+                    FINAL,
+                    self.last_work(),
+                    Arc::new(self.record_event(false)?),
+                );
+            }
+            Ok(is_idle)
+        });
+        match timeline.observe(FINAL, ended) {
+            Err(error) if !error.is_fatal() => return Err(error),
+            _ => self.state.is_finished = true,
+        }
+        timeline.set_queue(None);
+        Ok(())
+    }
+}
