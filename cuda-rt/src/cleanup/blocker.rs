@@ -22,7 +22,7 @@ use crate::wait::Backoff;
 /// How long a new blocker yields to a thread that waits for a permit. Without this, a busy server
 /// would never be free of blockers.
 const YIELD_TO_PERMIT: Duration = Duration::from_millis(50);
-/// How long [`with_device_stalled`] waits for blockers that may never go.
+/// How long a call that cannot be put off waits for blockers that may never go.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
@@ -44,11 +44,22 @@ pub(crate) enum Scope {
     Frees,
     /// Those on one device, but not captures, which such a call leaves intact.
     Device(usize),
+    /// The gates on one device. Whoever is to open one may first need to raise another blocker,
+    /// or share a thread with a task that does.
+    Gates(usize),
+    GatesAndCaptures(usize),
 }
 
 impl Scope {
     fn includes(self, ordinal: usize, kind: &Kind) -> bool {
-        self == Self::Frees || self == Self::Device(ordinal) && !matches!(kind, Kind::Capture)
+        match self {
+            Self::Frees => true,
+            Self::Device(on) => on == ordinal && !matches!(kind, Kind::Capture),
+            Self::Gates(on) => on == ordinal && matches!(kind, Kind::Gate(_)),
+            Self::GatesAndCaptures(on) => {
+                on == ordinal && matches!(kind, Kind::Gate(_) | Kind::Capture)
+            }
+        }
     }
 }
 
@@ -100,6 +111,21 @@ impl State {
         self.gates(Some(ordinal)).try_for_each(|gate| gate.check(call))
     }
 
+    fn check_captures(&self, ordinal: usize, call: &'static str) -> Result<()> {
+        if self.open.values().any(|(on, kind)| *on == ordinal && matches!(kind, Kind::Capture)) {
+            let why = "this waits for the whole device, which would break an open capture; call it after the capture";
+            return Err(capture::error(call, why));
+        }
+        Ok(())
+    }
+
+    /// Whether a `SendGate` up to `serial` is still closed, and no other thread's `Gate` is.
+    fn is_held_by_send_gate(&self, ordinal: usize, serial: u64) -> bool {
+        let mut old = self.open.range(..=serial);
+        old.any(|(_, (on, kind))| Scope::Gates(ordinal).includes(*on, kind))
+            && !self.gates(Some(ordinal)).any(GateState::is_another_threads)
+    }
+
     fn excludes(&self, ordinal: usize, kind: &Kind) -> bool {
         self.permits.iter().any(|scope| scope.includes(ordinal, kind))
             || matches!(kind, Kind::Capture) && self.excluding_captures.contains(&ordinal)
@@ -124,7 +150,7 @@ impl SyncBlocker {
         let mut state = lock(&STATE);
         let is_wanted =
             |state: &mut State| state.wanted.iter().any(|it| it.includes(ordinal, &kind));
-        if is_wanted(&mut state) && !state.gates(None).any(GateState::is_this_threads) {
+        if is_wanted(&mut state) && !state.gates(None).any(GateState::is_from_this_thread) {
             let waited = CHANGED.wait_timeout_while(state, YIELD_TO_PERMIT, is_wanted);
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
@@ -196,7 +222,7 @@ pub(crate) fn is_clear(scope: Scope) -> bool {
 
 /// Whether this thread's own gate or capture makes it pointless to wait for a permit.
 pub(super) fn is_blocked_by_this_thread() -> bool {
-    capture::is_open() || lock(&STATE).gates(None).any(GateState::is_this_threads)
+    capture::is_open() || lock(&STATE).gates(None).any(GateState::is_from_this_thread)
 }
 
 /// Gives queued waits and callbacks time to pass, on one device or all. They may never do so.
@@ -243,7 +269,7 @@ impl Drop for SyncPermit {
 ///
 /// It first waits, outside the driver, until no work waits for the host. A `SendGate` or a signal
 /// wait may be this thread's to end, and the driver does not always block, so after [`PATIENCE`]
-/// the call is made despite those.
+/// the call is made despite those that have lasted so long.
 pub(crate) fn with_device_stalled<T>(
     ordinal: usize,
     call: &'static str,
@@ -251,30 +277,37 @@ pub(crate) fn with_device_stalled<T>(
 ) -> Result<T> {
     process::check(call)?;
     lock(&STATE).check_gates(ordinal, call)?;
-    let scope = Scope::Device(ordinal);
-    let mut permit = SyncPermit::wait_for(scope, PATIENCE);
-    while permit.is_none() && lock(&STATE).gates(Some(ordinal)).any(GateState::is_another_threads) {
-        permit = SyncPermit::wait_for(scope, YIELD_TO_PERMIT);
-    }
+    let _permit = loop {
+        let serial = lock(&STATE).serial;
+        let permit = SyncPermit::wait_for(Scope::Device(ordinal), PATIENCE)
+            .or_else(|| SyncPermit::wait_for(Scope::Gates(ordinal), YIELD_TO_PERMIT));
+        if permit.is_some() || lock(&STATE).is_held_by_send_gate(ordinal, serial) {
+            break permit;
+        }
+    };
     let _relaxed = RelaxedCaptureMode::enter();
     stalling_call()
 }
 
-/// Makes a call that waits for a device's work, unless it would deadlock or break a capture of
-/// ours. None starts meanwhile.
+/// Fails if waiting for all of a device's work would deadlock, or break a capture of ours.
+pub(crate) fn check_device_wait(ordinal: usize, call: &'static str) -> Result<()> {
+    process::check(call)?;
+    let state = lock(&STATE);
+    state.check_gates(ordinal, call).and_then(|()| state.check_captures(ordinal, call))
+}
+
+/// Makes a call that waits for a device's work, after [`check_device_wait`]. No capture of ours
+/// starts meanwhile.
+///
+/// It first waits for closed gates, since the thread that is to open one may want to capture first.
 pub(crate) fn without_captures<T>(
     ordinal: usize,
     call: &'static str,
     waiting_call: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    process::check(call)?;
-    sync::assert_unlocked();
+    let _permit = SyncPermit::wait_for(Scope::GatesAndCaptures(ordinal), PATIENCE);
     let mut state = lock(&STATE);
-    state.check_gates(ordinal, call)?;
-    if state.open.values().any(|(on, kind)| *on == ordinal && matches!(kind, Kind::Capture)) {
-        let why = "this waits for the whole device, which would break an open capture; call it after the capture";
-        return Err(capture::error(call, why));
-    }
+    state.check_captures(ordinal, call)?;
     state.excluding_captures.push(ordinal);
     drop(state);
     let result = waiting_call();

@@ -29,38 +29,47 @@ fn this_thread() -> u64 {
 
 /// The state of one gate: open, or closed along with who can open it.
 #[derive(Clone, Debug)]
-pub(crate) struct GateState(Arc<AtomicU64>);
+pub(crate) struct GateState {
+    opener: Arc<AtomicU64>,
+    /// The thread that closed it.
+    maker: u64,
+}
 
 impl GateState {
     /// A closed gate that only this thread can open.
     pub(crate) fn new() -> Self {
-        Self(Arc::new(AtomicU64::new(this_thread())))
+        Self { opener: Arc::new(AtomicU64::new(this_thread())), maker: this_thread() }
     }
 
     pub(crate) fn let_any_thread_open(&self) {
-        self.0.store(ANY_THREAD, Relaxed);
+        self.opener.store(ANY_THREAD, Relaxed);
     }
 
     pub(crate) fn open(&self) {
-        self.0.store(OPEN, Relaxed);
+        self.opener.store(OPEN, Relaxed);
     }
 
     fn is_closed(&self) -> bool {
-        self.0.load(Relaxed) != OPEN
+        self.opener.load(Relaxed) != OPEN
     }
 
     /// Closed, and only this thread can open it.
     pub(crate) fn is_this_threads(&self) -> bool {
-        self.0.load(Relaxed) == this_thread()
+        self.opener.load(Relaxed) == this_thread()
+    }
+
+    /// Closed by this thread. As a `SendGate`, it may belong to a task that waits for its turn here.
+    pub(crate) fn is_from_this_thread(&self) -> bool {
+        self.is_closed() && self.maker == this_thread()
     }
 
     /// Closed, and only another thread can open it.
     pub(crate) fn is_another_threads(&self) -> bool {
-        ![OPEN, ANY_THREAD, OVERRUN, this_thread()].contains(&self.0.load(Relaxed))
+        ![OPEN, ANY_THREAD, OVERRUN, this_thread()].contains(&self.opener.load(Relaxed))
     }
 
     fn is_worth_waiting_for(&self) -> bool {
-        self.is_another_threads() || self.0.load(Relaxed) == ANY_THREAD
+        self.is_another_threads() || self.opener.load(Relaxed) == ANY_THREAD
     }
 
     /// Waits for a gate that [`PendingGates::admit`] has returned. No lock may be held.
@@ -68,7 +77,7 @@ impl GateState {
         let backoff = Backoff::new();
         while self.is_worth_waiting_for() {
             if backoff.elapsed() > SEND_GATE_PATIENCE {
-                let _ = self.0.compare_exchange(ANY_THREAD, OVERRUN, Relaxed, Relaxed);
+                let _ = self.opener.compare_exchange(ANY_THREAD, OVERRUN, Relaxed, Relaxed);
             }
             backoff.pause();
         }
@@ -97,7 +106,9 @@ pub(crate) struct PendingGates(Vec<PendingGate>);
 
 impl PendingGates {
     pub(super) fn add(&mut self, gate: &GateState) {
-        if gate.is_closed() && !self.0.iter().any(|known| Arc::ptr_eq(&known.state.0, &gate.0)) {
+        if gate.is_closed()
+            && !self.0.iter().any(|known| Arc::ptr_eq(&known.state.opener, &gate.opener))
+        {
             let state = gate.clone();
             self.0.push(PendingGate { state, queued: QueueLoad::NONE });
         }

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         streams_that_come_and_go_are_never_refused,
         another_thread_makes_streams_and_loads_code_without_stalling_us,
         another_thread_fills_the_queue_without_stalling_us,
+        another_thread_waits_for_the_device_while_we_capture,
         an_unstaged_download_races_gates,
         a_send_gate_takes_all_that_the_driver_does,
         no_drop_waits_behind_a_waiting_loan,
@@ -205,6 +206,21 @@ fn another_thread_fills_the_queue_without_stalling_us() -> Outcome {
         filler.join().expect("no panic")?;
         Ok(end.wait()?)
     })
+}
+
+fn another_thread_waits_for_the_device_while_we_capture() -> Outcome {
+    let (device, [held, free], kernels) = rig()?;
+    let mut counter = free.zeros(1)?;
+    let gate = held.gate()?.into_send();
+    let waiter = thread::spawn(move || device.synchronize());
+    thread::sleep(A_WHILE);
+    let (graph, ()) = free.capture(|free| kernels.add(free, counter.view_mut(), 1))?;
+    free.replay(&graph)?;
+    assert!(!waiter.is_finished());
+    gate.open();
+    waiter.join().expect("no panic")?;
+    assert_eq!(free.download(&counter)?, [1]);
+    Ok(())
 }
 
 fn an_unstaged_download_races_gates() -> Outcome {
