@@ -20,7 +20,7 @@ use crate::cleanup::blocker::{self, Scope};
 use crate::cleanup::deferred::{self, Collect};
 use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind, Result, driver};
-use crate::graph::ConditionSetter;
+use crate::graph::{ConditionSetter, NodeTable};
 use crate::memory::{PinnedPool, Pool};
 use crate::process::{self, lock};
 use crate::signal::{MissingMemOps, WordPool};
@@ -60,6 +60,7 @@ pub(crate) struct Parts {
     pub(crate) words: WordPool,
     pub(crate) missing_mem_ops: OnceLock<MissingMemOps>,
     pub(crate) condition_setter: OnceLock<ConditionSetter>,
+    pub(crate) node_table: Arc<NodeTable>,
     /// See [`Device::internal_stream`].
     pub(crate) internal_stream: QueueHandle,
 }
@@ -162,6 +163,7 @@ impl Device {
             words: WordPool::new(),
             missing_mem_ops: OnceLock::new(),
             condition_setter: OnceLock::new(),
+            node_table: Arc::new(NodeTable::new()),
             internal_stream: QueueHandle::create(&context, "Device::new", 0)?,
         };
         let shared =

@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use cuda_sys::driver::{CUgraphExec, CUgraphExecUpdateResultInfo, CUresult};
 
+use super::load::GraphLoad;
+use super::node_table::{self, Reservation};
 use crate::capture::Captured;
+use crate::cleanup::{blocker, deferred};
 use crate::device::{Context, Slots};
-use crate::error::{Result, driver};
+use crate::error::{Error, ErrorKind, Result, driver};
 use crate::process::Raw;
 use crate::track::Resource;
 
@@ -17,30 +20,64 @@ pub(super) struct Executable {
     pub(super) resource: Arc<Resource>,
 }
 
-struct Instantiated(Context, Raw<CUgraphExec>, Slots);
+struct Instantiated {
+    context: Context,
+    raw: Raw<CUgraphExec>,
+    slots: Slots,
+    /// `None` only during the drop.
+    nodes: Option<Reservation>,
+    /// Destroying such a graph waits for the whole device.
+    has_conditionals: bool,
+}
 
 impl Drop for Instantiated {
     fn drop(&mut self) {
-        let raw = self.1;
-        // SAFETY: it is ours, and its last replay has ended.
-        self.0.release_slots(self.2, move || unsafe { driver!(cuGraphExecDestroy(raw.get())) });
+        let (context, raw, slots) = (self.context.clone(), self.raw, self.slots);
+        let nodes = self.nodes.take();
+        let destroy = move || {
+            context.release_slots(slots, move || {
+                let _given_back_afterwards = nodes;
+                // SAFETY: it is ours, and its last replay has ended.
+                unsafe { driver!(cuGraphExecDestroy(raw.get())) }
+            });
+        };
+        if self.has_conditionals { deferred::free_when_unblocked(0, destroy) } else { destroy() }
+    }
+}
+
+fn explain_refusal(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::WouldDeadlock => error.with_detail(format_args!(
+            "the driver waits for the device once for every {} nodes in graphs",
+            node_table::STEP
+        )),
+        _ => error,
     }
 }
 
 impl Executable {
-    /// It takes at most `slots` of the driver's table of streams.
-    pub(super) fn new(captured: &Captured, call: &'static str, slots: usize) -> Result<Self> {
+    pub(super) fn new(captured: &Captured, call: &'static str, load: &GraphLoad) -> Result<Self> {
         let (device, mut raw) = (&captured.device, null_mut());
-        // SAFETY: the source is alive, and `raw` is writable.
-        let instantiate = || unsafe {
-            driver!(cuGraphInstantiateWithFlags(&mut raw, captured.source.lock().get(), 0))
+        let (context, has_conditionals) = (device.context().clone(), !captured.bodies.is_empty());
+        if has_conditionals {
+            deferred::limit_backlog();
+        }
+        let mut nodes = device.parts().node_table.reserve(load.nodes.most);
+        let mut instantiate = || {
+            // SAFETY: the source is alive, and `raw` is writable.
+            context.with_slots(call, load.slots, || unsafe {
+                driver!(cuGraphInstantiateWithFlags(&mut raw, captured.source.lock().get(), 0))
+            })
         };
-        let ((), slots) = device.context().with_slots(call, slots, instantiate)?;
-        let instantiated = Instantiated(device.context().clone(), Raw::new(raw), slots);
-        Ok(Self {
-            raw: instantiated.1,
-            resource: Arc::new(Resource::owning(device, 0, instantiated)),
-        })
+        let ((), slots) = match nodes.may_grow_table {
+            true => blocker::with_device_stalled(device.ordinal(), call, instantiate)
+                .map_err(explain_refusal)?,
+            false => instantiate()?,
+        };
+        nodes.confirm(load.nodes.least);
+        let (raw, nodes) = (Raw::new(raw), Some(nodes));
+        let instantiated = Instantiated { context, raw, slots, nodes, has_conditionals };
+        Ok(Self { raw, resource: Arc::new(Resource::owning(device, 0, instantiated)) })
     }
 
     /// Makes later replays run `captured`. False, with nothing changed, if its shape is another.

@@ -13,6 +13,7 @@ use cuda_sys::driver::{
 use rustc_hash::FxHashMap;
 
 use super::inspect::nodes_of;
+use super::node_table::NodeRoom;
 use crate::capture::Captured;
 use crate::error::{Result, driver};
 use crate::stream::QueueLoad;
@@ -32,6 +33,7 @@ pub(super) struct GraphLoad {
     pub(super) upload_bytes: usize,
     /// In the driver's table of streams.
     pub(super) slots: usize,
+    pub(super) nodes: NodeRoom,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,6 +57,7 @@ impl GraphLoad {
             let body = estimate(body.get())?;
             load.upload_bytes += body.upload_bytes;
             load.slots += body.slots;
+            load.nodes.most += body.nodes.most;
         }
         load.upload_bytes +=
             captured.launches.iter().map(|(launch, _)| launch.argument_bytes).sum::<usize>();
@@ -83,7 +86,9 @@ impl GraphLoad {
             bytes: 200 + nodes.len() + nodes.len() / 14,
             host_waits: 2 * nodes.iter().filter(|node| node.is_host_function).count(),
         };
-        Self { replay, upload_bytes: nodes.len() * UPLOAD_BYTES_PER_NODE, slots }
+        let kernels = nodes.iter().filter(|node| node.entries == 0).count();
+        let room = NodeRoom { least: kernels, most: nodes.len() + slots };
+        Self { replay, upload_bytes: nodes.len() * UPLOAD_BYTES_PER_NODE, slots, nodes: room }
     }
 }
 

@@ -4,6 +4,7 @@ mod conditional;
 mod executable;
 mod inspect;
 mod load;
+mod node_table;
 mod update;
 
 use std::fmt;
@@ -13,6 +14,7 @@ pub(crate) use conditional::ConditionSetter;
 use executable::Executable;
 pub use inspect::NodeCounts;
 use load::GraphLoad;
+pub(crate) use node_table::NodeTable;
 pub use update::GraphUpdate;
 
 use crate::capture::{self, Captured};
@@ -65,7 +67,7 @@ impl Graph {
     fn new(captured: Captured, call: &'static str) -> Result<Self> {
         let load = GraphLoad::of(&captured)?;
         let mut graph = Self {
-            executable: Executable::new(&captured, call, load.slots)?,
+            executable: Executable::new(&captured, call, &load)?,
             captured,
             same_nodes: true,
             uses: Vec::new(),

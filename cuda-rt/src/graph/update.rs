@@ -145,8 +145,7 @@ impl Graph {
 
     fn apply_source(&mut self) -> Result<()> {
         if !self.executable.update(&self.captured)? {
-            self.executable =
-                Executable::new(&self.captured, "Graph::set_launch", self.load.slots)?;
+            self.executable = Executable::new(&self.captured, "Graph::set_launch", &self.load)?;
             self.set_load(self.load);
             self.same_nodes = true;
             self.gather_uses();

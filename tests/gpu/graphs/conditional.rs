@@ -13,7 +13,7 @@ pub fn cases() -> Vec<Case> {
         an_if_body_runs_only_when_its_flag_is_set,
         a_while_body_runs_until_its_flag_is_clear,
         conditionals_nest_and_fork,
-        a_later_conditional_is_captured_behind_a_gate.unsanitized(),
+        a_later_conditional_is_captured_and_dropped_behind_a_gate.unsanitized(),
         a_failed_body_fails_the_capture_and_nothing_else,
         a_memory_operation_in_a_body_is_refused_and_the_capture_survives,
     ];
@@ -157,14 +157,18 @@ fn a_memory_operation_in_a_body_is_refused_and_the_capture_survives() -> Outcome
     Ok(())
 }
 
-fn a_later_conditional_is_captured_behind_a_gate() -> Outcome {
+fn a_later_conditional_is_captured_and_dropped_behind_a_gate() -> Outcome {
     let rig = Rig::new()?;
     let stream = &rig.stream;
     let (flag, mut data) = (stream.upload(&[1u32])?, stream.zeros::<u32>(1)?);
     let mut capture = || stream.capture(|s| s.run_if(&flag, |s| rig.stir(s, data.view_mut(), 1)));
     capture()?;
     let gate = stream.gate()?;
-    let (graph, ()) = capture()?;
+    // To destroy such a graph, the driver waits for the whole device.
+    let mut graph = capture()?.0;
+    for _ in 0..8 {
+        graph = capture()?.0;
+    }
     gate.open();
     stream.replay(&graph)?;
     assert_eq!(stream.download(&data)?, [stirred_by(0, [1])]);

@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = cases![
         new_streams_are_made_or_refused,
         captures_are_made_or_refused,
+        large_captures_are_made_or_refused,
         streams_that_come_and_go_are_never_refused,
         another_thread_makes_streams_and_loads_code_without_stalling_us,
         another_thread_fills_the_queue_without_stalling_us,
@@ -157,6 +158,23 @@ fn captures_are_made_or_refused() -> Outcome {
     assert!(count >= 43, "only {count} graphs were made");
     gate.open();
     assert_eq!(b.download(&buffer)?, [count as u32]);
+    Ok(())
+}
+
+fn large_captures_are_made_or_refused() -> Outcome {
+    let (_device, [held, free], kernels) = rig()?;
+    let capture = || free.capture(|free| (0..1000).try_for_each(|_| kernels.dawdle(free, 1)));
+    let mut graphs = Vec::new();
+    for _growth in 0..2 {
+        let gate = held.gate()?;
+        count_until_refused(|| capture().map(|graph| graphs.push(graph)));
+        gate.open();
+        graphs.push(capture()?);
+    }
+    assert_eq!(graphs.len(), 9);
+    graphs.clear();
+    let _gate = held.gate()?;
+    assert_eq!(count_until_refused(|| capture().map(|graph| graphs.push(graph))), 12);
     Ok(())
 }
 

@@ -13,25 +13,29 @@ pub fn cases() -> Vec<Case> {
         let case = move || a_loop_of_replays_gets_the_fault(records);
         Case::in_module(module_path!(), "a_loop_of_replays_gets_the_fault", case).variant(name)
     });
-    let others = cases![
-        a_full_queue_holds_up_no_drop_and_no_bystander,
-        idle_streams_keep_no_staging_memory,
-        queued_uploads_take_only_their_own_size,
-    ];
-    [others, replays.into()].concat()
+    let full_queues =
+        [("behind_work", false), ("behind_a_send_gate", true)].map(|(name, gates)| {
+            let case = move || a_full_queue_holds_up_no_drop_and_no_bystander(gates);
+            Case::in_module(module_path!(), "a_full_queue_holds_up_no_drop_and_no_bystander", case)
+                .variant(name)
+        });
+    let others =
+        cases![idle_streams_keep_no_staging_memory, queued_uploads_take_only_their_own_size,];
+    [others, full_queues.into(), replays.into()].concat()
 }
 
-fn a_full_queue_holds_up_no_drop_and_no_bystander() -> Outcome {
+fn a_full_queue_holds_up_no_drop_and_no_bystander(gates: bool) -> Outcome {
     let (device, [a, b], kernels) = rig()?;
     let (weights, dropped) = (a.upload(&[1u32; 4])?, a.zeros::<u32>(4)?);
-    let (earlier_work, gate) = (busy(&a)?, a.gate()?.into_send());
+    let hold: Box<dyn Send> =
+        if gates { Box::new(a.gate()?.into_send()) } else { Box::new(busy(&a)?) };
     let queued = AtomicU32::new(0);
     thread::scope(|scope| {
         let producer = scope.spawn(|| {
             (0..1500)
                 .try_for_each(|_| kernels.dawdle(&a, 1).map(|()| _ = queued.fetch_add(1, SeqCst)))
         });
-        while queued.load(SeqCst) < 1000 {
+        while queued.load(SeqCst) < 800 {
             thread::yield_now();
         }
         thread::sleep(A_WHILE);
@@ -40,7 +44,7 @@ fn a_full_queue_holds_up_no_drop_and_no_bystander() -> Outcome {
         kernels.mix(&b, out.view_mut(), [weights.view(); 2], 0)?;
         finish(&b)?;
         assert!(!producer.is_finished());
-        drop((earlier_work, gate));
+        drop(hold);
         producer.join().expect("no panic")?;
         assert_eq!(b.download(&out)?, [4; 4]);
         Ok(device.synchronize()?)

@@ -77,6 +77,8 @@ struct CUctx_st {
     bool peers[DEVICES];
     /* The table of streams, in which an executable graph takes a slot too. */
     int slots_used, slots_added;
+    /* The table of the executable graphs' kernel nodes. */
+    size_t nodes_used, nodes_added;
     size_t limits[CU_LIMIT_MAX];
     CUfunc_cache cache_config;
 };
