@@ -46,7 +46,7 @@ pub(crate) struct Operation {
     pub(crate) follows_directly: bool,
     /// It needs no peer access to use another device's memory.
     pub(crate) reaches_any_device: bool,
-    /// The version of the graph whose uses these are.
+    /// The version of the graph or batch whose uses these are.
     pub(crate) graph: Option<u64>,
 }
 
@@ -94,7 +94,11 @@ pub(crate) fn submit<'u, T>(
     work: impl FnOnce(&mut StreamGuard<'_>) -> Result<T>,
 ) -> Result<T> {
     let mut submission = Submission::begin(stream, &operation, &Cloned(uses.into_iter()))?;
-    work(&mut submission.guard)
+    let result = work(&mut submission.guard);
+    if operation.may_wait && stream.device().holds_work_back() {
+        submission.guard.flush();
+    }
+    result
 }
 
 /// Like [`submit`], for work that is queued afterwards with no guard, or in several parts.

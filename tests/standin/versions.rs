@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         an_unknown_code_is_kept_and_printed,
         newer_ptx_gives_the_log_and_both_versions,
         a_batch_that_the_device_cannot_run_queues_nothing,
+        under_wddm_a_signals_write_is_sent_on_by_a_query,
         managed_memory_needs_concurrent_access,
         a_driver_with_no_device_counts_zero,
         wrong_arguments_are_refused_before_the_launch,
@@ -99,6 +100,21 @@ fn a_batch_that_the_device_cannot_run_queues_nothing() -> Outcome {
         assert_mentions(&failure(ErrorKind::Unsupported, a.mem_ops(&mut batch)), &[capability]);
     }
     assert_eq!(driver::calls("cuStreamBatchMemOp"), 0);
+    Ok(())
+}
+
+fn under_wddm_a_signals_write_is_sent_on_by_a_query() -> Outcome {
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, 0);
+    let (device, [a, _, _], _) = rig()?;
+    let signal = Signal::new(&device, 0_u32)?;
+    let write = |stream: &cuda_rt::Stream| stream.mem_op(MemOp::write(&signal, 1));
+    let (graph, ()) = a.capture(write)?;
+    a.replay(&graph)?;
+    let before = driver::calls("cuStreamQuery");
+    write(&a)?;
+    assert_eq!(driver::calls("cuStreamQuery"), before + 1);
+    a.replay(&graph)?;
+    assert_eq!(driver::calls("cuStreamQuery"), before + 2);
     Ok(())
 }
 

@@ -25,6 +25,7 @@ pub(super) struct Identity {
     name: String,
     uuid: [u8; 16],
     compute_capability: (u32, u32),
+    holds_work_back: bool,
 }
 
 impl Identity {
@@ -40,7 +41,10 @@ impl Identity {
             attribute(device, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor =
             attribute(device, DeviceAttribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        // No attribute names WDDM under WSL too, but it always lacks this.
+        let concurrent = DeviceAttribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS;
         Ok(Self {
+            holds_work_back: attribute(device, concurrent)? == 0,
             name: String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(&[]))
                 .into(),
             uuid: bytemuck::cast(uuid.bytes),
@@ -67,6 +71,13 @@ impl Device {
     #[doc(alias = "cuDeviceGetUuid")]
     pub fn uuid(&self) -> [u8; 16] {
         self.0.identity.uuid
+    }
+
+    /// Whether the driver may keep queued work from the device until its stream is queried, as
+    /// Windows' WDDM does. Whoever waits for a signal from that work would then wait for ever.
+    #[inline]
+    pub(crate) fn holds_work_back(&self) -> bool {
+        self.0.identity.holds_work_back
     }
 
     /// Major and minor: `(9, 0)` for an H100.

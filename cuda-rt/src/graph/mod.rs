@@ -8,7 +8,7 @@ mod node_table;
 mod update;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub(crate) use conditional::ConditionSetter;
 use executable::Executable;
@@ -22,7 +22,7 @@ use crate::device::Device;
 use crate::error::{Error, Result, driver};
 use crate::stream::{QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::track::{Access, KeptUse, Stamp, Use, merge_uses};
+use crate::track::{self, Access, KeptUse, Stamp, Use, merge_uses};
 
 /// A replay counts as at least this much when its stream is throttled. That keeps fewer than 256
 /// unfinished, with which the driver is known to survive a fault.
@@ -89,8 +89,7 @@ impl Graph {
     }
 
     fn gather_uses(&mut self) {
-        static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
-        self.version = NEXT_VERSION.fetch_add(1, Relaxed);
+        self.version = track::new_version();
         let launches = self.captured.launches.iter().flat_map(|(_, uses)| uses);
         let all = self.captured.other_uses.iter().chain(launches).map(KeptUse::as_use);
         let all = all.chain([Use::whole(&self.executable.resource, Access::Write)]);

@@ -178,6 +178,7 @@ fn a_cubin_that_points_outside_itself_is_refused() {
     ] {
         assert_refused(&with(cubin(), &[field]), reason);
     }
+    assert_refused(&with(cubin(), &[(8, 1, 8), (48, 1, 0xff)]), "several forms of code");
     let second = [(section(3) + 4, 4, 2), (section(3) + 32, 8, 0), (section(3) + 56, 8, 24)];
     assert_refused(&with(cubin(), &second), "several symbol tables");
 }
@@ -219,6 +220,9 @@ fn a_table_is_refused_once_an_index_or_offset_is_one_too_large() {
             assert_refused(&cubin_with_table(kind, info, stride, &words), reason);
         }
     }
+    let call = cubin_with_table(0x7000_0001, 0, 8, &[0, u32::MAX, 0, 0]);
+    let of_a_section = [(SYMBOL + 4, 1, 3)];
+    assert_refused(&with(call, &of_a_section), "function 1");
     assert_refused(&cubin_with_table(0x7000_0086, 0, 0, &[0x0005_0b04, 0]), "attribute 0");
     assert_refused(&cubin_with_table(0x7000_0000, 1, 0, &[]), "section 4 refers");
     let past_its_section = [(SYMBOL + 6, 2, 1), (SYMBOL + 8, 8, 4), (SYMBOL + 16, 8, 5)];

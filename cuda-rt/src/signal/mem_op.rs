@@ -15,7 +15,7 @@ use crate::device::{Device, DeviceAttribute, get_or_make};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::stream::{QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::track::{Access, Resource, Use};
+use crate::track::{self, Access, Resource, Use};
 
 /// The driver refuses a longer batch.
 const MOST_PER_CALL: usize = 255;
@@ -223,6 +223,8 @@ pub struct MemOpBatch {
     params: Vec<Params>,
     signals: Vec<Arc<Resource>>,
     needs: Needs,
+    /// Names its signals, once it has been submitted. Later submissions then stamp them as one.
+    version: Option<u64>,
 }
 
 impl MemOpBatch {
@@ -233,6 +235,7 @@ impl MemOpBatch {
 
     /// Adds an operation at the end.
     pub fn push(&mut self, op: MemOp<'_>) {
+        self.version = None;
         self.params.push(op.params);
         self.needs |= op.needs;
         let last = self.signals.last();
@@ -287,6 +290,7 @@ impl Stream {
             std::slice::from_mut(&mut op.params),
             signals,
             op.needs,
+            None,
         )
     }
 
@@ -295,7 +299,10 @@ impl Stream {
     /// The batch is borrowed mutably because the driver may use a scratch field of each operation.
     #[doc(alias = "cuStreamBatchMemOp")]
     pub fn mem_ops(&self, batch: &mut MemOpBatch) -> Result<()> {
-        self.queue_mem_ops("Stream::mem_ops", &mut batch.params, &batch.signals, batch.needs)
+        let MemOpBatch { params, signals, needs, version } = batch;
+        self.queue_mem_ops("Stream::mem_ops", params, signals, *needs, *version)?;
+        version.get_or_insert_with(track::new_version);
+        Ok(())
     }
 
     fn queue_mem_ops(
@@ -304,6 +311,7 @@ impl Stream {
         params: &mut [Params],
         signals: &[Arc<Resource>],
         needs: Needs,
+        version: Option<u64>,
     ) -> Result<()> {
         if params.is_empty() {
             return Ok(());
@@ -324,7 +332,9 @@ impl Stream {
         }
         let operation = Operation {
             load: QueueLoad::entries(1 + params.len() / PER_QUEUE_ENTRY),
-            may_wait: needs & WAITS != 0,
+            // Where work is held back, work that may wait is sent on at once.
+            may_wait: needs & WAITS != 0 || device.holds_work_back(),
+            graph: version,
             wants_checkpoint: needs & TELLS_HOST != 0,
             ..Operation::new(call)
         };

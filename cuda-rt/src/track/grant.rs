@@ -95,7 +95,7 @@ impl Progress {
 pub(super) enum GrantKey {
     /// One use of the resource whose `Usage` lies at this address.
     Range { usage: usize, range: ByteRange, access: Access },
-    /// All uses of one version of a graph, so that a replay stores one stamp.
+    /// All uses of one version of a graph or a batch of memory operations, so that a replay stores one stamp.
     Graph(u64),
 }
 

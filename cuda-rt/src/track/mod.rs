@@ -8,6 +8,8 @@ mod release;
 mod resource;
 mod usage;
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 pub(crate) use access::{Access, AccessTracker, ByteRange};
 pub(crate) use grant::{FINAL, FIRST, Progress, Stamp, Stamper};
 pub(crate) use resource::{Backing, KeptUse, Resource, Use, merge_uses};
@@ -15,3 +17,9 @@ pub(crate) use usage::acquire;
 
 /// Work on another stream that must end first.
 pub(crate) type Dependency = usage::Dependency<crate::stream::Timeline>;
+
+/// A number that names a fixed set of uses, such as a graph's. See `GrantKey::Graph`.
+pub(crate) fn new_version() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}

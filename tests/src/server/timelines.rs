@@ -1,6 +1,6 @@
 //! A stream waits for what it needs of another, and for nothing later.
 
-use cuda_rt::{DeviceBuffer, HostSignal, MemOp, PinnedBuffer, Result, Stream, Until};
+use cuda_rt::{DeviceBuffer, HostSignal, MemOp, MemOpBatch, PinnedBuffer, Result, Stream, Until};
 
 use super::{PATIENCE, busy, finish, is_held, rig};
 use crate::{Case, Outcome, block_on, cases, raw_ok};
@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         streams_on_disjoint_parts_run_side_by_side,
         an_adopted_stream_is_followed_to_its_tail,
         a_dropped_streams_unfinished_work_is_still_followed,
+        a_repeated_batch_keeps_each_signal_until_its_last_run,
     ]
 }
 
@@ -206,5 +207,24 @@ fn a_dropped_streams_unfinished_work_is_still_followed() -> Outcome {
     assert!(is_held(&b)?);
     drop(earlier_work);
     assert_eq!(b.download(&copy)?, [7; 4]);
+    Ok(())
+}
+
+fn a_repeated_batch_keeps_each_signal_until_its_last_run() -> Outcome {
+    let (device, [a, _], _) = rig()?;
+    let mut batch = MemOpBatch::new();
+    for _signal in 0..2 {
+        let signal = HostSignal::new(&device, 0u32)?;
+        batch.push(MemOp::write(&signal, 1));
+        (0..3).try_for_each(|_| a.mem_ops(&mut batch))?;
+        a.synchronize()?;
+    }
+    let earlier_work = busy(&a)?;
+    a.mem_ops(&mut batch)?;
+    drop(batch);
+    let later = (0..4).map(|_| HostSignal::new(&device, 0u32)).collect::<Result<Vec<_>>>()?;
+    drop(earlier_work);
+    finish(&a)?;
+    assert!(later.iter().all(|signal| signal.load() == 0));
     Ok(())
 }

@@ -14,6 +14,9 @@ use super::region::{damaged, field, region};
 pub(super) const MAGIC: &[u8] = b"\x7fELF";
 
 const EM_CUDA: u64 = 190;
+/// In this version of the ABI, one of these bits of the header's flags gives the form of the code.
+const ABI_WITH_CODE_FORMS: u8 = 8;
+const CODE_FORMS: u8 = 0b111;
 const HEADER_SIZE: u64 = 64;
 const SEGMENT_SIZE: usize = 56;
 
@@ -32,6 +35,10 @@ pub(super) fn check(bytes: &[u8]) -> Result<Symbols, String> {
     }
     if !header.starts_with(b"\x7fELF\x02\x01") {
         return Err("it is not a 64-bit little-endian cubin; build it with CUDA 12 or later".into());
+    }
+
+    if header[8] == ABI_WITH_CODE_FORMS && (header[48] & CODE_FORMS).count_ones() > 1 {
+        return Err(damaged("the header's flags name several forms of code"));
     }
 
     let (offset, stride) = (field(header, 40, 8), field(header, 58, 2));

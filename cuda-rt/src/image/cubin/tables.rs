@@ -9,6 +9,8 @@ const SHN_UNDEF: u64 = 0;
 const SHN_ABS: u64 = 0xfff1;
 const SHN_COMMON: u64 = 0xfff2;
 const STB_GLOBAL: u8 = 1;
+const STT_NOTYPE: u8 = 0;
+const STT_FUNC: u8 = 2;
 /// In `st_other`: the function is a kernel.
 const STO_CUDA_ENTRY: u8 = 0x10;
 /// In `st_other`: the variable is in shared memory. If it is undefined, the launch sizes it.
@@ -55,7 +57,9 @@ pub(super) fn check(sections: &Sections, len: usize) -> Result<Symbols, String> 
                     target.holds(field(it, 0, 8), 1) && field(it, 12, 4) < symbols
                 })?;
             }
-            Kind::CallGraph | Kind::Prototypes => check_calls(&section, symbols()?)?,
+            Kind::CallGraph | Kind::Prototypes => {
+                check_calls(&section, sections.symbols_of(&section)?.symbols())?;
+            }
             Kind::Attributes => check_attributes(&section, Some(symbols()?))?,
             Kind::Compatibility => check_attributes(&section, None)?,
             Kind::Notes => check_notes(&section)?,
@@ -137,7 +141,9 @@ fn read_names(table: &Section, strings: &[u8], budget: &mut Budget) -> Result<Sy
 
 /// Each record starts with a symbol. In a call graph, records whose second word is -1, -2 and so on
 /// start lists, and in list -1 the second word is the callee's symbol.
-fn check_calls(section: &Section, symbols: u64) -> Result<(), String> {
+fn check_calls(section: &Section, symbols: &[[u8; SYMBOL_SIZE]]) -> Result<(), String> {
+    let kind = |index: u64| symbols.get(index as usize).map(|symbol| symbol[4] & 0xf);
+    let is_function = |index| matches!(kind(index), Some(STT_NOTYPE | STT_FUNC));
     let mut list = 0;
     each(section, 8, "function", |record| {
         let (first, second) = (field(record, 0, 4), field(record, 4, 4));
@@ -145,7 +151,7 @@ fn check_calls(section: &Section, symbols: u64) -> Result<(), String> {
             list = second as i32;
             return true;
         }
-        first < symbols && (list != -1 || second < symbols)
+        if list == -1 { is_function(first) && is_function(second) } else { kind(first).is_some() }
     })
 }
 

@@ -118,6 +118,14 @@ impl StreamGuard<'_> {
         finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
     }
 
+    /// Sends on the work that the driver has held back. See `Device::holds_work_back`.
+    #[cold]
+    pub(crate) fn flush(&self) {
+        if !self.is_captured() {
+            let _ = self.has_ended("Stream");
+        }
+    }
+
     /// Like [`Self::has_ended`], and notes the answer on the timeline. So it is not for the work
     /// closure of `submit`, where the timeline is ahead of the driver.
     pub(in crate::stream) fn is_idle(&self, call: &'static str) -> Result<bool> {
