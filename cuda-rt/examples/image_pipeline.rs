@@ -84,9 +84,6 @@ impl Pipeline {
                 compute.launch(sobel, config, (&mut *edges, &self.blurred))?;
             }
             let download = down.download_async(output, &*edges)?;
-            // Without these, the slot's next batch would also wait for the batches in between.
-            compute.hand_over(&*rgb)?;
-            down.hand_over(&*edges)?;
 
             pending.push_back(async { Ok::<_, Error>((upload.await?, download.await?)) });
             if pending.len() == IN_FLIGHT {

@@ -15,7 +15,7 @@ use crate::{Case, Outcome, block_on, cases, raw_ok};
 
 pub fn cases() -> Vec<Case> {
     cases![
-        every_call_on_any_thread_leaves_a_foreign_capture_intact,
+        every_call_on_any_thread_leaves_a_foreign_capture_intact.unsanitized(),
         pending_futures_leave_a_foreign_capture_intact.unsanitized(),
         clean_up_keeps_off_our_stream_while_another_library_captures_it,
         a_threads_capture_mode_is_put_back,

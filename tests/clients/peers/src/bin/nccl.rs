@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
         let loans = [Loan::write(&mut sum), Loan::read(&part)];
         // SAFETY: the communicator is live, and both buffers have `LEN` floats.
-        let queued = stream.lend(loans, |stream, [sum, part]| unsafe {
+        let queued = stream.lend_waiting(loans, |stream, [sum, part]| unsafe {
             nccl::all_reduce(part as _, sum as _, LEN, ncclFloat32, ncclSum, ranks, stream.cast())
         })?;
         queued.map_err(explain)?;
