@@ -13,7 +13,7 @@
 //! | open a GPU | [`Device`] |
 //! | queue work, and wait for it | [`Stream`], [`Event`], [`Span`] |
 //! | hold data | [`DeviceBuffer`], [`View`], [`PinnedBuffer`], [`ManagedBuffer`] |
-//! | run kernels | [`nvrtc`], [`Module`], [`Stream::launch`] |
+//! | run kernels | [`nvrtc`], [`Module`], [`TypedKernel`], [`Stream::launch`], [`args`] |
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
 //! | replay work cheaply | [`Graph`] |
 //! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |
@@ -67,8 +67,10 @@ pub use event::Event;
 pub use graph::{Graph, GraphUpdate, NodeCounts};
 #[cfg(feature = "dlpack")]
 pub use interop::dlpack;
-pub use interop::{Loan, Loans};
-pub use kernel::{Arg, Args, Dims, Kernel, KernelAttribute, LaunchConfig, Module};
+pub use interop::{Lender, Loan, Loans};
+pub use kernel::{
+    Arg, Args, Dims, Kernel, KernelAttribute, LaunchConfig, Module, TypedKernel, args,
+};
 pub use limits::{CacheConfig, Limit};
 pub use memory::{
     DeviceBuffer, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, View, ViewMut,

@@ -150,6 +150,16 @@ impl Stream {
         Ok((Graph::new(captured, CALL)?, value))
     }
 
+    /// Like [`Stream::capture`], for a closure that fails with an error type of your own.
+    pub fn try_capture<R, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&Stream) -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        let mut own = OwnError(None);
+        let outcome = self.capture(|stream| own.keep(work(stream)));
+        own.restore(outcome)
+    }
+
     /// Queues one run of a graph, on any stream of its device. It is ordered against other streams'
     /// uses of its buffers, as a launch is.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch")]
@@ -190,6 +200,22 @@ impl Stream {
             // SAFETY: the submission has all the graph's uses.
             unsafe { graph.launch(guard) }.map(|()| graph.upload_bytes.store(0, Relaxed))
         })
+    }
+}
+
+/// Carries a closure's error round a call that takes only ours.
+struct OwnError<E>(Option<E>);
+
+impl<E: From<Error>> OwnError<E> {
+    fn keep<R>(&mut self, outcome: Result<R, E>) -> Result<R> {
+        outcome.map_err(|error| {
+            self.0 = Some(error);
+            Error::caller("the closure failed")
+        })
+    }
+
+    fn restore<R>(self, outcome: Result<R>) -> Result<R, E> {
+        outcome.map_err(|error| self.0.unwrap_or_else(|| error.into()))
     }
 }
 

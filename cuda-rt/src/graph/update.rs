@@ -4,12 +4,12 @@ use std::ffi::c_void;
 
 use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
 
-use super::Graph;
 use super::executable::Executable;
 use super::load::{GraphLoad, UPLOAD_BYTES_PER_NODE};
+use super::{Graph, OwnError};
 use crate::capture;
 use crate::error::{Error, Result, driver};
-use crate::kernel::{Args, Kernel, LaunchConfig, Param};
+use crate::kernel::{Args, Argument, Kernel, LaunchConfig};
 use crate::stream::Stream;
 use crate::track::{KeptUse, Use, merge_uses};
 
@@ -49,6 +49,17 @@ impl Graph {
         }
     }
 
+    /// Like [`Graph::update`], for a closure that fails with an error type of your own.
+    pub fn try_update<R, E: From<Error>>(
+        &mut self,
+        stream: &Stream,
+        work: impl FnOnce(&Stream) -> Result<R, E>,
+    ) -> Result<(GraphUpdate, R), E> {
+        let mut own = OwnError(None);
+        let outcome = self.update(stream, |stream| own.keep(work(stream)));
+        own.restore(outcome)
+    }
+
     /// The kernel of each captured [`Stream::launch`], in the order of the calls. A launch of an
     /// empty grid is not among them.
     pub fn kernels(&self) -> impl ExactSizeIterator<Item = &Kernel> {
@@ -70,14 +81,16 @@ impl Graph {
         args: impl Args,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        args.with(|params, pointers| unsafe { self.set_params(index, &config, params, pointers) })
+        args.with(|arguments, pointers| unsafe {
+            self.set_params(index, &config, arguments, pointers)
+        })
     }
 
     unsafe fn set_params(
         &mut self,
         index: usize,
         config: &LaunchConfig,
-        params: &[Param<'_>],
+        arguments: &[Argument<'_>],
         pointers: &mut [*mut c_void],
     ) -> Result<()> {
         const CALL: &str = "Graph::set_launch";
@@ -90,12 +103,12 @@ impl Graph {
             ));
         };
         let (kernel, node) = (&launch.kernel, launch.node.get());
-        let shape = kernel.prepare(CALL, &self.captured.device, config, params, pointers)?;
+        let shape = kernel.prepare(CALL, &self.captured.device, config, arguments, pointers)?;
         if shape.is_empty() || shape.mode != launch.mode {
             let why = "the grid cannot become empty, nor the cooperative, cluster or dependent mode change; use `Graph::update`";
             return Err(Error::invalid(CALL, why));
         }
-        self.captured.may_wait |= params.iter().any(|param| param.is_signal);
+        self.captured.may_wait |= arguments.iter().any(|argument| argument.is_signal);
         let node_params = CUDA_KERNEL_NODE_PARAMS {
             func: kernel.as_raw(),
             gridDimX: shape.grid[0],
@@ -108,7 +121,7 @@ impl Graph {
             kernelParams: pointers.as_mut_ptr(),
             ..Default::default()
         };
-        let uses: Vec<_> = kernel.uses(params).collect();
+        let uses: Vec<_> = kernel.uses(arguments).collect();
         let uses: Vec<_> = merge_uses(uses).into_iter().map(Use::keep).collect();
         // SAFETY: the node is in the source, and the caller vouches for the arguments.
         unsafe { driver!(cuGraphKernelNodeSetParams_v2(node, &node_params)) }?;

@@ -26,9 +26,31 @@ use crate::text;
 /// The most bytes that an image, or an unpacked entry of a fatbin, may have.
 const LIMIT: usize = 1 << 30;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    Cubin,
+    Fatbin,
+    TileIr,
+    Ptx,
+}
+
+impl Format {
+    /// What starts like no binary format is taken for PTX.
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        let binary = [
+            (cubin::MAGIC, Self::Cubin),
+            (fatbin::MAGIC, Self::Fatbin),
+            (tile_ir::MAGIC, Self::TileIr),
+        ];
+        binary.iter().find(|(magic, _)| bytes.starts_with(magic)).map_or(Self::Ptx, |it| it.1)
+    }
+}
+
 /// An image that the driver can be given.
 pub(crate) struct Image {
     words: Vec<u64>,
+    #[cfg_attr(not(feature = "link"), expect(dead_code))]
+    len: usize,
     ptx_version: Option<(u32, u32)>,
     symbols: Arc<Symbols>,
 }
@@ -66,29 +88,35 @@ impl Image {
         self.ptx_version
     }
 
+    /// The checked bytes, and the NUL that follows them if they are PTX.
+    #[cfg(feature = "link")]
+    pub(crate) fn contents(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)
+            [..self.len + usize::from(Format::of(bytemuck::cast_slice(&self.words)) == Format::Ptx)]
+    }
+
     /// The names that the image defines and needs.
     pub(crate) fn symbols(&self) -> Arc<Symbols> {
         self.symbols.clone()
     }
 
-    fn check(bytes: &[u8]) -> Result<Self, String> {
-        if bytes.len() > LIMIT {
-            Err(text::over(LIMIT))
-        } else if bytes.starts_with(cubin::MAGIC) {
-            Self::copy(bytes, None, cubin::check(bytes)?)
-        } else if bytes.starts_with(fatbin::MAGIC) {
-            Self::copy(bytes, fatbin::check(bytes)?, Symbols::default())
-        } else if bytes.starts_with(tile_ir::MAGIC) {
-            tile_ir::check(bytes, Library::Driver.load().ok().and_then(|it| it.version()))?;
-            Self::copy(bytes, None, Symbols::default())
-        } else {
-            let mut text = text::clean(bytes).map_err(|why| format!("{}: {why}", ptx::FOREIGN))?;
-            let (version, kernels) = ptx::prepare(&mut text)?;
-            Self::copy(
-                &text,
-                Some(version),
-                Symbols { kernels: Some(kernels), ..Symbols::default() },
-            )
+    /// The error says why the image is refused.
+    pub(crate) fn check(bytes: &[u8]) -> Result<Self, String> {
+        match Format::of(bytes) {
+            _ if bytes.len() > LIMIT => Err(text::over(LIMIT)),
+            Format::Cubin => Self::copy(bytes, None, cubin::check(bytes)?),
+            Format::Fatbin => Self::copy(bytes, fatbin::check(bytes)?, Symbols::default()),
+            Format::TileIr => {
+                tile_ir::check(bytes, Library::Driver.load().ok().and_then(|it| it.version()))?;
+                Self::copy(bytes, None, Symbols::default())
+            }
+            Format::Ptx => {
+                let foreign = |why| format!("{}: {why}", ptx::FOREIGN);
+                let mut text = text::clean(bytes).map_err(foreign)?;
+                let (version, kernels) = ptx::prepare(&mut text)?;
+                let symbols = Symbols { kernels: Some(kernels), ..Symbols::default() };
+                Self::copy(&text, Some(version), symbols)
+            }
         }
     }
 
@@ -103,6 +131,6 @@ impl Image {
         words.try_reserve_exact(len).map_err(|_| "the host has too little memory to copy it")?;
         words.resize(len, 0);
         bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
-        Ok(Self { words, ptx_version, symbols: Arc::new(symbols) })
+        Ok(Self { words, len: bytes.len(), ptx_version, symbols: Arc::new(symbols) })
     }
 }

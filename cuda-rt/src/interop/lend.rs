@@ -4,10 +4,12 @@
 //! does. Instead the uses are declared twice: before, to order the foreign work, and after, to give
 //! it a stamp.
 
+use std::cell::RefCell;
 use std::fmt;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CUdeviceptr, CUstream};
+use smallvec::SmallVec;
 
 use crate::capture;
 use crate::cleanup::blocker::{Kind, SyncBlocker};
@@ -17,10 +19,10 @@ use crate::stream::Stream;
 use crate::submit::{Operation, submit, submit_unlocked};
 use crate::track::Use;
 
-/// A buffer that [`Stream::lend`] lends, and what for.
+/// A buffer that [`Stream::lend`] lends or a kernel [reaches](crate::args::Reaching), and what for.
 pub struct Loan<'a> {
     address: CUdeviceptr,
-    uses: Use<'a>,
+    pub(crate) uses: Use<'a>,
 }
 
 impl<'a> Loan<'a> {
@@ -76,7 +78,60 @@ impl fmt::Debug for Loan<'_> {
     }
 }
 
-/// Declares the uses again when dropped, also during a panic.
+/// Lends buffers one by one, within [`Stream::lend_each`].
+#[derive(Debug)]
+pub struct Lender<'a> {
+    stream: &'a Stream,
+    loans: RefCell<SmallVec<[Loan<'a>; 16]>>,
+}
+
+const LEND_EACH: &str = "Stream::lend_each";
+
+impl<'a> Lender<'a> {
+    /// The stream to queue the foreign work on.
+    pub fn stream(&self) -> CUstream {
+        self.stream.queue().raw()
+    }
+
+    /// The device address of a buffer, for work that only reads it.
+    pub fn read<T: Pod>(&self, view: impl Into<View<'a, T>>) -> Result<*const T> {
+        self.add(Loan::read(view)).map(|address| address as _)
+    }
+
+    /// The device address of a buffer, for work that may write it.
+    pub fn write<T: Pod>(&self, view: impl Into<ViewMut<'a, T>>) -> Result<*mut T> {
+        self.add(Loan::write(view)).map(|address| address as _)
+    }
+
+    fn add(&self, loan: Loan<'a>) -> Result<CUdeviceptr> {
+        let Loan { address, uses } = loan;
+        submit(self.stream, Operation::marker(LEND_EACH), [uses], |_| Ok(()))?;
+        self.loans.borrow_mut().push(loan);
+        Ok(address)
+    }
+}
+
+impl Drop for Lender<'_> {
+    fn drop(&mut self) {
+        take_back(self.stream, &Operation::new(LEND_EACH), self.loans.get_mut());
+    }
+}
+
+/// Declares the uses again, after the foreign work of `operation`.
+fn take_back(stream: &Stream, operation: &Operation, loans: &[Loan<'_>]) {
+    let marker = Operation {
+        follows_directly: true,
+        may_wait: operation.may_wait,
+        ..Operation::marker(operation.call)
+    };
+    let uses = loans.iter().map(|loan| loan.uses);
+    if submit(stream, marker, uses.clone(), |_| Ok(())).is_err_and(|error| !error.is_fatal()) {
+        // A free could overtake the foreign work.
+        uses.for_each(|each| std::mem::forget(each.keep()));
+    }
+}
+
+/// Calls [`take_back`] when dropped, also during a panic.
 struct Returned<'a> {
     stream: &'a Stream,
     operation: Operation,
@@ -85,13 +140,7 @@ struct Returned<'a> {
 
 impl Drop for Returned<'_> {
     fn drop(&mut self) {
-        let uses = self.loans.iter().map(|loan| loan.uses);
-        if submit(self.stream, self.operation, uses.clone(), |_| Ok(()))
-            .is_err_and(|error| !error.is_fatal())
-        {
-            // A free could overtake the foreign work.
-            uses.for_each(|each| std::mem::forget(each.keep()));
-        }
+        take_back(self.stream, &self.operation, self.loans);
     }
 }
 
@@ -137,6 +186,25 @@ impl Stream {
         self.lend_as(Operation { may_wait: true, ..Operation::new(CALL) }, loans, work)
     }
 
+    /// Like [`Stream::lend`], for a C function with many pointers: each buffer is lent in its place
+    /// among the arguments. For work that may wait, call it within [`Stream::lend_waiting`].
+    ///
+    /// ```no_run
+    /// # use cuda_rt::{sys::driver::CUstream, *};
+    /// # unsafe extern "C" { fn attend(out: *mut f32, q: *const f32, k: *const f32, n: usize, stream: CUstream) -> i32; }
+    /// # fn demo(stream: &Stream, [q, k]: [&DeviceBuffer<f32>; 2], out: &mut DeviceBuffer<f32>) -> Result<()> {
+    /// let n = out.len().min(q.len()).min(k.len());
+    /// let status = stream.lend_each(|lend| {
+    ///     // SAFETY: each buffer has `n` elements.
+    ///     Ok(unsafe { attend(lend.write(out)?, lend.read(q)?, lend.read(k)?, n, lend.stream()) })
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    pub fn lend_each<'a, R>(&'a self, work: impl FnOnce(&Lender<'a>) -> Result<R>) -> Result<R> {
+        let _lent = submit_unlocked(self, Operation::new(LEND_EACH), [])?.for_loan();
+        work(&Lender { stream: self, loans: RefCell::default() })
+    }
+
     fn lend_as<'a, L: Loans<'a>, R>(
         &self,
         operation: Operation,
@@ -146,12 +214,7 @@ impl Stream {
         let (addresses, loans) = (loans.addresses(), loans.as_ref());
         let _lent =
             submit_unlocked(self, operation, loans.iter().map(|loan| loan.uses))?.for_loan();
-        let marker = Operation {
-            follows_directly: true,
-            may_wait: operation.may_wait,
-            ..Operation::marker(operation.call)
-        };
-        let _returned = Returned { stream: self, operation: marker, loans };
+        let _returned = Returned { stream: self, operation, loans };
         Ok(work(self.queue().raw(), addresses))
     }
 }

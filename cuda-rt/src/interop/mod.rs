@@ -5,4 +5,4 @@ mod adopt;
 pub mod dlpack;
 mod lend;
 
-pub use lend::{Loan, Loans};
+pub use lend::{Lender, Loan, Loans};

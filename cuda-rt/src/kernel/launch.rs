@@ -8,7 +8,7 @@ use cuda_sys::driver::{
 };
 
 use super::config::Mode;
-use super::{Args, Kernel, LaunchConfig, Param, Shape};
+use super::{Args, Argument, Kernel, LaunchConfig, Shape};
 use crate::capture;
 use crate::device::Device;
 use crate::error::{Error, Result, driver};
@@ -31,7 +31,8 @@ pub(crate) struct CapturedLaunch {
 impl Stream {
     /// Queues a kernel.
     ///
-    /// From CUDA 12.4, a wrong number or size of arguments is an error before anything runs.
+    /// From CUDA 12.4, a wrong number or size of arguments is an error before anything runs. A
+    /// [`TypedKernel`](crate::TypedKernel) checks their types too.
     ///
     /// ```no_run
     /// # use cuda_rt::*;
@@ -45,7 +46,8 @@ impl Stream {
     /// # Safety
     /// The [arguments](crate::Arg) have the types of the kernel's parameters. The kernel stays
     /// within each buffer or view, and writes only those passed mutably. Whatever it reaches through a raw
-    /// address is alive and ordered by other means. In a capture, all this holds for every replay,
+    /// address is declared with [`Reaching`](crate::args::Reaching), or else alive and ordered by other
+    /// means. In a capture, all this holds for every replay,
     /// whatever the buffers hold by then.
     #[doc(alias = "cuLaunchKernel", alias = "cuLaunchKernelEx", alias = "cudaLaunchKernel")]
     #[inline]
@@ -56,9 +58,9 @@ impl Stream {
         args: impl Args,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        args.with(|params, pointers| unsafe {
-            warm_launch(self, kernel, &config, params, pointers)
-                .unwrap_or_else(|| launch(self, kernel, &config, params, pointers, true))
+        args.with(|arguments, pointers| unsafe {
+            warm_launch(self, kernel, &config, arguments, pointers)
+                .unwrap_or_else(|| launch(self, kernel, &config, arguments, pointers, true))
         })
     }
 
@@ -69,8 +71,8 @@ impl Stream {
     pub(crate) unsafe fn launch_unlisted(&self, kernel: &Kernel, args: impl Args) -> Result<()> {
         let config = LaunchConfig::new(1, 1);
         // SAFETY: the caller's promise.
-        args.with(|params, pointers| unsafe {
-            launch(self, kernel, &config, params, pointers, false)
+        args.with(|arguments, pointers| unsafe {
+            launch(self, kernel, &config, arguments, pointers, false)
         })
     }
 }
@@ -83,36 +85,38 @@ unsafe fn warm_launch(
     stream: &Stream,
     kernel: &Kernel,
     config: &LaunchConfig,
-    params: &[Param<'_>],
+    arguments: &[Argument<'_>],
     pointers: &mut [*mut c_void],
 ) -> Option<Result<()>> {
     let (queue, device) = (stream.queue(), stream.device());
     let shape = config.plain_shape()?;
     let mut usual = kernel.device() == device
-        && kernel.takes(params)
+        && arguments.len() == pointers.len()
+        && kernel.takes(arguments)
         && kernel.has_shared(shape.shared_bytes as usize);
-    for (param, pointer) in params.iter().zip(&mut *pointers) {
-        *pointer = param.location();
-        usual &= !param.is_signal && param.uses.is_none_or(|each| each.resource.device == *device);
+    for (argument, pointer) in arguments.iter().zip(&mut *pointers) {
+        *pointer = argument.location();
+        usual &=
+            !argument.is_signal && argument.uses.is_none_or(|each| each.resource.device == *device);
     }
     if !usual {
         return None;
     }
-    let stamps = QueueLoad::launch(argument_bytes(params)).stamps();
+    let stamps = QueueLoad::launch(argument_bytes(arguments)).stamps();
     let mut guard = queue.lock_if_warm(stamps)?;
     let wants_checkpoint = guard.try_repeat(
         #[inline(always)]
         |stamper| {
             let mut is_granted = kernel.module_use().request().try_repeat(stamper);
-            for param in params {
-                is_granted &= param.uses.is_none_or(|each| each.request().try_repeat(stamper));
+            for argument in arguments {
+                is_granted &= argument.uses.is_none_or(|each| each.request().try_repeat(stamper));
             }
             is_granted
         },
     );
     let wants_checkpoint = match wants_checkpoint {
         Some(wants_checkpoint) => wants_checkpoint,
-        None => match take_over_arguments(&mut guard, kernel, params)? {
+        None => match take_over_arguments(&mut guard, kernel, arguments)? {
             Ok(wants_checkpoint) => wants_checkpoint,
             Err(error) => return Some(Err(error)),
         },
@@ -127,9 +131,9 @@ unsafe fn warm_launch(
 fn take_over_arguments(
     guard: &mut StreamGuard<'_>,
     kernel: &Kernel,
-    params: &[Param<'_>],
+    arguments: &[Argument<'_>],
 ) -> Option<Result<bool>> {
-    let taken = try_take_over(guard, CALL, kernel.uses(params)).transpose()?;
+    let taken = try_take_over(guard, CALL, kernel.uses(arguments)).transpose()?;
     if taken.is_ok() && guard.gates().any_closed() {
         // The uses have their stamp, which now stands for no work.
         guard.advance(1, false);
@@ -139,8 +143,8 @@ fn take_over_arguments(
 }
 
 #[inline(always)]
-fn argument_bytes(params: &[Param<'_>]) -> usize {
-    params.iter().map(|param| param.size).sum()
+fn argument_bytes(arguments: &[Argument<'_>]) -> usize {
+    arguments.iter().map(|argument| argument.size).sum()
 }
 
 #[inline(never)]
@@ -148,26 +152,26 @@ unsafe fn launch(
     stream: &Stream,
     kernel: &Kernel,
     config: &LaunchConfig,
-    params: &[Param<'_>],
+    arguments: &[Argument<'_>],
     pointers: &mut [*mut c_void],
     listed: bool,
 ) -> Result<()> {
     let _current = stream.queue().context().enter(CALL)?;
-    let shape = kernel.prepare(CALL, stream.device(), config, params, pointers)?;
+    let shape = kernel.prepare(CALL, stream.device(), config, arguments, pointers)?;
     if shape.is_empty() {
         return Ok(());
     }
     let operation = Operation {
-        load: QueueLoad::launch(argument_bytes(params)),
-        may_wait: params.iter().any(|param| param.is_signal),
+        load: QueueLoad::launch(argument_bytes(arguments)),
+        may_wait: arguments.iter().any(|argument| argument.is_signal),
         follows_directly: shape.mode.programmatic,
         ..Operation::new(CALL)
     };
-    submit(stream, operation, kernel.uses(params), |guard| {
+    submit(stream, operation, kernel.uses(arguments), |guard| {
         // SAFETY: the pointers lead to the arguments, for which the caller vouches.
         unsafe { queue(guard.raw(), kernel, &shape, pointers) }?;
         if listed && guard.is_captured() {
-            list(guard, kernel, shape.mode, argument_bytes(params))
+            list(guard, kernel, shape.mode, argument_bytes(arguments))
         } else {
             Ok(())
         }
@@ -275,31 +279,32 @@ unsafe fn queue(
 impl Kernel {
     /// Whether the arguments have the right number and sizes, as far as the driver can tell.
     #[inline(always)]
-    fn takes(&self, params: &[Param<'_>]) -> bool {
+    fn takes(&self, arguments: &[Argument<'_>]) -> bool {
         self.0.params.as_deref().is_none_or(|sizes| {
-            sizes.len() == params.len()
-                && params.iter().zip(sizes).all(|(param, &size)| param.size == size)
+            sizes.len() == arguments.len()
+                && arguments.iter().zip(sizes).all(|(argument, &size)| argument.size == size)
         })
     }
 
-    /// Checks a launch on `device`, and points `pointers` at `params`. The context must be current.
+    /// Checks a launch on `device`, and points `pointers` at `arguments`. The context must be current.
     #[inline]
     pub(crate) fn prepare(
         &self,
         call: &'static str,
         device: &Device,
         config: &LaunchConfig,
-        params: &[Param<'_>],
+        arguments: &[Argument<'_>],
         pointers: &mut [*mut c_void],
     ) -> Result<Shape> {
-        if self.device() != device || !self.takes(params) {
-            return Err(self.mismatch(call, device, params));
+        let passed = &arguments[..pointers.len()];
+        if self.device() != device || !self.takes(passed) {
+            return Err(self.mismatch(call, device, passed));
         }
-        for (param, pointer) in params.iter().zip(pointers) {
-            *pointer = param.location();
-            if let Some(each) = param.uses {
-                check_reach(call, device, &each.resource.device)?;
-            }
+        for (argument, pointer) in passed.iter().zip(pointers) {
+            *pointer = argument.location();
+        }
+        for each in arguments.iter().filter_map(|argument| argument.uses) {
+            check_reach(call, device, &each.resource.device)?;
         }
         let shape = config.shape(call)?;
         self.allow_shared(shape.shared_bytes as usize)?;
@@ -309,9 +314,9 @@ impl Kernel {
     #[inline]
     pub(crate) fn uses<'a>(
         &'a self,
-        params: &'a [Param<'a>],
+        arguments: &'a [Argument<'a>],
     ) -> impl Iterator<Item = Use<'a>> + Clone {
-        params.iter().filter_map(|param| param.uses).chain([self.module_use()])
+        arguments.iter().filter_map(|argument| argument.uses).chain([self.module_use()])
     }
 
     #[inline(always)]
@@ -320,9 +325,9 @@ impl Kernel {
     }
 
     #[cold]
-    fn mismatch(&self, call: &'static str, device: &Device, params: &[Param<'_>]) -> Error {
+    fn mismatch(&self, call: &'static str, device: &Device, arguments: &[Argument<'_>]) -> Error {
         let (name, sizes) = (self.name(), self.0.params.as_deref().unwrap_or_default());
-        let wrong = sizes.iter().zip(params).position(|(&size, param)| size != param.size);
+        let wrong = sizes.iter().zip(arguments).position(|(&size, argument)| size != argument.size);
         let why = match wrong {
             _ if self.device() != device => {
                 let (loaded, wanted) = (self.device().ordinal(), device.ordinal());
@@ -330,14 +335,14 @@ impl Kernel {
                     "`{name}` is loaded on device {loaded}; load its module on device {wanted} too"
                 )
             }
-            Some(at) if sizes.len() == params.len() => format!(
+            Some(at) if sizes.len() == arguments.len() => format!(
                 "parameter {at} of `{name}` (counting from 0) has {} bytes, but the argument has {}",
-                sizes[at], params[at].size
+                sizes[at], arguments[at].size
             ),
             _ => format!(
                 "`{name}` takes {} arguments, of {sizes:?} bytes, but got {}",
                 sizes.len(),
-                params.len()
+                arguments.len()
             ),
         };
         Error::invalid(call, why)

@@ -18,6 +18,8 @@ pub(super) struct Demangled {
     pub(super) name: Option<String>,
     /// The types, such as `float const*`. `None` likewise.
     pub(super) parameters: Option<Vec<String>>,
+    /// The parameters of the function type that ends last in it, if there is one.
+    pub(super) last_function: Option<Vec<String>>,
 }
 
 impl Demangled {
@@ -27,8 +29,8 @@ impl Demangled {
         let mut parser = Parser { rest, ..Parser::default() };
         let name = parser.name(0);
         let parameters = name.as_ref().and_then(|_| parser.parameters());
-        let is_template = parser.is_template;
-        Some(Self { identifier: parser.identifier?.into(), is_template, name, parameters })
+        let Parser { identifier, is_template, last_function, .. } = parser;
+        Some(Self { identifier: identifier?.into(), is_template, name, parameters, last_function })
     }
 
     /// As much as is known of `math::scale<float>(float*, int)`.
@@ -49,6 +51,7 @@ struct Parser<'a> {
     template_arguments: Vec<String>,
     /// What `S_`, `S0_` and so on stand for: each prefix and compound type met so far.
     substitutions: Vec<String>,
+    last_function: Option<Vec<String>>,
 }
 
 impl<'a> Parser<'a> {
@@ -172,16 +175,41 @@ impl<'a> Parser<'a> {
         } else if self.eat("T") {
             let index = self.index(10)?;
             self.template_arguments.get(index)?.clone()
+        } else if self.eat("A") {
+            let len = self.until('_')?;
+            format!("{}[{len}]", self.r#type(depth + 1)?)
+        } else if self.eat("F") {
+            self.function(depth + 1)?
         } else {
             return self.name(depth);
         };
         self.substitutions.push(compound.clone());
         Some(compound)
     }
+
+    /// A function type, after its `F`.
+    fn function(&mut self, depth: usize) -> Option<String> {
+        let _is_extern_c = self.eat("Y");
+        let returned = self.r#type(depth)?;
+        let parameters = if self.eat("vE") { Vec::new() } else { self.arguments(depth)? };
+        let text = format!("{returned}({})", parameters.join(", "));
+        self.last_function = Some(parameters);
+        Some(text).filter(|it| it.len() <= LENGTH_LIMIT)
+    }
 }
 
-const SUFFIXES: [(&str, &str); 5] =
-    [("P", "*"), ("R", "&"), ("VK", " const volatile"), ("K", " const"), ("V", " volatile")];
+/// `r` is `__restrict__`, which is left out.
+const SUFFIXES: [(&str, &str); 9] = [
+    ("P", "*"),
+    ("R", "&"),
+    ("rVK", " const volatile"),
+    ("rV", " volatile"),
+    ("rK", " const"),
+    ("r", ""),
+    ("VK", " const volatile"),
+    ("K", " const"),
+    ("V", " volatile"),
+];
 
 const BUILT_IN: [(&str, &str); 17] = [
     ("v", "void"),
@@ -226,8 +254,8 @@ mod tests {
             ("_ZN4math3dotENS_3VecIdEEPS1_", "math::dot(math::Vec<double>, math::Vec<double>*)"),
             ("_ZN12_GLOBAL__N_11kEP6__half", "(anonymous namespace)::k(__half*)"),
             ("_Z1kIJifEEvSt5arrayIiLi2EE", "k<int, float>(std::array<int, 2>)"),
-            // A pointer to a function, and a lambda.
-            ("_Z1kPFviE", "k(...)"),
+            ("_Z1kPFviEPrKPfPA4_iS1_", "k(void(int)*, float* const*, int[4]*, float*)"),
+            // A lambda.
             ("_ZN1n1kIZ4mainEUlvE_EEvT_", "k<...>(...)"),
         ] {
             assert_eq!(signature(symbol).as_deref(), Some(expected));

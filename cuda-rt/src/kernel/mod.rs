@@ -1,17 +1,19 @@
 //! Loading kernels and launching them.
 
-mod args;
+pub mod args;
 mod config;
 mod launch;
 mod mangled;
 mod module;
 mod names;
+mod signature;
+mod typed;
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-pub(crate) use args::Param;
+pub(crate) use args::Argument;
 pub use args::{Arg, Args};
 pub(crate) use config::Shape;
 pub use config::{Dims, LaunchConfig};
@@ -20,6 +22,7 @@ use cuda_sys::driver::{CUfunction, CUresult};
 pub(crate) use launch::CapturedLaunch;
 pub(crate) use module::Loaded;
 pub use module::Module;
+pub use typed::TypedKernel;
 
 use crate::device::{ContextGuard, Device};
 use crate::error::{Error, ErrorKind, Result, driver};

@@ -18,6 +18,7 @@ use crate::device::{Context, Device};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::{Image, Symbols};
 use crate::memory::DeviceBuffer;
+use crate::nvrtc::Origin;
 use crate::process::{Raw, lock};
 use crate::track::Resource;
 
@@ -38,6 +39,7 @@ pub struct Module {
     resource: Arc<Resource>,
     kernels: Arc<Mutex<HashMap<String, Kernel>>>,
     pub(super) symbols: Arc<Symbols>,
+    pub(super) origin: Option<Arc<Origin>>,
 }
 
 /// The driver's module. Unlike a `Module` it holds no `Device`, so a device can keep one.
@@ -92,7 +94,9 @@ impl Module {
         alias = "cuModuleLoadFatBinary"
     )]
     pub fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
-        Self::from_image(device, "Module::load", &Image::parse(image.as_ref())?)
+        let bytes = image.as_ref();
+        let module = Self::from_image(device, "Module::load", &Image::parse(bytes)?)?;
+        Ok(Self { origin: Origin::of(bytes), ..module })
     }
 
     /// Like [`Module::load`], from a file.
@@ -109,7 +113,7 @@ impl Module {
         let (raw, symbols) = (loaded.1, loaded.2.clone());
         let mut resource = Resource::owning(device, 0, loaded);
         resource.has_hidden_writes = true;
-        Self { raw, resource: Arc::new(resource), kernels: Arc::default(), symbols }
+        Self { raw, resource: Arc::new(resource), kernels: Arc::default(), symbols, origin: None }
     }
 
     /// A kernel by its symbol: the plain name if it is `extern "C"`, or else the mangled one.

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
+use super::origin::{Origin, Part};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A cubin or PTX, with the compiler's log.
@@ -11,15 +13,30 @@ use crate::error::{Error, ErrorKind, Result};
 #[derive(Clone)]
 #[doc(alias = "nvrtcGetCUBIN", alias = "nvrtcGetPTX")]
 pub struct Compiled {
-    pub(super) image: Vec<u8>,
+    pub(super) image: Arc<[u8]>,
     pub(super) architecture: String,
     pub(super) log: String,
     pub(super) names: BTreeMap<String, String>,
     /// What the cache did, for `Debug`.
     pub(super) cache: Option<String>,
+    /// Keeps it known to `Module::load`.
+    _origin: Option<Arc<Origin>>,
 }
 
 impl Compiled {
+    pub(super) fn new(
+        image: Arc<[u8]>,
+        architecture: String,
+        log: String,
+        names: BTreeMap<String, String>,
+    ) -> Self {
+        Self { image, architecture, log, names, cache: None, _origin: None }
+    }
+
+    pub(super) fn made_from(self, parts: Vec<Part>) -> Self {
+        Self { _origin: Some(Origin::new(&self.image, parts)), ..self }
+    }
+
     /// The mangled name of an expression that was given, spelled the same way, to
     /// [`Program::name_expression`](super::Program::name_expression).
     ///

@@ -5,6 +5,8 @@ use std::ffi::{CString, OsString};
 use std::mem::replace;
 use std::path::PathBuf;
 
+use cuda_sys::Library;
+
 use super::includes::{self, Files};
 use super::options::Search;
 use super::raw::Compilation;
@@ -12,7 +14,7 @@ use super::{COMPILE, Compiled, bundled, hints, standard};
 use crate::error::{Error, Result};
 
 /// A checked [`Program`](super::Program) with its target. All of it goes into the cache's key.
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 pub(super) struct Job {
     /// The source's file name, for the log and for finding headers beside it.
     pub(super) name: OsString,
@@ -26,7 +28,22 @@ pub(super) struct Job {
     pub(super) toolkit: Vec<PathBuf>,
     /// Whether every file that the result may depend on must be found.
     pub(super) is_cached: bool,
+    pub(super) output: Output,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Output {
+    /// A cubin or PTX.
+    Code,
+    /// Code for a linker, which is LTO-IR if the options ask for that.
+    #[cfg(feature = "link")]
+    Object,
+    /// Only the lowered names.
+    Names,
+}
+
+/// The first NVRTC that we have seen give lowered names without generating code.
+const HAS_SYNTAX_ONLY: (u32, u32) = (12, 9);
 
 /// What an attempt to compile is given besides the job.
 #[derive(Default)]
@@ -65,6 +82,15 @@ impl Extras {
 }
 
 impl Job {
+    /// Takes the result from the cache, if the job is for that and it is there.
+    pub(super) fn compile(&self) -> Result<Compiled> {
+        #[cfg(feature = "cache")]
+        if self.is_cached {
+            return super::cache::compile(self);
+        }
+        self.run(&mut Files::default())
+    }
+
     /// Compiles, and notes in `files` what the result depends on.
     ///
     /// An attempt that fails is repeated with more [`Extras`], so a program gets none that it can do
@@ -101,6 +127,12 @@ impl Job {
         let mut options = c_strings(&self.options, "option")?;
         options.push(c_string(format!("-arch={}", self.architecture), "target")?);
         options.extend(extras.default_device.then(|| c"-default-device".into()));
+        let version = Library::Nvrtc.load().ok().and_then(|nvrtc| nvrtc.version());
+        if self.output == Output::Names
+            && version.is_some_and(|it| (it.major, it.minor) >= HAS_SYNTAX_ONLY)
+        {
+            options.push(c"-fdevice-syntax-only".into());
+        }
         for folder in &extras.toolkit {
             options
                 .push(c_string([b"-I", folder.as_os_str().as_encoded_bytes()].concat(), "folder")?);
@@ -111,20 +143,25 @@ impl Job {
         if let Err(error) = outcome {
             return Err(error.with_log(log));
         }
-        let image = match self.architecture.starts_with("sm_") {
-            true => compilation.cubin()?,
-            false => compilation.ptx()?,
+        let image = match self.output {
+            Output::Names => Vec::new(),
+            #[cfg(feature = "link")]
+            Output::Object if super::options::asks_for_lto(&self.options) => {
+                compilation.lto_ir()?
+            }
+            _ if self.architecture.starts_with("sm_") => compilation.cubin()?,
+            _ => compilation.ptx()?,
         };
-        if image.is_empty() {
+        if image.is_empty() && self.output != Output::Names {
             let message = "the options ask for code that a module cannot load; \
-                           leave out `-dlto` and `--optix-ir`";
+                           leave out `-dlto` and `--optix-ir`, or give the program to a `Linker`";
             return Err(Error::invalid(COMPILE, message).with_log(log));
         }
         let mut names = BTreeMap::new();
         for (expression, c_expression) in self.name_expressions.iter().zip(&expressions) {
             names.insert(expression.clone(), compilation.lowered_name(c_expression)?);
         }
-        Ok(Compiled { image, architecture: self.architecture.clone(), log, names, cache: None })
+        Ok(Compiled::new(image.into(), self.architecture.clone(), log, names))
     }
 }
 

@@ -26,7 +26,10 @@ mod folder;
 mod hints;
 mod includes;
 mod job;
+#[cfg(feature = "link")]
+mod link;
 mod options;
+mod origin;
 mod program;
 mod raw;
 mod splice;
@@ -34,6 +37,9 @@ mod standard;
 mod target;
 
 pub use compiled::Compiled;
+#[cfg(feature = "link")]
+pub use link::Linker;
+pub(crate) use origin::Origin;
 pub use program::Program;
 pub use target::Target;
 

@@ -1,9 +1,9 @@
-//! What NVRTC's options say about finding headers.
+//! What NVRTC's options say about finding headers, and about the output.
 
 use std::path::PathBuf;
 
 /// Where the user has NVRTC look for headers.
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 pub(super) struct Search {
     /// From `-I`.
     pub(super) folders: Vec<PathBuf>,
@@ -41,4 +41,9 @@ impl Search {
 pub(super) fn name(option: &str) -> &str {
     let option = option.trim_start().strip_prefix('-').unwrap_or_default();
     option.trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
+}
+
+#[cfg(feature = "link")]
+pub(super) fn asks_for_lto(options: &[String]) -> bool {
+    options.iter().any(|option| matches!(name(option), "dlto" | "dlink-time-opt"))
 }

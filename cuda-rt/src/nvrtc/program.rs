@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::includes::Files;
-use super::job::{Job, c_strings};
+use super::job::{Job, Output, c_strings};
 use super::options::{self, Search};
 use super::{COMPILE, Compiled, LIMIT, Target, splice};
 use crate::error::{Error, ErrorKind, Result};
@@ -119,15 +118,13 @@ impl Program {
 
     fn compile_for(&self, target: &Target) -> Result<Compiled> {
         let job = self.job(target)?;
-        #[cfg(feature = "cache")]
-        if job.is_cached {
-            return super::cache::compile(&job);
-        }
-        job.run(&mut Files::default())
+        let compiled = job.compile()?;
+        let part = (job, compiled.image.clone());
+        Ok(compiled.made_from(vec![part]))
     }
 
     /// Refuses what is wrong with the program itself before it needs NVRTC.
-    fn job(&self, target: &Target) -> Result<Job> {
+    pub(super) fn job(&self, target: &Target) -> Result<Job> {
         let sets_target = |it: &&String| matches!(options::name(it), "arch" | "gpu-architecture");
         if let Some(option) = self.options.iter().find(sets_target) {
             let message = format!(
@@ -156,6 +153,7 @@ impl Program {
             architecture: target.architecture()?,
             toolkit: cuda_sys::include_dirs(),
             is_cached: self.is_cached,
+            output: Output::Code,
         })
     }
 }

@@ -116,6 +116,11 @@ impl Compilation {
         output!(self, nvrtcGetCUBINSize, nvrtcGetCUBIN)
     }
 
+    #[cfg(feature = "link")]
+    pub(super) fn lto_ir(&self) -> Result<Vec<u8>> {
+        output!(self, nvrtcGetLTOIRSize, nvrtcGetLTOIR)
+    }
+
     pub(super) fn ptx(&self) -> Result<Vec<u8>> {
         let mut text = output!(self, nvrtcGetPTXSize, nvrtcGetPTX)?;
         text.pop_if(|last| *last == 0);

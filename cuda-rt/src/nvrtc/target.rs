@@ -55,6 +55,16 @@ impl Target {
         Self(Choice::Specific(capability(device)))
     }
 
+    /// The name of the cubin's architecture, whatever NVRTC knows.
+    #[cfg(feature = "link")]
+    pub(super) fn name(&self) -> String {
+        match self.0 {
+            Choice::Named(ref name) => name.clone(),
+            Choice::Specific(number) if number >= FIRST_SPECIFIC => format!("sm_{number}a"),
+            Choice::Capability(number) | Choice::Specific(number) => format!("sm_{number}"),
+        }
+    }
+
     /// The name of an architecture that this NVRTC knows.
     pub(super) fn architecture(&self) -> Result<String> {
         let known = raw::architectures()?;

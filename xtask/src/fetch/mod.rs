@@ -166,7 +166,8 @@ impl Pin {
             let wanted = header.starts_with("crt/") == self.is_crt() && !name.ends_with(".py");
             return wanted.then(|| format!("include/{header}"));
         }
-        let is_library = name.contains(".so") && !name.contains(".alt.");
+        let is_library =
+            name.contains(".so") && !name.contains(".alt.") || name == "libcudadevrt.a";
         (self.purpose == Purpose::Libraries && is_library).then(|| format!("lib/{name}"))
     }
 

@@ -3,8 +3,6 @@
 //! It is [`FORMAT`], a checksum of the key and the rest, and then the fields. A field is its length
 //! in 8 little-endian bytes and its contents, and a list is a field made of fields.
 
-use std::collections::BTreeMap;
-
 use super::{Digest, digest};
 use crate::nvrtc::Compiled;
 use crate::nvrtc::includes::Probe;
@@ -26,7 +24,7 @@ pub(super) struct Entry {
 
 impl Entry {
     pub(super) fn encode(&self, key: &Digest) -> Vec<u8> {
-        let Compiled { image, architecture, log, names, cache: _ } = &self.compiled;
+        let Compiled { image, architecture, log, names, .. } = &self.compiled;
         let letter = |probe| PROBES.iter().find(|it| it.0 == probe).map_or(&[][..], |it| it.1);
         let questions =
             self.questions.iter().flat_map(|(probe, path)| [letter(*probe), path.as_bytes()]);
@@ -62,18 +60,12 @@ impl Entry {
                 .map(question)
                 .collect::<Option<_>>()?,
             answers: answers.try_into().ok()?,
-            compiled: Compiled {
-                image: image.into(),
-                architecture: string(architecture)?,
-                log: string(log)?,
-                names: split(names)?
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(name)
-                    .collect::<Option<BTreeMap<_, _>>>()?,
-                cache: None,
-            },
+            compiled: Compiled::new(
+                image.into(),
+                string(architecture)?,
+                string(log)?,
+                split(names)?.as_chunks().0.iter().map(name).collect::<Option<_>>()?,
+            ),
         })
     }
 }

@@ -42,16 +42,18 @@ const DEBUG: [&str; 4] = ["G", "device-debug", "lineinfo", "generate-line-info"]
 /// The result of `job`, from the cache if it is there.
 pub(super) fn compile(job: &Job) -> Result<Compiled> {
     let key = key(job);
-    if let Some(compiled) = key.as_ref().ok().and_then(load) {
-        return Ok(Compiled { cache: Some("hit".into()), ..compiled });
+    if let Some(mut compiled) = key.as_ref().ok().and_then(load) {
+        compiled.cache = Some("hit".into());
+        return Ok(compiled);
     }
     let mut files = Files::default();
-    let compiled = job.run(&mut files)?;
+    let mut compiled = job.run(&mut files)?;
     let outcome = match key.and_then(|key| save(&key, &compiled, files)) {
         Ok(()) => "stored".into(),
         Err(why) => format!("not stored: {why}"),
     };
-    Ok(Compiled { cache: Some(outcome), ..compiled })
+    compiled.cache = Some(outcome);
+    Ok(compiled)
 }
 
 fn key(job: &Job) -> Result<Digest, String> {

@@ -1,0 +1,210 @@
+//! Kernel arguments: what a launch takes, and ways to pass more than plain values and buffers.
+//!
+//! | To | Use |
+//! |---|---|
+//! | pass a buffer that may be absent | [`OrNull`]. A [typed](crate::TypedKernel) launch takes the `Option` itself |
+//! | build the list at run time | [`ArgList`] |
+//! | pass a type of your own | [`Arg`], or [`ArgFor`] for a typed launch |
+//! | declare buffers that the kernel finds through a struct or a table | [`Reaching`] |
+
+mod lists;
+mod typed;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr::from_ref;
+
+use bytemuck::{NoUninit, Pod};
+pub use lists::{ArgList, Args, Reaching};
+pub use typed::{ArgFor, ArgsFor, ByValue, Parameter, Signature};
+pub(crate) use typed::{Declared, Passing, TypedArgs};
+
+use crate::memory::{DeviceBuffer, ManagedBuffer, View, ViewMut};
+use crate::signal::{HostSignal, Signal, SignalWord};
+use crate::track::Use;
+
+/// One argument of a kernel.
+///
+/// | Rust | Kernel |
+/// |---|---|
+/// | a number, `bool`, array or any other [`NoUninit`] value | the same type, by value |
+/// | `&DeviceBuffer<T>`, `&ManagedBuffer<T>`, `View<T>`, `&ViewMut<T>` | `const T *` |
+/// | `&mut DeviceBuffer<T>`, `&mut ManagedBuffer<T>`, `ViewMut<T>`, `&mut ViewMut<T>` | `T *` |
+/// | `&Signal<W>`, `&HostSignal<W>` | `volatile W *` |
+/// | [`OrNull`] of one of those pointers | that pointer, or null |
+///
+/// Implement it to pass a type of your own:
+///
+/// ```
+/// use cuda_rt::args::{Arg, Argument};
+///
+/// struct Matrix {
+///     elements: cuda_rt::DeviceBuffer<f32>,
+/// }
+///
+/// impl Arg for &Matrix {
+///     fn as_argument(&self) -> Argument<'_> {
+///         Argument::read(&self.elements)
+///     }
+/// }
+///
+/// impl Arg for &mut Matrix {
+///     fn as_argument(&self) -> Argument<'_> {
+///         Argument::write(&self.elements)
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a kernel argument",
+    note = "pass a buffer as `&buffer` or `&mut buffer`, and upload host data first",
+    note = "a struct that is passed by value needs `bytemuck::NoUninit`",
+    note = "wrap an `Option` of a buffer in `args::OrNull`"
+)]
+pub trait Arg {
+    /// What the kernel gets.
+    fn as_argument(&self) -> Argument<'_>;
+}
+
+/// A value or a pointer for a kernel, with the memory that it gives access to.
+#[derive(Clone, Copy)]
+pub struct Argument<'a> {
+    /// The value, or null where it is `address`.
+    value: *const c_void,
+    address: u64,
+    pub(crate) size: usize,
+    pub(crate) uses: Option<Use<'a>>,
+    /// The kernel may wait for the host through it.
+    pub(crate) is_signal: bool,
+}
+
+impl<'a> Argument<'a> {
+    /// A null pointer.
+    pub const NULL: Self =
+        Self { value: std::ptr::null(), address: 0, size: 8, uses: None, is_signal: false };
+
+    /// A value, which is copied at the launch.
+    #[inline]
+    pub fn value<T: NoUninit>(value: &'a T) -> Self {
+        Self { value: from_ref(value).cast(), size: size_of::<T>(), ..Self::NULL }
+    }
+
+    /// A pointer that the kernel only reads through.
+    #[inline]
+    pub fn read<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
+        let region = view.into().region();
+        Self { address: region.address, uses: Some(region.read()), ..Self::NULL }
+    }
+
+    /// A pointer that the kernel may write through.
+    ///
+    /// The launch is ordered as a write. A shared borrow will do, since [`Arg::as_argument`] has no
+    /// other: implement that for `&mut` of your type.
+    #[inline]
+    pub fn write<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
+        let region = view.into().region();
+        Self { address: region.address, uses: Some(region.write()), ..Self::NULL }
+    }
+
+    #[inline]
+    fn signal<W: SignalWord>(signal: &'a Signal<W>) -> Self {
+        Self { address: signal.address, uses: Some(signal.used()), is_signal: true, ..Self::NULL }
+    }
+
+    /// Where the driver reads the value, for as long as `self` stays put.
+    #[inline]
+    pub(super) fn location(&self) -> *mut c_void {
+        if self.value.is_null() {
+            from_ref(&self.address).cast_mut().cast()
+        } else {
+            self.value.cast_mut()
+        }
+    }
+}
+
+impl fmt::Debug for Argument<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.uses {
+            Some(uses) => write!(f, "Argument({:?} at {:#x})", uses.access, self.address),
+            None => write!(f, "Argument({} bytes)", self.size),
+        }
+    }
+}
+
+impl Arg for Argument<'_> {
+    #[inline]
+    fn as_argument(&self) -> Argument<'_> {
+        *self
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: NoUninit> Arg for T {
+    #[inline]
+    fn as_argument(&self) -> Argument<'_> {
+        Argument::value(self)
+    }
+}
+
+/// A buffer, or a null pointer for `None`: `OrNull(bias.as_ref())`.
+#[derive(Clone, Copy, Debug)]
+pub struct OrNull<A>(pub Option<A>);
+
+#[diagnostic::do_not_recommend]
+impl<A: Arg> Arg for OrNull<A> {
+    #[inline]
+    fn as_argument(&self) -> Argument<'_> {
+        self.0.as_ref().map_or(Argument::NULL, A::as_argument)
+    }
+}
+
+/// Each type is an [`Arg`], and an [`ArgFor`] each of the parameters after the arrow.
+macro_rules! pointers {
+    ($(<$generic:ident: $bound:ident> $type:ty, |$this:ident| $argument:expr => $($parameter:ty),+;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$generic: $bound> Arg for $type {
+            #[inline]
+            fn as_argument(&self) -> Argument<'_> {
+                let $this = self;
+                $argument
+            }
+        }
+        $(
+            #[diagnostic::do_not_recommend]
+            impl<$generic: $bound> ArgFor<$parameter> for $type {
+                #[inline]
+                fn as_argument_for(&self) -> Argument<'_> {
+                    self.as_argument()
+                }
+            }
+        )+
+    )*};
+}
+
+pointers! {
+    <T: Pod> &DeviceBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
+    <T: Pod> &mut DeviceBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
+    <T: Pod> &ManagedBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
+    <T: Pod> &mut ManagedBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
+    <T: Pod> View<'_, T>, |view| Argument::read(*view) => *const T;
+    <T: Pod> &View<'_, T>, |view| Argument::read(**view) => *const T;
+    <T: Pod> ViewMut<'_, T>, |view| Argument::write(view) => *const T, *mut T;
+    <T: Pod> &ViewMut<'_, T>, |view| Argument::read(*view) => *const T;
+    <T: Pod> &mut ViewMut<'_, T>, |view| Argument::write(&**view) => *const T, *mut T;
+    <W: SignalWord> &Signal<W>, |signal| Argument::signal(signal) => Signal<W>;
+    <W: SignalWord> &HostSignal<W>, |signal| Argument::signal(signal) => Signal<W>;
+}
+
+/// Calls `$each!` for every length of tuple, with two type names for each of its members.
+macro_rules! for_each_tuple {
+    ($each:ident) => {
+        for_each_tuple!($each:
+            A0 P0 A1 P1 A2 P2 A3 P3 A4 P4 A5 P5 A6 P6 A7 P7 A8 P8 A9 P9 A10 P10 A11 P11 A12 P12
+            A13 P13 A14 P14 A15 P15 A16 P16 A17 P17 A18 P18 A19 P19 A20 P20 A21 P21 A22 P22 A23 P23);
+    };
+    ($each:ident:) => { $each!(); };
+    ($each:ident: $argument:ident $parameter:ident $($rest:ident)*) => {
+        $each!($argument $parameter $($rest)*);
+        for_each_tuple!($each: $($rest)*);
+    };
+}
+use for_each_tuple;

@@ -1,0 +1,165 @@
+//! Kernels whose arguments the Rust compiler checks.
+
+use std::any::type_name;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::args::{ArgsFor, Declared, Passing, Signature, TypedArgs};
+use super::mangled::Demangled;
+use super::signature::{Verdict, compare};
+use super::{Kernel, LaunchConfig, Module};
+use crate::error::{Error, Result};
+use crate::stream::Stream;
+
+const CALL: &str = "Module::typed_kernel";
+
+/// A kernel with the [`Signature`] `S`, from [`Module::typed_kernel`]. A launch with other arguments
+/// does not compile.
+///
+/// ```no_run
+/// # use cuda_rt::*;
+/// # fn demo(module: &Module, stream: &Stream, x: &DeviceBuffer<f32>, y: &mut DeviceBuffer<f32>) -> Result<()> {
+/// let saxpy = module.typed_kernel::<fn(*mut f32, *const f32, f32, usize)>("saxpy")?;
+/// let n = x.len().min(y.len());
+/// // SAFETY: the kernel stays below `n`.
+/// unsafe { saxpy.launch(stream, LaunchConfig::for_elements(n), (y, x, 2.0, n)) }
+/// # }
+/// ```
+pub struct TypedKernel<S> {
+    kernel: Kernel,
+    unchecked: Arc<[String]>,
+    _signature: PhantomData<S>,
+}
+
+impl<S> TypedKernel<S> {
+    /// Queues the kernel, at the cost of [`Stream::launch`].
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], except that only the types in [`Self::unchecked`] are yours to
+    /// get right.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        config: LaunchConfig,
+        args: impl ArgsFor<S>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { stream.launch(&self.kernel, config, TypedArgs(args, PhantomData)) }
+    }
+
+    /// A sentence for each thing that could not be compared with the kernel's own signature, such
+    /// as the fields of a struct. Empty if all was.
+    pub fn unchecked(&self) -> &[String] {
+        &self.unchecked
+    }
+
+    /// The kernel, for its attributes and its occupancy.
+    pub fn untyped(&self) -> &Kernel {
+        &self.kernel
+    }
+}
+
+/// A kernel's parameters in C++.
+struct Actual {
+    types: Vec<String>,
+    /// For each, the size of what it points to, or 0. Empty if the compiler was not asked.
+    pointee_sizes: Vec<usize>,
+}
+
+impl Module {
+    /// Like [`Module::kernel`], and checks the kernel's parameters against the [`Signature`] `S`.
+    ///
+    /// Their types come from the symbol if it is mangled. For an `extern "C"` kernel they come from
+    /// the compiler, if the module was loaded straight from a [`Compiled`](crate::nvrtc::Compiled):
+    /// the first such lookup parses the source again, or takes the answer from the cache. Otherwise
+    /// only their sizes are known, as [`TypedKernel::unchecked`] then says.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with both signatures, if they differ.
+    pub fn typed_kernel<S: Signature>(&self, name: &str) -> Result<TypedKernel<S>> {
+        let kernel = self.kernel(name)?;
+        let unchecked = check(&kernel, type_name::<S>(), &S::parameters(), self.actual(name))?;
+        Ok(TypedKernel { kernel, unchecked: unchecked.into(), _signature: PhantomData })
+    }
+
+    /// The error says why they are not known.
+    fn actual(&self, symbol: &str) -> Result<Actual, String> {
+        const UNREADABLE: &str = "its mangled signature holds what cannot be read here";
+        if let Some(demangled) = Demangled::new(symbol) {
+            let types = demangled.parameters.ok_or(UNREADABLE)?;
+            return Ok(Actual { types, pointee_sizes: Vec::new() });
+        }
+        let origin = self.origin.as_ref().ok_or(
+            "it is `extern \"C\"`, and its module was not loaded straight from an `nvrtc::Compiled`",
+        )?;
+        let probe = Demangled::new(&origin.probe_symbol(symbol)?).ok_or(UNREADABLE)?;
+        let (types, name) = probe.last_function.zip(probe.name).ok_or(UNREADABLE)?;
+        let sizes = name.rsplit('<').next().unwrap_or_default().trim_end_matches('>').split(", ");
+        Ok(Actual { types, pointee_sizes: sizes.filter_map(|size| size.parse().ok()).collect() })
+    }
+}
+
+/// Returns what could not be checked.
+fn check(
+    kernel: &Kernel,
+    signature: &str,
+    declared: &[Declared],
+    actual: Result<Actual, String>,
+) -> Result<Vec<String>> {
+    let (name, sizes) = (kernel.name(), kernel.0.params.as_deref());
+    let refusal = |why: String| {
+        let real = match &actual {
+            Ok(actual) => format!("takes `({})`", actual.types.join(", ")),
+            Err(_) => format!("takes parameters of {:?} bytes", sizes.unwrap_or_default()),
+        };
+        Error::invalid(CALL, format!("`{name}` {real}, but is declared as `{signature}`: {why}"))
+    };
+    let count = actual.as_ref().map(|actual| actual.types.len()).ok().or(sizes.map(<[_]>::len));
+    if let Some(count) = count.filter(|&count| count != declared.len()) {
+        return Err(refusal(format!("it has {count} parameters, and not {}", declared.len())));
+    }
+    let mut unchecked = Vec::from_iter(actual.as_ref().err().map(|why| {
+        let known = if sizes.is_some() { "only the sizes were" } else { "nothing was" };
+        format!("of the parameters of `{name}` {known} checked, since {why}")
+    }));
+    for (at, rust) in declared.iter().enumerate() {
+        let wrong = |why| refusal(format!("at parameter {at} (counting from 0), {why}"));
+        if let Ok(Actual { types, pointee_sizes }) = &actual {
+            let c = &types[at];
+            match compare(rust, c, pointee_sizes.get(at).copied().filter(|&size| size > 0)) {
+                Verdict::Same => {}
+                Verdict::Wrong(why) => return Err(wrong(why)),
+                Verdict::Unchecked => unchecked.push(format!(
+                    "parameter {at} of `{name}` is `{c}`, and `{}` is taken to have that layout",
+                    rust.name
+                )),
+            }
+        }
+        let size = if rust.passing == Passing::Value { rust.size } else { size_of::<u64>() };
+        if sizes.and_then(|sizes| sizes.get(at)).is_some_and(|&real| real != size) {
+            return Err(wrong("the sizes differ"));
+        }
+    }
+    Ok(unchecked)
+}
+
+impl<S> Clone for TypedKernel<S> {
+    fn clone(&self) -> Self {
+        let (kernel, unchecked) = (self.kernel.clone(), self.unchecked.clone());
+        Self { kernel, unchecked, _signature: PhantomData }
+    }
+}
+
+impl<S> fmt::Debug for TypedKernel<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TypedKernel")
+            .field("name", &self.kernel.name())
+            .field("signature", &type_name::<S>())
+            .field("unchecked", &self.unchecked)
+            .finish()
+    }
+}
+
+static_assertions::assert_impl_all!(TypedKernel<fn(*mut f32)>: Send, Sync);

@@ -1,0 +1,203 @@
+//! Linking several pieces of device code into one cubin.
+
+mod raw;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use cuda_sys::nvjitlink::nvJitLinkInputType as InputType;
+use raw::Input;
+
+use super::job::Output;
+use super::{Compiled, Program, Target, options};
+use crate::error::{Error, ErrorKind, Result};
+use crate::image::{Format, Image};
+
+const CALL: &str = "Linker::link";
+const LTO_IR_MAGIC: &[u8] = b"\xed\x43\x4e\x7f";
+const ARCHIVE_MAGIC: &[u8] = b"!<arch>\n";
+const DEVICE_RUNTIME: &str = if cfg!(windows) { "cudadevrt.lib" } else { "libcudadevrt.a" };
+
+/// Programs, cubins, PTX and LTO-IR that call each other, or kernels that launch kernels.
+///
+/// It needs libnvJitLink, no older than the compilers of its inputs, and no GPU.
+///
+/// ```no_run
+/// use cuda_rt::nvrtc::{Linker, Program};
+///
+/// let kernel = r#"
+///     __device__ float activate(float);
+///     extern "C" __global__ void apply(float *x) { x[threadIdx.x] = activate(x[threadIdx.x]); }"#;
+/// let linked = Linker::new()
+///     .program(Program::new(kernel))
+///     .program(Program::new("__device__ float activate(float x) { return fmaxf(x, 0); }"))
+///     .link("sm_90")?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[doc(alias = "nvJitLinkCreate", alias = "cuLinkCreate")]
+#[must_use]
+pub struct Linker {
+    programs: Vec<Program>,
+    images: Vec<Vec<u8>>,
+    options: Vec<String>,
+}
+
+impl Linker {
+    /// A linker with no inputs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a program, to be compiled as relocatable code. Those that have the option `-dlto` are
+    /// optimised together, so that calls between them can be inlined.
+    pub fn program(mut self, program: Program) -> Self {
+        self.programs.push(program);
+        self
+    }
+
+    /// Adds PTX, LTO-IR, a cubin or fatbin that was compiled with `-rdc=true`, or a static library.
+    /// All but LTO-IR and libraries are checked as by [`Module::load`](crate::Module::load).
+    pub fn image(mut self, image: impl AsRef<[u8]>) -> Self {
+        self.images.push(image.as_ref().into());
+        self
+    }
+
+    /// Adds one of nvJitLink's options, such as `-lineinfo`, or `-lto` for a fatbin of LTO-IR.
+    pub fn option(mut self, option: impl Into<String>) -> Self {
+        self.options.push(option.into());
+        self
+    }
+
+    /// Makes a cubin for a `&Device`, or for an architecture such as `"sm_90a"`.
+    ///
+    /// The toolkit's `libcudadevrt` is added if the code needs it, as a kernel that launches
+    /// kernels does. The result has the lowered names of all the programs.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Program::compile`]. If the code does not link the kind is [`ErrorKind::Compile`],
+    /// and the [log](Error::log) names each undefined or repeated symbol.
+    #[doc(alias = "nvJitLinkComplete", alias = "cuLinkComplete")]
+    pub fn link(&self, target: impl Into<Target>) -> Result<Compiled> {
+        self.link_for(&target.into())
+    }
+
+    fn link_for(&self, target: &Target) -> Result<Compiled> {
+        let architecture = self.check(target)?;
+        let (mut inputs, mut parts) = (Vec::new(), Vec::new());
+        let (mut names, mut log) = (BTreeMap::new(), String::new());
+        for (at, image) in self.images.iter().enumerate() {
+            inputs.push(input(format!("image {at}"), image)?);
+        }
+        for (at, program) in self.programs.iter().enumerate() {
+            let mut job = program.job(target)?;
+            job.output = Output::Object;
+            let is_set = |it: &String| {
+                matches!(options::name(it), "rdc" | "relocatable-device-code" | "dc" | "device-c")
+            };
+            if !job.options.iter().any(is_set) {
+                job.options.push("-rdc=true".into());
+            }
+            let compiled = job.compile()?;
+            inputs.push(input(format!("program {at}"), &compiled.image)?);
+            log += &compiled.log;
+            names.extend(compiled.names);
+            parts.push((job, compiled.image));
+        }
+
+        let mut options = self.options.clone();
+        options.push(format!("-arch={architecture}"));
+        if inputs.iter().any(|input| input.kind == InputType::NVJITLINK_INPUT_LTOIR) {
+            options.push("-lto".into());
+        }
+        let cubin = raw::link(&options, &inputs).or_else(|error| {
+            if !error.log().is_some_and(needs_device_runtime) {
+                return Err(error);
+            }
+            inputs.push(device_runtime(error)?);
+            raw::link(&options, &inputs)
+        })?;
+        Ok(Compiled::new(cubin.into(), architecture, log, names).made_from(parts))
+    }
+
+    /// Refuses what is wrong before anything is compiled. Returns the architecture's name.
+    fn check(&self, target: &Target) -> Result<String> {
+        let name = target.name();
+        let changes_output = |it: &&String| matches!(options::name(it), "arch" | "ptx" | "r");
+        let why = if self.programs.is_empty() && self.images.is_empty() {
+            "there is nothing to link".into()
+        } else if !name.starts_with("sm_") {
+            format!("a link makes a cubin, so write a target such as \"sm_90\", and not {name:?}")
+        } else if let Some(option) = self.options.iter().find(changes_output) {
+            format!(
+                "the option {option:?} would change the output, which is a cubin for the target"
+            )
+        } else {
+            return Ok(name);
+        };
+        Err(Error::invalid(CALL, why))
+    }
+}
+
+/// `name` is for errors.
+fn input(name: String, bytes: &[u8]) -> Result<Input> {
+    let (kind, bytes) = if bytes.starts_with(LTO_IR_MAGIC) {
+        (InputType::NVJITLINK_INPUT_LTOIR, bytes.into())
+    } else if bytes.starts_with(ARCHIVE_MAGIC) {
+        (InputType::NVJITLINK_INPUT_LIBRARY, bytes.into())
+    } else {
+        let refused =
+            |why| Error::new(ErrorKind::InvalidImage, CALL, format!("{name} is refused: {why}"));
+        let image = Image::check(bytes).map_err(refused)?;
+        let kind = match Format::of(bytes) {
+            Format::Ptx => InputType::NVJITLINK_INPUT_PTX,
+            Format::Cubin => InputType::NVJITLINK_INPUT_CUBIN,
+            Format::Fatbin => InputType::NVJITLINK_INPUT_FATBIN,
+            Format::TileIr => return Err(refused("Tile IR cannot be linked".into())),
+        };
+        (kind, image.contents().into())
+    };
+    Ok(Input { name, kind, bytes })
+}
+
+/// Whether a failed link lacks a function of the CUDA runtime.
+fn needs_device_runtime(log: &str) -> bool {
+    let is_runtime = |line: &str| line.contains("'cuda") || line.contains("'__cuda");
+    log.lines().any(|line| line.contains("Undefined reference") && is_runtime(line))
+}
+
+/// The library that lies beside the first of the toolkit's header folders that has one.
+fn device_runtime(unlinked: Error) -> Result<Input> {
+    let roots = Vec::from_iter(
+        cuda_sys::include_dirs().into_iter().filter_map(|it| it.parent().map(PathBuf::from)),
+    );
+    let debian = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
+    let folders = ["lib", "lib64", "lib/x64", &debian];
+    let mut files =
+        roots.iter().flat_map(|root| folders.map(|it| root.join(it).join(DEVICE_RUNTIME)));
+    let Some(file) = files.find(|file| file.is_file()) else {
+        return Err(unlinked.with_kind(ErrorKind::LibraryNotFound).with_detail(format_args!(
+            "this needs {DEVICE_RUNTIME}, which none of {roots:?} has; \
+             `pip install nvidia-cuda-runtime`, set CUDA_HOME, or add it with `Linker::image`"
+        )));
+    };
+    let name = file.display().to_string();
+    match std::fs::read(&file) {
+        Ok(bytes) => input(name, &bytes),
+        Err(why) => Err(Error::new(ErrorKind::Io, CALL, format!("cannot read {name}: {why}"))),
+    }
+}
+
+impl fmt::Debug for Linker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Linker")
+            .field("programs", &self.programs)
+            .field("images", &self.images.len())
+            .field("options", &self.options)
+            .finish()
+    }
+}
+
+static_assertions::assert_impl_all!(Linker: Send, Sync);

@@ -1,0 +1,102 @@
+//! nvJitLink's C calls.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+use cuda_sys::nvjitlink::{self as sys, nvJitLinkHandle, nvJitLinkInputType, nvJitLinkResult};
+
+use super::CALL;
+use crate::error::{Error, ErrorCode, ErrorKind, Result};
+
+/// Calls an nvJitLink function, and names it in the error.
+macro_rules! nvjitlink {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        check(stringify!($function), sys::$function($($argument),*))
+    };
+}
+
+fn check(call: &'static str, code: nvJitLinkResult) -> Result<()> {
+    code.result().map_err(|status| {
+        let error = Error::from_code(call, ErrorCode::Library(status));
+        match (code, error.kind()) {
+            (nvJitLinkResult::NVJITLINK_ERROR_UNRECOGNIZED_OPTION, _) => {
+                error.with_kind(ErrorKind::InvalidInput)
+            }
+            // It reports code that does not link as an internal error.
+            (_, ErrorKind::Other) => {
+                error.with_kind(ErrorKind::Compile).with_detail("the code does not link")
+            }
+            _ => error,
+        }
+    })
+}
+
+pub(super) struct Input {
+    /// For the log.
+    pub(super) name: String,
+    pub(super) kind: nvJitLinkInputType,
+    pub(super) bytes: Vec<u8>,
+}
+
+struct Link(nvJitLinkHandle);
+
+/// Returns the cubin.
+pub(super) fn link(options: &[String], inputs: &[Input]) -> Result<Vec<u8>> {
+    let mut link = Link(null_mut());
+    link.run(options, inputs).map_err(|error| error.with_log(link.log()))
+}
+
+fn c_string(text: &String) -> Result<CString> {
+    CString::new(&**text).map_err(|_| Error::invalid(CALL, format!("{text:?} holds a NUL byte")))
+}
+
+impl Link {
+    fn run(&mut self, options: &[String], inputs: &[Input]) -> Result<Vec<u8>> {
+        let options = options.iter().map(c_string).collect::<Result<Vec<_>>>()?;
+        let mut options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
+        // SAFETY: the array holds at least that many C strings.
+        unsafe {
+            nvjitlink!(nvJitLinkCreate(&mut self.0, options.len() as _, options.as_mut_ptr()))
+        }?;
+        for Input { name, kind, bytes } in inputs {
+            let (c_name, data) = (c_string(name)?, bytes.as_ptr().cast());
+            // SAFETY: the link is live, and the data have that length.
+            unsafe {
+                nvjitlink!(nvJitLinkAddData(self.0, *kind, data, bytes.len(), c_name.as_ptr()))
+            }
+            .map_err(|error| error.with_detail(format_args!("adding {name}")))?;
+        }
+        let mut len = 0;
+        // SAFETY: the link is live, and the buffer has the size that it asks for.
+        unsafe {
+            nvjitlink!(nvJitLinkComplete(self.0))?;
+            nvjitlink!(nvJitLinkGetLinkedCubinSize(self.0, &mut len))?;
+            let mut cubin = vec![0_u8; len];
+            nvjitlink!(nvJitLinkGetLinkedCubin(self.0, cubin.as_mut_ptr().cast())).map(|()| cubin)
+        }
+    }
+
+    /// Empty if there is none.
+    fn log(&self) -> String {
+        let mut len = 0;
+        // SAFETY: a handle that is not null is live, and `len` is a local.
+        if self.0.is_null()
+            || unsafe { nvjitlink!(nvJitLinkGetErrorLogSize(self.0, &mut len)) }.is_err()
+        {
+            return String::new();
+        }
+        let mut log = vec![0_u8; len + 1];
+        // SAFETY: the buffer has the size that was asked for, and room for a NUL.
+        let _ = unsafe { sys::nvJitLinkGetErrorLog(self.0, log.as_mut_ptr().cast()) };
+        String::from_utf8_lossy(&log).trim_end_matches('\0').into()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: the link is ours, and is not used again.
+            let _ = unsafe { sys::nvJitLinkDestroy(&mut self.0) };
+        }
+    }
+}
