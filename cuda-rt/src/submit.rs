@@ -197,11 +197,18 @@ fn lock_and_order<'s>(
             guard.checkpoint_if_due(call, operation.load_at(&guard).1, operation.may_wait)?;
             guard
         };
+        // Refused before its uses are ordered, a call leaves nothing behind the gate.
+        if operation.is_awaited {
+            guard.gates().check(call)?;
+        }
+        guard.gates().check_room(call, operation.load_at(&guard).0)?;
         let wants_checkpoint = order(&mut guard, operation, uses)?;
-        let awaited = if operation.is_awaited { guard.gates().check(call) } else { Ok(()) };
         let (load, stamps) = operation.load_at(&guard);
-        let full_gate = match awaited.and_then(|()| guard.admit(call, load)) {
+        let full_gate = match guard.admit(call, load) {
             Ok(None) => {
+                if operation.may_wait {
+                    guard.note_wait();
+                }
                 guard.advance(
                     stamps,
                     wants_checkpoint || operation.wants_checkpoint || operation.may_wait,
@@ -263,7 +270,7 @@ fn take_over(guard: &mut StreamGuard<'_>, call: &'static str, write: Use<'_>) ->
     let Some(earlier) = usage.try_take_over(guard.timeline(), guard.next_stamp()) else {
         return Ok(false);
     };
-    let followed = if earlier.is_over() { Ok(()) } else { guard.follow(call, &earlier) };
+    let followed = if earlier.is_over() { Ok(()) } else { guard.follow(call, &earlier, false) };
     if followed.is_err() {
         usage.add_unordered(&earlier.timeline, earlier.stamp);
     }
@@ -279,7 +286,9 @@ fn order(guard: &mut StreamGuard<'_>, operation: &Operation, uses: &dyn Uses<'_>
         None => uses.try_repeat(stamper),
     });
     let repeated = match repeated {
-        None if operation.graph.is_none() => uses.try_take_over(guard, operation.call)?,
+        None if operation.graph.is_none() && !operation.is_awaited => {
+            uses.try_take_over(guard, operation.call)?
+        }
         repeated => repeated,
     };
     if let Some(wants_checkpoint) = repeated {
@@ -294,7 +303,7 @@ fn order(guard: &mut StreamGuard<'_>, operation: &Operation, uses: &dyn Uses<'_>
         return Err(Error::new(ErrorKind::InUse, operation.call, why));
     };
     for (at, dependency) in acquired.dependencies.iter().enumerate() {
-        if let Err(error) = guard.follow(operation.call, dependency) {
+        if let Err(error) = guard.follow(operation.call, dependency, operation.is_awaited) {
             for missed in &acquired.dependencies[at..] {
                 uses.iter().for_each(|each| {
                     each.resource.usage.add_unordered(&missed.timeline, missed.stamp)

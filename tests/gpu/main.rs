@@ -32,6 +32,8 @@ use std::time::Duration;
 fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
+        cuda_tests::arguments::cases(),
+        cuda_tests::typed::cases(),
         cuda_tests::facts::cases(),
         cuda_tests::server::cases(),
         cuda_tests::soak::cases(),

@@ -4,6 +4,7 @@
 //! or load libraries of its own choosing without harming the others.
 #![allow(clippy::macro_metavars_in_unsafe, reason = "`raw!` exists to make unchecked calls")]
 
+pub mod arguments;
 mod case;
 mod child;
 mod executor;
@@ -17,6 +18,7 @@ pub mod sequence;
 pub mod server;
 pub mod soak;
 mod suite;
+pub mod typed;
 
 use std::path::{Path, PathBuf};
 

@@ -11,6 +11,7 @@ pub fn cases() -> Vec<Case> {
     let no_pools =
         || driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
     cases![
+        a_device_wait_behind_another_devices_gate_is_refused,
         drops_behind_a_closed_gate_return_at_once,
         drops_behind_a_closed_gate_return_at_once.variant("no_pools").first(no_pools),
         drops_behind_a_signal_wait_return_at_once,
@@ -92,7 +93,7 @@ fn calls_that_would_deadlock_are_refused() -> Outcome {
         a.synchronize(),
         a.record()?.wait(),
         b.download(&buffer).map(drop),
-        b.synchronize(),
+        b.fill(&mut buffer, 1).and_then(|()| b.synchronize()),
         device.synchronize(),
         Kernels::built_in(&device).map(drop),
     ];
@@ -140,5 +141,14 @@ fn a_dropped_or_forgotten_transfer_keeps_its_pages() -> Outcome {
         [PinnedBuffer::from_slice(&device, &[9_u32])?, PinnedBuffer::from_slice(&device, &[9])?];
     gate.open();
     assert_eq!(a.download(&buffer)?, [1, 2]);
+    Ok(())
+}
+
+fn a_device_wait_behind_another_devices_gate_is_refused() -> Outcome {
+    let (device, [a, _, _], _) = rig()?;
+    let far = cuda_rt::Stream::new(&cuda_rt::Device::new(1)?)?;
+    let _gate = far.gate()?;
+    a.wait_for(&far.record()?)?;
+    failure(ErrorKind::WouldDeadlock, device.synchronize());
     Ok(())
 }

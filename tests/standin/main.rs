@@ -21,6 +21,8 @@ mod versions;
 fn main() -> std::process::ExitCode {
     let topics = [
         // One line for each topic.
+        cuda_tests::arguments::cases(),
+        cuda_tests::typed::cases_for_stand_in(),
         cuda_tests::server::cases(),
         cuda_tests::soak::cases(),
         checker::cases(),

@@ -55,6 +55,7 @@ const SCENES: [(&str, u64, Scene); 12] = [
 
 pub fn cases() -> Vec<Case> {
     let mut cases = cases![
+        a_short_list_of_arguments_makes_no_heap_allocation,
         a_warm_launch_makes_no_heap_allocation_and_no_event_call,
         a_mark_lets_another_stream_overtake_later_work,
         a_branch_of_a_graph_waits_for_the_write_that_it_reads,
@@ -157,6 +158,21 @@ fn a_warm_launch_makes_no_heap_allocation_and_no_event_call() -> Outcome {
     let (allocations, ..) = count(1280)?;
     assert_eq!(driver::calls("cuEventRecord") - records, 10);
     assert!(allocations < 20, "{allocations}");
+    Ok(())
+}
+
+fn a_short_list_of_arguments_makes_no_heap_allocation() -> Outcome {
+    let (_device, [a, _, _], kernels) = rig()?;
+    let (stir, mut data) = (kernels.module.kernel("stir")?, a.zeros::<u32>(1)?);
+    let mut allocations = || {
+        let (before, mut list) = (ALLOCATIONS.get(), cuda_rt::args::ArgList::new());
+        list.push(data.view_mut()).push(1u32).push(1u32);
+        // SAFETY: the arguments have the kernel's types, and it uses one element.
+        unsafe { a.launch(&stir, LaunchConfig::new(1, 1), &list) }
+            .map(|()| ALLOCATIONS.get() - before)
+    };
+    assert!(allocations()? > 0, "the first launch should show that they are counted");
+    assert_eq!(allocations()?, 0);
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use crate::capture;
 use crate::device::RelaxedCaptureMode;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::process::{self, lock};
 use crate::stream::{GateState, Position};
 use crate::sync;
@@ -22,6 +22,9 @@ use crate::wait::Backoff;
 /// How long a new blocker yields to a thread that waits for a permit. Without this, a busy server
 /// would never be free of blockers.
 const YIELD_TO_PERMIT: Duration = Duration::from_millis(50);
+/// How long a new gate yields to [`without_captures`], whose wait it might join. Whoever is to open
+/// the gate may want to capture first.
+const YIELD_TO_DEVICE_WAIT: Duration = Duration::from_millis(500);
 /// How long a call that cannot be put off waits for blockers that may never go.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -89,6 +92,14 @@ static STATE: Mutex<State> = Mutex::new(State {
 /// An entry has left one of the last three lists of [`State`].
 static CHANGED: Condvar = Condvar::new();
 
+fn wait_while(
+    state: MutexGuard<'static, State>,
+    at_most: Duration,
+    condition: impl FnMut(&mut State) -> bool,
+) -> MutexGuard<'static, State> {
+    CHANGED.wait_timeout_while(state, at_most, condition).unwrap_or_else(PoisonError::into_inner).0
+}
+
 fn remove_one<T: PartialEq>(list: impl FnOnce(&mut State) -> &mut Vec<T>, value: &T) {
     let mut state = lock(&STATE);
     let list = list(&mut state);
@@ -151,12 +162,21 @@ impl SyncBlocker {
         let is_wanted =
             |state: &mut State| state.wanted.iter().any(|it| it.includes(ordinal, &kind));
         if is_wanted(&mut state) && !state.gates(None).any(GateState::is_from_this_thread) {
-            let waited = CHANGED.wait_timeout_while(state, YIELD_TO_PERMIT, is_wanted);
-            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            state = wait_while(state, YIELD_TO_PERMIT, is_wanted);
+        }
+        if matches!(kind, Kind::Gate(_)) {
+            let is_waiting = |state: &mut State| state.excluding_captures.contains(&ordinal);
+            state = wait_while(state, YIELD_TO_DEVICE_WAIT, is_waiting);
         }
         while state.excludes(ordinal, &kind) {
             state.check_gates(ordinal, call)?;
-            state = CHANGED.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state = wait_while(state, PATIENCE, |state| state.excludes(ordinal, &kind));
+            if state.excludes(ordinal, &kind)
+                && state.gates(Some(ordinal)).any(GateState::is_from_this_thread)
+            {
+                let why = "another thread waits for the whole device, behind a gate that this thread closed; open it first";
+                return Err(Error::new(ErrorKind::WouldDeadlock, call, why));
+            }
         }
         Ok(state.add(ordinal, kind))
     }
@@ -305,11 +325,12 @@ pub(crate) fn without_captures<T>(
     call: &'static str,
     waiting_call: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let _permit = SyncPermit::wait_for(Scope::GatesAndCaptures(ordinal), PATIENCE);
+    let permit = SyncPermit::wait_for(Scope::GatesAndCaptures(ordinal), PATIENCE);
     let mut state = lock(&STATE);
     state.check_captures(ordinal, call)?;
     state.excluding_captures.push(ordinal);
     drop(state);
+    drop(permit);
     let result = waiting_call();
     remove_one(|state| &mut state.excluding_captures, &ordinal);
     result

@@ -86,6 +86,13 @@ pub(crate) fn retry(job: impl FnOnce() + Send + 'static) {
     defer(|| LISTS.lock().retries.push(Box::new(job)));
 }
 
+/// Drops `value` at the next collection. Unlike [`retry`], it may be called under a stream's lock.
+#[cold]
+pub(crate) fn drop_later(value: impl Send + 'static) {
+    PENDING.fetch_add(1, Relaxed);
+    LISTS.lock().retries.push(Box::new(move || drop(value)));
+}
+
 /// Runs `job` once the device has reached `position`, which may be now.
 pub(crate) fn after(position: Position, job: impl FnOnce() + Send + 'static) {
     after_all(vec![position], Box::new(job));

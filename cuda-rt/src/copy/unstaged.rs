@@ -12,7 +12,7 @@ use crate::capture;
 use crate::error::Result;
 use crate::stream::{Position, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::track::Use;
+use crate::track::{Access, Use};
 
 /// Makes the copy and waits for it, if the stream is idle. False if it is not.
 pub(super) fn copy_if_idle(
@@ -35,7 +35,11 @@ pub(super) fn copy(
     if copy_if_idle(stream, call, on_device, copy)? {
         return Ok(());
     }
-    // Another thread has added work since, which may be a gate.
+    // Another thread has added work since, which may be a gate. The attempt counts as a use behind
+    // that work, and if it is a write, the internal stream would be held waiting for it.
+    if on_device.access == Access::Write {
+        wait_for_turn(stream, call, on_device)?;
+    }
     capture::eagerly(stream.device(), |internal| {
         copy_and_wait(internal, call, on_device, |guard| Ok(Some(copy(guard)))).map(drop)
     })

@@ -17,6 +17,8 @@ pub(crate) struct RawEvent {
     origin: Origin,
     /// The gates that must open before the device can reach it.
     gates: PendingGates,
+    /// Work before it may wait for the host or a peer.
+    pub(crate) may_be_held: bool,
 }
 
 #[derive(Debug)]
@@ -42,8 +44,8 @@ impl RawEvent {
         gates: PendingGates,
     ) -> Result<Self> {
         let raw = context.take_event(is_timed)?;
-        let event =
-            Self { context: context.clone(), raw, origin: Origin::Pooled { is_timed }, gates };
+        let origin = Origin::Pooled { is_timed };
+        let event = Self { context: context.clone(), raw, origin, gates, may_be_held: false };
         // SAFETY: the event is ours, and the caller vouches for the stream.
         unsafe { driver!(cuEventRecord(raw.get(), stream)) }?;
         Ok(event)
@@ -53,7 +55,7 @@ impl RawEvent {
     /// `raw` is an event of `context` for as long as `owner` lives.
     pub(crate) unsafe fn adopt(context: &Context, raw: CUevent, owner: Owner) -> Self {
         let (origin, gates) = (Origin::Adopted { _owner: owner }, PendingGates::default());
-        Self { context: context.clone(), raw: Raw::new(raw), origin, gates }
+        Self { context: context.clone(), raw: Raw::new(raw), origin, gates, may_be_held: true }
     }
 
     /// Has an event of ours destroyed at its drop, instead of reused.

@@ -16,7 +16,7 @@ use properties::Identity;
 pub use properties::{DeviceAttribute, MemoryInfo};
 pub(crate) use reserve::{Slots, create_stream};
 
-use crate::cleanup::blocker::{self, Scope};
+use crate::cleanup::blocker;
 use crate::cleanup::deferred::{self, Collect};
 use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind, Result, driver};
@@ -257,13 +257,16 @@ pub(crate) fn synchronize(
     blocker::check_device_wait(ordinal, call)?;
     let device = lock(&OPEN).get(ordinal).and_then(Weak::upgrade);
     let queues = device.map_or_else(Vec::new, |device| device.context.streams().all());
-    let ends: Vec<_> =
-        queues.iter().filter_map(|queue| Some(queue.lock(call).ok()?.position())).collect();
-    drop(queues);
-    // Work that waits for another thread is waited for first, while that thread can still capture.
-    if !blocker::is_clear(Scope::Device(ordinal)) {
-        ends.iter().for_each(|end| _ = end.wait(call));
+    let mut ends = Vec::new();
+    for queue in queues {
+        if let Ok(guard) = queue.lock(call) {
+            // It may follow a gate on another device.
+            guard.gates().check(call)?;
+            ends.push(guard.position());
+        }
     }
+    // Most of the waiting is done first, while other threads can still capture and make gates.
+    ends.iter().for_each(|end| _ = end.wait(call));
     blocker::without_captures(ordinal, call, wait)?;
     ends.iter().for_each(|end| end.timeline.complete(end.stamp));
     deferred::collect(Collect::All);

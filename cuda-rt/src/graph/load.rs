@@ -66,13 +66,14 @@ impl GraphLoad {
 
     /// Each node comes after those that it follows.
     fn of_nodes(nodes: &[Node]) -> Self {
-        let (mut total, mut path_to) = (0, Vec::with_capacity(nodes.len()));
+        let (mut total, mut runs, mut path_to) = (0, 0, Vec::with_capacity(nodes.len()));
         let (mut slots, mut is_continued) = (0, vec![false; nodes.len()]);
         for node in nodes {
             let joins_a_run =
                 !node.after.is_empty() && node.after.iter().all(|&at| nodes[at].entries == 0);
             let entries = node.entries.max(usize::from(!joins_a_run));
             total += entries;
+            runs += entries - node.entries;
             path_to.push(entries + node.after.iter().map(|&at| path_to[at]).max().unwrap_or(0));
             // A node continues the branch of one that it follows, unless others have taken them all.
             match node.after.iter().find(|&&at| !is_continued[at]) {
@@ -87,7 +88,11 @@ impl GraphLoad {
             host_waits: 2 * nodes.iter().filter(|node| node.is_host_function).count(),
         };
         let kernels = nodes.iter().filter(|node| node.entries == 0).count();
-        let room = NodeRoom { least: kernels, most: nodes.len() + slots };
+        // A chain of kernels takes one more than its nodes. Each further run or branch may too.
+        let room = match kernels {
+            0 => NodeRoom::default(),
+            _ => NodeRoom { least: kernels + 1, most: kernels + runs.max(slots) },
+        };
         Self { replay, upload_bytes: nodes.len() * UPLOAD_BYTES_PER_NODE, slots, nodes: room }
     }
 }

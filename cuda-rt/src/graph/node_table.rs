@@ -23,7 +23,7 @@ pub(crate) struct NodeTable(Mutex<State>);
 #[derive(Debug)]
 struct State {
     taken: NodeRoom,
-    /// The table has at least this size.
+    /// The table has this size at least, or has held as much before by the upper bounds.
     size: usize,
 }
 
@@ -31,6 +31,8 @@ struct State {
 pub(super) struct Reservation {
     table: Arc<NodeTable>,
     room: NodeRoom,
+    /// With this graph, by the upper bounds.
+    all_taken: usize,
     pub(super) may_grow_table: bool,
 }
 
@@ -42,8 +44,9 @@ impl NodeTable {
     pub(super) fn reserve(self: &Arc<Self>, most: usize) -> Reservation {
         let mut state = self.0.lock();
         state.taken.most += most;
-        let may_grow_table = state.taken.most > state.size;
-        Reservation { table: self.clone(), room: NodeRoom { least: 0, most }, may_grow_table }
+        let (all_taken, room) = (state.taken.most, NodeRoom { least: 0, most });
+        let may_grow_table = most > 0 && all_taken > state.size;
+        Reservation { table: self.clone(), room, all_taken, may_grow_table }
     }
 }
 
@@ -53,7 +56,7 @@ impl Reservation {
         let mut state = self.table.0.lock();
         self.room.least = least;
         state.taken.least += least;
-        state.size = state.size.max(state.taken.least.next_multiple_of(STEP));
+        state.size = state.size.max(state.taken.least.next_multiple_of(STEP)).max(self.all_taken);
     }
 }
 
@@ -76,11 +79,20 @@ mod tests {
             let mut graphs = Vec::new();
             for _ in 0..count {
                 graphs.push(table.reserve(3001));
-                graphs.last_mut().unwrap().confirm(3000);
+                graphs.last_mut().unwrap().confirm(3001);
             }
             Vec::from_iter(graphs.iter().map(|graph| u8::from(graph.may_grow_table)))
         };
         assert_eq!(instantiate(8), [0, 1, 1, 0, 1, 1, 1, 0]);
         assert_eq!(instantiate(9), [0, 0, 0, 0, 0, 0, 0, 0, 1]);
+    }
+
+    #[test]
+    fn loose_bounds_do_not_leave_the_table_full_for_good() {
+        let table = Arc::new(NodeTable::new());
+        let mut kept = table.reserve(5000);
+        kept.confirm(3000);
+        table.reserve(2).confirm(2);
+        assert!(!table.reserve(2).may_grow_table);
     }
 }

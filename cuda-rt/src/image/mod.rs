@@ -113,8 +113,7 @@ impl Image {
             Format::Ptx => {
                 let foreign = |why| format!("{}: {why}", ptx::FOREIGN);
                 let mut text = text::clean(bytes).map_err(foreign)?;
-                let (version, kernels) = ptx::prepare(&mut text)?;
-                let symbols = Symbols { kernels: Some(kernels), ..Symbols::default() };
+                let (version, symbols) = ptx::prepare(&mut text)?;
                 Self::copy(&text, Some(version), symbols)
             }
         }

@@ -1,17 +1,19 @@
 //! Telling whole PTX from other text. Its grammar is left to the driver, whose log says more.
 
-use super::symbols::Names;
+use super::symbols::{Names, Symbols};
 use crate::text::line_at;
 
 pub(super) const FOREIGN: &str = "it is not PTX, a cubin or a fatbin";
 
 /// Checks that `text` starts as PTX does and is not cut off inside a block, and gives its version
-/// and its kernels.
+/// and its symbols.
 ///
 /// Older drivers refuse bytes outside ASCII even in comments and file names, so those are replaced.
-pub(super) fn prepare(text: &mut [u8]) -> Result<((u32, u32), Names), String> {
+pub(super) fn prepare(text: &mut [u8]) -> Result<((u32, u32), Symbols), String> {
     let mut words = Vec::new();
-    let mut kernels = Names::default();
+    let (mut kernels, mut exported) = (Names::default(), Names::default());
+    // The next name is that of a `.visible` function or variable.
+    let mut is_visible = false;
     let mut last_two = [0..0, 0..0];
     // How many blocks are open, and where the outermost starts.
     let (mut depth, mut outermost) = (0_usize, 0);
@@ -48,6 +50,11 @@ pub(super) fn prepare(text: &mut [u8]) -> Result<((u32, u32), Names), String> {
             if &text[directive.clone()] == b".entry" && &text[linkage] != b".extern" {
                 kernels.push(&text[at..at + len])?;
             }
+            if is_visible && is_word(byte) && byte != b'.' && !byte.is_ascii_digit() {
+                exported.push(&text[at..at + len])?;
+                is_visible = false;
+            }
+            is_visible |= &text[at..at + len] == b".visible";
             last_two = [directive, at..at + len];
         }
         at += len;
@@ -71,7 +78,9 @@ pub(super) fn prepare(text: &mut [u8]) -> Result<((u32, u32), Names), String> {
         ));
     }
     match (version, depth) {
-        (Some(version), 0) => Ok((version, kernels)),
+        (Some(version), 0) => {
+            Ok((version, Symbols { kernels: Some(kernels), exported, ..Symbols::default() }))
+        }
         (None, _) => Err("PTX must start like `.version 8.0`, then `.target sm_80`".into()),
         _ => Err(format!(
             "the PTX is truncated: what line {} opens is never closed",

@@ -7,6 +7,9 @@ pub(crate) struct Symbols {
     pub(crate) kernels: Option<Names>,
     /// The functions and variables that a cubin expects a linker to supply.
     pub(crate) undefined: Names,
+    /// Those that a cubin or PTX defines for others, and not weakly.
+    #[cfg_attr(not(feature = "link"), allow(dead_code))]
+    pub(crate) exported: Names,
 }
 
 /// A list of names, kept in one allocation so that it is no larger than the image's own.

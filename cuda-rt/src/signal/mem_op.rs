@@ -301,7 +301,10 @@ impl Stream {
     pub fn mem_ops(&self, batch: &mut MemOpBatch) -> Result<()> {
         let MemOpBatch { params, signals, needs, version } = batch;
         self.queue_mem_ops("Stream::mem_ops", params, signals, *needs, *version)?;
-        version.get_or_insert_with(track::new_version);
+        // A grant lasts until one of its signals goes.
+        if !signals.is_empty() {
+            version.get_or_insert_with(track::new_version);
+        }
         Ok(())
     }
 

@@ -134,18 +134,24 @@ impl PendingGates {
         load: QueueLoad,
     ) -> Result<Option<GateState>> {
         self.0.retain(|gate| gate.state.is_closed());
+        self.check_room(call, load)?;
         let mut full = self.0.iter().filter(|gate| !load.fits_after(gate.queued));
-        full.clone().try_for_each(|gate| gate.state.check(call)).map_err(|error| {
-            error.with_detail(match load.fits_after(QueueLoad::NONE) {
-                true => "the stream's queue is full",
-                false => "the stream's queue is full with this call alone",
-            })
-        })?;
         if let Some(gate) = full.find(|gate| gate.state.is_worth_waiting_for()) {
             return Ok(Some(gate.state.clone()));
         }
         self.0.iter_mut().for_each(|gate| gate.queued = gate.queued + load);
         Ok(None)
+    }
+
+    /// Fails if `load` does not fit behind a gate of this thread.
+    pub(crate) fn check_room(&self, call: &'static str, load: QueueLoad) -> Result<()> {
+        let mut full = self.0.iter().filter(|gate| !load.fits_after(gate.queued));
+        full.try_for_each(|gate| gate.state.check(call)).map_err(|error| {
+            error.with_detail(match load.fits_after(QueueLoad::NONE) {
+                true => "the stream's queue is full",
+                false => "the stream's queue is full with this call alone",
+            })
+        })
     }
 
     pub(crate) fn any_closed(&self) -> bool {

@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::Queue;
+use crate::cleanup::deferred;
 use crate::device::RawEvent;
 use crate::error::{Error, Result};
 use crate::sync::{Mutex, Rank};
@@ -197,7 +198,21 @@ impl Timeline {
             Ok(found) => return Ok(found),
             Err(queue) => queue,
         };
-        let guard = match (&queue, purpose) {
+        let found = self.record(call, queue.as_deref(), stamp, purpose);
+        // The stream may have been dropped meanwhile, and the caller may hold another's lock.
+        queue.and_then(Arc::into_inner).into_iter().for_each(deferred::drop_later);
+        found
+    }
+
+    /// The part of [`Self::lookup`] that needs the stream.
+    fn record(
+        &self,
+        call: &'static str,
+        queue: Option<&Queue>,
+        stamp: Stamp,
+        purpose: Purpose,
+    ) -> Result<Lookup> {
+        let guard = match (queue, purpose) {
             (Some(queue), Purpose::Cleanup) => queue.try_lock_for_cleanup(),
             (Some(queue), _) => queue.try_lock(call, Duration::ZERO)?,
             (None, _) => None,

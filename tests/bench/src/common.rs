@@ -5,10 +5,10 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Instant;
 
-use cuda_rt::PinnedBuffer;
+use cuda_rt::{LaunchConfig, PinnedBuffer};
 
 use crate::All;
-use crate::libraries::{Library, THREADS};
+use crate::libraries::{Library, Ours, THREADS};
 use crate::measure::{Contender, compare, time};
 
 const MIB: usize = 1 << 20;
@@ -100,8 +100,25 @@ pub fn allocate<L: Library>(library: &L, bytes: usize, sync_each: bool) -> Conte
     (L::NAME, Box::new(round))
 }
 
+fn typed_launch(ours: &Ours) -> Contender<'_> {
+    let mut bench = Bench::<_, 3>::new(ours, THREADS);
+    let round = move || {
+        let (stream, [c, a, b]) = bench.parts();
+        let seconds = time(BURST, || {
+            let config = LaunchConfig::new(1, THREADS);
+            // SAFETY: each buffer has an element for each thread.
+            unsafe { ours.typed_axpy.launch(stream, config, (&mut *c, &*a, &*b, 2.0)) }.unwrap();
+        });
+        ours.synchronize(stream);
+        seconds
+    };
+    ("cuda-rt, typed", Box::new(round))
+}
+
 pub fn calls(all: &All) {
-    compare("launch", 301, None, each!(all, launch()));
+    let mut launches = each!(all, launch());
+    launches.push(typed_launch(&all.ours));
+    compare("launch", 301, None, launches);
     compare("launch from 8 threads", 21, None, each!(all, launch_from_threads(8)));
     compare("allocate and drop 1 MiB", 201, None, each!(all, allocate(MIB, false)));
     compare("allocate, drop and sync 64 MiB", 21, None, each!(all, allocate(64 * MIB, true)));

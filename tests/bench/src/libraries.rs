@@ -41,6 +41,7 @@ pub fn ok(code: sys::CUresult) {
 pub struct Ours {
     pub device: Device,
     pub axpy: Kernel,
+    pub typed_axpy: cuda_rt::TypedKernel<fn(*mut f32, *const f32, *const f32, f32)>,
     pub slow_write: Kernel,
     spin: Kernel,
 }
@@ -51,6 +52,7 @@ impl Ours {
         Self {
             device: device.clone(),
             axpy: module.kernel("axpy").unwrap(),
+            typed_axpy: module.typed_kernel("axpy").unwrap(),
             slow_write: module.kernel("slow_write").unwrap(),
             spin: module.kernel("spin").unwrap(),
         }

@@ -1,5 +1,6 @@
 //! Kernels as people write them: standard headers, the cache, targets and names.
 
+mod linked;
 #[cfg(unix)]
 mod mutation;
 
@@ -29,6 +30,7 @@ pub fn cases() -> Vec<Case> {
         the_driver_lists_a_fatbins_kernels.needs_program("nvcc").plants_faults(),
         unlinked_code_is_told_what_it_lacks.plants_faults(),
     ];
+    let cases = [cases, linked::cases()].concat();
     #[cfg(unix)]
     let cases = [cases, mutation::cases()].concat();
     cases.into_iter().map(|case| case.limit(Duration::from_secs(30))).collect()

@@ -106,6 +106,27 @@ fn host_memory_is_no_argument(stream: &Stream, kernel: &Kernel, owned: DeviceBuf
     unsafe { stream.launch(kernel, config, (owned,)) }; // E0277
 }
 
+fn a_typed_kernel_takes_only_its_signature(
+    (stream, kernel): (&Stream, &TypedKernel<fn(*mut f32, f32)>),
+    (floats, doubles): (&mut DeviceBuffer<f32>, &mut DeviceBuffer<f64>),
+) {
+    let config = LaunchConfig::new(1, 1);
+    unsafe { kernel.launch(stream, config, (&mut *floats, 2.0)) };
+    unsafe { kernel.launch(stream, config, (&mut *floats, 2)) }; // E0277
+    unsafe { kernel.launch(stream, config, (&*floats, 2.0)) }; // E0277
+    unsafe { kernel.launch(stream, config, (Some(&*floats), 2.0)) }; // E0277
+    unsafe { kernel.launch(stream, config, (doubles, 2.0)) }; // E0277
+    unsafe { kernel.launch(stream, config, (floats,)) }; // E0277
+}
+
+fn a_list_and_a_lender_keep_their_borrows(stream: &Stream, mut buffer: DeviceBuffer<u8>) {
+    let mut list = args::ArgList::new();
+    list.push(&mut buffer);
+    stream.download(&buffer); // E0502
+    drop(list);
+    stream.lend_each(|lend| lend.read(&stream.zeros::<u8>(1)?).map(drop)); // E0716
+}
+
 fn launching_adopting_and_resetting_are_unsafe(stream: &Stream, kernel: &Kernel) {
     stream.launch(kernel, LaunchConfig::new(1, 1), ()); // E0133
     DeviceBuffer::<u8>::from_raw(stream, 256, 1, ()); // E0133

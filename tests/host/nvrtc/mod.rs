@@ -1,6 +1,7 @@
 //! Compiling with the real NVRTC of each major version, and no GPU.
 
 mod cache;
+mod link;
 mod standard;
 
 use std::fs;
@@ -32,7 +33,7 @@ pub fn cases() -> Vec<Case> {
     ]);
     cases.push(case!(unreadable_and_oversized_sources_are_refused));
     cases.push(case!(a_missing_library_is_an_error).env("CUDA_SYS_NVRTC", "no-such-nvrtc"));
-    [cases, cache::cases(), standard::cases()].concat()
+    [cases, cache::cases(), link::cases(), standard::cases()].concat()
 }
 
 fn text(compiled: &Compiled) -> &str {

@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
-use cuda_rt::{Device, Kernel, LaunchConfig, Module, Result, Stream, View, ViewMut, nvrtc};
+use cuda_rt::{
+    Device, Kernel, LaunchConfig, Module, Result, Stream, TypedKernel, View, ViewMut, nvrtc,
+};
+
+/// The signature of the kernel `mix`.
+pub type Mix = fn(*mut u32, *const u32, *const u32, u32, u32);
 
 /// The kernels of `kernels.cu`, loaded on one device.
 #[derive(Clone, Debug)]
 pub struct Kernels {
     pub module: Module,
     image: Arc<[u8]>,
-    mix: Kernel,
+    mix: TypedKernel<Mix>,
     stir: Kernel,
     add: Kernel,
     dawdle: Kernel,
@@ -41,7 +46,7 @@ impl Kernels {
     fn new(device: &Device, image: Arc<[u8]>) -> Result<Self> {
         let module = Module::load(device, &image)?;
         Ok(Self {
-            mix: module.kernel("mix")?,
+            mix: module.typed_kernel("mix")?,
             stir: module.kernel("stir")?,
             add: module.kernel("add")?,
             dawdle: module.kernel("dawdle")?,
@@ -62,7 +67,7 @@ impl Kernels {
         let n = out.len().min(a.len()).min(b.len());
         // SAFETY: the kernel stays below `n`, and writes only `out`.
         unsafe {
-            stream.launch(&self.mix, LaunchConfig::for_elements(n), (out, a, b, salt, n as u32))
+            self.mix.launch(stream, LaunchConfig::for_elements(n), (out, a, b, salt, n as u32))
         }
     }
 

@@ -17,7 +17,7 @@ use actor::Actor;
 use buffers::{Buffer, Part};
 use cuda_rt::{Device, Graph, Result, Stream};
 use fastrand::Rng;
-pub use kernels::Kernels;
+pub use kernels::{Kernels, Mix};
 pub use race::replays_race_other_threads;
 use step::{Step, noise};
 

@@ -1,5 +1,6 @@
 //! What a busy server relies on. The stand-in and GPU suites both run these same cases.
 
+mod bystanders;
 mod captures;
 mod gates;
 mod neighbours;
@@ -20,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(8);
 const A_WHILE: Duration = Duration::from_millis(150);
 
 pub fn cases() -> Vec<Case> {
-    let held = [gates::cases(), stalls::cases(), timelines::cases()].concat();
+    let held = [bystanders::cases(), gates::cases(), stalls::cases(), timelines::cases()].concat();
     let held = held.into_iter().map(Case::unsanitized).collect();
     [captures::cases(), neighbours::cases(), held].concat()
 }

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
 use std::time::Duration;
 
+use cuda_rt::args::{ArgList, Reaching};
 use cuda_rt::dlpack::{DataType, Tensor};
 use cuda_rt::{
-    DeviceBuffer, ErrorKind, HostSignal, Loan, ManagedBuffer, MemOp, PinnedBuffer, Result, Rows,
-    Signal, Stream, Until,
+    DeviceBuffer, ErrorKind, HostSignal, LaunchConfig, Loan, ManagedBuffer, MemOp, PinnedBuffer,
+    Result, Rows, Signal, Stream, Until,
 };
 use fastrand::Rng;
 
@@ -32,6 +33,7 @@ pub(super) enum Kind {
     Mailbox,
     Parts,
     Loan,
+    Arguments,
     DlPack,
     // The rest block, so only threads serve them.
     Update,
@@ -42,7 +44,7 @@ pub(super) enum Kind {
     Housekeeping,
 }
 
-pub(super) const KINDS: [Kind; 20] = {
+pub(super) const KINDS: [Kind; 21] = {
     use Kind::*;
     [
         Plain,
@@ -58,6 +60,7 @@ pub(super) const KINDS: [Kind; 20] = {
         Mailbox,
         Parts,
         Loan,
+        Arguments,
         DlPack,
         Update,
         Conditional,
@@ -234,6 +237,22 @@ impl Client {
                 } else {
                     b.lend_waiting(loans, copy)
                 }?;
+                out = input;
+            }
+            Kind::Arguments => {
+                let (mut list, config) = (ArgList::new(), LaunchConfig::for_elements(len));
+                list.push(&mut out).push(&server.weights).push(input.as_raw());
+                list.push(0u32).push(len as u32);
+                let reached = [Loan::read(&input)];
+                // SAFETY: the arguments have the kernel's types, and it stays below `len`.
+                unsafe {
+                    a.launch(&kernels.module.kernel("mix")?, config, Reaching(&list, &reached))
+                }?;
+                drop(list);
+                let _ = b.lend_each(|lend| {
+                    let (to, from) = (lend.write(&mut input)?, lend.read(&out)?);
+                    Ok(raw!(cuMemcpyDtoDAsync_v2(to as _, from as _, len * 4, lend.stream())))
+                })?;
                 out = input;
             }
             Kind::DlPack => {

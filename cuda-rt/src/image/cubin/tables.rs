@@ -114,12 +114,14 @@ fn check_symbols(sections: &Sections, table: &Section, wide: &[u8]) -> Result<()
 }
 
 fn read_names(table: &Section, strings: &[u8], budget: &mut Budget) -> Result<Symbols, String> {
-    let (mut kernels, mut undefined) = (Names::default(), Names::default());
+    let [mut kernels, mut undefined, mut exported]: [Names; 3] = Default::default();
     for symbol in table.symbols() {
         let (binding, flags) = (symbol[4] >> 4, symbol[5]);
         let is_defined = field(symbol, 6, 2) != SHN_UNDEF;
+        let is_kernel = is_defined && flags & STO_CUDA_ENTRY != 0;
+        let is_exported = is_defined && binding == STB_GLOBAL && field(symbol, 6, 2) != SHN_COMMON;
         let is_wanted = match is_defined {
-            true => flags & STO_CUDA_ENTRY != 0,
+            true => is_kernel || is_exported,
             false => binding == STB_GLOBAL && flags & STO_CUDA_SHARED == 0,
         };
         if !is_wanted {
@@ -128,15 +130,18 @@ fn read_names(table: &Section, strings: &[u8], budget: &mut Budget) -> Result<Sy
         let rest = strings.get(field(symbol, 0, 4) as usize..).unwrap_or_default();
         let name = rest.split(|&byte| byte == 0).next().unwrap_or_default();
         budget.spend(name.len())?;
-        if is_defined {
+        if is_kernel {
             kernels.push(name)?;
-        } else if !BUILT_IN.contains(&name)
-            && !BUILT_IN_PREFIXES.iter().any(|it| name.starts_with(it))
-        {
-            undefined.push(name)?;
+        }
+        if !BUILT_IN.contains(&name) && !BUILT_IN_PREFIXES.iter().any(|it| name.starts_with(it)) {
+            match is_defined {
+                true if is_exported => exported.push(name)?,
+                true => {}
+                false => undefined.push(name)?,
+            }
         }
     }
-    Ok(Symbols { kernels: Some(kernels), undefined })
+    Ok(Symbols { kernels: Some(kernels), undefined, exported })
 }
 
 /// Each record starts with a symbol. In a call graph, records whose second word is -1, -2 and so on

@@ -5,9 +5,11 @@ mod raw;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use cuda_sys::nvjitlink::nvJitLinkInputType as InputType;
 use raw::Input;
+use rustc_hash::FxHashMap;
 
 use super::job::Output;
 use super::{Compiled, Program, Target, options};
@@ -78,7 +80,8 @@ impl Linker {
     /// # Errors
     ///
     /// Those of [`Program::compile`]. If the code does not link the kind is [`ErrorKind::Compile`],
-    /// and the [log](Error::log) names each undefined or repeated symbol.
+    /// and the error names the symbol that is undefined or repeated. A repeat within a fatbin or a
+    /// library goes unnoticed.
     #[doc(alias = "nvJitLinkComplete", alias = "cuLinkComplete")]
     pub fn link(&self, target: impl Into<Target>) -> Result<Compiled> {
         self.link_for(&target.into())
@@ -106,6 +109,7 @@ impl Linker {
             names.extend(compiled.names);
             parts.push((job, compiled.image));
         }
+        refuse_repeats(&inputs)?;
 
         let mut options = self.options.clone();
         options.push(format!("-arch={architecture}"));
@@ -143,29 +147,44 @@ impl Linker {
 
 /// `name` is for errors.
 fn input(name: String, bytes: &[u8]) -> Result<Input> {
-    let (kind, bytes) = if bytes.starts_with(LTO_IR_MAGIC) {
-        (InputType::NVJITLINK_INPUT_LTOIR, bytes.into())
-    } else if bytes.starts_with(ARCHIVE_MAGIC) {
-        (InputType::NVJITLINK_INPUT_LIBRARY, bytes.into())
-    } else {
-        let refused =
-            |why| Error::new(ErrorKind::InvalidImage, CALL, format!("{name} is refused: {why}"));
-        let image = Image::check(bytes).map_err(refused)?;
-        let kind = match Format::of(bytes) {
-            Format::Ptx => InputType::NVJITLINK_INPUT_PTX,
-            Format::Cubin => InputType::NVJITLINK_INPUT_CUBIN,
-            Format::Fatbin => InputType::NVJITLINK_INPUT_FATBIN,
-            Format::TileIr => return Err(refused("Tile IR cannot be linked".into())),
-        };
-        (kind, image.contents().into())
+    let refused =
+        |why| Error::new(ErrorKind::InvalidImage, CALL, format!("{name} is refused: {why}"));
+    let unchecked =
+        |kind| Ok(Input { name: name.clone(), kind, bytes: bytes.into(), symbols: Arc::default() });
+    let kind = match Format::of(bytes) {
+        _ if bytes.starts_with(LTO_IR_MAGIC) => return unchecked(InputType::NVJITLINK_INPUT_LTOIR),
+        _ if bytes.starts_with(ARCHIVE_MAGIC) => {
+            return unchecked(InputType::NVJITLINK_INPUT_LIBRARY);
+        }
+        Format::Ptx => InputType::NVJITLINK_INPUT_PTX,
+        Format::Cubin => InputType::NVJITLINK_INPUT_CUBIN,
+        Format::Fatbin => InputType::NVJITLINK_INPUT_FATBIN,
+        Format::TileIr => return Err(refused("Tile IR cannot be linked".into())),
     };
-    Ok(Input { name, kind, bytes })
+    let image = Image::check(bytes).map_err(refused)?;
+    Ok(Input { name, kind, bytes: image.contents().into(), symbols: image.symbols() })
+}
+
+/// Of two definitions in cubins or PTX, nvJitLink keeps one, and only prints a complaint.
+fn refuse_repeats(inputs: &[Input]) -> Result<()> {
+    let mut definers = FxHashMap::default();
+    for Input { name, symbols, .. } in inputs {
+        for symbol in symbols.exported.iter() {
+            let first = *definers.entry(symbol).or_insert(name);
+            if first != name {
+                let why = format!("`{symbol}` is defined in both {first} and {name}");
+                return Err(Error::new(ErrorKind::Compile, CALL, why));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Whether a failed link lacks a function of the CUDA runtime.
 fn needs_device_runtime(log: &str) -> bool {
+    let is_undefined = |line: &str| line.contains("Undefined ref") || line.contains("Unresolved");
     let is_runtime = |line: &str| line.contains("'cuda") || line.contains("'__cuda");
-    log.lines().any(|line| line.contains("Undefined reference") && is_runtime(line))
+    log.lines().any(|line| is_undefined(line) && is_runtime(line))
 }
 
 /// The library that lies beside the first of the toolkit's header folders that has one.

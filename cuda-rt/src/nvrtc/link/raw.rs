@@ -2,11 +2,17 @@
 
 use std::ffi::CString;
 use std::ptr::null_mut;
+use std::sync::Arc;
+use std::thread;
 
 use cuda_sys::nvjitlink::{self as sys, nvJitLinkHandle, nvJitLinkInputType, nvJitLinkResult};
 
 use super::CALL;
 use crate::error::{Error, ErrorCode, ErrorKind, Result};
+use crate::image::Symbols;
+
+/// The compilers inside nvJitLink recurse deeply.
+const STACK_BYTES: usize = 16 << 20;
 
 /// Calls an nvJitLink function, and names it in the error.
 macro_rules! nvjitlink {
@@ -36,14 +42,26 @@ pub(super) struct Input {
     pub(super) name: String,
     pub(super) kind: nvJitLinkInputType,
     pub(super) bytes: Vec<u8>,
+    pub(super) symbols: Arc<Symbols>,
 }
 
 struct Link(nvJitLinkHandle);
 
 /// Returns the cubin.
+///
+/// It runs on a new thread: on one that has linked LTO-IR before, nvJitLink 12.9 and 13.0 crash when
+/// they report a fault in an input.
 pub(super) fn link(options: &[String], inputs: &[Input]) -> Result<Vec<u8>> {
-    let mut link = Link(null_mut());
-    link.run(options, inputs).map_err(|error| error.with_log(link.log()))
+    let run = || {
+        let mut link = Link(null_mut());
+        link.run(options, inputs).map_err(|error| error.with_log(link.log()))
+    };
+    let failure = |why: String| Error::new(ErrorKind::Other, CALL, why);
+    thread::scope(|scope| {
+        let linker = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
+        let linker = linker.map_err(|why| failure(format!("cannot start a thread: {why}")))?;
+        linker.join().unwrap_or_else(|_| Err(failure("its thread panicked".into())))
+    })
 }
 
 fn c_string(text: &String) -> Result<CString> {
@@ -58,13 +76,17 @@ impl Link {
         unsafe {
             nvjitlink!(nvJitLinkCreate(&mut self.0, options.len() as _, options.as_mut_ptr()))
         }?;
-        for Input { name, kind, bytes } in inputs {
+        for Input { name, kind, bytes, .. } in inputs {
             let (c_name, data) = (c_string(name)?, bytes.as_ptr().cast());
             // SAFETY: the link is live, and the data have that length.
             unsafe {
                 nvjitlink!(nvJitLinkAddData(self.0, *kind, data, bytes.len(), c_name.as_ptr()))
             }
-            .map_err(|error| error.with_detail(format_args!("adding {name}")))?;
+            .map_err(|error| {
+                error.with_detail(format_args!(
+                    "adding {name}, which must be relocatable code for the target"
+                ))
+            })?;
         }
         let mut len = 0;
         // SAFETY: the link is live, and the buffer has the size that it asks for.

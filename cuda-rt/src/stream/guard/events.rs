@@ -18,7 +18,10 @@ impl StreamGuard<'_> {
     pub(crate) fn record_event(&self, is_timed: bool) -> Result<RawEvent> {
         let gates = self.state.gates.clone();
         // SAFETY: the stream is alive, and its context is current.
-        unsafe { RawEvent::record(self.queue.context(), self.raw(), is_timed, gates) }
+        let mut event =
+            unsafe { RawEvent::record(self.queue.context(), self.raw(), is_timed, gates) }?;
+        event.may_be_held = self.completed() < self.state.last_wait;
+        Ok(event)
     }
 
     pub(crate) fn checkpoint(&mut self, call: &'static str) -> Result<Checkpoint> {
@@ -78,8 +81,11 @@ impl StreamGuard<'_> {
     /// Orders later work after `event`.
     pub(crate) fn wait(&mut self, call: &'static str, event: &RawEvent) -> Result<()> {
         let is_gated = !self.is_captured() && event.gates().any_closed();
-        if is_gated {
+        if is_gated || event.may_be_held && !self.is_captured() {
             self.checkpoint_if_due(call, 0, true)?;
+            self.note_wait();
+        }
+        if is_gated {
             self.admit(call, self.load_here(QueueLoad::NONE, 1))?;
         }
         // SAFETY: the stream and the event are alive.
@@ -90,8 +96,19 @@ impl StreamGuard<'_> {
         Ok(())
     }
 
-    /// Orders later work after work on another stream.
-    pub(crate) fn follow(&mut self, call: &'static str, dependency: &Dependency) -> Result<()> {
+    /// Notes that the next work may wait for the host or a peer.
+    pub(crate) fn note_wait(&mut self) {
+        self.state.last_wait = self.next_stamp();
+    }
+
+    /// Orders later work after work on another stream. If the caller `awaits` the later work, that
+    /// is refused behind a gate of this thread.
+    pub(crate) fn follow(
+        &mut self,
+        call: &'static str,
+        dependency: &Dependency,
+        awaits: bool,
+    ) -> Result<()> {
         let id = dependency.timeline.id();
         let place = id as usize % self.state.followed.len();
         let (last_id, last_stamp) = self.state.followed[place];
@@ -105,6 +122,9 @@ impl StreamGuard<'_> {
             false => Ok(()),
         };
         if let Some((stamp, event)) = dependency.checkpoint(call, serve_others)? {
+            if awaits {
+                event.gates().check(call)?;
+            }
             self.wait(call, &event)?;
             self.state.followed[place] = (id, stamp);
         }

@@ -28,6 +28,8 @@ pub(super) struct State {
     /// The start of the last work that runs on the device, as opposed to an event or an allocation.
     last_work: Stamp,
     last_checkpoint: Stamp,
+    /// The start of the last work that may wait for the host or a peer, itself or through an event.
+    last_wait: Stamp,
     /// The last work should be followed by a checkpoint. That is recorded before the next work, or
     /// by whoever needs it sooner, so it costs nothing if the host waits for the stream instead.
     is_checkpoint_due: bool,
@@ -54,6 +56,7 @@ impl State {
             last_stamp: FIRST,
             last_work: 0,
             last_checkpoint: 0,
+            last_wait: 0,
             is_checkpoint_due: false,
             ends_in_host_function: false,
             is_captured: false,
