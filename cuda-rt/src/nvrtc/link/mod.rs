@@ -132,7 +132,7 @@ impl Linker {
         let changes_output = |it: &&String| matches!(options::name(it), "arch" | "ptx" | "r");
         let why = if self.programs.is_empty() && self.images.is_empty() {
             "there is nothing to link".into()
-        } else if !name.starts_with("sm_") {
+        } else if !is_architecture(&name) {
             format!("a link makes a cubin, so write a target such as \"sm_90\", and not {name:?}")
         } else if let Some(option) = self.options.iter().find(changes_output) {
             format!(
@@ -143,6 +143,12 @@ impl Linker {
         };
         Err(Error::invalid(CALL, why))
     }
+}
+
+/// nvJitLink ends the process or hangs on some names that are none.
+fn is_architecture(name: &str) -> bool {
+    let number = name.strip_suffix(['a', 'f']).unwrap_or(name).strip_prefix("sm_");
+    number.and_then(|number| number.parse::<u8>().ok()).is_some_and(|number| number >= 50)
 }
 
 /// `name` is for errors.
