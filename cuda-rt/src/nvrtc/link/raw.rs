@@ -101,10 +101,11 @@ impl Link {
     /// Empty if there is none.
     fn log(&self) -> String {
         let mut len = 0;
-        // SAFETY: a handle that is not null is live, and `len` is a local.
-        if self.0.is_null()
-            || unsafe { nvjitlink!(nvJitLinkGetErrorLogSize(self.0, &mut len)) }.is_err()
-        {
+        if self.0.is_null() {
+            return String::new();
+        }
+        // SAFETY: the link is live, and `len` is a local.
+        if unsafe { nvjitlink!(nvJitLinkGetErrorLogSize(self.0, &mut len)) }.is_err() {
             return String::new();
         }
         let mut log = vec![0_u8; len + 1];
