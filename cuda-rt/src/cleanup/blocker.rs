@@ -130,10 +130,11 @@ impl State {
         Ok(())
     }
 
-    /// Whether a `SendGate` up to `serial` is still closed, and no other thread's `Gate` is.
+    /// Whether a `SendGate` that this thread made by `serial` is still closed, and no other thread's
+    /// `Gate` is.
     fn is_held_by_send_gate(&self, ordinal: usize, serial: u64) -> bool {
-        let mut old = self.open.range(..=serial);
-        old.any(|(_, (on, kind))| Scope::Gates(ordinal).includes(*on, kind))
+        let is_ours = |kind: &Kind| matches!(kind, Kind::Gate(gate) if gate.is_from_this_thread());
+        self.open.range(..=serial).any(|(_, (on, kind))| *on == ordinal && is_ours(kind))
             && !self.gates(Some(ordinal)).any(GateState::is_another_threads)
     }
 
@@ -240,9 +241,14 @@ pub(crate) fn is_clear(scope: Scope) -> bool {
     lock_if_clear(scope).is_some()
 }
 
+/// Whether a gate that this thread made is closed, on any device.
+pub(crate) fn has_closed_gate() -> bool {
+    lock(&STATE).gates(None).any(GateState::is_from_this_thread)
+}
+
 /// Whether this thread's own gate or capture makes it pointless to wait for a permit.
 pub(super) fn is_blocked_by_this_thread() -> bool {
-    capture::is_open() || lock(&STATE).gates(None).any(GateState::is_from_this_thread)
+    capture::is_open() || has_closed_gate()
 }
 
 /// Gives queued waits and callbacks time to pass, on one device or all. They may never do so.
@@ -287,9 +293,9 @@ impl Drop for SyncPermit {
 
 /// Makes a call that may wait for a device's work while it stalls other threads' launches.
 ///
-/// It first waits, outside the driver, until no work waits for the host. A `SendGate` or a signal
-/// wait may be this thread's to end, and the driver does not always block, so after [`PATIENCE`]
-/// the call is made despite those that have lasted so long.
+/// It first waits, outside the driver, until no work waits for the host. A signal wait, or a
+/// `SendGate` that this thread made, may be this thread's to end, and the driver does not always
+/// block. So after [`PATIENCE`] the call is made despite those.
 pub(crate) fn with_device_stalled<T>(
     ordinal: usize,
     call: &'static str,

@@ -15,8 +15,12 @@ use crate::error::{ErrorKind, Result, driver};
 use crate::process::Raw;
 use crate::sync::{Mutex, Rank};
 
-/// More than the table grows by at a time. Each takes 0.55 MiB of the device.
-const RESERVED_STREAMS: usize = 48;
+/// Each takes 0.55 MiB of the device.
+const RESERVED_STREAMS: usize = 64;
+/// So many are kept for threads that have made a closed gate. Those cannot wait for the blockers to
+/// go: the gate may belong to a task that needs the thread. The rest are still more than the table
+/// grows by at a time.
+const FOR_GATE_MAKERS: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct StreamReserve(Mutex<State>);
@@ -66,8 +70,9 @@ impl StreamReserve {
 
     /// Frees `count` slots, if there are enough streams. The context must be current.
     fn draw(&self, count: usize) -> Option<Slots> {
+        let least = if blocker::has_closed_gate() { 0 } else { FOR_GATE_MAKERS };
         let mut state = self.0.lock();
-        let kept = state.streams.len().checked_sub(count)?;
+        let kept = state.streams.len().checked_sub(count).filter(|&kept| kept >= least)?;
         let (drawn, generation) = (state.streams.split_off(kept), Some(state.generation));
         drop(state);
         destroy_unused(drawn);
@@ -102,7 +107,9 @@ impl Context {
         let grow = || {
             reserve.0.lock().generation += 1;
             let made = create()?;
-            reserve.refill(RESERVED_STREAMS);
+            if let Some(_permit) = SyncPermit::try_new(Scope::Device(ordinal)) {
+                reserve.refill(RESERVED_STREAMS);
+            }
             Ok((made, Slots { count, generation: None }))
         };
         if permit.is_some() {

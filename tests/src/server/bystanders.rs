@@ -2,8 +2,9 @@
 //! returns, so the time limit is these cases' check too.
 
 use std::thread;
+use std::time::Duration;
 
-use cuda_rt::{ErrorKind, HostSignal, MemOp, Signal, Until};
+use cuda_rt::{ErrorKind, HostSignal, MemOp, Result, Signal, Stream, Until};
 
 use super::{A_WHILE, busy, finish, rig};
 use crate::{Case, Outcome, cases};
@@ -11,6 +12,7 @@ use crate::{Case, Outcome, cases};
 pub fn cases() -> Vec<Case> {
     cases![
         a_gate_is_made_while_another_thread_waits_for_the_device,
+        the_maker_of_a_send_gate_goes_on_while_other_threads_wait_for_it,
         an_unstaged_upload_behind_a_gate_holds_no_new_signal,
         a_graph_of_small_fills_takes_no_room_from_later_captures,
         a_refused_call_leaves_its_buffer_and_its_stream_free,
@@ -30,6 +32,25 @@ fn a_gate_is_made_while_another_thread_waits_for_the_device() -> Outcome {
     drop(second);
     waiter.join().expect("no panic")?;
     Ok(finish(&a)?)
+}
+
+/// As an executor's thread must, so that the task with the gate gets its turn.
+fn the_maker_of_a_send_gate_goes_on_while_other_threads_wait_for_it() -> Outcome {
+    let (device, [held, free], kernels) = rig()?;
+    let streams = |count| (0..count).map(|_| Stream::new(&device)).collect::<Result<Vec<_>>>();
+    thread::scope(|scope| {
+        let gate = held.gate()?.into_send();
+        let (load, many) = (scope.spawn(|| kernels.reload()), scope.spawn(|| streams(150)));
+        // Longer than those wait for a gate that may be their own.
+        thread::sleep(Duration::from_secs(3));
+        let _few = streams(12)?;
+        kernels.dawdle(&free, 1)?;
+        finish(&free)?;
+        assert!(!load.is_finished() && !many.is_finished());
+        gate.open();
+        load.join().expect("no panic")?;
+        Ok(many.join().expect("no panic").map(drop)?)
+    })
 }
 
 fn an_unstaged_upload_behind_a_gate_holds_no_new_signal() -> Outcome {
@@ -79,7 +100,7 @@ fn a_refused_call_leaves_its_buffer_and_its_stream_free() -> Outcome {
 
 fn work_before_an_inherited_signal_wait_is_not_held() -> Outcome {
     let (device, [a, b], _) = rig()?;
-    let c = cuda_rt::Stream::new(&device)?;
+    let c = Stream::new(&device)?;
     let (signal, mut copy) = (HostSignal::new(&device, 0u32)?, c.alloc(4)?);
     let earlier = b.zeros::<u32>(4)?;
     a.mem_op(MemOp::wait(&signal, Until::Equal(1)))?;
