@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         a_wrong_declaration_is_shown_beside_the_right_one,
         what_cannot_be_compared_is_said,
+        a_changed_header_or_name_is_not_taken_for_the_kernel,
         a_copy_of_the_bytes_has_only_its_sizes_checked,
         a_second_lookup_takes_the_signatures_from_the_cache.env("CUDA_RT_CACHE", "cache"),
     ]
@@ -88,6 +89,25 @@ fn what_cannot_be_compared_is_said() -> Outcome {
     assert!(body.contains("`Body*`") && mode.contains("`Mode`"), "{stir:?}");
     let dawdle = module.typed_kernel::<fn(f32)>("dawdle")?;
     assert!(dawdle.unchecked().concat().contains("could not name `::dawdle`"), "{dawdle:?}");
+    Ok(())
+}
+
+fn a_changed_header_or_name_is_not_taken_for_the_kernel() -> Outcome {
+    let (device, folder) = (Device::new(0)?, tempfile::tempdir()?);
+    let header = folder.path().join("real.h");
+    std::fs::write(&header, "typedef float real;")?;
+    let source = "#include <real.h>\nextern \"C\" __global__ void dawdle(real) {}\n";
+    let load = |source: &str| {
+        let program = Program::new(source).option(format!("-I{}", folder.path().display()));
+        Module::load(&device, compile(&device, &program)?)
+    };
+    let why =
+        |module: Module| module.typed_kernel::<fn(i32)>("dawdle").map(|it| it.unchecked().concat());
+    let renamed = [source, "__global__ void other(int) {}\n#define dawdle other"].concat();
+    assert!(why(load(&renamed)?)?.contains("means something else"));
+    let module = load(source)?;
+    std::fs::write(&header, "typedef int real;")?;
+    assert!(why(module)?.contains("real.h has changed"));
     Ok(())
 }
 

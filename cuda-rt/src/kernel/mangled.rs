@@ -149,6 +149,8 @@ impl<'a> Parser<'a> {
                 return None;
             } else if self.eat("J") {
                 self.arguments(depth + 1)?.join(", ")
+            } else if self.eat("XT") {
+                self.template_parameter().filter(|_| self.eat("E"))?
             } else if self.eat("L") {
                 let r#type = self.r#type(depth)?;
                 match (&*r#type, &*self.until('E')?.replacen('n', "-", 1)) {
@@ -173,10 +175,11 @@ impl<'a> Parser<'a> {
         let compound = if let Some((_, suffix)) = SUFFIXES.iter().find(|(code, _)| self.eat(code)) {
             self.r#type(depth + 1)? + suffix
         } else if self.eat("T") {
-            let index = self.index(10)?;
-            self.template_arguments.get(index)?.clone()
+            // The arguments of a template template parameter are not read.
+            self.template_parameter().filter(|_| !self.rest.starts_with('I'))?
         } else if self.eat("A") {
-            let len = self.until('_')?;
+            let parameter = if self.eat("T") { Some(self.template_parameter()?) } else { None };
+            let len = self.until('_').map(|digits| parameter.unwrap_or_else(|| digits.into()))?;
             format!("{}[{len}]", self.r#type(depth + 1)?)
         } else if self.eat("F") {
             self.function(depth + 1)?
@@ -185,6 +188,12 @@ impl<'a> Parser<'a> {
         };
         self.substitutions.push(compound.clone());
         Some(compound)
+    }
+
+    /// What a template parameter stands for, after its `T`.
+    fn template_parameter(&mut self) -> Option<String> {
+        let index = self.index(10)?;
+        self.template_arguments.get(index).cloned()
     }
 
     /// A function type, after its `F`.
@@ -255,7 +264,9 @@ mod tests {
             ("_ZN12_GLOBAL__N_11kEP6__half", "(anonymous namespace)::k(__half*)"),
             ("_Z1kIJifEEvSt5arrayIiLi2EE", "k<int, float>(std::array<int, 2>)"),
             ("_Z1kPFviEPrKPfPA4_iS1_", "k(void(int)*, float* const*, int[4]*, float*)"),
-            // A lambda.
+            ("_Z1kIfLi4EEvP3VecIT_XT0_EEPAT0__f", "k<float, 4>(Vec<float, 4>*, float[4]*)"),
+            // A template template parameter, and a lambda.
+            ("_Z1kI2TrfEvT_IT0_EPS2_S4_", "k<Tr, float>(...)"),
             ("_ZN1n1kIZ4mainEUlvE_EEvT_", "k<...>(...)"),
         ] {
             assert_eq!(signature(symbol).as_deref(), Some(expected));

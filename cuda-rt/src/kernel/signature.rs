@@ -98,17 +98,23 @@ fn compare_scalars((rust, rust_bytes): Scalar, (c, c_bytes): Scalar) -> Verdict 
 
 /// A type with no outermost qualifiers or array bounds, and whether it was `const`.
 fn unqualified(mut name: &str) -> (&str, bool) {
-    while let Some((element, _)) = name.rsplit_once('[').filter(|_| name.ends_with(']')) {
-        name = element;
+    let mut is_const = false;
+    loop {
+        let unbounded = name.rsplit_once('[').filter(|_| name.ends_with(']')).map(|(rest, _)| rest);
+        let unconst = name.strip_suffix(" const");
+        is_const |= unconst.is_some();
+        match unbounded.or(unconst).or(name.strip_suffix(" volatile")) {
+            Some(rest) => name = rest,
+            None => return (name, is_const),
+        }
     }
-    let name = name.trim_end_matches(" volatile");
-    name.strip_suffix(" const").map_or((name, false), |name| (name, true))
 }
 
 /// `c` is a type as `Demangled` spells it. `pointee_size` is the size of what it points to, if known.
 pub(super) fn compare(rust: &Declared, c: &str, pointee_size: Option<usize>) -> Verdict {
     // A member type of a template may stand for anything, and no buffer holds a function.
-    if c.contains(">::") || c.ends_with(")*") {
+    let is_member = |name: &str| name.contains(">::") && !name.ends_with(['>', '*']);
+    if is_member(c) || c.ends_with(")*") {
         return Verdict::Unchecked;
     }
     let c = unqualified(c).0;
@@ -117,6 +123,7 @@ pub(super) fn compare(rust: &Declared, c: &str, pointee_size: Option<usize>) -> 
         None if is_value => c,
         None => return Verdict::Wrong("the kernel takes a value, and no pointer"),
         Some(_) if is_value => return Verdict::Wrong("the kernel takes a pointer"),
+        Some((element, _)) if is_member(element) => return Verdict::Unchecked,
         Some((_, false)) if rust.passing == Passing::Const => {
             return Verdict::Wrong(
                 "the kernel may write through it; declare it `*mut` here, or `const` there",
@@ -182,6 +189,9 @@ mod tests {
             (Mut, "app::Body", 16, "Body*", Some(32), '!'),
             (Mut, "u8", 1, "Body*", Some(32), '?'),
             (Const, "f32", 4, "Traits<float>::pointer", None, '?'),
+            (Value, "f32", 4, "Outer<int>::Inner*", None, '!'),
+            (Const, "f32", 4, "Box<Outer<int>::Inner>*", None, '!'),
+            (Const, "i32", 4, "float const[4] const*", None, '!'),
         ] {
             let verdict = match compare(&Declared { passing, name, size }, c, pointee_size) {
                 Verdict::Same => '=',

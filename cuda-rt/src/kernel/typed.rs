@@ -37,7 +37,7 @@ impl<S> TypedKernel<S> {
     ///
     /// # Safety
     /// As for [`Stream::launch`], except that only the types in [`Self::unchecked`] are yours to
-    /// get right.
+    /// get right, and that an [`ArgFor<P>`](super::args::ArgFor) of your own must give what `P` says.
     #[inline]
     pub unsafe fn launch(
         &self,

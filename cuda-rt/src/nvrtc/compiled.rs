@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::origin::{Origin, Part};
@@ -19,6 +20,8 @@ pub struct Compiled {
     pub(super) names: BTreeMap<String, String>,
     /// What the cache did, for `Debug`.
     pub(super) cache: Option<String>,
+    /// Where headers were sought, until a `Part` takes the list.
+    pub(super) header_paths: Vec<PathBuf>,
     /// Keeps it known to `Module::load`.
     _origin: Option<Arc<Origin>>,
 }
@@ -30,7 +33,15 @@ impl Compiled {
         log: String,
         names: BTreeMap<String, String>,
     ) -> Self {
-        Self { image, architecture, log, names, cache: None, _origin: None }
+        Self {
+            image,
+            architecture,
+            log,
+            names,
+            cache: None,
+            header_paths: Vec::new(),
+            _origin: None,
+        }
     }
 
     pub(super) fn made_from(self, parts: Vec<Part>) -> Self {

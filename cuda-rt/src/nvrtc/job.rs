@@ -97,7 +97,7 @@ impl Job {
     /// without.
     pub(super) fn run(&self, files: &mut Files) -> Result<Compiled> {
         let mut extras = Extras { toolkit: self.toolkit.clone(), ..Extras::default() };
-        let compiled = loop {
+        let mut compiled = loop {
             match self.attempt(&extras, files) {
                 Ok(compiled) => break compiled,
                 Err(error) if error.log().is_some_and(|log| extras.extend(log)) => {}
@@ -107,6 +107,8 @@ impl Job {
         if let Some(name) = extras.demanded.first() {
             files.note_gap(|| format!("what includes <{name}> was not found"));
         }
+        let paths = files.answers.keys().map(|(_, path)| path.into());
+        compiled.header_paths = paths.collect();
         Ok(compiled)
     }
 

@@ -5,12 +5,14 @@
 //! name therefore spells it out. That is left until a typed kernel is asked for.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
 
+use super::Compiled;
+use super::includes::Probe;
 use super::job::{Job, Output};
-use crate::error::Result;
 use crate::image::Image;
 use crate::process::lock;
 
@@ -34,19 +36,25 @@ __global__ void cuda_rt_probe() {}
 /// Every [`Origin`], by the address of its image. `Module::load` is given nothing but the bytes.
 static LIVE: LazyLock<Mutex<FxHashMap<usize, Weak<Origin>>>> = LazyLock::new(Mutex::default);
 
-/// A program that went into an image, and what it was compiled to.
-pub(super) type Part = (Job, Arc<[u8]>);
+/// A program that went into an image.
+pub(super) struct Part {
+    job: Job,
+    /// What it was compiled to.
+    image: Arc<[u8]>,
+    /// Where headers were sought, and what was there.
+    stamps: Vec<(PathBuf, Option<Vec<u8>>)>,
+    /// The probe's symbol, or why there is none, by the kernel's name.
+    answers: Mutex<BTreeMap<String, Result<String, String>>>,
+}
 
 pub(crate) struct Origin {
     image: Arc<[u8]>,
     parts: Vec<Part>,
-    /// The probe's symbol, by the kernel's name.
-    answers: Mutex<BTreeMap<String, String>>,
 }
 
 impl Origin {
     pub(super) fn new(image: &Arc<[u8]>, parts: Vec<Part>) -> Arc<Self> {
-        let origin = Arc::new(Self { image: image.clone(), parts, answers: Mutex::default() });
+        let origin = Arc::new(Self { image: image.clone(), parts });
         lock(&LIVE).insert(image.as_ptr().addr(), Arc::downgrade(&origin));
         origin
     }
@@ -59,30 +67,66 @@ impl Origin {
 
     /// The mangled name of the probe for an `extern "C"` kernel, or why there is none.
     pub(crate) fn probe_symbol(&self, kernel: &str) -> Result<String, String> {
+        let (found, failed): (Vec<_>, Vec<_>) =
+            self.parts.iter().filter_map(|part| part.probe_symbol(kernel)).partition(Result::is_ok);
+        // Of LTO-IR we cannot tell whether it defines the kernel, or only declares it.
+        if found.windows(2).any(|pair| pair[0] != pair[1]) {
+            return Err("the linked programs disagree on its signature".into());
+        }
+        let first = found.into_iter().chain(failed).next();
+        first.unwrap_or_else(|| Err("no program that we compiled defines it".into()))
+    }
+}
+
+impl Part {
+    /// Takes the list of headers out of `compiled`, which `job` has just given.
+    pub(super) fn new(job: Job, compiled: &mut Compiled) -> Self {
+        let stamp = |path: PathBuf| (path.clone(), Probe::Stamp.ask(&path));
+        let stamps = std::mem::take(&mut compiled.header_paths).into_iter().map(stamp).collect();
+        Self { job, image: compiled.image.clone(), stamps, answers: Mutex::default() }
+    }
+
+    /// `None` if this program is known not to define the kernel.
+    fn probe_symbol(&self, kernel: &str) -> Option<Result<String, String>> {
         let mut answers = lock(&self.answers);
-        let mut why = "no program that we compiled defines it".to_owned();
-        for (job, image) in &self.parts {
-            if answers.contains_key(kernel) {
-                break;
-            }
+        if !answers.contains_key(kernel) {
             let alone = vec![kernel.to_owned()];
-            let all = unmangled_kernels(image).unwrap_or_else(|| alone.clone());
-            if !all.iter().any(|name| name == kernel) {
-                continue;
-            }
+            let all = unmangled_kernels(&self.image).unwrap_or_else(|| alone.clone());
+            all.iter().find(|name| *name == kernel)?;
             // One kernel that cannot be named, such as one in a namespace, fails the whole parse.
-            let retry = |error| if all == alone { Err(error) } else { ask(job, &alone) };
-            match ask(job, &all).or_else(retry) {
+            let retry = |why| if all == alone { Err(why) } else { self.ask(&alone) };
+            match self.ask(&all).or_else(retry) {
                 Ok(found) => answers.extend(found),
-                Err(error) => {
-                    let first =
-                        error.log().and_then(|log| log.lines().find(|it| it.contains("error")));
-                    let reason = first.map_or_else(|| error.to_string(), String::from);
-                    why = format!("the compiler could not name `::{kernel}` ({reason})");
-                }
+                Err(why) => answers.extend([(kernel.to_owned(), Err(why))]),
             }
         }
-        answers.get(kernel).cloned().ok_or(why)
+        answers.get(kernel).cloned()
+    }
+
+    fn ask(&self, kernels: &[String]) -> Result<BTreeMap<String, Result<String, String>>, String> {
+        let changed = self.stamps.iter().find(|(path, stamp)| Probe::Stamp.ask(path) != *stamp);
+        if let Some((path, _)) = changed {
+            return Err(format!("{} has changed since it was compiled", path.display()));
+        }
+        let expressions = |kernel: &String| {
+            [format!("&::{kernel}"), format!("cuda_rt_probe<decltype(::{kernel})>")]
+        };
+        let job = Job {
+            source: [&self.job.source, PROBE.as_bytes()].concat(),
+            name_expressions: kernels.iter().flat_map(expressions).collect(),
+            output: Output::Names,
+            ..self.job.clone()
+        };
+        let compiled = job.compile().map_err(|error| {
+            let first = error.log().and_then(|log| log.lines().find(|it| it.contains("error")));
+            let reason = first.map_or_else(|| error.to_string(), String::from);
+            format!("the compiler could not name `::{}` ({reason})", kernels[0])
+        })?;
+        let answer = |kernel: &String| match expressions(kernel).map(|it| compiled.names.get(&it)) {
+            [Some(own), Some(probe)] if own == kernel => Ok(probe.clone()),
+            _ => Err(format!("at the end of the source, `::{kernel}` means something else")),
+        };
+        Ok(kernels.iter().map(|kernel| (kernel.clone(), answer(kernel))).collect())
     }
 }
 
@@ -91,21 +135,6 @@ fn unmangled_kernels(image: &[u8]) -> Option<Vec<String>> {
     let symbols = Image::parse(image).ok()?.symbols();
     let names = symbols.kernels.as_ref()?.iter().filter(|name| !name.starts_with("_Z"));
     Some(names.map(String::from).collect())
-}
-
-/// Gives each kernel's name with its probe's symbol.
-fn ask(job: &Job, kernels: &[String]) -> Result<Vec<(String, String)>> {
-    let expression = |kernel: &String| format!("cuda_rt_probe<decltype(::{kernel})>");
-    let compiled = Job {
-        source: [&job.source, PROBE.as_bytes()].concat(),
-        name_expressions: kernels.iter().map(expression).collect(),
-        output: Output::Names,
-        ..job.clone()
-    }
-    .compile()?;
-    let answer =
-        |kernel: &String| Ok((kernel.clone(), compiled.lowered_name(&expression(kernel))?.into()));
-    kernels.iter().map(answer).collect()
 }
 
 impl Drop for Origin {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::job::{Job, Output, c_strings};
 use super::options::{self, Search};
+use super::origin::Part;
 use super::{COMPILE, Compiled, LIMIT, Target, splice};
 use crate::error::{Error, ErrorKind, Result};
 use crate::text;
@@ -118,8 +119,8 @@ impl Program {
 
     fn compile_for(&self, target: &Target) -> Result<Compiled> {
         let job = self.job(target)?;
-        let compiled = job.compile()?;
-        let part = (job, compiled.image.clone());
+        let mut compiled = job.compile()?;
+        let part = Part::new(job, &mut compiled);
         Ok(compiled.made_from(vec![part]))
     }
 

@@ -54,7 +54,7 @@ impl Stream {
     /// A stream of default priority. It never synchronises with the NULL stream.
     ///
     /// Now and then the driver waits for the device's work before it makes one. While a gate, a
-    /// signal wait or a callback is pending, about 48 more can be made without that.
+    /// signal wait or a callback is pending, 48 or more can be made without that.
     ///
     /// # Errors
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) beyond those, behind this thread's gate.

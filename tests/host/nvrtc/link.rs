@@ -76,6 +76,8 @@ fn an_undefined_or_repeated_symbol_is_named() -> Outcome {
         assert_eq!(error.kind(), ErrorKind::Compile, "{error}");
         assert!(error.to_string().contains("_Z5twicei"), "{error}");
     }
+    let error = Linker::new().program(caller()).link("sm_90").unwrap_err();
+    assert!(error.to_string().contains("in 'program 0'"), "{error}");
     Ok(())
 }
 
@@ -112,7 +114,12 @@ fn the_device_runtime_is_found_for_a_kernel_that_launches_kernels() -> Outcome {
 fn bad_inputs_are_refused() -> Outcome {
     let good = Linker::new().program(Program::new(CALLEE));
     let cubin = Program::new(CALLEE).option("-rdc=true").compile("sm_120")?;
+    let whole = Program::new(CALLEE).compile("sm_90")?;
+    let library = std::fs::read(cache().join("cuda/13.0/lib/libcudadevrt.a"))?;
     for (linker, target, kind, words) in [
+        (Linker::new().image(whole), "sm_90", ErrorKind::InvalidImage, "-rdc=true"),
+        (good.clone().image(&library[..300_000]), "sm_90", ErrorKind::InvalidImage, "truncated"),
+        (Linker::new().image(&cubin), "sm_250", ErrorKind::InvalidInput, "the target"),
         (Linker::new(), "sm_90", ErrorKind::InvalidInput, "nothing to link"),
         (good.clone(), "compute_90", ErrorKind::InvalidInput, "makes a cubin"),
         (good.clone().option("-arch=sm_80"), "sm_90", ErrorKind::InvalidInput, "-arch=sm_80"),

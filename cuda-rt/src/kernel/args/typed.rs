@@ -23,6 +23,8 @@ pub trait Signature: sealed::Signature {}
 /// | `*const T` | `const T *` | a buffer or view of `T`, or an `Option` of one |
 /// | `*mut T` | `T *` | a mutable one, or an `Option` of one |
 /// | [`Signal<W>`] | `volatile W *` | `&Signal<W>`, `&HostSignal<W>` |
+///
+/// A literal `None` needs a type, as in `None::<&DeviceBuffer<f32>>`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a kernel's parameter",
     note = "write a buffer as `*const T` or `*mut T`, and a struct as `args::ByValue<T>`"

@@ -81,7 +81,8 @@ fn fixed_inputs() -> Result<Digest, String> {
 }
 
 fn load(key: &Digest) -> Option<Compiled> {
-    let entry = Entry::decode(key, &store::read(key).ok()?)?;
+    let mut entry = Entry::decode(key, &store::read(key).ok()?)?;
+    entry.compiled.header_paths = entry.questions.iter().map(|(_, path)| path.into()).collect();
     let answers = entry.questions.iter().map(|(probe, path)| probe.ask(Path::new(path)));
     (digest_each(answers) == entry.answers).then_some(entry.compiled)
 }

@@ -1,5 +1,6 @@
 //! Linking several pieces of device code into one cubin.
 
+mod archive;
 mod raw;
 
 use std::collections::BTreeMap;
@@ -12,13 +13,15 @@ use raw::Input;
 use rustc_hash::FxHashMap;
 
 use super::job::Output;
+use super::origin::Part;
 use super::{Compiled, Program, Target, options};
 use crate::error::{Error, ErrorKind, Result};
 use crate::image::{Format, Image};
 
 const CALL: &str = "Linker::link";
 const LTO_IR_MAGIC: &[u8] = b"\xed\x43\x4e\x7f";
-const ARCHIVE_MAGIC: &[u8] = b"!<arch>\n";
+/// The type in a relocatable cubin's header, and its place.
+const ET_REL: (usize, u8) = (16, 1);
 const DEVICE_RUNTIME: &str = if cfg!(windows) { "cudadevrt.lib" } else { "libcudadevrt.a" };
 
 /// Programs, cubins, PTX and LTO-IR that call each other, or kernels that launch kernels.
@@ -80,8 +83,8 @@ impl Linker {
     /// # Errors
     ///
     /// Those of [`Program::compile`]. If the code does not link the kind is [`ErrorKind::Compile`],
-    /// and the error names the symbol that is undefined or repeated. A repeat within a fatbin or a
-    /// library goes unnoticed.
+    /// and the error names the symbol that is undefined or repeated. A repeat goes unnoticed in
+    /// a fatbin or a library, and between LTO-IR and other code.
     #[doc(alias = "nvJitLinkComplete", alias = "cuLinkComplete")]
     pub fn link(&self, target: impl Into<Target>) -> Result<Compiled> {
         self.link_for(&target.into())
@@ -103,11 +106,11 @@ impl Linker {
             if !job.options.iter().any(is_set) {
                 job.options.push("-rdc=true".into());
             }
-            let compiled = job.compile()?;
+            let mut compiled = job.compile()?;
             inputs.push(input(format!("program {at}"), &compiled.image)?);
             log += &compiled.log;
+            parts.push(Part::new(job, &mut compiled));
             names.extend(compiled.names);
-            parts.push((job, compiled.image));
         }
         refuse_repeats(&inputs)?;
 
@@ -159,7 +162,8 @@ fn input(name: String, bytes: &[u8]) -> Result<Input> {
         |kind| Ok(Input { name: name.clone(), kind, bytes: bytes.into(), symbols: Arc::default() });
     let kind = match Format::of(bytes) {
         _ if bytes.starts_with(LTO_IR_MAGIC) => return unchecked(InputType::NVJITLINK_INPUT_LTOIR),
-        _ if bytes.starts_with(ARCHIVE_MAGIC) => {
+        _ if bytes.starts_with(archive::MAGIC) => {
+            archive::check(bytes).map_err(refused)?;
             return unchecked(InputType::NVJITLINK_INPUT_LIBRARY);
         }
         Format::Ptx => InputType::NVJITLINK_INPUT_PTX,
@@ -168,6 +172,10 @@ fn input(name: String, bytes: &[u8]) -> Result<Input> {
         Format::TileIr => return Err(refused("Tile IR cannot be linked".into())),
     };
     let image = Image::check(bytes).map_err(refused)?;
+    // nvJitLink would leave it out without a word.
+    if kind == InputType::NVJITLINK_INPUT_CUBIN && bytes[ET_REL.0] != ET_REL.1 {
+        return Err(refused("it is not relocatable; compile it with `-rdc=true`".into()));
+    }
     Ok(Input { name, kind, bytes: image.contents().into(), symbols: image.symbols() })
 }
 

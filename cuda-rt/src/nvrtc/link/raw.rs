@@ -24,10 +24,10 @@ macro_rules! nvjitlink {
 fn check(call: &'static str, code: nvJitLinkResult) -> Result<()> {
     code.result().map_err(|status| {
         let error = Error::from_code(call, ErrorCode::Library(status));
-        match (code, error.kind()) {
-            (nvJitLinkResult::NVJITLINK_ERROR_UNRECOGNIZED_OPTION, _) => {
-                error.with_kind(ErrorKind::InvalidInput)
-            }
+        match (call, error.kind()) {
+            ("nvJitLinkCreate", ErrorKind::Other) => error
+                .with_kind(ErrorKind::InvalidInput)
+                .with_detail("this nvJitLink does not take the target or an option"),
             // It reports code that does not link as an internal error.
             (_, ErrorKind::Other) => {
                 error.with_kind(ErrorKind::Compile).with_detail("the code does not link")
@@ -52,9 +52,12 @@ struct Link(nvJitLinkHandle);
 /// It runs on a new thread: on one that has linked LTO-IR before, nvJitLink 12.9 and 13.0 crash when
 /// they report a fault in an input.
 pub(super) fn link(options: &[String], inputs: &[Input]) -> Result<Vec<u8>> {
+    // nvJitLink keeps the pointers to these strings, so they outlive the link.
+    let options = options.iter().map(c_string).collect::<Result<Vec<_>>>()?;
+    let names = inputs.iter().map(|input| c_string(&input.name)).collect::<Result<Vec<_>>>()?;
     let run = || {
         let mut link = Link(null_mut());
-        link.run(options, inputs).map_err(|error| error.with_log(link.log()))
+        link.run(&options, inputs, &names).map_err(|error| error.with_log(link.log()))
     };
     let failure = |why: String| Error::new(ErrorKind::Other, CALL, why);
     thread::scope(|scope| {
@@ -69,16 +72,15 @@ fn c_string(text: &String) -> Result<CString> {
 }
 
 impl Link {
-    fn run(&mut self, options: &[String], inputs: &[Input]) -> Result<Vec<u8>> {
-        let options = options.iter().map(c_string).collect::<Result<Vec<_>>>()?;
+    fn run(&mut self, options: &[CString], inputs: &[Input], names: &[CString]) -> Result<Vec<u8>> {
         let mut options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
         // SAFETY: the array holds at least that many C strings.
         unsafe {
             nvjitlink!(nvJitLinkCreate(&mut self.0, options.len() as _, options.as_mut_ptr()))
         }?;
-        for Input { name, kind, bytes, .. } in inputs {
-            let (c_name, data) = (c_string(name)?, bytes.as_ptr().cast());
-            // SAFETY: the link is live, and the data have that length.
+        for (Input { name, kind, bytes, .. }, c_name) in inputs.iter().zip(names) {
+            let data = bytes.as_ptr().cast();
+            // SAFETY: the link is live. The data have that length, and they and the name outlive it.
             unsafe {
                 nvjitlink!(nvJitLinkAddData(self.0, *kind, data, bytes.len(), c_name.as_ptr()))
             }

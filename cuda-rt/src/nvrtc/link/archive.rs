@@ -1,0 +1,22 @@
+//! The bounds of a static library's members, which nvJitLink believes.
+
+pub(super) const MAGIC: &[u8] = b"!<arch>\n";
+
+const HEADER_SIZE: usize = 60;
+/// Where a member's header has its size, in decimal.
+const SIZE_FIELD: std::ops::Range<usize> = 48..58;
+
+/// `bytes` start with [`MAGIC`].
+pub(super) fn check(bytes: &[u8]) -> Result<(), String> {
+    let mut at = MAGIC.len();
+    while at < bytes.len() {
+        let end = || {
+            let header = bytes.get(at..at + HEADER_SIZE)?;
+            let size: usize = str::from_utf8(&header[SIZE_FIELD]).ok()?.trim_end().parse().ok()?;
+            (at + HEADER_SIZE).checked_add(size).filter(|&end| end <= bytes.len())
+        };
+        let damaged = || format!("the library is truncated or damaged after byte {at}");
+        at = end().ok_or_else(damaged)?.next_multiple_of(2);
+    }
+    Ok(())
+}
