@@ -301,6 +301,8 @@ fn reclaim(device: &Device) -> Result<()> {
                 guard.checkpoint(CALL)
             });
             match checkpoint {
+                // Another library has begun to capture the stream.
+                Some(Err(error)) if error.kind() == ErrorKind::Capture => None,
                 Some(checkpoint) => Some(checkpoint.map(|checkpoint| checkpoint.position)),
                 None => {
                     timeline.queue().is_none().then_some(Ok(Position { timeline, stamp: FINAL }))

@@ -44,7 +44,13 @@ impl StreamGuard<'_> {
         is_timed: bool,
     ) -> Result<Arc<RawEvent>> {
         self.refuse_foreign_capture(call)?;
-        let (event, stamp) = (Arc::new(self.record_event(is_timed)?), self.state.last_stamp);
+        let event = self.record_event(is_timed)?;
+        // Such a capture may have begun just now, and a query of the event would break it.
+        if let Err(error) = self.refuse_foreign_capture(call) {
+            drop(event.never_reused());
+            return Err(error);
+        }
+        let (event, stamp) = (Arc::new(event), self.state.last_stamp);
         (self.state.last_checkpoint, self.state.is_checkpoint_due) = (stamp, false);
         let pending = self.timeline().add_checkpoint(stamp, self.last_work(), event.clone());
         if pending.is_multiple_of(REFRESH_EVERY) {
