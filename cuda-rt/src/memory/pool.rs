@@ -266,7 +266,7 @@ pub(crate) fn allocate_plain(
 }
 
 /// Runs `allocate`, and if memory runs out, once more after giving back all that can be.
-fn with_reclaim<T>(
+pub(crate) fn with_reclaim<T>(
     device: &Device,
     bytes: usize,
     mut allocate: impl FnMut() -> Result<T>,
