@@ -15,9 +15,9 @@ pub(crate) use pages::{Pages, advise_huge_pages};
 pub(crate) use peer::{can_reach, check_reach};
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_pool::PinnedPool;
-pub use pool::{MemoryPool, PoolUsage};
 #[allow(unused_imports, reason = "only some features allocate outside this module")]
 pub(crate) use pool::with_reclaim;
+pub use pool::{MemoryPool, PoolUsage};
 pub(crate) use pool::{Pool, PoolBlock, allocate_plain};
 pub(crate) use view::Region;
 pub use view::{View, ViewMut};
