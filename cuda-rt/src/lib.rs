@@ -12,7 +12,7 @@
 //! |---|---|
 //! | open a GPU | [`Device`] |
 //! | queue work, and wait for it | [`Stream`], [`Event`], [`Span`] |
-//! | hold data | [`DeviceBuffer`], [`View`], [`PinnedBuffer`], [`ManagedBuffer`] |
+//! | hold data | [`DeviceBuffer`], [`View`], [`SharedBuffer`], [`PinnedBuffer`], [`ManagedBuffer`] |
 //! | run kernels | [`nvrtc`], [`Module`], [`TypedKernel`], [`Stream::launch`], [`args`] |
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
 //! | replay work cheaply | [`Graph`] |
@@ -73,7 +73,8 @@ pub use kernel::{
 };
 pub use limits::{CacheConfig, Limit};
 pub use memory::{
-    DeviceBuffer, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, View, ViewMut,
+    DeviceBuffer, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, SharedBuffer, View,
+    ViewMut,
 };
 pub use report::{Problem, Report};
 #[doc(no_inline)]

@@ -7,6 +7,7 @@ mod peer;
 mod pinned;
 mod pinned_pool;
 mod pool;
+mod shared;
 mod view;
 
 pub use buffer::DeviceBuffer;
@@ -19,6 +20,7 @@ pub(crate) use pinned_pool::PinnedPool;
 pub(crate) use pool::with_reclaim;
 pub use pool::{MemoryPool, PoolUsage};
 pub(crate) use pool::{Pool, PoolBlock, allocate_plain};
+pub use shared::SharedBuffer;
 pub(crate) use view::Region;
 pub use view::{View, ViewMut};
 

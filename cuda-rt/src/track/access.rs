@@ -20,6 +20,8 @@ pub(crate) struct ByteRange {
 impl ByteRange {
     /// The whole resource, wherever it lies.
     pub(crate) const ALL: Self = Self { start: 0, end: u64::MAX };
+    /// An address that no memory has, so that it overlaps only [`Self::ALL`].
+    pub(crate) const NO_PART: Self = Self { start: 0, end: 1 };
 
     #[inline]
     pub(crate) fn is_all(self) -> bool {

@@ -5,6 +5,7 @@ mod captures;
 mod gates;
 mod neighbours;
 mod stalls;
+mod tensors;
 mod timelines;
 
 use std::time::Duration;
@@ -23,7 +24,7 @@ const A_WHILE: Duration = Duration::from_millis(150);
 pub fn cases() -> Vec<Case> {
     let held = [bystanders::cases(), gates::cases(), stalls::cases(), timelines::cases()].concat();
     let held = held.into_iter().map(Case::unsanitized).collect();
-    [captures::cases(), neighbours::cases(), held].concat()
+    [captures::cases(), neighbours::cases(), tensors::cases(), held].concat()
 }
 
 /// The first device, two streams and the kernels, on either driver.

@@ -6,9 +6,11 @@
 //! | build the list at run time | [`ArgList`] |
 //! | pass a type of your own | [`Arg`], or [`ArgFor`] for a typed launch |
 //! | declare buffers that the kernel finds through a struct or a table | [`Reaching`] |
+//! | pass a whole cache to a kernel that touches only its own pages | [`Unordered`] |
 
 mod lists;
 mod typed;
+mod unordered;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -18,8 +20,9 @@ use bytemuck::{NoUninit, Pod};
 pub use lists::{ArgList, Args, Reaching};
 pub use typed::{ArgFor, ArgsFor, ByValue, Parameter, Signature};
 pub(crate) use typed::{Declared, Passing, TypedArgs};
+pub use unordered::Unordered;
 
-use crate::memory::{DeviceBuffer, ManagedBuffer, View, ViewMut};
+use crate::memory::{DeviceBuffer, ManagedBuffer, SharedBuffer, View, ViewMut};
 use crate::signal::{HostSignal, Signal, SignalWord};
 use crate::track::Use;
 
@@ -28,7 +31,7 @@ use crate::track::Use;
 /// | Rust | Kernel |
 /// |---|---|
 /// | a number, `bool`, array or any other [`NoUninit`] value | the same type, by value |
-/// | `&DeviceBuffer<T>`, `&ManagedBuffer<T>`, `View<T>`, `&ViewMut<T>` | `const T *` |
+/// | `&DeviceBuffer<T>`, `&SharedBuffer<T>`, `&ManagedBuffer<T>`, `View<T>`, `&ViewMut<T>` | `const T *` |
 /// | `&mut DeviceBuffer<T>`, `&mut ManagedBuffer<T>`, `ViewMut<T>`, `&mut ViewMut<T>` | `T *` |
 /// | `&Signal<W>`, `&HostSignal<W>` | `volatile W *` |
 /// | [`OrNull`] of one of those pointers | that pointer, or null |
@@ -185,6 +188,7 @@ pointers! {
     <T: Pod> &mut DeviceBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
     <T: Pod> &ManagedBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
     <T: Pod> &mut ManagedBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
+    <T: Pod> &SharedBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
     <T: Pod> View<'_, T>, |view| Argument::read(*view) => *const T;
     <T: Pod> &View<'_, T>, |view| Argument::read(**view) => *const T;
     <T: Pod> ViewMut<'_, T>, |view| Argument::write(view) => *const T, *mut T;

@@ -1,0 +1,58 @@
+//! A pointer whose uses the caller orders.
+
+use bytemuck::Pod;
+
+use super::{Arg, ArgFor, Argument};
+use crate::memory::View;
+use crate::track::{Access, ByteRange, Use};
+
+/// A buffer of which a kernel reads or writes only some parts, such as its own pages of a cache.
+///
+/// The launch keeps the buffer alive, in a graph too, but neither waits for uses of its parts nor
+/// makes them wait. It is ordered only against writes of the whole buffer, such as its allocation
+/// or a `zeros`. To order some parts as well, name them with [`Reaching`](super::Reaching).
+///
+/// ```no_run
+/// # use cuda_rt::{args::Unordered, *};
+/// # fn demo(stream: &Stream, attend: &Kernel, cache: &SharedBuffer<f32>, pages: &DeviceBuffer<u32>) -> Result<()> {
+/// // SAFETY: `attend(float *cache, const unsigned *pages)` touches only those pages, which no other
+/// // stream uses.
+/// unsafe { stream.launch(attend, LaunchConfig::new(pages.len(), 256), (Unordered::new(cache), pages)) }
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Unordered<'a, T>(View<'a, T>);
+
+impl<'a, T: Pod> Unordered<'a, T> {
+    /// An argument for a `T *` or a `const T *`.
+    ///
+    /// # Safety
+    /// If other work touches a byte that the kernel does, and either writes it, the two are
+    /// ordered by other means: one stream, an event, or a buffer that both use.
+    pub unsafe fn new(view: impl Into<View<'a, T>>) -> Self {
+        Self(view.into())
+    }
+}
+
+impl<T: Pod> Arg for Unordered<'_, T> {
+    #[inline]
+    fn as_argument(&self) -> Argument<'_> {
+        let region = self.0.region();
+        let uses = Use { range: ByteRange::NO_PART, ..Use::whole(region.resource, Access::Read) };
+        Argument { address: region.address, uses: Some(uses), ..Argument::NULL }
+    }
+}
+
+impl<T: Pod> ArgFor<*const T> for Unordered<'_, T> {
+    #[inline]
+    fn as_argument_for(&self) -> Argument<'_> {
+        self.as_argument()
+    }
+}
+
+impl<T: Pod> ArgFor<*mut T> for Unordered<'_, T> {
+    #[inline]
+    fn as_argument_for(&self) -> Argument<'_> {
+        self.as_argument()
+    }
+}

@@ -1,0 +1,110 @@
+//! Device memory with several owners, as tensors have it.
+
+use std::fmt;
+use std::ops::RangeBounds;
+
+use bytemuck::Pod;
+use cuda_sys::driver::CUdeviceptr;
+
+use super::{DeviceBuffer, View, ViewMut};
+use crate::device::Device;
+use crate::error::Result;
+
+/// A [`DeviceBuffer`], or a part of one, that can be cloned and written through `&`.
+///
+/// Clones and slices share the memory, which is freed with the last of them. Uses are ordered by
+/// the bytes that they cover, in the order in which the calls were made. If one piece of work
+/// writes bytes that it also reads through another handle, their values are up to that work.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let matrix = cuda_rt::SharedBuffer::from(stream.zeros::<f32>(4)?);
+/// let second_row = matrix.slice(2..)?;
+/// stream.fill(second_row.view_mut(), 1.5)?;
+/// assert_eq!(stream.download(&matrix)?, [0.0, 0.0, 1.5, 1.5]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[doc(alias = "tensor")]
+pub struct SharedBuffer<T>(DeviceBuffer<T>);
+
+impl<T: Pod> SharedBuffer<T> {
+    fn of(view: View<'_, T>) -> Self {
+        let region = view.region();
+        Self(DeviceBuffer::new(region.resource.clone(), region.address, view.len()))
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        self.0.device()
+    }
+
+    /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
+    pub fn as_raw(&self) -> CUdeviceptr {
+        self.0.as_raw()
+    }
+
+    /// Borrows all of it for reading.
+    #[inline]
+    pub fn view(&self) -> View<'_, T> {
+        self.0.view()
+    }
+
+    /// Borrows all of it for writing.
+    #[inline]
+    pub fn view_mut(&self) -> ViewMut<'_, T> {
+        ViewMut::new(self.view())
+    }
+
+    /// A part, which owns the memory too.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.view().slice(range).map(Self::of)
+    }
+
+    /// The same memory as another type.
+    ///
+    /// # Errors
+    /// Those of [`View::cast`].
+    pub fn cast<U: Pod>(&self) -> Result<SharedBuffer<U>> {
+        self.view().cast().map(SharedBuffer::of)
+    }
+}
+
+impl<T: Pod> Clone for SharedBuffer<T> {
+    fn clone(&self) -> Self {
+        Self::of(self.view())
+    }
+}
+
+impl<T> From<DeviceBuffer<T>> for SharedBuffer<T> {
+    fn from(buffer: DeviceBuffer<T>) -> Self {
+        Self(buffer)
+    }
+}
+
+impl<'a, T: Pod> From<&'a SharedBuffer<T>> for View<'a, T> {
+    #[inline]
+    fn from(buffer: &'a SharedBuffer<T>) -> Self {
+        buffer.view()
+    }
+}
+
+impl<T: Pod> fmt::Debug for SharedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().describe("SharedBuffer", f)
+    }
+}
+
+static_assertions::assert_impl_all!(SharedBuffer<u8>: Send, Sync);
