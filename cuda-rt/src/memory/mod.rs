@@ -9,6 +9,7 @@ mod pinned_pool;
 mod pool;
 mod shared;
 mod view;
+pub(crate) mod virtual_range;
 
 pub use buffer::DeviceBuffer;
 pub use managed::{ManagedBuffer, Mapping};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cuda_sys::driver::{CUmemAccess_flags, CUmemAccessDesc, CUmemLocationType, CUresult};
 
-use super::Pool;
+use super::{Pool, virtual_range};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::process;
@@ -57,6 +57,7 @@ impl Device {
             // SAFETY: the pool is alive, and there is one description.
             unsafe { driver!(cuMemPoolSetAccess(raw.get(), &access, 1)) }?;
         }
+        virtual_range::allow_peer(peer.context().handle(), self.context().handle())?;
         let mut peers = pool.peers.lock();
         peers.retain(|known| known.is_open() && !known.is(self.context()));
         peers.push(self.context().id());

@@ -21,17 +21,21 @@ static Region *add_host_region(Origin origin, void *bytes, size_t size, CUcontex
     return region;
 }
 
-Region *new_region(Origin origin, size_t size, CUcontext context) {
+Region *add_device_region(Origin origin, void *bytes, size_t size, size_t alignment, CUcontext context) {
     static CUdeviceptr next = FIRST_DEVICE_ADDRESS;
-    size_t padded = (size / ALIGNMENT + 1) * ALIGNMENT;
-    void *bytes = memset(aligned_alloc(ALIGNMENT, padded), GARBAGE, size);
-    if (origin == MANAGED) return add_host_region(origin, bytes, size, context);
     Region *region = malloc(sizeof *region);
-    *region = (Region){origin, next, size, bytes, context};
-    next += padded;
+    *region = (Region){origin, (next + alignment - 1) / alignment * alignment, size, bytes, context};
+    next = region->start + size + 1;
     APPEND(device_regions, device_count, region);
     live[MEMORY] += origin != GLOBAL;
     return region;
+}
+
+Region *new_region(Origin origin, size_t size, CUcontext context) {
+    size_t padded = (size / ALIGNMENT + 1) * ALIGNMENT;
+    void *bytes = memset(aligned_alloc(ALIGNMENT, padded), GARBAGE, size);
+    if (origin == MANAGED) return add_host_region(origin, bytes, size, context);
+    return add_device_region(origin, bytes, size, ALIGNMENT, context);
 }
 
 void release_region(Region *region) {
@@ -70,11 +74,13 @@ CUresult check_span(Span span) {
     if (!region || extent(span) > region->start + region->size - span.start)
         return object("%s: %zu bytes at %#llx are out of bounds", this_call, extent(span), span.start);
     if (region->free_queued) return object("%s uses %#llx after its free", this_call, span.start);
+    if (!is_mapped(region, span)) return object("%s uses unmapped memory at %#llx", this_call, span.start);
     return CUDA_SUCCESS;
 }
 
 bool reachable(const Region *region, CUcontext from) {
     if (region->origin == HOST || region->origin == MANAGED) return true;
+    if (region->origin == VIRTUAL) return is_mapped_for(region, from->device);
     if (region->pool) return region->pool->device == from->device || region->pool->peers[from->device];
     return region->context == from || from->peers[region->context->device];
 }

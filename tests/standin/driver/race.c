@@ -51,7 +51,7 @@ bool record_accesses(const Op *op) {
     for (const Span *span = op->spans; span < op->spans + MAX_SPANS; span++) {
         if (!extent(*span)) continue;
         Region *region = find_region(span->start);
-        if (!region || region->freed) {
+        if (!region || region->freed || !is_mapped(region, *span)) {
             object("race at %#llx: %s on stream %d ran after the free", span->start, op->call,
                    op->stream->lane);
             return false;
@@ -75,10 +75,12 @@ void check_graph_races(const Op *nodes, size_t count) {
                     check_spans(earlier, earlier->spans[i], later, later->spans[j]);
 }
 
-void check_unused(const Region *region) {
+void check_unused(const Region *region) { check_part_unused(region, 0, UINT64_MAX); }
+
+void check_part_unused(const Region *region, CUdeviceptr start, CUdeviceptr end) {
     for (size_t i = 0; i < region->access_count; i++) {
         struct Access use = region->accesses[i];
-        if (use.tick > host_clock.ticks[use.lane])
+        if (use.start < end && start < use.end && use.tick > host_clock.ticks[use.lane])
             object("race at %#llx: %s on stream %d, and %s", use.start, use.call, use.lane, this_call);
     }
 }

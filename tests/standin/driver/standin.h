@@ -113,9 +113,9 @@ typedef struct Op Op;
 bool record_accesses(const Op *op);
 void check_graph_races(const Op *nodes, size_t count);
 
-/* memory.c and pool.c */
+/* memory.c, pool.c and vmm.c */
 
-typedef enum { PLAIN, POOLED, MANAGED, HOST, GLOBAL } Origin;
+typedef enum { PLAIN, POOLED, MANAGED, HOST, GLOBAL, VIRTUAL } Origin;
 typedef struct {
     Origin origin;
     CUdeviceptr start;
@@ -129,7 +129,11 @@ typedef struct {
     /* The clock that each signal word hands to the streams that wait on it. */
     struct Word *words;
     size_t word_count;
+    /* What is mapped in a `VIRTUAL` one. */
+    struct Mapping *mappings;
+    size_t mapping_count;
 } Region;
+Region *add_device_region(Origin origin, void *bytes, size_t size, size_t alignment, CUcontext context);
 Region *new_region(Origin origin, size_t size, CUcontext context);
 void release_region(Region *region);
 /* Null for pageable memory. */
@@ -141,6 +145,10 @@ bool reachable(const Region *region, CUcontext from);
 extern size_t bytes_taken[DEVICES];
 /* Objects unless the host knows that each use has finished, those by other devices too. */
 void check_unused(const Region *region);
+void check_part_unused(const Region *region, CUdeviceptr start, CUdeviceptr end);
+/* False if the region is virtual, and a part of the span has no usable memory behind it. */
+bool is_mapped(const Region *region, Span span);
+bool is_mapped_for(const Region *range, int device);
 
 struct CUmemPoolHandle_st {
     Handle handle;
