@@ -141,8 +141,16 @@ impl Event {
     }
 
     /// Like [`Event::wait`], but fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    ///
+    /// It sleeps where `wait` spins, and so sees the end up to 2 ms later. With `Duration::MAX` it has
+    /// no limit, and is refused behind a gate of this thread, as `wait` is.
+    #[doc(alias = "CU_EVENT_BLOCKING_SYNC", alias = "cudaEventBlockingSync")]
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        wait::block("Event::wait_timeout", &*self.0, timeout)
+        const CALL: &str = "Event::wait_timeout";
+        if timeout == Duration::MAX {
+            self.0.raw.gates().check(CALL)?;
+        }
+        wait::block(CALL, &*self.0, timeout)
     }
 
     /// The device time from `start` to this event, to about a microsecond. It waits for both, and

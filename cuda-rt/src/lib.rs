@@ -43,6 +43,7 @@ mod track;
 mod copy;
 mod event;
 mod graph;
+mod identity;
 mod interop;
 mod kernel;
 mod memory;
@@ -52,6 +53,10 @@ pub mod nvrtc;
 #[cfg(feature = "opencl")]
 pub mod opencl;
 pub mod runtime;
+#[cfg(feature = "tensor-map")]
+pub mod tensor_map;
+#[cfg(feature = "texture")]
+pub mod texture;
 
 mod report;
 
@@ -61,7 +66,7 @@ pub use bytemuck;
 pub use cuda_sys as sys;
 
 pub use copy::{Rows, Staging, Transfer};
-pub use device::{Device, DeviceAttribute, MemoryInfo};
+pub use device::{Device, DeviceAttribute, MemoryInfo, PeerAttribute};
 pub use error::{Error, ErrorCode, ErrorKind, ErrorWith, Result};
 pub use event::Event;
 pub use graph::{Graph, GraphUpdate, NodeCounts};

@@ -2,6 +2,8 @@
 
 mod context;
 mod event;
+mod l2;
+mod profiler;
 mod properties;
 mod reserve;
 
@@ -13,7 +15,7 @@ pub(crate) use context::{Context, ContextGuard, ContextId, RelaxedCaptureMode};
 use cuda_sys::driver::{CUcontext, CUdevice};
 pub(crate) use event::RawEvent;
 use properties::Identity;
-pub use properties::{DeviceAttribute, MemoryInfo};
+pub use properties::{DeviceAttribute, MemoryInfo, PeerAttribute};
 pub(crate) use reserve::{Slots, create_stream};
 
 use crate::cleanup::blocker;
@@ -204,6 +206,25 @@ impl Device {
             // SAFETY: it takes no argument.
             unsafe { driver!(cuCtxSynchronize()) }
         })
+    }
+
+    /// Calls `work` with the device's primary context current, for a library or a raw call that
+    /// takes no stream. Another context that was current is put back, also after a panic.
+    ///
+    /// ```no_run
+    /// # let device = cuda_rt::Device::new(0)?;
+    /// let mut flags = 0;
+    /// // SAFETY: `flags` is writable.
+    /// device.with_context(|| unsafe { cuda_rt::sys::driver::cuCtxGetFlags(&mut flags) })?.result()?;
+    /// # Ok::<(), cuda_rt::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// After a fork, and inside a stream callback. `work` is not called then.
+    #[doc(alias = "cuCtxPushCurrent", alias = "cuCtxSetCurrent", alias = "bind_to_thread")]
+    pub fn with_context<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
+        let _current = self.context().enter("Device::with_context")?;
+        Ok(work())
     }
 
     /// The primary context, valid while the device is open.

@@ -3,12 +3,15 @@
 use cuda_sys::driver::{CUdevice, CUfunc_cache, CUlimit, CUuuid};
 
 use super::Device;
-use crate::error::{Result, driver};
+use crate::error::{Error, ErrorKind, Result, driver};
 use crate::limits::{CacheConfig, Limit};
 use crate::process;
 
 /// A property of a device, under its C name. Any number that the driver knows will do.
 pub type DeviceAttribute = cuda_sys::driver::CUdevice_attribute;
+
+/// A property of the link from one device to another, under its C name.
+pub type PeerAttribute = cuda_sys::driver::CUdevice_P2PAttribute;
 
 /// A device's memory in bytes, across all processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +98,43 @@ impl Device {
     pub fn attribute(&self, which: DeviceAttribute) -> Result<i32> {
         process::check("Device::attribute")?;
         attribute(self.context().handle(), which)
+    }
+
+    /// Reads an attribute of the link from this device to `peer`, such as whether it carries atomics.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if `peer` is this device, or the attribute is newer
+    /// than the driver.
+    #[doc(alias = "cuDeviceGetP2PAttribute", alias = "cudaDeviceGetP2PAttribute")]
+    pub fn peer_attribute(&self, peer: &Device, which: PeerAttribute) -> Result<i32> {
+        const CALL: &str = "Device::peer_attribute";
+        process::check(CALL)?;
+        if self == peer {
+            let why = format!("device {} has no link to itself; pass another", self.ordinal());
+            return Err(Error::invalid(CALL, why));
+        }
+        let (mut value, from, to) = (0, self.context().handle(), peer.context().handle());
+        // SAFETY: `value` is writable.
+        unsafe { driver!(cuDeviceGetP2PAttribute(&mut value, which, from, to)) }?;
+        Ok(value)
+    }
+
+    /// Fails with [`Unsupported`](ErrorKind::Unsupported) unless the device has the capability that
+    /// `what` names. Returns the attribute's value.
+    pub(crate) fn require(
+        &self,
+        call: &'static str,
+        which: DeviceAttribute,
+        what: &str,
+    ) -> Result<usize> {
+        match usize::try_from(self.capability(which)?) {
+            Ok(value @ 1..) => Ok(value),
+            _ => {
+                let (name, (major, minor)) = (self.name(), self.compute_capability());
+                let why = format!("{name}, of compute capability {major}.{minor}, lacks {what}");
+                Err(Error::new(ErrorKind::Unsupported, call, why))
+            }
+        }
     }
 
     /// Reads a capability. A driver that has never heard of it does not have it.

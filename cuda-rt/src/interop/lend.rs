@@ -6,6 +6,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CUdeviceptr, CUstream};
@@ -17,25 +18,33 @@ use crate::error::Result;
 use crate::memory::{View, ViewMut};
 use crate::stream::Stream;
 use crate::submit::{Operation, submit, submit_unlocked};
-use crate::track::Use;
+use crate::track::{Access, Resource, Use};
 
 /// A buffer that [`Stream::lend`] lends or a kernel [reaches](crate::args::Reaching), and what for.
+///
+/// A reference to a texture, surface or array converts to one too, whose address is its handle.
 pub struct Loan<'a> {
-    address: CUdeviceptr,
+    pub(crate) address: CUdeviceptr,
     pub(crate) uses: Use<'a>,
+    /// The texture or surface object through which the work gets at `uses`.
+    pub(crate) object: Option<&'a Arc<Resource>>,
 }
 
 impl<'a> Loan<'a> {
     /// For work that only reads it.
     pub fn read<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
         let region = view.into().region();
-        Self { address: region.address, uses: region.read() }
+        Self { address: region.address, uses: region.read(), object: None }
     }
 
     /// For work that may write it.
     pub fn write<T: Pod>(view: impl Into<ViewMut<'a, T>>) -> Self {
         let region = view.into().region();
-        Self { address: region.address, uses: region.write() }
+        Self { address: region.address, uses: region.write(), object: None }
+    }
+
+    fn all_uses(&self) -> impl Iterator<Item = Use<'a>> + Clone + use<'a> {
+        self.object.map(|object| Use::whole(object, Access::Read)).into_iter().chain([self.uses])
     }
 }
 
@@ -104,7 +113,7 @@ impl<'a> Lender<'a> {
     }
 
     fn add(&self, loan: Loan<'a>) -> Result<CUdeviceptr> {
-        let Loan { address, uses } = loan;
+        let Loan { address, uses, .. } = loan;
         submit(self.stream, Operation::marker(LEND_EACH), [uses], |_| Ok(()))?;
         self.loans.borrow_mut().push(loan);
         Ok(address)
@@ -124,7 +133,7 @@ fn take_back(stream: &Stream, operation: &Operation, loans: &[Loan<'_>]) {
         may_wait: operation.may_wait,
         ..Operation::marker(operation.call)
     };
-    let uses = loans.iter().map(|loan| loan.uses);
+    let uses = loans.iter().flat_map(Loan::all_uses);
     if submit(stream, marker, uses.clone(), |_| Ok(())).is_err_and(|error| !error.is_fatal()) {
         // A free could overtake the foreign work.
         uses.for_each(|each| std::mem::forget(each.keep()));
@@ -213,7 +222,7 @@ impl Stream {
     ) -> Result<R> {
         let (addresses, loans) = (loans.addresses(), loans.as_ref());
         let _lent =
-            submit_unlocked(self, operation, loans.iter().map(|loan| loan.uses))?.for_loan();
+            submit_unlocked(self, operation, loans.iter().flat_map(Loan::all_uses))?.for_loan();
         let _returned = Returned { stream: self, operation, loans };
         Ok(work(self.queue().raw(), addresses))
     }

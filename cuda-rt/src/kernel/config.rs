@@ -1,9 +1,11 @@
 //! The shape of a launch.
 
+use cuda_sys::driver::{CUlaunchAttribute, CUlaunchConfig, CUstream};
+
 use crate::error::{Error, Result};
 
 /// The size of a grid, block or cluster. It converts from `n`, `(x, y)` and `(x, y, z)` of `usize`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[doc(alias = "dim3")]
 pub struct Dims([usize; 3]);
 
@@ -46,7 +48,7 @@ impl Dims {
 /// let one_thread_each = LaunchConfig::for_elements(1_000_000);
 /// let tiled = LaunchConfig::new((64, 64), (16, 16)).shared_memory(96 << 10);
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 #[doc(alias = "CUlaunchConfig")]
 pub struct LaunchConfig {
@@ -57,7 +59,7 @@ pub struct LaunchConfig {
 }
 
 /// What the driver takes as launch attributes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Mode {
     pub(super) cooperative: bool,
     pub(super) programmatic: bool,
@@ -147,6 +149,31 @@ impl LaunchConfig {
 }
 
 impl Shape {
+    /// It points to `attributes`.
+    pub(super) fn as_raw(
+        &self,
+        stream: CUstream,
+        attributes: &mut [CUlaunchAttribute],
+    ) -> CUlaunchConfig {
+        let ([gx, gy, gz], [bx, by, bz]) = (self.grid, self.block);
+        CUlaunchConfig {
+            gridDimX: gx,
+            gridDimY: gy,
+            gridDimZ: gz,
+            blockDimX: bx,
+            blockDimY: by,
+            blockDimZ: bz,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream,
+            numAttrs: attributes.len() as _,
+            attrs: if attributes.is_empty() {
+                std::ptr::null_mut()
+            } else {
+                attributes.as_mut_ptr()
+            },
+        }
+    }
+
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.grid.contains(&0)

@@ -3,10 +3,9 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use cuda_sys::driver::{
-    CUgraphNode, CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchConfig, CUstream,
-};
+use cuda_sys::driver::{CUgraphNode, CUlaunchAttribute, CUlaunchAttributeID as Id, CUstream};
 
+use super::cluster::dimension_attribute;
 use super::config::Mode;
 use super::{Args, Argument, Kernel, LaunchConfig, Shape};
 use crate::capture;
@@ -110,6 +109,8 @@ unsafe fn warm_launch(
             let mut is_granted = kernel.module_use().request().try_repeat(stamper);
             for argument in arguments {
                 is_granted &= argument.uses.is_none_or(|each| each.request().try_repeat(stamper));
+                is_granted &=
+                    argument.object_use().is_none_or(|each| each.request().try_repeat(stamper));
             }
             is_granted
         },
@@ -234,7 +235,6 @@ unsafe fn queue(
         // SAFETY: the caller's promise.
         return unsafe { queue_plain(stream, kernel, shape, pointers) };
     }
-    let ([gx, gy, gz], [bx, by, bz], shared) = (shape.grid, shape.block, shape.shared_bytes);
     let mut attributes = [CUlaunchAttribute::default(); 3];
     let mut count = 0;
     let mut add = |id, set: &dyn Fn(&mut CUlaunchAttribute)| {
@@ -250,25 +250,11 @@ unsafe fn queue(
             attribute.value.programmaticStreamSerializationAllowed = 1;
         });
     }
-    if let Some([x, y, z]) = shape.cluster {
-        add(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &|attribute| {
-            attribute.value.clusterDim.x = x;
-            attribute.value.clusterDim.y = y;
-            attribute.value.clusterDim.z = z;
-        });
+    if let Some(cluster) = shape.cluster {
+        attributes[count] = dimension_attribute(cluster);
+        count += 1;
     }
-    let config = CUlaunchConfig {
-        gridDimX: gx,
-        gridDimY: gy,
-        gridDimZ: gz,
-        blockDimX: bx,
-        blockDimY: by,
-        blockDimZ: bz,
-        sharedMemBytes: shared,
-        hStream: stream,
-        attrs: attributes.as_mut_ptr(),
-        numAttrs: count as _,
-    };
+    let config = shape.as_raw(stream, &mut attributes[..count]);
     // SAFETY: the caller's promise, and `count` attributes are set.
     unsafe {
         driver!(cuLaunchKernelEx(&config, kernel.as_raw(), pointers.as_mut_ptr(), null_mut()))
@@ -306,6 +292,14 @@ impl Kernel {
         for each in arguments.iter().filter_map(|argument| argument.uses) {
             check_reach(call, device, &each.resource.device)?;
         }
+        let mut objects = arguments.iter().filter_map(|argument| argument.object);
+        if let Some(foreign) = objects.find(|object| object.device != *device) {
+            let (owner, user) = (foreign.device.ordinal(), device.ordinal());
+            let why = format!(
+                "a texture or surface of device {owner} cannot be used on device {user}; copy its data there"
+            );
+            return Err(Error::invalid(call, why));
+        }
         let shape = config.shape(call)?;
         self.allow_shared(shape.shared_bytes as usize)?;
         Ok(shape)
@@ -316,7 +310,8 @@ impl Kernel {
         &'a self,
         arguments: &'a [Argument<'a>],
     ) -> impl Iterator<Item = Use<'a>> + Clone {
-        arguments.iter().filter_map(|argument| argument.uses).chain([self.module_use()])
+        let memory = arguments.iter().filter_map(|argument| argument.uses);
+        memory.chain(arguments.iter().filter_map(Argument::object_use)).chain([self.module_use()])
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! Loading kernels and launching them.
 
 pub mod args;
+mod cluster;
 mod config;
 mod launch;
 mod mangled;

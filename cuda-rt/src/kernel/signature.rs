@@ -132,6 +132,9 @@ pub(super) fn compare(rust: &Declared, c: &str, pointee_size: Option<usize>) -> 
         Some(("void", _)) => return Verdict::Same,
         Some((element, _)) => element,
     };
+    if element == "CUtensorMap_st" && rust.name.ends_with("::CUtensorMap_st") {
+        return Verdict::Same;
+    }
     let unchecked_if = |fits: bool| if fits { Verdict::Unchecked } else { OTHER_SIZE };
     match (rust_scalar(rust.name), c_scalars(element), pointee_size) {
         (_, Some(((_, bytes), count)), _) if is_value && rust.size != bytes * count => OTHER_SIZE,
@@ -161,6 +164,8 @@ mod tests {
             (Value, "i32", 4, "Mode", None, '?'),
             (Value, "[f32; 4]", 16, "float4", None, '='),
             (Value, "f32", 4, "float4", None, '!'),
+            (Value, "cuda_sys::CUtensorMap_st", 128, "CUtensorMap_st", None, '='),
+            (Value, "cuda_sys::CUtensorMap_st", 128, "CUtensorMap_st const*", None, '!'),
             (Value, "u64", 8, "float*", None, '!'),
             (Value, "u64", 8, "void(int)*", None, '?'),
             (Mut, "u64", 8, "unsigned long long", None, '!'),

@@ -4,12 +4,13 @@ use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::{Arg, Argument, for_each_tuple};
 use crate::interop::Loan;
-use crate::track::KeptUse;
+use crate::track::{KeptUse, Resource};
 
 /// A list that is built at run time needs no heap up to this length.
 const INLINE: usize = 32;
@@ -102,6 +103,7 @@ struct Entry {
     first_word: usize,
     size: usize,
     uses: Option<KeptUse>,
+    object: Option<Arc<Resource>>,
     is_signal: bool,
 }
 
@@ -123,8 +125,8 @@ impl<'a> ArgList<'a> {
         let bytes = unsafe { std::slice::from_raw_parts(argument.location().cast::<u8>(), size) };
         self.words.resize(first_word + size.div_ceil(size_of::<u128>()), 0);
         bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
-        let uses = argument.uses.map(|uses| uses.keep());
-        self.entries.push(Entry { first_word, size, uses, is_signal });
+        let (uses, object) = (argument.uses.map(|uses| uses.keep()), argument.object.cloned());
+        self.entries.push(Entry { first_word, size, uses, object, is_signal });
     }
 }
 
@@ -134,6 +136,7 @@ impl sealed::Args for &ArgList<'_> {
             value: self.words[entry.first_word..].as_ptr().cast(),
             size: entry.size,
             uses: entry.uses.as_ref().map(KeptUse::as_use),
+            object: entry.object.as_ref(),
             is_signal: entry.is_signal,
             ..Argument::NULL
         });
@@ -169,8 +172,12 @@ pub(super) fn with_loans<R>(
     loans: &[Loan<'_>],
     f: impl FnOnce(&[Argument<'_>]) -> R,
 ) -> R {
-    let uses =
-        loans.iter().map(|loan| Argument { size: 0, uses: Some(loan.uses), ..Argument::NULL });
+    let uses = loans.iter().map(|loan| Argument {
+        size: 0,
+        uses: Some(loan.uses),
+        object: loan.object,
+        ..Argument::NULL
+    });
     f(&arguments.iter().copied().chain(uses).collect::<Short<_>>())
 }
 

@@ -15,6 +15,7 @@ mod unordered;
 use std::ffi::c_void;
 use std::fmt;
 use std::ptr::from_ref;
+use std::sync::Arc;
 
 use bytemuck::{NoUninit, Pod};
 pub use lists::{ArgList, Args, Reaching};
@@ -24,7 +25,7 @@ pub use unordered::Unordered;
 
 use crate::memory::{DeviceBuffer, ManagedBuffer, SharedBuffer, View, ViewMut};
 use crate::signal::{HostSignal, Signal, SignalWord};
-use crate::track::Use;
+use crate::track::{Access, Resource, Use};
 
 /// One argument of a kernel.
 ///
@@ -34,6 +35,8 @@ use crate::track::Use;
 /// | `&DeviceBuffer<T>`, `&SharedBuffer<T>`, `&ManagedBuffer<T>`, `View<T>`, `&ViewMut<T>` | `const T *` |
 /// | `&mut DeviceBuffer<T>`, `&mut ManagedBuffer<T>`, `ViewMut<T>`, `&mut ViewMut<T>` | `T *` |
 /// | `&Signal<W>`, `&HostSignal<W>` | `volatile W *` |
+/// | `&Texture`, `&Surface`, `&mut Surface` (feature `texture`) | `cudaTextureObject_t`, `cudaSurfaceObject_t` |
+/// | `&TensorMap`, `&mut TensorMap` (feature `tensor-map`) | `const __grid_constant__ CUtensorMap` |
 /// | [`OrNull`] of one of those pointers | that pointer, or null |
 ///
 /// Implement it to pass a type of your own:
@@ -76,14 +79,22 @@ pub struct Argument<'a> {
     address: u64,
     pub(crate) size: usize,
     pub(crate) uses: Option<Use<'a>>,
+    /// The texture or surface object through which the kernel gets at `uses`.
+    pub(crate) object: Option<&'a Arc<Resource>>,
     /// The kernel may wait for the host through it.
     pub(crate) is_signal: bool,
 }
 
 impl<'a> Argument<'a> {
     /// A null pointer.
-    pub const NULL: Self =
-        Self { value: std::ptr::null(), address: 0, size: 8, uses: None, is_signal: false };
+    pub const NULL: Self = Self {
+        value: std::ptr::null(),
+        address: 0,
+        size: 8,
+        uses: None,
+        object: None,
+        is_signal: false,
+    };
 
     /// A value, which is copied at the launch.
     #[inline]
@@ -113,6 +124,25 @@ impl<'a> Argument<'a> {
         Self { address: signal.address, uses: Some(signal.used()), is_signal: true, ..Self::NULL }
     }
 
+    /// A value that leads the kernel to memory, as a tensor map or a texture object does.
+    #[cfg(any(feature = "tensor-map", feature = "texture"))]
+    #[inline]
+    pub(crate) fn describing<T: NoUninit>(value: &'a T, memory: Use<'a>) -> Self {
+        Self { uses: Some(memory), ..Self::value(value) }
+    }
+
+    #[cfg(feature = "texture")]
+    #[inline]
+    pub(crate) fn through(self, object: &'a Arc<Resource>) -> Self {
+        Self { object: Some(object), ..self }
+    }
+
+    /// Keeps the object alive until the launch has ended.
+    #[inline(always)]
+    pub(super) fn object_use(&self) -> Option<Use<'a>> {
+        self.object.map(|object| Use::whole(object, Access::Read))
+    }
+
     /// Where the driver reads the value, for as long as `self` stays put.
     #[inline]
     pub(super) fn location(&self) -> *mut c_void {
@@ -127,8 +157,10 @@ impl<'a> Argument<'a> {
 impl fmt::Debug for Argument<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.uses {
-            Some(uses) => write!(f, "Argument({:?} at {:#x})", uses.access, self.address),
-            None => write!(f, "Argument({} bytes)", self.size),
+            Some(uses) if self.value.is_null() => {
+                write!(f, "Argument({:?} at {:#x})", uses.access, self.address)
+            }
+            _ => write!(f, "Argument({} bytes)", self.size),
         }
     }
 }

@@ -23,6 +23,9 @@ pub trait Signature: sealed::Signature {}
 /// | `*const T` | `const T *` | a buffer or view of `T`, or an `Option` of one |
 /// | `*mut T` | `T *` | a mutable one, or an `Option` of one |
 /// | [`Signal<W>`] | `volatile W *` | `&Signal<W>`, `&HostSignal<W>` |
+/// | `Texture` | `cudaTextureObject_t` | `&Texture` |
+/// | `Surface` | `cudaSurfaceObject_t` | `&Surface` to read, `&mut Surface` to write |
+/// | `TensorMap` | `const __grid_constant__ CUtensorMap` | `&TensorMap` to load, `&mut TensorMap` to store |
 ///
 /// A literal `None` needs a type, as in `None::<&DeviceBuffer<f32>>`.
 #[diagnostic::on_unimplemented(
@@ -103,6 +106,12 @@ parameter!([T: NoUninit] ByValue<T>, Value T);
 parameter!([T: Pod] *const T, Const T);
 parameter!([T: Pod] *mut T, Mut T);
 parameter!([W: SignalWord] Signal<W>, Mut W);
+#[cfg(feature = "texture")]
+parameter!([] crate::texture::Texture, Value u64);
+#[cfg(feature = "texture")]
+parameter!([] crate::texture::Surface, Value u64);
+#[cfg(feature = "tensor-map")]
+parameter!([] crate::tensor_map::TensorMap, Value cuda_sys::driver::CUtensorMap);
 
 macro_rules! scalars {
     ($($type:ty)*) => {$(
