@@ -52,6 +52,8 @@ mod signal;
 pub mod nvrtc;
 #[cfg(feature = "opencl")]
 pub mod opencl;
+#[cfg(feature = "partition")]
+pub mod partition;
 pub mod runtime;
 #[cfg(feature = "tensor-map")]
 pub mod tensor_map;

@@ -40,6 +40,8 @@ struct Primary {
     healthy_until: Mutex<Option<Instant>>,
     reserve: StreamReserve,
     streams: LiveStreams,
+    #[cfg(feature = "partition")]
+    green_contexts: crate::partition::GreenContexts,
     _log: Option<Arc<Listener>>,
 }
 
@@ -135,6 +137,8 @@ impl Context {
             healthy_until: Mutex::new(Rank::Leaf, None),
             reserve: StreamReserve::new(),
             streams: LiveStreams::new(),
+            #[cfg(feature = "partition")]
+            green_contexts: Default::default(),
             _log: log,
         })))
     }
@@ -184,6 +188,11 @@ impl Context {
 
     pub(crate) fn streams(&self) -> &LiveStreams {
         &self.0.streams
+    }
+
+    #[cfg(feature = "partition")]
+    pub(crate) fn green_contexts(&self) -> &crate::partition::GreenContexts {
+        &self.0.green_contexts
     }
 
     /// The context must be current.
@@ -293,6 +302,11 @@ impl Drop for Primary {
                 let _ = unsafe { driver!(cuEventDestroy_v2(event.get())) };
             }
             self.reserve.clear();
+            #[cfg(feature = "partition")]
+            // SAFETY: each stream and graph held this context.
+            unsafe {
+                self.green_contexts.destroy_all();
+            }
         }
         let mut retained = lock(&RETAINED);
         // SAFETY: balances the retain in `Context::retain`.

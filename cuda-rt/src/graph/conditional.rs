@@ -1,4 +1,4 @@
-//! `if` and `while` on the device.
+//! `if`, `switch` and `while` on the device.
 //!
 //! The body is captured on the user's own streams, so that the same code, and libraries bound to
 //! those streams, work inside it. For that the outer capture is stopped, and resumed after the node.
@@ -6,11 +6,11 @@
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use cuda_sys::Library;
 use cuda_sys::driver::{
     CUfunction, CUgraph, CUgraphConditionalHandle, CUgraphConditionalNodeType as Type, CUgraphNode,
     CUgraphNodeParams, CUgraphNodeType,
 };
+use cuda_sys::{Library, Version};
 
 use crate::capture::{self, Body};
 use crate::device::{Device, get_or_make};
@@ -21,6 +21,11 @@ use crate::memory::{View, ViewMut};
 use crate::process::Raw;
 use crate::stream::Stream;
 use crate::track::Resource;
+
+/// The most cases of a switch.
+const MOST_CASES: usize = 1024;
+/// The first driver that has `else` and `switch`.
+const SEVERAL_BODIES_SINCE: Version = Version::new(12, 8);
 
 const SETTER_NAME: &str = "cuda_rt_set_condition";
 
@@ -85,11 +90,68 @@ impl Stream {
         const CALL: &str = "Stream::run_if";
         let flag = check_flag(CALL, flag.into())?;
         if !capture::is_active() {
-            return if self.is_set(flag)? { body(self) } else { Ok(()) };
+            return if self.read_flag(flag)? != 0 { body(self) } else { Ok(()) };
         }
-        let node = Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_IF, flag)?;
+        let node = Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_IF, 1, flag)?;
         body(self)?;
         node.end()
+    }
+
+    /// Like [`Stream::run_if`], with an `else`: `branch` is told whether the flag is set. It is one
+    /// closure, so that both branches can write the same buffers. A capture calls it once for each.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the flag is not one element, and
+    /// [`Unsupported`](ErrorKind::Unsupported) in a capture before CUDA 12.8.
+    pub fn run_if_else<'a>(
+        &self,
+        flag: impl Into<View<'a, u32>>,
+        mut branch: impl FnMut(&Stream, bool) -> Result<()>,
+    ) -> Result<()> {
+        const CALL: &str = "Stream::run_if_else";
+        let flag = check_flag(CALL, flag.into())?;
+        if !capture::is_active() {
+            return branch(self, self.read_flag(flag)? != 0);
+        }
+        Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_IF, 2, flag)?
+            .fill_bodies(&mut |body| branch(self, body == 0))
+    }
+
+    /// Runs the work that `case` queues for the value of `index`, one element, when the stream gets
+    /// there. Nothing runs if that is `cases` or more.
+    ///
+    /// A capture calls `case` for each value in turn. Outside one, this downloads the index.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::*;
+    /// # fn demo(stream: &Stream, by_size: &[Graph], size: &DeviceBuffer<u32>) -> Result<()> {
+    /// let (any_size, ()) = stream.capture(|stream| {
+    ///     stream.run_switch(size, by_size.len(), |stream, size| stream.replay(&by_size[size]))
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Stream::run_if_else`], and if `cases` is not from 1 to 1,024.
+    #[doc(alias = "CU_GRAPH_COND_TYPE_SWITCH")]
+    pub fn run_switch<'a>(
+        &self,
+        index: impl Into<View<'a, u32>>,
+        cases: usize,
+        mut case: impl FnMut(&Stream, usize) -> Result<()>,
+    ) -> Result<()> {
+        const CALL: &str = "Stream::run_switch";
+        let index = check_flag(CALL, index.into())?;
+        if !(1..=MOST_CASES).contains(&cases) {
+            let why = format!("a switch has 1 to {MOST_CASES} cases, and not {cases}");
+            return Err(Error::invalid(CALL, why));
+        }
+        if !capture::is_active() {
+            let chosen = self.read_flag(index)? as usize;
+            return if chosen < cases { case(self, chosen) } else { Ok(()) };
+        }
+        Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_SWITCH, cases, index)?
+            .fill_bodies(&mut |body| case(self, body))
     }
 
     /// Repeats the work that `body` queues while `flag`, one element, is not 0. The flag is tested
@@ -122,21 +184,21 @@ impl Stream {
         let mut flag = flag.into();
         check_flag(CALL, flag.view())?;
         if !capture::is_active() {
-            while self.is_set(flag.view())? {
+            while self.read_flag(flag.view())? != 0 {
                 body(self, flag.view_mut())?;
             }
             return Ok(());
         }
-        let node = Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_WHILE, flag.view())?;
+        let node = Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_WHILE, 1, flag.view())?;
         body(self, flag.view_mut())?;
         // SAFETY: as in `Conditional::begin`.
         unsafe { self.launch_unlisted(&node.setter, (node.condition, flag.view())) }?;
         node.end()
     }
 
-    fn is_set(&self, flag: View<'_, u32>) -> Result<bool> {
+    fn read_flag(&self, flag: View<'_, u32>) -> Result<u32> {
         let mut value = [0];
-        self.download_into(&mut value, flag).map(|()| value != [0])
+        self.download_into(&mut value, flag).map(|()| value[0])
     }
 }
 
@@ -147,23 +209,46 @@ fn check_flag<'a>(call: &'static str, flag: View<'a, u32>) -> Result<View<'a, u3
     }
 }
 
+fn check_driver(call: &'static str, has_alternatives: bool) -> Result<()> {
+    let version = Library::Driver.load().ok().and_then(|driver| driver.version());
+    if let Some(old) = version.filter(|&version| has_alternatives && version < SEVERAL_BODIES_SINCE)
+    {
+        let why = format!(
+            "`else` and `switch` need CUDA {SEVERAL_BODIES_SINCE}, and the driver is {old}; update it, or use `Stream::run_if`"
+        );
+        return Err(Error::new(ErrorKind::Unsupported, call, why));
+    }
+    for function in
+        ["cuGraphConditionalHandleCreate", "cuGraphAddNode_v2", "cuStreamBeginCaptureToGraph"]
+    {
+        Library::Driver
+            .check(function)
+            .map_err(|why| Error::new(ErrorKind::Unsupported, call, why.to_string()))?;
+    }
+    Ok(())
+}
+
 /// A node whose body is being captured. If it is dropped instead of ended, the capture fails.
 struct Conditional {
     call: &'static str,
     setter: Kernel,
     condition: CUgraphConditionalHandle,
+    node: CUgraphNode,
+    /// The graphs of all its bodies.
+    graphs: Vec<CUgraph>,
     body: Body,
 }
 
 impl Conditional {
-    fn begin(stream: &Stream, call: &'static str, kind: Type, flag: View<'_, u32>) -> Result<Self> {
-        for function in
-            ["cuGraphConditionalHandleCreate", "cuGraphAddNode_v2", "cuStreamBeginCaptureToGraph"]
-        {
-            Library::Driver
-                .check(function)
-                .map_err(|why| Error::new(ErrorKind::Unsupported, call, why.to_string()))?;
-        }
+    /// Adds a node with `count` bodies, and begins the first.
+    fn begin(
+        stream: &Stream,
+        call: &'static str,
+        kind: Type,
+        count: usize,
+        flag: View<'_, u32>,
+    ) -> Result<Self> {
+        check_driver(call, count > 1 || kind == Type::CU_GRAPH_COND_TYPE_SWITCH)?;
         let device = stream.device();
         let _current = device.context().enter(call)?;
         let setter =
@@ -186,12 +271,12 @@ impl Conditional {
         };
         params.__bindgen_anon_1.conditional.handle = condition;
         params.__bindgen_anon_1.conditional.type_ = kind;
-        params.__bindgen_anon_1.conditional.size = 1;
+        params.__bindgen_anon_1.conditional.size = count as _;
         params.__bindgen_anon_1.conditional.ctx = device.as_raw();
+        let (mut node, mut graphs) = (null_mut(), Vec::new());
         let add_node = |outer: CUgraph, after: &[CUgraphNode]| {
-            let mut node = null_mut();
             // SAFETY: `after` holds nodes of `outer`, which the capture owns. On success the driver
-            // points the parameters at the one body, which lives as long as `outer`.
+            // points the parameters at the bodies, which live as long as `outer`.
             unsafe {
                 driver!(cuGraphAddNode_v2(
                     &mut node,
@@ -201,12 +286,30 @@ impl Conditional {
                     after.len(),
                     &mut params
                 ))?;
-                Ok((node, *params.__bindgen_anon_1.conditional.phGraph_out))
+                graphs.extend(std::slice::from_raw_parts(
+                    params.__bindgen_anon_1.conditional.phGraph_out,
+                    count,
+                ));
             }
+            Ok((node, graphs[0]))
         };
         // SAFETY: `add_node` returns the node that it has added, and its body.
         let body = unsafe { capture::begin_body(call, add_node) }?;
-        Ok(Self { call, setter, condition, body })
+        Ok(Self { call, setter, condition, node, graphs, body })
+    }
+
+    /// Calls `work` in each body, with its index, and ends the node.
+    fn fill_bodies(self, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+        let Self { call, node, graphs, body, .. } = self;
+        work(0)?;
+        body.end(call)?;
+        for (index, graph) in graphs.into_iter().enumerate().skip(1) {
+            // SAFETY: the node is the last of the current graph, and this is one of its bodies.
+            let body = unsafe { capture::begin_body(call, |_, _| Ok((node, graph))) }?;
+            work(index)?;
+            body.end(call)?;
+        }
+        Ok(())
     }
 
     fn end(self) -> Result<()> {

@@ -4,12 +4,12 @@ use std::ffi::CString;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use cuda_sys::driver::{CUgraph, CUgraphNode, CUgraphNodeType as Type};
+use cuda_sys::driver::{CUgraph, CUgraphExec, CUgraphNode, CUgraphNodeType as Type};
 
 use super::Graph;
 use crate::error::{Error, ErrorKind, Result, driver};
 
-/// How many nodes of each kind a graph has, those in conditional bodies included.
+/// How many nodes of each kind a graph has, those in conditional bodies and inner graphs included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NodeCounts {
@@ -23,8 +23,12 @@ pub struct NodeCounts {
     pub fills: usize,
     /// Stream memory operations, one for each batch.
     pub mem_ops: usize,
-    /// `if` and `while` nodes.
+    /// `if`, `switch` and `while` nodes.
     pub conditionals: usize,
+    /// Host functions.
+    pub callbacks: usize,
+    /// Replays of inner graphs.
+    pub graphs: usize,
 }
 
 /// Each node with its kind.
@@ -48,16 +52,40 @@ pub(super) unsafe fn nodes_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, Type)>
     nodes.into_iter().map(with_kind).collect()
 }
 
+/// The graph of a child graph node, which lives as long as that.
+///
+/// # Safety
+/// `node` is alive, and no other thread uses its graph.
+pub(super) unsafe fn child_of(node: CUgraphNode) -> Result<CUgraph> {
+    let mut child = null_mut();
+    // SAFETY: the caller's promise, and `child` is writable.
+    unsafe { driver!(cuGraphChildGraphNodeGetGraph(node, &mut child)) }.map(|()| child)
+}
+
 impl Graph {
+    /// The driver's executable graph, valid until this one is changed or dropped. A launch of it is
+    /// not ordered and keeps nothing alive: make it within [`Stream::lend`](crate::Stream::lend).
+    pub fn as_raw(&self) -> CUgraphExec {
+        self.executable.raw.get()
+    }
+
+    /// The driver's description of the graph, for reading or cloning, valid until this one is changed
+    /// or dropped. The driver lets one thread at a time use it, hence the `&mut`.
+    pub fn source_as_raw(&mut self) -> CUgraph {
+        self.captured.source.lock().get()
+    }
+
     /// Counts the nodes.
     #[doc(alias = "cuGraphGetNodes", alias = "cuGraphNodeGetType")]
     pub fn node_counts(&self) -> Result<NodeCounts> {
         let _current = self.device().context().enter("Graph::node_counts")?;
         let source = self.captured.source.lock();
         let mut counts = NodeCounts::default();
-        for graph in self.captured.bodies.iter().chain([&*source]) {
-            // SAFETY: the source and its bodies are alive and locked.
-            for (_, kind) in unsafe { nodes_of(graph.get()) }? {
+        let mut graphs =
+            Vec::from_iter(self.captured.bodies.iter().chain([&*source]).map(|graph| graph.get()));
+        while let Some(graph) = graphs.pop() {
+            // SAFETY: the source and all within it are alive and locked.
+            for (node, kind) in unsafe { nodes_of(graph) }? {
                 counts.total += 1;
                 match kind {
                     Type::CU_GRAPH_NODE_TYPE_KERNEL => counts.kernels += 1,
@@ -65,6 +93,12 @@ impl Graph {
                     Type::CU_GRAPH_NODE_TYPE_MEMSET => counts.fills += 1,
                     Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => counts.mem_ops += 1,
                     Type::CU_GRAPH_NODE_TYPE_CONDITIONAL => counts.conditionals += 1,
+                    Type::CU_GRAPH_NODE_TYPE_HOST => counts.callbacks += 1,
+                    Type::CU_GRAPH_NODE_TYPE_GRAPH => {
+                        counts.graphs += 1;
+                        // SAFETY: as above.
+                        graphs.push(unsafe { child_of(node) }?);
+                    }
                     _ => {}
                 }
             }

@@ -12,7 +12,7 @@ use cuda_sys::driver::{
 };
 use rustc_hash::FxHashMap;
 
-use super::inspect::nodes_of;
+use super::inspect::{child_of, nodes_of};
 use super::node_table::NodeRoom;
 use crate::capture::Captured;
 use crate::error::{Result, driver};
@@ -34,6 +34,8 @@ pub(super) struct GraphLoad {
     /// In the driver's table of streams.
     pub(super) slots: usize,
     pub(super) nodes: NodeRoom,
+    /// How deep child graphs are nested in it.
+    pub(super) depth: usize,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -42,6 +44,7 @@ struct Node {
     /// of those shares one entry.
     entries: usize,
     is_host_function: bool,
+    child: Option<CUgraph>,
     /// The indices of the nodes that it follows.
     after: Vec<usize>,
 }
@@ -51,7 +54,7 @@ impl GraphLoad {
         let _current = captured.device.context().enter("Stream::capture")?;
         let source = captured.source.lock();
         // SAFETY: the source and its bodies are alive and locked.
-        let estimate = |graph| unsafe { describe(graph) }.map(|nodes| Self::of_nodes(&nodes));
+        let estimate = |graph| unsafe { Self::of_graph(graph) };
         let mut load = estimate(source.get())?;
         for body in &captured.bodies {
             let body = estimate(body.get())?;
@@ -61,6 +64,25 @@ impl GraphLoad {
         }
         load.upload_bytes +=
             captured.launches.iter().map(|(launch, _)| launch.argument_bytes).sum::<usize>();
+        Ok(load)
+    }
+
+    /// # Safety
+    /// `graph` is alive, and no other thread uses it.
+    unsafe fn of_graph(graph: CUgraph) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let nodes = unsafe { describe(graph) }?;
+        let mut load = Self::of_nodes(&nodes);
+        for child in nodes.iter().filter_map(|node| node.child) {
+            // SAFETY: it is a part of `graph`.
+            let child = unsafe { Self::of_graph(child) }?;
+            load.replay = load.replay + child.replay;
+            load.upload_bytes += child.upload_bytes;
+            // Its first branch is that of its node.
+            load.slots += child.slots.saturating_sub(1);
+            load.nodes.most += child.nodes.most;
+            load.depth = load.depth.max(child.depth + 1);
+        }
         Ok(load)
     }
 
@@ -93,7 +115,13 @@ impl GraphLoad {
             0 => NodeRoom::default(),
             _ => NodeRoom { least: kernels + 1, most: kernels + runs.max(slots) },
         };
-        Self { replay, upload_bytes: nodes.len() * UPLOAD_BYTES_PER_NODE, slots, nodes: room }
+        Self {
+            replay,
+            upload_bytes: nodes.len() * UPLOAD_BYTES_PER_NODE,
+            slots,
+            nodes: room,
+            depth: 0,
+        }
     }
 }
 
@@ -106,15 +134,16 @@ unsafe fn describe(graph: CUgraph) -> Result<Vec<Node>> {
     let raw = unsafe { nodes_of(graph) }?;
     let index: FxHashMap<_, _> =
         raw.iter().enumerate().map(|(at, &(node, _))| (node, at)).collect();
-    let mut nodes: Vec<_> = raw
-        .iter()
-        .map(|&(node, kind)| Node {
-            // SAFETY: the node is alive, and of that kind.
-            entries: unsafe { own_entries(node, kind) }.unwrap_or(1),
-            is_host_function: kind == Type::CU_GRAPH_NODE_TYPE_HOST,
-            after: Vec::new(),
-        })
-        .collect();
+    let mut nodes = Vec::with_capacity(raw.len());
+    for &(node, kind) in &raw {
+        // SAFETY: the node is alive, and of that kind.
+        let (entries, child) = unsafe {
+            let child = (kind == Type::CU_GRAPH_NODE_TYPE_GRAPH).then(|| child_of(node));
+            (own_entries(node, kind).unwrap_or(1), child.transpose()?)
+        };
+        let is_host_function = kind == Type::CU_GRAPH_NODE_TYPE_HOST;
+        nodes.push(Node { entries, is_host_function, child, after: Vec::new() });
+    }
     // SAFETY: the caller's promise.
     for (from, to) in unsafe { edges_of(graph) }.unwrap_or_default() {
         if let Some((&from, &to)) =

@@ -1,11 +1,14 @@
 //! Graphs: stream work that is captured once and replayed cheaply.
 
+mod callback;
+mod child;
 mod conditional;
 mod executable;
 mod inspect;
 mod load;
 mod node_table;
 mod update;
+mod upload;
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -162,7 +165,9 @@ impl Stream {
 
     /// Queues one run of a graph, on any stream of its device. It is ordered against other streams'
     /// uses of its buffers, as a launch is.
-    #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch")]
+    ///
+    /// In a capture it adds a copy of the graph as it is now, which must have no conditionals.
+    #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch", alias = "cuGraphAddChildGraphNode")]
     #[inline]
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let is_usual = !graph.captured.may_wait
@@ -183,8 +188,10 @@ impl Stream {
     #[inline(never)]
     fn submit_replay(&self, graph: &Graph) -> Result<()> {
         const CALL: &str = "Stream::replay";
-        capture::refuse(CALL, "call the code that the inner graph was captured from")?;
         graph.check_stream(CALL, self)?;
+        if capture::is_active() {
+            return graph.capture_as_child(CALL, self);
+        }
         let operation = Operation {
             load: graph.load.replay
                 + QueueLoad { bytes: graph.upload_bytes.load(Relaxed), ..QueueLoad::NONE },

@@ -33,7 +33,9 @@ impl Stream {
 
     fn boxed_callback(&self, callback: Box<dyn FnOnce() + Send>) -> Result<()> {
         let operation = Operation {
-            instead_of_capture: Some("a callback runs once, so add one after each replay"),
+            instead_of_capture: Some(
+                "it runs once, so add one after each replay, or use `Stream::repeatable_callback`",
+            ),
             may_wait: true,
             // More than a marker's, so that it counts as work.
             least_stamps: 2,

@@ -82,7 +82,16 @@ pub(crate) struct QueueHandle(Arc<Queue>);
 
 impl QueueHandle {
     pub(crate) fn create(context: &Context, call: &'static str, priority: i32) -> Result<Self> {
-        let (raw, slots) = context.with_slots(call, 1, || create_stream(priority))?;
+        Self::create_with(context, call, &|| create_stream(priority))
+    }
+
+    /// `create` makes one new stream of `context`, which is current.
+    pub(crate) fn create_with(
+        context: &Context,
+        call: &'static str,
+        create: &dyn Fn() -> Result<Raw<CUstream>>,
+    ) -> Result<Self> {
+        let (raw, slots) = context.with_slots(call, 1, create)?;
         Ok(Self::new(context, raw, Origin::Created(slots)))
     }
 

@@ -48,7 +48,7 @@ fn what_cannot_be_captured_is_refused_and_the_capture_survives() -> Outcome {
         uncapturable(stream.gate(), "before the replay");
         uncapturable(stream.track(|_| Ok(())), "track the replay");
         uncapturable(stream.callback(|| ()), "after each replay");
-        uncapturable(stream.replay(&inner), "call the code");
+        uncapturable(stream.upload_graph(&inner), "outer graph");
         uncapturable(held.capture(|_| Ok(())), "capturing already");
         uncapturable(managed.map(), "before the capture");
         uncapturable(device.synchronize(), "after the capture");

@@ -1,0 +1,61 @@
+//! Replaying one graph inside the capture of another.
+
+use std::ptr::{null, null_mut};
+
+use cuda_sys::driver::{CUgraph, CUstreamUpdateCaptureDependencies_flags as Flags};
+
+use super::Graph;
+use crate::capture;
+use crate::error::{Error, Result, driver};
+use crate::stream::{Stream, StreamGuard};
+use crate::submit::{Operation, submit};
+use crate::track::KeptUse;
+
+/// The driver copies and instantiates child graphs by recursion.
+const MOST_NESTED: usize = 32;
+
+impl Graph {
+    /// Adds a copy of the graph to this thread's capture, as the next work of `stream`.
+    pub(super) fn capture_as_child(&self, call: &'static str, stream: &Stream) -> Result<()> {
+        const ADVICE: &str = "call the code that it was captured from";
+        if self.load.depth >= MOST_NESTED {
+            let why = format!("graphs can be nested {MOST_NESTED} deep; {ADVICE}");
+            return Err(Error::invalid(call, why));
+        }
+        if !self.captured.bodies.is_empty() {
+            let why = format!("CUDA cannot nest a graph that has conditionals; {ADVICE}");
+            return Err(capture::error(call, why));
+        }
+        if capture::in_conditional() {
+            let nodes = self.node_counts()?;
+            if nodes.mem_ops + nodes.callbacks > 0 {
+                let why = "the graph has a callback or a memory operation, which CUDA does not allow in a conditional's body";
+                return Err(capture::error(call, why));
+            }
+        }
+        let operation = Operation {
+            may_wait: self.captured.may_wait,
+            reaches_any_device: true,
+            ..Operation::new(call)
+        };
+        let source = self.captured.source.lock();
+        // SAFETY: the source is locked, and the capture takes on all that its nodes use.
+        submit(stream, operation, self.uses.iter().map(KeptUse::as_use), |guard| unsafe {
+            append(call, guard, source.get())
+        })
+    }
+}
+
+/// # Safety
+/// No other thread uses `child`, and the stream's capture keeps alive what that uses.
+unsafe fn append(call: &'static str, guard: &StreamGuard<'_>, child: CUgraph) -> Result<()> {
+    let ((parent, after), mut node) = (capture::frontier(guard)?, null_mut());
+    let nodes = if after.is_empty() { null() } else { after.as_ptr() };
+    let replace = Flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES.0 as _;
+    // SAFETY: `after` holds nodes of `parent`, which the capture owns, and `node` is writable.
+    unsafe {
+        driver!(cuGraphAddChildGraphNode(&mut node, parent, nodes, after.len(), child))?;
+        driver!(cuStreamUpdateCaptureDependencies(guard.raw(), &mut node, 1, replace))
+            .inspect_err(|_| capture::spoil(call))
+    }
+}
