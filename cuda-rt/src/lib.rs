@@ -46,9 +46,13 @@ mod graph;
 mod identity;
 mod interop;
 mod kernel;
+#[cfg(any(feature = "cublas", feature = "cufft", feature = "curand", feature = "nccl"))]
+mod library;
 mod memory;
 mod signal;
 
+#[cfg(feature = "cublas")]
+pub mod cublas;
 pub mod nvrtc;
 #[cfg(feature = "opencl")]
 pub mod opencl;
@@ -66,6 +70,9 @@ mod report;
 pub use bytemuck;
 /// The raw bindings, in the version that this crate's `as_raw` and `from_raw` calls use.
 pub use cuda_sys as sys;
+/// The crate whose `f16` and `bf16` the libraries take.
+#[cfg(feature = "half")]
+pub use half;
 
 pub use copy::{Rows, Staging, Transfer};
 pub use device::{Device, DeviceAttribute, MemoryInfo, PeerAttribute};

@@ -214,7 +214,7 @@ impl Stream {
         work(&Lender { stream: self, loans: RefCell::default() })
     }
 
-    fn lend_as<'a, L: Loans<'a>, R>(
+    pub(crate) fn lend_as<'a, L: Loans<'a>, R>(
         &self,
         operation: Operation,
         loans: L,

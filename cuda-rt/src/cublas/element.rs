@@ -1,0 +1,92 @@
+//! The types that a matrix or a vector can hold.
+
+use bytemuck::{Pod, Zeroable};
+use cuda_sys::cublas::cudaDataType;
+
+/// What the inputs of a product can hold: a [`Float`], [`F8E4M3`] or [`F8E5M2`].
+pub trait Element: Pod + sealed::Sealed {}
+
+/// What any matrix or vector can hold: `f32`, `f64`, and with the feature `half`, `f16` and `bf16`.
+pub trait Float: Element {
+    /// The type that vector operations compute in, and take their factor as: `f64` for `f64`, and
+    /// `f32` for the rest.
+    type Compute: Float;
+}
+
+pub(super) mod sealed {
+    pub trait Sealed {
+        const KIND: super::Kind;
+    }
+}
+
+/// An [`Element`] type as a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    F8E4M3,
+    F8E5M2,
+    F16,
+    BF16,
+    F32,
+    F64,
+}
+
+impl Kind {
+    pub(super) fn raw(self) -> cudaDataType {
+        match self {
+            Self::F8E4M3 => cudaDataType::CUDA_R_8F_E4M3,
+            Self::F8E5M2 => cudaDataType::CUDA_R_8F_E5M2,
+            Self::F16 => cudaDataType::CUDA_R_16F,
+            Self::BF16 => cudaDataType::CUDA_R_16BF,
+            Self::F32 => cudaDataType::CUDA_R_32F,
+            Self::F64 => cudaDataType::CUDA_R_64F,
+        }
+    }
+
+    pub(super) fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
+    }
+}
+
+macro_rules! element {
+    ($type:ty, $kind:ident $(, computes in $compute:ty)?) => {
+        impl sealed::Sealed for $type {
+            const KIND: Kind = Kind::$kind;
+        }
+        impl Element for $type {}
+        $(impl Float for $type {
+            type Compute = $compute;
+        })?
+    };
+}
+
+macro_rules! fp8 {
+    ($(#[$attribute:meta])* $name:ident) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[repr(transparent)]
+        pub struct $name(pub u8);
+
+        // SAFETY: it is a transparent `u8`.
+        unsafe impl Zeroable for $name {}
+        // SAFETY: as for `Zeroable`.
+        unsafe impl Pod for $name {}
+        element!($name, $name);
+    };
+}
+
+fp8! {
+    /// The bits of an 8-bit float with 4 of exponent and 3 of mantissa.
+    #[doc(alias = "__nv_fp8_e4m3")]
+    F8E4M3
+}
+fp8! {
+    /// The bits of an 8-bit float with 5 of exponent and 2 of mantissa.
+    #[doc(alias = "__nv_fp8_e5m2")]
+    F8E5M2
+}
+#[cfg(feature = "half")]
+element!(half::f16, F16, computes in f32);
+#[cfg(feature = "half")]
+element!(half::bf16, BF16, computes in f32);
+element!(f32, F32, computes in f32);
+element!(f64, F64, computes in f64);

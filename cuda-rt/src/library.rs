@@ -1,0 +1,127 @@
+//! What the modules for cuBLAS, NCCL, cuRAND and cuFFT share: errors, handles, and queueing work.
+#![allow(dead_code, reason = "no one feature needs all of it")]
+
+use std::sync::Arc;
+
+use cuda_sys::StatusError;
+use cuda_sys::driver::CUstream;
+
+use crate::cleanup::{blocker, deferred};
+use crate::device::{Context, Device};
+use crate::error::{Error, ErrorCode, ErrorKind, Result};
+use crate::interop::Loan;
+use crate::memory::with_reclaim;
+use crate::stream::Stream;
+use crate::submit::{Operation, submit};
+use crate::track::{Resource, Use};
+
+/// Calls a library's function, and names it in the error.
+macro_rules! library {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::library::check(stringify!($function), sys::$function($($argument),*).result())
+    };
+}
+pub(crate) use library;
+
+#[inline]
+pub(crate) fn check(call: &'static str, status: Result<(), StatusError>) -> Result<()> {
+    status.map_err(|status| Error::from_code(call, ErrorCode::Library(status)))
+}
+
+/// The libraries have no code for a device fault, so after any failure the driver is asked.
+#[cold]
+pub(crate) fn or_fault(device: &Device, error: Error) -> Error {
+    device.context().health(error.call()).err().filter(Error::is_fatal).unwrap_or(error)
+}
+
+#[inline]
+pub(crate) fn check_device(call: &'static str, own: &Device, stream: &Stream) -> Result<()> {
+    if own == stream.device() {
+        return Ok(());
+    }
+    let (own, other) = (own.ordinal(), stream.device().ordinal());
+    Err(Error::invalid(call, format!("this is for device {own}, and the stream on device {other}")))
+}
+
+/// Runs `create`, which loads kernels or allocates, as a call that may wait for the whole device.
+pub(crate) fn set_up<T>(
+    device: &Device,
+    call: &'static str,
+    mut create: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let _current = device.context().enter(call)?;
+    deferred::limit_backlog();
+    let create = || blocker::with_device_stalled(device.ordinal(), call, &mut create);
+    with_reclaim(device, 0, create).map_err(|error| or_fault(device, error))
+}
+
+type Destroy = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
+
+/// Destroys a library's object, once the device-wide wait in that is sure to end.
+struct Destructor(Context, Option<Destroy>);
+
+impl Drop for Destructor {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|destroy| self.0.free(0, destroy));
+    }
+}
+
+/// Stands for a library's object in the uses of work. `destroy` runs after the last of them.
+pub(crate) fn resource(
+    device: &Device,
+    destroy: impl FnOnce() -> Result<()> + Send + Sync + 'static,
+) -> Arc<Resource> {
+    let destructor = Destructor(device.context().clone(), Some(Box::new(destroy)));
+    Arc::new(Resource::owning(device, 0, destructor))
+}
+
+/// Has a library queue work on the raw stream.
+///
+/// The libraries load each kernel when they first launch it, and loading waits for the whole device.
+/// So unless the same call `has_run` before, it is made as `Module::load` is, and under no lock.
+#[inline]
+pub(crate) fn enqueue(
+    stream: &Stream,
+    operation: Operation,
+    uses: &[Use<'_>],
+    has_run: bool,
+    work: &dyn Fn(CUstream) -> Result<()>,
+) -> Result<()> {
+    let outcome = match has_run {
+        true => submit(stream, operation, uses.iter().copied(), |guard| work(guard.raw())),
+        false => enqueue_first(stream, operation, uses, work),
+    };
+    outcome.map_err(|error| or_fault(stream.device(), error))
+}
+
+#[cold]
+fn enqueue_first(
+    stream: &Stream,
+    operation: Operation,
+    uses: &[Use<'_>],
+    work: &dyn Fn(CUstream) -> Result<()>,
+) -> Result<()> {
+    let loans = Vec::from_iter(uses.iter().copied().map(loan));
+    let lend = || stream.lend_as(operation, loans, |raw, _| work(raw))?;
+    first_call(stream.device(), operation.call, lend)
+}
+
+/// Runs a part of a call that has not been made before, and so may load a kernel.
+pub(crate) fn first_call<T>(
+    device: &Device,
+    call: &'static str,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let _current = device.context().enter(call)?;
+    blocker::with_device_stalled(device.ordinal(), call, work).map_err(|error| match error.kind() {
+        ErrorKind::WouldDeadlock => error.with_detail(
+            "a first call with new types or sizes may load a kernel, so make one beforehand",
+        ),
+        _ => or_fault(device, error),
+    })
+}
+
+/// For work that knows the address itself, or needs none.
+pub(crate) fn loan(uses: Use<'_>) -> Loan<'_> {
+    Loan { address: 0, uses, object: None }
+}
