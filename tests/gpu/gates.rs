@@ -231,7 +231,11 @@ fn a_stream_that_depends_on_a_held_one_is_held_too() -> Outcome {
 }
 
 /// Repeats `queue` behind a gate until it is refused, lets it all run, and gives the count.
-fn fill_queue(stream: &Stream, what: &str, mut queue: impl FnMut() -> Result<()>) -> Result<u32> {
+pub fn fill_queue(
+    stream: &Stream,
+    what: &str,
+    mut queue: impl FnMut() -> Result<()>,
+) -> Result<u32> {
     println!("filling the queue with {what}");
     let (gate, mut count) = (stream.gate()?, 0);
     let error = loop {

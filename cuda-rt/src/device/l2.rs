@@ -18,18 +18,18 @@ impl Device {
         self.require(call, which, "a persisting L2 cache, which needs 8.0")
     }
 
-    /// Makes ordinary again all that [`Stream::set_l2_window`] has kept in the cache. It waits for
-    /// the device's work.
+    /// Makes ordinary again all that [`Stream::set_l2_window`] has kept in the cache. It takes effect
+    /// now, and not in stream order.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 8.0. Like
-    /// [`Device::set_limit`], it is refused during a capture and behind a gate of this thread.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 8.0.
     #[doc(alias = "cuCtxResetPersistingL2Cache", alias = "cudaCtxResetPersistingL2Cache")]
     pub fn reset_persisting_l2(&self) -> Result<()> {
         const CALL: &str = "Device::reset_persisting_l2";
+        let _current = self.context().enter(CALL)?;
         self.require_l2_window(CALL)?;
         // SAFETY: it takes no argument.
-        self.reconfigure(CALL, || unsafe { driver!(cuCtxResetPersistingL2Cache()) })
+        unsafe { driver!(cuCtxResetPersistingL2Cache()) }
     }
 }
 

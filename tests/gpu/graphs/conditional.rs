@@ -1,4 +1,4 @@
-//! `if` and `while` on the device.
+//! `if`, `switch` and `while` on the device.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -12,6 +12,9 @@ pub fn cases() -> Vec<Case> {
     let cases = cases![
         an_if_body_runs_only_when_its_flag_is_set,
         a_while_body_runs_until_its_flag_is_clear,
+        one_of_two_branches_runs,
+        a_switch_runs_one_case_or_none,
+        a_body_takes_an_inner_graph_unless_cuda_forbids_its_nodes,
         conditionals_nest_and_fork,
         a_later_conditional_is_captured_and_dropped_behind_a_gate.unsanitized(),
         a_failed_body_fails_the_capture_and_nothing_else,
@@ -86,6 +89,76 @@ fn a_while_body_runs_until_its_flag_is_clear() -> Outcome {
         [6, 3, 1, 0, 1],
         &[3, 0, 1, 50].map(|rounds| (rounds, after(rounds))),
     )
+}
+
+fn one_of_two_branches_runs() -> Outcome {
+    let rig = Rig::new()?;
+    let fork = rig.new_stream()?;
+    check_both_ways(
+        &rig,
+        |stream, data, flag| {
+            stream.run_if_else(flag, |stream, is_set| match is_set {
+                true => rig.stir(stream, data.view_mut(), 2),
+                false => rig.mix(stream, data, data).and_then(|mix| fork.copy(&mut *data, &mix)),
+            })?;
+            rig.stir(&fork, data.view_mut(), 4)
+        },
+        [4, 1, 0, 0, 1],
+        &[(7, stirred_by(1, [2, 4])), (0, stirred(mixed(1, 1), 4))],
+    )
+}
+
+fn a_switch_runs_one_case_or_none() -> Outcome {
+    let rig = Rig::new()?;
+    let after = |salts: &[u32]| stirred(stirred_by(1, salts.iter().copied()), 9);
+    check_both_ways(
+        &rig,
+        |stream, data, index| {
+            for cases in [0, 1025] {
+                refused(
+                    stream.run_switch(index, cases, |_, _| Ok(())),
+                    ErrorKind::InvalidInput,
+                    &["1024"],
+                );
+            }
+            stream.run_switch(index, 4, |stream, case| match case {
+                1 => Ok(()),
+                2 => stream.run_switch(index, 3, |stream, case| {
+                    rig.stir(stream, data.view_mut(), 20 + case as u32)
+                }),
+                _ => rig.stir(stream, data.view_mut(), case as u32),
+            })?;
+            rig.stir(stream, data.view_mut(), 9)
+        },
+        [8, 0, 0, 0, 2],
+        &[
+            (3, after(&[3])),
+            (0, after(&[0])),
+            (1, after(&[])),
+            (2, after(&[22])),
+            (4, after(&[])),
+            (u32::MAX, after(&[])),
+        ],
+    )
+}
+
+fn a_body_takes_an_inner_graph_unless_cuda_forbids_its_nodes() -> Outcome {
+    let rig = Rig::new()?;
+    let (stream, mut data, index) =
+        (&rig.stream, rig.stream.upload(&[1u32])?, rig.stream.upload(&[1023u32])?);
+    let (inner, ()) = stream.capture(|stream| rig.stir(stream, data.view_mut(), 2))?;
+    let (calling, ()) = stream.capture(|stream| stream.repeatable_callback(|| ()))?;
+    let (graph, ()) = stream.capture(|stream| {
+        stream.run_switch(&index, 1024, |stream, case| {
+            refused(stream.repeatable_callback(|| ()), ErrorKind::Capture, &["body"]);
+            refused(stream.replay(&calling), ErrorKind::Capture, &["body"]);
+            if case % 100 == 23 { stream.replay(&inner) } else { Ok(()) }
+        })
+    })?;
+    refused(stream.capture(|stream| stream.replay(&graph)), ErrorKind::Capture, &["conditionals"]);
+    stream.replay(&graph)?;
+    assert_eq!(stream.download(&data)?, [stirred(1, 2)]);
+    Ok(())
 }
 
 fn conditionals_nest_and_fork() -> Outcome {

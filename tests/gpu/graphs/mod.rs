@@ -4,6 +4,7 @@ mod capture;
 mod conditional;
 mod failures;
 mod lifetime;
+mod nodes;
 mod update;
 
 use std::ops::Deref;
@@ -14,8 +15,15 @@ use cuda_tests::Case;
 use crate::support::{Gpu, stirred};
 
 pub fn cases() -> Vec<Case> {
-    [capture::cases(), conditional::cases(), failures::cases(), lifetime::cases(), update::cases()]
-        .concat()
+    [
+        capture::cases(),
+        conditional::cases(),
+        failures::cases(),
+        lifetime::cases(),
+        nodes::cases(),
+        update::cases(),
+    ]
+    .concat()
 }
 
 /// The shared fixture, with two more of its kernels.
