@@ -99,6 +99,7 @@ impl Device {
     pub(crate) fn finish_polling(&self) {
         self.context().flush_printf();
         deferred::collect(Collect::Some);
+        self.enforce_retained_limit();
     }
 }
 
@@ -137,6 +138,7 @@ impl Event {
         }
         self.0.observe(|| self.0.real(CALL)?.wait(CALL).map(|()| true))?;
         deferred::collect(Collect::Most);
+        self.0.device.enforce_retained_limit();
         Ok(())
     }
 

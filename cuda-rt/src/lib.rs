@@ -78,7 +78,7 @@ pub use copy::{Rows, Staging, Transfer};
 pub use device::{Device, DeviceAttribute, MemoryInfo, PeerAttribute};
 pub use error::{Error, ErrorCode, ErrorKind, ErrorWith, Result};
 pub use event::Event;
-pub use graph::{Graph, GraphUpdate, NodeCounts};
+pub use graph::{Graph, GraphPool, GraphUpdate, NodeCounts};
 #[cfg(feature = "dlpack")]
 pub use interop::dlpack;
 pub use interop::{Lender, Loan, Loans};

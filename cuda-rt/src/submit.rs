@@ -12,7 +12,7 @@ use crate::capture;
 use crate::cleanup::blocker::{self, Kind, Scope, SyncBlocker};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::check_reach;
+use crate::memory::{check_reach, give_back};
 use crate::stream::{CaptureBlock, Position, QueueLoad, Stream, StreamGuard};
 use crate::track::{self, Access, Stamp, Stamper, Use, merge_uses};
 
@@ -46,6 +46,8 @@ pub(crate) struct Operation {
     pub(crate) follows_directly: bool,
     /// It needs no peer access to use another device's memory.
     pub(crate) reaches_any_device: bool,
+    /// If memory runs out, the caller gives some back and tries again.
+    pub(crate) is_retried: bool,
     /// The version of the graph or batch whose uses these are.
     pub(crate) graph: Option<u64>,
 }
@@ -65,6 +67,7 @@ impl Operation {
             wants_checkpoint: false,
             follows_directly: false,
             reaches_any_device: false,
+            is_retried: false,
             graph: None,
         }
     }
@@ -98,7 +101,16 @@ pub(crate) fn submit<'u, T>(
     if operation.may_wait && stream.device().holds_work_back() {
         submission.guard.flush();
     }
-    result
+    drop(submission);
+    result.inspect_err(|error| give_back_after(error, stream, &operation))
+}
+
+/// Lets the caller's next try succeed, where freed memory was all that stood in the way.
+#[cold]
+fn give_back_after(error: &Error, stream: &Stream, operation: &Operation) {
+    if error.kind() == ErrorKind::OutOfMemory && !operation.is_retried {
+        let _ = give_back(stream.device());
+    }
 }
 
 /// Like [`submit`], for work that is queued afterwards with no guard, or in several parts.
@@ -299,6 +311,10 @@ fn order(guard: &mut StreamGuard<'_>, operation: &Operation, uses: &dyn Uses<'_>
     let timeline = guard.timeline();
     let Some(acquired) = track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
     else {
+        if uses.iter().any(|each| each.resource.is_confined) {
+            let why = "a buffer that this uses lies in a graph pool, where only its own capture may use it; take views of it after that has ended well";
+            return Err(capture::error(operation.call, why));
+        }
         let why = "a managed buffer that this uses is mapped on the host; drop the mapping first";
         return Err(Error::new(ErrorKind::InUse, operation.call, why));
     };

@@ -10,9 +10,9 @@ const MIB: usize = 1 << 20;
 
 pub fn cases() -> Vec<Case> {
     cases![
-        freed_memory_is_kept_until_a_trim.alone(),
+        freed_memory_is_kept_until_a_trim.alone().cached(),
         the_retained_limit_holds_beside_any_live_memory,
-        running_out_gives_both_sizes_and_leaves_the_device_working.alone(),
+        running_out_gives_both_sizes_and_leaves_the_device_working.alone().cached(),
         memory_that_a_busy_stream_has_freed_is_found_for_another.alone(),
     ]
 }

@@ -100,6 +100,12 @@ impl Case {
         self
     }
 
+    /// Lets the allocator cache memory also on the stand-in driver and under the sanitizer, which
+    /// otherwise see each allocation and free.
+    pub fn cached(self) -> Self {
+        self.env_remove(crate::child::RETAINED_LIMIT)
+    }
+
     /// Whether the case sets or removes this variable.
     pub fn sets(&self, name: &str) -> bool {
         self.env.iter().any(|(set, _)| set == name)

@@ -17,6 +17,8 @@ const SANITIZER_ARGUMENTS: [&str; 5] = [
     "--error-exitcode=99",
 ];
 
+pub(crate) const RETAINED_LIMIT: &str = "CUDA_RT_RETAINED_LIMIT";
+
 /// Returns what a passing case printed, or why it failed followed by what it printed.
 pub(crate) fn run(case: &Case, limit: Duration, sanitize: bool) -> Result<String, String> {
     let (status, output) =
@@ -39,6 +41,9 @@ fn execute(
     let suite = std::env::current_exe()?;
     let mut command = if sanitize { sanitizer(suite) } else { Command::new(suite) };
     command.args([FLAG, &case.name]);
+    if sanitize || case.sets("CUDA_TESTS_STAND_IN") {
+        command.env(RETAINED_LIMIT, "0");
+    }
     for (name, value) in &case.env {
         match value {
             Some(value) => command.env(name, value),

@@ -105,8 +105,7 @@ fn calls_that_would_deadlock_are_refused() -> Outcome {
 }
 
 fn a_reader_behind_a_gate_does_not_hold_the_stream_that_frees() -> Outcome {
-    let (device, [a, b, _], _) = rig()?;
-    crate::rig::keep_no_spares(&device)?;
+    let (_device, [a, b, _], _) = rig()?;
     let (source, mut copy) = (a.upload(&[3])?, b.alloc(1)?);
     let gate = b.gate()?;
     b.copy(&mut copy, &source)?;

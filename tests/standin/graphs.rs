@@ -153,8 +153,7 @@ fn a_capture_that_ends_by_error_or_panic_leaves_its_streams_working() -> Outcome
 }
 
 fn queued_replays_keep_the_buffers_that_an_update_lets_go() -> Outcome {
-    let (device, [a, b, _], kernels) = rig()?;
-    crate::rig::keep_no_spares(&device)?;
+    let (_device, [a, b, _], kernels) = rig()?;
     driver::pace(Pace::OnDemand);
     let (mut first, mut second, mut third) =
         (a.upload(&[1])?, a.upload(&[2])?, a.upload(&[3_u32])?);
@@ -178,7 +177,6 @@ fn queued_replays_keep_the_buffers_that_an_update_lets_go() -> Outcome {
 fn capturing_and_dropping_keeps_nothing() -> Outcome {
     let stream = Stream::new(&Device::new(0)?)?;
     let kernels = Kernels::built_in(stream.device())?;
-    crate::rig::keep_no_spares(stream.device())?;
     let cycles = |count| {
         for _ in 0..count {
             let (graph, ()) = stream

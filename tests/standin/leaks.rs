@@ -13,7 +13,7 @@ use crate::rig::{assert_mentions, every_handle, failure, rig};
 
 type Scene = fn(&Device, &Stream) -> Result<()>;
 
-const SCENES: [(&str, Scene); 16] = [
+const SCENES: [(&str, Scene); 18] = [
     ("device", |_, _| Device::new(1).map(drop)),
     ("stream", |device, _| Stream::new(device).map(drop)),
     ("event", |_, stream| stream.record()?.wait()),
@@ -34,6 +34,20 @@ const SCENES: [(&str, Scene); 16] = [
         let mut buffer = stream.alloc::<u32>(4)?;
         Ok(stream.upload_async(&mut buffer, PinnedBuffer::zeros(device, 4)?)?.wait().map(drop)?)
     }),
+    ("cached_buffers", |device, stream| {
+        device.pool().set_retained_limit(64 << 20)?;
+        [4, 2 << 20, 4 << 20].into_iter().try_for_each(|len| stream.alloc::<u8>(len).map(drop))
+    }),
+    ("graph_pool", |device, stream| {
+        let (graph, buffer) = cuda_rt::GraphPool::new(device).capture(stream, |stream| {
+            [4, 3 << 20, 5 << 20]
+                .into_iter()
+                .try_for_each(|len| stream.alloc::<u8>(len).map(drop))?;
+            stream.upload(&[3_u32; 4])
+        })?;
+        stream.replay(&graph)?;
+        stream.download(&buffer).map(|words| assert_eq!(words, [3; 4]))
+    }),
     ("graph", |device, stream| {
         let other = Stream::new(device)?;
         let (graph, buffer) = stream.capture(|stream| {
@@ -48,8 +62,10 @@ const SCENES: [(&str, Scene); 16] = [
 pub fn cases() -> Vec<Case> {
     let mut cases = cases![
         dropping_every_handle_releases_everything,
-        trimming_gives_memory_back,
-        the_pool_gives_memory_back_before_running_out,
+        dropping_every_handle_releases_everything.cached().variant("cached"),
+        trimming_gives_memory_back.cached(),
+        the_pool_gives_memory_back_before_running_out.cached(),
+        each_call_that_needs_memory_gets_it_back_and_tries_again.cached(),
         no_borrow_ends_while_a_copy_runs,
     ];
     cases.extend(SCENES.map(|(name, scene)| {
@@ -114,7 +130,7 @@ fn dropping_every_handle_releases_everything() -> Outcome {
 
 fn trimming_gives_memory_back() -> Outcome {
     let (device, [stream, _, _], _) = rig()?;
-    let (size, free) = (1 << 20, device.memory()?.free);
+    let (size, free) = (2 << 20, device.memory()?.free);
     let usage = || device.pool().usage().map(|usage| (usage.used, usage.reserved));
     let buffer = stream.alloc::<u8>(size)?;
     assert_eq!(usage()?, (size, size));
@@ -123,6 +139,31 @@ fn trimming_gives_memory_back() -> Outcome {
     assert_eq!(usage()?, (0, size));
     device.pool().trim()?;
     assert_eq!((usage()?, device.memory()?.free), ((0, 0), free));
+    Ok(())
+}
+
+fn each_call_that_needs_memory_gets_it_back_and_tries_again() -> Outcome {
+    let (device, [stream, _, _], kernels) = rig()?;
+    let (graph, ()) = stream.capture(|stream| kernels.dawdle(stream, 1))?;
+    let calls: [(&str, &dyn Fn() -> Result<()>); 7] = [
+        ("cuStreamCreateWithPriority", &|| Stream::new(&device).map(drop)),
+        ("cuModuleLoadDataEx", &|| kernels.reload().map(drop)),
+        ("cuLaunchKernel", &|| kernels.dawdle(&stream, 1)),
+        ("cuGraphLaunch", &|| stream.replay(&graph)),
+        ("cuCtxSetLimit", &|| device.set_limit(cuda_rt::Limit::StackSize, 4096).map(drop)),
+        ("cuGraphInstantiateWithFlags", &|| stream.capture(|it| kernels.dawdle(it, 1)).map(drop)),
+        ("cuMemCreate", &|| stream.capture(|it| it.alloc::<u8>(4 << 20)).map(drop)),
+    ];
+    for (function, call) in calls {
+        (0..2).try_for_each(|_| call())?;
+        drop(stream.alloc::<u8>(1 << 20)?);
+        // A warm launch or replay first tries again in the ordinary way.
+        let failures = if function.contains("Launch") { 2 } else { 1 };
+        driver::fail_repeatedly(function, 1, failures, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        call()?;
+        assert_eq!(driver::stop_failing().as_deref(), Some(function));
+        assert_eq!(device.pool().usage()?.reserved, 0, "{function}");
+    }
     Ok(())
 }
 

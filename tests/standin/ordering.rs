@@ -88,7 +88,6 @@ fn each_wait_is_needed(waits: u64, scene: Scene) -> Outcome {
     driver::pace(Pace::OnDemand);
     for ignored in (0..=waits).rev() {
         let (device, streams, kernels) = rig()?;
-        crate::rig::keep_no_spares(&device)?;
         let buffer = streams[0].zeros(4)?;
         driver::expect_objections();
         driver::ignore_waits(ignored, 1);
@@ -199,8 +198,7 @@ fn a_branch_of_a_graph_waits_for_the_write_that_it_reads() -> Outcome {
 }
 
 fn a_drop_while_other_streams_read_never_waits_for_the_device() -> Outcome {
-    let (device, [a, b, c], _) = rig()?;
-    crate::rig::keep_no_spares(&device)?;
+    let (_device, [a, b, c], _) = rig()?;
     let source = a.upload(&[7_u32; 4])?;
     let mut copies = [b.alloc(4)?, c.alloc(4)?];
     driver::pace(Pace::Held);

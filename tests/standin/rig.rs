@@ -67,8 +67,3 @@ pub fn every_handle(stream: &Stream) -> Result<Vec<Box<dyn Send>>> {
         other
     ])
 }
-
-/// Makes every drop of a buffer reach the driver, instead of leaving a spare block on its stream.
-pub fn keep_no_spares(device: &Device) -> Result<()> {
-    device.pool().set_retained_limit(0)
-}

@@ -10,9 +10,10 @@ use crate::rig::rig;
 
 pub fn cases() -> Vec<Case> {
     cases![
-        a_warm_allocation_makes_no_allocator_call,
-        a_spare_block_is_reused_only_after_its_readers,
-        spare_blocks_are_bounded_and_given_back,
+        warm_allocations_of_any_size_make_no_allocator_call.cached(),
+        a_cached_block_is_reused_only_after_its_readers.cached(),
+        cached_blocks_are_bounded_and_given_back.cached(),
+        with_a_limit_of_0_every_drop_reaches_the_driver,
         the_pinned_pool_makes_room_for_new_sizes,
         dropped_streams_give_their_staging_back,
         staging_pins_no_more_than_64_mib,
@@ -29,17 +30,18 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-fn a_warm_allocation_makes_no_allocator_call() -> Outcome {
-    let (_device, [a, b, _], _) = rig()?;
-    let address = a.alloc::<u8>(1 << 16)?.as_raw();
-    let before = driver::calls("cuMem");
-    assert_eq!(a.alloc::<u8>(1 << 16)?.as_raw(), address);
+fn warm_allocations_of_any_size_make_no_allocator_call() -> Outcome {
+    let (_device, [a, ..], _) = rig()?;
+    drop([a.zeros::<u8>(1)?, a.alloc(16 << 20)?]);
+    let (before, mut rng) = (driver::calls("cuMem"), fastrand::Rng::with_seed(0));
+    for _ in 0..1000 {
+        drop([a.alloc::<u8>(rng.usize(1..1 << 20))?, a.alloc(rng.usize(1..16 << 20))?]);
+    }
     assert_eq!(driver::calls("cuMem"), before);
-    assert_ne!(b.alloc::<u8>(1 << 16)?.as_raw(), address, "another stream is not ordered after it");
     Ok(())
 }
 
-fn a_spare_block_is_reused_only_after_its_readers() -> Outcome {
+fn a_cached_block_is_reused_only_after_its_readers() -> Outcome {
     let (_device, [a, b, _], _) = rig()?;
     driver::pace(Pace::OnDemand);
     let (source, mut copy) = (a.upload(&[7_u32; 4])?, b.alloc(4)?);
@@ -54,17 +56,22 @@ fn a_spare_block_is_reused_only_after_its_readers() -> Outcome {
     Ok(())
 }
 
-fn spare_blocks_are_bounded_and_given_back() -> Outcome {
+fn cached_blocks_are_bounded_and_given_back() -> Outcome {
     let (device, [a, ..], _) = rig()?;
-    (1..100).try_for_each(|len| a.alloc::<u8>(len).map(drop))?;
-    a.synchronize()?;
+    device.pool().set_retained_limit(32 << 20)?;
+    drop((0..20).map(|_| a.alloc::<u8>(4 << 20)).collect::<cuda_rt::Result<Vec<_>>>()?);
     assert_eq!(driver::live().allocations, 8);
-    let most = device.pool().retained_limit()? / 256;
-    drop([a.alloc::<u8>(most)?, a.alloc(most)?, a.alloc(most + 1)?]);
-    a.synchronize()?;
-    assert_eq!(driver::live().allocations, 1);
     device.pool().trim()?;
     assert_eq!(driver::live().allocations, 0);
+    drop(a.alloc::<u8>((4 << 20) + 1)?);
+    assert_eq!(driver::live().allocations, 0, "it is more than an eighth of the limit");
+    Ok(())
+}
+
+fn with_a_limit_of_0_every_drop_reaches_the_driver() -> Outcome {
+    let (_device, [a, ..], _) = rig()?;
+    (1..100).try_for_each(|len| a.zeros::<u8>(len).map(drop))?;
+    assert_eq!([driver::calls("cuMemAllocFromPool"), driver::calls("cuMemFreeAsync")], [99; 2]);
     Ok(())
 }
 

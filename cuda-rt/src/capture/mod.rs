@@ -4,19 +4,26 @@
 //! driver's relaxed mode forbids nothing; we refuse what would break the capture before the driver
 //! sees it.
 
+mod eager;
+mod memory;
 mod source;
 mod streams;
+mod temporaries;
 mod uses;
 
 use std::cell::{Cell, RefCell};
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, take};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cuda_sys::driver::{CUdeviceptr, CUgraph, CUgraphNode};
+use cuda_sys::driver::{CUgraph, CUgraphNode};
+pub(crate) use eager::eagerly;
+pub(crate) use memory::temporary;
 pub(crate) use source::SourceGraph;
 use streams::Streams;
 pub(crate) use streams::frontier;
+pub(crate) use temporaries::Part;
+use temporaries::Temporaries;
 use uses::Uses;
 
 use crate::cleanup::blocker::{Kind, SyncBlocker};
@@ -24,6 +31,7 @@ use crate::cleanup::deferred::{self, Collect};
 use crate::device::{Device, RawEvent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::CapturedLaunch;
+use crate::memory::arena::Arena;
 use crate::process::Raw;
 use crate::stream::{Stream, StreamGuard};
 use crate::track::{KeptUse, Resource, Use};
@@ -39,6 +47,7 @@ struct CaptureSession {
     segment: Segment,
     streams: Streams,
     uses: Uses,
+    temporaries: Temporaries,
     /// The whole graph, once its first segment has ended.
     graph: Option<SourceGraph>,
     /// The bodies of conditional nodes, which `graph` owns.
@@ -57,6 +66,9 @@ pub(crate) struct Captured {
     /// Each of the user's launches, with what it uses.
     pub(crate) launches: Vec<(CapturedLaunch, Vec<KeptUse>)>,
     pub(crate) other_uses: Vec<KeptUse>,
+    /// The memory that it shares with other graphs, and the buffers that it copies out of that.
+    pub(crate) pool: Option<Arc<Arena>>,
+    pub(crate) copied_out: Vec<Arc<Resource>>,
     /// Some of the work may wait for the host or for a peer.
     pub(crate) may_wait: bool,
     pub(crate) device: Device,
@@ -115,19 +127,20 @@ pub(crate) fn in_conditional() -> bool {
 pub(crate) fn run<R>(
     stream: &Stream,
     call: &'static str,
+    pool: Option<&Arc<Arena>>,
     work: impl FnOnce(&Stream) -> Result<R>,
 ) -> Result<(Captured, R)> {
     let _current = stream.queue().context().enter(call)?;
-    let _open = Open::begin(stream, call)?;
+    let _open = Open::begin(stream, call, pool)?;
     let value = work(stream)?;
-    Ok((finish(call)?, value))
+    Ok((finish(stream, call, pool)?, value))
 }
 
 /// Ends the session when dropped.
 struct Open(());
 
 impl Open {
-    fn begin(root: &Stream, call: &'static str) -> Result<Self> {
+    fn begin(root: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         if is_open() {
             return Err(error(
@@ -140,6 +153,7 @@ impl Open {
             segment: Segment { capture: NEXT.fetch_add(1, Relaxed), index: 0 },
             streams: Streams::new(root, call)?,
             uses: Uses::default(),
+            temporaries: Temporaries::new(root.device(), pool),
             graph: None,
             bodies: Vec::new(),
             unfinished_bodies: 0,
@@ -165,7 +179,8 @@ impl Drop for Open {
     }
 }
 
-fn finish(call: &'static str) -> Result<Captured> {
+fn finish(root: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Captured> {
+    let (mut other_uses, mut copied_out) = memory::finish(root, call)?;
     with(call, |session| {
         session.stop(call)?;
         let Some(source) = session.graph.take_if(|_| session.unfinished_bodies == 0) else {
@@ -174,16 +189,17 @@ fn finish(call: &'static str) -> Result<Captured> {
                 "the body of a conditional failed, so the graph is incomplete",
             ));
         };
-        let (mut launches, mut other_uses) = (Vec::new(), Vec::new());
+        let mut launches = Vec::new();
         for (launch, uses) in session.uses.take_steps() {
             match launch {
                 Some(launch) => launches.push((launch, uses)),
                 None => other_uses.extend(uses),
             }
         }
-        let (bodies, device) =
-            (std::mem::take(&mut session.bodies), session.streams.device().clone());
-        Ok(Captured { source, bodies, launches, other_uses, may_wait: session.may_wait, device })
+        let (bodies, device) = (take(&mut session.bodies), session.streams.device().clone());
+        let (other_uses, copied_out) = (take(&mut other_uses), take(&mut copied_out));
+        let (pool, may_wait) = (pool.cloned(), session.may_wait);
+        Ok(Captured { source, bodies, launches, other_uses, pool, copied_out, may_wait, device })
     })
 }
 
@@ -247,40 +263,9 @@ pub(crate) fn checkpoint(stream: &Stream, call: &'static str) -> Result<()> {
     })
 }
 
-/// Does real work on the device's internal stream, also in the middle of a capture.
-pub(crate) fn eagerly<T>(device: &Device, work: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
-    let was_active = IS_ACTIVE.replace(false);
-    let result = work(&device.internal_stream());
-    IS_ACTIVE.set(was_active);
-    result
-}
-
 /// Takes `stream` into the capture, unless it cannot be captured here.
 pub(crate) fn admit(stream: &Stream, call: &'static str) -> Result<()> {
     with(call, |session| session.streams.fork(stream, call).map(drop))
-}
-
-/// Memory for a buffer that is allocated in the capture: a temporary that the user has dropped, or
-/// else a real allocation from `allocate`.
-pub(crate) fn temporary(
-    stream: &Stream,
-    call: &'static str,
-    bytes: usize,
-    allocate: impl FnOnce(&Stream) -> Result<(Arc<Resource>, CUdeviceptr)>,
-) -> Result<(Arc<Resource>, CUdeviceptr)> {
-    let reused = with(call, |session| {
-        let member = session.streams.fork(stream, call)?;
-        Ok(session.uses.reuse_temporary(member, bytes))
-    })?;
-    if let Some(reused) = reused {
-        return Ok(reused);
-    }
-    let (resource, address) = eagerly(stream.device(), allocate)?;
-    with(call, |session| {
-        session.uses.add_temporary(&resource, address);
-        Ok(())
-    })?;
-    Ok((resource, address))
 }
 
 /// A conditional node whose body is being captured. Unless it is ended, the capture fails.

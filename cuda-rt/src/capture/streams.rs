@@ -9,6 +9,7 @@ use cuda_sys::driver::{
 };
 
 use super::error;
+use super::uses::When;
 use crate::device::{Device, RawEvent};
 use crate::error::{Result, driver};
 use crate::stream::{Stream, StreamGuard};
@@ -112,6 +113,25 @@ impl Streams {
         let event = Arc::new(self.lock(member, call)?.record_event(false)?);
         self.events.push(event.clone());
         Ok(event)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    /// A member's last operation.
+    pub(super) fn now(&self, member: usize) -> When {
+        When { member, operation: self.members[member].operations }
+    }
+
+    /// How many operations of `other` the last one of `member` is known to follow.
+    pub(super) fn followed(&self, member: usize, other: usize) -> usize {
+        self.members[member].followed.get(other).copied().unwrap_or(0)
+    }
+
+    /// Whether the last operation of `member` is `earlier`, or is known to follow it.
+    pub(super) fn follows(&self, member: usize, earlier: When) -> bool {
+        member == earlier.member || self.followed(member, earlier.member) >= earlier.operation
     }
 
     /// Counts an operation of a member, and returns its number.

@@ -3,10 +3,8 @@
 //! Captured work runs only at a replay, so it leaves the resources' own records alone. Each resource
 //! gets a second tracker here, whose waits become edges of the graph.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cuda_sys::driver::CUdeviceptr;
 use rustc_hash::FxHashMap;
 
 use super::streams::Streams;
@@ -20,14 +18,14 @@ const MOST_TRACKED: usize = 1024;
 
 /// An operation of one of the capture's streams.
 #[derive(Clone, Copy)]
-struct When {
-    member: usize,
-    operation: usize,
+pub(super) struct When {
+    pub(super) member: usize,
+    pub(super) operation: usize,
 }
 
 struct Entry {
-    /// The only count that the session holds, so a count of 1 means that the user has dropped it.
-    resource: Arc<Resource>,
+    /// `None` for a temporary, which the user may drop. The graph keeps its arena instead.
+    resource: Option<Arc<Resource>>,
     tracker: AccessTracker<When>,
     /// The value of `Uses::switches` that `tracker` belongs to.
     switches: u64,
@@ -40,20 +38,12 @@ struct Step {
     launch: Option<CapturedLaunch>,
 }
 
-struct Temporary {
-    entry: usize,
-    address: CUdeviceptr,
-    scope: u64,
-}
-
 #[derive(Default)]
 pub(super) struct Uses {
     entries: Vec<Entry>,
     index: FxHashMap<*const Resource, usize>,
     steps: Vec<Step>,
-    /// By size in bytes.
-    temporaries: BTreeMap<usize, Vec<Temporary>>,
-    /// The conditional body that is being captured, or 0 for the graph itself.
+    /// The value of `switches` at which the current conditional body began, or 0 outside one.
     scope: u64,
     /// How often the scope has changed.
     switches: u64,
@@ -62,7 +52,7 @@ pub(super) struct Uses {
 impl Uses {
     fn entry(&mut self, resource: &Arc<Resource>) -> usize {
         let at = *self.index.entry(Arc::as_ptr(resource)).or_insert_with(|| {
-            let (resource, tracker) = (resource.clone(), AccessTracker::default());
+            let (resource, tracker) = (Some(resource.clone()), AccessTracker::default());
             self.entries.push(Entry { resource, tracker, switches: self.switches });
             self.entries.len() - 1
         });
@@ -117,9 +107,9 @@ impl Uses {
     ) -> impl Iterator<Item = (Option<CapturedLaunch>, Vec<KeptUse>)> {
         std::mem::take(&mut self.steps).into_iter().map(|step| {
             let keep = |(entry, range, access): (usize, _, _)| {
-                Use { resource: &self.entries[entry].resource, range, access }.keep()
+                Some(Use { resource: self.entries[entry].resource.as_ref()?, range, access }.keep())
             };
-            (step.launch, step.uses.into_iter().map(keep).collect())
+            (step.launch, step.uses.into_iter().filter_map(keep).collect())
         })
     }
 
@@ -133,29 +123,33 @@ impl Uses {
         std::mem::replace(&mut self.scope, back.unwrap_or(self.switches))
     }
 
-    pub(super) fn add_temporary(&mut self, resource: &Arc<Resource>, address: CUdeviceptr) {
-        let temporary = Temporary { entry: self.entry(resource), address, scope: self.scope };
-        self.temporaries.entry(resource.bytes).or_default().push(temporary);
+    pub(super) fn scope(&self) -> u64 {
+        self.scope
     }
 
-    /// A temporary of about this size that the user has dropped.
-    ///
-    /// One is reused only on the stream that used it, so that branches stay independent, and only in
-    /// the scope that made it, since a loop's next round may read what came from outside the loop.
-    pub(super) fn reuse_temporary(
-        &self,
-        member: usize,
-        bytes: usize,
-    ) -> Option<(Arc<Resource>, CUdeviceptr)> {
-        let fitting = self.temporaries.range(bytes..=bytes.saturating_mul(2));
-        fitting.flat_map(|(_, temporaries)| temporaries).find_map(|temporary| {
-            let Entry { resource, tracker, switches } = &self.entries[temporary.entry];
-            let is_free = Arc::strong_count(resource) == 1
-                && temporary.scope == self.scope
-                && (*switches != self.switches
-                    || tracker.iter().all(|each| each.when.member == member));
-            is_free.then(|| (resource.clone(), temporary.address))
-        })
+    /// How often the scope has changed. All work before a change comes before all work after it.
+    pub(super) fn switches(&self) -> u64 {
+        self.switches
+    }
+
+    pub(super) fn has(&self, resource: &Arc<Resource>) -> bool {
+        self.index.contains_key(&Arc::as_ptr(resource))
+    }
+
+    /// Adds an entry whose uses all follow `after`. The caller keeps the address of `resource` from
+    /// being reused.
+    pub(super) fn add_temporary(&mut self, resource: &Arc<Resource>, after: Option<When>) -> usize {
+        let mut tracker = AccessTracker::default();
+        after.into_iter().for_each(|when| tracker.add(ByteRange::ALL, Access::Write, when));
+        self.index.insert(Arc::as_ptr(resource), self.entries.len());
+        self.entries.push(Entry { resource: None, tracker, switches: self.switches });
+        self.entries.len() - 1
+    }
+
+    /// The uses of an entry that later work is not sure to follow.
+    pub(super) fn last_uses(&self, entry: usize) -> impl Iterator<Item = When> {
+        let Entry { tracker, switches, .. } = &self.entries[entry];
+        tracker.iter().filter(move |_| *switches == self.switches).map(|each| each.when)
     }
 }
 

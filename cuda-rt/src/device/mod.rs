@@ -23,7 +23,7 @@ use crate::cleanup::deferred::{self, Collect};
 use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::graph::{ConditionSetter, NodeTable};
-use crate::memory::{PinnedPool, Pool};
+use crate::memory::{PinnedPool, Pool, with_reclaim};
 use crate::process::{self, lock};
 use crate::signal::{MissingMemOps, WordPool};
 use crate::stream::{QueueHandle, Stream};
@@ -205,7 +205,9 @@ impl Device {
             let _current = self.context().enter(CALL)?;
             // SAFETY: it takes no argument.
             unsafe { driver!(cuCtxSynchronize()) }
-        })
+        })?;
+        self.enforce_retained_limit();
+        Ok(())
     }
 
     /// Calls `work` with the device's primary context current, for a library or a raw call that
@@ -252,10 +254,10 @@ impl Device {
     pub(crate) fn reconfigure(
         &self,
         call: &'static str,
-        change: impl FnOnce() -> Result<()>,
+        change: impl Fn() -> Result<()>,
     ) -> Result<()> {
         let _current = self.context().enter(call)?;
-        reconfigure(self.ordinal(), call, change)
+        with_reclaim(self, 0, || reconfigure(self.ordinal(), call, &change))
     }
 }
 

@@ -7,6 +7,7 @@ mod executable;
 mod inspect;
 mod load;
 mod node_table;
+mod pool;
 mod update;
 mod upload;
 
@@ -18,11 +19,13 @@ use executable::Executable;
 pub use inspect::NodeCounts;
 use load::GraphLoad;
 pub(crate) use node_table::NodeTable;
+pub use pool::GraphPool;
 pub use update::GraphUpdate;
 
 use crate::capture::{self, Captured};
 use crate::device::Device;
-use crate::error::{Error, Result, driver};
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::memory::with_reclaim;
 use crate::stream::{QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
 use crate::track::{self, Access, KeptUse, Stamp, Use, merge_uses};
@@ -70,7 +73,9 @@ impl Graph {
     fn new(captured: Captured, call: &'static str) -> Result<Self> {
         let load = GraphLoad::of(&captured)?;
         let mut graph = Self {
-            executable: Executable::new(&captured, call, &load)?,
+            executable: with_reclaim(&captured.device, 0, || {
+                Executable::new(&captured, call, &load)
+            })?,
             captured,
             same_nodes: true,
             uses: Vec::new(),
@@ -149,7 +154,7 @@ impl Stream {
     )]
     pub fn capture<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         const CALL: &str = "Stream::capture";
-        let (captured, value) = capture::run(self, CALL, work)?;
+        let (captured, value) = capture::run(self, CALL, None, work)?;
         Ok((Graph::new(captured, CALL)?, value))
     }
 
@@ -180,7 +185,10 @@ impl Stream {
         {
             guard.advance(graph.stamps, wants_checkpoint);
             // SAFETY: the grant covers all the graph's uses.
-            return unsafe { graph.launch(&guard) };
+            match unsafe { graph.launch(&guard) } {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+                outcome => return outcome,
+            }
         }
         self.submit_replay(graph)
     }
@@ -200,13 +208,16 @@ impl Stream {
             may_wait: graph.captured.may_wait,
             // Reach was checked at the capture, where a copy between devices needs it too.
             reaches_any_device: true,
+            is_retried: true,
             graph: Some(graph.version),
             ..Operation::new(CALL)
         };
-        submit(self, operation, graph.uses.iter().map(KeptUse::as_use), |guard| {
-            // SAFETY: the submission has all the graph's uses.
-            unsafe { graph.launch(guard) }.map(|()| graph.upload_bytes.store(0, Relaxed))
-        })
+        let uses = graph.uses.iter().map(KeptUse::as_use);
+        // SAFETY: the submission has all the graph's uses.
+        let launch = |guard: &mut StreamGuard<'_>| unsafe { graph.launch(guard) };
+        with_reclaim(self.device(), 0, || submit(self, operation, uses.clone(), launch))?;
+        graph.upload_bytes.store(0, Relaxed);
+        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Changing a graph that is already executable.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
 
@@ -35,7 +36,7 @@ impl Graph {
     ) -> Result<(GraphUpdate, R)> {
         const CALL: &str = "Graph::update";
         self.check_stream(CALL, stream)?;
-        let (captured, value) = capture::run(stream, CALL, work)?;
+        let (captured, value) = capture::run(stream, CALL, self.captured.pool.as_ref(), work)?;
         let load = GraphLoad::of(&captured)?;
         if self.executable.update(&captured)? {
             self.captured = captured;
@@ -96,6 +97,13 @@ impl Graph {
         const CALL: &str = "Graph::set_launch";
         let _current = self.device().context().enter(CALL)?;
         let count = self.captured.launches.len();
+        let is_copy = |it: Use<'_>| {
+            self.captured.copied_out.iter().any(|copy| Arc::ptr_eq(copy, it.resource))
+        };
+        if arguments.iter().filter_map(|argument| argument.uses).any(is_copy) {
+            let why = "this buffer is a copy that the graph makes of a temporary in its pool; allocate it before the capture";
+            return Err(Error::invalid(CALL, why));
+        }
         let Some((launch, old_uses)) = self.captured.launches.get_mut(index) else {
             return Err(Error::invalid(
                 CALL,

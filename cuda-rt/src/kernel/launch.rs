@@ -10,8 +10,8 @@ use super::config::Mode;
 use super::{Args, Argument, Kernel, LaunchConfig, Shape};
 use crate::capture;
 use crate::device::Device;
-use crate::error::{Error, Result, driver};
-use crate::memory::check_reach;
+use crate::error::{Error, ErrorKind, Result, driver};
+use crate::memory::{check_reach, with_reclaim};
 use crate::process::Raw;
 use crate::stream::{QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit, try_take_over};
@@ -124,7 +124,10 @@ unsafe fn warm_launch(
     };
     guard.advance(stamps, wants_checkpoint);
     // SAFETY: the pointers lead to the arguments, for which the caller vouches.
-    Some(unsafe { queue_plain(guard.raw(), kernel, &shape, pointers) })
+    match unsafe { queue_plain(guard.raw(), kernel, &shape, pointers) } {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => None,
+        outcome => Some(outcome),
+    }
 }
 
 /// Keeps a launch warm when its output was last written on another stream, unless that is gated.
@@ -166,9 +169,10 @@ unsafe fn launch(
         load: QueueLoad::launch(argument_bytes(arguments)),
         may_wait: arguments.iter().any(|argument| argument.is_signal),
         follows_directly: shape.mode.programmatic,
+        is_retried: true,
         ..Operation::new(CALL)
     };
-    submit(stream, operation, kernel.uses(arguments), |guard| {
+    let mut work = |guard: &mut StreamGuard<'_>| {
         // SAFETY: the pointers lead to the arguments, for which the caller vouches.
         unsafe { queue(guard.raw(), kernel, &shape, pointers) }?;
         if listed && guard.is_captured() {
@@ -176,6 +180,10 @@ unsafe fn launch(
         } else {
             Ok(())
         }
+    };
+    // A kernel's first launch may need memory for its code and its threads' stacks.
+    with_reclaim(stream.device(), 0, || {
+        submit(stream, operation, kernel.uses(arguments), &mut work)
     })
 }
 

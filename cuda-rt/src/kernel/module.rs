@@ -18,6 +18,7 @@ use crate::device::{Context, Device};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::{Image, Symbols};
 use crate::memory::DeviceBuffer;
+use crate::memory::with_reclaim;
 use crate::nvrtc::Origin;
 use crate::process::{Raw, lock};
 use crate::track::Resource;
@@ -58,7 +59,7 @@ impl Loaded {
             [log.as_mut_ptr().cast(), without_provenance_mut(LOG_BYTES)];
         let mut raw = null_mut();
         // SAFETY: the image holds all that its headers claim, and the log has the size given.
-        let load = || unsafe {
+        let mut load = || unsafe {
             driver!(cuModuleLoadDataEx(
                 &mut raw,
                 image.as_ptr(),
@@ -67,9 +68,10 @@ impl Loaded {
                 values.as_mut_ptr()
             ))
         };
-        with_device_stalled(device.ordinal(), call, load).map_err(|error| {
-            names::explain_unlinked(explain(error, device, image, &log), &image.symbols())
-        })?;
+        with_reclaim(device, 0, || with_device_stalled(device.ordinal(), call, &mut load))
+            .map_err(|error| {
+                names::explain_unlinked(explain(error, device, image, &log), &image.symbols())
+            })?;
         Ok(Arc::new(Self(device.context().clone(), Raw::new(raw), image.symbols())))
     }
 }

@@ -67,13 +67,14 @@ impl<T: Pod> DeviceBuffer<T> {
 
     /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
     pub fn as_raw(&self) -> CUdeviceptr {
-        self.address
+        self.view().as_raw()
     }
 
     /// Borrows all of it for reading.
     #[inline]
     pub fn view(&self) -> View<'_, T> {
-        View::new(&self.resource, self.address, self.len)
+        let (resource, address) = self.resource.locate(self.address);
+        View::new(resource, address, self.len)
     }
 
     /// Borrows all of it for writing.
@@ -152,7 +153,7 @@ impl Stream {
         if bytes == 0 {
             Ok((Arc::new(Resource::new(self.device(), 0, None, Backing::Nothing)), 0))
         } else if capture::is_active() {
-            capture::temporary(self, call, bytes, |internal| pool::allocate(internal, call, bytes))
+            capture::temporary(self, call, bytes)
         } else {
             pool::allocate(self, call, bytes)
         }

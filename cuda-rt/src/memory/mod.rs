@@ -1,6 +1,8 @@
 //! Device, pinned and managed memory.
 
+pub(crate) mod arena;
 mod buffer;
+pub(crate) mod heap;
 mod managed;
 mod pages;
 mod peer;
@@ -17,10 +19,8 @@ pub(crate) use pages::{Pages, advise_huge_pages};
 pub(crate) use peer::{can_reach, check_reach};
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_pool::PinnedPool;
-#[allow(unused_imports, reason = "only some features allocate outside this module")]
-pub(crate) use pool::with_reclaim;
 pub use pool::{MemoryPool, PoolUsage};
-pub(crate) use pool::{Pool, PoolBlock, allocate_plain};
+pub(crate) use pool::{Pool, PoolBlock, allocate_plain, give_back, with_reclaim};
 pub use shared::SharedBuffer;
 pub(crate) use view::Region;
 pub use view::{View, ViewMut};

@@ -5,7 +5,7 @@
 #![allow(dead_code, reason = "some of it serves only features")]
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use cuda_sys::driver::{
     CUdevice, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
@@ -171,10 +171,26 @@ impl VirtualRange {
 
     /// Maps a chunk after the last one, for this device and its peers.
     pub(crate) fn push(&mut self, call: &'static str, chunk: &Chunk) -> Result<()> {
-        let end = self.mapped().saturating_add(chunk.bytes);
-        self.check_fits(call, end)?;
+        self.map(call, self.mapped(), chunk)?;
+        self.ends.push(self.mapped() + chunk.bytes);
+        Ok(())
+    }
+
+    /// Maps a chunk at an offset that has no memory, in a range that [`Self::push`] is not used on.
+    pub(crate) fn map_piece(
+        self: &Arc<Self>,
+        call: &'static str,
+        offset: usize,
+        chunk: &Chunk,
+    ) -> Result<Piece> {
+        self.map(call, offset, chunk)?;
+        Ok(Piece { range: self.clone(), offset, bytes: chunk.bytes })
+    }
+
+    fn map(&self, call: &'static str, offset: usize, chunk: &Chunk) -> Result<()> {
+        self.check_fits(call, offset.saturating_add(chunk.bytes))?;
         let _current = self.context.enter(call)?;
-        let (owner, address) = (self.context.handle(), self.start + self.mapped() as CUdeviceptr);
+        let (owner, address) = (self.context.handle(), self.start + offset as CUdeviceptr);
         // SAFETY: these addresses are ours, and have no memory yet.
         unsafe { driver!(cuMemMap(address, chunk.bytes, 0, chunk.handle, 0)) }?;
         let mut mappings = lock(&MAPPINGS);
@@ -186,7 +202,6 @@ impl VirtualRange {
             return Err(error);
         }
         mappings.chunks.insert((owner, address), chunk.bytes);
-        self.ends.push(end);
         Ok(())
     }
 
@@ -209,6 +224,28 @@ impl Drop for VirtualRange {
         self.context.destroy(move || unsafe {
             unmap_from(owner, start, &mut ends, 0)?;
             driver!(cuMemAddressFree(start, reserved))
+        });
+    }
+}
+
+/// A mapped chunk that is unmapped on its own. Whoever drops it has seen its last use end.
+#[derive(Debug)]
+pub(crate) struct Piece {
+    range: Arc<VirtualRange>,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        // The addresses stay reserved unless the memory is unmapped.
+        let (range, bytes) = (std::mem::ManuallyDrop::new(self.range.clone()), self.bytes);
+        let start = range.start + self.offset as CUdeviceptr;
+        // SAFETY: it is one whole mapping, and its holder has seen its last use end.
+        self.range.context.destroy(move || unsafe {
+            unmap_from(range.context.handle(), start, &mut vec![bytes], 0)?;
+            drop(std::mem::ManuallyDrop::into_inner(range));
+            Ok(())
         });
     }
 }

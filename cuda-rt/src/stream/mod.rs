@@ -7,7 +7,7 @@ mod gates;
 mod guard;
 mod load;
 mod queue;
-mod spares;
+mod tail;
 mod timeline;
 
 use std::fmt;
@@ -18,11 +18,13 @@ pub(crate) use gates::{GateState, PendingGates};
 pub(crate) use guard::{CaptureBlock, StreamGuard};
 pub(crate) use load::QueueLoad;
 pub(crate) use queue::{LiveStreams, Queue, QueueHandle};
+pub(crate) use tail::Tail;
 pub(crate) use timeline::{Checkpoint, Position, Timeline};
 
 use crate::cleanup::deferred::{self, Collect};
 use crate::device::Device;
 use crate::error::{Result, driver};
+use crate::memory::with_reclaim;
 use crate::{capture, sync};
 
 /// A queue of work that runs in order on a device.
@@ -67,10 +69,8 @@ impl Stream {
     /// clamps the priority to [`Device::stream_priorities`].
     #[doc(alias = "cuStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: i32) -> Result<Self> {
-        Ok(Self::from_queue(
-            device,
-            QueueHandle::create(device.context(), "Stream::new", priority)?,
-        ))
+        let create = || QueueHandle::create(device.context(), "Stream::new", priority);
+        Ok(Self::from_queue(device, with_reclaim(device, 0, create)?))
     }
 
     pub(crate) fn from_queue(device: &Device, queue: QueueHandle) -> Self {
@@ -109,6 +109,7 @@ impl Stream {
         outcome?;
         end.timeline.complete(end.stamp);
         deferred::collect(Collect::Most);
+        self.device.enforce_retained_limit();
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The driver's stream: from its creation, through its last handle, to the end of its work.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use cuda_sys::driver::CUstream;
@@ -25,8 +25,6 @@ pub(crate) struct Queue {
     context: Context,
     /// How many [`QueueHandle`]s there are.
     handles: AtomicUsize,
-    /// Another library has the raw handle, so it may add work to the stream or capture it.
-    is_exposed: AtomicBool,
     origin: Origin,
 }
 
@@ -53,15 +51,8 @@ impl Queue {
     }
 
     pub(super) fn expose(&self) -> CUstream {
-        if !self.is_exposed() {
-            self.is_exposed.store(true, Ordering::Relaxed);
-        }
+        self.timeline.expose();
         self.raw()
-    }
-
-    #[inline]
-    pub(crate) fn is_exposed(&self) -> bool {
-        self.is_exposed.load(Ordering::Relaxed)
     }
 }
 
@@ -109,7 +100,6 @@ impl QueueHandle {
             timeline: Arc::new(Timeline::new(context.ordinal(), is_adopted)),
             context: context.clone(),
             handles: AtomicUsize::new(1),
-            is_exposed: AtomicBool::new(is_adopted),
             origin,
         });
         queue.timeline.set_queue(Some(queue.clone()));

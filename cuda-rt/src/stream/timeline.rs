@@ -6,7 +6,7 @@
 //! Invariant: only success or a fatal error proves that work has ended.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -27,6 +27,8 @@ const CHECKPOINTS_AFTER_A_MISS: u32 = 1024;
 pub(crate) struct Timeline {
     progress: Progress,
     ordinal: usize,
+    /// Another library has the raw handle, so it may add work to the stream or capture it.
+    is_exposed: AtomicBool,
     /// So many of the stream's next submissions should record a checkpoint first.
     checkpoints_wanted: AtomicU32,
     /// Set if work counts as completed only because the device has faulted.
@@ -85,6 +87,7 @@ impl Timeline {
         Self {
             progress: Progress::new(NEXT_ID.fetch_add(1, Relaxed), is_adopted),
             ordinal,
+            is_exposed: AtomicBool::new(is_adopted),
             checkpoints_wanted: AtomicU32::new(0),
             fault: OnceLock::new(),
             forecast: Forecast::default(),
@@ -103,6 +106,23 @@ impl Timeline {
 
     pub(crate) fn ordinal(&self) -> usize {
         self.ordinal
+    }
+
+    pub(super) fn expose(&self) {
+        if !self.is_exposed() {
+            self.is_exposed.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.is_exposed.load(Relaxed)
+    }
+
+    /// The stamp of the last pending checkpoint that `is_wanted`, or 0.
+    pub(super) fn last_checkpoint(&self, is_wanted: impl Fn(&RawEvent) -> bool) -> Stamp {
+        let state = self.state.lock();
+        state.checkpoints.iter().rfind(|entry| is_wanted(&entry.event)).map_or(0, |it| it.stamp)
     }
 
     /// The stream, unless it has been dropped.

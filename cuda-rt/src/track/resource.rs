@@ -1,10 +1,11 @@
 //! Something that device work uses: an allocation, a signal, a module or an executable graph.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::access::{Access, ByteRange};
 use super::release::release;
 use super::usage::{Request, Usage};
+use crate::capture::Part;
 use crate::device::Device;
 use crate::memory::PoolBlock;
 use crate::process;
@@ -20,6 +21,8 @@ pub(crate) enum Backing {
     Nothing,
     /// Freed in stream order where that needs no wait.
     Pooled(PoolBlock),
+    /// A piece of a graph's arena.
+    Part(Box<Part>),
     /// Dropped when the host has seen the last use end. It should hold no `Device`, which would
     /// stay open until then.
     Owned(Box<dyn Send + Sync>),
@@ -31,6 +34,10 @@ pub(crate) struct Resource {
     pub(crate) bytes: usize,
     /// Kernels write it without saying so, as they do a module's globals.
     pub(crate) has_hidden_writes: bool,
+    /// It is a temporary in a graph pool, which no work outside its capture may use.
+    pub(crate) is_confined: bool,
+    /// Where such a temporary has gone at the end of its capture, and what that adds to its address.
+    moved: OnceLock<(Arc<Resource>, u64)>,
     backing: Backing,
     pub(crate) device: Device,
 }
@@ -45,7 +52,26 @@ impl Resource {
         backing: Backing,
     ) -> Self {
         let usage = Usage::new(made.map(|made| (made.timeline, made.stamp)));
-        Self { usage, bytes, has_hidden_writes: false, backing, device: device.clone() }
+        let (moved, device) = (OnceLock::new(), device.clone());
+        Self { usage, bytes, has_hidden_writes: false, is_confined: false, moved, backing, device }
+    }
+
+    pub(crate) fn confine_to_capture(&mut self) {
+        self.is_confined = true;
+        self.usage.map();
+    }
+
+    pub(crate) fn move_to(&self, resource: Arc<Resource>, offset: u64) {
+        self.moved.get_or_init(|| (resource, offset));
+    }
+
+    /// Where a buffer that was made with this resource and address is now.
+    #[inline]
+    pub(crate) fn locate(self: &Arc<Self>, address: u64) -> (&Arc<Self>, u64) {
+        match self.moved.get() {
+            None => (self, address),
+            Some((resource, offset)) => (resource, address.wrapping_add(*offset)),
+        }
     }
 
     /// A resource that is ready at once, and drops `value` after its last use.

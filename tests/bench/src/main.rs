@@ -1,6 +1,6 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
-//! Arguments choose groups of rows: `calls`, `copies`, `sizes`, `signals`, `graphs`, `futures`,
+//! Arguments choose groups of rows: `calls`, `memory`, `copies`, `sizes`, `signals`, `graphs`, `futures`,
 //! `streams`, `flat`, `cache`.
 
 mod cache;
@@ -9,6 +9,7 @@ mod flat;
 mod futures;
 mod libraries;
 mod measure;
+mod memory;
 mod special;
 mod streams;
 
@@ -40,8 +41,9 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 9] = [
+const GROUPS: [Group; 10] = [
     ("calls", common::calls),
+    ("memory", memory::run),
     ("copies", common::copies),
     ("sizes", common::sizes),
     ("signals", special::signals),

@@ -1,8 +1,10 @@
 //! What a busy server relies on. The stand-in and GPU suites both run these same cases.
 
+mod allocator;
 mod bystanders;
 mod captures;
 mod gates;
+mod graph_memory;
 mod neighbours;
 mod stalls;
 mod tensors;
@@ -13,6 +15,7 @@ use std::time::Duration;
 use cuda_rt::{Device, HostSignal, Result, Stream};
 use cuda_sys::driver::CUresult;
 
+pub use self::graph_memory::cases_for_gpu;
 use crate::Case;
 use crate::sequence::Kernels;
 
@@ -24,7 +27,9 @@ const A_WHILE: Duration = Duration::from_millis(150);
 pub fn cases() -> Vec<Case> {
     let held = [bystanders::cases(), gates::cases(), stalls::cases(), timelines::cases()].concat();
     let held = held.into_iter().map(Case::unsanitized).collect();
-    [captures::cases(), neighbours::cases(), tensors::cases(), held].concat()
+    let others = [captures::cases(), neighbours::cases(), tensors::cases(), held].concat();
+    let others = others.into_iter().map(Case::cached).collect();
+    [allocator::cases(), graph_memory::cases(), others].concat()
 }
 
 /// The first device, two streams and the kernels, on either driver.

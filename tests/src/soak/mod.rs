@@ -32,6 +32,7 @@ pub fn cases() -> Vec<Case> {
         Case::in_module(module_path!(), name, move || run(seed, length, ends_in_fault))
             .limit(length + monitor::LONGEST_STALL * 2)
             .alone()
+            .cached()
     };
     let healthy = (1..=3)
         .map(|seed| case("data_is_right_and_memory_flat", seed, length, false).variant(seed));
@@ -45,6 +46,7 @@ struct Server {
     device: Device,
     kernels: Kernels,
     weights: DeviceBuffer<u32>,
+    pool: cuda_rt::GraphPool,
     /// Any client may queue work here.
     common_stream: Stream,
     /// Adds 1 to `counter`.
@@ -70,6 +72,7 @@ impl Server {
         kernels.dawdle(&common_stream, 1)?;
         common_stream.synchronize()?;
         Ok(Self {
+            pool: cuda_rt::GraphPool::new(&device),
             weights: common_stream.upload(&[WEIGHT; LEN])?,
             replays: AtomicU32::new(0),
             mailbox: Mutex::new(None),

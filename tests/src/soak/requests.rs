@@ -23,6 +23,7 @@ pub(super) enum Kind {
     Plain,
     Capture,
     SharedGraph,
+    GraphPool,
     Gate,
     SendGate,
     Callback,
@@ -44,12 +45,13 @@ pub(super) enum Kind {
     Housekeeping,
 }
 
-pub(super) const KINDS: [Kind; 21] = {
+pub(super) const KINDS: [Kind; 22] = {
     use Kind::*;
     [
         Plain,
         Capture,
         SharedGraph,
+        GraphPool,
         Gate,
         SendGate,
         Callback,
@@ -156,6 +158,19 @@ impl Client {
                 a.replay(&server.count)?;
                 server.replays.fetch_add(1, SeqCst);
                 self.mix(&a, &mut out, &input)?;
+            }
+            Kind::GraphPool => {
+                let (graph, result) = server.pool.capture(&a, |a| {
+                    let constant = a.eagerly(|now| now.upload(&[value]))?;
+                    let mut scratch = b.alloc::<u32>(self.rng.usize(LEN..2 << 20))?;
+                    let mut result = a.alloc(len)?;
+                    b.copy(scratch.slice_mut(..len)?, &input)?;
+                    a.copy(scratch.slice_mut(..1)?, &constant)?;
+                    let inputs = [server.weights.view(), scratch.view()];
+                    kernels.mix(a, result.view_mut(), inputs, 0).map(|()| result)
+                })?;
+                b.replay(&graph)?;
+                a.copy(&mut out, &result)?;
             }
             Kind::Gate => {
                 let held = if self.rng.bool() { &a } else { &server.common_stream };

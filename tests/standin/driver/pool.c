@@ -86,7 +86,8 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool
     TRY(check_current(stream, STREAM));
     if (stream->capture) return UNMODELLED("a memory node");
     REQUIRE(size);
-    uint64_t spare = pool->reserved - pool->used, growth = size > spare ? size - spare : 0;
+    /* The real driver reuses a queued free on its own stream, but on no other. */
+    uint64_t spare = pool->reserved - pool->used - pool->freeing, growth = size > spare ? size - spare : 0;
     if (growth > DEVICE_BYTES - bytes_taken[pool->device]) return CUDA_ERROR_OUT_OF_MEMORY;
     bytes_taken[pool->device] += growth;
     pool->reserved += growth;

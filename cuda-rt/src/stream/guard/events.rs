@@ -102,6 +102,10 @@ impl StreamGuard<'_> {
         Ok(())
     }
 
+    pub(in crate::stream) fn last_wait(&self) -> Stamp {
+        self.state.last_wait
+    }
+
     /// Notes that the next work may wait for the host or a peer.
     pub(crate) fn note_wait(&mut self) {
         self.state.last_wait = self.next_stamp();
@@ -160,9 +164,7 @@ impl StreamGuard<'_> {
 
     /// Ends the timeline of a stream that has no handle left.
     pub(in crate::stream) fn finish(mut self) -> Result<()> {
-        let (raw, timeline) = (self.raw(), self.queue.timeline());
-        // SAFETY: they are this stream's, and a guard for clean-up is never for a captured one.
-        unsafe { self.state.spares.free_all(raw) };
+        let timeline = self.queue.timeline();
         let ended = self.is_idle("drop").and_then(|is_idle| {
             if !is_idle {
                 timeline.add_checkpoint(

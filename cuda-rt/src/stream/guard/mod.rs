@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use cuda_sys::driver::{self as sys, CUresult, CUstream, CUstreamCaptureStatus};
 
-use super::spares::Spares;
 use super::{GateState, PendingGates, Queue, QueueLoad};
 use crate::capture;
 use crate::device::ContextGuard;
@@ -47,7 +46,6 @@ pub(super) struct State {
     stalled_before: Stamp,
     /// The last checkpoint that was waited for, of a few other timelines, by their ids.
     followed: [(u64, Stamp); 8],
-    spares: Spares,
 }
 
 impl State {
@@ -66,7 +64,6 @@ impl State {
             loans: 0,
             stalled_before: 0,
             followed: [(0, 0); 8],
-            spares: Spares::default(),
         }
     }
 }
@@ -114,7 +111,14 @@ impl Queue {
     pub(crate) fn lock(&self, call: &'static str) -> Result<StreamGuard<'_>> {
         let guard = self.lock_any(call)?;
         if guard.is_captured() {
-            let why = "another thread is capturing this stream; use another stream, or wait for the capture to end";
+            let why = match capture::is_open() && !capture::is_active() {
+                true => {
+                    "this stream is being captured; inside `Stream::eagerly`, use the stream that it passes"
+                }
+                false => {
+                    "another thread is capturing this stream; use another stream, or wait for the capture to end"
+                }
+            };
             return Err(capture::error(call, why));
         }
         Ok(guard)
@@ -197,7 +201,7 @@ impl<'a> StreamGuard<'a> {
     /// Whether another library is capturing the stream. An event, a query or a free of ours would
     /// end up in that capture, or break it.
     pub(crate) fn is_captured_by_others(&self) -> bool {
-        if !self.queue.is_exposed() || self.is_captured() {
+        if !self.timeline().is_exposed() || self.is_captured() {
             return false;
         }
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
@@ -255,10 +259,5 @@ impl<'a> StreamGuard<'a> {
         let full_gate = self.state.gates.admit(call, load)?;
         self.state.ends_in_host_function &= full_gate.is_some() || load.host_waits == 0;
         Ok(full_gate)
-    }
-
-    #[inline]
-    pub(crate) fn spares(&mut self) -> &mut Spares {
-        &mut self.state.spares
     }
 }

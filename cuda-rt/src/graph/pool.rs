@@ -1,0 +1,93 @@
+//! Graphs that share the memory of their temporaries.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Graph, OwnError};
+use crate::capture;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::arena::Arena;
+use crate::stream::Stream;
+
+/// Memory that several graphs share for the buffers that they allocate and drop. It grows to what the
+/// largest needs, in whichever order they are captured, and their replays take turns.
+///
+/// A buffer that outlives such a capture gets memory of its own, to which the graph's last nodes copy
+/// it. So no other graph overwrites it, but its address changes as the capture ends. To spare that
+/// copy, allocate a large result before the capture.
+///
+/// A clone is the same pool. The memory is freed once the pool and all its graphs are dropped.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let pool = cuda_rt::GraphPool::new(stream.device());
+/// let mut graphs = Vec::new();
+/// for batch in 1..=64 {
+///     graphs.push(pool.capture(&stream, |stream| {
+///         let scratch = stream.zeros::<f32>(batch << 16)?;
+///         let mut result = stream.alloc(batch)?;
+///         stream.copy(&mut result, scratch.slice(..batch)?)?;
+///         Ok(result)
+///     })?);
+/// }
+/// let (graph, result) = &graphs[2];
+/// stream.replay(graph)?;
+/// assert_eq!(stream.download(result)?, [0.0; 3]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias = "graph_pool_handle")]
+pub struct GraphPool(Arc<Arena>);
+
+impl GraphPool {
+    /// A pool that holds no memory yet.
+    pub fn new(device: &Device) -> Self {
+        Self(Arc::new(Arena::new(device)))
+    }
+
+    /// How much device memory it holds.
+    pub fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    /// Like [`Stream::capture`], with temporaries from this pool. [`Graph::update`] keeps the pool.
+    ///
+    /// # Errors
+    /// Those of `Stream::capture`; [`InvalidInput`](crate::ErrorKind::InvalidInput) for a stream of
+    /// another device; and [`Capture`](crate::ErrorKind::Capture) if `work` replays another graph of
+    /// this pool.
+    pub fn capture<R>(
+        &self,
+        stream: &Stream,
+        work: impl FnOnce(&Stream) -> Result<R>,
+    ) -> Result<(Graph, R)> {
+        const CALL: &str = "GraphPool::capture";
+        if self.0.device != *stream.device() {
+            let (pool, stream) = (self.0.device.ordinal(), stream.device().ordinal());
+            let why = format!("the pool is for device {pool}, and the stream on device {stream}");
+            return Err(Error::invalid(CALL, why));
+        }
+        let (captured, value) = capture::run(stream, CALL, Some(&self.0), work)?;
+        Ok((Graph::new(captured, CALL)?, value))
+    }
+
+    /// Like [`GraphPool::capture`], for a closure that fails with an error type of your own.
+    pub fn try_capture<R, E: From<Error>>(
+        &self,
+        stream: &Stream,
+        work: impl FnOnce(&Stream) -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        let mut own = OwnError(None);
+        let outcome = self.capture(stream, |stream| own.keep(work(stream)));
+        own.restore(outcome)
+    }
+}
+
+impl fmt::Debug for GraphPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphPool").field("device", &self.0.device).finish_non_exhaustive()
+    }
+}
+
+static_assertions::assert_impl_all!(GraphPool: Send, Sync);

@@ -1,0 +1,134 @@
+//! The memory of graphs' temporaries: of one graph, or of all that share a pool.
+//!
+//! An arena only grows, by *chunks*. Each is a resource that a replay writes, which keeps it alive and
+//! makes graphs that share it take turns. Beyond the first 2 MiB, chunks are mapped side by side, so
+//! that a larger temporary reuses all the memory of smaller ones.
+
+use std::sync::{Arc, Mutex};
+
+use cuda_sys::driver::CUdeviceptr;
+
+use super::heap::GRANULE;
+use super::pool::{self, Counted};
+use super::virtual_range::{self, Chunk as Physical, Piece, VirtualRange};
+use super::with_reclaim;
+use crate::capture;
+use crate::device::Device;
+use crate::error::Result;
+use crate::process::lock;
+use crate::stream::Position;
+use crate::track::Resource;
+
+/// The least that can be mapped. Smaller arenas come from the device's pool.
+const SMALL: usize = 2 << 20;
+/// A buffer that outlives its graph keeps the chunks that it lies in, so they are no larger than this.
+const MOST_CHUNK_BYTES: usize = 64 << 20;
+const FEWEST_ADDRESSES: u64 = 4 << 30;
+
+#[derive(Clone)]
+pub(crate) struct Chunk {
+    pub(crate) resource: Arc<Resource>,
+    pub(crate) address: CUdeviceptr,
+    /// A buffer may span this chunk and the one that ends at its address.
+    pub(crate) continues: bool,
+    /// The allocation, if it is in the order of a stream.
+    pub(crate) made: Option<Position>,
+}
+
+pub(crate) struct Arena {
+    pub(crate) device: Device,
+    /// Only captures take this lock, and they hold no other.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    chunks: Vec<Chunk>,
+    bytes: usize,
+    /// The newest range, and how much of it is mapped.
+    range: Option<(Arc<VirtualRange>, usize)>,
+}
+
+impl Arena {
+    pub(crate) fn new(device: &Device) -> Self {
+        Self { device: device.clone(), state: Mutex::default() }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        lock(&self.state).bytes
+    }
+
+    /// The chunks after the `known` first ones. If there are none, it adds some for a buffer of
+    /// `bytes`, of which `room_at` an address says how many the caller has just before it.
+    pub(crate) fn more(
+        &self,
+        call: &'static str,
+        known: usize,
+        bytes: usize,
+        room_at: impl FnOnce(CUdeviceptr) -> usize,
+    ) -> Result<Vec<Chunk>> {
+        let (device, state) = (&self.device, &mut *lock(&self.state));
+        if state.chunks.len() == known {
+            let _current = device.context().enter(call)?;
+            let bytes = bytes.next_multiple_of(GRANULE);
+            let new = if state.bytes.saturating_add(bytes) <= SMALL {
+                vec![allocate(device, call, bytes.max(state.bytes.min(SMALL - state.bytes)))?]
+            } else if virtual_range::is_supported(device)? && bytes <= device.memory()?.total {
+                state.map(device, call, bytes, room_at)?
+            } else {
+                vec![allocate(device, call, bytes.max(state.bytes.min(4 * MOST_CHUNK_BYTES)))?]
+            };
+            state.bytes += new.iter().map(|chunk| chunk.resource.bytes).sum::<usize>();
+            state.chunks.extend(new);
+        }
+        Ok(state.chunks[known..].to_vec())
+    }
+}
+
+fn allocate(device: &Device, call: &'static str, bytes: usize) -> Result<Chunk> {
+    capture::eagerly(device, |internal| {
+        let (resource, address) = pool::allocate(internal, call, bytes)?;
+        let made = Some(internal.queue().lock(call)?.position());
+        Ok(Chunk { resource, address, continues: false, made })
+    })
+}
+
+impl State {
+    fn map(
+        &mut self,
+        device: &Device,
+        call: &'static str,
+        bytes: usize,
+        room_at: impl FnOnce(CUdeviceptr) -> usize,
+    ) -> Result<Vec<Chunk>> {
+        let missing = self.range.as_ref().and_then(|(range, mapped)| {
+            let missing = bytes.saturating_sub(room_at(range.start() + *mapped as CUdeviceptr));
+            (missing <= range.reserved() - mapped).then(|| (range.clone(), *mapped, missing))
+        });
+        let (range, start, missing) = match missing {
+            Some(missing) => missing,
+            None => {
+                let addresses = FEWEST_ADDRESSES.max((self.bytes + bytes) as u64 * 8);
+                (Arc::new(VirtualRange::reserve(device, call, addresses as usize)?), 0, bytes)
+            }
+        };
+        // Many small temporaries should not each make a chunk.
+        let more = missing.max((self.bytes / 16).min(MOST_CHUNK_BYTES));
+        let end = (start + more).next_multiple_of(range.granularity()).min(range.reserved());
+        let step = MOST_CHUNK_BYTES.next_multiple_of(range.granularity());
+        let pool = device.open_pool()?;
+        let map = |offset: usize| {
+            let size = step.min(end - offset);
+            let physical =
+                Physical::create(device, call, size, &virtual_range::properties(device))?;
+            let memory: (Piece, Counted) =
+                (range.map_piece(call, offset, &physical)?, pool.count_outside(size));
+            let resource = Arc::new(Resource::owning(device, size, memory));
+            let address = range.start() + offset as CUdeviceptr;
+            Ok(Chunk { resource, address, continues: offset > 0, made: None })
+        };
+        let chunks = with_reclaim(device, bytes, || (start..end).step_by(step).map(map).collect())?;
+        self.range = Some((range, end));
+        Ok(chunks)
+    }
+}

@@ -1,0 +1,262 @@
+//! Splits segments of memory into blocks, and joins freed ones. No FFI here.
+//!
+//! A freed block may still be in use on one stream, its *owner*. Only that stream gets it again,
+//! until [`Heap::transfer`] says that another, or every stream, is ordered after that use.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use crate::track::Stamp;
+
+/// Blocks are multiples of this, as the driver's allocations are.
+pub(crate) const GRANULE: usize = 512;
+
+/// Names a block for as long as it is allocated.
+pub(crate) type BlockId = usize;
+
+/// The last use of a free block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LastUse {
+    /// A number for the stream, other than 0.
+    pub(crate) owner: u64,
+    pub(crate) stamp: Stamp,
+}
+
+impl LastUse {
+    /// Every stream may have the block.
+    pub(crate) const NONE: Self = Self { owner: 0, stamp: 0 };
+}
+
+/// A block that has left the free list.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Taken {
+    pub(crate) id: BlockId,
+    pub(crate) address: u64,
+    pub(crate) bytes: usize,
+    pub(crate) last_use: LastUse,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    address: u64,
+    bytes: usize,
+    /// The neighbours within the segment.
+    before: Option<BlockId>,
+    after: Option<BlockId>,
+    /// `None` unless it is free.
+    last_use: Option<LastUse>,
+    /// Its place in `Heap::unused_segments`, while it is there.
+    unused_at: usize,
+}
+
+impl Block {
+    fn is_segment(&self) -> bool {
+        self.before.is_none() && self.after.is_none()
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Heap {
+    blocks: Vec<Block>,
+    /// Entries of `blocks` that stand for nothing.
+    vacant: Vec<BlockId>,
+    /// The free blocks, by owner and size.
+    free: BTreeSet<(u64, usize, BlockId)>,
+    /// The free blocks that are whole segments.
+    unused_segments: Vec<BlockId>,
+    free_bytes: usize,
+}
+
+impl Heap {
+    pub(crate) fn free_bytes(&self) -> usize {
+        self.free_bytes
+    }
+
+    /// Adds a segment, whose size is a multiple of [`GRANULE`].
+    pub(crate) fn add_segment(&mut self, address: u64, bytes: usize, last_use: LastUse) -> BlockId {
+        let id = self.create(address, bytes, None, None);
+        self.list(id, last_use);
+        id
+    }
+
+    /// Adds unused bytes to the segment that ends at `address`, or else as a new one. They join a
+    /// free block of `owner` there.
+    pub(crate) fn extend(&mut self, address: u64, bytes: usize, owner: u64) {
+        let last = self.ending_at(address);
+        // Its segment stops being one block.
+        let last_use = last.filter(|&last| self.owner_of(last).is_some()).map(|it| self.unlist(it));
+        let id = self.create(address, bytes, last, None);
+        if let Some(last) = last {
+            self.blocks[last].after = Some(id);
+            last_use.into_iter().for_each(|last_use| self.list(last, last_use));
+        }
+        self.free(id, LastUse { owner: if self.touches(id, owner) { owner } else { 0 }, stamp: 0 });
+    }
+
+    /// How many bytes `owner` may have at the end of the segment that ends at `address`.
+    pub(crate) fn room_at_end(&self, address: u64, owner: u64) -> usize {
+        let is_usable = |id: &BlockId| self.owner_of(*id).is_some_and(|it| it == 0 || it == owner);
+        self.ending_at(address).filter(is_usable).map_or(0, |last| self.blocks[last].bytes)
+    }
+
+    fn ending_at(&self, address: u64) -> Option<BlockId> {
+        self.blocks.iter().position(|block| {
+            block.bytes > 0
+                && block.after.is_none()
+                && block.address + block.bytes as u64 == address
+        })
+    }
+
+    /// The start of the smallest block that has `bytes`, and that `owner` may use.
+    #[inline]
+    pub(crate) fn take(&mut self, owner: u64, bytes: usize) -> Option<Taken> {
+        let bytes = bytes.checked_next_multiple_of(GRANULE)?;
+        let smallest = |owner| {
+            let found = self.free.range((owner, bytes, 0)..).next();
+            found.filter(|found| found.0 == owner).map(|&(_, bytes, id)| (bytes, id))
+        };
+        let (_, id) = match smallest(owner) {
+            Some(own) if own.0 == bytes => own,
+            own => own.into_iter().chain(smallest(0)).min_by_key(|&(bytes, _)| bytes)?,
+        };
+        Some(self.take_from(id, bytes))
+    }
+
+    /// The start of a free block that has `bytes`.
+    #[inline]
+    pub(crate) fn take_from(&mut self, id: BlockId, bytes: usize) -> Taken {
+        let (bytes, last_use) = (bytes.next_multiple_of(GRANULE), self.unlist(id));
+        let Block { address, bytes: whole, after, .. } = self.blocks[id];
+        if whole > bytes {
+            let rest = self.create(address + bytes as u64, whole - bytes, Some(id), after);
+            after.into_iter().for_each(|after| self.blocks[after].before = Some(rest));
+            (self.blocks[id].bytes, self.blocks[id].after) = (bytes, Some(rest));
+            self.list(rest, last_use);
+        }
+        Taken { id, address, bytes, last_use }
+    }
+
+    /// Takes a block back, and joins it with the neighbours that its owner may use.
+    #[inline]
+    pub(crate) fn free(&mut self, mut id: BlockId, mut last_use: LastUse) {
+        let Block { before, after, .. } = self.blocks[id];
+        for (neighbour, is_before) in [(after, false), (before, true)] {
+            let owner = neighbour.and_then(|neighbour| self.owner_of(neighbour));
+            if let Some(neighbour) = neighbour
+                && owner.is_some_and(|owner| owner == 0 || owner == last_use.owner)
+            {
+                last_use.stamp = last_use.stamp.max(self.unlist(neighbour).stamp);
+                id = if is_before { self.join(neighbour, id) } else { self.join(id, neighbour) };
+            }
+        }
+        self.list(id, last_use);
+    }
+
+    /// Whether a block lies next to a free one of `owner`.
+    #[inline]
+    pub(crate) fn touches(&self, id: BlockId, owner: u64) -> bool {
+        let Block { before, after, .. } = self.blocks[id];
+        [before, after].into_iter().flatten().any(|other| self.owner_of(other) == Some(owner))
+    }
+
+    /// Gives a new last use to the blocks of `up_to.owner` whose own is no later than `up_to`.
+    pub(crate) fn transfer(&mut self, up_to: LastUse, to: LastUse) {
+        let is_due =
+            |id: &BlockId| self.blocks[*id].last_use.is_some_and(|it| it.stamp <= up_to.stamp);
+        let due: Vec<_> = self.free_of(up_to.owner).filter(is_due).collect();
+        due.iter().for_each(|&id| _ = self.unlist(id));
+        due.into_iter().for_each(|id| self.free(id, to));
+    }
+
+    /// Whether any free block is `owner`'s.
+    pub(crate) fn has_blocks_of(&self, owner: u64) -> bool {
+        self.free_of(owner).next().is_some()
+    }
+
+    /// Takes out a segment that is one free block, and whose owner `accepts` takes.
+    pub(crate) fn remove_segment(&mut self, accepts: impl Fn(u64) -> bool) -> Option<Taken> {
+        let is_accepted = |id: &BlockId| self.owner_of(*id).is_some_and(&accepts);
+        let id = self.unused_segments.iter().copied().rfind(is_accepted)?;
+        let (last_use, Block { address, bytes, .. }) = (self.unlist(id), self.blocks[id]);
+        self.vacate(id);
+        Some(Taken { id, address, bytes, last_use })
+    }
+
+    /// The address of each segment.
+    pub(crate) fn segments(&self) -> impl Iterator<Item = u64> {
+        let firsts = self.blocks.iter().filter(|block| block.bytes > 0 && block.before.is_none());
+        firsts.map(|block| block.address)
+    }
+
+    fn free_of(&self, owner: u64) -> impl Iterator<Item = BlockId> {
+        self.free.range((owner, 0, 0)..=(owner, usize::MAX, 0)).map(|&(_, _, id)| id)
+    }
+
+    #[inline]
+    fn owner_of(&self, id: BlockId) -> Option<u64> {
+        self.blocks[id].last_use.map(|last_use| last_use.owner)
+    }
+
+    #[inline]
+    fn create(
+        &mut self,
+        address: u64,
+        bytes: usize,
+        before: Option<BlockId>,
+        after: Option<BlockId>,
+    ) -> BlockId {
+        let block = Block { address, bytes, before, after, last_use: None, unused_at: 0 };
+        let id = self.vacant.pop().unwrap_or(self.blocks.len());
+        match self.blocks.get_mut(id) {
+            Some(entry) => *entry = block,
+            None => self.blocks.push(block),
+        }
+        id
+    }
+
+    #[inline]
+    fn vacate(&mut self, id: BlockId) {
+        self.blocks[id].bytes = 0;
+        self.vacant.push(id);
+    }
+
+    /// Makes one block of two neighbours that are not listed.
+    #[inline]
+    fn join(&mut self, first: BlockId, second: BlockId) -> BlockId {
+        let Block { bytes, after, .. } = self.blocks[second];
+        self.blocks[first].bytes += bytes;
+        self.blocks[first].after = after;
+        after.into_iter().for_each(|after| self.blocks[after].before = Some(first));
+        self.vacate(second);
+        first
+    }
+
+    #[inline]
+    fn list(&mut self, id: BlockId, last_use: LastUse) {
+        let block = &mut self.blocks[id];
+        block.last_use = Some(last_use);
+        self.free.insert((last_use.owner, block.bytes, id));
+        self.free_bytes += block.bytes;
+        if block.is_segment() {
+            block.unused_at = self.unused_segments.len();
+            self.unused_segments.push(id);
+        }
+    }
+
+    #[inline]
+    fn unlist(&mut self, id: BlockId) -> LastUse {
+        let last_use = self.blocks[id].last_use.take().unwrap_or(LastUse::NONE);
+        let block = self.blocks[id];
+        self.free.remove(&(last_use.owner, block.bytes, id));
+        self.free_bytes -= block.bytes;
+        if block.is_segment() {
+            self.unused_segments.swap_remove(block.unused_at);
+            if let Some(&moved) = self.unused_segments.get(block.unused_at) {
+                self.blocks[moved].unused_at = block.unused_at;
+            }
+        }
+        last_use
+    }
+}

@@ -1,0 +1,63 @@
+//! Memory from outside the pool, which `cuMemFree` gives back.
+
+use std::sync::Arc;
+
+use cuda_sys::driver::CUdeviceptr;
+
+use super::usage::{Counted, Counters};
+use super::with_reclaim;
+use crate::cleanup::deferred::{self, Collect};
+use crate::device::{Context, Device};
+use crate::error::{Result, driver};
+use crate::track::Resource;
+
+/// A buffer's memory on a device without pools.
+#[cold]
+pub(super) fn allocate_without_pool(
+    device: &Device,
+    counters: &Arc<Counters>,
+    call: &'static str,
+    bytes: usize,
+) -> Result<(Arc<Resource>, CUdeviceptr)> {
+    deferred::collect(Collect::Most);
+    deferred::limit_backlog();
+    let (mut memory, address) = allocate_plain(device, call, bytes, |address| {
+        // SAFETY: `address` is writable.
+        unsafe { driver!(cuMemAlloc_v2(address, bytes)) }
+    })?;
+    memory.counted = Some(counters.count_outside(bytes));
+    Ok((Arc::new(Resource::owning(device, bytes, memory)), address))
+}
+
+/// Memory that goes back through `cuMemFree`.
+#[derive(Debug)]
+pub(crate) struct Plain {
+    context: Context,
+    address: CUdeviceptr,
+    bytes: usize,
+    counted: Option<Counted>,
+}
+
+impl Drop for Plain {
+    fn drop(&mut self) {
+        let (address, bytes, counted) = (self.address, self.bytes, self.counted.take());
+        self.context.free(bytes, move || {
+            drop(counted);
+            // SAFETY: it is ours, and its holder has seen its last use end.
+            unsafe { driver!(cuMemFree_v2(address)) }
+        });
+    }
+}
+
+/// Allocates outside the pool, with a call whose memory `cuMemFree` frees.
+pub(crate) fn allocate_plain(
+    device: &Device,
+    call: &'static str,
+    bytes: usize,
+    allocate: impl Fn(&mut CUdeviceptr) -> Result<()>,
+) -> Result<(Plain, CUdeviceptr)> {
+    let _current = device.context().enter(call)?;
+    let mut address = 0;
+    with_reclaim(device, bytes, || allocate(&mut address))?;
+    Ok((Plain { context: device.context().clone(), address, bytes, counted: None }, address))
+}
