@@ -64,6 +64,7 @@ impl EventState {
         let Recorded::At(position) = &self.recorded else { return ask() };
         let is_complete = position.timeline.observe(position.stamp, ask())?;
         if is_complete {
+            self.device.check_peers()?;
             self.seen_complete.store(true, Ordering::Release);
         }
         Ok(is_complete)

@@ -53,6 +53,12 @@ mod signal;
 
 #[cfg(feature = "cublas")]
 pub mod cublas;
+#[cfg(feature = "cufft")]
+pub mod cufft;
+#[cfg(feature = "curand")]
+pub mod curand;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 pub mod nvrtc;
 #[cfg(feature = "opencl")]
 pub mod opencl;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cuda_sys::StatusError;
 use cuda_sys::driver::CUstream;
 
+use crate::capture;
 use crate::cleanup::{blocker, deferred};
 use crate::device::{Context, Device};
 use crate::error::{Error, ErrorCode, ErrorKind, Result};
@@ -43,16 +44,31 @@ pub(crate) fn check_device(call: &'static str, own: &Device, stream: &Stream) ->
     Err(Error::invalid(call, format!("this is for device {own}, and the stream on device {other}")))
 }
 
-/// Runs `create`, which loads kernels or allocates, as a call that may wait for the whole device.
-pub(crate) fn set_up<T>(
+/// Runs `work`, which may load a kernel and so wait for the whole device.
+pub(crate) fn stalling<T>(
+    device: &Device,
+    call: &'static str,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let _current = device.context().enter(call)?;
+    blocker::with_device_stalled(device.ordinal(), call, work).map_err(|it| or_fault(device, it))
+}
+
+/// Runs `create`, which allocates and may call `cudaDeviceSynchronize`. That breaks any capture.
+pub(crate) fn synchronizing<T>(
     device: &Device,
     call: &'static str,
     mut create: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    let _current = device.context().enter(call)?;
+    if capture::is_open() {
+        return Err(capture::error(
+            call,
+            "this waits for the whole device; call it before the capture",
+        ));
+    }
     deferred::limit_backlog();
-    let create = || blocker::with_device_stalled(device.ordinal(), call, &mut create);
-    with_reclaim(device, 0, create).map_err(|error| or_fault(device, error))
+    let mut uncaptured = || blocker::without_captures(device.ordinal(), call, &mut create);
+    with_reclaim(device, 0, || stalling(device, call, &mut uncaptured))
 }
 
 type Destroy = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
@@ -112,12 +128,11 @@ pub(crate) fn first_call<T>(
     call: &'static str,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let _current = device.context().enter(call)?;
-    blocker::with_device_stalled(device.ordinal(), call, work).map_err(|error| match error.kind() {
+    stalling(device, call, work).map_err(|error| match error.kind() {
         ErrorKind::WouldDeadlock => error.with_detail(
             "a first call with new types or sizes may load a kernel, so make one beforehand",
         ),
-        _ => or_fault(device, error),
+        _ => error,
     })
 }
 

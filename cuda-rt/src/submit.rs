@@ -13,6 +13,8 @@ use crate::cleanup::blocker::{self, Kind, Scope, SyncBlocker};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{check_reach, give_back};
+#[cfg(feature = "nccl")]
+use crate::nccl::watchdog::Watchers;
 use crate::stream::{CaptureBlock, Position, QueueLoad, Stream, StreamGuard};
 use crate::track::{self, Access, Stamp, Stamper, Use, merge_uses};
 
@@ -133,7 +135,11 @@ trait Uses<'u> {
         call: &'static str,
     ) -> Result<Option<bool>>;
     fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool;
-    fn merged(&self) -> Vec<Use<'u>>;
+    fn unmerged(&self) -> Vec<Use<'u>>;
+
+    fn merged(&self) -> Vec<Use<'u>> {
+        merge_uses(self.unmerged())
+    }
 }
 
 struct Cloned<I>(I);
@@ -155,8 +161,8 @@ impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
         self.0.clone().all(|each| each.request().try_repeat(stamper))
     }
 
-    fn merged(&self) -> Vec<Use<'u>> {
-        merge_uses(self.0.clone().collect())
+    fn unmerged(&self) -> Vec<Use<'u>> {
+        self.0.clone().collect()
     }
 }
 
@@ -189,7 +195,11 @@ impl<'s> Submission<'s> {
         }
         let raise = || SyncBlocker::raise(device.ordinal(), call, Kind::Wait);
         let blocker = operation.may_wait.then(raise).transpose()?;
+        #[cfg(feature = "nccl")]
+        let watchers = Watchers::of(operation, || uses.unmerged())?;
         let guard = lock_and_order(stream, operation, uses)?;
+        #[cfg(feature = "nccl")]
+        watchers.expect(&guard);
         let waiting = blocker.map(|blocker| Waiting(Some((blocker, guard.position()))));
         Ok(Self { guard, _waiting: waiting })
     }

@@ -272,7 +272,7 @@ impl SyncPermit {
     }
 
     /// Waits for the blockers to go, and holds new ones back a little.
-    pub(super) fn wait_for(scope: Scope, patience: Duration) -> Option<Self> {
+    pub(crate) fn wait_for(scope: Scope, patience: Duration) -> Option<Self> {
         lock(&STATE).wanted.push(scope);
         let backoff = Backoff::new();
         let mut permit = Self::try_new(scope);

@@ -31,24 +31,22 @@ pub use product::{Activation, Precision, Product};
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use vector::Scalar;
 
-use crate::device::Device;
+use crate::device::{Context, Device, get_or_make};
 use crate::error::Result;
 use crate::interop::{Loan, Loans};
 use crate::library::{self, library};
+use crate::memory::with_reclaim;
 use crate::process::{self, Raw, lock};
 use crate::stream::{QueueLoad, Stream};
 use crate::submit::Operation;
-use crate::track::{Access, Resource, Use};
 
 /// The most workspace that one call gets, in bytes. It is what cuBLAS recommends from Hopper on.
 const WORKSPACE: usize = 32 << 20;
-/// With so many kinds of call, of up to 1 KiB each, all are forgotten.
-const MOST_REMEMBERED: usize = 1 << 15;
 
-/// cuBLAS on one device.
+/// cuBLAS on one device. One serves all threads and streams, and clones are cheap.
 ///
-/// One serves all threads and streams, and a clone is the same one. It remembers the algorithm for
-/// each kind of product, so keep it. It may be dropped while its work is queued or in a graph.
+/// The library's handles, and the algorithm for each kind of product, stay with the device until it
+/// is closed. So this may be dropped at any time, and making another costs nothing.
 ///
 /// ```no_run
 /// # let device = cuda_rt::Device::new(0)?;
@@ -61,53 +59,49 @@ const MOST_REMEMBERED: usize = 1 << 15;
 /// ```
 #[derive(Clone)]
 #[doc(alias = "cublasHandle_t", alias = "cublasLtHandle_t", alias = "CudaBlas")]
-pub struct Blas(Arc<Shared>);
+pub struct Blas {
+    shared: Arc<Shared>,
+    device: Device,
+}
 
-struct Shared {
-    /// Keeps `lt` and `for_vectors` alive.
-    resource: Arc<Resource>,
-    lt: Raw<cublasLtHandle_t>,
+/// What a device keeps. Destroying a handle synchronises the device, which would break any capture
+/// of another library, so that is left until the device is closed.
+pub(crate) struct Shared {
+    /// Serves as the `cublasLtHandle_t`, which threads may share.
+    for_products: Handle,
     plans: Mutex<FxHashMap<plan::Problem, Arc<plan::Plan>>>,
-    /// Locked from the setting of its stream to the call, and under no other wait.
-    for_vectors: Mutex<Raw<cublasHandle_t>>,
+    /// Locked from the setting of its stream to the end of the call.
+    for_vectors: Mutex<Handle>,
     /// The vector operations that have run.
     variants: Mutex<FxHashSet<vector::Variant>>,
-    /// Handles for [`Blas::lend`] that no thread has at the moment.
-    for_loans: Mutex<Vec<(Raw<cublasHandle_t>, Arc<Resource>)>>,
+    /// Those that no [`Blas::lend`] has at the moment.
+    for_loans: Mutex<Vec<Handle>>,
 }
 
 impl Blas {
     /// Loads cuBLAS, and sets it up for `device`.
     ///
     /// # Errors
-    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcublas, and
+    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcublas. For a device's first,
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
     #[doc(alias = "cublasCreate", alias = "cublasLtCreate")]
     pub fn new(device: &Device) -> Result<Self> {
-        use cuda_sys::cublaslt as sys;
-        const CALL: &str = "Blas::new";
-        let (handle, handle_resource) = create_handle(device, CALL)?;
-        let mut lt = null_mut();
-        // SAFETY: `lt` is writable.
-        library::set_up(device, CALL, || unsafe { library!(cublasLtCreate(&mut lt)) })?;
-        let lt = Raw::new(lt);
-        Ok(Self(Arc::new(Shared {
-            resource: library::resource(device, move || {
-                drop(handle_resource);
-                // SAFETY: the handle is ours, and its last work has ended.
-                unsafe { library!(cublasLtDestroy(lt.get())) }
-            }),
-            lt,
-            plans: Mutex::default(),
-            for_vectors: Mutex::new(handle),
-            variants: Mutex::default(),
-            for_loans: Mutex::default(),
-        })))
+        let handle = || Handle::new(device, "Blas::new");
+        let shared = get_or_make(&device.parts().blas, || {
+            Ok(Arc::new(Shared {
+                for_products: handle()?,
+                plans: Mutex::default(),
+                for_vectors: Mutex::new(handle()?),
+                variants: Mutex::default(),
+                for_loans: Mutex::default(),
+            }))
+        })?;
+        Ok(Self { shared: shared.clone(), device: device.clone() })
     }
 
     /// The device that it computes on.
     pub fn device(&self) -> &Device {
-        &self.0.resource.device
+        &self.device
     }
 
     /// Like [`Stream::lend`], for the rest of cuBLAS: `work` gets a handle that is set to the stream,
@@ -140,49 +134,65 @@ impl Blas {
         process::check(CALL)?;
         library::check_device(CALL, self.device(), stream)?;
         let mut workspace = stream.alloc::<u8>(WORKSPACE)?;
-        let spare = lock(&self.0.for_loans).pop();
-        let (handle, resource) = spare.map_or_else(|| create_handle(self.device(), CALL), Ok)?;
-        let own = [Loan::write(&mut workspace), library::loan(Use::whole(&resource, Access::Read))];
+        let spare = lock(&self.shared.for_loans).pop();
+        let mut handle = spare.map_or_else(|| Handle::new(self.device(), CALL), Ok)?;
         let operation = Operation { load: kernels(3), ..Operation::new(CALL) };
-        let outcome = stream.lend_as(operation, own, |raw, [workspace, _]| {
-            let mode = PointerMode::CUBLAS_POINTER_MODE_HOST;
-            // SAFETY: no other thread has the handle, and the workspace is lent.
-            unsafe { bind(handle.get(), raw, workspace, WORKSPACE, mode) }?;
-            stream.lend(loans, |_, addresses| work(handle.get(), addresses))
-        });
-        lock(&self.0.for_loans).push((handle, resource));
+        let outcome =
+            stream.lend_as(operation, [Loan::write(&mut workspace)], |raw, [workspace]| {
+                let mode = PointerMode::CUBLAS_POINTER_MODE_HOST;
+                // SAFETY: the workspace is lent on that stream.
+                let handle = unsafe { handle.bind(raw, workspace, WORKSPACE, mode) }?;
+                stream.lend(loans, |_, addresses| work(handle, addresses))
+            });
+        lock(&self.shared.for_loans).push(handle);
         outcome?
     }
 }
 
-fn create_handle(
-    device: &Device,
-    call: &'static str,
-) -> Result<(Raw<cublasHandle_t>, Arc<Resource>)> {
-    let mut raw = null_mut();
-    // SAFETY: `raw` is writable.
-    library::set_up(device, call, || unsafe { library!(cublasCreate_v2(&mut raw)) })?;
-    let raw = Raw::new(raw);
-    // SAFETY: the handle is ours, and its last work has ended.
-    Ok((raw, library::resource(device, move || unsafe { library!(cublasDestroy_v2(raw.get())) })))
+struct Handle {
+    raw: Raw<cublasHandle_t>,
+    context: Context,
 }
 
-/// Prepares a handle for one call. With no workspace of ours, it would add allocations to a graph.
-///
-/// # Safety
-/// No other thread uses the handle, and the workspace is ordered for work on the stream.
-unsafe fn bind(
-    handle: cublasHandle_t,
-    stream: CUstream,
-    workspace: CUdeviceptr,
-    bytes: usize,
-    mode: PointerMode,
-) -> Result<()> {
-    // SAFETY: the caller's promise. Setting the stream resets the workspace, so that comes first.
-    unsafe {
-        library!(cublasSetStream_v2(handle, stream))?;
-        library!(cublasSetWorkspace_v2(handle, workspace as _, bytes))?;
-        library!(cublasSetPointerMode_v2(handle, mode))
+impl Handle {
+    fn new(device: &Device, call: &'static str) -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: `raw` is writable.
+        let mut create = || unsafe { library!(cublasCreate_v2(&mut raw)) };
+        with_reclaim(device, WORKSPACE, || library::stalling(device, call, &mut create))?;
+        Ok(Self { raw: Raw::new(raw), context: device.context().clone() })
+    }
+
+    fn as_lt(&self) -> cublasLtHandle_t {
+        self.raw.get().cast()
+    }
+
+    /// Prepares for one call. With no workspace of ours, cuBLAS would add allocations to a graph.
+    ///
+    /// # Safety
+    /// The workspace is ordered for work on the stream.
+    unsafe fn bind(
+        &mut self,
+        stream: CUstream,
+        workspace: CUdeviceptr,
+        bytes: usize,
+        mode: PointerMode,
+    ) -> Result<cublasHandle_t> {
+        let raw = self.raw.get();
+        // SAFETY: the caller's promise. Setting the stream resets the workspace, so that comes first.
+        unsafe {
+            library!(cublasSetStream_v2(raw, stream))?;
+            library!(cublasSetWorkspace_v2(raw, workspace as _, bytes))?;
+            library!(cublasSetPointerMode_v2(raw, mode)).map(|()| raw)
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        // SAFETY: no graph is left, since each keeps the device open, and the call waits for all work.
+        self.context.free(0, move || unsafe { library!(cublasDestroy_v2(raw.get())) });
     }
 }
 

@@ -14,10 +14,13 @@ use cuda_sys::cublaslt::{
 use cuda_sys::driver::CUdeviceptr;
 
 use super::element::Kind;
-use super::{Activation, Blas, Layout, MOST_REMEMBERED, Precision, WORKSPACE};
+use super::{Activation, Blas, Layout, Precision, WORKSPACE};
 use crate::error::{Error, ErrorKind, Result};
 use crate::library::{self, library};
 use crate::process::{self, Raw, lock};
+
+/// With so many plans, of about 1 KiB each, all are forgotten.
+const MOST_PLANS: usize = 1 << 15;
 
 /// All that decides which kernels a product runs. Arrays are of `a`, `b`, and `out`, which is
 /// column-major. Alignments are in bytes.
@@ -210,13 +213,13 @@ impl Blas {
         pointers: Pointers,
     ) -> Result<Arc<Plan>> {
         process::check(call)?;
-        if let Some(plan) = lock(&self.0.plans).get(problem) {
+        if let Some(plan) = lock(&self.shared.plans).get(problem) {
             return Ok(plan.clone());
         }
         let choose = || self.choose(call, problem, pointers);
         let plan = Arc::new(library::first_call(self.device(), call, choose)?);
-        let mut plans = lock(&self.0.plans);
-        if plans.len() >= MOST_REMEMBERED {
+        let mut plans = lock(&self.shared.plans);
+        if plans.len() >= MOST_PLANS {
             plans.clear();
         }
         Ok(plans.entry(*problem).or_insert(plan).clone())
@@ -234,7 +237,7 @@ impl Blas {
         // SAFETY: every object is alive, and there is room for one result.
         let asked = unsafe {
             library!(cublasLtMatmulAlgoGetHeuristic(
-                self.0.lt.get(),
+                self.shared.for_products.as_lt(),
                 description.raw(),
                 a.raw(),
                 b.raw(),

@@ -15,7 +15,6 @@ use crate::library::{self, library};
 use crate::memory::{Region, View, ViewMut};
 use crate::stream::Stream;
 use crate::submit::Operation;
-use crate::track::{Access, Use};
 
 /// The precision in which a product multiplies and sums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -254,9 +253,7 @@ impl Blas {
         let workspace = workspace.transpose()?;
 
         let [a, b] = call.inputs.map(|input| input.region);
-        let handle = Use::whole(&self.0.resource, Access::Read);
-        let mut uses: SmallVec<[_; 8]> =
-            smallvec![a.read(), b.read(), call.out.region.write(), handle];
+        let mut uses: SmallVec<[_; 8]> = smallvec![a.read(), b.read(), call.out.region.write()];
         uses.extend(call.bias.map(|(bias, _)| bias.read()));
         uses.extend(call.inputs.iter().filter_map(|input| Some(input.scale?.region().read())));
         uses.extend(workspace.as_ref().map(|workspace| workspace.view().region().write()));
@@ -275,7 +272,7 @@ impl Blas {
         // reads, the plan is for these types and alignments, and all of it is among the uses.
         library::enqueue(stream, operation, &uses, has_run, &|raw| unsafe {
             library!(cublasLtMatmul(
-                self.0.lt.get(),
+                self.shared.for_products.as_lt(),
                 description,
                 alpha,
                 a.address as _,

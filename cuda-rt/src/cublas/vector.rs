@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::element::Kind;
 use super::element::sealed::Sealed;
-use super::{Blas, Float, bind};
+use super::{Blas, Float};
 use crate::error::{Error, Result};
 use crate::library::{self, library};
 use crate::memory::{Region, View, ViewMut};
@@ -18,7 +18,7 @@ use crate::submit::Operation;
 use crate::track::{Access, Use};
 
 /// Enough for the partial sums of a dot product or a norm.
-const REDUCTION_WORKSPACE: usize = 256 << 10;
+const REDUCTION_WORKSPACE: usize = 64 << 10;
 
 /// A factor: a number, or a view of one that the device reads when the work runs.
 ///
@@ -71,7 +71,9 @@ fn check_len(call: &'static str, what: &str, len: usize, needed: usize) -> Resul
 pub(super) struct Variant {
     call: &'static str,
     kind: Kind,
-    len: usize,
+    /// The kernels differ in the width of their indices.
+    is_long: bool,
+    is_empty: bool,
     alignments: [u32; 2],
     is_scalar_on_device: bool,
 }
@@ -203,7 +205,7 @@ impl Blas {
         let workspace = stream.alloc::<u8>(if is_reduction { REDUCTION_WORKSPACE } else { 0 })?;
         let workspace = workspace.view().region();
         let mut uses = SmallVec::<[_; 5]>::from_iter(scalar);
-        uses.extend([x.read(), Use::whole(&self.0.resource, Access::Read)]);
+        uses.push(x.read());
         match is_reduction {
             true => uses.extend([y.read(), workspace.write()]),
             false => uses.push(y.write()),
@@ -213,23 +215,25 @@ impl Blas {
             None => PointerMode::CUBLAS_POINTER_MODE_HOST,
         };
         let alignments = [x, y].map(|vector| (vector.address | 16).trailing_zeros());
-        let variant =
-            Variant { call: name, kind, len, alignments, is_scalar_on_device: scalar.is_some() };
-        let has_run = lock(&self.0.variants).contains(&variant);
+        let variant = Variant {
+            call: name,
+            kind,
+            is_long: len >= 1 << 30,
+            is_empty: len == 0,
+            alignments,
+            is_scalar_on_device: scalar.is_some(),
+        };
+        let has_run = lock(&self.shared.variants).contains(&variant);
         let load = super::kernels(if is_reduction { 3 } else { 1 });
         let operation = Operation { load, ..Operation::new(name) };
         library::enqueue(stream, operation, &uses, has_run, &|raw| {
-            let handle = lock(&self.0.for_vectors);
-            // SAFETY: the handle is locked, and the workspace is among the uses.
-            unsafe { bind(handle.get(), raw, workspace.address, workspace.bytes, mode) }?;
-            work(handle.get(), len as i64, [x.address as _, y.address as _])
+            let mut handle = lock(&self.shared.for_vectors);
+            // SAFETY: the workspace is among the uses.
+            let handle = unsafe { handle.bind(raw, workspace.address, workspace.bytes, mode) }?;
+            work(handle, len as i64, [x.address as _, y.address as _])
         })?;
         if !has_run {
-            let mut variants = lock(&self.0.variants);
-            if variants.len() >= super::MOST_REMEMBERED {
-                variants.clear();
-            }
-            variants.insert(variant);
+            lock(&self.shared.variants).insert(variant);
         }
         Ok(())
     }

@@ -63,6 +63,8 @@ pub(crate) struct Parts {
     pub(crate) missing_mem_ops: OnceLock<MissingMemOps>,
     pub(crate) condition_setter: OnceLock<ConditionSetter>,
     pub(crate) node_table: Arc<NodeTable>,
+    #[cfg(feature = "cublas")]
+    pub(crate) blas: OnceLock<Arc<crate::cublas::Shared>>,
     /// See [`Device::internal_stream`].
     pub(crate) internal_stream: QueueHandle,
 }
@@ -166,6 +168,8 @@ impl Device {
             missing_mem_ops: OnceLock::new(),
             condition_setter: OnceLock::new(),
             node_table: Arc::new(NodeTable::new()),
+            #[cfg(feature = "cublas")]
+            blas: OnceLock::new(),
             internal_stream: QueueHandle::create(&context, "Device::new", 0)?,
         };
         let shared =
@@ -207,6 +211,15 @@ impl Device {
             unsafe { driver!(cuCtxSynchronize()) }
         })?;
         self.enforce_retained_limit();
+        self.check_peers()
+    }
+
+    /// Fails if an NCCL collective was aborted, which the driver counts as success. It follows each
+    /// wait whose end the user is told of.
+    #[inline]
+    pub(crate) fn check_peers(&self) -> Result<()> {
+        #[cfg(feature = "nccl")]
+        crate::nccl::watchdog::check(self.ordinal())?;
         Ok(())
     }
 

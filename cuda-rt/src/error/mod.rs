@@ -82,6 +82,8 @@ pub enum ErrorKind {
     Caller,
     /// Anything else. A later release may give such an error a kind of its own.
     Other,
+    /// A peer of an NCCL communicator has died, or has not taken part in time.
+    PeerLost,
 }
 
 impl Error {

@@ -43,7 +43,7 @@ impl<'a> Loan<'a> {
         Self { address: region.address, uses: region.write(), object: None }
     }
 
-    fn all_uses(&self) -> impl Iterator<Item = Use<'a>> + Clone + use<'a> {
+    pub(crate) fn all_uses(&self) -> impl Iterator<Item = Use<'a>> + Clone + use<'a> {
         self.object.map(|object| Use::whole(object, Access::Read)).into_iter().chain([self.uses])
     }
 }

@@ -109,6 +109,7 @@ impl<T: Pod> ManagedBuffer<T> {
         last_uses.iter().try_for_each(|last| last.wait(CALL))?;
         // After a fault, work counts as ended even if it never ran.
         self.0.device().context().health(CALL)?;
+        self.0.device().check_peers()?;
         // SAFETY: the memory is aligned and initialised. All work on it has ended, the borrow keeps
         // out the user's, and `mapped` keeps out replays.
         let elements =

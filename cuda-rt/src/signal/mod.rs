@@ -197,7 +197,7 @@ impl<W: SignalWord> Watch for Awaited<W> {
         let Self(signal, until) = self;
         let holds = || until.holds(signal.load());
         if holds() {
-            return Some(Ok(()));
+            return Some(signal.resource.device.check_peers());
         }
         let fault = signal.resource.device.context().health("HostSignal::wait_timeout").err()?;
         // A value that was written just before the fault still counts.

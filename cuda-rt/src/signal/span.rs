@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{HostSignal, MemOp};
 use crate::capture;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::event::Event;
 use crate::status::ExecutionStatus;
 use crate::stream::{PendingGates, Stream};
@@ -53,7 +53,10 @@ impl Tracked {
     fn is_complete(&self, event: impl FnOnce(&Event) -> Result<bool>) -> Result<bool> {
         match event(&self.end) {
             Ok(true) => Ok(true),
-            _ if self.marker.load() == ENDED => Ok(true),
+            Err(error) if error.kind() == ErrorKind::PeerLost => Err(error),
+            _ if self.marker.load() == ENDED => {
+                self.marker.used().resource.device.check_peers().map(|()| true)
+            }
             outcome => outcome,
         }
     }

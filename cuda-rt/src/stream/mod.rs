@@ -110,7 +110,7 @@ impl Stream {
         end.timeline.complete(end.stamp);
         deferred::collect(Collect::Most);
         self.device.enforce_retained_limit();
-        Ok(())
+        self.device.check_peers()
     }
 
     /// Whether all work queued so far has finished.
@@ -118,7 +118,8 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         const CALL: &str = "Stream::is_idle";
         capture::refuse(CALL, "ask after the capture")?;
-        self.queue.lock(CALL)?.is_idle(CALL)
+        let is_idle = self.queue.lock(CALL)?.is_idle(CALL)?;
+        self.device.check_peers().map(|()| is_idle)
     }
 
     /// The driver's handle, valid while the stream lives: for binding another library to it once.

@@ -1,0 +1,194 @@
+//! Fourier transforms in 1 to 3 dimensions, with cuFFT.
+//!
+//! ```no_run
+#![doc = include_str!("../../examples/spectrum.rs")]
+//! ```
+//!
+//! Data is row-major with no gaps, and the signals of a batch follow each other. Nothing is
+//! normalised: there and back multiplies by the number of points.
+//!
+//! # Errors
+//! A transform fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) unless each view has the
+//! plan's length, and starts at a multiple of a complex number's size.
+
+mod plan;
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use cuda_sys::cufft::{CUFFT_FORWARD, CUFFT_INVERSE, cufftType};
+pub use num_complex::Complex;
+use plan::Plan;
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::memory::{View, ViewMut};
+use crate::stream::Stream;
+
+/// `f32` or `f64`.
+pub trait Float: Pod + sealed::Sealed {}
+
+mod sealed {
+    use super::cufftType;
+
+    pub trait Sealed {
+        const COMPLEX: cufftType;
+        const FROM_REAL: cufftType;
+        const TO_REAL: cufftType;
+    }
+
+    impl Sealed for f32 {
+        const COMPLEX: cufftType = cufftType::CUFFT_C2C;
+        const FROM_REAL: cufftType = cufftType::CUFFT_R2C;
+        const TO_REAL: cufftType = cufftType::CUFFT_C2R;
+    }
+
+    impl Sealed for f64 {
+        const COMPLEX: cufftType = cufftType::CUFFT_Z2Z;
+        const FROM_REAL: cufftType = cufftType::CUFFT_D2Z;
+        const TO_REAL: cufftType = cufftType::CUFFT_Z2D;
+    }
+}
+impl Float for f32 {}
+impl Float for f64 {}
+
+/// Which way a complex transform goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// From a signal to its spectrum: the exponent is negative.
+    Forward,
+    /// From a spectrum to its signal.
+    Inverse,
+}
+
+impl Direction {
+    fn raw(self) -> i32 {
+        match self {
+            Self::Forward => CUFFT_FORWARD,
+            Self::Inverse => CUFFT_INVERSE,
+        }
+    }
+}
+
+/// A plan for transforms of complex numbers.
+///
+/// Any thread may use it on any stream, and its transforms take turns. It may be dropped while they
+/// are queued or in a graph.
+///
+/// ```no_run
+/// # use cuda_rt::cufft::{Complex, Direction, Fft};
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let fft = Fft::new(stream.device(), &[480, 640], 3)?;
+/// let mut planes = stream.zeros::<Complex<f32>>(3 * 480 * 640)?;
+/// fft.transform_in_place(&stream, &mut planes, Direction::Forward)?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[derive(Debug)]
+#[doc(alias = "cufftHandle")]
+pub struct Fft<T> {
+    plan: Plan,
+    _precision: PhantomData<T>,
+}
+
+impl<T: Float> Fft<T> {
+    /// Plans for `batch` signals of this shape, which has the slowest dimension first.
+    ///
+    /// This waits for the device. For a length with a large prime factor cuFFT synchronises it, which
+    /// breaks another library's open capture.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) unless there are 1 to 3 dimensions, no
+    ///   size is 0, and the data would fit on the device.
+    /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcufft.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    /// - [`Capture`](crate::ErrorKind::Capture) in a capture, or if another thread's lasts for 2 s.
+    #[doc(alias = "cufftPlanMany", alias = "cufftPlan1d", alias = "cufftPlan2d")]
+    pub fn new(device: &Device, shape: &[usize], batch: usize) -> Result<Self> {
+        let plan = Plan::new(device, "Fft::new", T::COMPLEX, size_of::<T>(), shape, batch)?;
+        Ok(Self { plan, _precision: PhantomData })
+    }
+
+    /// Queues the transform of `input` into `out`.
+    #[doc(alias = "cufftExecC2C", alias = "cufftExecZ2Z")]
+    pub fn transform<'a>(
+        &self,
+        stream: &Stream,
+        out: impl Into<ViewMut<'a, Complex<T>>>,
+        input: impl Into<View<'a, Complex<T>>>,
+        direction: Direction,
+    ) -> Result<()> {
+        self.plan.run(
+            stream,
+            "Fft::transform",
+            out.into().region(),
+            input.into().region(),
+            direction,
+        )
+    }
+
+    /// Queues a transform that replaces `data`.
+    pub fn transform_in_place<'a>(
+        &self,
+        stream: &Stream,
+        data: impl Into<ViewMut<'a, Complex<T>>>,
+        direction: Direction,
+    ) -> Result<()> {
+        let data = data.into().region();
+        self.plan.run(stream, "Fft::transform_in_place", data, data, direction)
+    }
+}
+
+/// A plan for transforms between real signals and their spectra. It is used as an [`Fft`] is.
+///
+/// A real signal's spectrum is symmetric, so of `n` points in the last dimension it keeps `n / 2 + 1`.
+/// The [module](self) has an example.
+#[derive(Debug)]
+pub struct RealFft<T> {
+    forward: Plan,
+    inverse: Plan,
+    _precision: PhantomData<T>,
+}
+
+impl<T: Float> RealFft<T> {
+    /// Like [`Fft::new`], with the shape of the real signals.
+    pub fn new(device: &Device, shape: &[usize], batch: usize) -> Result<Self> {
+        let plan = |kind| Plan::new(device, "RealFft::new", kind, size_of::<T>(), shape, batch);
+        Ok(Self {
+            forward: plan(T::FROM_REAL)?,
+            inverse: plan(T::TO_REAL)?,
+            _precision: PhantomData,
+        })
+    }
+
+    /// How many complex numbers the spectra of the whole batch have.
+    pub fn spectrum_len(&self) -> usize {
+        self.forward.out_len()
+    }
+
+    /// Queues the transform of `signal` into `spectrum`.
+    #[doc(alias = "cufftExecR2C", alias = "cufftExecD2Z")]
+    pub fn forward<'a>(
+        &self,
+        stream: &Stream,
+        spectrum: impl Into<ViewMut<'a, Complex<T>>>,
+        signal: impl Into<View<'a, T>>,
+    ) -> Result<()> {
+        let (out, input) = (spectrum.into().region(), signal.into().region());
+        self.forward.run(stream, "RealFft::forward", out, input, Direction::Forward)
+    }
+
+    /// Queues the transform of `spectrum` into `signal`. It overwrites `spectrum` too.
+    #[doc(alias = "cufftExecC2R", alias = "cufftExecZ2D")]
+    pub fn inverse<'a>(
+        &self,
+        stream: &Stream,
+        signal: impl Into<ViewMut<'a, T>>,
+        spectrum: impl Into<ViewMut<'a, Complex<T>>>,
+    ) -> Result<()> {
+        let (out, input) = (signal.into().region(), spectrum.into().region());
+        self.inverse.run(stream, "RealFft::inverse", out, input, Direction::Inverse)
+    }
+}
+
+static_assertions::assert_impl_all!(Fft<f32>: Send, Sync);
+static_assertions::assert_impl_all!(RealFft<f64>: Send, Sync);

@@ -1,0 +1,360 @@
+//! Collectives between GPUs and machines, with NCCL.
+//!
+//! ```no_run
+#![doc = include_str!("../../examples/all_reduce.rs")]
+//! ```
+//!
+//! Each rank is a process or a thread with a GPU of its own. All ranks make the same calls in the same
+//! order, with the same types and lengths. Nothing can check that, so peers are trusted as kernels are.
+//!
+//! # When a peer is lost
+//! A communicator *fails* when NCCL reports an error, or when a collective has not ended within the
+//! time limit. That runs from when it was queued, or from the end of the one before. Within a further
+//! 2 s its work on the device is aborted, and leaves wrong data.
+//!
+//! So from then on its calls and the replays of its graphs fail, and so does **every wait, download
+//! and future on that device**, usually with [`PeerLost`](crate::ErrorKind::PeerLost). Drop the
+//! communicator, and the device is as good as before.
+
+mod op;
+pub(crate) mod watchdog;
+
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::time::Duration;
+
+use cuda_sys::driver::CUstream;
+use cuda_sys::nccl::{self as sys, ncclComm_t, ncclResult_t, ncclUniqueId};
+pub use op::{Element, Op, Reduce};
+use watchdog::State;
+
+use crate::capture;
+use crate::cleanup::blocker::{Kind, Scope, SyncBlocker, SyncPermit};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::interop::{Loan, Loans};
+use crate::library;
+use crate::process::{self, Raw, lock};
+use crate::stream::{QueueLoad, Stream};
+use crate::submit::Operation;
+use crate::track::{Access, Resource, Use};
+use crate::wait::Backoff;
+
+/// A group is taken to launch a kernel for each operation, and at most so many.
+const MOST_KERNELS: usize = 32;
+
+/// Where the ranks of one communicator meet. One rank makes it, and sends its bytes to the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[doc(alias = "ncclUniqueId")]
+pub struct UniqueId([u8; 128]);
+
+impl UniqueId {
+    /// Loads NCCL, and has this process listen for the ranks. It serves for one communicator.
+    ///
+    /// # Errors
+    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libnccl.
+    #[doc(alias = "ncclGetUniqueId")]
+    pub fn new() -> Result<Self> {
+        process::check("UniqueId::new")?;
+        let mut id = ncclUniqueId::default();
+        // SAFETY: `id` is writable.
+        watchdog::outcome("ncclGetUniqueId", unsafe { sys::ncclGetUniqueId(&mut id) })?;
+        Ok(Self(bytemuck::cast(id.internal)))
+    }
+
+    /// The id that [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: [u8; 128]) -> Self {
+        Self(bytes)
+    }
+
+    /// What to send to the other ranks. It holds the address that they connect to.
+    pub fn to_bytes(self) -> [u8; 128] {
+        self.0
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("UniqueId").finish_non_exhaustive()
+    }
+}
+
+/// One rank's end of a set of GPUs that exchange data. The [module](self) has an example.
+///
+/// It works from any thread and on any stream of its device, and its operations take turns. It may be
+/// dropped while they are queued or in a graph, and is then closed after the last. Closing waits for
+/// NCCL for at most 2 s.
+#[doc(alias = "ncclComm_t", alias = "Comm")]
+pub struct Communicator {
+    state: Arc<State>,
+    resource: Arc<Resource>,
+    rank: usize,
+    ranks: usize,
+}
+
+impl Communicator {
+    /// Joins as `rank` of `ranks`, and waits for the others. New gates on the device wait meanwhile.
+    ///
+    /// `timeout` limits this, and [every later wait for a peer](self#when-a-peer-is-lost). Leave room
+    /// for NCCL's start, which takes seconds.
+    ///
+    /// NCCL sets up on a thread of its own, which breaks another library's capture in global mode.
+    ///
+    /// # Errors
+    /// - [`PeerLost`](crate::ErrorKind::PeerLost) if a rank has not joined in time.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `rank` is below `ranks`.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    #[doc(alias = "ncclCommInitRank", alias = "ncclCommInitRankConfig")]
+    pub fn new(
+        device: &Device,
+        id: UniqueId,
+        rank: usize,
+        ranks: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
+        const CALL: &str = "Communicator::new";
+        if rank >= ranks || i32::try_from(ranks).is_err() {
+            return Err(Error::invalid(CALL, format!("there can be no rank {rank} of {ranks}")));
+        }
+        let _current = device.context().enter(CALL)?;
+        let _no_gates = keep_gates_out(device, CALL)?;
+        let (state, resource) = watchdog::start(device, CALL, timeout)?;
+        let id = ncclUniqueId { internal: bytemuck::cast(id.0) };
+        // Only a non-blocking communicator may be aborted while it waits for a peer.
+        let mut config = sys::ncclConfig_t { blocking: 0, ..sys::NCCL_CONFIG_INITIALIZER };
+        let mut raw = null_mut();
+        // SAFETY: `raw` is written, and the configuration is read, before the call returns.
+        let status = unsafe {
+            sys::ncclCommInitRankConfig(&mut raw, ranks as _, id, rank as _, &mut config)
+        };
+        let started = watchdog::outcome("ncclCommInitRankConfig", status);
+        started.map_err(|error| library::or_fault(device, error))?;
+        Self::await_start(CALL, state, resource, raw)
+    }
+
+    fn await_start(
+        call: &'static str,
+        state: Arc<State>,
+        resource: Arc<Resource>,
+        raw: ncclComm_t,
+    ) -> Result<Self> {
+        *lock(&state.raw) = Some(Raw::new(raw));
+        let mut new = Self { state, resource, rank: 0, ranks: 0 };
+        new.state.is_held.store(true, SeqCst);
+        new.call(call, |_| ncclResult_t::ncclInProgress)?;
+        let (mut rank, mut ranks) = (0, 0);
+        // SAFETY: the communicator is locked, and the outputs are writable.
+        unsafe {
+            new.call("ncclCommUserRank", |raw| sys::ncclCommUserRank(raw, &mut rank))?;
+            new.call("ncclCommCount", |raw| sys::ncclCommCount(raw, &mut ranks))?;
+        }
+        (new.rank, new.ranks) = (rank as usize, ranks as usize);
+        Ok(new)
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    #[doc(alias = "world_size")]
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    /// The device of this rank.
+    pub fn device(&self) -> &Device {
+        &self.resource.device
+    }
+
+    /// Changes the time limit. Leave room for how far one rank may run ahead of another.
+    pub fn set_timeout(&self, timeout: Duration) {
+        if !process::forked() {
+            *lock(&self.state.timeout) = timeout;
+        }
+    }
+
+    /// Queues `ops` as one group, in which they run side by side. Two ranks that each send and receive
+    /// must do so in one group, or each may wait for the other.
+    ///
+    /// The first use of each route waits on the host for the peers, to connect. That is so in a
+    /// capture too, so ranks capture at the same point.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::{nccl::*, *};
+    /// # fn demo(ring: &Communicator, stream: &Stream, [ours, theirs]: [&mut DeviceBuffer<f32>; 2]) -> Result<()> {
+    /// let (rank, ranks) = (ring.rank(), ring.ranks());
+    /// let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+    /// ring.run(stream, [Op::send(ours, next), Op::receive(theirs, previous)])
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with nothing queued, if a length or a rank
+    /// does not fit. Otherwise the communicator's [failure](self#when-a-peer-is-lost).
+    #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
+    pub fn run<'a>(&self, stream: &Stream, ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
+        const CALL: &str = "Communicator::run";
+        let ops = ops.into_iter().map(|op| op.check(CALL, self.rank, self.ranks));
+        self.run_checked(CALL, stream, &ops.collect::<Result<Vec<_>>>()?)
+    }
+
+    fn run_checked(
+        &self,
+        call: &'static str,
+        stream: &Stream,
+        ops: &[op::Checked<'_>],
+    ) -> Result<()> {
+        op::check_own_sends(call, ops, self.rank)?;
+        let uses = Vec::from_iter(ops.iter().flat_map(op::Checked::uses));
+        // SAFETY: the communicator is locked, and the uses are ordered on that stream. A group that
+        // has begun is always ended.
+        self.submit(call, stream, &uses, ops.len(), |raw, on| unsafe {
+            let _ = sys::ncclGroupStart();
+            let is_failure = |status: &ncclResult_t| {
+                ![ncclResult_t::ncclSuccess, ncclResult_t::ncclInProgress].contains(status)
+            };
+            let failure = ops.iter().map(|op| op.queue(raw, on)).find(is_failure);
+            let ended = sys::ncclGroupEnd();
+            failure.unwrap_or(ended)
+        })
+    }
+
+    /// Like [`Stream::lend_waiting`], for the rest of NCCL: `work` gets the communicator and the raw
+    /// stream, makes one call or one group, and returns its status.
+    ///
+    /// The communicator is non-blocking, and this waits while the status is `ncclInProgress`. It is
+    /// locked meanwhile, so `work` must not use `self`.
+    ///
+    /// # Errors
+    /// The communicator's [failure](self#when-a-peer-is-lost), which any bad status is.
+    pub fn lend<'a, L: Loans<'a>>(
+        &self,
+        stream: &Stream,
+        loans: L,
+        work: impl FnOnce(ncclComm_t, CUstream, L::Addresses) -> ncclResult_t,
+    ) -> Result<()> {
+        let uses = Vec::from_iter(loans.as_ref().iter().flat_map(Loan::all_uses));
+        let work = |raw, on| work(raw, on, loans.addresses());
+        self.submit("Communicator::lend", stream, &uses, 1, work)
+    }
+
+    /// Makes a communicator for each `color`, of the ranks that give it, in the order of their `key`s.
+    /// Every rank calls this, and one with no color gets none. The time limit is this one's.
+    ///
+    /// # Errors
+    /// As [`Communicator::new`]. Before NCCL 2.18, [`Unsupported`](crate::ErrorKind::Unsupported).
+    #[doc(alias = "ncclCommSplit")]
+    pub fn split(&self, color: Option<u16>, key: i32) -> Result<Option<Self>> {
+        const CALL: &str = "Communicator::split";
+        let _current = self.device().context().enter(CALL)?;
+        if let Err(why) = cuda_sys::Library::Nccl.check("ncclCommSplit") {
+            return Err(Error::new(crate::ErrorKind::Unsupported, CALL, why.to_string()));
+        }
+        let _no_gates = keep_gates_out(self.device(), CALL)?;
+        let (state, resource) = watchdog::start(self.device(), CALL, self.state.timeout())?;
+        // NCCL writes this from its own thread.
+        let child = Arc::new(AtomicPtr::new(null_mut()));
+        let color = color.map_or(sys::NCCL_SPLIT_NOCOLOR, i32::from);
+        // SAFETY: the communicator is locked, and `child` is kept until the call has ended.
+        let split =
+            |raw| unsafe { sys::ncclCommSplit(raw, color, key, child.as_ptr(), null_mut()) };
+        self.call_keeping(CALL, split, || Box::new(child.clone()))?;
+        let child = Some(child.load(SeqCst)).filter(|child| !child.is_null());
+        child.map(|child| Self::await_start(CALL, state, resource, child)).transpose()
+    }
+
+    /// Has `work` queue about so many kernels, which may wait for peers.
+    fn submit(
+        &self,
+        call: &'static str,
+        stream: &Stream,
+        uses: &[Use<'_>],
+        kernels: usize,
+        work: impl FnOnce(ncclComm_t, CUstream) -> ncclResult_t,
+    ) -> Result<()> {
+        process::check(call)?;
+        library::check_device(call, self.device(), stream)?;
+        self.state.check()?;
+        let is_captured = capture::is_active();
+        // Once it has been captured, NCCL puts a host function before its kernels.
+        let host_waits = self.state.was_captured.fetch_or(is_captured, SeqCst).into();
+        let load =
+            QueueLoad::entries(kernels.clamp(1, MOST_KERNELS)) + QueueLoad::host_waits(host_waits);
+        let raise = || SyncBlocker::raise(self.device().ordinal(), call, Kind::Wait);
+        let _blocker = (!is_captured).then(raise).transpose()?;
+        let all = uses.iter().copied().chain([Use::whole(&self.resource, Access::Write)]);
+        let loans = Vec::from_iter(all.map(library::loan));
+        let operation = Operation { load, may_wait: true, ..Operation::new(call) };
+        stream.lend_as(operation, loans, |on, _| {
+            let kept = || Vec::from_iter(uses.iter().map(|each| each.keep()));
+            self.call_keeping(call, |raw| work(raw, on), || Box::new((stream.clone(), kept())))
+        })?
+    }
+
+    fn call(
+        &self,
+        call: &'static str,
+        work: impl FnOnce(ncclComm_t) -> ncclResult_t,
+    ) -> Result<()> {
+        self.call_keeping(call, work, || Box::new(()))
+    }
+
+    /// Calls NCCL with the communicator locked, and waits for the part that it does in the background.
+    /// If that fails, what `keep` gives lives until the abort has stopped it.
+    fn call_keeping(
+        &self,
+        call: &'static str,
+        work: impl FnOnce(ncclComm_t) -> ncclResult_t,
+        keep: impl FnOnce() -> Box<dyn Send>,
+    ) -> Result<()> {
+        let locked = lock(&self.state.raw);
+        // It is taken out only after a failure, or when no handle is left.
+        let Some(raw) = locked.filter(|_| self.state.check().is_ok()) else {
+            return self.state.check();
+        };
+        if let Err(error) = self.await_call(call, raw.get(), work(raw.get())) {
+            lock(&self.state.kept).push(keep());
+            self.state.fail(library::or_fault(self.device(), error));
+        }
+        self.state.check()
+    }
+
+    /// The communicator is locked.
+    fn await_call(&self, call: &'static str, raw: ncclComm_t, status: ncclResult_t) -> Result<()> {
+        let (backoff, mut is_done) = (Backoff::new(), watchdog::outcome(call, status)?);
+        while !is_done {
+            self.state.check()?;
+            if backoff.elapsed() > self.state.timeout() {
+                return Err(self.state.timed_out(call));
+            }
+            backoff.pause();
+            // SAFETY: the communicator is locked.
+            is_done = unsafe { watchdog::progress(raw) }?;
+        }
+        Ok(())
+    }
+}
+
+/// Setting up loads kernels, which waits for the whole device. Only gates are kept out for all that
+/// time, since a peer may need this process's other collectives before it can join.
+fn keep_gates_out(device: &Device, call: &'static str) -> Result<Option<SyncPermit>> {
+    library::stalling(device, call, || Ok(SyncPermit::try_new(Scope::Gates(device.ordinal()))))
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.state.is_held.store(false, SeqCst);
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {} on {:?})", self.rank, self.ranks, self.device())
+    }
+}
+
+static_assertions::assert_impl_all!(Communicator: Send, Sync);
