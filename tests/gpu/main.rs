@@ -15,6 +15,7 @@ mod libraries;
 mod memory;
 mod opencl;
 mod ordering;
+mod partitions;
 mod pool;
 mod runtime;
 mod sequences;
@@ -24,8 +25,11 @@ mod spine;
 mod status;
 mod streams;
 mod support;
+mod tensor_maps;
+mod textures;
 mod threads;
 mod transfers;
+mod tuning;
 
 use std::time::Duration;
 
@@ -53,6 +57,7 @@ fn main() -> std::process::ExitCode {
         memory::cases(),
         opencl::cases(),
         ordering::cases(),
+        partitions::cases(),
         pool::cases(),
         runtime::cases(),
         sequences::cases(),
@@ -61,8 +66,11 @@ fn main() -> std::process::ExitCode {
         spine::cases(),
         status::cases(),
         streams::cases(),
+        tensor_maps::cases(),
+        textures::cases(),
         threads::cases(),
         transfers::cases(),
+        tuning::cases(),
     ])
     .limit(Duration::from_secs(20))
     .needs_gpu(find_gpu)

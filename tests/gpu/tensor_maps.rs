@@ -13,6 +13,7 @@ use crate::support::{Gpu, SLOW, assert_same, hopper_or_later, load, refused, sti
 pub fn cases() -> Vec<Case> {
     let cases = cases![
         tiles_cover_a_padded_tensor_and_nothing_else,
+        a_store_pads_its_row_to_16_bytes_within_the_view,
         a_tile_arrives_swizzled_stepped_and_filled,
         maps_are_ordered_and_keep_their_buffers,
         threads_replay_and_retarget_graphs_of_maps,
@@ -24,8 +25,8 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// No tile divides these, and the rows and planes have gaps.
-const SIZES: [usize; 3] = [70, 37, 3];
-const STRIDES: [usize; 2] = [72, 72 * 40];
+const SIZES: [usize; 3] = [68, 37, 3];
+const STRIDES: [usize; 2] = [76, 76 * 40];
 const LEN: usize = STRIDES[1] * 3;
 
 struct Rig {
@@ -82,6 +83,18 @@ fn tiles_cover_a_padded_tensor_and_nothing_else() -> Outcome {
         rig.stir(stream, &mut to, &TensorMap::tiled(&input, &tiling)?, 9)?;
         assert_same(&stream.download(&output)?, &[vec![0; 4], expected(1, &[9])].concat(), tiling);
     }
+    Ok(())
+}
+
+fn a_store_pads_its_row_to_16_bytes_within_the_view() -> Outcome {
+    let rig = Rig::new()?;
+    let (stream, tiling) =
+        (&rig.gpu.stream, Tiling::new(Element::U32, &[5, 1, 1], &[32, 16, 1]).strides(&[8, 8]));
+    let (input, output) = (stream.upload(&[1u32; 8])?, stream.zeros::<u32>(9)?);
+    refused(TensorMap::tiled(output.slice(..7)?, &tiling), InvalidInput, &["span 8 elements"]);
+    let mut to = TensorMap::tiled(output.slice(..8)?, &tiling)?;
+    rig.stir(stream, &mut to, &TensorMap::tiled(&input, &tiling)?, 2)?;
+    assert_eq!(stream.download(&output)?, [7, 7, 7, 7, 7, 2, 2, 2, 0]);
     Ok(())
 }
 

@@ -109,11 +109,10 @@ fn as_many_clusters_as_the_occupancy_says_run_at_once() -> Outcome {
         );
     }
     refused(gather.cluster_occupancy(config(8).cluster(0)), InvalidInput, &["empty"]);
-    assert!(
-        gather
-            .cluster_occupancy(config(8))
-            .is_err_and(|error| error.to_string().contains("gather"))
-    );
+    let fixed = gpu.kernel(&GATHER.replace("void", "void __cluster_dims__(4)"), "gather")?;
+    let in_fours = gather.cluster_occupancy(config(8).cluster(4))?;
+    assert_eq!(fixed.cluster_occupancy(config(8))?, in_fours);
+    refused(fixed.cluster_occupancy(config(8).cluster(2)), InvalidInput, &["gather"]);
     Ok(())
 }
 

@@ -28,7 +28,7 @@ use uses::Uses;
 
 use crate::cleanup::blocker::{Kind, SyncBlocker};
 use crate::cleanup::deferred::{self, Collect};
-use crate::device::{Device, RawEvent};
+use crate::device::{Device, Green, RawEvent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::CapturedLaunch;
 use crate::memory::arena::Arena;
@@ -71,6 +71,8 @@ pub(crate) struct Captured {
     pub(crate) copied_out: Vec<Arc<Resource>>,
     /// Some of the work may wait for the host or for a peer.
     pub(crate) may_wait: bool,
+    /// The partitions that it may have nodes in.
+    pub(crate) partitions: Vec<Arc<Green>>,
     pub(crate) device: Device,
 }
 
@@ -199,7 +201,18 @@ fn finish(root: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Resul
         let (bodies, device) = (take(&mut session.bodies), session.streams.device().clone());
         let (other_uses, copied_out) = (take(&mut other_uses), take(&mut copied_out));
         let (pool, may_wait) = (pool.cloned(), session.may_wait);
-        Ok(Captured { source, bodies, launches, other_uses, pool, copied_out, may_wait, device })
+        let partitions = take(&mut session.streams.partitions);
+        Ok(Captured {
+            source,
+            bodies,
+            launches,
+            other_uses,
+            pool,
+            copied_out,
+            may_wait,
+            partitions,
+            device,
+        })
     })
 }
 
@@ -242,6 +255,14 @@ pub(crate) fn order<'s>(
 pub(crate) fn note_launch(call: &'static str, launch: CapturedLaunch) -> Result<()> {
     with(call, |session| {
         session.uses.note_launch(launch);
+        Ok(())
+    })
+}
+
+/// Says that an inner graph has brought nodes of these partitions.
+pub(crate) fn note_partitions(call: &'static str, partitions: &[Arc<Green>]) -> Result<()> {
+    with(call, |session| {
+        partitions.iter().for_each(|green| session.streams.note_partition(green));
         Ok(())
     })
 }

@@ -10,7 +10,7 @@ use cuda_sys::driver::{
 
 use super::error;
 use super::uses::When;
-use crate::device::{Device, RawEvent};
+use crate::device::{Device, Green, RawEvent};
 use crate::error::{Result, driver};
 use crate::stream::{Stream, StreamGuard};
 
@@ -38,12 +38,19 @@ pub(super) struct Streams {
     origin: Option<Arc<RawEvent>>,
     /// All that were recorded. The driver crashes if one is reused before the capture has ended.
     events: Vec<Arc<RawEvent>>,
+    /// Those of the members and of inner graphs, each once.
+    pub(super) partitions: Vec<Arc<Green>>,
 }
 
 impl Streams {
     pub(super) fn new(root: &Stream, call: &'static str) -> Result<Self> {
-        let mut streams =
-            Self { members: Vec::new(), is_capturing: false, origin: None, events: Vec::new() };
+        let mut streams = Self {
+            members: Vec::new(),
+            is_capturing: false,
+            origin: None,
+            events: Vec::new(),
+            partitions: Vec::new(),
+        };
         streams.add(root, call)?;
         Ok(streams)
     }
@@ -71,6 +78,7 @@ impl Streams {
             return Err(error(call, why));
         }
         guard.begin_capture(call)?;
+        stream.queue().partition().into_iter().for_each(|green| self.note_partition(green));
         self.members.push(Member {
             stream: stream.clone(),
             is_forked: false,
@@ -79,6 +87,12 @@ impl Streams {
             followed: Vec::new(),
         });
         Ok(self.members.len() - 1)
+    }
+
+    pub(super) fn note_partition(&mut self, green: &Arc<Green>) {
+        if !self.partitions.iter().any(|known| Arc::ptr_eq(known, green)) {
+            self.partitions.push(green.clone());
+        }
     }
 
     /// Takes a stream into this segment, and returns its index among the members.

@@ -38,7 +38,7 @@ struct Primary {
     /// Never recorded, so a query of it or a wait for it reports only the context's health.
     probe: OnceLock<Raw<CUevent>>,
     healthy_until: Mutex<Option<Instant>>,
-    reserve: StreamReserve,
+    reserve: Arc<StreamReserve>,
     streams: LiveStreams,
     #[cfg(feature = "partition")]
     green_contexts: crate::partition::GreenContexts,
@@ -135,7 +135,7 @@ impl Context {
             events: Mutex::new(Rank::Leaf, Default::default()),
             probe: OnceLock::new(),
             healthy_until: Mutex::new(Rank::Leaf, None),
-            reserve: StreamReserve::new(),
+            reserve: Arc::new(StreamReserve::primary()),
             streams: LiveStreams::new(),
             #[cfg(feature = "partition")]
             green_contexts: Default::default(),
@@ -182,7 +182,7 @@ impl Context {
         ContextId(Arc::downgrade(&self.0))
     }
 
-    pub(super) fn reserve(&self) -> &StreamReserve {
+    pub(crate) fn reserve(&self) -> &Arc<StreamReserve> {
         &self.0.reserve
     }
 

@@ -2,6 +2,7 @@
 
 mod context;
 mod event;
+mod green;
 mod l2;
 mod profiler;
 mod properties;
@@ -14,9 +15,10 @@ use std::time::Duration;
 pub(crate) use context::{Context, ContextGuard, ContextId, RelaxedCaptureMode};
 use cuda_sys::driver::{CUcontext, CUdevice};
 pub(crate) use event::RawEvent;
+pub(crate) use green::Green;
 use properties::Identity;
 pub use properties::{DeviceAttribute, MemoryInfo, PeerAttribute};
-pub(crate) use reserve::{Slots, create_stream};
+pub(crate) use reserve::{Slots, StreamReserve};
 
 use crate::cleanup::blocker;
 use crate::cleanup::deferred::{self, Collect};

@@ -38,6 +38,7 @@ impl Graph {
             reaches_any_device: true,
             ..Operation::new(call)
         };
+        capture::note_partitions(call, &self.captured.partitions)?;
         let source = self.captured.source.lock();
         // SAFETY: the source is locked, and the capture takes on all that its nodes use.
         submit(stream, operation, self.uses.iter().map(KeptUse::as_use), |guard| unsafe {

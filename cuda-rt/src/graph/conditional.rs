@@ -256,11 +256,11 @@ impl Conditional {
         let setter = setter.kernel(device)?;
         capture::admit(stream, call)?;
         let (outer, _) = capture::frontier(&stream.queue().lock_any(call)?)?;
+        let context =
+            stream.queue().partition().map_or(device.as_raw(), |green| green.context.get());
         let mut condition = 0;
         // SAFETY: the graph and the context are alive, and `condition` is writable.
-        unsafe {
-            driver!(cuGraphConditionalHandleCreate(&mut condition, outer, device.as_raw(), 0, 0))
-        }?;
+        unsafe { driver!(cuGraphConditionalHandleCreate(&mut condition, outer, context, 0, 0)) }?;
         // SAFETY: the kernel reads one word of the flag, and the condition belongs to this graph.
         unsafe { stream.launch_unlisted(&setter, (condition, flag)) }
             .inspect_err(|_| capture::spoil(call))?;
@@ -272,7 +272,7 @@ impl Conditional {
         params.__bindgen_anon_1.conditional.handle = condition;
         params.__bindgen_anon_1.conditional.type_ = kind;
         params.__bindgen_anon_1.conditional.size = count as _;
-        params.__bindgen_anon_1.conditional.ctx = device.as_raw();
+        params.__bindgen_anon_1.conditional.ctx = context;
         let (mut node, mut graphs) = (null_mut(), Vec::new());
         let add_node = |outer: CUgraph, after: &[CUgraphNode]| {
             // SAFETY: `after` holds nodes of `outer`, which the capture owns. On success the driver

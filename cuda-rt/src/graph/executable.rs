@@ -32,7 +32,7 @@ struct Instantiated {
 
 impl Drop for Instantiated {
     fn drop(&mut self) {
-        let (context, raw, slots) = (self.context.clone(), self.raw, self.slots);
+        let (context, raw, slots) = (self.context.clone(), self.raw, self.slots.clone());
         let nodes = self.nodes.take();
         let destroy = move || {
             context.release_slots(slots, move || {
@@ -55,6 +55,16 @@ fn explain_refusal(error: Error) -> Error {
     }
 }
 
+fn explain_bad_body(error: Error, captured: &Captured) -> Error {
+    let may_straddle = !captured.bodies.is_empty() && !captured.partitions.is_empty();
+    match may_straddle && error.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
+        true => {
+            error.with_detail("all of a conditional's body must be in the partition of its stream")
+        }
+        false => error,
+    }
+}
+
 impl Executable {
     pub(super) fn new(captured: &Captured, call: &'static str, load: &GraphLoad) -> Result<Self> {
         let (device, mut raw) = (&captured.device, null_mut());
@@ -63,17 +73,20 @@ impl Executable {
             deferred::limit_backlog();
         }
         let mut nodes = device.parts().node_table.reserve(load.nodes.most);
+        let partitions = captured.partitions.iter().map(|green| &green.reserve);
+        let reserves = Vec::from_iter(partitions.chain([context.reserve()]));
         let mut instantiate = || {
             // SAFETY: the source is alive, and `raw` is writable.
-            context.with_slots(call, load.slots, || unsafe {
+            context.with_slots(call, &reserves, load.slots, || unsafe {
                 driver!(cuGraphInstantiateWithFlags(&mut raw, captured.source.lock().get(), 0))
             })
         };
         let ((), slots) = match nodes.may_grow_table {
             true => blocker::with_device_stalled(device.ordinal(), call, instantiate)
-                .map_err(explain_refusal)?,
-            false => instantiate()?,
-        };
+                .map_err(explain_refusal),
+            false => instantiate(),
+        }
+        .map_err(|error| explain_bad_body(error, captured))?;
         nodes.confirm(load.nodes.least);
         let (raw, nodes) = (Raw::new(raw), Some(nodes));
         let instantiated = Instantiated { context, raw, slots, nodes, has_conditionals };

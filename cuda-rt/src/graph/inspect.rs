@@ -4,7 +4,9 @@ use std::ffi::CString;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use cuda_sys::driver::{CUgraph, CUgraphExec, CUgraphNode, CUgraphNodeType as Type};
+use cuda_sys::driver::{
+    CUDA_KERNEL_NODE_PARAMS, CUcontext, CUgraph, CUgraphExec, CUgraphNode, CUgraphNodeType as Type,
+};
 
 use super::Graph;
 use crate::error::{Error, ErrorKind, Result, driver};
@@ -60,6 +62,16 @@ pub(super) unsafe fn child_of(node: CUgraphNode) -> Result<CUgraph> {
     let mut child = null_mut();
     // SAFETY: the caller's promise, and `child` is writable.
     unsafe { driver!(cuGraphChildGraphNodeGetGraph(node, &mut child)) }.map(|()| child)
+}
+
+/// The context of a kernel node, which tells its partition.
+///
+/// # Safety
+/// As for [`child_of`].
+pub(super) unsafe fn context_of(node: CUgraphNode) -> Result<CUcontext> {
+    let mut params = CUDA_KERNEL_NODE_PARAMS::default();
+    // SAFETY: the caller's promise, and `params` is writable.
+    unsafe { driver!(cuGraphKernelNodeGetParams_v2(node, &mut params)) }.map(|()| params.ctx)
 }
 
 impl Graph {

@@ -12,7 +12,7 @@ use cuda_sys::driver::{
 };
 use rustc_hash::FxHashMap;
 
-use super::inspect::{child_of, nodes_of};
+use super::inspect::{child_of, context_of, nodes_of};
 use super::node_table::NodeRoom;
 use crate::capture::Captured;
 use crate::error::{Result, driver};
@@ -45,6 +45,8 @@ struct Node {
     entries: usize,
     is_host_function: bool,
     child: Option<CUgraph>,
+    /// The same only for nodes that are known to be in one partition. A run ends where it changes.
+    partition: usize,
     /// The indices of the nodes that it follows.
     after: Vec<usize>,
 }
@@ -54,7 +56,7 @@ impl GraphLoad {
         let _current = captured.device.context().enter("Stream::capture")?;
         let source = captured.source.lock();
         // SAFETY: the source and its bodies are alive and locked.
-        let estimate = |graph| unsafe { Self::of_graph(graph) };
+        let estimate = |graph| unsafe { Self::of_graph(graph, !captured.partitions.is_empty()) };
         let mut load = estimate(source.get())?;
         for body in &captured.bodies {
             let body = estimate(body.get())?;
@@ -69,13 +71,13 @@ impl GraphLoad {
 
     /// # Safety
     /// `graph` is alive, and no other thread uses it.
-    unsafe fn of_graph(graph: CUgraph) -> Result<Self> {
+    unsafe fn of_graph(graph: CUgraph, has_partitions: bool) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let nodes = unsafe { describe(graph) }?;
+        let nodes = unsafe { describe(graph, has_partitions) }?;
         let mut load = Self::of_nodes(&nodes);
         for child in nodes.iter().filter_map(|node| node.child) {
             // SAFETY: it is a part of `graph`.
-            let child = unsafe { Self::of_graph(child) }?;
+            let child = unsafe { Self::of_graph(child, has_partitions) }?;
             load.replay = load.replay + child.replay;
             load.upload_bytes += child.upload_bytes;
             // Its first branch is that of its node.
@@ -91,8 +93,9 @@ impl GraphLoad {
         let (mut total, mut runs, mut path_to) = (0, 0, Vec::with_capacity(nodes.len()));
         let (mut slots, mut is_continued) = (0, vec![false; nodes.len()]);
         for node in nodes {
-            let joins_a_run =
-                !node.after.is_empty() && node.after.iter().all(|&at| nodes[at].entries == 0);
+            let is_run =
+                |&at: &usize| nodes[at].entries == 0 && nodes[at].partition == node.partition;
+            let joins_a_run = !node.after.is_empty() && node.after.iter().all(is_run);
             let entries = node.entries.max(usize::from(!joins_a_run));
             total += entries;
             runs += entries - node.entries;
@@ -129,7 +132,7 @@ impl GraphLoad {
 ///
 /// # Safety
 /// `graph` is alive, and no other thread uses it.
-unsafe fn describe(graph: CUgraph) -> Result<Vec<Node>> {
+unsafe fn describe(graph: CUgraph, has_partitions: bool) -> Result<Vec<Node>> {
     // SAFETY: the caller's promise.
     let raw = unsafe { nodes_of(graph) }?;
     let index: FxHashMap<_, _> =
@@ -142,7 +145,15 @@ unsafe fn describe(graph: CUgraph) -> Result<Vec<Node>> {
             (own_entries(node, kind).unwrap_or(1), child.transpose()?)
         };
         let is_host_function = kind == Type::CU_GRAPH_NODE_TYPE_HOST;
-        nodes.push(Node { entries, is_host_function, child, after: Vec::new() });
+        let partition = match kind {
+            _ if !has_partitions => 0,
+            Type::CU_GRAPH_NODE_TYPE_KERNEL => {
+                // SAFETY: as above.
+                unsafe { context_of(node) }.map_or(node.addr(), <*mut _>::addr)
+            }
+            _ => node.addr(),
+        };
+        nodes.push(Node { entries, is_host_function, child, partition, after: Vec::new() });
     }
     // SAFETY: the caller's promise.
     for (from, to) in unsafe { edges_of(graph) }.unwrap_or_default() {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
 
 use super::executable::Executable;
+use super::inspect::context_of;
 use super::load::{GraphLoad, UPLOAD_BYTES_PER_NODE};
 use super::{Graph, OwnError};
 use crate::capture;
@@ -131,8 +132,15 @@ impl Graph {
         };
         let uses: Vec<_> = kernel.uses(arguments).collect();
         let uses: Vec<_> = merge_uses(uses).into_iter().map(Use::keep).collect();
+        // The driver moves the node to the current context, so that must be its partition's.
+        let partitions = &self.captured.partitions;
+        // SAFETY: it is a kernel node of the source.
+        let context = (!partitions.is_empty()).then(|| unsafe { context_of(node) }).transpose()?;
+        let green = partitions.iter().find(|green| Some(green.context.get()) == context);
+        let in_partition =
+            |set: &dyn Fn() -> Result<()>| green.map_or_else(set, |green| green.while_current(set));
         // SAFETY: the node is in the source, and the caller vouches for the arguments.
-        unsafe { driver!(cuGraphKernelNodeSetParams_v2(node, &node_params)) }?;
+        in_partition(&|| unsafe { driver!(cuGraphKernelNodeSetParams_v2(node, &node_params)) })?;
 
         let unchanged = uses.iter().map(KeptUse::as_use).eq(old_uses.iter().map(KeptUse::as_use));
         let upload_bytes = self.upload_bytes.get_mut();
@@ -142,13 +150,13 @@ impl Graph {
             .min(*upload_bytes + UPLOAD_BYTES_PER_NODE + launch.argument_bytes);
         let applied = if self.same_nodes && self.captured.bodies.is_empty() {
             // SAFETY: the executable was instantiated from the node's graph.
-            unsafe {
+            in_partition(&|| unsafe {
                 driver!(cuGraphExecKernelNodeSetParams_v2(
                     self.executable.raw.get(),
                     node,
                     &node_params
                 ))
-            }
+            })
         } else {
             self.apply_source()
         };

@@ -12,7 +12,7 @@ impl Kernel {
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 9.0. The driver
-    /// refuses a `config` that could not be launched, and a kernel with no cluster size from either.
+    /// refuses a cluster size that the kernel cannot have.
     #[doc(alias = "cuOccupancyMaxActiveClusters", alias = "cudaOccupancyMaxActiveClusters")]
     pub fn cluster_occupancy(&self, config: LaunchConfig) -> Result<usize> {
         // SAFETY: the function is alive, the description is whole, and the output is writable.

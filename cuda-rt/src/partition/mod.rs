@@ -18,13 +18,14 @@ mod green;
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
-use cuda_sys::driver::{CUgreenCtx, CUstream_flags};
+use cuda_sys::driver::CUgreenCtx;
 pub(crate) use green::GreenContexts;
 
-use crate::device::Device;
-use crate::error::{Error, Result, driver};
-use crate::process::{Raw, lock};
+use crate::device::{Device, Green};
+use crate::error::{Error, Result};
+use crate::process::Raw;
 use crate::stream::{QueueHandle, Stream};
 
 const SPLIT: &str = "Partition::split";
@@ -38,6 +39,7 @@ const SPLIT: &str = "Partition::split";
 #[doc(alias = "CUgreenCtx", alias = "green context")]
 pub struct Partition {
     raw: Raw<CUgreenCtx>,
+    green: Arc<Green>,
     multiprocessors: usize,
     device: Device,
 }
@@ -47,7 +49,7 @@ impl Partition {
     /// Each count of multiprocessors is rounded up to the device's step, which is 8 on an H100.
     ///
     /// Every call divides the whole device, so the partitions of two calls overlap. A partition
-    /// takes about 5 MiB until the device is closed, and is reused if it is asked for again. To make
+    /// takes about 25 MiB until the device is closed, and is reused if it is asked for again. To make
     /// a new one the driver waits for the device's work, so split at start-up.
     ///
     /// # Errors
@@ -61,12 +63,14 @@ impl Partition {
         let sizes = contexts.group_sizes(device)?;
         let make = |groups: Range<usize>| {
             let multiprocessors = sizes[groups.clone()].iter().sum();
-            Ok(Self { raw: contexts.get(device, groups)?, multiprocessors, device: device.clone() })
+            let (raw, green) = contexts.get(device, groups)?;
+            Ok(Self { raw, green, multiprocessors, device: device.clone() })
         };
         share_out(&sizes, counts)?.into_iter().map(make).collect()
     }
 
-    /// A stream whose kernels run only here.
+    /// A stream whose kernels run only here. While a gate, a signal wait or a callback is pending,
+    /// 24 or more can be made without waiting for the device.
     ///
     /// # Errors
     /// As for [`Stream::new`].
@@ -80,15 +84,8 @@ impl Partition {
     /// # Errors
     /// As for [`Stream::new`].
     pub fn stream_with_priority(&self, priority: i32) -> Result<Stream> {
-        let (context, flags) = (self.device.context(), CUstream_flags::CU_STREAM_NON_BLOCKING);
-        let queue = QueueHandle::create_with(context, "Partition::stream", &|| {
-            let (_alone, mut raw) = (lock(&context.green_contexts().in_use), std::ptr::null_mut());
-            // SAFETY: the green context outlives the device's streams, and `raw` is writable.
-            unsafe {
-                driver!(cuGreenCtxStreamCreate(&mut raw, self.as_raw(), flags.0 as _, priority))
-            }
-            .map(|()| Raw::new(raw))
-        })?;
+        let (context, green) = (self.device.context(), Some(self.green.clone()));
+        let queue = QueueHandle::create_in(context, green, "Partition::stream", priority)?;
         Ok(Stream::from_queue(&self.device, queue))
     }
 

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::guard::State;
 use super::{Position, Timeline};
 use crate::cleanup::{Owner, deferred};
-use crate::device::{Context, Slots, create_stream};
+use crate::device::{Context, Green, Slots};
 use crate::error::{Result, driver};
 use crate::process::{self, Raw};
 use crate::sync::{Mutex, Rank};
@@ -30,7 +30,7 @@ pub(crate) struct Queue {
 
 #[derive(Debug)]
 enum Origin {
-    Created(Slots),
+    Created { slots: Slots, partition: Option<Arc<Green>> },
     Adopted { _owner: Owner },
 }
 
@@ -50,6 +50,13 @@ impl Queue {
         &self.timeline
     }
 
+    pub(crate) fn partition(&self) -> Option<&Arc<Green>> {
+        match &self.origin {
+            Origin::Created { partition, .. } => partition.as_ref(),
+            Origin::Adopted { .. } => None,
+        }
+    }
+
     pub(super) fn expose(&self) -> CUstream {
         self.timeline.expose();
         self.raw()
@@ -58,8 +65,8 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Origin::Created(slots) = self.origin {
-            let raw = self.raw;
+        if let Origin::Created { slots, .. } = &self.origin {
+            let (raw, slots) = (self.raw, slots.clone());
             // SAFETY: the stream is ours, and this is its last use.
             self.context
                 .release_slots(slots, move || unsafe { driver!(cuStreamDestroy_v2(raw.get())) });
@@ -73,17 +80,19 @@ pub(crate) struct QueueHandle(Arc<Queue>);
 
 impl QueueHandle {
     pub(crate) fn create(context: &Context, call: &'static str, priority: i32) -> Result<Self> {
-        Self::create_with(context, call, &|| create_stream(priority))
+        Self::create_in(context, None, call, priority)
     }
 
-    /// `create` makes one new stream of `context`, which is current.
-    pub(crate) fn create_with(
+    pub(crate) fn create_in(
         context: &Context,
+        partition: Option<Arc<Green>>,
         call: &'static str,
-        create: &dyn Fn() -> Result<Raw<CUstream>>,
+        priority: i32,
     ) -> Result<Self> {
-        let (raw, slots) = context.with_slots(call, 1, create)?;
-        Ok(Self::new(context, raw, Origin::Created(slots)))
+        let reserve = partition.as_ref().map_or(context.reserve(), |green| &green.reserve);
+        let (raw, slots) =
+            context.with_slots(call, &[reserve], 1, || reserve.create_stream(priority))?;
+        Ok(Self::new(context, raw, Origin::Created { slots, partition }))
     }
 
     /// # Safety

@@ -45,6 +45,9 @@ impl TensorMap {
     /// A map of the tensor that starts at the view's first element. The parts of a tile that lie
     /// outside the tensor are filled on a load, and left out of a store.
     ///
+    /// The exception is that a store writes each row up to the next multiple of 16 bytes. So the view
+    /// must hold that padding after the last row too.
+    ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 9.0.
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the tensor does not fit the view, the view is

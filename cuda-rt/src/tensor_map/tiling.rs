@@ -120,7 +120,7 @@ pub(super) struct Checked {
     pub(super) swizzle: RawSwizzle,
     pub(super) l2_promotion: RawPromotion,
     pub(super) fill: RawFill,
-    /// From the first element to the end of the last.
+    /// From the first element to the end of the last one's granule.
     pub(super) spanned_bytes: usize,
 }
 
@@ -214,10 +214,12 @@ impl Tiling {
             .iter()
             .zip(&strides)
             .map(|(&size, &stride)| (size as u128 - 1) * stride as u128);
-        let (spanned, len) = (outer.sum::<u128>() + sizes[0] as u128, view_bytes / bytes);
+        // A store writes whole granules, also at the end of a row.
+        let row = (sizes[0] as u128).next_multiple_of((GRANULE_BYTES / bytes) as u128);
+        let (spanned, len) = (outer.sum::<u128>() + row, view_bytes / bytes);
         if spanned > len as u128 {
             return Err(format!(
-                "sizes {sizes:?} with strides {strides:?} span {spanned} elements, and the view has {len}"
+                "sizes {sizes:?} with strides {strides:?} span {spanned} elements in rows of whole {GRANULE_BYTES}-byte pieces, and the view has {len}"
             ));
         }
         Ok(Checked {
