@@ -210,7 +210,7 @@ impl Generator {
             }
         };
         submit(stream, operation(call, if pair.is_some() { 4 } else { 1 }), uses, queue)
-            .map_err(|error| library::or_fault(self.device(), error))
+            .map_err(|error| library::or_fault(self.device().context(), error))
     }
 }
 

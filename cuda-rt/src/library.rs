@@ -31,8 +31,8 @@ pub(crate) fn check(call: &'static str, status: Result<(), StatusError>) -> Resu
 
 /// The libraries have no code for a device fault, so after any failure the driver is asked.
 #[cold]
-pub(crate) fn or_fault(device: &Device, error: Error) -> Error {
-    device.context().health(error.call()).err().filter(Error::is_fatal).unwrap_or(error)
+pub(crate) fn or_fault(context: &Context, error: Error) -> Error {
+    context.health(error.call()).err().filter(Error::is_fatal).unwrap_or(error)
 }
 
 #[inline]
@@ -51,7 +51,8 @@ pub(crate) fn stalling<T>(
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let _current = device.context().enter(call)?;
-    blocker::with_device_stalled(device.ordinal(), call, work).map_err(|it| or_fault(device, it))
+    blocker::with_device_stalled(device.ordinal(), call, work)
+        .map_err(|it| or_fault(device.context(), it))
 }
 
 /// Runs `create`, which allocates and may call `cudaDeviceSynchronize`. That breaks any capture.
@@ -107,7 +108,7 @@ pub(crate) fn enqueue(
         true => submit(stream, operation, uses.iter().copied(), |guard| work(guard.raw())),
         false => enqueue_first(stream, operation, uses, work),
     };
-    outcome.map_err(|error| or_fault(stream.device(), error))
+    outcome.map_err(|error| or_fault(stream.device().context(), error))
 }
 
 #[cold]

@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString};
 use cuda_sys::nvjitlink::*;
 use cuda_sys::{Library, Version};
 
-use crate::Outcome;
+use crate::{Case, Outcome};
 
 /// Calls a library function that must succeed.
 #[macro_export]
@@ -51,6 +51,22 @@ sources! {
     Cudnn: "cudnn",
     NvJitLink: "nvjitlink",
     Nvml: "nvml",
+}
+
+/// Keeps NCCL off every network but the loopback, and has it say why it fails.
+const NCCL_SETTINGS: [(&str, &str); 7] = [
+    ("NCCL_SOCKET_IFNAME", "=lo"),
+    ("NCCL_SOCKET_FAMILY", "AF_INET"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("NCCL_NET", "Socket"),
+    ("NCCL_NET_PLUGIN", "none"),
+    ("NCCL_RAS_ENABLE", "0"),
+    ("NCCL_DEBUG", "WARN"),
+];
+
+/// For a case that uses NCCL.
+pub fn on_loopback(case: Case) -> Case {
+    NCCL_SETTINGS.into_iter().fold(case, |case, (name, value)| case.env(name, value))
 }
 
 /// Requires the loaded library to export each function that is marked as being in its version.

@@ -22,6 +22,7 @@ pages! {
     guide: "docs/guide.md",
     interop: "docs/interop.md",
     kernels: "docs/kernels.md",
+    libraries: "docs/libraries.md",
     memory: "docs/memory.md",
     performance: "docs/performance.md",
     runtime: "docs/runtime.md",

@@ -130,7 +130,7 @@ impl Communicator {
             sys::ncclCommInitRankConfig(&mut raw, ranks as _, id, rank as _, &mut config)
         };
         let started = watchdog::outcome("ncclCommInitRankConfig", status);
-        started.map_err(|error| library::or_fault(device, error))?;
+        started.map_err(|error| library::or_fault(device.context(), error))?;
         Self::await_start(CALL, state, resource, raw)
     }
 
@@ -318,7 +318,7 @@ impl Communicator {
         };
         if let Err(error) = self.await_call(call, raw.get(), work(raw.get())) {
             lock(&self.state.kept).push(keep());
-            self.state.fail(library::or_fault(self.device(), error));
+            self.state.fail(library::or_fault(self.device().context(), error));
         }
         self.state.check()
     }

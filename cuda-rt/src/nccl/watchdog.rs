@@ -103,7 +103,7 @@ impl State {
     }
 
     /// Returns when the communicator has failed, or is released.
-    fn watch(&self) {
+    fn watch(&self, context: &Context) {
         let mut last_progress = Instant::now();
         while self.failure.get().is_none() && !self.is_released.load(SeqCst) {
             if self.makes_progress() {
@@ -116,7 +116,7 @@ impl State {
                 // SAFETY: the communicator is locked.
                 && let Some(Err(error)) = raw.map(|raw| unsafe { progress(raw.get()) })
             {
-                self.fail(error);
+                self.fail(library::or_fault(context, error));
             }
             thread::park_timeout(TICK);
         }
@@ -195,7 +195,7 @@ pub(super) fn start(
     });
     let (watched, context) = (state.clone(), device.context().clone());
     let thread = thread::Builder::new().name("cuda-rt-nccl".into()).spawn(move || {
-        watched.watch();
+        watched.watch(&context);
         watched.close(&context);
     });
     let thread =

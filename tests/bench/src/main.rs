@@ -1,15 +1,17 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
 //! Arguments choose groups of rows: `calls`, `memory`, `copies`, `sizes`, `signals`, `graphs`, `futures`,
-//! `streams`, `flat`, `cache`.
+//! `streams`, `flat`, `products`, `collectives`, `cache`.
 
 mod cache;
+mod collectives;
 mod common;
 mod flat;
 mod futures;
 mod libraries;
 mod measure;
 mod memory;
+mod products;
 mod special;
 mod streams;
 
@@ -41,7 +43,7 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 10] = [
+const GROUPS: [Group; 12] = [
     ("calls", common::calls),
     ("memory", memory::run),
     ("copies", common::copies),
@@ -51,6 +53,8 @@ const GROUPS: [Group; 10] = [
     ("futures", futures::run),
     ("streams", streams::run),
     ("flat", flat::run),
+    ("products", products::run),
+    ("collectives", collectives::run),
     ("cache", cache::run),
 ];
 
@@ -58,6 +62,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let chosen: Vec<_> = std::env::args().skip(1).collect();
     if chosen == [cache::CHILD] {
         return cache::child();
+    }
+    if let [flag, rank] = &chosen[..]
+        && flag == collectives::CHILD
+    {
+        return collectives::child(rank.parse()?);
     }
     if let Some(unknown) = chosen.iter().find(|name| GROUPS.iter().all(|(known, _)| known != name))
     {

@@ -33,12 +33,14 @@ struct Trace<L: Library> {
 
 impl<L: Library> Trace<L> {
     fn new(library: &L, seed: u64) -> Self {
-        let (live, inputs) = (Vec::from_iter((0..ALIVE).map(|_| None)), Bench::new(library, THREADS));
+        let (live, inputs) =
+            (Vec::from_iter((0..ALIVE).map(|_| None)), Bench::new(library, THREADS));
         Self { live, inputs, rng: fastrand::Rng::with_seed(seed), steps: 0 }
     }
 
     fn step(&mut self, library: &L, sizes: Sizes, launches: bool) {
-        let (slot, (stream, [input])) = (&mut self.live[self.rng.usize(..ALIVE)], self.inputs.parts());
+        let (slot, (stream, [input])) =
+            (&mut self.live[self.rng.usize(..ALIVE)], self.inputs.parts());
         *slot = None;
         let new = slot.insert(library.alloc(stream, sizes(self.steps, self.rng.f64()) / 4));
         if launches {
@@ -134,20 +136,29 @@ fn graph_memory(all: &All) -> Result<()> {
         let capture = |batch| pool.capture(&stream, |stream| layers(stream, batch));
         let graphs = batches.into_iter().map(capture).collect::<Result<Vec<_>>>()?;
         graphs.iter().try_for_each(|(graph, _)| stream.replay(graph))?;
-        println!("64 graphs in one pool, {order} | {:.1} MiB", (used()? - before) as f64 / MIB as f64);
+        println!(
+            "64 graphs in one pool, {order} | {:.1} MiB",
+            (used()? - before) as f64 / MIB as f64
+        );
     }
     let growing = |stream: &Stream| {
         (0..2000).try_for_each(|nth| stream.zeros::<u8>(MIB + nth * 16384).map(drop))
     };
-    let [eager, captured] = [peak(all, || growing(&stream))?, peak(all, || stream.capture(growing))?];
+    let [eager, captured] =
+        [peak(all, || growing(&stream))?, peak(all, || stream.capture(growing))?];
     let ratio = captured as f64 / eager as f64;
-    println!("2,000 growing temporaries | eager {} MiB | captured {} MiB {ratio:.2}x", eager / MIB, captured / MIB);
+    println!(
+        "2,000 growing temporaries | eager {} MiB | captured {} MiB {ratio:.2}x",
+        eager / MIB,
+        captured / MIB
+    );
     Ok(())
 }
 
 pub fn run(all: &All) {
     for (name, sizes) in RANDOM {
-        for (launches, what) in [(false, "allocate and drop"), (true, "allocate, launch and drop")] {
+        for (launches, what) in [(false, "allocate and drop"), (true, "allocate, launch and drop")]
+        {
             let _keeps_its_memory = RawPool::new();
             let pair = vec![timed(&all.raw, sizes, launches), timed(&all.ours, sizes, launches)];
             compare(&format!("{what}, {name} sizes"), 201, None, pair);

@@ -1,34 +1,26 @@
-//! One checked computation with each of cuda-sys's ten libraries, and their symbols.
+//! The safe libraries of cuda-rt. And for each of cuda-sys's ten, one computation and its symbols.
 
 mod algebra;
+mod blas;
+mod checks;
+mod collectives;
+mod random;
 mod signal;
 mod system;
+mod transforms;
 
 use std::time::Duration;
 
 use cuda_rt::{Device, Stream};
 use cuda_sys::Library::{self, *};
-use cuda_tests::libraries::{SEPARATE, check_symbols};
+use cuda_tests::libraries::{SEPARATE, check_symbols, on_loopback};
 use cuda_tests::{Case, case};
-
-/// Keeps NCCL off every network but the loopback, and has it say why it fails.
-const NCCL_SETTINGS: [(&str, &str); 7] = [
-    ("NCCL_SOCKET_IFNAME", "=lo"),
-    ("NCCL_SOCKET_FAMILY", "AF_INET"),
-    ("NCCL_IB_DISABLE", "1"),
-    ("NCCL_NET", "Socket"),
-    ("NCCL_NET_PLUGIN", "none"),
-    ("NCCL_RAS_ENABLE", "0"),
-    ("NCCL_DEBUG", "WARN"),
-];
 
 pub fn cases() -> Vec<Case> {
     use self::algebra::*;
     use self::signal::*;
     use self::system::*;
 
-    let nccl = case!(nccl_scales_and_reduces);
-    let nccl = NCCL_SETTINGS.into_iter().fold(nccl, |case, (name, value)| case.env(name, value));
     let computations = [
         (Cublas, case!(cublas_multiplies_floats_and_halves)),
         (CublasLt, case!(cublaslt_multiplies_with_its_heuristics_choice)),
@@ -42,7 +34,7 @@ pub fn cases() -> Vec<Case> {
                 .env("CUDNN_LOGLEVEL_DBG", "1")
                 .env("CUDNN_LOGDEST_DBG", "stderr"),
         ),
-        (Nccl, nccl),
+        (Nccl, on_loopback(case!(nccl_scales_and_reduces))),
         (NvJitLink, case!(nvjitlink_links_a_kernel_that_runs)),
         (Nvml, case!(nvml_describes_the_drivers_device)),
     ];
@@ -53,7 +45,16 @@ pub fn cases() -> Vec<Case> {
             Case::in_module(module_path!(), name, move || check_symbols(library)).variant(module),
         )
     });
-    computations.into_iter().chain(symbols).map(|(library, case)| using(library, case)).collect()
+    // These leave their handles until the process ends, which the sanitizer would call a leak.
+    let raw = computations.into_iter().chain(symbols).map(|(on, case)| (on, case.plants_faults()));
+    let safe = [
+        (Cublas, blas::cases()),
+        (Nccl, collectives::cases()),
+        (Curand, random::cases()),
+        (Cufft, transforms::cases()),
+    ];
+    let safe = safe.into_iter().flat_map(|(on, cases)| cases.into_iter().map(move |it| (on, it)));
+    raw.chain(safe).map(|(library, case)| using(library, case)).collect()
 }
 
 fn using(library: Library, case: Case) -> Case {
@@ -68,8 +69,7 @@ fn using(library: Library, case: Case) -> Case {
         Ok(loaded) => println!("{library} {:?} in {:?}", loaded.version(), loaded.path()),
         Err(error) => panic!("{error}"),
     };
-    // The libraries keep memory until the process ends, which the sanitizer would call a leak.
-    case.needs(is_installed).first(say_which).limit(Duration::from_secs(90)).plants_faults()
+    case.needs(is_installed).first(say_which).limit(Duration::from_secs(90))
 }
 
 fn stream() -> cuda_rt::Result<Stream> {

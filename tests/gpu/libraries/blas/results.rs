@@ -1,0 +1,359 @@
+//! Products and vector operations against the host's, and what is refused.
+
+use cuda_rt::ErrorKind::{InvalidInput, Unsupported};
+use cuda_rt::cublas::{
+    Activation, Blas, Element, F8E4M3, F8E5M2, Float, Layout, Matrix, MatrixMut, Precision, Product,
+};
+use cuda_rt::half::{bf16, f16};
+use cuda_rt::{Loan, Result, Stream};
+use cuda_sys::cublas::cublasSswap;
+use cuda_tests::{Case, Outcome, call, cases};
+use fastrand::Rng;
+
+use super::open;
+use crate::libraries::checks::{Number, assert_close, download, random, upload};
+use crate::support::{hopper_or_later, refused};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        random_products_of_16_bit_floats_match_the_host,
+        random_products_of_wide_floats_match_the_host,
+        empty_products_and_long_batches_are_right,
+        heads_are_written_side_by_side,
+        precision_is_what_was_asked_for,
+        fp8_products_are_scaled.needs_hardware(hopper_or_later),
+        vector_operations_match_the_host,
+        bad_shapes_and_types_are_refused,
+        the_handle_is_lent_on_its_stream,
+    ]
+}
+
+/// A random layout, at a random offset, with its data on the host.
+struct Operand {
+    layout: Layout,
+    offset: usize,
+    is_row_major: bool,
+    /// From one matrix, row and column to the next.
+    steps: [usize; 3],
+    values: Vec<f64>,
+}
+
+impl Operand {
+    fn new<T: Number>(rng: &mut Rng, [batch, rows, columns]: [usize; 3], is_odd: bool) -> Self {
+        let is_row_major = rng.bool();
+        let (lines, line) = if is_row_major { (rows, columns) } else { (columns, rows) };
+        let [offset, gap, batch_gap] = [0; 3].map(|_| rng.usize(..4) * if is_odd { 1 } else { 8 });
+        let stride = line + gap;
+        let step = if batch > 1 { lines * stride + batch_gap } else { 0 };
+        let (layout, steps) = match is_row_major {
+            true => (Layout::row_major(rows, columns), [step, stride, 1]),
+            false => (Layout::column_major(rows, columns), [step, 1, stride]),
+        };
+        let len = offset + (batch - 1) * step + (lines - 1) * stride + line;
+        let layout = layout.stride(stride).batch(batch, step);
+        Self { layout, offset, is_row_major, steps, values: random::<T>(rng, len) }
+    }
+
+    fn place(&self, index: [usize; 3]) -> usize {
+        self.offset + index.iter().zip(self.steps).map(|(at, step)| at * step).sum::<usize>()
+    }
+}
+
+fn activate(activation: Option<Activation>, x: f64) -> f64 {
+    let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+    match activation {
+        Some(Activation::Relu) => x.max(0.0),
+        Some(_) => 0.5 * x * (1.0 + inner.tanh()),
+        None => x,
+    }
+}
+
+/// One product with random shapes, layouts and options. The gaps in its output must not change.
+pub fn check_product<A: Element + Number, T: Float + Number>(
+    blas: &Blas,
+    stream: &Stream,
+    rng: &mut Rng,
+    precision: Precision,
+) -> Result<()> {
+    let (is_odd, batch) = (rng.bool(), if rng.bool() { 1 } else { 3 });
+    let [m, n, k] = [0; 3].map(|_| match (rng.u8(..6), is_odd) {
+        (0, _) => 1,
+        (_, true) => rng.usize(2..70),
+        (_, false) => rng.usize(1..9) * 8,
+    });
+    let a_batch = if rng.bool() { batch } else { 1 };
+    let a = Operand::new::<A>(rng, [a_batch, m, k], is_odd);
+    let b = Operand::new::<A>(rng, [batch, k, n], is_odd);
+    let out = Operand::new::<T>(rng, [batch, m, n], is_odd);
+    let (alpha, beta) = (1.5, if rng.bool() { 0.0 } else { -0.5 });
+    let activation = [None, None, Some(Activation::Relu), Some(Activation::Gelu)][rng.usize(..4)];
+    let is_row_major = out.is_row_major;
+    let bias_len = if is_row_major { n } else { m };
+    let bias = rng.bool().then(|| random::<T>(rng, out.offset + bias_len));
+
+    let mut expected = out.values.clone();
+    for [at, i, j] in (0..batch * m * n).map(|it| [it / (m * n), it / n % m, it % n]) {
+        let term = |l| a.values[a.place([at, i, l])] * b.values[b.place([at, l, j])];
+        let bias =
+            bias.as_ref().map_or(0.0, |it| it[out.offset + if is_row_major { j } else { i }]);
+        let element = &mut expected[out.place([at, i, j])];
+        let sum = alpha * (0..k).map(term).sum::<f64>() + beta * *element + bias;
+        *element = activate(activation, sum);
+    }
+
+    let inputs = [upload::<A>(stream, &a.values)?, upload::<A>(stream, &b.values)?];
+    let mut result = upload::<T>(stream, &out.values)?;
+    let bias = bias.map(|bias| upload::<T>(stream, &bias)).transpose()?;
+    let mut product = Product::new(precision).alpha(alpha).beta(beta);
+    product = activation.map_or(product, |activation| product.activation(activation));
+    if let Some(bias) = &bias {
+        product = product.bias(bias.slice(out.offset..)?);
+    }
+    let types = std::any::type_name::<(A, T)>();
+    let what = format!("{types}: {} by {} into {}, {product:?}", a.layout, b.layout, out.layout);
+    let outcome = blas.matmul(
+        stream,
+        MatrixMut::new(result.slice_mut(out.offset..)?, out.layout)?,
+        Matrix::new(inputs[0].slice(a.offset..)?, a.layout)?,
+        Matrix::new(inputs[1].slice(b.offset..)?, b.layout)?,
+        product,
+    );
+    if let Err(error) = outcome {
+        panic!("{what}: {error}");
+    }
+    let sums = if precision == Precision::F64 { 1e-13 } else { 2e-5 };
+    // Some kernels round before the epilogue, and GELU's `tanh` is approximate.
+    let epilogue = if bias.is_some() || activation.is_some() { 4.0 * T::EPSILON } else { 0.0 };
+    let gelu = if activation == Some(Activation::Gelu) { 2e-3 } else { 0.0 };
+    assert_close::<T>(&download(stream, &result)?, &expected, sums + epilogue + gelu, &what);
+    Ok(())
+}
+
+fn random_products_of_16_bit_floats_match_the_host() -> Outcome {
+    let ((blas, stream), rng) = (open()?, &mut Rng::with_seed(1));
+    for _ in 0..60 {
+        check_product::<f16, f16>(&blas, &stream, rng, Precision::F32)?;
+        check_product::<bf16, bf16>(&blas, &stream, rng, Precision::F32)?;
+        check_product::<f16, f32>(&blas, &stream, rng, Precision::F32)?;
+        check_product::<bf16, f32>(&blas, &stream, rng, Precision::F32)?;
+    }
+    Ok(())
+}
+
+fn random_products_of_wide_floats_match_the_host() -> Outcome {
+    let ((blas, stream), rng) = (open()?, &mut Rng::with_seed(2));
+    for _ in 0..100 {
+        check_product::<f32, f32>(&blas, &stream, rng, Precision::F32)?;
+        check_product::<f64, f64>(&blas, &stream, rng, Precision::F64)?;
+    }
+    Ok(())
+}
+
+fn empty_products_and_long_batches_are_right() -> Outcome {
+    let (blas, stream) = open()?;
+    let (none, mut out) = (stream.alloc::<f32>(0)?, stream.upload(&[2.0_f32, 4.0, 6.0, 8.0])?);
+    let mut multiply = |[m, n, k]: [usize; 3], product: Product<'_, f32>| {
+        let [a, b] = [(m, k), (k, n)].map(|it| Matrix::new(&none, Layout::row_major(it.0, it.1)));
+        blas.matmul(&stream, MatrixMut::new(&mut out, Layout::row_major(m, n))?, a?, b?, product)?;
+        stream.download(&out)
+    };
+    let plain = Product::new(Precision::F32);
+    assert_eq!(multiply([0, 2, 0], plain)?, [2.0, 4.0, 6.0, 8.0]);
+    assert_eq!(multiply([2, 2, 0], plain.beta(0.5))?, [1.0, 2.0, 3.0, 4.0]);
+    assert_eq!(multiply([1, 2, 0], plain)?, [0.0, 0.0, 3.0, 4.0]);
+    let bias = stream.upload(&[1.0_f32, -5.0])?;
+    let biased = plain.beta(1.0).bias(&bias).activation(Activation::Relu);
+    assert_eq!(multiply([2, 2, 0], biased)?, [1.0, 0.0, 4.0, 0.0]);
+
+    // More than a grid's third dimension holds, over an output of NaNs.
+    let count = 70_000;
+    let squares = Vec::from_iter((0..count).flat_map(|at| [at as f32, 0.0, 0.0, 1.0]));
+    let (a, mut out) = (stream.upload(&squares)?, stream.upload(&vec![f32::NAN; 4 * count])?);
+    let (one, twice) = (Layout::row_major(2, 2), stream.upload(&[2.0_f32, 0.0, 0.0, 2.0])?);
+    let (a, b) = (Matrix::new(&a, one.batch(count, 4))?, Matrix::new(&twice, one)?);
+    blas.matmul(&stream, MatrixMut::new(&mut out, one.batch(count, 4))?, a, b, plain)?;
+    assert!(stream.download(&out)?.into_iter().eq(squares.iter().map(|it| 2.0 * it)));
+    Ok(())
+}
+
+/// Attention's second product, from and into `[tokens, heads, width]`.
+fn heads_are_written_side_by_side() -> Outcome {
+    let ((blas, stream), rng) = (open()?, &mut Rng::with_seed(3));
+    let (tokens, heads, width) = (19, 4, 16);
+    let scores = random::<bf16>(rng, heads * tokens * tokens);
+    let values = random::<bf16>(rng, tokens * heads * width);
+    let element = |at: usize| {
+        let (token, head, column) =
+            (at / (heads * width), at / width % heads, at % (heads * width));
+        let row = &scores[(head * tokens + token) * tokens..][..tokens];
+        row.iter().enumerate().map(|(l, score)| score * values[l * heads * width + column]).sum()
+    };
+    let expected = Vec::from_iter((0..values.len()).map(element));
+    let (scores, values) = (upload::<bf16>(&stream, &scores)?, upload::<bf16>(&stream, &values)?);
+    let mut out = stream.alloc::<bf16>(values.len())?;
+    let by_head = Layout::row_major(tokens, width).stride(heads * width).batch(heads, width);
+    blas.matmul(
+        &stream,
+        MatrixMut::new(&mut out, by_head)?,
+        Matrix::new(&scores, Layout::row_major(tokens, tokens).batch(heads, tokens * tokens))?,
+        Matrix::new(&values, by_head)?,
+        Product::new(Precision::F32),
+    )?;
+    assert_close::<bf16>(&download(&stream, &out)?, &expected, 1e-5, "heads");
+    Ok(())
+}
+
+fn precision_is_what_was_asked_for() -> Outcome {
+    let (blas, stream) = open()?;
+    // TF32 rounds this to 1.
+    let (n, value) = (512, 1.0 + 2.0_f32.powi(-14));
+    let (a, b) = (stream.upload(&vec![value; n * n])?, stream.upload(&vec![1.0_f32; n * n])?);
+    let (square, mut out) = (Layout::row_major(n, n), stream.alloc::<f32>(n * n)?);
+    let (a, b) = (Matrix::new(&a, square)?, Matrix::new(&b, square)?);
+    let rounded = if stream.device().compute_capability().0 >= 8 { 1.0 } else { value };
+    for (precision, input) in [(Precision::F32, value), (Precision::Tf32, rounded)] {
+        blas.matmul(&stream, MatrixMut::new(&mut out, square)?, a, b, Product::new(precision))?;
+        assert_eq!(stream.download(&out)?[7], n as f32 * input, "{precision:?}");
+    }
+
+    // A long sum is split. Its parts overflow `f16`, and the whole does not.
+    let (n, k) = (16, 1 << 16);
+    let halves = (0..n * k).map(|at| if at % k < k / 2 { 128.0 } else { -128.0 });
+    let a = upload::<f16>(&stream, &Vec::from_iter(halves))?;
+    let (b, wide) = (upload::<f16>(&stream, &vec![2.0; n * k])?, Layout::row_major(n, k));
+    let (a, b) = (Matrix::new(&a, wide)?, Matrix::new(&b, wide.transposed())?);
+    let (square, mut out) = (Layout::row_major(n, n), stream.alloc::<f16>(n * n)?);
+    blas.matmul(&stream, MatrixMut::new(&mut out, square)?, a, b, Product::new(Precision::F32))?;
+    assert_eq!(download(&stream, &out)?, vec![0.0; n * n]);
+    Ok(())
+}
+
+/// Random normal 8-bit floats with `mantissa` bits, and their values.
+fn random_fp8(rng: &mut Rng, len: usize, mantissa: u8) -> (Vec<u8>, Vec<f64>) {
+    let bias = (1 << (6 - mantissa)) - 1;
+    let one = |_| {
+        let (sign, exponent, fraction) = (rng.u8(..2), bias - rng.u8(..3), rng.u8(..1 << mantissa));
+        let size = 1.0 + f64::from(fraction) / f64::from(1 << mantissa);
+        let value = (1.0 - 2.0 * f64::from(sign)) * size / f64::from(1 << (bias - exponent));
+        (sign << 7 | exponent << mantissa | fraction, value)
+    };
+    (0..len).map(one).unzip()
+}
+
+fn fp8_products_are_scaled() -> Outcome {
+    let ((blas, stream), rng) = (open()?, &mut Rng::with_seed(4));
+    let (n, k, scales) = (48, 64, stream.upload(&[0.5_f32, 3.0, 0.25])?);
+    // The same plan meets other scales, which are not aligned to 16 bytes.
+    for (m, first, scale) in [(5, 0, 1.5), (5, 1, 0.75), (64, 0, 1.5)] {
+        let ((x, x_values), (w, w_values)) = (random_fp8(rng, m * k, 2), random_fp8(rng, n * k, 3));
+        let bias = random::<bf16>(rng, n);
+        let sum = |at| (0..k).map(move |l| (at / n * k + l, at % n * k + l));
+        let sum = |at| sum(at).map(|(x, w): (usize, usize)| x_values[x] * w_values[w]).sum::<f64>();
+        let expected = Vec::from_iter((0..m * n).map(|at| scale * sum(at) + bias[at % n]));
+
+        let (x, w, bias) =
+            (stream.upload(&x)?, stream.upload(&w)?, upload::<bf16>(&stream, &bias)?);
+        let x = Matrix::new(x.view().cast::<F8E5M2>()?, Layout::row_major(m, k))?;
+        let w = w.view().cast::<F8E4M3>()?;
+        let (x_scale, w_scale) = scales.slice(first..first + 2)?.split_at(1)?;
+        let product = Product::new(Precision::F32).scales(x_scale, w_scale).bias(&bias);
+        let mut out = stream.alloc::<bf16>(m * n)?;
+        let mut multiply = |layout| {
+            let out = MatrixMut::new(&mut out, Layout::row_major(m, n))?;
+            blas.matmul(&stream, out, x, Matrix::new(w, layout)?, product)
+        };
+        multiply(Layout::column_major(k, n))?;
+        if stream.device().compute_capability().0 == 9 {
+            refused(multiply(Layout::row_major(k, n)), Unsupported, &["8-bit"]);
+        }
+        assert_close::<bf16>(&download(&stream, &out)?, &expected, 0.02, "fp8");
+    }
+    Ok(())
+}
+
+fn check_vectors<T: Float<Compute: Number> + Number>(blas: &Blas, stream: &Stream) -> Result<()> {
+    let (rng, name) = (&mut Rng::with_seed(5), std::any::type_name::<T>());
+    let compute = T::Compute::EPSILON;
+    for len in [0, 1, 37, 100_003] {
+        let (x_values, y_values) = (random::<T>(rng, len + 1), random::<T>(rng, len));
+        let (x, mut y) = (upload::<T>(stream, &x_values)?, upload::<T>(stream, &y_values)?);
+        let (x, x_values, what) = (x.slice(1..)?, &x_values[1..], format!("{len} of {name}"));
+        let dot = |y: &[f64]| x_values.iter().zip(y).map(|(x, y)| x * y).sum::<f64>();
+
+        let mut results = upload::<T>(stream, &[7.0, 7.0])?;
+        blas.dot(stream, results.slice_mut(..1)?, x, &y)?;
+        blas.norm(stream, results.slice_mut(1..)?, x)?;
+        let (expected, sums) = ([dot(&y_values), dot(x_values).sqrt()], 50.0 * (len as f64).sqrt());
+        assert_close::<T>(&download(stream, &results)?, &expected, sums * compute, &what);
+
+        let on_device = upload::<T::Compute>(stream, &[-0.5])?;
+        blas.scale(stream, &mut y, T::Compute::of(4.0))?;
+        blas.scale(stream, &mut y, on_device.view())?;
+        blas.axpy(stream, &mut y, T::Compute::of(2.0), x)?;
+        blas.axpy(stream, &mut y, on_device.view(), x)?;
+        let expected =
+            Vec::from_iter(x_values.iter().zip(&y_values).map(|(x, y)| 1.5 * x - 2.0 * y));
+        assert_close::<T>(&download(stream, &y)?, &expected, 4.0 * T::EPSILON, &what);
+    }
+
+    let (rows, columns, stride) = (33, 71, 75);
+    let (a, x) = (random::<T>(rng, rows * stride), random::<T>(rng, columns));
+    let row = |row: &[f64]| row.iter().zip(&x).map(|(a, x)| a * x).sum();
+    let expected = Vec::from_iter(a.chunks(stride).map(row));
+    let (a, x, mut y) = (upload::<T>(stream, &a)?, upload(stream, &x)?, stream.alloc::<T>(rows)?);
+    let a = Matrix::new(&a, Layout::row_major(rows, columns).stride(stride))?;
+    let precision = if size_of::<T>() == 8 { Precision::F64 } else { Precision::F32 };
+    blas.matvec(stream, &mut y, a, &x, Product::new(precision))?;
+    assert_close::<T>(&download(stream, &y)?, &expected, 100.0 * compute, name);
+    Ok(())
+}
+
+fn vector_operations_match_the_host() -> Outcome {
+    let (blas, stream) = open()?;
+    check_vectors::<f16>(&blas, &stream)?;
+    check_vectors::<bf16>(&blas, &stream)?;
+    check_vectors::<f32>(&blas, &stream)?;
+    Ok(check_vectors::<f64>(&blas, &stream)?)
+}
+
+fn bad_shapes_and_types_are_refused() -> Outcome {
+    let (blas, stream) = open()?;
+    let (input, mut out) = (stream.zeros::<f32>(24)?, stream.upload(&[5.0_f32; 24])?);
+    let (rows, plain) = (Layout::row_major, Product::new(Precision::F32));
+    refused(Matrix::new(&input, rows(5, 5)), InvalidInput, &["5x5", "25", "24"]);
+    refused(Matrix::new(&input, rows(2, 5).stride(4)), InvalidInput, &["stride", "5"]);
+    refused(MatrixMut::new(&mut out, rows(2, 2).batch(2, 3)), InvalidInput, &["overlap"]);
+    let mut multiply = |[c, a, b]: [Layout; 3], product, words: &[&str]| -> Result<()> {
+        let (a, b) = (Matrix::new(&input, a)?, Matrix::new(&input, b)?);
+        let outcome = blas.matmul(&stream, MatrixMut::new(&mut out, c)?, a, b, product);
+        refused(outcome, InvalidInput, words);
+        Ok(())
+    };
+    let (good, one) = ([rows(2, 4), rows(2, 3), rows(3, 4)], input.slice(..1)?);
+    multiply([good[0], good[1], rows(2, 4)], plain, &["2x3", "2x4"])?;
+    multiply([rows(4, 2), good[1], good[2]], plain, &["4x2"])?;
+    multiply([good[0], good[1].batch(2, 6), good[2]], plain, &["batch of 2"])?;
+    multiply(good, plain.bias(one), &["bias", "needs 4"])?;
+    multiply(good, plain.scales(one, one), &["8-bit"])?;
+    multiply(good, Product::new(Precision::F64), &["F32", "F64"])?;
+    refused(blas.axpy(&stream, &mut out, 1.0, one), InvalidInput, &["24", "1"]);
+    refused(blas.scale(&stream, &mut out, input.view()), InvalidInput, &["factor", "24"]);
+    refused(blas.norm(&stream, &mut out, &input), InvalidInput, &["result", "24"]);
+    assert_eq!(stream.download(&out)?, [5.0; 24]);
+    Ok(())
+}
+
+fn the_handle_is_lent_on_its_stream() -> Outcome {
+    let (blas, stream) = open()?;
+    let (mut x, mut y) = (stream.upload(&[1.0_f32, 2.0])?, stream.upload(&[3.0_f32, 4.0])?);
+    let (graph, ()) = stream.capture(|stream| {
+        blas.lend(stream, [Loan::write(&mut x), Loan::write(&mut y)], |handle, [x, y]| {
+            call!(cublasSswap(handle, 2, x as _, 1, y as _, 1));
+        })
+    })?;
+    drop(blas);
+    assert_eq!(stream.download(&x)?, [1.0, 2.0]);
+    stream.replay(&graph)?;
+    assert_eq!([stream.download(&x)?, stream.download(&y)?], [[3.0, 4.0], [1.0, 2.0]]);
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! `cuda_rt::curand`.
+
+use std::sync::Mutex;
+
+use cuda_rt::ErrorKind::{Capture, InvalidInput, WouldDeadlock};
+use cuda_rt::curand::{Float, Generator};
+use cuda_rt::{Loan, Result, Stream};
+use cuda_sys::curand::*;
+use cuda_tests::{Case, Outcome, call, cases, create};
+
+use super::checks::*;
+use super::stream;
+use crate::support::{assert_same, refused};
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        bits_are_those_of_the_host_generator,
+        distributions_fill_any_length_and_no_more,
+        threads_and_streams_continue_one_sequence,
+        a_capture_is_refused_and_left_intact,
+        generating_never_blocks_or_breaks_a_foreign_capture.unsanitized(),
+    ]
+}
+
+fn bits(generator: &mut Generator, stream: &Stream, len: usize) -> Result<Vec<u32>> {
+    let mut out = stream.alloc(len)?;
+    generator.bits(stream, &mut out)?;
+    stream.download(&out)
+}
+
+fn bits_are_those_of_the_host_generator() -> Outcome {
+    let (stream, mut expected) = (stream()?, vec![0; 100_001]);
+    let host = create!(curandCreateGeneratorHost(curandRngType::CURAND_RNG_PSEUDO_PHILOX4_32_10));
+    call!(curandSetPseudoRandomGeneratorSeed(host, 7));
+    call!(curandGenerate(host, expected.as_mut_ptr(), expected.len()));
+    call!(curandDestroyGenerator(host));
+    let mut generator = Generator::new(stream.device(), 7)?;
+    assert_same(&bits(&mut generator, &stream, expected.len())?, &expected, "seed 7");
+    assert_ne!(bits(&mut Generator::new(stream.device(), 8)?, &stream, 4)?, expected[..4]);
+
+    let mut counts = stream.alloc::<u32>(10_000)?;
+    generator.lend(&stream, [Loan::write(&mut counts)], |raw, [counts]| {
+        call!(curandGenerateLogNormal(raw, counts as _, 10_000, 0.0, 1.0));
+    })?;
+    let above_one =
+        stream.download(counts.view().cast::<f32>()?)?.into_iter().filter(|&it| it > 1.0);
+    assert!((4700..5300).contains(&above_one.count()));
+    Ok(())
+}
+
+fn check_distributions<T: Float + Number>(
+    generator: &mut Generator,
+    stream: &Stream,
+) -> Result<()> {
+    const GUARD: f64 = -1000.0;
+    let mut seen = Vec::new();
+    for (offset, len) in
+        [0, 1, 2, 3].into_iter().flat_map(|at| [0, 1, 2, 3, 200_001].map(|len| (at, len)))
+    {
+        for is_normal in [false, true] {
+            let mut buffer = upload::<T>(stream, &vec![GUARD; offset + len + 2])?;
+            let out = buffer.slice_mut(offset..offset + len)?;
+            match is_normal {
+                true => generator.normal(stream, out, T::of(3.0), T::of(2.0)),
+                false => generator.uniform(stream, out),
+            }?;
+            let mut rest = download(stream, &buffer)?;
+            let got = Vec::from_iter(rest.drain(offset..offset + len));
+            assert_eq!(rest, vec![GUARD; offset + 2]);
+            let (range, mean, variance) =
+                if is_normal { (-17.0..=23.0, 3.0, 4.0) } else { (1e-30..=1.0, 0.5, 1.0 / 12.0) };
+            assert!(got.iter().all(|it| range.contains(it)), "{len} at {offset}");
+            if len < 100 {
+                seen.extend(got);
+                continue;
+            }
+            // Of a standard normal, and of a uniform of variance 1. Each limit is over 5 errors.
+            let moment = |power| {
+                got.iter().map(|it| ((it - mean) / f64::sqrt(variance)).powi(power)).sum::<f64>()
+                    / len as f64
+            };
+            let fourth = if is_normal { 3.0 } else { 1.8 };
+            let errors = [moment(1), moment(2) - 1.0, (moment(4) - fourth) / 6.0];
+            assert!(errors.iter().all(|error| error.abs() < 0.02), "{errors:?} at {offset}");
+        }
+    }
+    seen.sort_by(f64::total_cmp);
+    assert!(seen.is_sorted_by(|a, b| a < b), "a number came twice");
+    Ok(())
+}
+
+fn distributions_fill_any_length_and_no_more() -> Outcome {
+    let stream = stream()?;
+    let mut generator = Generator::new(stream.device(), 1)?;
+    check_distributions::<f32>(&mut generator, &stream)?;
+    check_distributions::<f64>(&mut generator, &stream)?;
+    let mut out = stream.alloc::<f32>(2)?;
+    refused(generator.normal(&stream, &mut out, 0.0, -1.0), InvalidInput, &["-1"]);
+    refused(generator.normal(&stream, &mut out, f32::NAN, 1.0), InvalidInput, &["NaN"]);
+    Ok(())
+}
+
+fn threads_and_streams_continue_one_sequence() -> Outcome {
+    let (stream, len) = (stream()?, 300_001);
+    let shared = Mutex::new((Generator::new(stream.device(), 3)?, Vec::new()));
+    on_threads(4, |_| {
+        let (own, mut apart) = (Stream::new(stream.device())?, Generator::new(stream.device(), 4)?);
+        for _ in 0..5 {
+            let (mut out, mut shared) = (own.alloc(len)?, shared.lock().unwrap());
+            apart.bits(&own, &mut out)?;
+            shared.0.bits(&own, &mut out)?;
+            shared.1.push(out);
+        }
+        Ok(())
+    })?;
+    let (outs, mut alone) = (shared.into_inner()?.1, Generator::new(stream.device(), 3)?);
+    for (index, out) in outs.iter().enumerate() {
+        assert_same(&stream.download(out)?, &bits(&mut alone, &stream, len)?, index);
+    }
+    Ok(())
+}
+
+fn a_capture_is_refused_and_left_intact() -> Outcome {
+    let stream = stream()?;
+    let (mut generator, mut noise) = (Generator::new(stream.device(), 5)?, stream.zeros::<f32>(3)?);
+    let (graph, out) = stream.capture(|stream| {
+        refused(Generator::new(stream.device(), 5), Capture, &["before the capture"]);
+        refused(generator.normal(stream, &mut noise, 0.0, 1.0), Capture, &["same numbers"]);
+        refused(generator.lend(stream, [], |_, []| ()), Capture, &["same numbers"]);
+        let mut out = stream.alloc(3)?;
+        stream.copy(&mut out, &noise).map(|()| out)
+    })?;
+    let mut replay = || {
+        generator.uniform(&stream, &mut noise)?;
+        stream.replay(&graph).and_then(|()| stream.download(&out))
+    };
+    assert_ne!(replay()?, replay()?);
+    Ok(())
+}
+
+fn generating_never_blocks_or_breaks_a_foreign_capture() -> Outcome {
+    let stream = stream()?;
+    let (mut generator, mut out) =
+        (Generator::new(stream.device(), 6)?, stream.zeros::<f64>(1 << 20)?);
+    let mut kind = 0;
+    fill_behind_a_gate(&stream, || {
+        kind += 1;
+        let out = out.slice_mut(kind % 2..if kind % 3 == 0 { 1 << 20 } else { 4 })?;
+        match kind % 5 {
+            0 => generator.bits(&stream, out.cast()?),
+            1 => generator.uniform::<f32>(&stream, out.cast()?),
+            2 => generator.normal::<f32>(&stream, out.cast()?, 0.0, 1.0),
+            3 => generator.uniform(&stream, out),
+            _ => generator.normal(&stream, out, 0.0, 1.0),
+        }
+    })?;
+
+    let (spare, gate) = (Generator::new(stream.device(), 6)?, stream.gate()?);
+    refused(Generator::new(stream.device(), 6), WouldDeadlock, &["gate"]);
+    drop(spare);
+    gate.open();
+
+    let generator = Mutex::new(Some(generator));
+    beside_a_foreign_capture(&stream, || {
+        let mut generator = generator.lock().unwrap().take().unwrap();
+        assert_ne!(bits(&mut generator, &stream, 4)?, [0; 4]);
+        Ok(())
+    })
+}

@@ -1,0 +1,218 @@
+//! `cuda_rt::cufft`.
+
+use std::f64::consts::TAU;
+use std::sync::Mutex;
+
+use cuda_rt::ErrorKind::{Capture, InvalidInput, WouldDeadlock};
+use cuda_rt::cufft::{Complex, Direction, Fft, Float, RealFft};
+use cuda_rt::{DeviceBuffer, Result, SharedBuffer, Stream};
+use cuda_tests::{Case, Outcome, cases};
+use fastrand::Rng;
+
+use super::checks::*;
+use super::stream;
+use crate::support::refused;
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        single_precision_matches_the_host,
+        double_precision_matches_the_host,
+        bad_shapes_and_views_are_refused,
+        threads_and_graphs_share_a_plan,
+        transforms_never_block_or_break_a_foreign_capture.unsanitized(),
+    ]
+}
+
+/// Each with a batch. Primes above 127 take another algorithm.
+const SHAPES: [(&[usize], usize); 7] = [
+    (&[1], 2),
+    (&[64], 3),
+    (&[45], 3),
+    (&[257], 2),
+    (&[7, 10], 3),
+    (&[131, 3], 1),
+    (&[3, 4, 5], 2),
+];
+/// A prime so large that it takes a workspace and several kernels.
+const LONG: usize = 100_003;
+
+/// The forward transform of each signal, by its definition. Complex numbers are pairs.
+fn on_host(shape: &[usize], data: &[f64]) -> Vec<f64> {
+    let points: usize = shape.iter().product();
+    let turns = |mut a: usize, mut b: usize| {
+        let of = |&len: &usize| {
+            let part = ((a % len) * (b % len) % len) as f64 / len as f64;
+            (a, b) = (a / len, b / len);
+            part
+        };
+        shape.iter().rev().map(of).sum::<f64>()
+    };
+    let bin = |signal: &[f64], to| {
+        let term = |(from, x): (usize, &[f64])| {
+            let (sin, cos) = (-TAU * turns(from, to)).sin_cos();
+            Complex::new(x[0], x[1]) * Complex::new(cos, sin)
+        };
+        let sum: Complex<f64> = signal.chunks(2).enumerate().map(term).sum();
+        [sum.re, sum.im]
+    };
+    data.chunks(2 * points)
+        .flat_map(|signal| (0..points).flat_map(move |to| bin(signal, to)))
+        .collect()
+}
+
+fn pairs<T: Float + Number>(stream: &Stream, data: &DeviceBuffer<Complex<T>>) -> Result<Vec<f64>> {
+    download(stream, data.view().cast::<T>()?)
+}
+
+fn check_shapes<T: Float + Number>() -> Outcome {
+    let (stream, rng) = (stream()?, &mut Rng::with_seed(1));
+    for (shape, batch) in SHAPES {
+        let (points, what) = (shape.iter().product::<usize>(), format!("{shape:?}"));
+        let error = 20.0 * points as f64 * T::EPSILON;
+        let scaled = |data: &[f64]| Vec::from_iter(data.iter().map(|it| it * points as f64));
+
+        let (fft, values) =
+            (Fft::<T>::new(stream.device(), shape, batch)?, random::<T>(rng, 2 * batch * points));
+        let (input, mut out) = (upload::<T>(&stream, &values)?, stream.alloc(batch * points)?);
+        fft.transform(&stream, &mut out, input.view().cast()?, Direction::Forward)?;
+        assert_close::<T>(&pairs(&stream, &out)?, &on_host(shape, &values), error, &what);
+        assert_eq!(download(&stream, &input)?, values);
+        fft.transform_in_place(&stream, &mut out, Direction::Inverse)?;
+        assert_close::<T>(&pairs(&stream, &out)?, &scaled(&values), error, &what);
+
+        let (fft, values) =
+            (RealFft::<T>::new(stream.device(), shape, batch)?, &values[..batch * points]);
+        let whole = on_host(shape, &Vec::from_iter(values.iter().flat_map(|&it| [it, 0.0])));
+        let last = shape[shape.len() - 1];
+        let half = whole.chunks(2 * last).flat_map(|row| &row[..2 * (last / 2 + 1)]).copied();
+        let (input, mut out) = (upload::<T>(&stream, values)?, stream.alloc(fft.spectrum_len())?);
+        fft.forward(&stream, &mut out, &input)?;
+        assert_close::<T>(&pairs(&stream, &out)?, &Vec::from_iter(half), error, &what);
+        assert_eq!(download(&stream, &input)?, values);
+        let mut back = stream.alloc(values.len())?;
+        fft.inverse(&stream, &mut back, &mut out)?;
+        assert_close::<T>(&download(&stream, &back)?, &scaled(values), error, &what);
+    }
+    Ok(())
+}
+
+fn single_precision_matches_the_host() -> Outcome {
+    check_shapes::<f32>()
+}
+
+fn double_precision_matches_the_host() -> Outcome {
+    check_shapes::<f64>()
+}
+
+fn bad_shapes_and_views_are_refused() -> Outcome {
+    let stream = stream()?;
+    let plan = |shape: &[usize], batch| RealFft::<f32>::new(stream.device(), shape, batch);
+    refused(plan(&[], 1), InvalidInput, &["1 to 3"]);
+    refused(plan(&[2; 4], 1), InvalidInput, &["1 to 3", "4"]);
+    for (shape, batch) in [([4, 0], 1), ([4, 4], 0), ([usize::MAX; 2], 2), ([1 << 20; 2], 1)] {
+        refused(plan(&shape, batch), InvalidInput, &["points"]);
+    }
+    let (fft, data) = (plan(&[8], 1)?, SharedBuffer::from(stream.zeros::<f32>(10)?));
+    let mut out = stream.alloc(5)?;
+    refused(fft.forward(&stream, &mut out, &data), InvalidInput, &["input has 10", "8"]);
+    refused(fft.forward(&stream, &mut out, &data.slice(1..9)?), InvalidInput, &["8 bytes"]);
+    let signal = data.slice(..8)?;
+    refused(
+        fft.forward(&stream, out.slice_mut(1..)?, &signal),
+        InvalidInput,
+        &["output has 4", "5"],
+    );
+    refused(fft.forward(&stream, data.view_mut().cast()?, &signal), InvalidInput, &["same memory"]);
+    Ok(())
+}
+
+/// Transforms [`LONG`] points there and back, and checks the result against `value`.
+struct RoundTrip {
+    signal: DeviceBuffer<f64>,
+    spectrum: DeviceBuffer<Complex<f64>>,
+}
+
+impl RoundTrip {
+    fn new(stream: &Stream) -> Result<Self> {
+        Ok(Self { signal: stream.zeros(LONG)?, spectrum: stream.alloc(LONG / 2 + 1)? })
+    }
+
+    fn queue(&mut self, fft: &RealFft<f64>, streams: [&Stream; 2]) -> Result<()> {
+        fft.forward(streams[0], &mut self.spectrum, &self.signal)?;
+        fft.inverse(streams[1], &mut self.signal, &mut self.spectrum)
+    }
+
+    fn check(
+        &mut self,
+        stream: &Stream,
+        seed: u64,
+        run: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let values = random::<f64>(&mut Rng::with_seed(seed), LONG);
+        stream.upload_into(&mut self.signal, &values)?;
+        run(self)?;
+        let got = Vec::from_iter(stream.download(&self.signal)?.iter().map(|it| it / LONG as f64));
+        assert_close::<f64>(&got, &values, 1e-10, "there and back");
+        Ok(())
+    }
+}
+
+fn threads_and_graphs_share_a_plan() -> Outcome {
+    let stream = stream()?;
+    let (fft, mut kept) = (RealFft::new(stream.device(), &[LONG], 1)?, RoundTrip::new(&stream)?);
+    let (graph, ()) = stream.capture(|stream| {
+        refused(Fft::<f32>::new(stream.device(), &[LONG], 1), Capture, &["before the capture"]);
+        kept.queue(&fft, [stream; 2])
+    })?;
+    on_threads(4, |thread| {
+        let streams = [Stream::new(stream.device())?, Stream::new(stream.device())?];
+        // This one waits for the other threads' captures.
+        let (own, mut trip) =
+            (RealFft::new(stream.device(), &[LONG], 1)?, RoundTrip::new(&streams[0])?);
+        for (round, fft) in [&fft, &own, &fft].into_iter().enumerate() {
+            let (graph, ()) = streams[0].capture(|_| trip.queue(fft, streams.each_ref()))?;
+            let seed = thread * 10 + round as u64;
+            trip.check(&streams[0], seed, |trip| trip.queue(fft, streams.each_ref()))?;
+            trip.check(&streams[0], seed + 5, |_| streams[1].replay(&graph))?;
+        }
+        Ok(())
+    })?;
+    drop(fft);
+    stream.synchronize()?;
+    Ok(kept.check(&stream, 99, |_| stream.replay(&graph))?)
+}
+
+fn transforms_never_block_or_break_a_foreign_capture() -> Outcome {
+    let stream = stream()?;
+    for shape in [&[LONG][..], &[1 << 22], &[131, 137, 139], &[96, 250]] {
+        let (real, complex) =
+            (RealFft::<f64>::new(stream.device(), shape, 1)?, Fft::new(stream.device(), shape, 1)?);
+        let points = shape.iter().product();
+        let (mut signal, mut spectrum) =
+            (stream.zeros(points)?, stream.zeros(real.spectrum_len())?);
+        let (mut data, mut out) = (stream.zeros::<Complex<f32>>(points)?, stream.zeros(points)?);
+        let mut kind = 0;
+        fill_behind_a_gate(&stream, || {
+            kind += 1;
+            match kind % 4 {
+                0 => real.forward(&stream, &mut spectrum, &signal),
+                1 => real.inverse(&stream, &mut signal, &mut spectrum),
+                2 => complex.transform(&stream, &mut out, &data, Direction::Inverse),
+                _ => complex.transform_in_place(&stream, &mut data, Direction::Forward),
+            }
+        })?;
+        let (graph, ()) =
+            stream.capture(|stream| real.inverse(stream, &mut signal, &mut spectrum))?;
+        let counts = graph.node_counts()?;
+        println!("{shape:?}: {counts:?}");
+        let gate = stream.gate()?;
+        refused(Fft::<f32>::new(stream.device(), shape, 1), WouldDeadlock, &["gate"]);
+        drop((real, complex, graph));
+        gate.open();
+    }
+    let fft = Mutex::new(Some(RealFft::new(stream.device(), &[LONG], 1)?));
+    beside_a_foreign_capture(&stream, || {
+        let fft = fft.lock().unwrap().take().unwrap();
+        RoundTrip::new(&stream)?.check(&stream, 1, |trip| trip.queue(&fft, [&stream; 2]))
+    })
+}
