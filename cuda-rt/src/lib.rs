@@ -57,6 +57,10 @@ pub mod cublas;
 pub mod cufft;
 #[cfg(feature = "curand")]
 pub mod curand;
+#[cfg(feature = "host")]
+pub mod host;
+#[cfg(all(feature = "ipc", target_os = "linux"))]
+pub mod ipc;
 #[cfg(feature = "nccl")]
 pub mod nccl;
 pub mod nvrtc;
@@ -65,10 +69,14 @@ pub mod opencl;
 #[cfg(feature = "partition")]
 pub mod partition;
 pub mod runtime;
+#[cfg(feature = "scatter")]
+pub mod scatter;
 #[cfg(feature = "tensor-map")]
 pub mod tensor_map;
 #[cfg(feature = "texture")]
 pub mod texture;
+#[cfg(feature = "vmm")]
+pub mod vmm;
 
 mod report;
 

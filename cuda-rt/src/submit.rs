@@ -325,7 +325,7 @@ fn order(guard: &mut StreamGuard<'_>, operation: &Operation, uses: &dyn Uses<'_>
             let why = "a buffer that this uses lies in a graph pool, where only its own capture may use it; take views of it after that has ended well";
             return Err(capture::error(operation.call, why));
         }
-        let why = "a managed buffer that this uses is mapped on the host; drop the mapping first";
+        let why = "a buffer that this uses is mapped on the host; drop the mapping first";
         return Err(Error::new(ErrorKind::InUse, operation.call, why));
     };
     for (at, dependency) in acquired.dependencies.iter().enumerate() {

@@ -19,6 +19,8 @@ mod partitions;
 mod pool;
 mod runtime;
 mod sequences;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod signals;
 mod slices;
 mod spine;
@@ -61,6 +63,8 @@ fn main() -> std::process::ExitCode {
         pool::cases(),
         runtime::cases(),
         sequences::cases(),
+        #[cfg(target_os = "linux")]
+        sharing::cases(),
         signals::cases(),
         slices::cases(),
         spine::cases(),

@@ -123,7 +123,7 @@ fn a_mapping_races_a_replay() {
         acquire(&timeline, 1, &request, Some(1)).unwrap();
         let mapping = thread::spawn({
             let usage = usage.clone();
-            move || usage.map()[0].stamp
+            move || usage.map(ByteRange::ALL)[0].stamp
         });
         let is_replayed = timeline.0.stamper(2).try_replay(1);
         let is_replayed = is_replayed || acquire(&timeline, 2, &request, Some(1)).is_some();

@@ -76,6 +76,8 @@ impl Uses {
         if uses.iter().any(|each| !each.range.is_all()) {
             streams.checkpoint(member, call)?;
         }
+        #[cfg(feature = "vmm")]
+        uses.iter().for_each(|each| each.resource.growth.note_captured(each.range));
         let step: Vec<_> =
             uses.iter().map(|each| (self.entry(each.resource), each.range, each.access)).collect();
         let mut ordered = Ok(());

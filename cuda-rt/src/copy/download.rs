@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
+use super::on_device::via_device;
 use super::staging::StagingBuffer;
 use super::workers::{Plan, SharedCopy};
 use super::{check_lengths, fetch, unstaged, wait_for_turn};
@@ -71,6 +72,9 @@ fn download(
     capture::refuse(call, "return the buffer from the closure, and download it after a replay")?;
     if to.is_empty() {
         return Ok(());
+    }
+    if from.resource.is_on_host {
+        return download(stream, call, to, via_device(stream, call, from)?.view().region());
     }
     let _current = stream.device().context().enter(call)?;
     let plan = Plan::new(stream, to.len());

@@ -6,7 +6,7 @@ use cuda_sys::driver::{CUDA_MEMCPY2D, CUmemorytype};
 use super::check_lengths;
 use crate::capture;
 use crate::error::{Error, Result, driver};
-use crate::memory::{Region, View, ViewMut, can_reach, check_reach};
+use crate::memory::{DeviceBuffer, Region, View, ViewMut, can_reach, check_reach};
 use crate::stream::Stream;
 use crate::submit::{Operation, submit};
 
@@ -47,7 +47,8 @@ impl Rows {
 
 impl Stream {
     /// Copies between buffers of the same length, on one device or two. In a capture, a copy
-    /// between two needs [peer access](crate::Device::enable_peer_access).
+    /// between two needs [peer access](crate::Device::enable_peer_access). Either side may be a
+    /// `HostBuffer` (feature `host`).
     #[doc(
         alias = "cuMemcpyDtoDAsync",
         alias = "cuMemcpyPeerAsync",
@@ -95,6 +96,11 @@ impl Stream {
         let pitch =
             |stride: usize| size_of::<T>() * if rows.count == 1 { rows.width } else { stride };
         let (to, from) = (to.region(), from.region());
+        let between_hosts = to.resource.is_on_host && from.resource.is_on_host;
+        let rows_bytes = (rows.count - 1) * pitch(rows.from_stride) + rows.width * size_of::<T>();
+        let detour = between_hosts.then(|| via_device(self, CALL, from.part(0, rows_bytes)));
+        let detour = detour.transpose()?;
+        let from = detour.as_ref().map_or(from, |detour| detour.view().region());
         let shape = CUDA_MEMCPY2D {
             srcMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
             srcDevice: from.address,
@@ -116,10 +122,30 @@ impl Stream {
             });
         }
         // SAFETY: every row lies within both views, which the stream may use.
-        submit(self, Operation::new(CALL), [to.write(), from.read()], |guard| unsafe {
+        submit(self, operation(CALL, to, from), [to.write(), from.read()], |guard| unsafe {
             driver!(cuMemcpy2DAsync_v2(&shape, guard.raw()))
         })
     }
+}
+
+/// The host is likely to wait for exactly a copy that uses its memory.
+fn operation(call: &'static str, to: Region<'_>, from: Region<'_>) -> Operation {
+    let wants_checkpoint = to.resource.is_on_host || from.resource.is_on_host;
+    Operation { wants_checkpoint, ..Operation::new(call) }
+}
+
+/// A copy of host memory on the device, on its way to other host memory.
+///
+/// A direct copy between the two blocks in the driver until the stream has come that far, and so does
+/// each replay of a graph that has one.
+#[cold]
+pub(super) fn via_device(
+    stream: &Stream,
+    call: &'static str,
+    from: Region<'_>,
+) -> Result<DeviceBuffer<u8>> {
+    let mut detour = stream.alloc(from.bytes)?;
+    copy(stream, call, detour.view_mut().region(), from).map(|()| detour)
 }
 
 /// `to` and `from` have the same length.
@@ -132,7 +158,12 @@ pub(super) fn copy(
     if to.bytes == 0 {
         return Ok(());
     }
-    let (target, source) = (&to.resource.device, &from.resource.device);
+    if to.resource.is_on_host && from.resource.is_on_host {
+        return copy(stream, call, to, via_device(stream, call, from)?.view().region());
+    }
+    // Every device reaches pinned memory.
+    let [target, source] = [to.resource, from.resource]
+        .map(|resource| if resource.is_on_host { stream.device() } else { &resource.device });
     let mut is_direct = target == stream.device() && source == stream.device();
     // `cuMemcpyPeerAsync` would invalidate a capture.
     if !is_direct && capture::is_active() {
@@ -144,7 +175,7 @@ pub(super) fn copy(
             );
         }
     }
-    let operation = Operation { reaches_any_device: true, ..Operation::new(call) };
+    let operation = Operation { reaches_any_device: true, ..operation(call, to, from) };
     // SAFETY: both regions have that length, and the stream may use them.
     submit(stream, operation, [to.write(), from.read()], |guard| unsafe {
         if is_direct {

@@ -23,9 +23,8 @@ const ALIGNMENT: usize = 64;
 
 /// How copies of ordinary slices are staged through pinned memory, on one device.
 ///
-/// Threads start with the first download of 2 MiB or upload of more than 4 MiB, and end after a
-/// second without one. Where pinned memory or threads cannot be had, a copy does with fewer, down to
-/// the driver's plain call.
+/// Threads start with the first copy of 2 MiB, and end after a second without one. Where pinned
+/// memory or threads cannot be had, a copy does with fewer, down to the driver's plain call.
 ///
 /// ```no_run
 /// # let device = cuda_rt::Device::new(0)?;

@@ -81,6 +81,11 @@ impl Stream {
         let advice = "copy into the graph's buffers before a replay, and out of them after it";
         let operation = Operation { instead_of_capture: Some(advice), ..Operation::new(call) };
         let queue = |guard: &mut StreamGuard<'_>| {
+            // See `via_device`.
+            if on_device.resource.is_on_host {
+                let why = "both sides are host memory; map the `HostBuffer`, and copy the slice";
+                return Err(Error::invalid(call, why));
+            }
             guard.refuse_foreign_capture(call)?;
             if size_of_val(&*buffer) > 0 {
                 copy(guard)?;

@@ -1,21 +1,28 @@
 //! Copies from ordinary slices.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bytemuck::Pod;
 
 use super::staging::{MOST_BYTES, StagingBuffer};
+use super::thread_pool::with_helpers;
 use super::workers::{Plan, SharedCopy};
 use super::{check_lengths, send, unstaged, wait_for_turn};
 use crate::capture;
 use crate::cleanup::blocker::{self, Scope};
 use crate::error::Result;
 use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
+use crate::process::Raw;
 use crate::stream::{Stream, StreamGuard};
-use crate::submit::{Operation, submit};
+use crate::submit::{Operation, submit, submit_unlocked};
 
 /// Up to this size, staging is as fast as the driver's own call even on an idle stream.
 const TINY: usize = 64 << 10;
+/// In [`upload_while_staging`], the bytes that a thread stages at a time, and the fewest in one copy.
+const PART: usize = 128 << 10;
+const FEWEST_SENT: usize = 512 << 10;
 
 impl Stream {
     /// A new buffer with a copy of `from`. See [`Stream::upload_into`].
@@ -51,6 +58,10 @@ pub(super) fn upload(
     if from.is_empty() {
         return Ok(());
     }
+    if to.resource.is_on_host {
+        // See `via_device`.
+        return super::on_device::copy(stream, call, to, stream.upload(from)?.view().region());
+    }
     let device = stream.device();
     let _current = device.context().enter(call)?;
     if capture::is_active() {
@@ -66,20 +77,22 @@ pub(super) fn upload(
     }
     // SAFETY: the calls of `unstaged` return only when the copy has ended.
     let straight = |guard: &StreamGuard<'_>| unsafe { send(guard, to, from.as_ptr()) };
-    let plan = is_large.then(|| Plan::new(stream, from.len()));
-    // One thread stages no faster than the driver. But even an idle stream can stall while another
-    // is held, if they share a hardware queue.
-    if from.len() > TINY
-        && plan.is_none_or(|plan| plan.threads == 1)
-        && blocker::is_clear(Scope::Device(device.ordinal()))
-        && unstaged::copy_if_idle(stream, call, to.write(), &straight)?
+    let plan = Plan::new(stream, from.len());
+    // Even an idle stream can stall while another is held, if they share a hardware queue.
+    let is_clear = from.len() > TINY && blocker::is_clear(Scope::Device(device.ordinal()));
+    // One thread stages no faster than the driver.
+    if is_clear && plan.threads == 1 && unstaged::copy_if_idle(stream, call, to.write(), &straight)?
     {
         return Ok(());
     }
-    match (StagingBuffer::take(device, from.len().min(MOST_BYTES)), plan) {
-        (Some(buffer), None) => upload_at_once(stream, call, buffer, to, from),
-        (Some(buffer), Some(plan)) => upload_in_chunks(stream, call, plan, buffer, to, from),
-        (None, _) => unstaged::copy(stream, call, to.write(), &straight),
+    match StagingBuffer::take(device, from.len().min(MOST_BYTES)) {
+        Some(buffer) if is_large => upload_in_chunks(stream, call, plan, buffer, to, from),
+        // Behind a gate it stays one entry of the queue.
+        Some(buffer) if is_clear && plan.threads > 1 => {
+            upload_while_staging(stream, call, plan.threads, buffer, to, from)
+        }
+        Some(buffer) => upload_at_once(stream, call, buffer, to, from),
+        None => unstaged::copy(stream, call, to.write(), &straight),
     }
 }
 
@@ -103,6 +116,50 @@ fn upload_at_once(
             unsafe { send(guard, to, buffer.start()) }
         },
     )
+}
+
+/// Like [`upload_at_once`], with several threads that stage parts, while this one also sends those
+/// that are ready. It never waits for the device.
+fn upload_while_staging(
+    stream: &Stream,
+    call: &'static str,
+    threads: usize,
+    mut buffer: StagingBuffer,
+    to: Region<'_>,
+    from: &[u8],
+) -> Result<()> {
+    let _no_capture_halfway = submit_unlocked(stream, Operation::marker(call), [])?;
+    let (start, next) = (Raw::new(buffer.start()), AtomicUsize::new(0));
+    let is_staged = Vec::from_iter(from.chunks(PART).map(|_| AtomicBool::new(false)));
+    let stage_one = || {
+        let at = next.fetch_add(1, Relaxed);
+        let Some(part) = from.chunks(PART).nth(at) else { return false };
+        // SAFETY: the buffer has room, and only this thread has taken this part of it.
+        unsafe { start.get().add(at * PART).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        is_staged[at].store(true, Release);
+        true
+    };
+    with_helpers(threads - 1, &|| while stage_one() {}, || {
+        let mut sent = 0;
+        while sent < from.len() {
+            if !stage_one() {
+                std::thread::yield_now();
+            }
+            let ready = is_staged.iter().take_while(|is| is.load(Acquire)).count();
+            let end = from.len().min(ready * PART);
+            let is_last = end == from.len();
+            if is_last || end - sent >= FEWEST_SENT {
+                let operation = Operation { wants_checkpoint: is_last, ..Operation::new(call) };
+                submit(stream, operation, [to.write()], |guard| {
+                    buffer.keep_for(guard, call)?;
+                    // SAFETY: these bytes are staged, and the buffer is kept until the copy ends.
+                    unsafe { send(guard, to.part(sent, end - sent), start.get().add(sent)) }
+                })?;
+                sent = end;
+            }
+        }
+        Ok(())
+    })
 }
 
 /// `buffer` has [`MOST_BYTES`].

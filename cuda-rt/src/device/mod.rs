@@ -64,6 +64,8 @@ pub(crate) struct Parts {
     pub(crate) words: WordPool,
     pub(crate) missing_mem_ops: OnceLock<MissingMemOps>,
     pub(crate) condition_setter: OnceLock<ConditionSetter>,
+    #[cfg(feature = "scatter")]
+    pub(crate) tile_copier: OnceLock<crate::scatter::TileCopier>,
     pub(crate) node_table: Arc<NodeTable>,
     #[cfg(feature = "cublas")]
     pub(crate) blas: OnceLock<Arc<crate::cublas::Shared>>,
@@ -169,6 +171,8 @@ impl Device {
             words: WordPool::new(),
             missing_mem_ops: OnceLock::new(),
             condition_setter: OnceLock::new(),
+            #[cfg(feature = "scatter")]
+            tile_copier: OnceLock::new(),
             node_table: Arc::new(NodeTable::new()),
             #[cfg(feature = "cublas")]
             blas: OnceLock::new(),

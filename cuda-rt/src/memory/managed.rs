@@ -1,18 +1,17 @@
 //! Memory that moves between the host and the device on demand.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::driver::CUmemAttach_flags;
 
-use super::{DeviceBuffer, View, ViewMut, allocate_plain, size_of_elements};
+use super::{DeviceBuffer, Mapping, View, ViewMut, allocate_plain, size_of_elements};
 use crate::cleanup::deferred;
 use crate::device::{Device, DeviceAttribute};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::track::Resource;
-use crate::{capture, process};
 
 /// An array that kernels use as a buffer, and the host as a slice, with no copy call between.
 ///
@@ -29,24 +28,6 @@ use crate::{capture, process};
 /// ```
 #[doc(alias = "cuMemAllocManaged", alias = "cudaMallocManaged")]
 pub struct ManagedBuffer<T>(DeviceBuffer<T>);
-
-/// A [`ManagedBuffer`] as a host slice. Meanwhile a graph that uses the buffer refuses to replay.
-///
-/// A child that is forked meanwhile does not inherit the memory, and crashes if it reads the slice.
-pub struct Mapping<'a, T> {
-    elements: &'a mut [T],
-    _mapped: Mapped<'a>,
-}
-
-struct Mapped<'a>(&'a Resource);
-
-impl Drop for Mapped<'_> {
-    fn drop(&mut self) {
-        if !process::forked() {
-            self.0.usage.unmap();
-        }
-    }
-}
 
 impl<T: Pod> ManagedBuffer<T> {
     /// `len` zeroed elements.
@@ -99,22 +80,24 @@ impl<T: Pod> ManagedBuffer<T> {
         self.0.view_mut()
     }
 
+    /// Borrows a part for the device to read.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is not within the elements.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        self.0.slice(range)
+    }
+
+    /// Borrows a part for the device to write. It fails as [`slice`](Self::slice) does.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        self.0.slice_mut(range)
+    }
+
     /// Waits for the device's work on the buffer, and gives it to the host.
     pub fn map(&mut self) -> Result<Mapping<'_, T>> {
-        const CALL: &str = "ManagedBuffer::map";
-        let region = self.0.view().region();
-        self.0.device().context().health(CALL)?;
-        capture::refuse(CALL, "map the buffer before the capture, or after a replay")?;
-        let (last_uses, mapped) = (region.resource.usage.map(), Mapped(region.resource));
-        last_uses.iter().try_for_each(|last| last.wait(CALL))?;
-        // After a fault, work counts as ended even if it never ran.
-        self.0.device().context().health(CALL)?;
-        self.0.device().check_peers()?;
-        // SAFETY: the memory is aligned and initialised. All work on it has ended, the borrow keeps
-        // out the user's, and `mapped` keeps out replays.
-        let elements =
-            unsafe { std::slice::from_raw_parts_mut(region.address as *mut T, self.0.len()) };
-        Ok(Mapping { elements, _mapped: mapped })
+        let start = self.0.as_raw() as *mut T;
+        // SAFETY: the host sees managed memory at its device address.
+        unsafe { Mapping::new("ManagedBuffer::map", self.view_mut(), start) }
     }
 }
 
@@ -130,28 +113,8 @@ impl<'a, T: Pod> From<&'a mut ManagedBuffer<T>> for ViewMut<'a, T> {
     }
 }
 
-impl<T> Deref for Mapping<'_, T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        self.elements
-    }
-}
-
-impl<T> DerefMut for Mapping<'_, T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        self.elements
-    }
-}
-
 impl<T: Pod> fmt::Debug for ManagedBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.view().describe("ManagedBuffer", f)
-    }
-}
-
-impl<T: fmt::Debug> fmt::Debug for Mapping<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.elements.fmt(f)
     }
 }

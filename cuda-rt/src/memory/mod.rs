@@ -4,6 +4,7 @@ pub(crate) mod arena;
 mod buffer;
 pub(crate) mod heap;
 mod managed;
+mod mapping;
 mod pages;
 mod peer;
 mod pinned;
@@ -14,7 +15,8 @@ mod view;
 pub(crate) mod virtual_range;
 
 pub use buffer::DeviceBuffer;
-pub use managed::{ManagedBuffer, Mapping};
+pub use managed::ManagedBuffer;
+pub use mapping::Mapping;
 pub(crate) use pages::{Pages, advise_huge_pages};
 pub(crate) use peer::{can_reach, check_reach};
 pub use pinned::PinnedBuffer;

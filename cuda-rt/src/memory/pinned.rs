@@ -50,7 +50,11 @@ impl<T: Pod> PinnedBuffer<T> {
 
     /// `len` zeroed elements. Any device can copy them.
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
-        let (mut buffer, zeroed) = Self::new(device, "PinnedBuffer::zeros", len)?;
+        Self::zeroed(device, "PinnedBuffer::zeros", len)
+    }
+
+    pub(crate) fn zeroed(device: &Device, call: &'static str, len: usize) -> Result<Self> {
+        let (mut buffer, zeroed) = Self::new(device, call, len)?;
         if !zeroed {
             bytemuck::fill_zeroes(&mut buffer);
         }

@@ -33,7 +33,7 @@ impl<'a> Region<'a> {
     /// An empty region counts as the whole, so that every use overlaps the resource's last write.
     #[inline]
     fn used(self, access: Access) -> Use<'a> {
-        let range = if (1..self.resource.bytes).contains(&self.bytes) {
+        let range = if (1..self.resource.current_bytes()).contains(&self.bytes) {
             ByteRange { start: self.address, end: self.address + self.bytes as u64 }
         } else {
             ByteRange::ALL
@@ -246,7 +246,7 @@ impl<'a, T: Pod> From<&'a mut ViewMut<'_, T>> for ViewMut<'a, T> {
 }
 
 impl<T> View<'_, T> {
-    pub(super) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    pub(crate) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (element, device) = (std::any::type_name::<T>(), self.resource.device.ordinal());
         write!(f, "{name}([{element}; {}] at {:#x} on device {device})", self.len, self.address)
     }

@@ -144,6 +144,11 @@ impl VirtualRange {
         self.ends.last().copied().unwrap_or(0)
     }
 
+    /// Whether [`Self::shrink_to`] would unmap anything.
+    pub(crate) fn has_chunk_past(&self, bytes: usize) -> bool {
+        !self.ends.is_empty() && self.ends.iter().nth_back(1).copied().unwrap_or(0) >= bytes
+    }
+
     /// Maps one new chunk, unless the first `bytes` are mapped already. If memory runs out it gives
     /// cached memory back and tries again, so none of the crate's locks may be held.
     pub(crate) fn grow_to(

@@ -120,8 +120,8 @@ impl<W: SignalWord> Signal<W> {
         Ok(signal)
     }
 
-    pub(crate) fn at(address: CUdeviceptr, resource: Resource) -> Self {
-        Self { resource: Arc::new(resource), address, is_on_host: false, _width: PhantomData }
+    pub(crate) fn at(address: CUdeviceptr, resource: impl Into<Arc<Resource>>) -> Self {
+        Self { resource: resource.into(), address, is_on_host: false, _width: PhantomData }
     }
 
     /// Every use counts as a read, so that it keeps the word alive and orders nothing.
@@ -162,6 +162,14 @@ impl<W: SignalWord> HostSignal<W> {
         let signal = Self { signal: Signal { is_on_host: true, ..signal }, word };
         signal.store(value);
         Ok(signal)
+    }
+
+    /// # Safety
+    /// The host sees the signal's word at `word` while its resource lives, and uses it only atomically.
+    #[cfg(all(feature = "ipc", target_os = "linux"))]
+    pub(crate) unsafe fn at(signal: Signal<W>, word: *mut u8) -> Self {
+        let word = HostWord(crate::process::Raw::new(word));
+        Self { signal: Signal { is_on_host: true, ..signal }, word }
     }
 
     /// The value now, read with acquire ordering.

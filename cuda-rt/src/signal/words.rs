@@ -27,7 +27,7 @@ const WRITE_LIMIT: Duration = Duration::from_secs(10);
 
 /// A word of pinned memory.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct HostWord(Raw<*mut u8>);
+pub(super) struct HostWord(pub(super) Raw<*mut u8>);
 
 impl HostWord {
     /// # Safety

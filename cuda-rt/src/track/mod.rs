@@ -13,6 +13,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub(crate) use access::{Access, AccessTracker, ByteRange};
 pub(crate) use grant::{FINAL, FIRST, Progress, Stamp, Stamper};
 pub(crate) use release::after;
+#[cfg(feature = "scatter")]
+pub(crate) use resource::MOST_RANGES;
 pub(crate) use resource::{Backing, KeptUse, Resource, Use, merge_uses};
 pub(crate) use usage::acquire;
 

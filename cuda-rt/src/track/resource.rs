@@ -12,7 +12,7 @@ use crate::process;
 use crate::stream::{Position, Timeline};
 
 /// One piece of work that uses more parts of a resource than this is tracked as using their hull.
-const MOST_RANGES: usize = 16;
+pub(crate) const MOST_RANGES: usize = 16;
 
 /// What is given back after a resource's last use.
 #[derive(Default)]
@@ -38,6 +38,10 @@ pub(crate) struct Resource {
     pub(crate) is_confined: bool,
     /// Where such a temporary has gone at the end of its capture, and what that adds to its address.
     moved: OnceLock<(Arc<Resource>, u64)>,
+    /// It is pinned host memory.
+    pub(crate) is_on_host: bool,
+    #[cfg(feature = "vmm")]
+    pub(crate) growth: crate::vmm::Growth,
     backing: Backing,
     pub(crate) device: Device,
 }
@@ -53,12 +57,23 @@ impl Resource {
     ) -> Self {
         let usage = Usage::new(made.map(|made| (made.timeline, made.stamp)));
         let (moved, device) = (OnceLock::new(), device.clone());
-        Self { usage, bytes, has_hidden_writes: false, is_confined: false, moved, backing, device }
+        Self {
+            usage,
+            bytes,
+            has_hidden_writes: false,
+            is_on_host: false,
+            #[cfg(feature = "vmm")]
+            growth: Default::default(),
+            is_confined: false,
+            moved,
+            backing,
+            device,
+        }
     }
 
     pub(crate) fn confine_to_capture(&mut self) {
         self.is_confined = true;
-        self.usage.map();
+        self.usage.map(ByteRange::ALL);
     }
 
     pub(crate) fn move_to(&self, resource: Arc<Resource>, offset: u64) {
@@ -72,6 +87,15 @@ impl Resource {
             None => (self, address),
             Some((resource, offset)) => (resource, address.wrapping_add(*offset)),
         }
+    }
+
+    /// How many bytes a view of the whole has now.
+    #[inline]
+    pub(crate) fn current_bytes(&self) -> usize {
+        #[cfg(feature = "vmm")]
+        return self.bytes - self.growth.room();
+        #[cfg(not(feature = "vmm"))]
+        self.bytes
     }
 
     /// A resource that is ready at once, and drops `value` after its last use.

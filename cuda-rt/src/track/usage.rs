@@ -389,12 +389,24 @@ impl<T: AsRef<Progress>> Usage<T> {
         });
     }
 
-    /// Keeps new work off the resource until [`Self::unmap`], and returns the work that is left.
-    pub(crate) fn map(&self) -> Vec<Dependency<T>> {
+    /// Keeps new work off the resource until [`Self::unmap`], and returns what is left on `range`.
+    pub(crate) fn map(&self, range: ByteRange) -> Vec<Dependency<T>> {
+        self.state.lock().is_mapped = true;
+        self.unfinished(range)
+    }
+
+    /// The work so far that may still use `range`. It revokes every right.
+    pub(crate) fn unfinished(&self, range: ByteRange) -> Vec<Dependency<T>> {
         let mut state = self.state.lock();
-        state.is_mapped = true;
         self.revoke_owner(&mut state);
-        state.close_all()
+        // Asked once, it will be again.
+        state.checkpoints = [CHECKPOINTS_AFTER_CROSSING; 2];
+        let overlapping = state.tracker.iter().filter_map(|tracked| {
+            tracked.when.close(state.is_foreign).filter(|_| tracked.range.overlaps(range))
+        });
+        let mut dependencies = overlapping.collect();
+        merge(&mut dependencies);
+        dependencies
     }
 
     pub(crate) fn unmap(&self) {

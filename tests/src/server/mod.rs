@@ -5,7 +5,12 @@ mod bystanders;
 mod captures;
 mod gates;
 mod graph_memory;
+mod growable;
+mod host_memory;
 mod neighbours;
+#[cfg(target_os = "linux")]
+mod processes;
+mod scatter;
 mod stalls;
 mod tensors;
 mod timelines;
@@ -16,6 +21,9 @@ use cuda_rt::{Device, HostSignal, Result, Stream};
 use cuda_sys::driver::CUresult;
 
 pub use self::graph_memory::cases_for_gpu;
+#[cfg(target_os = "linux")]
+pub use processes::connect;
+
 use crate::Case;
 use crate::sequence::Kernels;
 
@@ -27,7 +35,18 @@ const A_WHILE: Duration = Duration::from_millis(150);
 pub fn cases() -> Vec<Case> {
     let held = [bystanders::cases(), gates::cases(), stalls::cases(), timelines::cases()].concat();
     let held = held.into_iter().map(Case::unsanitized).collect();
-    let others = [captures::cases(), neighbours::cases(), tensors::cases(), held].concat();
+    let others = [
+        captures::cases(),
+        neighbours::cases(),
+        tensors::cases(),
+        growable::cases(),
+        host_memory::cases(),
+        #[cfg(target_os = "linux")]
+        processes::cases(),
+        scatter::cases(),
+        held,
+    ]
+    .concat();
     let others = others.into_iter().map(Case::cached).collect();
     [allocator::cases(), graph_memory::cases(), others].concat()
 }

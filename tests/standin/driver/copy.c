@@ -21,6 +21,11 @@ static bool overlap(Span a, Span b) {
     return false;
 }
 
+static bool is_on_host(Span span) {
+    Region *region = find_region(span.start);
+    return !region || region->origin == HOST;
+}
+
 typedef enum { ON_DEVICE, ANYWHERE } Side;
 
 static CUresult copy(Span to, Side to_side, Span from, Side from_side, CUstream stream) {
@@ -29,6 +34,8 @@ static CUresult copy(Span to, Side to_side, Span from, Side from_side, CUstream 
     if (overlap(to, from)) return object("%s: the source and destination overlap", this_call);
     bool to_pageable = to_side == ANYWHERE && !find_region(to.start);
     bool from_pageable = from_side == ANYWHERE && !find_region(from.start);
+    if (is_on_host(to) && is_on_host(from))
+        return object("%s: a copy from host to host blocks, in a graph too", this_call);
     Op op = {COPY, .run = run_copy, .copy = {to, from}};
     Span *next = op.spans;
     if (!to_pageable) TRY(check_span(*next++ = to));

@@ -20,6 +20,17 @@ static void add(Op *op) {
     for (size_t i = 0; i < length(op); i++) data[i] += scalar(op, 1);
 }
 
+/* The kernel of `Stream::copy_many`. Its table says what it uses. */
+static void copy_tiles(Op *op) {
+    const uint64_t(*tiles)[3] = (void *)buffer(op, 0);
+    for (uint32_t i = 0; i < scalar(op, 1); i++) {
+        Op tile = *op;
+        tile.spans[0] = span(tiles[i][0], tiles[i][2], true);
+        tile.spans[1] = span(tiles[i][1], tiles[i][2], false);
+        if (record_accesses(&tile)) memcpy(bytes_at(tiles[i][0]), bytes_at(tiles[i][1]), tiles[i][2]);
+    }
+}
+
 static void dawdle(Op *op) {}
 
 static void crash(Op *op) { op->stream->handle.context->fault = CUDA_ERROR_ILLEGAL_ADDRESS; }
@@ -27,7 +38,7 @@ static void crash(Op *op) { op->stream->handle.context->fault = CUDA_ERROR_ILLEG
 const Kernel *find_kernel(const char *name) {
     static const Kernel kernels[] = {
         {"mix", "wrrss", mix}, {"stir", "wss", stir}, {"add", "wss", add},
-        {"dawdle", "s", dawdle}, {"crash", "", crash},
+        {"dawdle", "s", dawdle}, {"crash", "", crash}, {"cuda_rt_copy_tiles", "rs", copy_tiles},
     };
     for (size_t i = 0; i < COUNT(kernels); i++)
         if (!strcmp(kernels[i].name, name)) return &kernels[i];

@@ -34,6 +34,7 @@ use crate::track::{Access, Resource, Use};
 /// | a number, `bool`, array or any other [`NoUninit`] value | the same type, by value |
 /// | `&DeviceBuffer<T>`, `&SharedBuffer<T>`, `&ManagedBuffer<T>`, `View<T>`, `&ViewMut<T>` | `const T *` |
 /// | `&mut DeviceBuffer<T>`, `&mut ManagedBuffer<T>`, `ViewMut<T>`, `&mut ViewMut<T>` | `T *` |
+/// | `&` or `&mut` of a `HostBuffer<T>` (feature `host`) or a `GrowableBuffer<T>` (feature `vmm`) | `const T *`, `T *` |
 /// | `&Signal<W>`, `&HostSignal<W>` | `volatile W *` |
 /// | `&Texture`, `&Surface`, `&mut Surface` (feature `texture`) | `cudaTextureObject_t`, `cudaSurfaceObject_t` |
 /// | `&TensorMap`, `&mut TensorMap` (feature `tensor-map`) | `const __grid_constant__ CUtensorMap` |
@@ -228,6 +229,19 @@ pointers! {
     <T: Pod> &mut ViewMut<'_, T>, |view| Argument::write(&**view) => *const T, *mut T;
     <W: SignalWord> &Signal<W>, |signal| Argument::signal(signal) => Signal<W>;
     <W: SignalWord> &HostSignal<W>, |signal| Argument::signal(signal) => Signal<W>;
+}
+
+#[cfg(feature = "host")]
+pointers! {
+    <T: Pod> &crate::host::HostBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
+    <T: Pod> &mut crate::host::HostBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
+    <T: Pod> &crate::host::ReadOnlyBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
+}
+
+#[cfg(feature = "vmm")]
+pointers! {
+    <T: Pod> &crate::vmm::GrowableBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
+    <T: Pod> &mut crate::vmm::GrowableBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
 }
 
 /// Calls `$each!` for every length of tuple, with two type names for each of its members.

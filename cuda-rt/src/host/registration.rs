@@ -1,0 +1,133 @@
+//! Making host memory a resource, and pinning memory that a value of the user's owns.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cuda_sys::driver::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUdeviceptr, CUresult,
+};
+
+use crate::cleanup::Owner;
+use crate::cleanup::deferred::{self, Collect};
+use crate::device::{Context, Device};
+use crate::error::{Error, ErrorKind, ErrorWith, Result, driver};
+use crate::memory::{DeviceBuffer, size_of_elements};
+use crate::process::Raw;
+use crate::track::Resource;
+
+/// Pinned elements, as the device and the host see them.
+pub(crate) struct Pinned<T> {
+    pub(crate) on_device: DeviceBuffer<T>,
+    pub(crate) on_host: Raw<*mut T>,
+}
+
+impl<T: Pod> Pinned<T> {
+    /// `elements` are pinned at `address` while `keep` lives.
+    pub(super) fn new(
+        device: &Device,
+        elements: NonNull<[T]>,
+        address: CUdeviceptr,
+        keep: impl Send + Sync + 'static,
+    ) -> Self {
+        let mut resource = Resource::owning(device, elements.len() * size_of::<T>(), keep);
+        resource.is_on_host = true;
+        let on_device = DeviceBuffer::new(Arc::new(resource), address, elements.len());
+        Self { on_device, on_host: Raw::new(elements.cast().as_ptr()) }
+    }
+}
+
+/// Where the device sees pinned memory. The context must be current.
+pub(super) fn device_address(start: *mut u8) -> Result<CUdeviceptr> {
+    let mut address = 0;
+    // SAFETY: `address` is writable, and the driver only looks `start` up.
+    unsafe { driver!(cuMemHostGetDevicePointer_v2(&mut address, start.cast(), 0)) }?;
+    Ok(address)
+}
+
+/// A boxed value that is borrowed from. Unlike a `Box`, it can move without ending that borrow.
+struct Borrowed<O>(Raw<*mut O>);
+
+impl<O> Borrowed<O> {
+    fn into_inner(self) -> O {
+        // SAFETY: the pointer came from a `Box`, and `self` is not dropped.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).0.get()) }
+    }
+}
+
+impl<O> Drop for Borrowed<O> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a `Box`.
+        drop(unsafe { Box::from_raw(self.0.get()) });
+    }
+}
+
+/// Unpins when dropped, and only then drops the owner. Its holder has seen the last use end.
+struct Registration {
+    context: Context,
+    start: Raw<*mut u8>,
+    bytes: usize,
+    /// `None` only during the drop.
+    owner: Option<Owner>,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // Memory that stays registered is leaked.
+        let (start, owner) = (self.start, ManuallyDrop::new(self.owner.take()));
+        self.context.free(self.bytes, move || {
+            // SAFETY: `register` registered it, and the owner has kept it since.
+            unsafe { driver!(cuMemHostUnregister(start.get().cast())) }?;
+            // The user's drop must not run under the permit that this call has.
+            deferred::drop_later(ManuallyDrop::into_inner(owner));
+            Ok(())
+        });
+        deferred::collect(Collect::Some);
+    }
+}
+
+/// Pins the elements that `borrow` gets from `owner`, and keeps that until they are unpinned.
+///
+/// # Safety
+/// The elements stay valid while `owner` is left alone. Work may write them only if they are
+/// writable, and this process reaches them in no other way.
+pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
+    device: &Device,
+    call: &'static str,
+    flags: u32,
+    owner: O,
+    borrow: impl FnOnce(&mut O) -> NonNull<[T]>,
+) -> Result<Pinned<T>, ErrorWith<O>> {
+    let owner = Borrowed(Raw::new(Box::into_raw(Box::new(owner))));
+    // SAFETY: the value is ours alone, and stays where it is.
+    let elements = borrow(unsafe { &mut *owner.0.get() });
+    let start = elements.cast::<u8>().as_ptr();
+    deferred::limit_backlog();
+    let entered = size_of_elements::<T>(call, elements.len())
+        .and_then(|bytes| Ok((bytes, device.context().enter(call)?)));
+    let (bytes, _current) = match entered {
+        Ok((0, _)) => return Ok(Pinned::new(device, elements, 0, Owner::new(owner))),
+        Ok(entered) => entered,
+        Err(error) => return Err(error.giving_back(Some(owner.into_inner()))),
+    };
+    let flags = flags | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+    // SAFETY: the range is valid until it is unregistered.
+    if let Err(error) = unsafe { driver!(cuMemHostRegister_v2(start.cast(), bytes, flags)) } {
+        return Err(explain(error, bytes).giving_back(Some(owner.into_inner())));
+    }
+    let (context, owner) = (device.context().clone(), Some(Owner::new(owner)));
+    let registration = Registration { context, start: Raw::new(start), bytes, owner };
+    let address = device_address(start).map_err(|error| error.giving_back(None))?;
+    Ok(Pinned::new(device, elements, address, registration))
+}
+
+fn explain(error: Error, bytes: usize) -> Error {
+    if error.is(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) {
+        error.with_kind(ErrorKind::InUse).with_detail("some of this memory is pinned already")
+    } else {
+        error.with_detail(format_args!(
+            "pinning {bytes} bytes of host memory; the system may refuse a file's mapping"
+        ))
+    }
+}

@@ -1,0 +1,74 @@
+//! The host's turn at memory that device work uses too.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+use super::ViewMut;
+use crate::error::Result;
+use crate::track::Resource;
+use crate::{capture, process};
+
+/// A [`ManagedBuffer`](super::ManagedBuffer) or a `HostBuffer` as a host slice. Meanwhile a graph that
+/// uses the buffer refuses to replay.
+///
+/// A child that is forked meanwhile does not inherit the memory, and crashes if it reads the slice.
+pub struct Mapping<'a, T> {
+    elements: &'a mut [T],
+    _mapped: Mapped<'a>,
+}
+
+struct Mapped<'a>(&'a Resource);
+
+impl Drop for Mapped<'_> {
+    fn drop(&mut self) {
+        if !process::forked() {
+            self.0.usage.unmap();
+        }
+    }
+}
+
+impl<'a, T: Pod> Mapping<'a, T> {
+    /// Waits for the device's work on `part`.
+    ///
+    /// # Safety
+    /// The host sees its initialised elements at `start`, and it borrows its whole buffer mutably.
+    pub(crate) unsafe fn new(
+        call: &'static str,
+        part: ViewMut<'a, T>,
+        start: *mut T,
+    ) -> Result<Self> {
+        let (resource, range) = (part.region().resource, part.region().write().range);
+        resource.device.context().health(call)?;
+        capture::refuse(call, "map the buffer before the capture, or after a replay")?;
+        let (last_uses, mapped) = (resource.usage.map(range), Mapped(resource));
+        last_uses.iter().try_for_each(|last| last.wait(call))?;
+        // After a fault, work counts as ended even if it never ran.
+        resource.device.context().health(call)?;
+        // SAFETY: all work on the part has ended, the borrow keeps out the user's, and `mapped` keeps
+        // out replays.
+        let elements = unsafe { std::slice::from_raw_parts_mut(start, part.len()) };
+        Ok(Self { elements, _mapped: mapped })
+    }
+}
+
+impl<T> Deref for Mapping<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.elements
+    }
+}
+
+impl<T> DerefMut for Mapping<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.elements
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Mapping<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.elements.fmt(f)
+    }
+}

@@ -1,0 +1,96 @@
+//! Many small copies in one call: [`Stream::copy_many`].
+
+mod kernel;
+mod plan;
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+pub(crate) use kernel::TileCopier;
+use plan::{Plan, Side};
+
+use crate::device::get_or_make;
+use crate::error::{Error, Result};
+use crate::memory::{Region, View, ViewMut, check_reach};
+use crate::stream::{QueueLoad, Stream};
+use crate::submit::{Operation, submit};
+
+const CALL: &str = "Stream::copy_many";
+
+/// One copy of a [`Stream::copy_many`], in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// Where it starts in the destination.
+    pub to: usize,
+    /// Where it starts in the source.
+    pub from: usize,
+    /// How many elements it has.
+    pub len: usize,
+}
+
+impl Stream {
+    /// Copies many pieces of one buffer to places in another, or in the same one, with one kernel.
+    /// Either buffer may be in device or pinned memory. It can be captured, and needs no NVRTC.
+    ///
+    /// It is ordered by the bytes that the pieces cover. If one side has more than 16 separate runs
+    /// of them, the smallest gaps count as used too.
+    ///
+    /// The first call on a device loads that kernel, which waits as
+    /// [`Module::load`](crate::Module::load) does. So make one at start-up, with no pieces if you
+    /// like.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::scatter::Piece;
+    /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+    /// let (mut to, from) = (stream.zeros(4)?, stream.upload(&[1, 2, 3, 4])?);
+    /// let pieces = [Piece { to: 0, from: 2, len: 2 }, Piece { to: 3, from: 0, len: 1 }];
+    /// stream.copy_many(&mut to, &from, &pieces)?;
+    /// assert_eq!(stream.download(&to)?, [3, 4, 0, 1]);
+    /// # Ok::<(), cuda_rt::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with nothing queued, if a piece is out of
+    /// bounds, or its destination overlaps any other destination or any source.
+    #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync", alias = "gather")]
+    pub fn copy_many<'a, 'b, T: Pod>(
+        &self,
+        to: impl Into<ViewMut<'a, T>>,
+        from: impl Into<View<'b, T>>,
+        pieces: &[Piece],
+    ) -> Result<()> {
+        let (to, from) = (to.into(), from.into());
+        let sides = [to.view(), from].map(|view| Side { address: view.as_raw(), len: view.len() });
+        let plan = Plan::new(sides, size_of::<T>(), pieces);
+        let plan = plan.map_err(|why| Error::invalid(CALL, why))?;
+        self.copy_tiles([to.region(), from.region()], &plan)
+    }
+
+    fn copy_tiles(&self, [to, from]: [Region<'_>; 2], plan: &Plan) -> Result<()> {
+        let device = self.device();
+        [to, from].iter().try_for_each(|side| check_reach(CALL, device, &side.resource.device))?;
+        let copier = get_or_make(&device.parts().tile_copier, || TileCopier::load(device))?;
+        if plan.tiles.is_empty() {
+            return Ok(());
+        }
+        let table = self.upload(&plan.tiles)?;
+        let writes = plan.written.iter().map(|range| part(to, range).write());
+        let reads = plan.read.iter().map(|range| part(from, range).read());
+        let crosses_bus = to.resource.is_on_host || from.resource.is_on_host;
+        let operation = Operation {
+            load: QueueLoad::launch(TileCopier::ARGUMENT_BYTES),
+            wants_checkpoint: crosses_bus,
+            ..Operation::new(CALL)
+        };
+        let uses = writes.chain(reads).chain([table.view().region().read()]);
+        // SAFETY: each tile lies within the uses, and none writes what another reads or writes.
+        submit(self, operation, uses, |guard| unsafe {
+            copier.launch(guard, table.as_raw(), plan, crosses_bus)
+        })
+    }
+}
+
+fn part<'a>(whole: Region<'a>, addresses: &Range<u64>) -> Region<'a> {
+    let Range { start, end } = addresses;
+    whole.part((start - whole.address) as usize, (end - start) as usize)
+}

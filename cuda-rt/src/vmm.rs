@@ -1,0 +1,267 @@
+//! A buffer that grows and shrinks in place, on CUDA's virtual memory management.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Pod;
+use cuda_sys::driver::CUdeviceptr;
+
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::virtual_range::{self, Chunk, VirtualRange};
+use crate::memory::{View, ViewMut, size_of_elements, with_reclaim};
+use crate::process::{self, lock};
+use crate::track::{self, ByteRange, Resource};
+
+const RESIZE: &str = "GrowableBuffer::resize";
+/// Only whole chunks can be unmapped. So each is at most this share of all before it, and at most
+/// [`LARGEST_CHUNK`], which is what a shrink can fail to give back.
+const CHUNK_SHARE: usize = 8;
+const LARGEST_CHUNK: usize = 256 << 20;
+
+/// An array in device memory whose length changes while its address and its elements stay put.
+///
+/// It reserves addresses for its capacity, which costs no memory, and maps memory only for its
+/// length. Resizing waits for nothing, so work and graphs that use the buffer go on meanwhile.
+///
+/// Like a [`SharedBuffer`](crate::SharedBuffer) it can be written through `&`, so threads can work on
+/// it under the read lock of an `RwLock`. Uses are ordered by the bytes that they cover.
+///
+/// ```no_run
+/// # let device = cuda_rt::Device::new(0)?;
+/// # let stream = cuda_rt::Stream::new(&device)?;
+/// let mut cache = cuda_rt::vmm::GrowableBuffer::<u32>::with_capacity(&device, 1 << 34)?;
+/// cache.resize(2)?;
+/// stream.fill(&mut cache, 1)?;
+/// cache.resize(1 << 20)?;
+/// stream.fill(cache.slice_mut(2..)?, 0)?;
+/// assert_eq!(stream.download(cache.slice(..3)?)?, [1, 1, 0]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[doc(alias = "cuMemAddressReserve", alias = "cuMemCreate", alias = "cuMemMap")]
+pub struct GrowableBuffer<T> {
+    resource: Arc<Resource>,
+    memory: Arc<Mutex<Memory>>,
+    address: CUdeviceptr,
+    len: usize,
+    capacity: usize,
+    /// So many bytes have been captured, in graphs that may be alive.
+    captured: usize,
+    _elements: PhantomData<T>,
+}
+
+/// What tracking knows of a growable buffer. Other resources leave it at 0.
+#[derive(Default)]
+pub(crate) struct Growth {
+    /// The bytes of the capacity that lie past the length.
+    room: AtomicUsize,
+    /// The greatest end of a use that has been captured since the last resize.
+    captured_end: AtomicU64,
+}
+
+impl Growth {
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        self.room.load(Relaxed)
+    }
+
+    pub(crate) fn note_captured(&self, range: ByteRange) {
+        self.captured_end.fetch_max(range.end, Relaxed);
+    }
+}
+
+struct Memory {
+    range: VirtualRange,
+    /// For each shrink that waits for earlier work, the most bytes that were in use since.
+    shrinks: BTreeMap<u64, usize>,
+    next_shrink: u64,
+}
+
+impl Memory {
+    /// Maps the first `bytes`, or changes nothing.
+    fn grow_to(&mut self, device: &Device, bytes: usize) -> Result<()> {
+        let (before, granularity) = (self.range.mapped(), self.range.granularity());
+        let end = bytes.next_multiple_of(granularity);
+        // Trying would take all the device's memory from other threads for a moment.
+        if end.saturating_sub(before) > LARGEST_CHUNK && end - before > device.memory()?.free {
+            return Err(Error::new(ErrorKind::OutOfMemory, RESIZE, "out of device memory"));
+        }
+        while let at = self.range.mapped()
+            && at < end
+        {
+            let most = (at / CHUNK_SHARE).min(LARGEST_CHUNK) / granularity * granularity;
+            let size = most.clamp(granularity, end - at);
+            let pushed = Chunk::create(device, RESIZE, size, &virtual_range::properties(device))
+                .and_then(|chunk| self.range.push(RESIZE, &chunk));
+            if pushed.is_err() {
+                // SAFETY: these chunks are new, and nothing has used them.
+                let _ = unsafe { self.range.shrink_to(RESIZE, before) };
+                return pushed;
+            }
+        }
+        self.shrinks.values_mut().for_each(|keep| *keep = bytes.max(*keep));
+        Ok(())
+    }
+}
+
+impl<T: Pod> GrowableBuffer<T> {
+    /// An empty buffer that can grow to `capacity` elements, which may be more than the device holds.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) on a device without virtual memory management, and
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if there are not that many addresses.
+    pub fn with_capacity(device: &Device, capacity: usize) -> Result<Self> {
+        const CALL: &str = "GrowableBuffer::with_capacity";
+        let bytes = size_of_elements::<T>(CALL, capacity)?;
+        let range = VirtualRange::reserve(device, CALL, bytes)?;
+        let address = range.start();
+        let memory = Memory { range, shrinks: BTreeMap::new(), next_shrink: 0 };
+        let memory = Arc::new(Mutex::new(memory));
+        let resource = Arc::new(Resource::owning(device, bytes, memory.clone()));
+        resource.growth.room.store(bytes, Relaxed);
+        Ok(Self {
+            resource,
+            memory,
+            address,
+            len: 0,
+            capacity,
+            captured: 0,
+            _elements: PhantomData,
+        })
+    }
+
+    /// Changes the length at once, in a capture too. New elements hold any value, as after
+    /// [`Stream::alloc`](crate::Stream::alloc).
+    ///
+    /// Memory past the new length goes back to the device once the work that is queued on the buffer
+    /// has ended. What a graph was captured with stays, until a resize finds that no graph uses the
+    /// buffer. An [`Unordered`](crate::args::Unordered) argument holds nothing back in this way, so
+    /// its kernel must keep below the length of the moment.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) beyond the capacity, and
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory). The buffer is unchanged then.
+    #[doc(alias = "cuMemUnmap")]
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        process::check(RESIZE)?;
+        if len > self.capacity {
+            let why = format!("{len} elements exceed the capacity of {}", self.capacity);
+            return Err(Error::invalid(RESIZE, why));
+        }
+        let (before, bytes) = (self.len * size_of::<T>(), len * size_of::<T>());
+        if bytes > before {
+            let grow = || lock(&self.memory).grow_to(self.device(), bytes);
+            with_reclaim(self.device(), bytes - before, grow)?;
+        }
+        let growth = &self.resource.growth;
+        let captured = growth.captured_end.swap(0, Relaxed).saturating_sub(self.address);
+        self.captured = match Arc::strong_count(&self.resource) {
+            1 => 0,
+            _ => self.captured.max(captured.min(before as u64) as usize),
+        };
+        growth.room.store(self.resource.bytes - bytes, Relaxed);
+        self.len = len;
+        self.release_past(bytes.max(self.captured));
+        Ok(())
+    }
+
+    /// Unmaps the chunks past the first `bytes`, after the work that is queued now.
+    fn release_past(&self, bytes: usize) {
+        let mut memory = lock(&self.memory);
+        if !memory.range.has_chunk_past(bytes) {
+            return;
+        }
+        let id = memory.next_shrink;
+        memory.next_shrink += 1;
+        memory.shrinks.insert(id, bytes);
+        drop(memory);
+        let memory = self.memory.clone();
+        track::after(self.resource.usage.unfinished(ByteRange::ALL), move || {
+            let mut memory = lock(&memory);
+            if let Some(keep) = memory.shrinks.remove(&id) {
+                // SAFETY: the work from before the shrink has ended. Later work keeps below `keep`,
+                // and so do the graphs. After a failure, the next resize tries again.
+                let _ = unsafe { memory.range.shrink_to(RESIZE, keep) };
+            }
+        });
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The greatest length.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// How much of the device's memory it takes now: its length in granules, usually of 2 MiB, and
+    /// what a [shrink](Self::resize) has not given back. That can be an eighth more, up to 256 MiB.
+    pub fn mapped_bytes(&self) -> usize {
+        lock(&self.memory).range.mapped()
+    }
+
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        &self.resource.device
+    }
+
+    /// The device address, which never changes. Work that is given only this is not ordered, and
+    /// keeps nothing alive.
+    pub fn as_raw(&self) -> CUdeviceptr {
+        self.address
+    }
+
+    /// Borrows all of it for reading. In a graph, such a use is ordered against later elements too.
+    pub fn view(&self) -> View<'_, T> {
+        View::new(&self.resource, self.address, self.len)
+    }
+
+    /// Borrows all of it for writing.
+    pub fn view_mut(&self) -> ViewMut<'_, T> {
+        ViewMut::new(self.view())
+    }
+
+    /// Borrows a part for reading.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is not within the elements.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        self.view().slice(range)
+    }
+
+    /// Borrows a part for writing. It fails as [`slice`](Self::slice) does.
+    pub fn slice_mut(&self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        self.view_mut().slice(range)
+    }
+}
+
+impl<'a, T: Pod> From<&'a GrowableBuffer<T>> for View<'a, T> {
+    fn from(buffer: &'a GrowableBuffer<T>) -> Self {
+        buffer.view()
+    }
+}
+
+impl<'a, T: Pod> From<&'a mut GrowableBuffer<T>> for ViewMut<'a, T> {
+    fn from(buffer: &'a mut GrowableBuffer<T>) -> Self {
+        buffer.view_mut()
+    }
+}
+
+impl<T: Pod> fmt::Debug for GrowableBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().describe("GrowableBuffer", f)
+    }
+}
+
+static_assertions::assert_impl_all!(GrowableBuffer<u8>: Send, Sync);
