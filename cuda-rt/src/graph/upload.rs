@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Graph;
 use crate::error::{Result, driver};
+use crate::memory::with_reclaim;
 use crate::stream::{QueueLoad, Stream};
 use crate::submit::{Operation, submit};
 use crate::track::{Access, Use};
@@ -21,15 +22,21 @@ impl Stream {
         graph.check_stream(CALL, self)?;
         let bytes = graph.upload_bytes.load(Relaxed);
         let operation = Operation {
-            load: QueueLoad::ONE + QueueLoad { bytes, ..QueueLoad::NONE },
+            // It takes more of the queue the more a replay does, but no more than that.
+            load: graph.load.replay + QueueLoad { bytes, ..QueueLoad::NONE },
+            branches: 1 + graph.load.slots,
             instead_of_capture: Some("upload the outer graph afterwards"),
+            is_retried: true,
             ..Operation::new(CALL)
         };
         let executable = &graph.executable;
-        submit(self, operation, [Use::whole(&executable.resource, Access::Write)], |guard| {
-            // SAFETY: the executable is alive, and writing it keeps other threads off it.
-            unsafe { driver!(cuGraphUpload(executable.raw.get(), guard.raw())) }
-                .map(|()| graph.upload_bytes.store(0, Relaxed))
-        })
+        let upload = || {
+            submit(self, operation, [Use::whole(&executable.resource, Access::Write)], |guard| {
+                // SAFETY: the executable is alive, and writing it keeps other threads off it.
+                unsafe { driver!(cuGraphUpload(executable.raw.get(), guard.raw())) }
+                    .map(|()| graph.upload_bytes.store(0, Relaxed))
+            })
+        };
+        with_reclaim(self.device(), bytes, upload)
     }
 }

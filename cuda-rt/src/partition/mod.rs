@@ -25,6 +25,7 @@ pub(crate) use green::GreenContexts;
 
 use crate::device::{Device, Green};
 use crate::error::{Error, Result};
+use crate::memory::with_reclaim;
 use crate::process::Raw;
 use crate::stream::{QueueHandle, Stream};
 
@@ -84,9 +85,10 @@ impl Partition {
     /// # Errors
     /// As for [`Stream::new`].
     pub fn stream_with_priority(&self, priority: i32) -> Result<Stream> {
-        let (context, green) = (self.device.context(), Some(self.green.clone()));
-        let queue = QueueHandle::create_in(context, green, "Partition::stream", priority)?;
-        Ok(Stream::from_queue(&self.device, queue))
+        let (device, green) = (&self.device, || Some(self.green.clone()));
+        let create =
+            || QueueHandle::create_in(device.context(), green(), "Partition::stream", priority);
+        Ok(Stream::from_queue(device, with_reclaim(device, 0, create)?))
     }
 
     /// How many multiprocessors it has. Size a cooperative or persistent grid by this.

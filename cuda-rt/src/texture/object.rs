@@ -7,6 +7,7 @@ use crate::device::{Context, Device};
 use crate::error::Result;
 use crate::interop::Loan;
 use crate::kernel::Argument;
+use crate::memory::with_reclaim;
 use crate::track::{Access, KeptUse, Resource, Use};
 
 /// Destroys an object.
@@ -51,7 +52,7 @@ impl Object {
     ) -> Result<Self> {
         let (device, mut raw) = (&memory.resource.device, 0);
         let _current = device.context().enter(call)?;
-        create(&mut raw)?;
+        with_reclaim(device, 0, || create(&mut raw))?;
         let created =
             Created { context: device.context().clone(), raw, destroy, array: array.cloned() };
         Ok(Self {
