@@ -43,7 +43,7 @@ pub struct Ours {
     pub axpy: Kernel,
     pub typed_axpy: cuda_rt::TypedKernel<fn(*mut f32, *const f32, *const f32, f32)>,
     pub slow_write: Kernel,
-    spin: Kernel,
+    pub spin: Kernel,
 }
 
 impl Ours {

@@ -1,7 +1,7 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
 //! Arguments choose groups of rows: `calls`, `memory`, `copies`, `sizes`, `signals`, `graphs`, `futures`,
-//! `streams`, `flat`, `products`, `collectives`, `cache`.
+//! `streams`, `partitions`, `flat`, `products`, `collectives`, `cache`.
 
 mod cache;
 mod collectives;
@@ -11,6 +11,7 @@ mod futures;
 mod libraries;
 mod measure;
 mod memory;
+mod partitions;
 mod products;
 mod special;
 mod streams;
@@ -43,7 +44,7 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 12] = [
+const GROUPS: [Group; 13] = [
     ("calls", common::calls),
     ("memory", memory::run),
     ("copies", common::copies),
@@ -52,6 +53,7 @@ const GROUPS: [Group; 12] = [
     ("graphs", special::graphs),
     ("futures", futures::run),
     ("streams", streams::run),
+    ("partitions", partitions::run),
     ("flat", flat::run),
     ("products", products::run),
     ("collectives", collectives::run),

@@ -3,11 +3,11 @@
 use std::ptr::null_mut;
 
 use cuda_rt::sys::driver as sys;
-use cuda_rt::{MemOp, MemOpBatch, Signal};
+use cuda_rt::{Graph, MemOp, MemOpBatch, Signal, Stream};
 
 use crate::All;
 use crate::common::Bench;
-use crate::libraries::{Library, THREADS, ok};
+use crate::libraries::{Library, Ours, THREADS, ok};
 use crate::measure::{Contender, compare, time};
 
 pub fn signals(all: &All) {
@@ -43,7 +43,34 @@ fn chain<L: Library>(library: &L, bench: &mut Bench<L, 100>) {
     }
 }
 
+/// From the call until a new graph has run.
+fn first_replays(ours: &Ours) {
+    let scene = |name, prepare: fn(&Stream, &Graph)| -> Contender<'_> {
+        let mut bench = Bench::new(ours, THREADS);
+        let round = move || {
+            let stream = bench.stream.clone();
+            let (graph, ()) = stream
+                .capture(|_| {
+                    chain(ours, &mut bench);
+                    Ok(())
+                })
+                .unwrap();
+            prepare(&stream, &graph);
+            stream.synchronize().unwrap();
+            time(1, || stream.replay(&graph).and_then(|()| stream.synchronize()).unwrap())
+        };
+        (name, Box::new(round))
+    };
+    let contenders = vec![
+        scene("the second", |stream, graph| stream.replay(graph).unwrap()),
+        scene("the first", |_, _| {}),
+        scene("the first after an upload", |stream, graph| stream.upload_graph(graph).unwrap()),
+    ];
+    compare("replay of 100 new kernels, and sync", 41, None, contenders);
+}
+
 pub fn graphs(all: &All) {
+    first_replays(&all.ours);
     let (mut raw, mut ours) = (Bench::new(&all.raw, THREADS), Bench::new(&all.ours, THREADS));
     let (raw_stream, stream) = (raw.stream.get(), ours.stream.clone());
     let (mut source, mut executable) = (null_mut(), null_mut());
