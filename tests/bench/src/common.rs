@@ -175,6 +175,16 @@ pub fn copies(all: &All) {
     }
 }
 
+/// The sizes of a batch's inputs and outputs.
+pub fn medium(all: &All) {
+    let host = RefCell::new(vec![1.0f32; MIB]);
+    for (title, way, bytes) in
+        [("4 MiB from a slice", Way::Up, 4 * MIB), ("1 MiB into a new Vec", Way::DownToNew, MIB)]
+    {
+        compare(title, 201, Some(bytes), each!(all, copy(way, &host, bytes / 4)));
+    }
+}
+
 pub fn sizes(all: &All) {
     let host = RefCell::new(vec![1.0f32; 1 << 30]);
     // Every power of 4, and every power of 2 where the method changes.

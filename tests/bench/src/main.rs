@@ -1,7 +1,8 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
-//! Arguments choose groups of rows: `calls`, `memory`, `copies`, `sizes`, `signals`, `graphs`, `futures`,
-//! `streams`, `partitions`, `flat`, `products`, `collectives`, `cache`.
+//! Arguments choose groups of rows: `calls`, `memory`, `copies`, `medium`, `scatter`, `sizes`,
+//! `signals`, `graphs`, `futures`, `streams`, `partitions`, `flat`, `products`, `collectives`,
+//! `cache`.
 
 mod cache;
 mod collectives;
@@ -13,6 +14,7 @@ mod measure;
 mod memory;
 mod partitions;
 mod products;
+mod scatter;
 mod special;
 mod streams;
 
@@ -44,10 +46,12 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 13] = [
+const GROUPS: [Group; 15] = [
     ("calls", common::calls),
     ("memory", memory::run),
     ("copies", common::copies),
+    ("medium", common::medium),
+    ("scatter", scatter::run),
     ("sizes", common::sizes),
     ("signals", special::signals),
     ("graphs", special::graphs),

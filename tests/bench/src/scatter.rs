@@ -26,7 +26,8 @@ fn pieces(rng: &mut fastrand::Rng) -> Vec<Piece> {
 /// Each round has new pieces, and is timed until the data has arrived.
 pub fn run(all: &All) {
     let (stream, bytes) = (all.ours.stream(), 2 * COUNT * PLACE);
-    let (mut first, mut second) = (stream.zeros::<u8>(bytes).unwrap(), stream.zeros(bytes).unwrap());
+    let (mut first, mut second) =
+        (stream.zeros::<u8>(bytes).unwrap(), stream.zeros(bytes).unwrap());
     let mut host = HostBuffer::zeros(&all.ours.device, bytes).unwrap();
     for way in ["on the device", "from pinned memory", "to pinned memory"] {
         let (mut to, from) = match way {
@@ -54,7 +55,8 @@ pub fn run(all: &All) {
                 stream.synchronize().unwrap();
             })
         };
-        let contenders: Vec<Contender<'_>> = vec![("raw", Box::new(raw)), ("cuda-rt", Box::new(ours))];
+        let contenders: Vec<Contender<'_>> =
+            vec![("raw", Box::new(raw)), ("cuda-rt", Box::new(ours))];
         compare(&format!("{COUNT} copies of 16-64 KiB {way}"), 41, None, contenders);
     }
 }
