@@ -3,8 +3,6 @@
 //! The memory of a dropped one goes to the stream that used it last, and to another stream once that
 //! follows the use anyway. So reuse adds no edge, and branches stay independent.
 
-use std::collections::BTreeMap;
-use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
 
 use cuda_sys::driver::CUdeviceptr;
@@ -15,7 +13,11 @@ use crate::device::Device;
 use crate::memory::arena::{Arena, Chunk};
 use crate::memory::heap::{BlockId, Heap, LastUse};
 use crate::stream::Position;
+use crate::sync::{Mutex, Rank};
 use crate::track::{Backing, Dependency, Resource, Stamp};
+
+/// The numbers of temporaries that have been dropped, on any thread.
+type Drops = Arc<Mutex<Vec<usize>>>;
 
 /// What a temporary holds in place of memory of its own.
 pub(crate) struct Part {
@@ -23,7 +25,7 @@ pub(crate) struct Part {
     /// The allocation of its chunk, which that knows of already.
     made: Option<Position>,
     /// Tells the capture of the drop, with the temporary's number.
-    dropped: (Sender<usize>, usize),
+    dropped: (Drops, usize),
 }
 
 impl Part {
@@ -43,8 +45,7 @@ impl Part {
                 chunk.usage.add_unordered(&last.timeline, last.stamp);
             }
         }
-        // The capture may have ended.
-        let _ = self.dropped.0.send(self.dropped.1);
+        self.dropped.0.lock().push(self.dropped.1);
     }
 }
 
@@ -62,12 +63,12 @@ pub(super) struct Temporaries {
     pub(super) arena: Arc<Arena>,
     /// Other graphs use the arena too.
     pub(super) is_shared: bool,
-    /// Those of the arena that `heap` has, by their addresses.
-    chunks: BTreeMap<CUdeviceptr, Chunk>,
+    /// Those of the arena that `heap` has, sorted by address.
+    chunks: Vec<Chunk>,
     /// Its owners are members, counted from 1, and its stamps are their operations.
     heap: Heap,
     all: Vec<Temporary>,
-    drops: (Sender<usize>, Receiver<usize>),
+    drops: Drops,
     /// Dropped after uses on several streams, none of which is known to follow the others.
     spread: Vec<usize>,
     /// Dropped in a conditional body but made outside it, so that a loop's next round may read them.
@@ -85,10 +86,10 @@ impl Temporaries {
         Self {
             arena: pool.cloned().unwrap_or_else(|| Arc::new(Arena::new(device))),
             is_shared: pool.is_some(),
-            chunks: BTreeMap::new(),
+            chunks: Vec::new(),
             heap: Heap::default(),
             all: Vec::new(),
-            drops: channel(),
+            drops: Arc::new(Mutex::new(Rank::Leaf, Vec::new())),
             spread: Vec::new(),
             held: Vec::new(),
             switches: 0,
@@ -96,7 +97,7 @@ impl Temporaries {
     }
 
     pub(super) fn chunks(&self) -> impl ExactSizeIterator<Item = &Arc<Resource>> {
-        self.chunks.values().map(|chunk| &chunk.resource)
+        self.chunks.iter().map(|chunk| &chunk.resource)
     }
 
     /// How many bytes a member may have just before `address`.
@@ -113,7 +114,7 @@ impl Temporaries {
             } else {
                 self.heap.add_segment(address, bytes, LastUse::NONE);
             }
-            self.chunks.insert(address, chunk);
+            self.chunks.insert(self.chunks.partition_point(|it| it.address < address), chunk);
         }
     }
 
@@ -133,12 +134,13 @@ impl Temporaries {
         })?;
         let (address, end) = (taken.address, taken.address + taken.bytes as CUdeviceptr);
         let is_within = |chunk: &&Chunk| chunk.address + chunk.resource.bytes as u64 > address;
-        let chunks = self.chunks.range(..end).rev().map(|(_, chunk)| chunk).take_while(is_within);
+        let before_end = &self.chunks[..self.chunks.partition_point(|chunk| chunk.address < end)];
+        let chunks = before_end.iter().rev().take_while(is_within);
         let made = chunks.clone().find_map(|chunk| chunk.made.clone()).filter(|_| !self.is_shared);
         let part = Part {
             chunks: chunks.map(|chunk| chunk.resource.clone()).collect(),
             made: made.clone(),
-            dropped: (self.drops.0.clone(), self.all.len()),
+            dropped: (self.drops.clone(), self.all.len()),
         };
         let mut resource = Resource::new(streams.device(), bytes, made, Backing::Part(part.into()));
         if self.is_shared {
@@ -155,7 +157,7 @@ impl Temporaries {
 
     /// Frees the blocks of dropped temporaries, as far as their uses allow.
     fn collect_drops(&mut self, uses: &Uses, streams: &Streams) {
-        let mut dropped: Vec<_> = self.drops.1.try_iter().collect();
+        let mut dropped = std::mem::take(&mut *self.drops.lock());
         // All of an earlier segment comes before all of this one.
         if std::mem::replace(&mut self.switches, uses.switches()) != uses.switches() {
             for member in 0..streams.len() {

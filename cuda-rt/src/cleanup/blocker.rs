@@ -7,9 +7,10 @@
 //!
 //! Invariant: a permit and a blocker within its scope never exist at the same time.
 
-use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::capture;
 use crate::device::RelaxedCaptureMode;
@@ -68,10 +69,10 @@ impl Scope {
 
 struct State {
     /// Each [`SyncBlocker`] by its serial number, with its device.
-    open: BTreeMap<u64, (usize, Kind)>,
+    open: FxHashMap<u64, (usize, Kind)>,
     serial: u64,
     /// The end of each stream's last [`Kind::Wait`], by the timeline's id.
-    queued_waits: BTreeMap<u64, Position>,
+    queued_waits: FxHashMap<u64, Position>,
     prune_at: usize,
     permits: Vec<Scope>,
     /// The permits that threads are waiting for.
@@ -81,9 +82,9 @@ struct State {
 }
 
 static STATE: Mutex<State> = Mutex::new(State {
-    open: BTreeMap::new(),
+    open: FxHashMap::with_hasher(FxBuildHasher),
     serial: 0,
-    queued_waits: BTreeMap::new(),
+    queued_waits: FxHashMap::with_hasher(FxBuildHasher),
     prune_at: 0,
     permits: Vec::new(),
     wanted: Vec::new(),
@@ -134,7 +135,9 @@ impl State {
     /// `Gate` is.
     fn is_held_by_send_gate(&self, ordinal: usize, serial: u64) -> bool {
         let is_ours = |kind: &Kind| matches!(kind, Kind::Gate(gate) if gate.is_from_this_thread());
-        self.open.range(..=serial).any(|(_, (on, kind))| *on == ordinal && is_ours(kind))
+        self.open
+            .iter()
+            .any(|(made, (on, kind))| *made <= serial && *on == ordinal && is_ours(kind))
             && !self.gates(Some(ordinal)).any(GateState::is_another_threads)
     }
 

@@ -19,6 +19,8 @@ pub(crate) struct RawEvent {
     gates: PendingGates,
     /// Work before it may wait for the host or a peer.
     pub(crate) may_be_held: bool,
+    /// The stamp of the last such work on its stream, or 0.
+    pub(crate) last_wait: u64,
 }
 
 #[derive(Debug)]
@@ -45,7 +47,8 @@ impl RawEvent {
     ) -> Result<Self> {
         let raw = context.take_event(is_timed)?;
         let origin = Origin::Pooled { is_timed };
-        let event = Self { context: context.clone(), raw, origin, gates, may_be_held: false };
+        let event =
+            Self { context: context.clone(), raw, origin, gates, may_be_held: false, last_wait: 0 };
         // SAFETY: the event is ours, and the caller vouches for the stream.
         unsafe { driver!(cuEventRecord(raw.get(), stream)) }?;
         Ok(event)
@@ -55,7 +58,14 @@ impl RawEvent {
     /// `raw` is an event of `context` for as long as `owner` lives.
     pub(crate) unsafe fn adopt(context: &Context, raw: CUevent, owner: Owner) -> Self {
         let (origin, gates) = (Origin::Adopted { _owner: owner }, PendingGates::default());
-        Self { context: context.clone(), raw: Raw::new(raw), origin, gates, may_be_held: true }
+        Self {
+            context: context.clone(),
+            raw: Raw::new(raw),
+            origin,
+            gates,
+            may_be_held: true,
+            last_wait: 0,
+        }
     }
 
     /// Has an event of ours destroyed at its drop, instead of reused.

@@ -18,7 +18,7 @@ pub(crate) use gates::{GateState, PendingGates};
 pub(crate) use guard::{CaptureBlock, StreamGuard};
 pub(crate) use load::QueueLoad;
 pub(crate) use queue::{LiveStreams, Queue, QueueHandle};
-pub(crate) use tail::Tail;
+pub(crate) use tail::wait_past_holds;
 pub(crate) use timeline::{Checkpoint, Position, Timeline};
 
 use crate::cleanup::deferred::{self, Collect};

@@ -1,38 +1,48 @@
-//! How far a stream's work can be waited for, while some of it may wait for the host.
+//! Waiting for streams' work, while some of it may wait for the host.
+
+use std::time::{Duration, Instant};
 
 use super::{Position, Queue};
 use crate::error::{ErrorKind, Result};
-use crate::track::{FINAL, Stamp};
-
-/// The end of a stream's work, and two earlier stamps. There is a checkpoint at or after each.
-pub(crate) struct Tail {
-    pub(crate) end: Position,
-    /// No work up to here waits for the host or a peer.
-    pub(crate) before_waits: Stamp,
-    /// Nor does any after this.
-    pub(crate) last_wait: Stamp,
-}
+use crate::track::FINAL;
 
 impl Queue {
-    /// Of a stream that clean-up may not disturb, this covers the work up to its last checkpoint.
-    pub(crate) fn tail(&self, call: &'static str) -> Result<Tail> {
+    /// The end of the stream's work, at which there is a checkpoint. Of a stream that clean-up may
+    /// not disturb, it is the last checkpoint that there is.
+    pub(crate) fn tail(&self, call: &'static str) -> Result<Position> {
         let timeline = self.timeline().clone();
         let recorded = self.try_lock_for_cleanup().map(|mut guard| {
             guard.stamp_tail();
-            guard.checkpoint(call).map(|end| (end.position.stamp, guard.last_wait()))
+            guard.checkpoint(call)
         });
-        let (stamp, last_wait) = match recorded {
-            Some(Ok(recorded)) => recorded,
+        let stamp = match recorded {
+            Some(Ok(end)) => end.position.stamp,
             // Unless another library has just begun to capture the stream.
             Some(Err(error)) if error.kind() != ErrorKind::Capture => return Err(error),
-            _ if timeline.queue().is_none() => (FINAL, FINAL),
-            _ => (timeline.last_checkpoint(|_| true), FINAL),
+            _ if timeline.queue().is_none() => FINAL,
+            _ => timeline.last_checkpoint(),
         };
-        let before_waits = timeline.last_checkpoint(|event| !event.may_be_held).min(stamp);
-        Ok(Tail {
-            end: Position { timeline, stamp },
-            before_waits,
-            last_wait: last_wait.min(stamp),
-        })
+        Ok(Position { timeline, stamp })
+    }
+}
+
+/// Waits for as much of the work up to `ends` as it can: until `deadline` for ordinary work, and for
+/// `patience` at each gate, signal wait or callback.
+pub(crate) fn wait_past_holds(
+    call: &'static str,
+    mut ends: Vec<Position>,
+    deadline: Instant,
+    patience: Duration,
+) {
+    while !ends.is_empty() {
+        for is_held in [false, true] {
+            let until = if is_held { deadline.min(Instant::now() + patience) } else { deadline };
+            ends.retain(|end| {
+                let stamp = end.timeline.next_hold()[usize::from(is_held)].min(end.stamp);
+                let reached =
+                    Position { stamp, ..end.clone() }.poll(call, |_| Instant::now() > until);
+                reached.unwrap_or(false) && !end.is_known_reached()
+            });
+        }
     }
 }

@@ -119,10 +119,18 @@ impl Timeline {
         self.is_exposed.load(Relaxed)
     }
 
-    /// The stamp of the last pending checkpoint that `is_wanted`, or 0.
-    pub(super) fn last_checkpoint(&self, is_wanted: impl Fn(&RawEvent) -> bool) -> Stamp {
-        let state = self.state.lock();
-        state.checkpoints.iter().rfind(|entry| is_wanted(&entry.event)).map_or(0, |it| it.stamp)
+    /// The stamp of the last pending checkpoint, or 0.
+    pub(super) fn last_checkpoint(&self) -> Stamp {
+        self.state.lock().checkpoints.back().map_or(0, |entry| entry.stamp)
+    }
+
+    /// The checkpoints before and after the next unfinished work that may wait for the host or a peer.
+    /// They are [`FINAL`] if there is no such work.
+    pub(super) fn next_hold(&self) -> [Stamp; 2] {
+        let (checkpoints, completed) = (&self.state.lock().checkpoints, self.progress.completed());
+        let at = checkpoints.partition_point(|entry| entry.event.last_wait <= completed);
+        let Some(after) = checkpoints.get(at) else { return [FINAL; 2] };
+        [at.checked_sub(1).map_or(0, |before| checkpoints[before].stamp), after.stamp]
     }
 
     /// The stream, unless it has been dropped.

@@ -3,15 +3,20 @@
 //! A freed block may still be in use on one stream, its *owner*. Only that stream gets it again,
 //! until [`Heap::transfer`] says that another, or every stream, is ordered after that use.
 
+mod classes;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use classes::{Classes, class_of};
+use rustc_hash::FxHashMap;
 
 use crate::track::Stamp;
 
 /// Blocks are multiples of this, as the driver's allocations are.
 pub(crate) const GRANULE: usize = 512;
+
+/// So many blocks of about the wanted size are compared, before a larger one is split.
+const MOST_COMPARED: usize = 8;
 
 /// Names a block for as long as it is allocated.
 pub(crate) type BlockId = usize;
@@ -47,6 +52,8 @@ struct Block {
     after: Option<BlockId>,
     /// `None` unless it is free.
     last_use: Option<LastUse>,
+    /// While it is free: the previous and the next block of its owner and class.
+    links: [Option<BlockId>; 2],
     /// Its place in `Heap::unused_segments`, while it is there.
     unused_at: usize,
 }
@@ -62,8 +69,8 @@ pub(crate) struct Heap {
     blocks: Vec<Block>,
     /// Entries of `blocks` that stand for nothing.
     vacant: Vec<BlockId>,
-    /// The free blocks, by owner and size.
-    free: BTreeSet<(u64, usize, BlockId)>,
+    /// The free blocks, by owner.
+    free: FxHashMap<u64, Classes>,
     /// The free blocks that are whole segments.
     unused_segments: Vec<BlockId>,
     free_bytes: usize,
@@ -109,19 +116,31 @@ impl Heap {
         })
     }
 
-    /// The start of the smallest block that has `bytes`, and that `owner` may use.
+    /// The start of about the smallest block that has `bytes`, and that `owner` may use.
     #[inline]
     pub(crate) fn take(&mut self, owner: u64, bytes: usize) -> Option<Taken> {
         let bytes = bytes.checked_next_multiple_of(GRANULE)?;
-        let smallest = |owner| {
-            let found = self.free.range((owner, bytes, 0)..).next();
-            found.filter(|found| found.0 == owner).map(|&(_, bytes, id)| (bytes, id))
-        };
-        let (_, id) = match smallest(owner) {
-            Some(own) if own.0 == bytes => own,
-            own => own.into_iter().chain(smallest(0)).min_by_key(|&(bytes, _)| bytes)?,
+        let size = |id: BlockId| self.blocks[id].bytes;
+        let id = match (self.best_fit(owner, bytes), self.best_fit(0, bytes)) {
+            (Some(own), Some(idle)) if size(idle) < size(own) => idle,
+            (own, idle) => own.or(idle)?,
         };
         Some(self.take_from(id, bytes))
+    }
+
+    #[inline]
+    fn best_fit(&self, owner: u64, bytes: usize) -> Option<BlockId> {
+        let (classes, class) = (self.free.get(&owner)?, class_of(bytes));
+        let (mut next, mut best) = (classes.first(class), (usize::MAX, None));
+        for _ in 0..MOST_COMPARED {
+            let Some(id) = next.filter(|_| best.0 != bytes) else { break };
+            let block = &self.blocks[id];
+            if (bytes..best.0).contains(&block.bytes) {
+                best = (block.bytes, next);
+            }
+            next = block.links[1];
+        }
+        best.1.or_else(|| classes.first_above(class))
     }
 
     /// The start of a free block that has `bytes`.
@@ -163,16 +182,28 @@ impl Heap {
 
     /// Gives a new last use to the blocks of `up_to.owner` whose own is no later than `up_to`.
     pub(crate) fn transfer(&mut self, up_to: LastUse, to: LastUse) {
-        let is_due =
-            |id: &BlockId| self.blocks[*id].last_use.is_some_and(|it| it.stamp <= up_to.stamp);
-        let due: Vec<_> = self.free_of(up_to.owner).filter(is_due).collect();
+        let mut due = Vec::new();
+        for mut next in self.free.get(&up_to.owner).map_or(&[][..], Classes::firsts).iter().copied()
+        {
+            while let Some(id) = next {
+                let block = &self.blocks[id];
+                due.extend(
+                    next.filter(|_| block.last_use.is_some_and(|it| it.stamp <= up_to.stamp)),
+                );
+                next = block.links[1];
+            }
+        }
         due.iter().for_each(|&id| _ = self.unlist(id));
         due.into_iter().for_each(|id| self.free(id, to));
     }
 
-    /// Whether any free block is `owner`'s.
-    pub(crate) fn has_blocks_of(&self, owner: u64) -> bool {
-        self.free_of(owner).next().is_some()
+    /// Forgets an owner, unless it has a free block. True if it has none.
+    pub(crate) fn forget(&mut self, owner: u64) -> bool {
+        let has_none = self.free.get(&owner).is_none_or(Classes::is_empty);
+        if has_none {
+            self.free.remove(&owner);
+        }
+        has_none
     }
 
     /// Takes out a segment that is one free block, and whose owner `accepts` takes.
@@ -190,10 +221,6 @@ impl Heap {
         firsts.map(|block| block.address)
     }
 
-    fn free_of(&self, owner: u64) -> impl Iterator<Item = BlockId> {
-        self.free.range((owner, 0, 0)..=(owner, usize::MAX, 0)).map(|&(_, _, id)| id)
-    }
-
     #[inline]
     fn owner_of(&self, id: BlockId) -> Option<u64> {
         self.blocks[id].last_use.map(|last_use| last_use.owner)
@@ -207,7 +234,8 @@ impl Heap {
         before: Option<BlockId>,
         after: Option<BlockId>,
     ) -> BlockId {
-        let block = Block { address, bytes, before, after, last_use: None, unused_at: 0 };
+        let block =
+            Block { address, bytes, before, after, last_use: None, links: [None; 2], unused_at: 0 };
         let id = self.vacant.pop().unwrap_or(self.blocks.len());
         match self.blocks.get_mut(id) {
             Some(entry) => *entry = block,
@@ -237,11 +265,16 @@ impl Heap {
     fn list(&mut self, id: BlockId, last_use: LastUse) {
         let block = &mut self.blocks[id];
         block.last_use = Some(last_use);
-        self.free.insert((last_use.owner, block.bytes, id));
+        let classes = self.free.entry(last_use.owner).or_default();
+        let next = classes.set_first(class_of(block.bytes), Some(id));
+        block.links = [None, next];
         self.free_bytes += block.bytes;
         if block.is_segment() {
             block.unused_at = self.unused_segments.len();
             self.unused_segments.push(id);
+        }
+        if let Some(next) = next {
+            self.blocks[next].links[0] = Some(id);
         }
     }
 
@@ -249,7 +282,15 @@ impl Heap {
     fn unlist(&mut self, id: BlockId) -> LastUse {
         let last_use = self.blocks[id].last_use.take().unwrap_or(LastUse::NONE);
         let block = self.blocks[id];
-        self.free.remove(&(last_use.owner, block.bytes, id));
+        let [previous, next] = block.links;
+        if let Some(previous) = previous {
+            self.blocks[previous].links[1] = next;
+        } else if let Some(classes) = self.free.get_mut(&last_use.owner) {
+            classes.set_first(class_of(block.bytes), next);
+        }
+        if let Some(next) = next {
+            self.blocks[next].links[0] = previous;
+        }
         self.free_bytes -= block.bytes;
         if block.is_segment() {
             self.unused_segments.swap_remove(block.unused_at);

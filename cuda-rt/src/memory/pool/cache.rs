@@ -3,7 +3,6 @@
 //! The cache takes *segments* from the driver's pool and splits them. A block goes back to the stream
 //! that used it last, and to all others once the host has seen that use end.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cuda_sys::driver::CUdeviceptr;
@@ -25,6 +24,7 @@ pub(super) type Segment = (PoolBlock, Option<Position>);
 
 /// A stream that has, or had, free blocks.
 struct Owner {
+    id: u64,
     /// The latest of their last uses.
     last_use: Position,
     /// It has no block with a stamp up to this.
@@ -35,10 +35,10 @@ struct Owner {
 pub(super) struct Cache {
     /// For small blocks, and for large ones.
     heaps: [Heap; 2],
-    /// By their timelines' ids.
-    owners: BTreeMap<u64, Owner>,
-    /// The id at which [`Self::next_owners`] goes on.
-    next_owner: u64,
+    /// Sorted by their timelines' ids.
+    owners: Vec<Owner>,
+    /// The place at which [`Self::next_owners`] goes on.
+    next_owner: usize,
     prune_at: usize,
     /// The most free bytes to keep.
     pub(super) limit: usize,
@@ -87,9 +87,18 @@ impl Cache {
     }
 
     #[inline]
+    fn find_owner(&self, id: u64) -> Result<usize, usize> {
+        self.owners.binary_search_by_key(&id, |owner| owner.id)
+    }
+
+    #[inline]
     fn note_use(&mut self, stream: &Arc<Timeline>, stamp: Stamp) -> LastUse {
-        let new = || Owner { last_use: Position { timeline: stream.clone(), stamp }, settled: 0 };
-        let owner = self.owners.entry(stream.id()).or_insert_with(new);
+        let at = self.find_owner(stream.id()).unwrap_or_else(|at| {
+            let last_use = Position { timeline: stream.clone(), stamp };
+            self.owners.insert(at, Owner { id: stream.id(), last_use, settled: 0 });
+            at
+        });
+        let owner = &mut self.owners[at];
         owner.last_use.stamp = owner.last_use.stamp.max(stamp);
         LastUse { owner: stream.id(), stamp }
     }
@@ -128,18 +137,19 @@ impl Cache {
         }
         let taken = self.heaps.iter_mut().rev().find_map(|heap| heap.remove_segment(|_| true))?;
         let LastUse { owner, stamp } = taken.last_use;
-        let last_use = self.owners.get(&owner).map(|it| Position { stamp, ..it.last_use.clone() });
+        let owner = self.find_owner(owner).ok().map(|at| &self.owners[at]);
+        let last_use = owner.map(|it| Position { stamp, ..it.last_use.clone() });
         let (address, bytes) = (taken.address, taken.bytes);
         Some((PoolBlock { address, bytes, origin: Origin::Segment }, last_use))
     }
 
     /// The last uses of up to `most` owners. The next call goes on with others.
     pub(super) fn next_owners(&mut self, most: usize) -> Vec<Position> {
-        let in_turn =
-            self.owners.range(self.next_owner..).chain(self.owners.range(..self.next_owner));
-        let next: Vec<_> = in_turn.take(most).map(|(_, owner)| owner.last_use.clone()).collect();
-        self.next_owner = next.last().map_or(0, |last| last.timeline.id() + 1);
-        next
+        let (count, start) = (self.owners.len(), self.next_owner);
+        self.next_owner = (start + most.min(count)) % count.max(1);
+        (start..start + most.min(count))
+            .map(|at| self.owners[at % count].last_use.clone())
+            .collect()
     }
 
     /// Lets every stream have those of a stream's blocks whose last use the host has seen end.
@@ -147,13 +157,13 @@ impl Cache {
     /// The caller's count keeps the timeline from being dropped under the cache's lock.
     pub(super) fn settle(&mut self, stream: &Arc<Timeline>) {
         let (id, stamp) = (stream.id(), stream.progress().completed());
-        let Some(owner) = self.owners.get_mut(&id) else { return };
-        if std::mem::replace(&mut owner.settled, stamp) < stamp {
+        let Ok(at) = self.find_owner(id) else { return };
+        if std::mem::replace(&mut self.owners[at].settled, stamp) < stamp {
             let up_to = LastUse { owner: id, stamp };
             self.heaps.iter_mut().for_each(|heap| heap.transfer(up_to, LastUse::NONE));
         }
-        if !self.heaps.iter().any(|heap| heap.has_blocks_of(id)) {
-            self.owners.remove(&id);
+        if self.heaps.iter_mut().all(|heap| heap.forget(id)) {
+            self.owners.remove(at);
         }
     }
 
@@ -172,6 +182,6 @@ impl Cache {
     /// Every segment, and the work that must end before they are freed.
     pub(super) fn into_segments(self) -> (Vec<CUdeviceptr>, Vec<Position>) {
         let segments = self.heaps.iter().flat_map(Heap::segments).collect();
-        (segments, self.owners.into_values().map(|owner| owner.last_use).collect())
+        (segments, self.owners.into_iter().map(|owner| owner.last_use).collect())
     }
 }

@@ -6,7 +6,7 @@ use crate::cleanup::blocker::{self, Scope};
 use crate::cleanup::deferred::{self, Collect};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{Position, Tail};
+use crate::stream::wait_past_holds;
 
 const CALL: &str = "MemoryPool::trim";
 /// Beside a blocker, how long to wait for work that is not known to wait for the host. It still may,
@@ -59,8 +59,8 @@ fn explain(error: Error, device: &Device, bytes: usize) -> Error {
 ///
 /// It waits for our own streams, since a wait for the whole device would break a foreign capture.
 #[cold]
-pub(super) fn reclaim(device: &Device, mut patience: Patience) -> Result<()> {
-    let pool = device.open_pool()?;
+pub(super) fn reclaim(device: &Device, patience: Patience) -> Result<()> {
+    let (pool, deadline) = (device.open_pool()?, Instant::now() + PATIENCE);
     // A deferred job frees into the cache, whose segment is then freed on a stream.
     for held_patience in [PATIENCE_WHEN_HELD, Duration::ZERO, Duration::ZERO] {
         pool.shrink_cache(0);
@@ -68,28 +68,12 @@ pub(super) fn reclaim(device: &Device, mut patience: Patience) -> Result<()> {
         let tails: Vec<_> = queues.iter().map(|queue| queue.tail(CALL)).collect::<Result<_>>()?;
         // A blocker that is raised from now on stands behind these.
         if blocker::is_clear(Scope::Device(device.ordinal())) {
-            tails.iter().try_for_each(|tail| tail.end.wait(CALL))?;
-        } else if patience == Patience::Limited && !wait_beside_blockers(&tails, held_patience) {
-            patience = Patience::None;
+            tails.iter().try_for_each(|tail| tail.wait(CALL))?;
+        } else if patience == Patience::Limited {
+            wait_past_holds(CALL, tails, deadline, held_patience);
         }
         deferred::collect(Collect::All);
     }
     let _current = device.context().enter(CALL)?;
     pool.trim_to(0)
-}
-
-/// False if some work that should have ended has not.
-fn wait_beside_blockers(tails: &[Tail], held_patience: Duration) -> bool {
-    let reaches = |position: &Position, start: Instant, patience| {
-        position.poll(CALL, |_| start.elapsed() > patience).unwrap_or(false)
-    };
-    let start = Instant::now();
-    let at = |tail: &Tail, stamp| Position { stamp, ..tail.end.clone() };
-    let mut is_moving = tails.iter().all(|it| reaches(&at(it, it.before_waits), start, PATIENCE));
-    let waits_start = Instant::now();
-    let is_released = |it: &&Tail| reaches(&at(it, it.last_wait), waits_start, held_patience);
-    for tail in tails.iter().filter(is_released).collect::<Vec<_>>() {
-        is_moving &= reaches(&tail.end, start, PATIENCE);
-    }
-    is_moving
 }

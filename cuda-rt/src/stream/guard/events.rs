@@ -21,6 +21,7 @@ impl StreamGuard<'_> {
         let mut event =
             unsafe { RawEvent::record(self.queue.context(), self.raw(), is_timed, gates) }?;
         event.may_be_held = self.completed() < self.state.last_wait;
+        event.last_wait = self.state.last_wait;
         Ok(event)
     }
 
@@ -100,10 +101,6 @@ impl StreamGuard<'_> {
             self.state.gates.inherit(event.gates());
         }
         Ok(())
-    }
-
-    pub(in crate::stream) fn last_wait(&self) -> Stamp {
-        self.state.last_wait
     }
 
     /// Notes that the next work may wait for the host or a peer.
