@@ -38,7 +38,7 @@ struct Rig {
 impl Rig {
     fn new() -> Result<Self> {
         let gpu = Gpu::new()?;
-        let module = load(&gpu.device, include_str!("tensor_maps.cu"))?;
+        let module = load(&gpu.device, include_str!("../src/tensor_maps.cu"))?;
         Ok(Self {
             peek: module.kernel("peek")?,
             stir_tiles: module.typed_kernel("stir_tiles")?,

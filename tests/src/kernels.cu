@@ -26,6 +26,10 @@ __global__ void add(unsigned *data, unsigned amount, unsigned n) {
     }
 }
 
+__global__ void fetch(unsigned *out, cudaTextureObject_t row, unsigned n) {
+    FOR_EACH(i, n) out[i] = tex2D<unsigned>(row, i, 0);
+}
+
 // Delays its stream, so that work which should have waited for it overtakes it.
 __global__ void dawdle(unsigned cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}

@@ -1,5 +1,8 @@
 //! Each driver call of each constructor and operation fails in turn.
 
+use cuda_rt::partition::Partition;
+use cuda_rt::tensor_map::{Element, TensorMap, Tiling};
+use cuda_rt::texture::{Array, Sampler, Shape, Surface, Texture};
 use cuda_rt::{
     Device, ErrorKind, HostSignal, ManagedBuffer, MemOp, PinnedBuffer, Result, Signal, Stream,
     Until,
@@ -13,7 +16,7 @@ use crate::rig::{assert_mentions, every_handle, failure, rig};
 
 type Scene = fn(&Device, &Stream) -> Result<()>;
 
-const SCENES: [(&str, Scene); 18] = [
+const SCENES: [(&str, Scene); 23] = [
     ("device", |_, _| Device::new(1).map(drop)),
     ("stream", |device, _| Stream::new(device).map(drop)),
     ("event", |_, stream| stream.record()?.wait()),
@@ -46,6 +49,42 @@ const SCENES: [(&str, Scene); 18] = [
             stream.upload(&[3_u32; 4])
         })?;
         stream.replay(&graph)?;
+        stream.download(&buffer).map(|words| assert_eq!(words, [3; 4]))
+    }),
+    ("array", |device, stream| {
+        let (shape, mut out) = (Shape::D2 { width: 4, height: 1 }, stream.alloc(4)?);
+        let mut array = stream.upload_array(shape, &[3_u32; 4])?;
+        Surface::new(&mut Array::<u32>::mipmapped(device, shape, 3)?.level(1)?)?;
+        let _surface = Surface::new(&mut array)?;
+        Kernels::built_in(device)?.fetch(
+            stream,
+            out.view_mut(),
+            &Texture::new(&array, Sampler::new())?,
+        )?;
+        stream.download_array(&array).map(|words| assert_eq!(words, [3; 4]))
+    }),
+    ("described_buffer", |_, stream| {
+        let buffer = stream.zeros::<u32>(8)?;
+        Texture::linear(&buffer, Sampler::new())?;
+        Texture::pitched(&buffer, [8, 1], 8, Sampler::new())?;
+        TensorMap::tiled(&buffer, &Tiling::new(Element::U32, &[8], &[4])).map(drop)
+    }),
+    ("partition", |device, _| {
+        let stream = Partition::split(device, &[2])?[1].stream()?;
+        stream.replay(&stream.capture(|stream| stream.zeros::<u32>(4))?.0)
+    }),
+    ("graph_callback", |device, stream| {
+        // The context stays open for as long as the closure is kept.
+        let kept = device.clone();
+        stream
+            .replay(&stream.capture(|stream| stream.repeatable_callback(move || _ = &kept))?.0)?;
+        stream.synchronize()
+    }),
+    ("nested_graph", |_, stream| {
+        let (inner, buffer) = stream.capture(|stream| stream.upload(&[3_u32; 4]))?;
+        let (outer, ()) = stream.capture(|stream| stream.replay(&inner))?;
+        stream.upload_graph(&outer)?;
+        stream.replay(&outer)?;
         stream.download(&buffer).map(|words| assert_eq!(words, [3; 4]))
     }),
     ("graph", |device, stream| {

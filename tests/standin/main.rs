@@ -5,6 +5,7 @@ mod contexts;
 mod dlpack;
 mod driver;
 mod faults;
+mod features;
 mod gates;
 mod graphs;
 mod images;
@@ -29,6 +30,7 @@ fn main() -> std::process::ExitCode {
         contexts::cases(),
         dlpack::cases(),
         faults::cases(),
+        features::cases(),
         gates::cases(),
         graphs::cases(),
         images::cases(),

@@ -1,5 +1,6 @@
 //! What textures and surfaces share: a handle of the driver, and the memory behind it.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::array::Allocation;
@@ -32,9 +33,10 @@ struct Created {
 
 impl Drop for Created {
     fn drop(&mut self) {
-        let (raw, destroy, array) = (self.raw, self.destroy, self.array.take());
+        // If the object has to be leaked, so is its array.
+        let (raw, destroy, array) = (self.raw, self.destroy, ManuallyDrop::new(self.array.take()));
         self.context.destroy(move || {
-            let _freed_afterwards = array;
+            let _freed_afterwards = ManuallyDrop::into_inner(array);
             // SAFETY: the object is ours, and its last launch has ended.
             unsafe { destroy(raw) }
         });

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cuda_rt::texture::Texture;
 use cuda_rt::{
     Device, Kernel, LaunchConfig, Module, Result, Stream, TypedKernel, View, ViewMut, nvrtc,
 };
@@ -17,6 +18,7 @@ pub struct Kernels {
     mix: TypedKernel<Mix>,
     stir: Kernel,
     add: Kernel,
+    fetch: Kernel,
     dawdle: Kernel,
     crash: Kernel,
 }
@@ -49,6 +51,7 @@ impl Kernels {
             mix: module.typed_kernel("mix")?,
             stir: module.kernel("stir")?,
             add: module.kernel("add")?,
+            fetch: module.kernel("fetch")?,
             dawdle: module.kernel("dawdle")?,
             crash: module.kernel("crash")?,
             module,
@@ -83,6 +86,13 @@ impl Kernels {
         let n = data.len();
         // SAFETY: the kernel stays below `n`.
         unsafe { stream.launch(&self.add, LaunchConfig::for_elements(n), (data, amount, n as u32)) }
+    }
+
+    /// Copies the first row of a 2D texture of `u32`.
+    pub fn fetch(&self, stream: &Stream, out: ViewMut<u32>, row: &Texture) -> Result<()> {
+        let n = out.len();
+        // SAFETY: the kernel stays below `n`, and a texture clamps its coordinates.
+        unsafe { stream.launch(&self.fetch, LaunchConfig::for_elements(n), (out, row, n as u32)) }
     }
 
     /// Keeps the stream busy for some clock cycles.

@@ -2,6 +2,7 @@
 //!
 //! `CUDA_TESTS_SOAK_SECONDS` sets how long each seed runs.
 
+mod descriptors;
 mod foreign;
 mod monitor;
 mod requests;
@@ -11,7 +12,9 @@ use std::sync::{Arc, Mutex, RwLock};
 use std::thread;
 use std::time::Duration;
 
+use cuda_rt::partition::Partition;
 use cuda_rt::{Device, DeviceBuffer, ErrorKind, Graph, Result, Stream};
+use descriptors::BulkCopies;
 use requests::Client;
 
 use crate::sequence::Kernels;
@@ -45,6 +48,9 @@ pub fn cases() -> Vec<Case> {
 struct Server {
     device: Device,
     kernels: Kernels,
+    bulk_copies: Option<BulkCopies>,
+    /// None on a driver that is too old for them.
+    partitions: Vec<Partition>,
     weights: DeviceBuffer<u32>,
     pool: cuda_rt::GraphPool,
     /// Any client may queue work here.
@@ -74,6 +80,11 @@ impl Server {
         Ok(Self {
             pool: cuda_rt::GraphPool::new(&device),
             weights: common_stream.upload(&[WEIGHT; LEN])?,
+            bulk_copies: BulkCopies::load(&device)?,
+            partitions: match Partition::split(&device, &[2]) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => Vec::new(),
+                parts => parts?,
+            },
             replays: AtomicU32::new(0),
             mailbox: Mutex::new(None),
             foreign_capture: RwLock::new(()),

@@ -15,6 +15,7 @@ use cuda_rt::{
 };
 use fastrand::Rng;
 
+use super::descriptors::sampled;
 use super::{LEN, Server, WEIGHT};
 use crate::raw;
 
@@ -36,16 +37,21 @@ pub(super) enum Kind {
     Loan,
     Arguments,
     DlPack,
+    Texture,
+    TensorMap,
+    Nested,
     // The rest block, so only threads serve them.
     Update,
     Conditional,
     LargeCopies,
     Managed,
+    Array,
+    Partition,
     Waits,
     Housekeeping,
 }
 
-pub(super) const KINDS: [Kind; 22] = {
+pub(super) const KINDS: [Kind; 27] = {
     use Kind::*;
     [
         Plain,
@@ -64,10 +70,15 @@ pub(super) const KINDS: [Kind; 22] = {
         Loan,
         Arguments,
         DlPack,
+        Texture,
+        TensorMap,
+        Nested,
         Update,
         Conditional,
         LargeCopies,
         Managed,
+        Array,
+        Partition,
         Waits,
         Housekeeping,
     ]
@@ -276,6 +287,24 @@ impl Client {
                 // SAFETY: the tensor was just made ready on that stream, and is given up here.
                 out = unsafe { Tensor::from_raw(&b, exported) }?.into_buffer(DataType::U32)?;
             }
+            Kind::Texture => self.mix(&a, &mut out, &sampled(kernels, [&a, &b], &input, false)?)?,
+            Kind::TensorMap => {
+                if let Some(bulk_copies) = &server.bulk_copies {
+                    (input, value) = (bulk_copies.times_five([&a, &b], &input)?, value * 5);
+                }
+                self.mix(&a, &mut out, &input)?;
+            }
+            Kind::Nested => {
+                let (inner, ()) = a.capture(|a| self.mix(a, &mut out, &input))?;
+                let (outer, ()) = b.capture(|b| {
+                    b.fill(&mut out, 0)?;
+                    a.replay(&inner)?;
+                    a.repeatable_callback(move || _ = &input)
+                })?;
+                drop(inner);
+                a.upload_graph(&outer)?;
+                b.replay(&outer)?;
+            }
             _ => self.blocking_request(kind, &mut out, &input)?,
         }
         let result = b.download_async(PinnedBuffer::zeros(device, out.len())?, &out)?.await?;
@@ -295,7 +324,15 @@ impl Client {
             }
             Kind::Conditional if !crate::is_on_stand_in() => {
                 let flag = a.upload(&[1])?;
-                return b.replay(&a.capture(|a| a.run_if(&flag, |_| self.mix(&b, out, input)))?.0);
+                let mut branch = |is_taken: bool| {
+                    self.mix(&b, out, if is_taken { input } else { &server.weights })
+                };
+                let (graph, ()) = a.capture(|a| match input.len() % 3 {
+                    0 => a.run_if(&flag, |_| branch(true)),
+                    1 => a.run_if_else(&flag, |_, is_set| branch(is_set)),
+                    _ => a.run_switch(&flag, 3, |_, case| branch(case == 1)),
+                })?;
+                return b.replay(&graph);
             }
             Kind::LargeCopies => {
                 let most = if crate::is_on_stand_in() { 1_200_000 } else { 4_000_000 }
@@ -312,6 +349,16 @@ impl Client {
                 b.copy(&mut managed, &*out)?;
                 let mapping = managed.map()?;
                 return a.upload_into(out, &mapping);
+            }
+            Kind::Array if self.rng.u8(..16) == 0 => {
+                return self.mix(&a, out, &sampled(&server.kernels, [&a, &b], input, true)?);
+            }
+            Kind::Partition if !server.partitions.is_empty() => {
+                let stream = server.partitions[self.rng.usize(..2)].stream()?;
+                return match self.rng.bool() {
+                    true => self.mix(&stream, out, input),
+                    false => b.replay(&a.capture(|_| self.mix(&stream, out, input))?.0),
+                };
             }
             Kind::Waits => {
                 let (start, signal) = (a.record_timed()?, Signal::new(device, 1u32)?);

@@ -50,7 +50,7 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
         wait_implicitly(context);
         memset(context->peers, 0, sizeof context->peers);
         for (int other = 0; other < DEVICES; other++) primaries[other].peers[device] = false;
-        context->slots_used = context->slots_added = 0;
+        context->streams = (StreamTable){0};
         context->nodes_used = context->nodes_added = 0;
     }
     context->retains--;

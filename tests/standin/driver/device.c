@@ -16,6 +16,18 @@ static const int defaults[A(MAX)] = {
     [A(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)] = 227 << 10,
     [A(MAX_THREADS_PER_MULTIPROCESSOR)] = 2048,
     [A(MAX_PITCH)] = INT32_MAX,
+    [A(TEXTURE_ALIGNMENT)] = 512,
+    [A(TEXTURE_PITCH_ALIGNMENT)] = 32,
+    [A(MAXIMUM_TEXTURE2D_WIDTH)] = 1 << 15,
+    [A(MAXIMUM_TEXTURE2D_HEIGHT)] = 1 << 15,
+    [A(MAXIMUM_TEXTURE2D_LINEAR_WIDTH)] = 1 << 15,
+    [A(MAXIMUM_TEXTURE2D_LINEAR_HEIGHT)] = 1 << 15,
+    [A(MAXIMUM_TEXTURE2D_MIPMAPPED_WIDTH)] = 1 << 15,
+    [A(MAXIMUM_TEXTURE2D_MIPMAPPED_HEIGHT)] = 1 << 15,
+    [A(MAXIMUM_SURFACE2D_WIDTH)] = 1 << 15,
+    [A(MAXIMUM_SURFACE2D_HEIGHT)] = 1 << 15,
+    [A(MAXIMUM_TEXTURE2D_LINEAR_PITCH)] = 1 << 20,
+    [A(TENSOR_MAP_ACCESS_SUPPORTED)] = 1,
     [A(WARP_SIZE)] = 32,
     [A(MULTIPROCESSOR_COUNT)] = 4,
     [A(COMPUTE_CAPABILITY_MAJOR)] = 9,
@@ -110,5 +122,14 @@ CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
     TRY(check_device(device));
     TRY(check_device(peer));
     *can = device != peer;
+    return CUDA_SUCCESS;
+}
+
+/* Each attribute of a link is the number of the device that it leads to. */
+CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute which, CUdevice from, CUdevice to) {
+    ENTER();
+    TRY(check_device(from));
+    TRY(check_device(to));
+    *value = to;
     return CUDA_SUCCESS;
 }

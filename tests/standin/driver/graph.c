@@ -143,6 +143,26 @@ CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus *statu
     return capture_info(stream, status, id, graph, nodes, count);
 }
 
+/* The child's nodes join the parent one after another, when a stream is made to follow its node. */
+CUresult cuGraphAddChildGraphNode(CUgraphNode *node, CUgraph parent, const CUgraphNode *after, size_t count,
+                                  CUgraph child) {
+    ENTER();
+    TRY(check(parent, GRAPH));
+    TRY(check(child, GRAPH));
+    *node = node_handle(child, 0);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    if (!stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
+    CUgraph child = count == 1 ? graph_of(*nodes) : stream->capture;
+    if (child == stream->capture) return UNMODELLED("a dependency that is no child graph");
+    for (size_t i = 0; i < child->count; i++) enqueue(stream, child->nodes[i]);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGraphDestroy(CUgraph graph) {
     ENTER();
     TRY(check(graph, GRAPH));
@@ -249,7 +269,7 @@ static CUresult take_node_room(CUcontext context, size_t room) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
     ENTER_CONTEXT();
     TRY(check(graph, GRAPH));
-    if (graph->count) TRY(take_slot(context));
+    if (graph->count) TRY(take_slot(context, &context->streams));
     TRY(take_node_room(context, node_room(graph->nodes, graph->count)));
     *executable = create(EXECUTABLE, sizeof **executable, context);
     (*executable)->source = graph;
@@ -299,6 +319,13 @@ CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode n
     return CUDA_SUCCESS;
 }
 
+CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return check(executable, EXECUTABLE);
+}
+
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     ENTER();
     TRY(check_current(stream, STREAM));
@@ -318,7 +345,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
     ENTER();
     TRY(check(executable, EXECUTABLE));
-    executable->handle.context->slots_used -= executable->count > 0;
+    executable->handle.context->streams.used -= executable->count > 0;
     executable->handle.context->nodes_used -= node_room(executable->nodes, executable->count);
     destroy(executable);
     return CUDA_SUCCESS;

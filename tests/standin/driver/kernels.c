@@ -31,6 +31,8 @@ static void copy_tiles(Op *op) {
     }
 }
 
+static void fetch(Op *op) { memcpy(buffer(op, 0), bytes_at(texels_of(op->kernel.arguments[1])), op->spans[0].width); }
+
 static void dawdle(Op *op) {}
 
 static void crash(Op *op) { op->stream->handle.context->fault = CUDA_ERROR_ILLEGAL_ADDRESS; }
@@ -38,7 +40,7 @@ static void crash(Op *op) { op->stream->handle.context->fault = CUDA_ERROR_ILLEG
 const Kernel *find_kernel(const char *name) {
     static const Kernel kernels[] = {
         {"mix", "wrrss", mix}, {"stir", "wss", stir}, {"add", "wss", add},
-        {"dawdle", "s", dawdle}, {"crash", "", crash}, {"cuda_rt_copy_tiles", "rs", copy_tiles},
+        {"fetch", "wts", fetch}, {"dawdle", "s", dawdle}, {"crash", "", crash}, {"cuda_rt_copy_tiles", "rs", copy_tiles},
     };
     for (size_t i = 0; i < COUNT(kernels); i++)
         if (!strcmp(kernels[i].name, name)) return &kernels[i];

@@ -156,7 +156,8 @@ CUresult kernel_op(Op *op, CUfunction function, const CUlaunchConfig *c, void **
     for (size_t i = 0; letters[i] && letters[i] != 's'; i++) {
         size_t length = op->kernel.arguments[strlen(letters) - 1];
         if (length > threads) length = threads;
-        op->spans[i] = span(op->kernel.arguments[i], length * sizeof(uint32_t), letters[i] == 'w');
+        CUdeviceptr start = letters[i] == 't' ? texels_of(op->kernel.arguments[i]) : op->kernel.arguments[i];
+        op->spans[i] = span(start, length * sizeof(uint32_t), letters[i] == 'w');
         TRY(check_span(op->spans[i]));
         if (length && !reachable(find_region(op->spans[i].start), function->module->handle.context))
             return object("%s: its device cannot reach argument %zu", op->call, i);

@@ -70,13 +70,15 @@ CUresult check(const void *handle, Kind kind);
 
 /* context.c */
 
+/* The slots of a context, of which each stream and executable graph takes one. */
+typedef struct { int used, added; } StreamTable;
+
 struct CUctx_st {
     Handle handle;
     int device, retains;
     CUresult fault;
     bool peers[DEVICES];
-    /* The table of streams, in which an executable graph takes a slot too. */
-    int slots_used, slots_added;
+    StreamTable streams;
     /* The table of the executable graphs' kernel nodes. */
     size_t nodes_used, nodes_added;
     size_t limits[CU_LIMIT_MAX];
@@ -196,6 +198,7 @@ struct CUstream_st {
     /* -1 until it has work. */
     int lane;
     int priority;
+    StreamTable *table;
     /* What its queue holds, of the two kinds that are limited. */
     int entries, host_waits;
     bool ends_in_host_function;
@@ -211,7 +214,8 @@ extern CUstream lanes[LANES];
 /* Gives the stream a lane, if it has none. */
 void assign_lane(CUstream stream);
 /* Takes a slot in the table of streams. Growing that waits for the device. */
-CUresult take_slot(CUcontext context);
+CUresult take_slot(CUcontext context, StreamTable *table);
+CUresult create_stream_in(CUcontext context, StreamTable *table, CUstream *stream, unsigned flags, int priority);
 /* Queues a copy of the operation, or adds it to the stream's capture. */
 Op *enqueue(CUstream stream, Op op);
 CUresult synchronize(Op *op);
@@ -225,6 +229,11 @@ void start_device_thread(void);
 /* signal.c */
 
 bool wait_is_over(const Op *op);
+
+/* texture.c */
+
+/* Where a texture's texels lie. Objects if it has been destroyed. */
+CUdeviceptr texels_of(CUtexObject texture);
 
 /* graph.c */
 
@@ -247,8 +256,8 @@ CUresult check_global_captures(void);
 
 typedef struct {
     const char *name;
-    /* One letter each: a buffer of words that is `r`ead or `w`ritten, or a 32-bit `s`calar. With
-     * buffers, the last scalar is their length. */
+    /* One letter each: a buffer of words that is `r`ead or `w`ritten, a `t`exture of words, or a
+     * 32-bit `s`calar. With buffers, the last scalar is their length. */
     const char *parameters;
     void (*run)(Op *);
 } Kernel;

@@ -27,23 +27,22 @@ void assign_lane(CUstream stream) {
     lanes[stream->lane = lane] = stream;
 }
 
-CUresult take_slot(CUcontext context) {
+CUresult take_slot(CUcontext context, StreamTable *table) {
     enum { FIRST_SLOTS = 35, MORE_SLOTS = 43 };
-    if (context->slots_used >= FIRST_SLOTS + context->slots_added) {
+    if (table->used >= FIRST_SLOTS + table->added) {
         TRY(wait_implicitly(context));
-        context->slots_added += MORE_SLOTS;
+        table->added += MORE_SLOTS;
     }
-    context->slots_used++;
+    table->used++;
     return CUDA_SUCCESS;
 }
 
-static CUresult create_stream(CUstream *stream, unsigned flags, int priority) {
+CUresult create_stream_in(CUcontext context, StreamTable *table, CUstream *stream, unsigned flags, int priority) {
     static unsigned long long ids;
-    CUcontext context;
-    TRY(get_current(&context));
     if (flags != CU_STREAM_NON_BLOCKING) return UNMODELLED("a blocking stream");
-    TRY(take_slot(context));
+    TRY(take_slot(context, table));
     *stream = create(STREAM, sizeof **stream, context);
+    (*stream)->table = table;
     (*stream)->lane = -1;
     (*stream)->id = ++ids;
     (*stream)->priority = priority < -5 ? -5 : priority > 0 ? 0 : priority;
@@ -51,20 +50,20 @@ static CUresult create_stream(CUstream *stream, unsigned flags, int priority) {
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
-    ENTER();
-    return create_stream(stream, flags, 0);
+    ENTER_CONTEXT();
+    return create_stream_in(context, &context->streams, stream, flags, 0);
 }
 
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
-    ENTER();
-    return create_stream(stream, flags, priority);
+    ENTER_CONTEXT();
+    return create_stream_in(context, &context->streams, stream, flags, priority);
 }
 
 CUresult cuStreamDestroy_v2(CUstream stream) {
     ENTER();
     TRY(check(stream, STREAM));
     if (stream->capture) return object("a stream was destroyed during its capture");
-    stream->handle.context->slots_used--;
+    stream->table->used--;
     destroy(stream);
     return CUDA_SUCCESS;
 }

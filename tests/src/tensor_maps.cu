@@ -1,4 +1,4 @@
-// The kernels of `tensor_maps.rs`. A block has one thread, and moves one tile of at most 16 KiB.
+// Bulk copies through tensor maps. A block has one thread, and moves one tile of at most 16 KiB.
 
 struct alignas(64) Map { unsigned long long opaque[16]; };
 
