@@ -101,7 +101,7 @@ fn download(
         stream.device().context().flush_printf();
     }
     deferred::collect(Collect::Most);
-    Ok(())
+    stream.device().check_peers()
 }
 
 /// `buffer` is as long as `to`.
