@@ -46,6 +46,7 @@ impl<'a, T: Pod> Mapping<'a, T> {
         last_uses.iter().try_for_each(|last| last.wait(call))?;
         // After a fault, work counts as ended even if it never ran.
         resource.device.context().health(call)?;
+        resource.device.check_peers()?;
         // SAFETY: all work on the part has ended, the borrow keeps out the user's, and `mapped` keeps
         // out replays.
         let elements = unsafe { std::slice::from_raw_parts_mut(start, part.len()) };
