@@ -16,6 +16,8 @@
 //! | run kernels | [`nvrtc`], [`Module`], [`TypedKernel`], [`Stream::launch`], [`args`] |
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
 //! | replay work cheaply | [`Graph`] |
+//! | sample images, or make bulk copies | `texture`, `tensor_map` (features `texture`, `tensor-map`) |
+//! | keep multiprocessors free for urgent work | `partition` (feature `partition`) |
 //! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |
 //! | call the runtime under its C names | [`runtime`] |
 //! | see what a machine has, and lacks | [`Report`] |

@@ -24,9 +24,11 @@ pages! {
     kernels: "docs/kernels.md",
     libraries: "docs/libraries.md",
     memory: "docs/memory.md",
+    partitions: "docs/partitions.md",
     performance: "docs/performance.md",
     runtime: "docs/runtime.md",
     safety: "docs/safety.md",
     signals: "docs/signals.md",
     testing: "docs/testing.md",
+    textures: "docs/textures.md",
 }
