@@ -26,6 +26,7 @@ pub fn cases() -> Vec<Case> {
         a_reset_is_refused_while_handles_live,
         exit_with_thread_locals_and_a_pending_future_is_silent.silent(),
         use_after_fork_is_an_error,
+        a_child_does_not_wait_for_the_allocators_lock.cached(),
     ]
 }
 
@@ -218,6 +219,34 @@ fn use_after_fork_is_an_error() -> Outcome {
     assert_eq!(status, 0);
     Ok(a.synchronize()?)
 }
+
+#[cfg(unix)]
+fn a_child_does_not_wait_for_the_allocators_lock() -> Outcome {
+    let (_device, [a, ..], _) = rig()?;
+    drop(a.alloc::<u8>(1)?);
+    // SAFETY: the child never returns, and `status` is writable.
+    let status_of_child = || unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            libc::alarm(5);
+            libc::_exit(!a.alloc::<u8>(1).is_err_and(|it| it.kind() == ErrorKind::Forked) as i32);
+        }
+        libc::waitpid(child, &mut status, 0);
+        status
+    };
+    let failure = std::thread::scope(|scope| {
+        let forks = scope.spawn(|| (0..20).map(|_| status_of_child()).find(|&it| it != 0));
+        while !forks.is_finished() {
+            a.alloc::<u8>(1)?;
+        }
+        Ok::<_, cuda_rt::Error>(forks.join().expect("no panic"))
+    })?;
+    assert_eq!(failure, None);
+    Ok(())
+}
+
+#[cfg(not(unix))]
+use use_after_fork_is_an_error as a_child_does_not_wait_for_the_allocators_lock;
 
 #[cfg(not(unix))]
 fn use_after_fork_is_an_error() -> Outcome {

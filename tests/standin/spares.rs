@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
         a_cached_block_is_reused_only_after_its_readers.cached(),
         cached_blocks_are_bounded_and_given_back.cached(),
         with_a_limit_of_0_every_drop_reaches_the_driver,
+        memory_that_another_device_used_last_is_found.cached(),
         the_pinned_pool_makes_room_for_new_sizes,
         dropped_streams_give_their_staging_back,
         staging_pins_no_more_than_64_mib,
@@ -242,6 +243,23 @@ fn managed_memory_is_bounded_while_a_callback_is_always_pending() -> Outcome {
         a.callback(|| std::thread::sleep(std::time::Duration::from_micros(500)))?;
         drop(managed);
         assert!(driver::live().allocations <= 65);
+    }
+    Ok(())
+}
+
+fn memory_that_another_device_used_last_is_found() -> Outcome {
+    let (device, [a, ..], _) = rig()?;
+    let other = Stream::new(&cuda_rt::Device::new(1)?)?;
+    let (mut copy, most) = (other.alloc::<u8>(4)?, device.memory()?.free / 5 * 3);
+    driver::pace(Pace::OnDemand);
+    for limit in [0, usize::MAX] {
+        device.pool().set_retained_limit(limit)?;
+        let mut source = a.alloc::<u8>(most)?;
+        a.fill(source.slice_mut(..4)?, 1)?;
+        other.copy(&mut copy, source.slice(..4)?)?;
+        drop(source);
+        drop(a.alloc::<u8>(most + (4 << 20))?);
+        assert_eq!(other.download(&copy)?, [1; 4]);
     }
     Ok(())
 }

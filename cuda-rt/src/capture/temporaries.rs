@@ -21,6 +21,7 @@ type Drops = Arc<Mutex<Vec<usize>>>;
 
 /// What a temporary holds in place of memory of its own.
 pub(crate) struct Part {
+    /// None in a pool, where only graphs use the memory, and those keep it.
     chunks: Vec<Arc<Resource>>,
     /// The allocation of its chunk, which that knows of already.
     made: Option<Position>,
@@ -37,7 +38,9 @@ impl Part {
             };
             !last.to_tail && self.made.as_ref().is_some_and(is_it)
         };
+        let mut is_idle = true;
         for last in last_uses.iter().filter(|last| !last.is_over() && !is_allocation(last)) {
+            is_idle = false;
             for chunk in &self.chunks {
                 if last.to_tail {
                     chunk.usage.set_foreign();
@@ -45,7 +48,10 @@ impl Part {
                 chunk.usage.add_unordered(&last.timeline, last.stamp);
             }
         }
-        self.dropped.0.lock().push(self.dropped.1);
+        // Real work on the next temporary in these bytes would not follow that work.
+        if is_idle {
+            self.dropped.0.lock().push(self.dropped.1);
+        }
     }
 }
 
@@ -135,8 +141,8 @@ impl Temporaries {
         let (address, end) = (taken.address, taken.address + taken.bytes as CUdeviceptr);
         let is_within = |chunk: &&Chunk| chunk.address + chunk.resource.bytes as u64 > address;
         let before_end = &self.chunks[..self.chunks.partition_point(|chunk| chunk.address < end)];
-        let chunks = before_end.iter().rev().take_while(is_within);
-        let made = chunks.clone().find_map(|chunk| chunk.made.clone()).filter(|_| !self.is_shared);
+        let chunks = before_end.iter().rev().take_while(is_within).filter(|_| !self.is_shared);
+        let made = chunks.clone().find_map(|chunk| chunk.made.clone());
         let part = Part {
             chunks: chunks.map(|chunk| chunk.resource.clone()).collect(),
             made: made.clone(),

@@ -77,6 +77,12 @@ fn fill_by_doubling(
     pattern: &[u8],
 ) -> Result<()> {
     let seed = pattern.repeat((SEED.min(to.bytes) / pattern.len()).max(1));
+    // An unordered use is ordered only against a write of the whole, which no part is.
+    let write_whole = || match seed.len() < to.bytes {
+        true => submit(stream, Operation::marker(call), [to.write()], |_| Ok(())),
+        false => Ok(()),
+    };
+    write_whole()?;
     upload(stream, call, to.part(0, seed.len()), &seed)?;
     let mut done = seed.len();
     while done < to.bytes {
@@ -84,5 +90,5 @@ fn fill_by_doubling(
         copy(stream, call, to.part(done, more), to.part(0, more))?;
         done += more;
     }
-    Ok(())
+    write_whole()
 }

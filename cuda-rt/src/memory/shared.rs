@@ -15,6 +15,8 @@ use crate::error::Result;
 /// Clones and slices share the memory, which is freed with the last of them. Uses are ordered by
 /// the bytes that they cover, in the order in which the calls were made. If one piece of work
 /// writes bytes that it also reads through another handle, their values are up to that work.
+/// Calls that two threads make at the same time may interleave if they queue their work in several
+/// steps, as loans to other libraries and large copies do.
 ///
 /// ```no_run
 /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;

@@ -1,11 +1,14 @@
 //! The caching allocator, its limit, and running out of memory.
 
+use std::ffi::c_void;
 use std::time::Instant;
 
+use cuda_rt::dlpack::{DataType, Tensor};
 use cuda_rt::{DeviceBuffer, ErrorKind, HostSignal, MemOp, Result, Stream, Until};
+use cuda_sys::driver::{CUdeviceptr, CUstream};
 
-use super::{A_WHILE, PATIENCE, finish, rig};
-use crate::{Case, Outcome, block_on, cases};
+use super::{A_WHILE, PATIENCE, busy, finish, is_held, rig};
+use crate::{Case, Outcome, block_on, cases, raw_ok};
 
 const MIB: usize = 1 << 20;
 
@@ -18,6 +21,9 @@ pub fn cases() -> Vec<Case> {
         the_peaks_last_until_they_are_reset,
         freed_memory_is_found_beside_captures_and_held_streams.alone().unsanitized(),
         a_full_device_is_emptied_for_streams_modules_and_graphs.alone().unsanitized(),
+        a_gated_stream_does_not_trap_the_cache.alone().unsanitized(),
+        a_cached_block_follows_foreign_work_on_an_adopted_stream.unsanitized(),
+        an_exported_block_is_reused_only_after_its_consumer.unsanitized(),
     ];
     let variable = cases![
         the_limit_comes_from_a_variable.env("CUDA_RT_RETAINED_LIMIT", "12345"),
@@ -186,5 +192,55 @@ fn a_limit_that_is_no_number_is_refused() -> Outcome {
     let error = Stream::new(&cuda_rt::Device::new(0)?)?.alloc::<u8>(1).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
     assert!(error.to_string().contains("CUDA_RT_RETAINED_LIMIT is \"1 GiB\""), "{error}");
+    Ok(())
+}
+
+fn a_gated_stream_does_not_trap_the_cache() -> Outcome {
+    let (device, [a, _], _) = rig()?;
+    device.pool().set_retained_limit(usize::MAX)?;
+    let tenth = device.memory()?.free / 10;
+    drop((0..6).map(|_| a.alloc::<u8>(tenth)).collect::<Result<Vec<_>>>()?);
+    a.synchronize()?;
+    let _gate = a.gate()?;
+    assert_eq!(a.alloc::<u8>(8 * tenth)?.len(), 8 * tenth);
+    Ok(())
+}
+
+/// Queues a fill that `cuda-rt` knows nothing of.
+fn foreign_fill(stream: CUstream, address: CUdeviceptr, value: u32) {
+    raw_ok!(cuMemsetD32Async(address, value, 4, stream));
+}
+
+fn a_cached_block_follows_foreign_work_on_an_adopted_stream() -> Outcome {
+    let (device, [a, owner], _) = rig()?;
+    // SAFETY: the clone keeps the stream alive.
+    let adopted = unsafe { Stream::from_raw(&device, owner.as_raw(), owner.clone()) }?;
+    drop(a.zeros::<u32>(4)?);
+    a.synchronize()?;
+    let (buffer, mut copy) = (adopted.alloc::<u32>(4)?, a.alloc(4)?);
+    let earlier_work = busy(&owner)?;
+    adopted.lend([], |raw, []| foreign_fill(raw, buffer.as_raw(), 9))?;
+    a.copy(&mut copy, &buffer)?;
+    assert!(is_held(&a)?);
+    drop(earlier_work);
+    assert_eq!(a.download(&copy)?, [9; 4]);
+    Ok(())
+}
+
+fn an_exported_block_is_reused_only_after_its_consumer() -> Outcome {
+    let (_device, [consumer, b], _) = rig()?;
+    let buffer = consumer.zeros::<u32>(4)?;
+    let address = buffer.as_raw();
+    let exported = Tensor::new(buffer, DataType::U32, &[4])?.into_raw(&consumer)?;
+    consumer.synchronize()?;
+    let earlier_work = busy(&consumer)?;
+    consumer.lend([], |raw, []| foreign_fill(raw, address, 9))?;
+    // SAFETY: a managed tensor has its deleter after a version and a pointer, and this is the last use.
+    unsafe { exported.cast::<unsafe extern "C" fn(*mut c_void)>().add(2).read()(exported) };
+    let successor = b.zeros::<u32>(4)?;
+    finish(&b)?;
+    drop(earlier_work);
+    finish(&consumer)?;
+    assert_eq!(b.download(&successor)?, [0; 4]);
     Ok(())
 }

@@ -24,6 +24,8 @@ pub fn cases() -> Vec<Case> {
         a_pool_is_captured_and_replayed_behind_a_gate.unsanitized(),
         set_up_runs_eagerly_inside_a_capture,
         a_temporary_outlives_real_work_on_it,
+        real_work_on_a_temporary_keeps_its_memory_from_the_next.unsanitized(),
+        a_result_keeps_nothing_of_its_pool,
     ]
 }
 
@@ -312,5 +314,32 @@ fn a_graph_of_a_pool_is_replayed_only_in_captures_outside_it() -> Outcome {
     a.replay(&both)?;
     assert_eq!(a.download(&first.1)?, [forward_value(40); 40]);
     assert_eq!(a.download(&second.1)?, [forward_value(50); 50]);
+    Ok(())
+}
+
+fn real_work_on_a_temporary_keeps_its_memory_from_the_next() -> Outcome {
+    let (_device, [a, b], _) = rig()?;
+    let earlier_work = super::busy(&b)?;
+    let (_graph, mut next) = a.capture(|a| {
+        let mut first = a.alloc::<u32>(4)?;
+        a.eagerly(|_| b.fill(&mut first, 5))?;
+        drop(first);
+        a.alloc::<u32>(4)
+    })?;
+    a.fill(&mut next, 7)?;
+    drop(earlier_work);
+    b.synchronize()?;
+    assert_eq!(a.download(&next)?, [7; 4]);
+    Ok(())
+}
+
+fn a_result_keeps_nothing_of_its_pool() -> Outcome {
+    let (device, [a, _], kernels) = rig()?;
+    let (graph, result) = GraphPool::new(&device).capture(&a, |a| forward(&kernels, a, 64))?;
+    a.replay(&graph)?;
+    drop(graph);
+    device.synchronize()?;
+    assert_eq!(device.pool().usage()?.used, 4 * result.len());
+    assert_eq!(a.download(&result)?, [forward_value(64); 64]);
     Ok(())
 }

@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
         a_graph_writes_a_slice_whose_buffer_is_gone,
         an_unordered_use_neither_waits_nor_holds_back.unsanitized(),
         an_unordered_use_follows_a_whole_write_and_keeps_the_memory.unsanitized(),
+        an_unordered_use_is_ordered_against_a_wide_fill.unsanitized(),
     ]
 }
 
@@ -105,5 +106,30 @@ fn an_unordered_use_follows_a_whole_write_and_keeps_the_memory() -> Outcome {
     drop(earlier_work);
     finish(&b)?;
     assert_eq!(a.download(&successor)?, [0; 4]);
+    Ok(())
+}
+
+/// A pattern of more than 4 bytes is written in several parts.
+fn an_unordered_use_is_ordered_against_a_wide_fill() -> Outcome {
+    let (device, [a, b], kernels) = rig()?;
+    let cache = SharedBuffer::from(a.zeros::<u32>(1 << 14)?);
+    let pairs = cache.cast::<[u32; 2]>()?;
+    a.fill(pairs.view_mut(), [1, 2])?;
+    a.synchronize()?;
+
+    let earlier_work = busy(&a)?;
+    a.fill(pairs.view_mut(), [3, 4])?;
+    add_to_first_page(&kernels, &b, &cache)?;
+    assert!(is_held(&b)?);
+    drop(earlier_work);
+    device.synchronize()?;
+    assert_eq!(a.download(&cache.slice(..4)?)?, [4, 5, 3, 4]);
+
+    let earlier_work = busy(&b)?;
+    add_to_first_page(&kernels, &b, &cache)?;
+    a.fill(pairs.view_mut(), [5, 6])?;
+    assert!(is_held(&a)?);
+    drop(earlier_work);
+    assert_eq!(a.download(&cache.slice(..4)?)?, [5, 6, 5, 6]);
     Ok(())
 }

@@ -19,6 +19,7 @@ use cuda_sys::driver::{
 };
 pub use handle::MemoryPool;
 pub(crate) use plain::allocate_plain;
+use reclaim::Visitors;
 pub(crate) use reclaim::{give_back, with_reclaim};
 pub(crate) use usage::Counted;
 use usage::Counters;
@@ -28,11 +29,11 @@ use super::heap::BlockId;
 use crate::cleanup::deferred;
 use crate::device::{Context, ContextId, Device, DeviceAttribute, get_or_make};
 use crate::error::{Result, driver};
-use crate::process::Raw;
+use crate::process::{self, Raw};
 use crate::stream::{Position, QueueHandle, Stream, StreamGuard, Timeline};
 use crate::submit::{Operation, submit};
 use crate::sync::{Mutex, Rank};
-use crate::track::{self, Backing, Dependency, Resource, Stamp};
+use crate::track::{self, Backing, Dependency, FIRST, Resource, Stamp};
 
 /// Before the cache grows, so many streams are asked how far they have come.
 const OWNERS_TO_ASK: usize = 8;
@@ -66,6 +67,7 @@ pub(crate) struct Pool {
     may_exceed_limit: AtomicBool,
     /// The contexts whose kernels may use this device's memory.
     pub(super) peers: Mutex<Vec<ContextId>>,
+    visitors: Visitors,
     /// Frees the blocks that no other stream can.
     internal_stream: QueueHandle,
 }
@@ -94,6 +96,7 @@ impl Pool {
             threshold_step: AtomicUsize::new(0),
             may_exceed_limit: AtomicBool::new(false),
             peers: Mutex::new(Rank::Leaf, Vec::new()),
+            visitors: Visitors::new(),
             internal_stream: device.parts().internal_stream.clone(),
         };
         pool.cache.get_mut().limit = limit::initial_limit(device)?;
@@ -132,6 +135,7 @@ impl Pool {
         call: &'static str,
         bytes: usize,
     ) -> Result<(PoolBlock, Stamp)> {
+        process::check(call)?;
         // An allocation may stand between a kernel and its programmatic dependent.
         let operation =
             Operation { follows_directly: true, is_retried: true, ..Operation::marker(call) };
@@ -157,9 +161,10 @@ impl Pool {
     ) -> Result<(PoolBlock, Stamp)> {
         // In another library's capture this makes a node of its graph, which we cannot reuse.
         let is_real = !guard.is_captured_by_others();
-        // What the cache has is too small, and the driver can join it.
-        let mut freed = 0;
-        while is_real && freed < bytes {
+        // What the cache has is too small, and the driver can join it. But a free on a held
+        // stream would put it out of everybody's reach.
+        let (may_free, mut freed) = (is_real && !guard.may_be_held(), 0);
+        while may_free && freed < bytes {
             let Some(segment) = self.cache.lock().remove_segment_for(guard.timeline()) else {
                 break;
             };
@@ -204,9 +209,10 @@ impl Pool {
     /// The block is ours, and every unfinished use of it ends at `last`.
     #[inline]
     pub(crate) unsafe fn free(self: &Arc<Self>, block: PoolBlock, last: Dependency) {
+        self.note_visitor(&last.timeline);
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.try_free(block, &last.timeline, last.stamp) {
+            if !self.try_free(block, &last.timeline, last.stamp, last.to_tail) {
                 self.clone().free_later(block, vec![last]);
             }
         }
@@ -216,6 +222,7 @@ impl Pool {
     /// The block is ours, and every unfinished use of it ends at one of `last_uses`.
     #[cold]
     pub(crate) unsafe fn free_later(self: Arc<Self>, block: PoolBlock, last_uses: Vec<Dependency>) {
+        last_uses.iter().for_each(|last| self.note_visitor(&last.timeline));
         // SAFETY: the host has seen all its uses end by then.
         track::after(last_uses, move || unsafe { self.free_unused(block) });
     }
@@ -225,7 +232,7 @@ impl Pool {
     unsafe fn free_unused(self: Arc<Self>, block: PoolBlock) {
         // SAFETY: the caller's promise, for now and for later.
         unsafe {
-            if !self.try_free(block, self.internal_stream.timeline(), 0) {
+            if !self.try_free(block, self.internal_stream.timeline(), 0, false) {
                 deferred::retry(move || self.free_unused(block));
             }
         }
@@ -235,16 +242,18 @@ impl Pool {
     /// must not wait for.
     ///
     /// # Safety
-    /// The block is ours, and every unfinished use of it ends at `stamp` of `timeline`.
+    /// The block is ours, and every unfinished use of it ends at `stamp` of `timeline`, or with
+    /// `to_tail` at that stream's tail.
     #[inline]
     unsafe fn try_free(
         self: &Arc<Self>,
         block: PoolBlock,
         timeline: &Arc<Timeline>,
         mut stamp: Stamp,
+        to_tail: bool,
     ) -> bool {
         let is_cached = matches!(block.origin, Origin::Cache(_));
-        if !is_cached || timeline.is_exposed() {
+        if !is_cached || to_tail || timeline.is_exposed() {
             let Some(queue) = timeline.queue() else { return false };
             let Some(mut guard) = queue.try_lock_for_cleanup() else { return false };
             if !is_cached {
@@ -335,6 +344,8 @@ pub(super) fn allocate(
         let _current = device.context().enter(call);
         pool.follow_usage();
     }
+    // Stamp 0 stands for no work, but on an adopted stream every use lasts to the tail.
+    let stamp = if queue.timeline().progress().is_adopted { stamp.max(FIRST) } else { stamp };
     let made = Position { timeline: queue.timeline().clone(), stamp };
     Ok((Arc::new(Resource::new(device, bytes, Some(made), Backing::Pooled(block))), block.address))
 }

@@ -1,12 +1,18 @@
 //! Giving memory back when it runs out.
 
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
+
+use super::Pool;
 use crate::cleanup::blocker::{self, Scope};
 use crate::cleanup::deferred::{self, Collect};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::stream::wait_past_holds;
+use crate::stream::{Position, Timeline, wait_past_holds};
+use crate::sync::{Mutex, Rank};
+use crate::track::FINAL;
 
 const CALL: &str = "MemoryPool::trim";
 /// Beside a blocker, how long to wait for work that is not known to wait for the host. It still may,
@@ -20,6 +26,43 @@ const PATIENCE_WHEN_HELD: Duration = Duration::from_millis(200);
 pub(super) enum Patience {
     None,
     Limited,
+}
+
+/// Other devices' streams that were the last to use some of a pool's memory, by their ids.
+pub(super) struct Visitors(Mutex<FxHashMap<u64, Weak<Timeline>>>);
+
+impl Visitors {
+    pub(super) fn new() -> Self {
+        Self(Mutex::new(Rank::Leaf, FxHashMap::default()))
+    }
+
+    #[cold]
+    fn add(&self, stream: &Arc<Timeline>) {
+        let mut all = self.0.lock();
+        if all.insert(stream.id(), Arc::downgrade(stream)).is_none() {
+            all.retain(|_, stream| stream.strong_count() > 0);
+        }
+    }
+
+    /// Another device's failure is left for its own calls to report.
+    fn tails(&self) -> Vec<Position> {
+        let all: Vec<_> = self.0.lock().values().filter_map(Weak::upgrade).collect();
+        let tail = |timeline: Arc<Timeline>| match timeline.queue() {
+            Some(queue) => queue.tail(CALL).ok(),
+            None => Some(Position { timeline, stamp: FINAL }),
+        };
+        all.into_iter().filter_map(tail).collect()
+    }
+}
+
+impl Pool {
+    /// Makes [`give_back`] wait for a stream, even if that is another device's.
+    #[inline]
+    pub(super) fn note_visitor(&self, stream: &Arc<Timeline>) {
+        if stream.ordinal() != self.context.ordinal() {
+            self.visitors.add(stream);
+        }
+    }
 }
 
 /// Runs `allocate`, and if memory runs out, once more after giving back all that can be. `bytes` is
@@ -71,6 +114,9 @@ pub(super) fn reclaim(device: &Device, patience: Patience) -> Result<()> {
             tails.iter().try_for_each(|tail| tail.wait(CALL))?;
         } else if patience == Patience::Limited {
             wait_past_holds(CALL, tails, deadline, held_patience);
+        }
+        if patience == Patience::Limited {
+            wait_past_holds(CALL, pool.visitors.tails(), deadline, held_patience);
         }
         deferred::collect(Collect::All);
     }

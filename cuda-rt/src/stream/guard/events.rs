@@ -20,7 +20,7 @@ impl StreamGuard<'_> {
         // SAFETY: the stream is alive, and its context is current.
         let mut event =
             unsafe { RawEvent::record(self.queue.context(), self.raw(), is_timed, gates) }?;
-        event.may_be_held = self.completed() < self.state.last_wait;
+        event.may_be_held = self.may_be_held();
         event.last_wait = self.state.last_wait;
         Ok(event)
     }
@@ -101,6 +101,11 @@ impl StreamGuard<'_> {
             self.state.gates.inherit(event.gates());
         }
         Ok(())
+    }
+
+    /// Whether unfinished work may wait for the host or a peer.
+    pub(crate) fn may_be_held(&self) -> bool {
+        self.completed() < self.state.last_wait
     }
 
     /// Notes that the next work may wait for the host or a peer.
