@@ -1,6 +1,7 @@
 //! `cuda_rt::cublas`.
 
 mod ordering;
+mod partitioned;
 mod results;
 
 use cuda_rt::cublas::Blas;
@@ -8,7 +9,7 @@ use cuda_rt::{Result, Stream};
 use cuda_tests::Case;
 
 pub fn cases() -> Vec<Case> {
-    [results::cases(), ordering::cases()].concat()
+    [results::cases(), ordering::cases(), partitioned::cases()].concat()
 }
 
 fn open() -> Result<(Blas, Stream)> {
