@@ -131,7 +131,7 @@ pub(crate) fn first_call<T>(
 ) -> Result<T> {
     stalling(device, call, work).map_err(|error| match error.kind() {
         ErrorKind::WouldDeadlock => error.with_detail(
-            "a first call with new types or sizes may load a kernel, so make one beforehand",
+            "a first call with new types or sizes may wait for the device, so make one beforehand",
         ),
         _ => error,
     })

@@ -30,7 +30,7 @@ pub(super) struct Problem {
     pub(super) kinds: [Kind; 3],
     pub(super) alignments: [u8; 3],
     pub(super) bias_alignment: Option<u8>,
-    pub(super) scale_alignments: [Option<u8>; 2],
+    pub(super) has_scales: bool,
     pub(super) precision: Precision,
     pub(super) activation: Option<Activation>,
     /// Whether `alpha` and `beta` are 0.

@@ -80,6 +80,7 @@ impl<'a, T: Float> Product<'a, T> {
     }
 
     /// For 8-bit inputs: one factor for all of `a` and one for all of `b`, read on the device.
+    /// Each must lie at a multiple of 16 bytes.
     pub fn scales(self, a: impl Into<View<'a, f32>>, b: impl Into<View<'a, f32>>) -> Self {
         Self { scales: Some([a.into(), b.into()]), ..self }
     }
@@ -148,8 +149,11 @@ impl<'a> Call<'a> {
             let precision = self.precision;
             return refuse(format!("{a:?} times {b:?} cannot give {out:?} at {precision:?}"));
         }
-        if self.inputs.iter().filter_map(|it| it.scale).any(|it| it.len() != 1 || !a.is_fp8()) {
-            return refuse("scales are for 8-bit inputs, and have one element each".into());
+        let is_good = |scale: View<'_, f32>| scale.len() == 1 && scale.as_raw().is_multiple_of(16);
+        if !self.inputs.iter().filter_map(|it| it.scale).all(|it| a.is_fp8() && is_good(it)) {
+            let why =
+                "scales are for 8-bit inputs, and each is one element at a multiple of 16 bytes";
+            return refuse(why.into());
         }
         Ok(())
     }
@@ -180,7 +184,7 @@ impl<'a> Call<'a> {
             kinds: operands.map(|it| it.kind),
             alignments: operands.map(|it| alignment(it.region.address)),
             bias_alignment: pointers.bias.map(alignment),
-            scale_alignments: pointers.scales.map(|scale| scale.map(alignment)),
+            has_scales: pointers.scales[0].is_some(),
             precision: self.precision,
             activation: self.activation,
             zero_factors: self.factors.map(|factor| factor == 0.0),

@@ -21,13 +21,14 @@ pub(crate) mod watchdog;
 
 use std::fmt;
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cuda_sys::driver::CUstream;
 use cuda_sys::nccl::{self as sys, ncclComm_t, ncclResult_t, ncclUniqueId};
 pub use op::{Element, Op, Reduce};
+use rustc_hash::FxHashSet;
 use watchdog::State;
 
 use crate::capture;
@@ -90,6 +91,8 @@ impl fmt::Debug for UniqueId {
 pub struct Communicator {
     state: Arc<State>,
     resource: Arc<Resource>,
+    /// The operations that have run.
+    variants: Mutex<FxHashSet<op::Variant>>,
     rank: usize,
     ranks: usize,
 }
@@ -141,7 +144,7 @@ impl Communicator {
         raw: ncclComm_t,
     ) -> Result<Self> {
         *lock(&state.raw) = Some(Raw::new(raw));
-        let mut new = Self { state, resource, rank: 0, ranks: 0 };
+        let mut new = Self { state, resource, variants: Mutex::default(), rank: 0, ranks: 0 };
         new.state.is_held.store(true, SeqCst);
         new.call(call, |_| ncclResult_t::ncclInProgress)?;
         let (mut rank, mut ranks) = (0, 0);
@@ -180,8 +183,8 @@ impl Communicator {
     /// Queues `ops` as one group, in which they run side by side. Two ranks that each send and receive
     /// must do so in one group, or each may wait for the other.
     ///
-    /// The first use of each route waits on the host for the peers, to connect. That is so in a
-    /// capture too, so ranks capture at the same point.
+    /// The first operation of each kind, type, peer and order of size may wait on the host for the
+    /// peers and the device, to connect. That is so in a capture too, so ranks capture at the same point.
     ///
     /// ```no_run
     /// # use cuda_rt::{nccl::*, *};
@@ -193,8 +196,9 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with nothing queued, if a length or a rank
-    /// does not fit. Otherwise the communicator's [failure](self#when-a-peer-is-lost).
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a length or a rank does not fit.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for such a first one behind this thread's gate.
+    /// - The communicator's [failure](self#when-a-peer-is-lost).
     #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
     pub fn run<'a>(&self, stream: &Stream, ops: impl IntoIterator<Item = Op<'a>>) -> Result<()> {
         const CALL: &str = "Communicator::run";
@@ -210,6 +214,9 @@ impl Communicator {
     ) -> Result<()> {
         op::check_own_sends(call, ops, self.rank)?;
         let uses = Vec::from_iter(ops.iter().flat_map(op::Checked::uses));
+        process::check(call)?;
+        let is_first = ops.iter().any(|op| !lock(&self.variants).contains(&op.variant()));
+        let _no_gates = is_first.then(|| keep_gates_out(self.device(), call)).transpose()?;
         // SAFETY: the communicator is locked, and the uses are ordered on that stream. A group that
         // has begun is always ended.
         self.submit(call, stream, &uses, ops.len(), |raw, on| unsafe {
@@ -220,14 +227,18 @@ impl Communicator {
             let failure = ops.iter().map(|op| op.queue(raw, on)).find(is_failure);
             let ended = sys::ncclGroupEnd();
             failure.unwrap_or(ended)
-        })
+        })?;
+        if is_first {
+            lock(&self.variants).extend(ops.iter().map(op::Checked::variant));
+        }
+        Ok(())
     }
 
     /// Like [`Stream::lend_waiting`], for the rest of NCCL: `work` gets the communicator and the raw
     /// stream, makes one call or one group, and returns its status.
     ///
     /// The communicator is non-blocking, and this waits while the status is `ncclInProgress`. It is
-    /// locked meanwhile, so `work` must not use `self`.
+    /// locked meanwhile, so `work` must not use `self`. Keep a first operation away from closed gates.
     ///
     /// # Errors
     /// The communicator's [failure](self#when-a-peer-is-lost), which any bad status is.
@@ -325,24 +336,25 @@ impl Communicator {
 
     /// The communicator is locked.
     fn await_call(&self, call: &'static str, raw: ncclComm_t, status: ncclResult_t) -> Result<()> {
-        let (backoff, mut is_done) = (Backoff::new(), watchdog::outcome(call, status)?);
-        while !is_done {
+        // `ncclCommSplit` returns success while it is still in progress.
+        watchdog::outcome(call, status)?;
+        let backoff = Backoff::new();
+        // SAFETY: the communicator is locked.
+        while !unsafe { watchdog::progress(raw) }? {
             self.state.check()?;
             if backoff.elapsed() > self.state.timeout() {
                 return Err(self.state.timed_out(call));
             }
             backoff.pause();
-            // SAFETY: the communicator is locked.
-            is_done = unsafe { watchdog::progress(raw) }?;
         }
         Ok(())
     }
 }
 
-/// Setting up loads kernels, which waits for the whole device. Only gates are kept out for all that
+/// Setting up and connecting wait for the whole device. Only gates are kept out for all that
 /// time, since a peer may need this process's other collectives before it can join.
 fn keep_gates_out(device: &Device, call: &'static str) -> Result<Option<SyncPermit>> {
-    library::stalling(device, call, || Ok(SyncPermit::try_new(Scope::Gates(device.ordinal()))))
+    library::first_call(device, call, || Ok(SyncPermit::try_new(Scope::Gates(device.ordinal()))))
 }
 
 impl Drop for Communicator {

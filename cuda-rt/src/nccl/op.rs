@@ -62,7 +62,7 @@ impl Reduce {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Kind {
     AllReduce(Reduce),
     Reduce { how: Reduce, root: usize },
@@ -252,7 +252,23 @@ pub(super) struct Checked<'a> {
     out: Option<Region<'a>>,
 }
 
+/// All that is taken to decide which kernel and connections an operation needs.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    kind: Kind,
+    data_type: ncclDataType_t,
+    log_count: Option<u32>,
+}
+
 impl<'a> Checked<'a> {
+    pub(super) fn variant(&self) -> Variant {
+        Variant {
+            kind: self.kind,
+            data_type: self.data_type,
+            log_count: self.count.checked_ilog2(),
+        }
+    }
+
     pub(super) fn uses(&self) -> impl Iterator<Item = Use<'a>> {
         self.input.map(Region::read).into_iter().chain(self.out.map(Region::write))
     }

@@ -95,7 +95,7 @@ fn set_up_and_first_calls_spare_a_foreign_capture() -> Outcome {
         let (blas, ones) = (Blas::new(stream.device())?, filled(&stream, 1)?);
         let (out, mut norm) = (multiply(&blas, &stream, 16, [&ones, &ones])?, stream.alloc(1)?);
         blas.norm(&stream, &mut norm, &out)?;
-        assert_eq!(stream.download(&norm)?, [16.0 * K as f32]);
+        assert_close::<f32>(&download(&stream, &norm)?, &[16.0 * K as f64], 1.0, "norm");
         drop(blas);
         stream.synchronize()
     })

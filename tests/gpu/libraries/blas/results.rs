@@ -242,9 +242,9 @@ fn random_fp8(rng: &mut Rng, len: usize, mantissa: u8) -> (Vec<u8>, Vec<f64>) {
 
 fn fp8_products_are_scaled() -> Outcome {
     let ((blas, stream), rng) = (open()?, &mut Rng::with_seed(4));
-    let (n, k, scales) = (48, 64, stream.upload(&[0.5_f32, 3.0, 0.25])?);
-    // The same plan meets other scales, which are not aligned to 16 bytes.
-    for (m, first, scale) in [(5, 0, 1.5), (5, 1, 0.75), (64, 0, 1.5)] {
+    let (n, k, scales) = (48, 64, stream.upload(&[[0.5_f32; 4], [3.0; 4], [0.25; 4]].concat())?);
+    // The same plan meets other scales.
+    for (m, first, scale) in [(5, 0, 1.5), (5, 4, 0.75), (64, 0, 1.5)] {
         let ((x, x_values), (w, w_values)) = (random_fp8(rng, m * k, 2), random_fp8(rng, n * k, 3));
         let bias = random::<bf16>(rng, n);
         let sum = |at| (0..k).map(move |l| (at / n * k + l, at % n * k + l));
@@ -255,16 +255,19 @@ fn fp8_products_are_scaled() -> Outcome {
             (stream.upload(&x)?, stream.upload(&w)?, upload::<bf16>(&stream, &bias)?);
         let x = Matrix::new(x.view().cast::<F8E5M2>()?, Layout::row_major(m, k))?;
         let w = w.view().cast::<F8E4M3>()?;
-        let (x_scale, w_scale) = scales.slice(first..first + 2)?.split_at(1)?;
+        let (x_scale, w_scale) =
+            (scales.slice(first..=first)?, scales.slice(first + 4..first + 5)?);
         let product = Product::new(Precision::F32).scales(x_scale, w_scale).bias(&bias);
         let mut out = stream.alloc::<bf16>(m * n)?;
-        let mut multiply = |layout| {
+        let mut multiply = |layout, product| {
             let out = MatrixMut::new(&mut out, Layout::row_major(m, n))?;
             blas.matmul(&stream, out, x, Matrix::new(w, layout)?, product)
         };
-        multiply(Layout::column_major(k, n))?;
+        multiply(Layout::column_major(k, n), product)?;
+        let odd = product.scales(x_scale, scales.slice(1..2)?);
+        refused(multiply(Layout::column_major(k, n), odd), InvalidInput, &["16 bytes"]);
         if stream.device().compute_capability().0 == 9 {
-            refused(multiply(Layout::row_major(k, n)), Unsupported, &["8-bit"]);
+            refused(multiply(Layout::row_major(k, n), product), Unsupported, &["8-bit"]);
         }
         assert_close::<bf16>(&download(&stream, &out)?, &expected, 0.02, "fp8");
     }

@@ -209,14 +209,16 @@ fn collectives_queue_behind_gates_and_spare_a_foreign_capture() -> Outcome {
     };
     let gate = stream.gate()?;
     refused(world.split(Some(0), 0), WouldDeadlock, &["gate"]);
-    max(stream, &mut data)?;
+    refused(max(stream, &mut data), WouldDeadlock, &["first call"]);
     gate.open();
+    max(stream, &mut data)?;
     assert_eq!(stream.download(&data)?, [2]);
-    println!("first behind a gate");
+    let queued = fill_behind_a_gate(stream, || max(stream, &mut data))?;
+    println!("{queued} behind a gate");
 
     let graph = stream.capture(|stream| max(stream, &mut data))?;
     let queued = fill_behind_a_gate(stream, || max(stream, &mut data))?;
-    println!("{queued} behind a gate");
+    println!("{queued} behind a gate, after a capture");
     let queued = fill_behind_a_gate(stream, || stream.replay(&graph.0))?;
     println!("{queued} replays behind a gate");
     drop(graph);
