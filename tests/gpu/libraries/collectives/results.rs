@@ -223,6 +223,7 @@ fn collectives_queue_behind_gates_and_spare_a_foreign_capture() -> Outcome {
     println!("{queued} replays behind a gate");
     drop(graph);
 
+    meet(world, stream)?;
     let (stream, rank) = (stream.clone(), Mutex::new(Some(rank)));
     beside_a_foreign_capture(&stream, || {
         meet(&rank.lock().unwrap().as_ref().unwrap().world, &stream)
