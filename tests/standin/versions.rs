@@ -18,6 +18,11 @@ pub fn cases() -> Vec<Case> {
         a_12_0_driver_runs_kernels_and_graphs.without(AFTER_12_0),
         a_conditional_on_an_old_driver_names_the_version_that_it_needs.without(AFTER_12_0),
         a_missing_symbol_fails_only_its_own_call.without(&["cuMemcpy2DAsync_v2"]),
+        a_missing_library_is_named
+            .env("CUDA_SYS_CUBLAS", "/absent")
+            .env("CUDA_SYS_CUFFT", "/absent")
+            .env("CUDA_SYS_CURAND", "/absent")
+            .env("CUDA_SYS_NCCL", "/absent"),
         an_unknown_code_is_kept_and_printed,
         newer_ptx_gives_the_log_and_both_versions,
         a_batch_that_the_device_cannot_run_queues_nothing,
@@ -26,6 +31,22 @@ pub fn cases() -> Vec<Case> {
         a_driver_with_no_device_counts_zero,
         wrong_arguments_are_refused_before_the_launch,
     ]
+}
+
+fn a_missing_library_is_named() -> Outcome {
+    use cuda_rt::nccl::{Communicator, UniqueId};
+    let (device, id) = (Device::new(0)?, UniqueId::from_bytes([0; 128]));
+    let outcomes = [
+        ("cuBLAS", cuda_rt::cublas::Blas::new(&device).map(drop)),
+        ("cuFFT", cuda_rt::cufft::Fft::<f32>::new(&device, &[4], 1).map(drop)),
+        ("cuRAND", cuda_rt::curand::Generator::new(&device, 1).map(drop)),
+        ("NCCL", UniqueId::new().map(drop)),
+        ("NCCL", Communicator::new(&device, id, 0, 1, std::time::Duration::MAX).map(drop)),
+    ];
+    for (library, outcome) in outcomes {
+        assert_mentions(&failure(ErrorKind::LibraryNotFound, outcome), &[library]);
+    }
+    Ok(())
 }
 
 fn a_12_0_driver_runs_kernels_and_graphs() -> Outcome {

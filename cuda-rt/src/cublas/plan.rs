@@ -33,6 +33,8 @@ pub(super) struct Problem {
     pub(super) has_scales: bool,
     pub(super) precision: Precision,
     pub(super) activation: Option<Activation>,
+    /// Those of the stream's partition, or 0 for the whole device.
+    pub(super) multiprocessors: usize,
     /// Whether `alpha` and `beta` are 0.
     pub(super) zero_factors: [bool; 2],
 }
@@ -109,10 +111,11 @@ impl Description {
             true => cublasOperation_t::CUBLAS_OP_T,
             false => cublasOperation_t::CUBLAS_OP_N,
         });
-        let words = [
-            (DescriptionKey::CUBLASLT_MATMUL_DESC_TRANSA, a.0),
-            (DescriptionKey::CUBLASLT_MATMUL_DESC_TRANSB, b.0),
-            (DescriptionKey::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue.0),
+        let words: [(_, u32); 4] = [
+            (DescriptionKey::CUBLASLT_MATMUL_DESC_TRANSA, a.0 as _),
+            (DescriptionKey::CUBLASLT_MATMUL_DESC_TRANSB, b.0 as _),
+            (DescriptionKey::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue.0 as _),
+            (DescriptionKey::CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, problem.multiprocessors as _),
         ];
         let addresses = [
             (DescriptionKey::CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias),

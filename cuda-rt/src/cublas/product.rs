@@ -175,7 +175,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn problem(&self, pointers: Pointers) -> Problem {
+    fn problem(&self, stream: &Stream, pointers: Pointers) -> Problem {
         // No kernel needs more than 16 bytes.
         let alignment = |address: u64| 1 << (address | 16).trailing_zeros();
         let operands = [&self.inputs[0], &self.inputs[1], &self.out];
@@ -187,6 +187,7 @@ impl<'a> Call<'a> {
             has_scales: pointers.scales[0].is_some(),
             precision: self.precision,
             activation: self.activation,
+            multiprocessors: stream.queue().partition().map_or(0, |green| green.multiprocessors),
             zero_factors: self.factors.map(|factor| factor == 0.0),
         }
     }
@@ -248,7 +249,7 @@ impl Blas {
         }
         call.make_column_major();
         let pointers = call.pointers();
-        let problem = call.problem(pointers);
+        let problem = call.problem(stream, pointers);
         let plan = self.plan(call.name, &problem, pointers)?;
         // These pointers are part of the description, and other threads share the plan's.
         let own = pointers.any().then(|| Description::new(&problem, pointers)).transpose()?;

@@ -14,6 +14,8 @@ use crate::process::{Raw, lock};
 pub(crate) struct Green {
     /// The handle by which its streams and graph nodes know it.
     pub(crate) context: Raw<CUcontext>,
+    #[cfg(feature = "cublas")]
+    pub(crate) multiprocessors: usize,
     /// The driver gives it a table of streams of its own.
     pub(crate) reserve: Arc<StreamReserve>,
     /// Held while it is current or makes a stream, since the driver does not guard it.

@@ -116,7 +116,14 @@ fn create(device: &Device, groups: &[Group]) -> Result<Made> {
     };
     let reserve = Arc::new(StreamReserve::new(RESERVED_STREAMS, Box::new(create_stream)));
     reserve.refill(RESERVED_STREAMS);
-    Ok((raw, Arc::new(Green { context: Raw::new(context), reserve, in_use })))
+    let green = Green {
+        context: Raw::new(context),
+        #[cfg(feature = "cublas")]
+        multiprocessors: groups.iter().map(Group::multiprocessors).sum(),
+        reserve,
+        in_use,
+    };
+    Ok((raw, Arc::new(green)))
 }
 
 fn split_finely(device: &Device) -> Result<Vec<Group>> {

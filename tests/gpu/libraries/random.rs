@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use cuda_rt::ErrorKind::{Capture, InvalidInput, WouldDeadlock};
 use cuda_rt::curand::{Float, Generator};
+use cuda_rt::partition::Partition;
 use cuda_rt::{Loan, Result, Stream};
 use cuda_sys::curand::*;
 use cuda_tests::{Case, Outcome, call, cases, create};
@@ -103,8 +104,10 @@ fn distributions_fill_any_length_and_no_more() -> Outcome {
 fn threads_and_streams_continue_one_sequence() -> Outcome {
     let (stream, len) = (stream()?, 300_001);
     let shared = Mutex::new((Generator::new(stream.device(), 3)?, Vec::new()));
-    on_threads(4, |_| {
-        let (own, mut apart) = (Stream::new(stream.device())?, Generator::new(stream.device(), 4)?);
+    let parts = Partition::split(stream.device(), &[8])?;
+    on_threads(4, |thread| {
+        let own = if thread == 0 { parts[0].stream() } else { Stream::new(stream.device()) }?;
+        let mut apart = Generator::new(stream.device(), 4)?;
         for _ in 0..5 {
             let (mut out, mut shared) = (own.alloc(len)?, shared.lock().unwrap());
             apart.bits(&own, &mut out)?;

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use cuda_rt::ErrorKind::{Capture, InvalidInput, WouldDeadlock};
 use cuda_rt::cufft::{Complex, Direction, Fft, Float, RealFft};
+use cuda_rt::partition::Partition;
 use cuda_rt::{DeviceBuffer, Result, SharedBuffer, Stream};
 use cuda_tests::{Case, Outcome, cases};
 use fastrand::Rng;
@@ -177,6 +178,8 @@ fn threads_and_graphs_share_a_plan() -> Outcome {
         }
         Ok(())
     })?;
+    let confined = Partition::split(stream.device(), &[8])?[0].stream()?;
+    kept.check(&confined, 98, |trip| trip.queue(&fft, [&confined; 2]))?;
     drop(fft);
     stream.synchronize()?;
     Ok(kept.check(&stream, 99, |_| stream.replay(&graph))?)

@@ -5,6 +5,7 @@ use std::time::Duration;
 use cuda_rt::ErrorKind::{DeviceFault, WouldDeadlock};
 use cuda_rt::cublas::{Blas, Layout, Matrix, MatrixMut, Precision, Product};
 use cuda_rt::half::bf16;
+use cuda_rt::partition::Partition;
 use cuda_rt::{DeviceBuffer, Result, SharedBuffer, Stream};
 use cuda_tests::{Case, Outcome, cases};
 use fastrand::Rng;
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         set_up_and_first_calls_spare_a_foreign_capture.unsanitized(),
         behind_a_gate_only_first_calls_are_refused.unsanitized(),
         a_first_call_lets_another_thread_open_its_gate.unsanitized(),
+        products_run_in_partitions.unsanitized(),
         a_fault_is_reported_as_one.plants_faults(),
     ]
 }
@@ -140,6 +142,25 @@ fn a_first_call_lets_another_thread_open_its_gate() -> Outcome {
         first.join().expect("no panic")
     })?;
     assert_eq!(held.download(&out)?, [K as f32; 256]);
+    Ok(())
+}
+
+/// For the whole device, cuBLAS would choose clusters and grids that a small partition cannot hold.
+fn products_run_in_partitions() -> Outcome {
+    let (blas, stream) = open()?;
+    let mut ones = stream.alloc(2048 * K)?;
+    stream.fill(&mut ones, bf16::ONE)?;
+    for part in Partition::split(stream.device(), &[8])? {
+        let stream = part.stream()?;
+        for n in [8, 64, 256, 2048] {
+            let out = multiply(&blas, &stream, n, [&ones, &ones])?;
+            let (graph, again) = stream.capture(|on| multiply(&blas, on, n, [&ones, &ones]))?;
+            stream.replay(&graph)?;
+            for out in [out, again] {
+                assert!(stream.download(&out)? == vec![K as f32; n * n], "{n} in {part:?}");
+            }
+        }
+    }
     Ok(())
 }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use cuda_rt::ErrorKind::PeerLost;
 use cuda_rt::nccl::{Communicator, Op, Reduce, UniqueId};
+use cuda_rt::partition::Partition;
 use cuda_rt::{Error, ManagedBuffer, PinnedBuffer, Result, Stream};
 use cuda_tests::{Case, Outcome, block_on, cases};
 
@@ -44,7 +45,8 @@ fn assert_recovered(stream: &Stream) -> Result<()> {
 
 fn set_up_with_an_absent_peer_ends_in_time() -> Outcome {
     let stream = crate::libraries::stream()?;
-    assert_recovered(&stream)?;
+    let alone = |on: &Stream| Communicator::new(on.device(), UniqueId::new()?, 0, 1, PATIENCE);
+    meet(&stream.capture(alone)?.1, &Partition::split(stream.device(), &[8])?[0].stream()?)?;
     assert_lost(|| Communicator::new(stream.device(), UniqueId::new()?, 0, 2, TIMEOUT));
     Ok(assert_recovered(&stream)?)
 }
