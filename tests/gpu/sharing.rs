@@ -13,7 +13,7 @@ use cuda_sys::driver::{CUmem_range_attribute as Range, CUpointer_attribute};
 use cuda_tests::server::connect;
 use cuda_tests::{Case, Outcome, cases, raw_ok};
 
-use crate::support::{Gpu, assert_same, random, refused, stirred};
+use crate::support::{Gpu, SLOW, assert_same, random, refused, stirred};
 
 pub fn cases() -> Vec<Case> {
     let with_python = cases![pytorch_writes_our_buffer, we_write_a_pytorch_tensor];
@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         a_damaged_legacy_handle_is_refused.plants_faults(),
         mappings_are_registered,
         a_refused_owner_comes_back.plants_faults(),
+        the_driver_blocks_in_a_copy_from_host_to_host.unsanitized(),
         the_driver_takes_each_hint,
         prefetches_behind_a_gate_are_refused_before_they_block.unsanitized(),
         only_managed_memory_is_prefetched.plants_faults(),
@@ -141,6 +142,18 @@ fn a_refused_owner_comes_back() -> Outcome {
     a.upload_async(&mut buffer, pinned)?.wait()?;
     assert_eq!(a.download(&buffer)?, [1, 2]);
     Ok(())
+}
+
+/// This is why such a copy goes through the device, and why the stand-in objects to it.
+fn the_driver_blocks_in_a_copy_from_host_to_host() -> Outcome {
+    let gpu = Gpu::new()?;
+    let host = HostBuffer::<u8>::zeros(&gpu.device, 2)?;
+    let (address, stream) = (host.view().as_raw(), gpu.stream.as_raw());
+    gpu.spin(&gpu.stream, SLOW)?;
+    let earlier_work = gpu.stream.record()?;
+    raw_ok!(cuMemcpyDtoDAsync_v2(address, address + 1, 1, stream));
+    assert!(earlier_work.is_complete()?);
+    Ok(gpu.stream.synchronize()?)
 }
 
 fn the_driver_takes_each_hint() -> Outcome {

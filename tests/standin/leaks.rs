@@ -1,8 +1,11 @@
 //! Each driver call of each constructor and operation fails in turn.
 
+use cuda_rt::host::{Advice, HostBuffer, Location, ReadOnlyBuffer};
 use cuda_rt::partition::Partition;
+use cuda_rt::scatter::Piece;
 use cuda_rt::tensor_map::{Element, TensorMap, Tiling};
 use cuda_rt::texture::{Array, Sampler, Shape, Surface, Texture};
+use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{
     Device, ErrorKind, HostSignal, ManagedBuffer, MemOp, PinnedBuffer, Result, Signal, Stream,
     Until,
@@ -16,7 +19,7 @@ use crate::rig::{assert_mentions, every_handle, failure, rig};
 
 type Scene = fn(&Device, &Stream) -> Result<()>;
 
-const SCENES: [(&str, Scene); 23] = [
+const SCENES: [(&str, Scene); 29] = [
     ("device", |_, _| Device::new(1).map(drop)),
     ("stream", |device, _| Stream::new(device).map(drop)),
     ("event", |_, stream| stream.record()?.wait()),
@@ -37,6 +40,32 @@ const SCENES: [(&str, Scene); 23] = [
         let mut buffer = stream.alloc::<u32>(4)?;
         Ok(stream.upload_async(&mut buffer, PinnedBuffer::zeros(device, 4)?)?.wait().map(drop)?)
     }),
+    ("medium_copies", |device, stream| round_trip(device, stream, 600_000)),
+    ("host_buffer", |device, stream| {
+        let mut host = HostBuffer::zeros(device, 2)?;
+        stream.copy(&mut host, &HostBuffer::register(device, [1_u32, 2])?)?;
+        stream.copy(host.slice_mut(..1)?, &ReadOnlyBuffer::register(device, [3])?)?;
+        host.map().map(|words| assert_eq!(*words, [3, 2]))
+    }),
+    ("hints", |device, stream| {
+        let managed = ManagedBuffer::<u32>::zeros(device, 4)?;
+        managed.advise(.., Advice::ReadMostly(true))?;
+        stream.prefetch(&managed, Location::Host)
+    }),
+    ("growable", |device, stream| {
+        let mut buffer = GrowableBuffer::<u8>::with_capacity(device, 8 << 20)?;
+        for len in [3 << 20, 1, 5 << 20] {
+            buffer.resize(len)?;
+            stream.fill(&mut buffer, 1)?;
+        }
+        Ok(())
+    }),
+    ("scatter", |_, stream| {
+        let (mut to, pieces) = (stream.zeros(2)?, [Piece { to: 1, from: 0, len: 1 }]);
+        stream.copy_many(&mut to, &stream.upload(&[3_u32])?, &pieces)?;
+        stream.download(&to).map(|words| assert_eq!(words, [0, 3]))
+    }),
+    ("shared", share),
     ("cached_buffers", |device, stream| {
         device.pool().set_retained_limit(64 << 20)?;
         [4, 2 << 20, 4 << 20].into_iter().try_for_each(|len| stream.alloc::<u8>(len).map(drop))
@@ -120,6 +149,25 @@ fn round_trip(device: &Device, stream: &Stream, len: u32) -> Result<()> {
     let words: Vec<_> = (0..len).collect();
     assert!(Stream::new(device)?.download(&stream.upload(&words)?)? == words);
     Ok(())
+}
+
+#[cfg(target_os = "linux")]
+fn share(device: &Device, stream: &Stream) -> Result<()> {
+    use cuda_rt::ipc;
+
+    let (memory, words) =
+        (ipc::signals::<u32>(device, 1)?.1, ipc::host_signals::<u32>(device, 1)?.1);
+    // SAFETY: the handles are our own, and the stand-in opens any legacy one as new memory.
+    unsafe {
+        stream.fill(&mut memory.import_buffer(device)?, 1_u8)?;
+        stream.fill(&mut ipc::import_legacy(device, &[1; 64])?, 1)?;
+        stream.mem_op(MemOp::write(&words.import_host_signals(device)?[0], 1_u32))
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn share(_: &Device, _: &Stream) -> Result<()> {
+    unreachable!("the stand-in driver needs Linux")
 }
 
 fn fail_each_call(scene: Scene) -> Outcome {

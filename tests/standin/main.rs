@@ -12,6 +12,7 @@ mod images;
 mod input;
 mod leaks;
 mod ordering;
+mod placement;
 mod report;
 mod rig;
 mod sequences;
@@ -37,6 +38,7 @@ fn main() -> std::process::ExitCode {
         input::cases(),
         leaks::cases(),
         ordering::cases(),
+        placement::cases(),
         report::cases(),
         sequences::cases(),
         spares::cases(),

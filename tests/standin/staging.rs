@@ -73,7 +73,7 @@ fn large_copies_arrive_whole() -> Outcome {
     for threads in [1, 4] {
         staging.max_threads = threads;
         stream.device().set_staging(staging)?;
-        for len in [(128 << 10) + 1, (4 << 20) - 1, (13 << 20) + 3] {
+        for len in [(128 << 10) + 1, 2 << 20, (4 << 20) - 1, (13 << 20) + 3] {
             round_trip(&stream, len)?;
         }
     }

@@ -46,6 +46,9 @@ fn parts_are_copied_each_way_and_kernels_use_them_directly() -> Outcome {
         unsafe { add.launch(&a, LaunchConfig::new(1, 32), (&mut host, 1, 6)) }?;
         assert_eq!(b.download(&host)?, [10, 10, 13, 13, 2, 9]);
     }
+    let mut wide = HostBuffer::zeros(&device, 5000)?;
+    a.fill(&mut wide, [1u32, 2, 3])?;
+    assert_eq!(*wide.map()?, [[1, 2, 3]; 5000]);
     Ok(())
 }
 

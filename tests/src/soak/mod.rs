@@ -5,6 +5,7 @@
 mod descriptors;
 mod foreign;
 mod monitor;
+mod placement;
 mod requests;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
@@ -53,6 +54,7 @@ struct Server {
     partitions: Vec<Partition>,
     weights: DeviceBuffer<u32>,
     pool: cuda_rt::GraphPool,
+    cache: placement::PagedCache,
     /// Any client may queue work here.
     common_stream: Stream,
     /// Adds 1 to `counter`.
@@ -75,10 +77,12 @@ impl Server {
         let mut counter = common_stream.zeros(1)?;
         let (count, ()) =
             common_stream.capture(|stream| kernels.add(stream, counter.view_mut(), 1))?;
+        common_stream.copy_many(&mut counter, &common_stream.alloc(0)?, &[])?;
         kernels.dawdle(&common_stream, 1)?;
         common_stream.synchronize()?;
         Ok(Self {
             pool: cuda_rt::GraphPool::new(&device),
+            cache: placement::PagedCache::new(&device)?,
             weights: common_stream.upload(&[WEIGHT; LEN])?,
             bulk_copies: BulkCopies::load(&device)?,
             partitions: match Partition::split(&device, &[2]) {

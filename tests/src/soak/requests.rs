@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use cuda_rt::args::{ArgList, Reaching};
 use cuda_rt::dlpack::{DataType, Tensor};
+use cuda_rt::host::{Advice, Location};
 use cuda_rt::{
     DeviceBuffer, ErrorKind, HostSignal, LaunchConfig, Loan, ManagedBuffer, MemOp, PinnedBuffer,
     Result, Rows, Signal, Stream, Until,
@@ -16,7 +17,7 @@ use cuda_rt::{
 use fastrand::Rng;
 
 use super::descriptors::sampled;
-use super::{LEN, Server, WEIGHT};
+use super::{LEN, Server, WEIGHT, placement};
 use crate::raw;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,6 +41,8 @@ pub(super) enum Kind {
     Texture,
     TensorMap,
     Nested,
+    HostMemory,
+    Growable,
     // The rest block, so only threads serve them.
     Update,
     Conditional,
@@ -47,11 +50,13 @@ pub(super) enum Kind {
     Managed,
     Array,
     Partition,
+    Registered,
+    Handles,
     Waits,
     Housekeeping,
 }
 
-pub(super) const KINDS: [Kind; 27] = {
+pub(super) const KINDS: [Kind; 31] = {
     use Kind::*;
     [
         Plain,
@@ -73,12 +78,16 @@ pub(super) const KINDS: [Kind; 27] = {
         Texture,
         TensorMap,
         Nested,
+        HostMemory,
+        Growable,
         Update,
         Conditional,
         LargeCopies,
         Managed,
         Array,
         Partition,
+        Registered,
+        Handles,
         Waits,
         Housekeeping,
     ]
@@ -305,6 +314,14 @@ impl Client {
                 a.upload_graph(&outer)?;
                 b.replay(&outer)?;
             }
+            Kind::HostMemory => {
+                let copy = placement::through_the_host([&a, &b], &input, value).await?;
+                self.mix(&a, &mut out, &copy)?;
+            }
+            Kind::Growable => {
+                let copy = server.cache.pass([&a, &b], &input, &mut self.rng)?;
+                self.mix(&a, &mut out, &copy)?;
+            }
             _ => self.blocking_request(kind, &mut out, &input)?,
         }
         let result = b.download_async(PinnedBuffer::zeros(device, out.len())?, &out)?.await?;
@@ -346,12 +363,21 @@ impl Client {
             Kind::Managed if self.rng.u8(..16) == 0 => {
                 let mut managed = ManagedBuffer::zeros(device, out.len())?;
                 self.mix(&a, out, input)?;
+                managed.advise(.., Advice::ReadMostly(self.rng.bool()))?;
+                a.prefetch(&managed, Location::Device(device))?;
                 b.copy(&mut managed, &*out)?;
                 let mapping = managed.map()?;
                 return a.upload_into(out, &mapping);
             }
             Kind::Array if self.rng.u8(..16) == 0 => {
                 return self.mix(&a, out, &sampled(&server.kernels, [&a, &b], input, true)?);
+            }
+            Kind::Registered if self.rng.u8(..16) == 0 => {
+                return self.mix(&a, out, &placement::through_a_registered_vec([&a, &b], input)?);
+            }
+            #[cfg(target_os = "linux")]
+            Kind::Handles if self.rng.u8(..16) == 0 => {
+                return self.mix(&a, out, &placement::through_a_handle([&a, &b], input)?);
             }
             Kind::Partition if !server.partitions.is_empty() => {
                 let stream = server.partitions[self.rng.usize(..2)].stream()?;

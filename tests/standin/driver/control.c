@@ -75,7 +75,7 @@ static bool is_unsafe_in_capture(const char *name) {
 
 /* Whether a call undoes another. If one of these failed, nothing could balance. */
 static bool cleans_up(const char *name) {
-    static const char *const words[] = {"Destroy", "Free", "Release", "Unload", "Unregister", "Unmap", "Pop",
+    static const char *const words[] = {"Destroy", "Free", "Release", "Unload", "Unregister", "Unmap", "Close", "Pop",
                                         "ExchangeStreamCaptureMode"};
     return has_any(name, words, COUNT(words));
 }
