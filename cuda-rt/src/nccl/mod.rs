@@ -43,6 +43,8 @@ use crate::submit::Operation;
 use crate::track::{Access, Resource, Use};
 use crate::wait::Backoff;
 
+/// A call is polled without sleeping for this long. NCCL starts a thread for even the quickest.
+const EAGER: Duration = Duration::from_millis(1);
 /// A group is taken to launch a kernel for each operation, and at most so many.
 const MOST_KERNELS: usize = 32;
 
@@ -345,7 +347,7 @@ impl Communicator {
             if backoff.elapsed() > self.state.timeout() {
                 return Err(self.state.timed_out(call));
             }
-            backoff.pause();
+            if backoff.elapsed() < EAGER { std::thread::yield_now() } else { backoff.pause() }
         }
         Ok(())
     }
