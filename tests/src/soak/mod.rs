@@ -4,6 +4,7 @@
 
 mod descriptors;
 mod foreign;
+mod libraries;
 mod monitor;
 mod placement;
 mod requests;
@@ -33,7 +34,8 @@ pub fn cases() -> Vec<Case> {
     let seconds = std::env::var("CUDA_TESTS_SOAK_SECONDS").map_or(Ok(2), |text| text.parse());
     let length = Duration::from_secs(seconds.expect("CUDA_TESTS_SOAK_SECONDS should be a number"));
     let case = |name, seed, length, ends_in_fault| {
-        Case::in_module(module_path!(), name, move || run(seed, length, ends_in_fault))
+        let case = Case::in_module(module_path!(), name, move || run(seed, length, ends_in_fault));
+        crate::libraries::on_loopback(case)
             .limit(length + monitor::LONGEST_STALL * 2)
             .alone()
             .cached()
@@ -53,6 +55,7 @@ struct Server {
     /// None on a driver that is too old for them.
     partitions: Vec<Partition>,
     weights: DeviceBuffer<u32>,
+    libraries: Option<libraries::Libraries>,
     pool: cuda_rt::GraphPool,
     cache: placement::PagedCache,
     /// Any client may queue work here.
@@ -83,6 +86,7 @@ impl Server {
         Ok(Self {
             pool: cuda_rt::GraphPool::new(&device),
             cache: placement::PagedCache::new(&device)?,
+            libraries: libraries::Libraries::new(&device)?,
             weights: common_stream.upload(&[WEIGHT; LEN])?,
             bulk_copies: BulkCopies::load(&device)?,
             partitions: match Partition::split(&device, &[2]) {

@@ -52,11 +52,12 @@ pub(super) enum Kind {
     Partition,
     Registered,
     Handles,
+    Libraries,
     Waits,
     Housekeeping,
 }
 
-pub(super) const KINDS: [Kind; 31] = {
+pub(super) const KINDS: [Kind; 32] = {
     use Kind::*;
     [
         Plain,
@@ -88,6 +89,7 @@ pub(super) const KINDS: [Kind; 31] = {
         Partition,
         Registered,
         Handles,
+        Libraries,
         Waits,
         Housekeeping,
     ]
@@ -385,6 +387,9 @@ impl Client {
                     true => self.mix(&stream, out, input),
                     false => b.replay(&a.capture(|_| self.mix(&stream, out, input))?.0),
                 };
+            }
+            Kind::Libraries => {
+                server.libraries.iter().try_for_each(|all| all.serve(&mut self.rng, [&a, &b]))?;
             }
             Kind::Waits => {
                 let (start, signal) = (a.record_timed()?, Signal::new(device, 1u32)?);
