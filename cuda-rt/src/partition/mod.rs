@@ -50,7 +50,7 @@ impl Partition {
     /// Each count of multiprocessors is rounded up to the device's step, which is 8 on an H100.
     ///
     /// Every call divides the whole device, so the partitions of two calls overlap. A partition
-    /// takes about 25 MiB until the device is closed, and is reused if it is asked for again. To make
+    /// takes about 21 MiB until the device is closed, and is reused if it is asked for again. To make
     /// a new one the driver waits for the device's work, so split at start-up.
     ///
     /// # Errors
