@@ -49,6 +49,9 @@ impl Stream {
     /// Copies between buffers of the same length, on one device or two. In a capture, a copy
     /// between two needs [peer access](crate::Device::enable_peer_access). Either side may be a
     /// `HostBuffer` (feature `host`).
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths differ, or the two overlap.
     #[doc(
         alias = "cuMemcpyDtoDAsync",
         alias = "cuMemcpyPeerAsync",
@@ -63,7 +66,11 @@ impl Stream {
         const CALL: &str = "Stream::copy";
         let (to, from) = (to.into(), from.into());
         check_lengths(CALL, to.len(), from.len())?;
-        copy(self, CALL, to.region(), from.region())
+        let (to, from) = (to.region(), from.region());
+        if to.address.abs_diff(from.address) < to.bytes as u64 {
+            return Err(Error::invalid(CALL, "the source and the destination overlap"));
+        }
+        copy(self, CALL, to, from)
     }
 
     /// Copies a rectangle between two row-major arrays. It starts at each view's first element, so

@@ -4,6 +4,7 @@
 //! makes graphs that share it take turns. Beyond the first 2 MiB, chunks are mapped side by side, so
 //! that a larger temporary reuses all the memory of smaller ones.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use cuda_sys::driver::CUdeviceptr;
@@ -39,6 +40,8 @@ pub(crate) struct Arena {
     pub(crate) device: Device,
     /// Only captures take this lock, and they hold no other.
     state: Mutex<State>,
+    /// A copy of the state's count, which is read with no lock.
+    bytes: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -51,11 +54,11 @@ struct State {
 
 impl Arena {
     pub(crate) fn new(device: &Device) -> Self {
-        Self { device: device.clone(), state: Mutex::default() }
+        Self { device: device.clone(), state: Mutex::default(), bytes: AtomicUsize::new(0) }
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        lock(&self.state).bytes
+        self.bytes.load(Relaxed)
     }
 
     /// The chunks after the `known` first ones. If there are none, it adds some for a buffer of
@@ -80,6 +83,7 @@ impl Arena {
             };
             state.bytes += new.iter().map(|chunk| chunk.resource.bytes).sum::<usize>();
             state.chunks.extend(new);
+            self.bytes.store(state.bytes, Relaxed);
         }
         Ok(state.chunks[known..].to_vec())
     }

@@ -98,6 +98,7 @@ impl<'a, T: Pod> View<'a, T> {
 
     /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
     pub fn as_raw(&self) -> CUdeviceptr {
+        self.resource.note_address_taken();
         self.address
     }
 
@@ -147,7 +148,7 @@ impl<'a, T: Pod> ViewMut<'a, T> {
 
     /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
     pub fn as_raw(&self) -> CUdeviceptr {
-        self.0.address
+        self.0.as_raw()
     }
 
     /// Borrows the elements for reading.

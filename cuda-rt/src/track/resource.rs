@@ -1,10 +1,11 @@
 //! Something that device work uses: an allocation, a signal, a module or an executable graph.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::access::{Access, ByteRange};
 use super::release::release;
-use super::usage::{Request, Usage};
+use super::usage::{LastUses, Request, Usage};
 use crate::capture::Part;
 use crate::device::Device;
 use crate::memory::PoolBlock;
@@ -42,6 +43,8 @@ pub(crate) struct Resource {
     pub(crate) is_on_host: bool,
     #[cfg(feature = "vmm")]
     pub(crate) growth: crate::vmm::Growth,
+    /// The user has its address, and may have passed that to work which we do not track.
+    is_address_taken: AtomicBool,
     backing: Backing,
     pub(crate) device: Device,
 }
@@ -66,8 +69,16 @@ impl Resource {
             growth: Default::default(),
             is_confined: false,
             moved,
+            is_address_taken: AtomicBool::new(false),
             backing,
             device,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn note_address_taken(&self) {
+        if !self.is_address_taken.load(Relaxed) {
+            self.is_address_taken.store(true, Relaxed);
         }
     }
 
@@ -114,7 +125,12 @@ impl Drop for Resource {
                 std::mem::replace(&mut self.usage, Usage::new(None)),
             ));
         }
-        release(&self.device, self.usage.finish(), backing);
+        let mut last_uses = self.usage.finish();
+        // Such memory is freed as `cuMemFreeAsync` would: after all that its stream has queued.
+        if let (Backing::Pooled(_), LastUses::OneStream(last)) = (&backing, &mut last_uses) {
+            last.to_tail |= *self.is_address_taken.get_mut();
+        }
+        release(&self.device, last_uses, backing);
     }
 }
 

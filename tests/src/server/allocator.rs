@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
     let with_cache = cases![
         mixed_sizes_on_many_threads_keep_their_data,
         a_block_goes_to_another_stream_only_once_its_use_has_ended.unsanitized(),
+        a_block_whose_address_was_taken_outlasts_all_work_of_its_stream.unsanitized(),
         freed_blocks_are_split_and_joined,
         the_limit_holds_in_a_program_that_only_awaits,
         the_peaks_last_until_they_are_reset,
@@ -77,6 +78,22 @@ fn a_block_goes_to_another_stream_only_once_its_use_has_ended() -> Outcome {
     // The allocator has to find out by itself that the stream has moved on.
     std::thread::sleep(A_WHILE);
     assert_eq!(a.alloc::<u8>(4 * MIB)?.as_raw(), address);
+    Ok(())
+}
+
+fn a_block_whose_address_was_taken_outlasts_all_work_of_its_stream() -> Outcome {
+    let (_device, [a, b], kernels) = rig()?;
+    let (add, untracked) = (kernels.module.kernel("add")?, a.zeros::<u32>(MIB)?);
+    a.synchronize()?;
+    let gate = a.gate()?;
+    // SAFETY: the kernel writes one element, and the buffer is freed in the order of this stream.
+    unsafe { a.launch(&add, cuda_rt::LaunchConfig::new(1, 1), (untracked.as_raw(), 1u32, 1u32)) }?;
+    drop(untracked);
+    let next = b.zeros::<u32>(MIB)?;
+    finish(&b)?;
+    drop(gate);
+    finish(&a)?;
+    assert_eq!(b.download(next.slice(..1)?)?, [0]);
     Ok(())
 }
 

@@ -24,6 +24,8 @@ fn slices_and_clones_share_and_keep_the_memory() -> Outcome {
     let (middle, end) = (whole.slice(1..5)?.slice(1..)?, whole.slice(4..)?);
     kernels.add(&b, middle.clone().view_mut(), 10)?;
     assert_eq!(a.download(&whole)?, [1, 2, 13, 14, 15, 6]);
+    let overlapping = a.copy(whole.slice(1..4)?.view_mut(), &middle);
+    assert_eq!(overlapping.unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(middle.slice(..4).unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(middle.cast::<u64>().unwrap_err().kind(), ErrorKind::InvalidInput);
 

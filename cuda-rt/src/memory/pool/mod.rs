@@ -139,7 +139,11 @@ impl Pool {
         // An allocation may stand between a kernel and its programmatic dependent.
         let operation =
             Operation { follows_directly: true, is_retried: true, ..Operation::marker(call) };
-        let cached = |guard: &mut StreamGuard<'_>| self.cache.lock().take(guard.timeline(), bytes);
+        // In another library's capture the driver makes a node, whose memory that graph owns.
+        let cached = |guard: &mut StreamGuard<'_>| match guard.is_captured_by_others() {
+            true => None,
+            false => self.cache.lock().take(guard.timeline(), bytes),
+        };
         if self.cache.lock().serves(bytes) {
             if let Some(cached) = submit(stream, operation, [], |guard| Ok(cached(guard)))? {
                 return Ok(cached);
@@ -159,7 +163,6 @@ impl Pool {
         guard: &mut StreamGuard<'_>,
         bytes: usize,
     ) -> Result<(PoolBlock, Stamp)> {
-        // In another library's capture this makes a node of its graph, which we cannot reuse.
         let is_real = !guard.is_captured_by_others();
         // What the cache has is too small, and the driver can join it. But a free on a held
         // stream would put it out of everybody's reach.
@@ -334,7 +337,7 @@ pub(super) fn allocate(
     let Some(raw) = pool.raw else {
         return plain::allocate_without_pool(device, &pool.counters, call, bytes);
     };
-    let is_warm = queue.lock_if_warm(0).is_some();
+    let is_warm = queue.lock_if_warm(0).is_some_and(|guard| !guard.is_captured_by_others());
     let (block, stamp) = match is_warm.then(|| pool.cache.lock().take(queue.timeline(), bytes)) {
         Some(Some(cached)) => cached,
         _ => pool.allocate_in_order(raw, stream, call, bytes)?,
