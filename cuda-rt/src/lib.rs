@@ -13,6 +13,7 @@
 //! | open a GPU | [`Device`] |
 //! | queue work, and wait for it | [`Stream`], [`Event`], [`Span`] |
 //! | hold data | [`DeviceBuffer`], [`View`], [`SharedBuffer`], [`PinnedBuffer`], [`ManagedBuffer`] |
+//! | use host memory directly, copy many pieces, grow a buffer, or share one between processes | `host`, `scatter`, `vmm`, `ipc` (features of those names) |
 //! | run kernels | [`nvrtc`], [`Module`], [`TypedKernel`], [`Stream::launch`], [`args`] |
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
 //! | replay work cheaply | [`Graph`] |

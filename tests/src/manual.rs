@@ -20,6 +20,7 @@ pages! {
     finding_cuda: "docs/finding-cuda.md",
     graphs: "docs/graphs.md",
     guide: "docs/guide.md",
+    host_and_shared_memory: "docs/host-and-shared-memory.md",
     interop: "docs/interop.md",
     kernels: "docs/kernels.md",
     libraries: "docs/libraries.md",
