@@ -1,5 +1,5 @@
 //! What the modules for cuBLAS, NCCL, cuRAND and cuFFT share: errors, handles, and queueing work.
-#![allow(dead_code, reason = "no one feature needs all of it")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "no one feature needs all of it")]
 
 use std::sync::Arc;
 
