@@ -64,7 +64,7 @@ impl<T: Pod> HostBuffer<T> {
         O: AsMut<[T]> + Send + 'static,
     {
         // SAFETY: the elements are borrowed mutably from the owner.
-        unsafe { register(device, "HostBuffer::register", 0, owner, |it| it.as_mut().into()) }
+        unsafe { register(device, "HostBuffer::register", false, owner, |it| it.as_mut().into()) }
             .map(Self)
     }
 

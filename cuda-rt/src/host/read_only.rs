@@ -4,10 +4,9 @@ use std::fmt;
 use std::ops::Deref;
 
 use bytemuck::Pod;
-use cuda_sys::driver::CU_MEMHOSTREGISTER_READ_ONLY;
 
 use super::registration::{Pinned, register};
-use crate::device::{Device, DeviceAttribute};
+use crate::device::Device;
 use crate::error::{ErrorWith, Result};
 use crate::memory::View;
 
@@ -36,14 +35,8 @@ impl<T: Pod> ReadOnlyBuffer<T> {
         O: AsRef<[T]> + Send + 'static,
     {
         const CALL: &str = "ReadOnlyBuffer::register";
-        let which = DeviceAttribute::CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED;
-        let flags = match device.capability(which) {
-            Ok(0) => 0,
-            Ok(_) => CU_MEMHOSTREGISTER_READ_ONLY,
-            Err(error) => return Err(error.giving_back(Some(owner))),
-        };
         // SAFETY: the elements are borrowed from the owner, and this type never lets them be written.
-        unsafe { register(device, CALL, flags, owner, |it| it.as_ref().into()) }.map(Self)
+        unsafe { register(device, CALL, true, owner, |it| it.as_ref().into()) }.map(Self)
     }
 
     /// Borrows it for the device to read.

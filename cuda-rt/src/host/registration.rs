@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{
-    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUdeviceptr, CUresult,
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY,
+    CUdeviceptr, CUresult,
 };
 
 use crate::cleanup::Owner;
@@ -95,7 +96,7 @@ impl Drop for Registration {
 pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
     device: &Device,
     call: &'static str,
-    flags: u32,
+    may_be_read_only: bool,
     owner: O,
     borrow: impl FnOnce(&mut O) -> NonNull<[T]>,
 ) -> Result<Pinned<T>, ErrorWith<O>> {
@@ -111,9 +112,15 @@ pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
         Ok(entered) => entered,
         Err(error) => return Err(error.giving_back(Some(owner.into_inner()))),
     };
-    let flags = flags | CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+    let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the range is valid until it is unregistered.
-    if let Err(error) = unsafe { driver!(cuMemHostRegister_v2(start.cast(), bytes, flags)) } {
+    let pin = |flags| unsafe { driver!(cuMemHostRegister_v2(start.cast(), bytes, flags)) };
+    // Writable pages stay writable for the device, since another registration may share one.
+    let pinned = pin(flags).or_else(|error| {
+        let is_refused = may_be_read_only && error.is(CUresult::CUDA_ERROR_INVALID_VALUE);
+        if is_refused { pin(flags | CU_MEMHOSTREGISTER_READ_ONLY) } else { Err(error) }
+    });
+    if let Err(error) = pinned {
         return Err(explain(error, bytes).giving_back(Some(owner.into_inner())));
     }
     let (context, owner) = (device.context().clone(), Some(Owner::new(owner)));

@@ -131,7 +131,7 @@ impl Handle {
         let lines = NonNull::slice_from_raw_parts(first, count);
         // SAFETY: the lines last as long as the mapping, and the host uses them only atomically.
         let pinned =
-            unsafe { register(device, call, 0, Mapped(Raw::new(start), bytes), |_| lines) }?;
+            unsafe { register(device, call, false, Mapped(Raw::new(start), bytes), |_| lines) }?;
         let signals = signals_in(&pinned.on_device).enumerate();
         // SAFETY: each signal keeps the mapping, in which the host sees its word at that line.
         Ok(signals

@@ -181,14 +181,15 @@ fn an_owner_is_dropped_after_its_last_use() -> Outcome {
 fn neighbours_in_one_page_are_registered_apart() -> Outcome {
     let (device, [a, _], kernels) = rig()?;
     let [first, second, unregistered] = Box::leak(Box::new([[1u32; 4], [2; 4], [3; 4]]));
-    let first = HostBuffer::register(&device, first)?;
+    let first = ReadOnlyBuffer::register(&device, first)?;
     let mut second = HostBuffer::register(&device, second)?;
+    kernels.add(&a, second.view_mut(), 1)?;
     assert_eq!(a.download(&first)?, [1; 4]);
     drop(first);
     device.synchronize()?;
     kernels.add(&a, second.view_mut(), 5)?;
     a.download_into(unregistered, &second)?;
-    assert_eq!(*unregistered, [7; 4]);
+    assert_eq!(*unregistered, [8; 4]);
     Ok(())
 }
 
