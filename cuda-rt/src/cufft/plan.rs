@@ -7,7 +7,7 @@ use cuda_sys::cufft::{self as sys, cufftHandle, cufftType};
 
 use super::Direction;
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, driver};
 use crate::library::{self, library};
 use crate::memory::Region;
 use crate::process::lock;
@@ -68,6 +68,7 @@ impl Plan {
         let (raw, workspace) = library::synchronizing(device, call, || create(kind, shape, batch))?;
         // SAFETY: the plan is ours, and its last work has ended.
         let resource = library::resource(device, move || unsafe { library!(cufftDestroy(raw)) });
+        keep_context(device)?;
         Ok(Self { raw: Mutex::new(raw), resource, input, out, dimensions: shape.len(), workspace })
     }
 
@@ -131,6 +132,19 @@ impl Plan {
             }
         })
     }
+}
+
+/// cuFFT keeps tables in the context until the process ends, and unlike the libraries that use the
+/// CUDA runtime, does not retain it.
+fn keep_context(device: &Device) -> Result<()> {
+    static KEPT: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    let mut kept = lock(&KEPT);
+    if !kept.contains(&device.ordinal()) {
+        // SAFETY: the output is writable.
+        unsafe { driver!(cuDevicePrimaryCtxRetain(&mut null_mut(), device.context().handle())) }?;
+        kept.push(device.ordinal());
+    }
+    Ok(())
 }
 
 /// A plan that allocates no workspace, and the size of the one that it needs.

@@ -107,10 +107,12 @@ impl GraphLoad {
             }
         }
         let longest_path = path_to.into_iter().max().unwrap_or(0);
+        let host_functions = nodes.iter().filter(|node| node.is_host_function).count();
         let replay = QueueLoad {
             entries: longest_path.max(total.div_ceil(HARDWARE_QUEUES)).max(1),
             bytes: 200 + nodes.len() + nodes.len() / 14,
-            host_waits: 2 * nodes.iter().filter(|node| node.is_host_function).count(),
+            // Beside another branch, as NCCL has it, a lone host function counts as two.
+            host_waits: 2 * (host_functions + usize::from(host_functions > 0 && slots > 1)),
         };
         let kernels = nodes.iter().filter(|node| node.entries == 0).count();
         // A chain of kernels takes one more than its nodes. Each further run or branch may too.

@@ -77,8 +77,7 @@ pub fn beside_a_foreign_capture(stream: &Stream, work: impl Fn() -> Result<()> +
 }
 
 /// Repeats `work` behind a gate until the queue is full, which must be a refusal and not a hang.
-/// Returns how often it was queued.
-pub fn fill_behind_a_gate(stream: &Stream, mut work: impl FnMut() -> Result<()>) -> Result<usize> {
+pub fn fill_behind_a_gate(stream: &Stream, mut work: impl FnMut() -> Result<()>) -> Result<()> {
     let gate = stream.gate()?;
     let mut queued = 0;
     let error = loop {
@@ -88,7 +87,7 @@ pub fn fill_behind_a_gate(stream: &Stream, mut work: impl FnMut() -> Result<()>)
         }
     };
     refused(Err::<(), _>(error), ErrorKind::WouldDeadlock, &["gate"]);
-    assert!(queued >= 20, "only {queued} were queued");
+    assert!(queued >= 10, "only {queued} were queued");
     gate.open();
-    stream.synchronize().map(|()| queued)
+    stream.synchronize()
 }

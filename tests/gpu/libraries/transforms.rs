@@ -16,8 +16,7 @@ use crate::support::refused;
 
 pub fn cases() -> Vec<Case> {
     cases![
-        single_precision_matches_the_host,
-        double_precision_matches_the_host,
+        both_precisions_match_the_host,
         bad_shapes_and_views_are_refused,
         threads_and_graphs_share_a_plan,
         transforms_never_block_or_break_a_foreign_capture.unsanitized(),
@@ -97,11 +96,9 @@ fn check_shapes<T: Float + Number>() -> Outcome {
     Ok(())
 }
 
-fn single_precision_matches_the_host() -> Outcome {
-    check_shapes::<f32>()
-}
-
-fn double_precision_matches_the_host() -> Outcome {
+/// The device is closed and opened again between the two.
+fn both_precisions_match_the_host() -> Outcome {
+    check_shapes::<f32>()?;
     check_shapes::<f64>()
 }
 
@@ -207,7 +204,7 @@ fn transforms_never_block_or_break_a_foreign_capture() -> Outcome {
         let (graph, ()) =
             stream.capture(|stream| real.inverse(stream, &mut signal, &mut spectrum))?;
         let counts = graph.node_counts()?;
-        println!("{shape:?}: {counts:?}");
+        assert_eq!(counts.total, counts.kernels, "{counts:?}");
         let gate = stream.gate()?;
         refused(Fft::<f32>::new(stream.device(), shape, 1), WouldDeadlock, &["gate"]);
         drop((real, complex, graph));

@@ -213,14 +213,11 @@ fn collectives_queue_behind_gates_and_spare_a_foreign_capture() -> Outcome {
     gate.open();
     max(stream, &mut data)?;
     assert_eq!(stream.download(&data)?, [2]);
-    let queued = fill_behind_a_gate(stream, || max(stream, &mut data))?;
-    println!("{queued} behind a gate");
+    fill_behind_a_gate(stream, || max(stream, &mut data))?;
 
     let graph = stream.capture(|stream| max(stream, &mut data))?;
-    let queued = fill_behind_a_gate(stream, || max(stream, &mut data))?;
-    println!("{queued} behind a gate, after a capture");
-    let queued = fill_behind_a_gate(stream, || stream.replay(&graph.0))?;
-    println!("{queued} replays behind a gate");
+    fill_behind_a_gate(stream, || max(stream, &mut data))?;
+    fill_behind_a_gate(stream, || stream.replay(&graph.0))?;
     drop(graph);
 
     meet(world, stream)?;
@@ -228,7 +225,6 @@ fn collectives_queue_behind_gates_and_spare_a_foreign_capture() -> Outcome {
     beside_a_foreign_capture(&stream, || {
         meet(&rank.lock().unwrap().as_ref().unwrap().world, &stream)
     })?;
-    println!("spared by a collective");
     beside_a_foreign_capture(&stream, || {
         drop(rank.lock().unwrap().take());
         stream.synchronize()
