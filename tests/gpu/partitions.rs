@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         a_graph_keeps_its_partition_through_changes,
         a_conditional_runs_in_its_streams_partition.alone(),
         threads_split_capture_and_replay,
+        threads_split_capture_and_replay_behind_gates.unsanitized(),
         streams_and_graphs_are_made_behind_a_gate_or_refused.unsanitized(),
         long_graphs_are_instantiated_behind_a_gate_or_refused.unsanitized(),
         a_full_queue_of_replays_across_parts_is_refused.unsanitized(),
@@ -168,6 +169,14 @@ fn a_conditional_runs_in_its_streams_partition() -> Outcome {
 }
 
 fn threads_split_capture_and_replay() -> Outcome {
+    serve_from_threads(false)
+}
+
+fn threads_split_capture_and_replay_behind_gates() -> Outcome {
+    serve_from_threads(true)
+}
+
+fn serve_from_threads(has_gates: bool) -> Outcome {
     let gpu = Gpu::new()?;
     let serve = |id: u32| -> Result<()> {
         for round in 0..20 {
@@ -178,10 +187,10 @@ fn threads_split_capture_and_replay() -> Outcome {
                 gpu.stir(&first, data.view_mut(), round)?;
                 gpu.stir(second, data.view_mut(), 1)
             })?;
-            let gate = second.gate()?;
+            let gate = has_gates.then(|| second.gate()).transpose()?;
             second.replay(&graph)?;
             gpu.stir(&first, data.view_mut(), 2)?;
-            gate.open();
+            drop(gate);
             assert_eq!(first.download(&data)?, [[round, 1, 2].into_iter().fold(id, stirred); 100]);
         }
         Ok(())
