@@ -46,7 +46,6 @@ pub struct Case {
     pub(crate) hardware: Vec<Prerequisite>,
     pub(crate) preparations: Vec<Prerequisite>,
     pub(crate) unsanitized: Option<&'static str>,
-    pub(crate) checks_leaks: bool,
     pub(crate) alone: bool,
     pub(crate) silent: bool,
 }
@@ -66,7 +65,6 @@ impl Case {
             hardware: Vec::new(),
             preparations: Vec::new(),
             unsanitized: None,
-            checks_leaks: true,
             alone: false,
             silent: false,
         }
@@ -180,12 +178,6 @@ impl Case {
     /// Faults, leaks or provokes API errors on purpose, so the sanitizer leaves it out.
     pub fn plants_faults(mut self) -> Self {
         self.unsanitized = Some("plants a fault or a leak");
-        self
-    }
-
-    /// Uses a library that keeps memory until the process ends, so the sanitizer looks for no leaks.
-    pub fn keeps_memory(mut self) -> Self {
-        self.checks_leaks = false;
         self
     }
 

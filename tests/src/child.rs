@@ -9,8 +9,13 @@ use crate::Case;
 /// The argument that makes a suite run one case in its own process.
 pub(crate) const FLAG: &str = "--in-process";
 
-const SANITIZER_ARGUMENTS: [&str; 4] =
-    ["--tool=memcheck", "--report-api-errors=no", "--require-cuda-init=no", "--error-exitcode=99"];
+const SANITIZER_ARGUMENTS: [&str; 5] = [
+    "--tool=memcheck",
+    "--leak-check=full",
+    "--report-api-errors=no",
+    "--require-cuda-init=no",
+    "--error-exitcode=99",
+];
 
 pub(crate) const RETAINED_LIMIT: &str = "CUDA_RT_RETAINED_LIMIT";
 
@@ -34,7 +39,7 @@ fn execute(
     sanitize: bool,
 ) -> io::Result<(Option<ExitStatus>, String)> {
     let suite = std::env::current_exe()?;
-    let mut command = if sanitize { sanitizer(case, suite) } else { Command::new(suite) };
+    let mut command = if sanitize { sanitizer(suite) } else { Command::new(suite) };
     command.args([FLAG, &case.name]);
     if sanitize || case.sets("CUDA_TESTS_STAND_IN") {
         command.env(RETAINED_LIMIT, "0");
@@ -57,12 +62,9 @@ fn execute(
     Ok((status, String::from_utf8_lossy(&output).into_owned()))
 }
 
-fn sanitizer(case: &Case, suite: std::path::PathBuf) -> Command {
+fn sanitizer(suite: std::path::PathBuf) -> Command {
     let mut command = Command::new("compute-sanitizer");
-    command
-        .args(SANITIZER_ARGUMENTS)
-        .args(case.checks_leaks.then_some("--leak-check=full"))
-        .arg(suite);
+    command.args(SANITIZER_ARGUMENTS).arg(suite);
     // The case is now a grandchild, which only its process group can reach.
     #[cfg(unix)]
     std::os::unix::process::CommandExt::process_group(&mut command, 0);

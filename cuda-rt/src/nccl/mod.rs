@@ -105,7 +105,8 @@ impl Communicator {
     /// `timeout` limits this, and [every later wait for a peer](self#when-a-peer-is-lost). Leave room
     /// for NCCL's start, which takes seconds.
     ///
-    /// NCCL sets up on a thread of its own, which breaks another library's capture in global mode.
+    /// NCCL sets up and closes on threads of its own, which breaks another library's capture in global
+    /// mode.
     ///
     /// # Errors
     /// - [`PeerLost`](crate::ErrorKind::PeerLost) if a rank has not joined in time.

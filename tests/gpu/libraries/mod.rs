@@ -51,7 +51,7 @@ pub fn cases() -> Vec<Case> {
         (Cublas, blas::cases()),
         (Nccl, collectives::cases()),
         (Curand, random::cases()),
-        (Cufft, transforms::cases().into_iter().map(Case::keeps_memory).collect()),
+        (Cufft, transforms::cases()),
     ];
     let safe = safe.into_iter().flat_map(|(on, cases)| cases.into_iter().map(move |it| (on, it)));
     raw.chain(safe).map(|(library, case)| using(library, case)).collect()

@@ -130,6 +130,11 @@ fn no_drop_blocks_behind_a_pending_collective() -> Outcome {
         let start = Instant::now();
         drop((world, input));
         assert!(start.elapsed() < TIMEOUT / 2);
+        // The abort comes in the middle of this capture, which must survive.
+        stream.capture(|stream| {
+            std::thread::sleep(TIMEOUT * 2);
+            stream.fill(&mut sum, 0)
+        })?;
         assert_lost(|| lonely.download(&never));
         assert_eq!(stream.download(&sum)?, [6]);
     } else {

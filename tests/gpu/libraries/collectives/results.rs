@@ -1,7 +1,5 @@
 //! Every operation against the host's sums: eagerly, in graphs, from threads and behind gates.
 
-use std::sync::Mutex;
-
 use cuda_rt::ErrorKind::{InvalidInput, WouldDeadlock};
 use cuda_rt::half::{bf16, f16};
 use cuda_rt::nccl::{Communicator, Element, Op, Reduce, UniqueId};
@@ -15,13 +13,14 @@ use crate::support::{assert_same, refused};
 
 pub fn cases() -> Vec<Case> {
     let mut cases: Vec<Case> = cases![
-        bad_lengths_and_ranks_are_refused,
+        bad_lengths_and_ranks_are_refused.unsanitized(),
         collectives_queue_behind_gates_and_spare_a_foreign_capture.unsanitized(),
     ];
     cases.extend([1, 2, 4].map(|ranks| {
         let name = "every_operation_matches_the_hosts_sums";
         let case = Case::in_module(module_path!(), name, move || check_all(ranks)).variant(ranks);
-        if ranks > 2 { case.unsanitized() } else { case }
+        // NCCL takes the sanitizer half a minute to start, which peers would wait out.
+        if ranks > 1 { case.unsanitized() } else { case }
     }));
     cases
 }
@@ -221,13 +220,6 @@ fn collectives_queue_behind_gates_and_spare_a_foreign_capture() -> Outcome {
     drop(graph);
 
     meet(world, stream)?;
-    let (stream, rank) = (stream.clone(), Mutex::new(Some(rank)));
-    beside_a_foreign_capture(&stream, || {
-        meet(&rank.lock().unwrap().as_ref().unwrap().world, &stream)
-    })?;
-    beside_a_foreign_capture(&stream, || {
-        drop(rank.lock().unwrap().take());
-        stream.synchronize()
-    })?;
+    beside_a_foreign_capture(stream, || meet(world, stream))?;
     peers.finish()
 }
