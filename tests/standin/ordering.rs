@@ -66,7 +66,7 @@ pub fn cases() -> Vec<Case> {
         mapping_a_managed_buffer_waits_for_each_stream,
         a_buffer_that_alternates_takes_one_record_and_one_wait,
         thousands_of_streams_read_one_buffer_warm,
-        no_event_comes_before_a_programmatic_launch,
+        no_event_comes_before_a_programmatic_launch.cached(),
         branches_on_disjoint_parts_have_no_edge,
         a_failed_wait_is_made_by_the_next_use,
     ];

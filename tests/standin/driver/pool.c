@@ -4,14 +4,29 @@
 static CUmemoryPool *pools;
 static size_t pool_count;
 
+/* Frees that have run. Their memory goes back only after a synchronising call that follows them. */
+static struct Freed {
+    CUmemoryPool pool;
+    uint64_t size;
+    int lane;
+    uint32_t tick;
+} *unobserved;
+static size_t unobserved_count;
+
 static void trim(CUmemoryPool pool, uint64_t keep) {
-    if (keep < pool->used + pool->freeing) keep = pool->used + pool->freeing;
+    uint64_t held = pool->used + pool->freeing;
+    for (size_t i = 0; i < unobserved_count && !pool->is_closing; i++)
+        if (unobserved[i].pool == pool) held += unobserved[i].size;
+    if (keep < held) keep = held;
     if (keep >= pool->reserved) return;
     bytes_taken[pool->device] -= pool->reserved - keep;
     pool->reserved = keep;
 }
 
-void trim_pools_to_thresholds(void) {
+void trim_pools_to_thresholds(const Clock *reached) {
+    for (size_t i = unobserved_count; i--;)
+        if (unobserved[i].tick <= reached->ticks[unobserved[i].lane])
+            unobserved[i] = unobserved[--unobserved_count];
     for (size_t i = 0; i < pool_count; i++) trim(pools[i], pools[i]->threshold);
 }
 
@@ -30,6 +45,7 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
     ENTER();
     TRY(check(pool, POOL));
+    pool->is_closing = true;
     trim(pool, pool->threshold = 0);
     destroy(pool);
     return CUDA_SUCCESS;
@@ -105,6 +121,9 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool
 static void run_free(Op *op) {
     Region *region = find_region(op->spans[0].start);
     region->pool->freeing -= region->size;
+    int lane = op->stream->lane;
+    struct Freed freed = {region->pool, region->size, lane, op->clock.ticks[lane]};
+    APPEND(unobserved, unobserved_count, freed);
     release_region(region);
 }
 

@@ -135,7 +135,7 @@ CUresult synchronize(Op *op) {
         if (time(NULL) > deadline) return object("%s is deadlocked", this_call);
         pause_for(NAP_MICROSECONDS);
     }
-    trim_pools_to_thresholds();
+    trim_pools_to_thresholds(&op->clock);
     return observe(op);
 }
 

@@ -157,8 +157,9 @@ struct CUmemPoolHandle_st {
     int device;
     bool peers[DEVICES];
     uint64_t used, freeing, reserved, used_high, reserved_high, threshold;
+    bool is_closing;
 };
-void trim_pools_to_thresholds(void);
+void trim_pools_to_thresholds(const Clock *reached);
 
 /* schedule.c: queues of operations */
 

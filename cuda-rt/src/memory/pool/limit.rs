@@ -102,6 +102,7 @@ impl Pool {
             self.shrink_cache(limit);
         }
         let threshold = self.set_threshold()?;
+        self.queued_frees.observe();
         if self.read_reserved()? > threshold {
             self.trim_to(threshold)?;
             // Frees that are still queued can be given back only after a later wait.

@@ -2,6 +2,7 @@
 //! device without pools.
 
 mod cache;
+mod frees;
 mod handle;
 mod limit;
 mod plain;
@@ -17,6 +18,7 @@ use cuda_sys::driver::{
     CUdeviceptr, CUmemAllocationType, CUmemLocationType, CUmemPool_attribute as Attr,
     CUmemPoolProps, CUmemoryPool,
 };
+use frees::QueuedFrees;
 pub use handle::MemoryPool;
 pub(crate) use plain::allocate_plain;
 use reclaim::Visitors;
@@ -61,6 +63,7 @@ pub(crate) struct Pool {
     /// `None` on a device without pools.
     pub(super) raw: Option<Raw<CUmemoryPool>>,
     cache: Mutex<Cache>,
+    queued_frees: QueuedFrees,
     counters: Arc<Counters>,
     /// The usage that the driver's threshold was set for.
     threshold_step: AtomicUsize,
@@ -92,6 +95,7 @@ impl Pool {
             context: device.context().clone(),
             raw: None,
             cache: Mutex::new(Rank::Leaf, Cache::default()),
+            queued_frees: QueuedFrees::new(),
             counters: Arc::default(),
             threshold_step: AtomicUsize::new(0),
             may_exceed_limit: AtomicBool::new(false),
@@ -262,6 +266,10 @@ impl Pool {
             if !is_cached {
                 // SAFETY: the caller's promise.
                 unsafe { self.free_in_driver(block, &mut guard) };
+                drop(guard);
+                if self.queued_frees.is_crowded() {
+                    self.queued_frees.observe();
+                }
                 return true;
             }
             // Foreign work on the stream may use the block too.
@@ -289,8 +297,7 @@ impl Pool {
     unsafe fn free_in_driver(&self, block: PoolBlock, guard: &mut StreamGuard<'_>) {
         // SAFETY: the caller's promise.
         let _ = unsafe { driver!(cuMemFreeAsync(block.address, guard.raw())) };
-        // So that a checkpoint follows it before the stream is held.
-        guard.stamp_tail();
+        self.queued_frees.add(guard);
         if block.origin == Origin::Driver {
             self.counters.remove(block.bytes);
         }

@@ -121,5 +121,6 @@ pub(super) fn reclaim(device: &Device, patience: Patience) -> Result<()> {
         deferred::collect(Collect::All);
     }
     let _current = device.context().enter(CALL)?;
+    pool.queued_frees.observe();
     pool.trim_to(0)
 }
