@@ -7,6 +7,7 @@ mod on_device;
 mod staging;
 mod thread_pool;
 mod transfer;
+mod uncached;
 mod unstaged;
 mod upload;
 mod workers;

@@ -54,8 +54,8 @@ pub(super) fn with_helpers<T>(
     let missing = helpers.saturating_sub(pool.threads);
     pool.threads += missing;
     drop(pool);
-    // Each helper wakes two more, so that this thread can start copying.
-    POSTED.notify_one();
+    // A thread takes some 50 µs to wake, so having each wake the next would be slower.
+    (missing..helpers).for_each(|_| POSTED.notify_one());
     for _ in 0..missing {
         if std::thread::Builder::new().name("cuda-rt-copy".into()).spawn(serve).is_err() {
             lock(&POOL).threads -= 1;
@@ -71,9 +71,8 @@ fn serve() {
         if let Some(task) = pool.tasks.iter_mut().find(|task| task.free_seats > 0) {
             task.free_seats -= 1;
             task.running.fetch_add(1, Ordering::Relaxed);
-            let (job, running, more) = (task.job, task.running.clone(), task.free_seats.min(2));
+            let (job, running) = (task.job, task.running.clone());
             drop(pool);
-            (0..more).for_each(|_| POSTED.notify_one());
             process::contain(job);
             running.fetch_sub(1, Ordering::Release);
             (pool, lingered) = (lock(&POOL), false);

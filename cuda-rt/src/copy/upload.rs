@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bytemuck::Pod;
 
-use super::staging::{MOST_BYTES, StagingBuffer};
+use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
 use super::workers::{Plan, SharedCopy};
-use super::{check_lengths, send, unstaged, wait_for_turn};
+use super::{check_lengths, send, uncached, unstaged, wait_for_turn};
 use crate::capture;
 use crate::cleanup::blocker::{self, Scope};
 use crate::error::Result;
@@ -21,8 +21,8 @@ use crate::submit::{Operation, submit, submit_unlocked};
 /// Up to this size, staging is as fast as the driver's own call even on an idle stream.
 const TINY: usize = 64 << 10;
 /// In [`upload_while_staging`], the bytes that a thread stages at a time, and the fewest in one copy.
-const PART: usize = 128 << 10;
-const FEWEST_SENT: usize = 512 << 10;
+const PART: usize = 64 << 10;
+const FEWEST_SENT: usize = 256 << 10;
 
 impl Stream {
     /// A new buffer with a copy of `from`. See [`Stream::upload_into`].
@@ -89,7 +89,7 @@ pub(super) fn upload(
         Some(buffer) if is_large => upload_in_chunks(stream, call, plan, buffer, to, from),
         // Behind a gate it stays one entry of the queue.
         Some(buffer) if is_clear && plan.threads > 1 => {
-            upload_while_staging(stream, call, plan.threads, buffer, to, from)
+            upload_while_staging(stream, call, buffer, to, from)
         }
         Some(buffer) => upload_at_once(stream, call, buffer, to, from),
         None => unstaged::copy(stream, call, to.write(), &straight),
@@ -123,19 +123,20 @@ fn upload_at_once(
 fn upload_while_staging(
     stream: &Stream,
     call: &'static str,
-    threads: usize,
     mut buffer: StagingBuffer,
     to: Region<'_>,
     from: &[u8],
 ) -> Result<()> {
     let _no_capture_halfway = submit_unlocked(stream, Operation::marker(call), [])?;
+    // Each helper takes long to wake, so many are asked.
+    let threads = most_threads(stream.device()).min(from.len() / FEWEST_SENT);
     let (start, next) = (Raw::new(buffer.start()), AtomicUsize::new(0));
     let is_staged = Vec::from_iter(from.chunks(PART).map(|_| AtomicBool::new(false)));
     let stage_one = || {
         let at = next.fetch_add(1, Relaxed);
         let Some(part) = from.chunks(PART).nth(at) else { return false };
-        // SAFETY: the buffer has room, and only this thread has taken this part of it.
-        unsafe { start.get().add(at * PART).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        // SAFETY: the buffer is aligned and has room, and only this thread has taken this part of it.
+        unsafe { uncached::copy(start.get().add(at * PART), part) };
         is_staged[at].store(true, Release);
         true
     };

@@ -181,7 +181,10 @@ pub fn medium(all: &All) {
     for (title, way, bytes) in
         [("4 MiB from a slice", Way::Up, 4 * MIB), ("1 MiB into a new Vec", Way::DownToNew, MIB)]
     {
-        compare(title, 201, Some(bytes), each!(all, copy(way, &host, bytes / 4)));
+        // With only two, each follows the other as often, and so finds the caches in the same state.
+        let pair =
+            vec![copy(&all.raw, way, &host, bytes / 4), copy(&all.ours, way, &host, bytes / 4)];
+        compare(title, 201, Some(bytes), pair);
     }
 }
 

@@ -214,8 +214,14 @@ impl Library for Raw {
     }
 
     fn download(&self, stream: &RawStream, from: &RawBuffer) -> Vec<f32> {
-        let mut to = vec![0.0; from.len];
-        self.download_into(stream, &mut to, from);
+        let mut to = Vec::<f32>::with_capacity(from.len);
+        let (start, bytes) = (to.as_mut_ptr().cast(), from.len * 4);
+        // SAFETY: the capacity covers the copy, which has ended before the length is set.
+        unsafe {
+            ok(sys::cuMemcpyDtoHAsync_v2(start, from.address, bytes, stream.get()));
+            self.synchronize(stream);
+            to.set_len(from.len);
+        }
         to
     }
 

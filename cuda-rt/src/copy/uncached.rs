@@ -1,0 +1,55 @@
+//! Filling pinned memory past the processor's caches.
+//!
+//! An ordinary store first reads its cache line, and the device must then fetch that line out of the
+//! cache. Non-temporal stores avoid both.
+
+/// Copies `from` to `to`. It is complete, for other threads and the device, when this returns.
+///
+/// # Safety
+/// `to` is aligned to 16 bytes, is writable for that length, and does not overlap `from`.
+pub(super) unsafe fn copy(to: *mut u8, from: &[u8]) {
+    let streamed = if cfg!(target_arch = "x86_64") { from.len() / 64 * 64 } else { 0 };
+    // Assembly, since the intrinsics are many times slower in a debug build.
+    #[cfg(target_arch = "x86_64")]
+    if streamed > 0 {
+        // SAFETY: the caller's promise, and every x86-64 has these instructions.
+        unsafe {
+            std::arch::asm!(
+                "2:",
+                ".irp offset, 0, 16, 32, 48",
+                "movdqu {word}, [{from} + {at} + \\offset]",
+                "movntdq [{to} + {at} + \\offset], {word}",
+                ".endr",
+                "add {at}, 64",
+                "cmp {at}, {end}",
+                "jb 2b",
+                "sfence",
+                to = in(reg) to,
+                from = in(reg) from.as_ptr(),
+                end = in(reg) streamed,
+                at = inout(reg) 0usize => _,
+                word = out(xmm_reg) _,
+                options(nostack),
+            );
+        }
+    }
+    let rest = &from[streamed..];
+    // SAFETY: the caller's promise.
+    unsafe { to.add(streamed).copy_from_nonoverlapping(rest.as_ptr(), rest.len()) };
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_length_and_source_alignment_is_copied_exactly() {
+        let source = Vec::from_iter(1..=255u8);
+        for (start, len) in (0..17).flat_map(|start| (0..200).map(move |len| (start, len))) {
+            #[repr(align(16))]
+            struct Aligned([u8; 256]);
+            let (mut to, from) = (Aligned([0; 256]), &source[start..][..len]);
+            // SAFETY: `to` is aligned and longer.
+            unsafe { super::copy(to.0.as_mut_ptr(), from) };
+            assert_eq!((&to.0[..len], &to.0[len..]), (from, &[0; 256][len..]));
+        }
+    }
+}
