@@ -1,8 +1,8 @@
 //! Safe CUDA: devices, streams, memory, kernels, signals and graphs.
 //!
 //! It needs only the display driver, which it finds at run time, and builds with no toolkit.
-//! [`nvrtc`] needs libnvrtc too. Only launching a kernel, adopting a foreign handle and resetting a
-//! device are `unsafe`.
+//! [`nvrtc`] needs libnvrtc too. Only launching a kernel, adopting or importing a foreign handle and
+//! resetting a device are `unsafe`.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/quickstart.rs")]
@@ -16,7 +16,7 @@
 //! | use host memory directly, copy many pieces, grow a buffer, or share one between processes | `host`, `scatter`, `vmm`, `ipc` (features of those names) |
 //! | run kernels | [`nvrtc`], [`Module`], [`TypedKernel`], [`Stream::launch`], [`args`] |
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
-//! | replay work cheaply | [`Graph`] |
+//! | replay work cheaply | [`Graph`], [`GraphPool`] |
 //! | sample images, or make bulk copies | `texture`, `tensor_map` (features `texture`, `tensor-map`) |
 //! | keep multiprocessors free for urgent work | `partition` (feature `partition`) |
 //! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |

@@ -16,6 +16,7 @@ pages! {
     readme: "README.md",
     architecture: "docs/architecture.md",
     bindings: "docs/bindings.md",
+    changelog: "docs/changelog.md",
     coming_from: "docs/coming-from.md",
     finding_cuda: "docs/finding-cuda.md",
     graphs: "docs/graphs.md",
