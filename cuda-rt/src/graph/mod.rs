@@ -54,12 +54,13 @@ const LEAST_LOAD: QueueLoad = QueueLoad::entries(4);
 /// ```
 #[doc(alias = "CUgraph", alias = "CUgraphExec", alias = "cudaGraph_t")]
 pub struct Graph {
+    /// The executable is among them, as a write, so that replays take turns.
+    uses: Vec<KeptUse>,
+    /// Released before what `captured` keeps, since NCCL cannot close while a graph uses it.
     executable: Executable,
     captured: Captured,
     /// Whether `executable` was instantiated from `captured`, and so knows its nodes.
     same_nodes: bool,
-    /// The executable is among them, as a write, so that replays take turns.
-    uses: Vec<KeptUse>,
     /// Names this value of `uses` in a stream's grants.
     version: u64,
     load: GraphLoad,

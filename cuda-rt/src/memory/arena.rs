@@ -1,7 +1,7 @@
 //! The memory of graphs' temporaries: of one graph, or of all that share a pool.
 //!
 //! An arena only grows, by *chunks*. Each is a resource that a replay writes, which keeps it alive and
-//! makes graphs that share it take turns. Beyond the first 2 MiB, chunks are mapped side by side, so
+//! makes graphs that share it take turns. Beyond the first few MiB, chunks are mapped side by side, so
 //! that a larger temporary reuses all the memory of smaller ones.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -20,8 +20,9 @@ use crate::process::lock;
 use crate::stream::Position;
 use crate::track::Resource;
 
-/// The least that can be mapped. Smaller arenas come from the device's pool.
-const SMALL: usize = 2 << 20;
+/// Mapping takes 2 MiB at a time, so this much of an arena comes from the device's pool, for buffers
+/// of less than half of it.
+const SMALL: usize = 4 << 20;
 /// A buffer that outlives its graph keeps the chunks that it lies in, so they are no larger than this.
 const MOST_CHUNK_BYTES: usize = 64 << 20;
 const FEWEST_ADDRESSES: u64 = 4 << 30;
@@ -74,8 +75,9 @@ impl Arena {
         if state.chunks.len() == known {
             let _current = device.context().enter(call)?;
             let bytes = bytes.next_multiple_of(GRANULE);
-            let new = if state.bytes.saturating_add(bytes) <= SMALL {
-                vec![allocate(device, call, bytes.max(state.bytes.min(SMALL - state.bytes)))?]
+            let room = SMALL.saturating_sub(state.bytes);
+            let new = if bytes < SMALL / 2 && bytes <= room {
+                vec![allocate(device, call, bytes.max(state.bytes.min(room).min(SMALL / 8)))?]
             } else if virtual_range::is_supported(device)? && bytes <= device.memory()?.total {
                 state.map(device, call, bytes, room_at)?
             } else {

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use cuda_sys::nccl::{self as sys, ncclComm_t, ncclResult_t};
 
 use crate::cleanup::blocker::{Scope, SyncPermit};
+use crate::cleanup::deferred::{self, Collect};
 use crate::device::{Context, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::library;
@@ -215,6 +216,8 @@ fn release(state: &State, watchdog: &JoinHandle<()>) {
     watchdog.thread().unpark();
     let backoff = Backoff::new();
     while !watchdog.is_finished() && backoff.elapsed() < CLOSE_PATIENCE {
+        // NCCL waits for its graphs to be destroyed, which may have become due just now.
+        deferred::collect(Collect::NonBlocking);
         backoff.pause();
     }
     prune(&mut lock(&WATCHED));

@@ -88,7 +88,7 @@ fn growing_temporaries_take_as_much_as_the_largest() -> Outcome {
         })
     })?;
     let used = device.pool().usage()?.used;
-    assert!((20_000_000..=24 * MIB).contains(&used), "{used}");
+    assert!((20_000_000..=26 * MIB).contains(&used), "{used}");
     a.replay(&graph)?;
     assert_eq!(a.download(&ends)?, Vec::from_iter(1..=200));
     drop((graph, ends));

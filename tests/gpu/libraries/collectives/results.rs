@@ -14,6 +14,7 @@ use crate::support::{assert_same, refused};
 pub fn cases() -> Vec<Case> {
     let mut cases: Vec<Case> = cases![
         bad_lengths_and_ranks_are_refused.unsanitized(),
+        a_communicator_closes_with_its_last_graph.unsanitized(),
         collectives_queue_behind_gates_and_spare_a_foreign_capture.unsanitized(),
     ];
     cases.extend([1, 2, 4].map(|ranks| {
@@ -102,6 +103,29 @@ impl<T: Element + From<u8> + PartialEq + std::fmt::Debug> Buffers<T> {
         buffers.queue(&rank.world, [&rank.stream, side])?;
         buffers.check(rank, len)
     }
+}
+
+fn a_communicator_closes_with_its_last_graph() -> Outcome {
+    let is_watchdog = |task: std::fs::DirEntry| {
+        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "cuda-rt-nccl\n")
+    };
+    let is_open = || std::fs::read_dir("/proc/self/task").map(|all| all.flatten().any(is_watchdog));
+    for _ in 0..4 {
+        let (Rank { world, stream }, peers) = Rank::join(1)?;
+        let (input, mut out) = (stream.upload(&[2f32; 8])?, stream.alloc(8)?);
+        let reduce =
+            |stream: &Stream| world.run(stream, [Op::all_reduce(&mut out, &input, Reduce::Mean)]);
+        let (graph, ()) = stream.capture(reduce)?;
+        stream.replay(&graph)?;
+        stream.synchronize()?;
+        assert!(is_open()?);
+        drop((world, graph));
+        // The thread has returned, and needs a moment to leave the list.
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        assert!(!is_open()?);
+        peers.finish()?;
+    }
+    Ok(())
 }
 
 fn check_all(ranks: usize) -> Outcome {
