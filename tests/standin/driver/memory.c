@@ -33,7 +33,9 @@ Region *add_device_region(Origin origin, void *bytes, size_t size, size_t alignm
 
 Region *new_region(Origin origin, size_t size, CUcontext context) {
     size_t padded = (size / ALIGNMENT + 1) * ALIGNMENT;
-    void *bytes = memset(aligned_alloc(ALIGNMENT, padded), GARBAGE, size);
+    void *bytes = aligned_alloc(ALIGNMENT, padded);
+    /* Cases that fill the device touch little of it, and writing it all would take them seconds. */
+    memset(bytes, GARBAGE, size < 32 << 20 ? size : 1 << 20);
     if (origin == MANAGED) return add_host_region(origin, bytes, size, context);
     return add_device_region(origin, bytes, size, ALIGNMENT, context);
 }
