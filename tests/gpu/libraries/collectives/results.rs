@@ -14,7 +14,7 @@ use crate::support::{assert_same, refused};
 pub fn cases() -> Vec<Case> {
     let mut cases: Vec<Case> = cases![
         bad_lengths_and_ranks_are_refused.unsanitized(),
-        a_communicator_closes_with_its_last_graph.unsanitized(),
+        a_communicator_closes_with_its_last_graph.alone(),
         collectives_queue_behind_gates_and_spare_a_foreign_capture.unsanitized(),
     ];
     cases.extend([1, 2, 4].map(|ranks| {
@@ -105,11 +105,14 @@ impl<T: Element + From<u8> + PartialEq + std::fmt::Debug> Buffers<T> {
     }
 }
 
+/// The folder in `/proc` of the newest thread that has a watchdog's name.
+fn newest_watchdog() -> Option<std::path::PathBuf> {
+    let tasks = std::fs::read_dir("/proc/self/task").ok()?.flatten().map(|task| task.path());
+    let name = |task: &std::path::Path| std::fs::read_to_string(task.join("comm")).ok();
+    tasks.filter(|task| name(task).as_deref() == Some("cuda-rt-nccl\n")).last()
+}
+
 fn a_communicator_closes_with_its_last_graph() -> Outcome {
-    let is_watchdog = |task: std::fs::DirEntry| {
-        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "cuda-rt-nccl\n")
-    };
-    let is_open = || std::fs::read_dir("/proc/self/task").map(|all| all.flatten().any(is_watchdog));
     for _ in 0..4 {
         let (Rank { world, stream }, peers) = Rank::join(1)?;
         let (input, mut out) = (stream.upload(&[2f32; 8])?, stream.alloc(8)?);
@@ -118,11 +121,13 @@ fn a_communicator_closes_with_its_last_graph() -> Outcome {
         let (graph, ()) = stream.capture(reduce)?;
         stream.replay(&graph)?;
         stream.synchronize()?;
-        assert!(is_open()?);
+        // Only this thread counts, since any that it starts inherit its name.
+        let (watchdog, start) = (newest_watchdog().expect("it is open"), std::time::Instant::now());
         drop((world, graph));
+        let took = start.elapsed();
         // The thread has returned, and needs a moment to leave the list.
-        std::thread::sleep(std::time::Duration::from_millis(10));
-        assert!(!is_open()?);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        assert!(!watchdog.exists(), "it is still open after a drop that took {took:?}");
         peers.finish()?;
     }
     Ok(())
