@@ -62,8 +62,9 @@ impl Arena {
         self.bytes.load(Relaxed)
     }
 
-    /// The chunks after the `known` first ones. If there are none, it adds some for a buffer of
-    /// `bytes`, of which `room_at` an address says how many the caller has just before it.
+    /// The chunks after the `known` first ones. If there are none, the arena grows enough for a
+    /// buffer of `bytes`. `room_at` says how many free bytes end at an address, so that only the
+    /// rest is mapped.
     pub(crate) fn more(
         &self,
         call: &'static str,
