@@ -125,12 +125,20 @@ impl Event {
     }
 
     /// Whether the work has finished. Where the status is `Error`, this returns the failure.
+    ///
+    /// # Errors
+    /// [`DeviceFault`](crate::ErrorKind::DeviceFault) if the work failed, and
+    /// [`Capture`](crate::ErrorKind::Capture) if the event was recorded in a capture.
     #[doc(alias = "cuEventQuery", alias = "cudaEventQuery")]
     pub fn is_complete(&self) -> Result<bool> {
         self.0.query("Event::is_complete")
     }
 
     /// Blocks until the work has finished.
+    ///
+    /// # Errors
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind a gate of this thread, and those
+    /// of [`is_complete`](Self::is_complete).
     #[doc(alias = "cuEventSynchronize", alias = "cudaEventSynchronize")]
     pub fn wait(&self) -> Result<()> {
         const CALL: &str = "Event::wait";
@@ -143,10 +151,14 @@ impl Event {
         Ok(())
     }
 
-    /// Like [`Event::wait`], but fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    /// Like [`Event::wait`], with a time limit.
     ///
     /// It sleeps where `wait` spins, and so sees the end up to 2 ms later. With `Duration::MAX` it has
     /// no limit, and is refused behind a gate of this thread, as `wait` is.
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, and those of
+    /// [`is_complete`](Self::is_complete).
     #[doc(alias = "CU_EVENT_BLOCKING_SYNC", alias = "cudaEventBlockingSync")]
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         const CALL: &str = "Event::wait_timeout";
@@ -158,6 +170,10 @@ impl Event {
 
     /// The device time from `start` to this event, to about a microsecond. It waits for both, and
     /// both must come from [`Stream::record_timed`].
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if one is not timed or `start` came later,
+    /// and those of [`wait`](Self::wait).
     #[doc(alias = "cuEventElapsedTime", alias = "cudaEventElapsedTime")]
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
         const CALL: &str = "Event::elapsed_since";
@@ -212,12 +228,18 @@ impl fmt::Debug for Event {
 
 impl Stream {
     /// An event that completes with the work queued so far.
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuEventRecord", alias = "cudaEventRecord", alias = "cuEventCreate")]
     pub fn record(&self) -> Result<Event> {
         self.record_event("Stream::record", false)
     }
 
     /// Like [`Stream::record`], with a time stamp for [`Event::elapsed_since`].
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work).
     pub fn record_timed(&self) -> Result<Event> {
         self.record_event("Stream::record_timed", true)
     }
@@ -247,6 +269,11 @@ impl Stream {
 
     /// Makes later work on this stream wait for `event`, which may be another device's. The host
     /// does not wait.
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) if the event is from a capture that is not open, or
+    /// in a capture for an unfinished event from outside it. Also those of [queued
+    /// work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuStreamWaitEvent", alias = "cudaStreamWaitEvent")]
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         const CALL: &str = "Stream::wait_for";

@@ -23,6 +23,10 @@ const CACHED: usize = 2 << 20;
 
 impl Stream {
     /// Copies elements into a new `Vec`, after the stream's earlier work, and waits for them.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if the host has no room, and those of
+    /// [`Stream::synchronize`] and of [queued work](crate::Error#errors-of-queued-work).
     #[doc(alias = "clone_dtoh")]
     pub fn download<'a, T: Pod>(&self, from: impl Into<View<'a, T>>) -> Result<Vec<T>> {
         const CALL: &str = "Stream::download";
@@ -47,6 +51,10 @@ impl Stream {
     }
 
     /// Copies elements into a slice, after the stream's earlier work, and waits for them.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the lengths differ, and those of
+    /// [`Stream::synchronize`] and of [queued work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuMemcpyDtoH", alias = "cudaMemcpy", alias = "memcpy_dtoh")]
     pub fn download_into<'a, T: Pod>(
         &self,

@@ -14,6 +14,9 @@ const SEED: usize = 16 << 10;
 
 impl Stream {
     /// Allocates `len` zeroed elements.
+    ///
+    /// # Errors
+    /// Those of [`Stream::alloc`].
     #[doc(alias = "alloc_zeros")]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(len)?;
@@ -22,6 +25,9 @@ impl Stream {
     }
 
     /// Sets every element to `value`, whatever its size.
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work).
     #[doc(
         alias = "cuMemsetD8Async",
         alias = "cuMemsetD16Async",

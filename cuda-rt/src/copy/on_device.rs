@@ -85,6 +85,10 @@ impl Stream {
     /// assert_eq!(stream.download(&right)?, [2, 3, 5, 6]);
     /// # Ok::<(), cuda_rt::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the width exceeds a stride or the rows
+    /// do not fit a view, and those of [queued work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuMemcpy2DAsync", alias = "cudaMemcpy2D", alias = "cudaMemcpy2DAsync")]
     pub fn copy_2d<'a, 'b, T: Pod>(
         &self,

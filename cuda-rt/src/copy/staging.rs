@@ -221,6 +221,10 @@ pub(super) fn most_threads(device: &Device) -> usize {
 
 impl Device {
     /// How copies of ordinary slices are staged.
+    ///
+    /// # Errors
+    /// [`Forked`](crate::ErrorKind::Forked) after a fork, and
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) inside a stream callback.
     pub fn staging(&self) -> Result<Staging> {
         process::check("Device::staging")?;
         Ok(self.parts().staging.0.lock().settings)
@@ -228,6 +232,10 @@ impl Device {
 
     /// Changes how copies of ordinary slices are staged. Pinned memory beyond a lower limit is
     /// freed as it falls idle.
+    ///
+    /// # Errors
+    /// [`Forked`](crate::ErrorKind::Forked) after a fork, and
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) inside a stream callback.
     pub fn set_staging(&self, staging: Staging) -> Result<()> {
         process::check("Device::set_staging")?;
         self.parts().staging.change(|state| state.settings = staging);

@@ -39,6 +39,11 @@ pub struct Transfer<T> {
 
 impl Stream {
     /// Starts copying a pinned buffer to the device, and returns at once.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths differ or both sides are
+    /// host memory, [`Capture`](crate::ErrorKind::Capture) in a capture, and those of [queued
+    /// work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuMemcpyHtoDAsync", alias = "cudaMemcpyAsync")]
     pub fn upload_async<'a, T: Pod>(
         &self,
@@ -55,6 +60,9 @@ impl Stream {
     }
 
     /// Starts copying from the device into a pinned buffer, and returns at once.
+    ///
+    /// # Errors
+    /// As for [`Stream::upload_async`].
     #[doc(alias = "cuMemcpyDtoHAsync", alias = "cudaMemcpyAsync")]
     pub fn download_async<'a, T: Pod>(
         &self,
@@ -124,8 +132,9 @@ impl<T> Transfer<T> {
 
     /// Blocks until the copy ends, and gives the buffer back.
     ///
-    /// Behind this thread's gate it fails, and the buffer stays with the copy. To keep it, wait for
-    /// [`event`](Self::event) first.
+    /// # Errors
+    /// Those of [`Event::wait`]. Behind this thread's gate the buffer stays with the copy: to keep
+    /// it, wait for [`event`](Self::event) first.
     pub fn wait(mut self) -> Result<PinnedBuffer<T>, ErrorWith<PinnedBuffer<T>>> {
         let outcome = self.end.wait();
         self.finish(outcome)

@@ -26,6 +26,9 @@ const FEWEST_SENT: usize = 256 << 10;
 
 impl Stream {
     /// A new buffer with a copy of `from`. See [`Stream::upload_into`].
+    ///
+    /// # Errors
+    /// Those of [`Stream::alloc`] and [`Stream::upload_into`].
     #[doc(alias = "clone_htod")]
     pub fn upload<T: Pod>(&self, from: &[T]) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(from.len())?;
@@ -39,6 +42,11 @@ impl Stream {
     /// queued, as long as [staging](crate::Staging) memory lasts. A larger one waits for the stream,
     /// and so may one of more than 64 KiB that finds the stream idle. In a capture, every replay
     /// writes the values that the slice has now.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths differ,
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) if it must wait behind a gate of this
+    /// thread, and those of [queued work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuMemcpyHtoD", alias = "cudaMemcpy", alias = "memcpy_htod")]
     pub fn upload_into<'a, T: Pod>(&self, to: impl Into<ViewMut<'a, T>>, from: &[T]) -> Result<()> {
         const CALL: &str = "Stream::upload_into";

@@ -142,7 +142,11 @@ pub(crate) fn while_unused<T>(
 }
 
 impl Device {
-    /// How many devices this process can see. A driver with none gives 0; no driver is an error.
+    /// How many devices this process can see. A driver with none gives 0.
+    ///
+    /// # Errors
+    /// [`LibraryNotFound`](ErrorKind::LibraryNotFound) with no driver, and
+    /// [`NoDevice`](ErrorKind::NoDevice) with one that does not match the kernel module.
     #[doc(alias = "cuDeviceGetCount", alias = "cuInit")]
     pub fn count() -> Result<usize> {
         match init("Device::count") {
@@ -152,6 +156,11 @@ impl Device {
     }
 
     /// Opens a device by its ordinal, counted from 0.
+    ///
+    /// # Errors
+    /// [`LibraryNotFound`](ErrorKind::LibraryNotFound) with no driver,
+    /// [`NoDevice`](ErrorKind::NoDevice) with no device of that ordinal, and
+    /// [`InUse`](ErrorKind::InUse) if another process has it for itself.
     #[doc(alias = "cuDeviceGet", alias = "cuDevicePrimaryCtxRetain")]
     pub fn new(ordinal: usize) -> Result<Self> {
         let handle = handle("Device::new", ordinal)?;
@@ -186,7 +195,9 @@ impl Device {
 
     /// Destroys everything that the process has on a device. It does not mend a dead context.
     ///
-    /// Fails with [`ErrorKind::InUse`] while any handle of this crate on that device lives.
+    /// # Errors
+    /// [`InUse`](ErrorKind::InUse) while any handle of this crate on that device lives, and those
+    /// of [`Device::new`].
     ///
     /// # Safety
     /// No other library may use the memory or handles that it had on the device again.
@@ -208,6 +219,10 @@ impl Device {
     ///
     /// CUDA invalidates any capture that is open meanwhile. It is refused during ours, but another
     /// library's cannot be seen, so beside those wait for streams or events instead.
+    ///
+    /// # Errors
+    /// [`Capture`](ErrorKind::Capture) during a capture of ours on the device, and
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this thread.
     #[doc(alias = "cuCtxSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         const CALL: &str = "Device::synchronize";

@@ -89,7 +89,10 @@ impl Device {
         self.0.identity.compute_capability
     }
 
-    /// Reads any attribute. One that is newer than the driver is an error.
+    /// Reads any attribute.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is newer than the driver.
     #[doc(
         alias = "cuDeviceGetAttribute",
         alias = "cudaDeviceGetAttribute",
@@ -146,6 +149,9 @@ impl Device {
     }
 
     /// Free and total memory.
+    ///
+    /// # Errors
+    /// Only [those of any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuMemGetInfo", alias = "cudaMemGetInfo", alias = "cuDeviceTotalMem")]
     pub fn memory(&self) -> Result<MemoryInfo> {
         let _current = self.context().enter("Device::memory")?;
@@ -156,6 +162,9 @@ impl Device {
     }
 
     /// Reads a limit.
+    ///
+    /// # Errors
+    /// [`UnsupportedLimit`](ErrorKind::UnsupportedLimit) if the device lacks it.
     #[doc(alias = "cuCtxGetLimit")]
     pub fn limit(&self, limit: Limit) -> Result<usize> {
         let _current = self.context().enter("Device::limit")?;
@@ -168,6 +177,11 @@ impl Device {
 
     /// Sets a limit, and returns what the driver granted, which it may round. It waits for the
     /// device's work. [`Limit`] has the rules.
+    ///
+    /// # Errors
+    /// [`UnsupportedLimit`](ErrorKind::UnsupportedLimit) if the device lacks it,
+    /// [`InvalidInput`](ErrorKind::InvalidInput) or [`OutOfMemory`](ErrorKind::OutOfMemory) if the
+    /// driver refuses the value, and those of [`Device::synchronize`].
     #[doc(alias = "cuCtxSetLimit")]
     pub fn set_limit(&self, limit: Limit, value: usize) -> Result<usize> {
         // SAFETY: it takes no pointer.
@@ -179,6 +193,9 @@ impl Device {
     }
 
     /// The preferred split between L1 cache and shared memory.
+    ///
+    /// # Errors
+    /// Only [those of any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuCtxGetCacheConfig")]
     pub fn cache_config(&self) -> Result<CacheConfig> {
         let _current = self.context().enter("Device::cache_config")?;
@@ -189,6 +206,9 @@ impl Device {
     }
 
     /// Sets the preferred split between L1 cache and shared memory.
+    ///
+    /// # Errors
+    /// Those of [`Device::synchronize`], since the driver waits for the device's work.
     #[doc(alias = "cuCtxSetCacheConfig")]
     pub fn set_cache_config(&self, config: CacheConfig) -> Result<()> {
         let config = CUfunc_cache(config.raw() as _);

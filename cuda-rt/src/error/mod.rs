@@ -29,6 +29,28 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///     Err(error) => println!("{error}"),
 /// }
 /// ```
+///
+/// # Errors of any call
+///
+/// Each function lists its own errors. Any that uses a device can give these too:
+///
+/// | Kind | When |
+/// |---|---|
+/// | [`DeviceFault`](ErrorKind::DeviceFault) | This or earlier work has faulted |
+/// | [`OutOfMemory`](ErrorKind::OutOfMemory) | The driver has no room for what it needs itself |
+/// | [`WouldDeadlock`](ErrorKind::WouldDeadlock) | The call is made inside a stream callback |
+/// | [`Forked`](ErrorKind::Forked) | The call is made in the child of a `fork` |
+/// | [`PeerLost`](ErrorKind::PeerLost) | The call reports the end of work, and an NCCL collective on the device was aborted |
+///
+/// # Errors of queued work
+///
+/// A call that adds work to a stream can also give these:
+///
+/// | Kind | When |
+/// |---|---|
+/// | [`InvalidInput`](ErrorKind::InvalidInput) | A buffer is on another device, with no peer access to it |
+/// | [`WouldDeadlock`](ErrorKind::WouldDeadlock) | The stream's queue is full, behind a gate of this thread |
+/// | [`Capture`](ErrorKind::Capture) | Another thread is capturing the stream, or the work would tie a capture to work outside it |
 #[derive(Clone)]
 pub struct Error(Box<Report>);
 

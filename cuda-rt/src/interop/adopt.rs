@@ -24,9 +24,12 @@ impl Stream {
     /// Adopts another library's stream, or the NULL stream, and keeps `owner` until its work ends.
     /// While a handle lives, work that must follow ours on this stream follows all that it holds.
     ///
-    /// A stream of another context is refused, and so is the per-thread stream, which is a
-    /// different one on each thread. For the number that `__dlpack__` is given, which may stand for
-    /// that or for no stream, see `dlpack::consumer_stream`.
+    /// For the number that `__dlpack__` is given, which may stand for the per-thread stream or for
+    /// none, see `dlpack::consumer_stream`.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a stream of another context, and for
+    /// the per-thread stream, which is a different one on each thread.
     ///
     /// # Safety
     /// `raw` is valid until we drop `owner`: at the latest, until this handle and all that was used
@@ -71,6 +74,9 @@ impl Event {
     /// Adopts another library's event, and keeps `owner` while it is in use. It always stands for
     /// the latest record.
     ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is null.
+    ///
     /// # Safety
     /// `raw` is an event of the device's primary context while `owner` lives.
     pub unsafe fn from_raw(
@@ -92,6 +98,9 @@ impl Kernel {
     /// Adopts another library's function, and keeps `owner` until its last launch has ended. `name`
     /// is for error messages.
     ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is null.
+    ///
     /// # Safety
     /// `raw` is a function of the device's primary context while `owner` lives.
     pub unsafe fn from_raw(
@@ -111,6 +120,10 @@ impl Kernel {
 impl<T: Pod> DeviceBuffer<T> {
     /// Adopts another library's device memory, and keeps `owner` until our last use of it has
     /// ended. That use may be a graph's, after this buffer is dropped.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is null or not aligned for
+    /// `T`, or the size overflows. [`Capture`](crate::ErrorKind::Capture) in a capture.
     ///
     /// # Safety
     /// `len` elements at `address` are memory of the stream's device while `owner` lives. All
@@ -139,6 +152,10 @@ impl<T: Pod> DeviceBuffer<T> {
 impl<W: SignalWord> Signal<W> {
     /// Adopts a foreign word, such as a network card's doorbell or another process's memory, and
     /// keeps `owner` until every operation on it has passed.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is null, or not aligned to
+    /// the word's size.
     ///
     /// # Safety
     /// The device may read and write the word at `address` while `owner` lives, and no value that

@@ -103,11 +103,17 @@ impl<'a> Lender<'a> {
     }
 
     /// The device address of a buffer, for work that only reads it.
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work).
     pub fn read<T: Pod>(&self, view: impl Into<View<'a, T>>) -> Result<*const T> {
         self.add(Loan::read(view)).map(|address| address as _)
     }
 
     /// The device address of a buffer, for work that may write it.
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work).
     pub fn write<T: Pod>(&self, view: impl Into<ViewMut<'a, T>>) -> Result<*mut T> {
         self.add(Loan::write(view)).map(|address| address as _)
     }
@@ -170,6 +176,9 @@ impl Stream {
     /// })?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work). `work` is not called then.
     pub fn lend<'a, L: Loans<'a>, R>(
         &self,
         loans: L,
@@ -183,6 +192,9 @@ impl Stream {
     ///
     /// Until that work has ended, this crate makes no call that would wait for the whole device
     /// behind it. So no drop blocks, and the peer can still be served.
+    ///
+    /// # Errors
+    /// As for [`Stream::lend`].
     pub fn lend_waiting<'a, L: Loans<'a>, R>(
         &self,
         loans: L,
@@ -209,6 +221,9 @@ impl Stream {
     /// })?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// Those of `work`, and of [queued work](crate::Error#errors-of-queued-work).
     pub fn lend_each<'a, R>(&'a self, work: impl FnOnce(&Lender<'a>) -> Result<R>) -> Result<R> {
         let _lent = submit_unlocked(self, Operation::new(LEND_EACH), [])?.for_loan();
         work(&Lender { stream: self, loans: RefCell::default() })

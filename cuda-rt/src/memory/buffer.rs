@@ -84,16 +84,25 @@ impl<T: Pod> DeviceBuffer<T> {
     }
 
     /// Borrows a part for reading.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
         self.view().slice(range)
     }
 
     /// Borrows a part for writing.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         self.view_mut().slice(range)
     }
 
-    /// The same memory as another type, on the terms of [`View::cast`].
+    /// The same memory as another type.
+    ///
+    /// # Errors
+    /// As for [`View::cast`].
     pub fn cast<U: Pod>(self) -> Result<DeviceBuffer<U>, ErrorWith<Self>> {
         match self.view().cast::<U>().map(|view| view.len()) {
             Ok(len) => Ok(DeviceBuffer::new(self.resource, self.address, len)),
@@ -131,6 +140,12 @@ impl<T: Pod> fmt::Debug for DeviceBuffer<T> {
 impl Stream {
     /// Allocates `len` elements without writing them. They hold whatever the memory held before,
     /// which for a [`Pod`] type is always some valid value.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device has no room even after our
+    /// caches are emptied. [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size overflows,
+    /// or `T` is aligned to more than 256 bytes. Also those of [queued
+    /// work](crate::Error#errors-of-queued-work).
     #[doc(
         alias = "cuMemAllocAsync",
         alias = "cuMemAllocFromPoolAsync",
@@ -165,6 +180,9 @@ impl Stream {
     /// a mark too after an upload, after work that the host has waited for, and for a buffer that has
     /// changed streams before. Otherwise the other stream may wait for some later work as well, which
     /// is just as right, but can cost overlap.
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work).
     pub fn hand_over<'a, T: Pod>(&self, buffer: impl Into<View<'a, T>>) -> Result<()> {
         const CALL: &str = "Stream::hand_over";
         if capture::is_active() {

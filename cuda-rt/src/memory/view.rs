@@ -52,6 +52,13 @@ impl<'a> Region<'a> {
 /// Elements in device memory that work may read: the device's `&[T]`.
 ///
 /// Every call that reads takes a view, or a reference to a buffer or view.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let pairs = stream.upload(&[[1u32, 2], [3, 4], [5, 6]])?;
+/// assert_eq!(stream.download(pairs.slice(1..)?.cast::<u32>()?)?, [3, 4, 5, 6]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
 pub struct View<'a, T> {
     resource: &'a Arc<Resource>,
     address: CUdeviceptr,
@@ -103,6 +110,9 @@ impl<'a, T: Pod> View<'a, T> {
     }
 
     /// A part of this view.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (start, end) = resolve(range.start_bound(), range.end_bound(), self.len)?;
         Ok(Self::new(
@@ -113,11 +123,18 @@ impl<'a, T: Pod> View<'a, T> {
     }
 
     /// The elements before `middle`, and the rest.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `middle` is past the end.
     pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
         Ok((self.slice(..middle)?, self.slice(middle..)?))
     }
 
-    /// The same bytes as another type. They must be aligned for it, and a whole number of it.
+    /// The same bytes as another type.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless the bytes are aligned for `U`, and a
+    /// whole number of it.
     pub fn cast<U: Pod>(self) -> Result<View<'a, U>> {
         let len = cast_len(self.address, self.region().bytes, size_of::<U>(), align_of::<U>())?;
         Ok(View::new(self.resource, self.address, len))
@@ -162,16 +179,26 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     }
 
     /// A part of this view.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         self.0.slice(range).map(Self)
     }
 
     /// The elements before `middle`, and the rest.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `middle` is past the end.
     pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
         self.0.split_at(middle).map(|(front, back)| (Self(front), Self(back)))
     }
 
-    /// The same bytes as another type. They must be aligned for it, and a whole number of it.
+    /// The same bytes as another type.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless the bytes are aligned for `U`, and a
+    /// whole number of it.
     pub fn cast<U: Pod>(self) -> Result<ViewMut<'a, U>> {
         self.0.cast().map(ViewMut)
     }

@@ -19,6 +19,14 @@ use crate::text;
 /// A header is sought among those given to [`header`](Self::header), beside the including file if
 /// its name is quoted, in the folders of `-I` options, among the standard C and C++ headers that
 /// this crate supplies, and last in the toolkit's folders, which [`cuda_sys::include_dirs`] finds.
+///
+/// ```no_run
+/// # let device = cuda_rt::Device::new(0)?;
+/// let program = cuda_rt::nvrtc::Program::from_file("kernels/attention.cu")?;
+/// let cubin = program.option("-DHEAD=128").compile(&device)?;
+/// let module = cuda_rt::Module::load(&device, &cubin)?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias = "nvrtcProgram")]
 #[must_use]

@@ -41,6 +41,10 @@ impl Event {
     /// This flushes the event's queue, since a command that was never flushed may never start.
     /// Flush any other queue that the command waits for yourself.
     ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is null, and
+    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) with no OpenCL library.
+    ///
     /// # Safety
     ///
     /// `event` must be null, which is an error, or a live event. If its command is unfinished, its
@@ -85,25 +89,38 @@ impl Event {
         self.0.status().unwrap_or(ExecutionStatus::Error)
     }
 
-    /// Whether the command has finished. Where the status is `Error`, this returns the failure,
-    /// whose [code](Error::code) is the event's own.
+    /// Whether the command has finished.
+    ///
+    /// # Errors
+    /// Where the status is `Error`: [`Other`](crate::ErrorKind::Other), with the event's own
+    /// [code](Error::code).
     pub fn is_complete(&self) -> Result<bool> {
         self.0.is_complete()
     }
 
     /// Blocks until the command ends, and gives its failure if it has one. What it wrote is visible to
     /// the host afterwards, as it is after an `.await` or a true [`is_complete`](Self::is_complete).
+    ///
+    /// # Errors
+    /// Those of [`is_complete`](Self::is_complete).
     #[doc(alias = "clWaitForEvents")]
     pub fn wait(&self) -> Result<()> {
         self.wait_timeout(Duration::MAX)
     }
 
-    /// Like [`wait`](Self::wait), but gives up with [`TimedOut`](crate::ErrorKind::TimedOut).
+    /// Like [`wait`](Self::wait), with a time limit.
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, and those of
+    /// [`is_complete`](Self::is_complete).
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         wait::block("opencl::Event::wait", &*self.0, timeout)
     }
 
     /// The times of a completed command, from a queue with `CL_QUEUE_PROFILING_ENABLE`.
+    ///
+    /// # Errors
+    /// [`Other`](crate::ErrorKind::Other), with OpenCL's [code](Error::code), for any other event.
     #[doc(alias = "clGetEventProfilingInfo")]
     pub fn profile(&self) -> Result<Profile> {
         let status = self.0.status()?;

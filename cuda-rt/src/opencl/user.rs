@@ -35,6 +35,10 @@ pub struct UserEvent {
 impl UserEvent {
     /// Makes a user event in a `cl_context`.
     ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is null, and
+    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) with no OpenCL library.
+    ///
     /// # Safety
     ///
     /// `context` must be null, which is an error, or a live context.
@@ -62,6 +66,10 @@ impl UserEvent {
     }
 
     /// Lets the commands that wait for this event run.
+    ///
+    /// # Errors
+    /// [`Other`](crate::ErrorKind::Other), with OpenCL's [code](Error::code), if the event was
+    /// ended through its raw handle.
     #[doc(alias = "clSetUserEventStatus")]
     pub fn complete(mut self) -> Result<()> {
         self.end(0)
@@ -70,7 +78,9 @@ impl UserEvent {
     /// Fails this event with a negative `code`, and so the commands that wait for it. Whether their
     /// events report the same code is up to the platform.
     ///
-    /// Any other code is an error, and the event is dropped.
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for any other code, and the event is
+    /// dropped. Also those of [`complete`](Self::complete).
     pub fn fail(mut self, code: i32) -> Result<()> {
         if code >= 0 {
             let message = format!("a failure's code must be negative, not {code}");

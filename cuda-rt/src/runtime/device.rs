@@ -9,8 +9,10 @@ use crate::device::{reconfigure, synchronize, while_unused};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{CacheConfig, Limit};
 
-/// How many devices this process can see. As in C, having none is an error, of the kind
-/// [`ErrorKind::NoDevice`].
+/// How many devices this process can see.
+///
+/// # Errors
+/// [`NoDevice`](ErrorKind::NoDevice) if there is none, as in C.
 pub fn cudaGetDeviceCount() -> Result<usize> {
     let mut count = 0;
     // SAFETY: `count` is writable.
@@ -19,6 +21,9 @@ pub fn cudaGetDeviceCount() -> Result<usize> {
 }
 
 /// The ordinal of this thread's current device, which is 0 until it is set.
+///
+/// # Errors
+/// Those of [any runtime call](crate::runtime#errors).
 pub fn cudaGetDevice() -> Result<usize> {
     current_device("cudaGetDevice")
 }
@@ -26,6 +31,9 @@ pub fn cudaGetDevice() -> Result<usize> {
 /// Makes a device current for this thread's runtime calls, and starts it.
 ///
 /// A [`Device`](crate::Device) and its handles belong to their own device, whichever is current.
+///
+/// # Errors
+/// [`NoDevice`](ErrorKind::NoDevice) if there is none of that ordinal.
 pub fn cudaSetDevice(ordinal: usize) -> Result<()> {
     // No machine has that many, so the runtime refuses it and sets the last error as usual.
     let raw = c_int::try_from(ordinal).unwrap_or(c_int::MAX);
@@ -36,8 +44,9 @@ pub fn cudaSetDevice(ordinal: usize) -> Result<()> {
 
 /// Waits for all work on the current device, and returns the error of any that failed.
 ///
-/// It is refused where the wait could never end, behind a gate that only this thread can open, and
-/// where it would break a graph capture.
+/// # Errors
+/// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate that only this thread can open, and
+/// [`Capture`](ErrorKind::Capture) where it would break a capture of ours.
 pub fn cudaDeviceSynchronize() -> Result<()> {
     const CALL: &str = "cudaDeviceSynchronize";
     // SAFETY: it takes no argument.
@@ -48,7 +57,8 @@ pub fn cudaDeviceSynchronize() -> Result<()> {
 /// Destroys everything that the process has on the current device, and restores its settings. It
 /// does not mend a device that has faulted.
 ///
-/// Fails with [`ErrorKind::InUse`] while any handle of this crate on that device lives.
+/// # Errors
+/// [`InUse`](ErrorKind::InUse) while any handle of this crate on that device lives.
 ///
 /// # Safety
 /// No other code may be using the device, nor use the memory or handles that it had there again.
@@ -62,7 +72,8 @@ pub unsafe fn cudaDeviceReset() -> Result<()> {
 
 /// Reads a limit of the current device.
 ///
-/// One that the device lacks fails with [`ErrorKind::UnsupportedLimit`].
+/// # Errors
+/// [`UnsupportedLimit`](ErrorKind::UnsupportedLimit) if the device lacks it.
 pub fn cudaDeviceGetLimit(limit: Limit) -> Result<usize> {
     let (mut value, raw) = (0, cudaLimit(limit.raw()));
     // SAFETY: `value` is writable.
@@ -73,7 +84,9 @@ pub fn cudaDeviceGetLimit(limit: Limit) -> Result<usize> {
 
 /// Sets a limit of the current device. It may wait as [`cudaDeviceSynchronize`] does.
 ///
-/// - The driver may round the value. [`cudaDeviceGetLimit`] tells what is in force.
+/// The driver may round the value. [`cudaDeviceGetLimit`] tells what is in force.
+///
+/// # Errors
 /// - [`Limit::PrintfFifoSize`] and [`Limit::MallocHeapSize`] fail with
 ///   [`ErrorKind::InvalidInput`] once a kernel has used `printf` or `malloc`. Set them first.
 /// - A limit that the device lacks fails with [`ErrorKind::UnsupportedLimit`].
@@ -98,6 +111,9 @@ pub fn cudaDeviceSetLimit(limit: Limit, value: usize) -> Result<()> {
 }
 
 /// The current device's preferred split between L1 cache and shared memory.
+///
+/// # Errors
+/// Those of [any runtime call](crate::runtime#errors).
 pub fn cudaDeviceGetCacheConfig() -> Result<CacheConfig> {
     let mut config = cudaFuncCache(0);
     // SAFETY: `config` is writable.
@@ -107,6 +123,9 @@ pub fn cudaDeviceGetCacheConfig() -> Result<CacheConfig> {
 
 /// Sets the current device's preferred split between L1 cache and shared memory. It may wait as
 /// [`cudaDeviceSynchronize`] does.
+///
+/// # Errors
+/// Those of [`cudaDeviceSynchronize`].
 pub fn cudaDeviceSetCacheConfig(config: CacheConfig) -> Result<()> {
     let raw = cudaFuncCache(config.raw());
     // SAFETY: it takes no pointer.

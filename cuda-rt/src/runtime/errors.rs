@@ -22,12 +22,18 @@ use crate::error::{Error, ErrorCode, ErrorKind, Result};
 /// assert!(cudaGetLastError().is_err());
 /// assert!(cudaGetLastError().is_ok());
 /// ```
+///
+/// # Errors
+/// That error, of whatever kind.
 pub fn cudaGetLastError() -> Result<()> {
     // SAFETY: it takes no argument.
     checked("cudaGetLastError", || unsafe { sys::cudaGetLastError() })
 }
 
 /// Returns the last error of a runtime call on this thread, and keeps it.
+///
+/// # Errors
+/// That error, of whatever kind.
 pub fn cudaPeekAtLastError() -> Result<()> {
     // SAFETY: it takes no argument.
     checked("cudaPeekAtLastError", || unsafe { sys::cudaPeekAtLastError() })
@@ -36,6 +42,9 @@ pub fn cudaPeekAtLastError() -> Result<()> {
 /// The runtime's description of a code, such as `invalid argument`.
 ///
 /// It needs libcudart, but no driver. To report an [`Error`], just print it: that needs neither.
+///
+/// # Errors
+/// [`LibraryNotFound`](ErrorKind::LibraryNotFound) with no libcudart.
 pub fn cudaGetErrorString(code: cudaError_t) -> Result<&'static str> {
     describe("cudaGetErrorString", sys::cudaGetErrorString, code)
 }
@@ -43,6 +52,9 @@ pub fn cudaGetErrorString(code: cudaError_t) -> Result<&'static str> {
 /// The name of a code, such as `cudaErrorInvalidValue`.
 ///
 /// With no libcudart it still gives the names that this crate knows.
+///
+/// # Errors
+/// [`LibraryNotFound`](ErrorKind::LibraryNotFound) for any other code, with no libcudart.
 pub fn cudaGetErrorName(code: cudaError_t) -> Result<&'static str> {
     describe("cudaGetErrorName", sys::cudaGetErrorName, code)
         .or_else(|error| code.name().ok_or(error))

@@ -4,8 +4,7 @@
 //! libcudart that the process has already loaded is the one that they call. Nothing else in this
 //! crate needs libcudart.
 //!
-//! The calls act on this thread's [current device](cudaSetDevice). Any that reaches the device can
-//! also return the error of an earlier asynchronous launch.
+//! The calls act on this thread's [current device](cudaSetDevice).
 //!
 //! ```no_run
 //! use cuda_rt::{Limit, cudaDeviceGetLimit, cudaDeviceSetLimit};
@@ -14,6 +13,12 @@
 //! assert!(cudaDeviceGetLimit(Limit::StackSize)? >= 4000);
 //! # Ok::<(), cuda_rt::Error>(())
 //! ```
+//!
+//! # Errors
+//!
+//! Any of them can give [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) with no libcudart, and
+//! [`NoDevice`](crate::ErrorKind::NoDevice) with no driver or GPU. One that reaches the device can also
+//! return the error of an earlier asynchronous launch.
 
 #![allow(non_snake_case, reason = "these are the C names")]
 

@@ -41,6 +41,10 @@ pub struct SendGate {
 
 impl Stream {
     /// Holds the work that is queued from now on.
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) in a capture, and those of [queued
+    /// work](crate::Error#errors-of-queued-work).
     pub fn gate(&self) -> Result<Gate> {
         const CALL: &str = "Stream::gate";
         capture::refuse(

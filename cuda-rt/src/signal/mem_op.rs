@@ -282,7 +282,12 @@ impl<'a> FromIterator<MemOp<'a>> for MemOpBatch {
 }
 
 impl Stream {
-    /// Queues one operation. If the device lacks what it needs, the error names that.
+    /// Queues one operation.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported), naming what the device lacks for it.
+    /// [`Capture`](ErrorKind::Capture) in the body of a conditional node. Also those of [queued
+    /// work](crate::Error#errors-of-queued-work).
     pub fn mem_op(&self, mut op: MemOp<'_>) -> Result<()> {
         let signals = op.signal.map_or(&[][..], std::slice::from_ref);
         self.queue_mem_ops(
@@ -297,6 +302,9 @@ impl Stream {
     /// Queues a batch of any length. If the device lacks what one operation needs, none is queued.
     ///
     /// The batch is borrowed mutably because the driver may use a scratch field of each operation.
+    ///
+    /// # Errors
+    /// As for [`Stream::mem_op`].
     #[doc(alias = "cuStreamBatchMemOp")]
     pub fn mem_ops(&self, batch: &mut MemOpBatch) -> Result<()> {
         let MemOpBatch { params, signals, needs, version } = batch;

@@ -112,6 +112,10 @@ pub struct Signal<W> {
 
 impl<W: SignalWord> Signal<W> {
     /// A new word that holds `value`. Many share one allocation.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and [`TimedOut`](crate::ErrorKind::TimedOut)
+    /// if the device, held up by gates or signal waits, does not write the first value.
     pub fn new(device: &Device, value: W) -> Result<Self> {
         const CALL: &str = "Signal::new";
         let word = words::on_device(device, CALL)?;
@@ -156,6 +160,9 @@ pub struct HostSignal<W> {
 
 impl<W: SignalWord> HostSignal<W> {
     /// A new word that holds `value`. Many share one allocation.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if no more memory can be pinned.
     pub fn new(device: &Device, value: W) -> Result<Self> {
         let (pooled, word) = words::on_host(device, "HostSignal::new")?;
         let signal = Signal::at(pooled.address(), Resource::owning(device, 0, pooled));
@@ -188,6 +195,10 @@ impl<W: SignalWord> HostSignal<W> {
     ///
     /// The host polls, so it can miss a value that lasts only a moment. [`Until::AtLeast`] on a
     /// counter misses nothing.
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, and
+    /// [`DeviceFault`](crate::ErrorKind::DeviceFault).
     pub fn wait_timeout(&self, until: Until<W>, timeout: Duration) -> Result<()> {
         wait::block("HostSignal::wait_timeout", &Awaited(self.clone(), until), timeout)
     }

@@ -83,6 +83,10 @@ impl Watch for Tracked {
 impl Stream {
     /// Runs `work`, and tracks what it queues on this stream. Returns the span, and what `work`
     /// returned.
+    ///
+    /// # Errors
+    /// [`Capture`](ErrorKind::Capture) in a capture, and those of `work` and of [queued
+    /// work](crate::Error#errors-of-queued-work).
     pub fn track<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Span, R)> {
         const CALL: &str = "Stream::track";
         capture::refuse(CALL, "track the replay instead")?;
@@ -114,16 +118,27 @@ impl Span {
     }
 
     /// Whether the work has finished. Where the status is `Error`, this returns the failure.
+    ///
+    /// # Errors
+    /// [`DeviceFault`](ErrorKind::DeviceFault) if the device faulted before the end of the work.
     pub fn is_complete(&self) -> Result<bool> {
         self.0.is_complete(Event::is_complete)
     }
 
     /// Blocks until the work has finished.
+    ///
+    /// # Errors
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this thread, and those of
+    /// [`is_complete`](Self::is_complete).
     pub fn wait(&self) -> Result<()> {
         self.0.is_complete(|end| end.wait().map(|()| true)).map(drop)
     }
 
-    /// Like [`Span::wait`], but fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    /// Like [`Span::wait`], with a time limit.
+    ///
+    /// # Errors
+    /// [`TimedOut`](ErrorKind::TimedOut) after `timeout`, and those of
+    /// [`is_complete`](Self::is_complete).
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         wait::block("Span::wait_timeout", &*self.0, timeout)
     }

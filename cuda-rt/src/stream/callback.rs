@@ -26,6 +26,10 @@ impl Stream {
     /// It may not call CUDA: our calls fail there, and handles dropped there are released later.
     /// A panic ends the callback only. After a device fault it is dropped without running, so to
     /// learn that work has ended, await an [`Event`](crate::Event) instead.
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) in a capture, where [`Stream::repeatable_callback`]
+    /// serves instead, and those of [queued work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuLaunchHostFunc", alias = "cudaLaunchHostFunc", alias = "cuStreamAddCallback")]
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
         self.boxed_callback(Box::new(callback))

@@ -67,6 +67,9 @@ impl Stream {
 
     /// A stream whose kernels go before those of streams with a **greater** number. The driver
     /// clamps the priority to [`Device::stream_priorities`].
+    ///
+    /// # Errors
+    /// Those of [`Stream::new`].
     #[doc(alias = "cuStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: i32) -> Result<Self> {
         let create = || QueueHandle::create(device.context(), "Stream::new", priority);
@@ -84,6 +87,9 @@ impl Stream {
     }
 
     /// The priority that the driver granted.
+    ///
+    /// # Errors
+    /// Only [those of any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuStreamGetPriority")]
     pub fn priority(&self) -> Result<i32> {
         let _current = self.queue.context().enter("Stream::priority")?;
@@ -94,6 +100,11 @@ impl Stream {
     }
 
     /// Waits for all work queued so far.
+    ///
+    /// # Errors
+    /// [`DeviceFault`](crate::ErrorKind::DeviceFault) if the work failed,
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind a gate of this thread, and
+    /// [`Capture`](crate::ErrorKind::Capture) in a capture.
     #[doc(alias = "cuStreamSynchronize", alias = "cudaStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         const CALL: &str = "Stream::synchronize";
@@ -114,6 +125,10 @@ impl Stream {
     }
 
     /// Whether all work queued so far has finished.
+    ///
+    /// # Errors
+    /// [`DeviceFault`](crate::ErrorKind::DeviceFault) if the work failed, and
+    /// [`Capture`](crate::ErrorKind::Capture) in a capture.
     #[doc(alias = "cuStreamQuery", alias = "cudaStreamQuery")]
     pub fn is_idle(&self) -> Result<bool> {
         const CALL: &str = "Stream::is_idle";
@@ -136,6 +151,9 @@ impl Stream {
 
 impl Device {
     /// The stream priorities, from the most urgent to the least: `-5..=0` on an H100.
+    ///
+    /// # Errors
+    /// Only [those of any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuCtxGetStreamPriorityRange")]
     pub fn stream_priorities(&self) -> Result<RangeInclusive<i32>> {
         let _current = self.context().enter("Device::stream_priorities")?;

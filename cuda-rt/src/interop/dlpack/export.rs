@@ -52,6 +52,10 @@ impl Tensor {
     /// `consumer`, so a receiver that used other streams must first make `consumer` wait for them.
     ///
     /// The integer that `__dlpack__` is given becomes a stream through [`consumer_stream`].
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) in a capture, and those of [queued
+    /// work](crate::Error#errors-of-queued-work).
     pub fn into_raw(self, consumer: &Stream) -> Result<*mut c_void, ErrorWith<Self>> {
         self.export(consumer, |view| Versioned {
             major: abi::MAJOR_VERSION,
@@ -64,6 +68,9 @@ impl Tensor {
     }
 
     /// Like [`into_raw`](Self::into_raw), as the `DLManagedTensor` of DLPack before 1.0.
+    ///
+    /// # Errors
+    /// As for [`into_raw`](Self::into_raw).
     pub fn into_raw_legacy(self, consumer: &Stream) -> Result<*mut c_void, ErrorWith<Self>> {
         self.export(consumer, |view| Legacy {
             view,

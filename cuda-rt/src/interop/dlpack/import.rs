@@ -20,6 +20,10 @@ impl Tensor {
     /// DLPack has no hand-back. Before the producer reads what we wrote, make its stream
     /// [wait for](Stream::wait_for) ours.
     ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the reason, for a tensor that is
+    /// refused. [`Capture`](crate::ErrorKind::Capture) in a capture.
+    ///
     /// # Safety
     ///
     /// - `managed` must be null, which is an error, or a valid managed tensor that the caller gives
@@ -47,6 +51,9 @@ impl Tensor {
     }
 
     /// Like [`from_raw`](Self::from_raw), for the `DLManagedTensor` of DLPack before 1.0.
+    ///
+    /// # Errors
+    /// As for [`from_raw`](Self::from_raw).
     ///
     /// # Safety
     ///

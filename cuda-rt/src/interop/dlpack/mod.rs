@@ -53,6 +53,9 @@ pub struct Tensor {
 impl Tensor {
     /// Describes a buffer. One `T` must be one element of `data_type`, and `shape`, of at most 64
     /// dimensions, must cover the whole buffer.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) otherwise.
     pub fn new<T: Pod>(
         buffer: DeviceBuffer<T>,
         data_type: DataType,
@@ -87,6 +90,10 @@ impl Tensor {
     }
 
     /// The elements, if they are of the `expected` type and one `T` is one of them.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) otherwise, or if the address is not aligned
+    /// for `T`.
     pub fn into_buffer<T: Pod>(
         self,
         expected: DataType,

@@ -38,6 +38,9 @@ impl MemoryPool<'_> {
     }
 
     /// What the pool holds now, and the most that it has held.
+    ///
+    /// # Errors
+    /// As for [`retained_limit`](Self::retained_limit).
     #[doc(alias = "cuMemPoolGetAttribute")]
     pub fn usage(self) -> Result<PoolUsage> {
         self.with("MemoryPool::usage", |pool| {
@@ -47,6 +50,9 @@ impl MemoryPool<'_> {
     }
 
     /// Starts the peaks of [`usage`](Self::usage) again, from what the pool holds now.
+    ///
+    /// # Errors
+    /// As for [`retained_limit`](Self::retained_limit).
     pub fn reset_peaks(self) -> Result<()> {
         self.with("MemoryPool::reset_peaks", |pool| {
             pool.read_reserved().map(|_| pool.counters.reset_peaks())
@@ -55,6 +61,9 @@ impl MemoryPool<'_> {
 
     /// Gives freed memory back to the device. It waits for our streams first, unless a gate, a
     /// signal wait or a callback is pending.
+    ///
+    /// # Errors
+    /// As for [`retained_limit`](Self::retained_limit).
     #[doc(alias = "cuMemPoolTrimTo", alias = "empty_cache")]
     pub fn trim(self) -> Result<()> {
         self.with("MemoryPool::trim", |_| reclaim(self.0, Patience::None))
@@ -65,11 +74,18 @@ impl MemoryPool<'_> {
     ///
     /// Buffers of up to an eighth of the limit are reused with no driver call. With 0, every drop
     /// reaches the driver, and compute-sanitizer sees any use after it.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `CUDA_RT_RETAINED_LIMIT` is set, and is
+    /// no size.
     pub fn retained_limit(self) -> Result<usize> {
         self.with("MemoryPool::retained_limit", |pool| Ok(pool.cache.lock().limit))
     }
 
     /// Sets [`retained_limit`](Self::retained_limit).
+    ///
+    /// # Errors
+    /// As for [`retained_limit`](Self::retained_limit).
     #[doc(alias = "cuMemPoolSetAttribute", alias = "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD")]
     pub fn set_retained_limit(self, bytes: usize) -> Result<()> {
         self.with("MemoryPool::set_retained_limit", |pool| {
