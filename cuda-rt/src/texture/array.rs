@@ -113,9 +113,9 @@ impl Levels {
     ) -> Result<Self> {
         let _current = device.context().enter(call)?;
         shape.check(call, device, count > 1)?;
-        if !(1..=shape.most_levels()).contains(&count) {
+        if !(1..=shape.max_levels()).contains(&count) {
             let why =
-                format!("{shape:?} can have 1 to {} levels, and not {count}", shape.most_levels());
+                format!("{shape:?} can have 1 to {} levels, and not {count}", shape.max_levels());
             return Err(Error::invalid(call, why));
         }
         // Neither flag costs anything, but each lowers the limits.
@@ -214,7 +214,7 @@ impl<T: Texel> Array<T> {
     /// Nothing fills them for you: write each [`level`](Self::level).
     ///
     /// # Errors
-    /// As for [`Array::new`], and if `levels` is not from 1 to [`Shape::most_levels`].
+    /// As for [`Array::new`], and if `levels` is not from 1 to [`Shape::max_levels`].
     #[doc(alias = "cuMipmappedArrayCreate", alias = "cudaMallocMipmappedArray")]
     pub fn mipmapped(device: &Device, shape: Shape, levels: usize) -> Result<Self> {
         Self::with_levels("Array::mipmapped", device, shape, levels)

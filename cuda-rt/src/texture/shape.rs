@@ -45,14 +45,14 @@ impl Shape {
     }
 
     /// The levels of a whole mipmap, whose last is one texel wide, high and deep.
-    pub fn most_levels(self) -> usize {
+    pub fn max_levels(self) -> usize {
         let [width, height, depth] = self.extent();
         let longest =
             width.max(height).max(if matches!(self, Self::D3 { .. }) { depth } else { 1 });
         longest.max(1).ilog2() as usize + 1
     }
 
-    /// `level` is below [`Self::most_levels`].
+    /// `level` is below [`Self::max_levels`].
     pub(super) fn at_level(self, level: usize) -> Self {
         let shrunk = |size: usize| (size >> level).max(1);
         let [width, height, depth] = self.extent().map(shrunk);

@@ -31,7 +31,7 @@ fn every_shape_is_read_and_written_through_a_surface() -> Outcome {
 fn every_level_of_every_shape_keeps_its_own_texels() -> Outcome {
     let rig = Rig::new()?;
     for shape in SHAPES {
-        let mipmap = Array::<f32>::mipmapped(&rig.device, shape, shape.most_levels())?;
+        let mipmap = Array::<f32>::mipmapped(&rig.device, shape, shape.max_levels())?;
         for at in 0..mipmap.levels() {
             let mut level = mipmap.level(at)?;
             let (shape, texels) = (level.shape(), rig.stream.upload(&ramp(level.shape(), at))?);

@@ -140,7 +140,7 @@ fn a_mipmap_is_built_level_by_level_and_blended() -> Outcome {
     let (shape, streams) =
         (Shape::D2 { width: 8, height: 8 }, [rig.new_stream()?, rig.new_stream()?]);
     let shrink = rig.kernels.typed_kernel::<fn(Surface, Texture)>("shrink")?;
-    let mut mipmap = Array::<f32>::mipmapped(&rig.device, shape, shape.most_levels())?;
+    let mut mipmap = Array::<f32>::mipmapped(&rig.device, shape, shape.max_levels())?;
     rig.stream.copy_to_array(&mut mipmap, &rig.stream.upload(&ramp(shape, 0))?, Part::ALL)?;
     let sampler = Sampler::new().normalized_coordinates();
     for level in 1..mipmap.levels() {
