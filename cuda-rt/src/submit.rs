@@ -44,7 +44,8 @@ pub(crate) struct Operation {
     pub(crate) is_awaited: bool,
     /// Another stream or the host is likely to wait for exactly this work.
     pub(crate) wants_checkpoint: bool,
-    /// No event of ours may come between it and the work before.
+    /// No event of ours should come between it and the work before. A long run of such work still
+    /// gets one now and then, which throttling needs.
     pub(crate) follows_directly: bool,
     /// It needs no peer access to use another device's memory.
     pub(crate) reaches_any_device: bool,
@@ -212,11 +213,13 @@ fn lock_and_order<'s>(
 ) -> Result<StreamGuard<'s>> {
     let call = operation.call;
     loop {
-        let mut guard = if operation.follows_directly {
+        let mut guard = if operation.follows_directly && operation.load == QueueLoad::NONE {
             stream.queue().lock(call)?
         } else {
             let mut guard = lock_with_room(stream, operation)?;
-            guard.checkpoint_if_due(call, operation.load_at(&guard).1, operation.may_wait)?;
+            if !operation.follows_directly || guard.is_checkpoint_overdue() {
+                guard.checkpoint_if_due(call, operation.load_at(&guard).1, operation.may_wait)?;
+            }
             guard
         };
         // Refused before its uses are ordered, a call leaves nothing behind the gate.

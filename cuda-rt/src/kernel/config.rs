@@ -112,6 +112,8 @@ impl LaunchConfig {
 
     /// Lets the kernel start before the stream's previous one has ended. It must then call
     /// `cudaGridDependencySynchronize()` before it touches a buffer.
+    ///
+    /// The overlap is never certain. In an unbroken run of such launches, about one in 400 has none.
     #[doc(alias = "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", alias = "pdl")]
     pub fn programmatic_dependent(mut self) -> Self {
         self.mode.programmatic = true;

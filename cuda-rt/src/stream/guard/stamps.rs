@@ -83,6 +83,13 @@ impl<'a> StreamGuard<'a> {
         (self.state.last_stamp + stamps).saturating_sub(start) > CHECKPOINT_PERIOD
     }
 
+    /// Whether even a programmatic launch must follow a checkpoint, and lose its overlap. A throttled
+    /// thread waits for a checkpoint, so with fewer the device would run out of work meanwhile.
+    pub(crate) fn is_checkpoint_overdue(&self) -> bool {
+        let start = self.state.last_checkpoint.max(self.completed());
+        self.state.last_stamp.saturating_sub(start) > 3 * CHECKPOINT_PERIOD
+    }
+
     /// Whether a warm submission may add work of `stamps` without [`Self::throttle`].
     #[inline]
     pub(super) fn has_room(&self, stamps: Stamp) -> bool {
