@@ -2,11 +2,14 @@
 //! stand-in's own checks are needed.
 
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use cuda_rt::ErrorKind::{Capture, InvalidInput, Unsupported, WouldDeadlock};
 use cuda_rt::partition::Partition;
 use cuda_rt::tensor_map::{Element, TensorMap, Tiling};
 use cuda_rt::texture::{Array, Part, Sampler, Shape, Texture};
+use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{Device, DeviceAttribute as A, GraphPool, LaunchConfig, PeerAttribute, Stream};
 use cuda_sys::driver::CUresult;
 use cuda_tests::sequence::Kernels;
@@ -20,6 +23,8 @@ pub fn cases() -> Vec<Case> {
         a_texture_outlives_its_handle_and_goes_before_its_array,
         a_texture_over_a_pools_temporary_serves_only_its_capture,
         textures_and_arrays_stay_on_their_device,
+        a_shrunk_buffer_stays_mapped_under_a_texture_a_map_or_a_changed_launch,
+        programmatic_launches_wait_for_room_outside_the_driver,
         a_partitions_streams_are_made_behind_a_gate_or_refused,
         a_graph_lets_go_of_its_callback_after_a_fault,
         what_the_device_or_driver_lacks_is_named.without(&["cuGreenCtxStreamCreate"]),
@@ -76,6 +81,63 @@ fn textures_and_arrays_stay_on_their_device() -> Outcome {
     ] {
         assert_mentions(&failure(InvalidInput, outcome), &["device 0", "device 1"]);
     }
+    Ok(())
+}
+
+fn a_shrunk_buffer_stays_mapped_under_a_texture_a_map_or_a_changed_launch() -> Outcome {
+    let (device, [a, _, _], kernels) = rig()?;
+    let mut out = a.zeros::<u32>(2)?;
+    let mut buffers = Vec::new();
+    for _ in 0..3 {
+        let mut buffer = GrowableBuffer::<u32>::with_capacity(&device, 8)?;
+        buffer.resize(8)?;
+        a.fill(&mut buffer, 1)?;
+        buffers.push(buffer);
+    }
+    let texture = Texture::pitched(&buffers[0], [2, 1], 8, Sampler::new())?;
+    let map = TensorMap::tiled(&buffers[1], &Tiling::new(Element::U32, &[4], &[4]))?;
+    let (mut graph, ()) = a.capture(|a| kernels.stir(a, out.view_mut(), 0))?;
+    // SAFETY: the kernel writes 8 elements, and the graph has no other node.
+    unsafe { graph.set_launch(0, LaunchConfig::new(1, 8), (&mut buffers[2], 1u32, 8u32)) }?;
+    let mut shrink = || -> cuda_rt::Result<Vec<bool>> {
+        device.synchronize()?;
+        buffers.iter_mut().try_for_each(|buffer| buffer.resize(0))?;
+        device.synchronize()?;
+        Ok(buffers.iter().map(|buffer| buffer.mapped_bytes() > 0).collect())
+    };
+    assert_eq!(shrink()?, [true; 3]);
+    a.replay(&graph)?;
+    kernels.fetch(&a, out.view_mut(), &texture)?;
+    assert_eq!(a.download(&out)?, [1, 1]);
+    drop((texture, map, graph));
+    assert_eq!(shrink()?, [false; 3]);
+    Ok(())
+}
+
+/// One that blocked in the driver would hold the stream's lock, which `is_idle` needs.
+fn programmatic_launches_wait_for_room_outside_the_driver() -> Outcome {
+    let (_device, [a, _, _], kernels) = rig()?;
+    let (stir, mut word) = (kernels.module.kernel("stir")?, a.zeros::<u32>(1)?);
+    let config = LaunchConfig::new(1, 1).programmatic_dependent();
+    driver::pace(Pace::Held);
+    let (launches, events) = (driver::calls("cuLaunchKernelEx"), driver::calls("cuEventRecord"));
+    thread::scope(|scope| -> Outcome {
+        // SAFETY: the kernel writes one element.
+        let launch = |_| unsafe { a.launch(&stir, config, (&mut word, 1u32, 1u32)) };
+        let producer = scope.spawn(|| (0..1500).try_for_each(launch));
+        while driver::calls("cuLaunchKernelEx") < launches + 800 {
+            thread::yield_now();
+        }
+        thread::sleep(Duration::from_millis(200));
+        assert!(!a.is_idle()? && !producer.is_finished());
+        assert_eq!(driver::calls("cuEventRecord") - events, 2);
+        driver::pace(Pace::Running);
+        Ok(producer.join().expect("no panic")?)
+    })?;
+    assert_eq!(
+        a.download(&word)?,
+        [(0..1500).fold(0u32, |word, _| word.wrapping_mul(5).wrapping_add(1))]
+    );
     Ok(())
 }
 

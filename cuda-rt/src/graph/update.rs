@@ -131,7 +131,7 @@ impl Graph {
             ..Default::default()
         };
         let uses: Vec<_> = kernel.uses(arguments).collect();
-        let uses: Vec<_> = merge_uses(uses).into_iter().map(Use::keep).collect();
+        let uses: Vec<_> = merge_uses(uses).into_iter().map(Use::keep_mapped).collect();
         // The driver moves the node to the current context, so that must be its partition's.
         let partitions = &self.captured.partitions;
         // SAFETY: it is a kernel node of the source.

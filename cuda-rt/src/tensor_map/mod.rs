@@ -82,7 +82,7 @@ impl TensorMap {
             ))
         }
         .map_err(|error| error.with_detail(format_args!("for {tiling:?}")))?;
-        Ok(Self { raw, memory: view.part(0, checked.spanned_bytes).read().keep() })
+        Ok(Self { raw, memory: view.part(0, checked.spanned_bytes).read().keep_mapped() })
     }
 
     /// The device that holds the tensor.

@@ -60,7 +60,7 @@ impl Object {
         Ok(Self {
             raw,
             handle: Arc::new(Resource::owning(device, 0, created)),
-            memory: memory.keep(),
+            memory: memory.keep_mapped(),
         })
     }
 

@@ -162,6 +162,14 @@ impl<'a> Use<'a> {
     pub(crate) fn keep(self) -> KeptUse {
         KeptUse { resource: self.resource.clone(), range: self.range, access: self.access }
     }
+
+    /// Like [`Self::keep`], for a use that outlasts the borrow of its view. A `GrowableBuffer` then
+    /// keeps those bytes mapped when it shrinks.
+    pub(crate) fn keep_mapped(self) -> KeptUse {
+        #[cfg(feature = "vmm")]
+        self.resource.growth.note_captured(self.range);
+        self.keep()
+    }
 }
 
 impl PartialEq for Use<'_> {
