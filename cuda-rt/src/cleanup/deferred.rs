@@ -201,6 +201,12 @@ fn run_blocking(fewest_frees: usize) {
     owners.into_iter().for_each(drop_when_unblocked);
 }
 
+/// Runs the frees that were put off, for a caller that has a permit for them.
+pub(crate) fn run_frees() {
+    let frees = std::mem::take(&mut LISTS.lock().frees);
+    run(frees);
+}
+
 /// Called before making something whose release waits for the whole device.
 ///
 /// A program that always has a callback pending never offers a moment for such releases. So once
@@ -218,8 +224,7 @@ pub(crate) fn limit_backlog() {
     }
     match SyncPermit::wait_for(Scope::Frees, BACKLOG_PATIENCE * (1 << failed_waits.min(3))) {
         Some(permit) => {
-            let frees = std::mem::take(&mut LISTS.lock().frees);
-            run(frees);
+            run_frees();
             drop(permit);
             LISTS.lock().backlog_bytes = 0;
             collect(Collect::Most);

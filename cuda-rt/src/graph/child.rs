@@ -1,6 +1,7 @@
 //! Replaying one graph inside the capture of another.
 
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use cuda_sys::driver::{CUgraph, CUstreamUpdateCaptureDependencies_flags as Flags};
 
@@ -39,11 +40,12 @@ impl Graph {
             ..Operation::new(call)
         };
         capture::note_partitions(call, &self.captured.partitions)?;
+        // The copy needs no executable. Keeping it could keep an NCCL communicator from closing.
+        let uses = self.uses.iter().map(KeptUse::as_use);
+        let uses = uses.filter(|each| !Arc::ptr_eq(each.resource, &self.executable.resource));
         let source = self.captured.source.lock();
         // SAFETY: the source is locked, and the capture takes on all that its nodes use.
-        submit(stream, operation, self.uses.iter().map(KeptUse::as_use), |guard| unsafe {
-            append(call, guard, source.get())
-        })
+        submit(stream, operation, uses, |guard| unsafe { append(call, guard, source.get()) })
     }
 }
 

@@ -57,7 +57,8 @@ impl UniqueId {
     /// Loads NCCL, and has this process listen for the ranks. It serves for one communicator.
     ///
     /// # Errors
-    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libnccl.
+    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libnccl. If NCCL finds no
+    /// network to listen on, [`Error::log`] says why.
     #[doc(alias = "ncclGetUniqueId")]
     pub fn new() -> Result<Self> {
         process::check("UniqueId::new")?;
@@ -84,11 +85,22 @@ impl fmt::Debug for UniqueId {
     }
 }
 
-/// One rank's end of a set of GPUs that exchange data. The [module](self) has an example.
+/// One rank's end of a set of GPUs that exchange data.
 ///
 /// It works from any thread and on any stream of its device, and its operations take turns. It may be
 /// dropped while they are queued or in a graph, and is then closed after the last. Closing waits for
-/// NCCL for at most 2 s.
+/// NCCL for at most 2 s, and then goes on in the background.
+///
+/// ```no_run
+/// # use cuda_rt::{nccl::*, *};
+/// # fn demo(stream: &Stream, id: UniqueId, rank: usize) -> Result<()> {
+/// let timeout = std::time::Duration::from_secs(60);
+/// let world = Communicator::new(stream.device(), id, rank, 8, timeout)?;
+/// let (own, mut all) = (stream.upload(&[rank as u32])?, stream.alloc(8)?);
+/// world.run(stream, [Op::all_gather(&mut all, &own)])?;
+/// assert_eq!(stream.download(&all)?, [0, 1, 2, 3, 4, 5, 6, 7]);
+/// # Ok(()) }
+/// ```
 #[doc(alias = "ncclComm_t", alias = "Comm")]
 pub struct Communicator {
     state: Arc<State>,
@@ -109,9 +121,13 @@ impl Communicator {
     /// mode.
     ///
     /// # Errors
-    /// - [`PeerLost`](crate::ErrorKind::PeerLost) if a rank has not joined in time.
+    /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libnccl.
+    /// - [`PeerLost`](crate::ErrorKind::PeerLost) if a rank has not joined in time, or the network
+    ///   fails.
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `rank` is below `ranks`.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    /// - [`Other`](crate::ErrorKind::Other) for what else NCCL refuses, such as two ranks on one GPU.
+    ///   [`Error::log`] says why.
     #[doc(alias = "ncclCommInitRank", alias = "ncclCommInitRankConfig")]
     pub fn new(
         device: &Device,
@@ -199,7 +215,8 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a length or a rank does not fit.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a length or a rank does not fit, or the
+    ///   stream is another device's. Nothing is queued then.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for such a first one behind this thread's gate.
     /// - The communicator's [failure](self#when-a-peer-is-lost).
     #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
@@ -244,7 +261,8 @@ impl Communicator {
     /// locked meanwhile, so `work` must not use `self`. Keep a first operation away from closed gates.
     ///
     /// # Errors
-    /// The communicator's [failure](self#when-a-peer-is-lost), which any bad status is.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
+    /// - The communicator's [failure](self#when-a-peer-is-lost), which any bad status is.
     pub fn lend<'a, L: Loans<'a>>(
         &self,
         stream: &Stream,
@@ -260,7 +278,9 @@ impl Communicator {
     /// Every rank calls this, and one with no color gets none. The time limit is this one's.
     ///
     /// # Errors
-    /// As [`Communicator::new`]. Before NCCL 2.18, [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.18.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    /// - This communicator's [failure](self#when-a-peer-is-lost), also if a rank does not call in time.
     #[doc(alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<u16>, key: i32) -> Result<Option<Self>> {
         const CALL: &str = "Communicator::split";

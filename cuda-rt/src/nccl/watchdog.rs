@@ -165,7 +165,9 @@ pub(super) fn outcome(call: &'static str, status: ncclResult_t) -> Result<bool> 
         }
         // SAFETY: the argument is unused, and the result is a static string with a NUL.
         let words = unsafe { CStr::from_ptr(sys::ncclGetLastError(std::ptr::null_mut())) };
-        let error = error.with_log(words.to_string_lossy());
+        // NCCL's threads may write it at any time, so only a copy can be checked for UTF-8.
+        let words = words.to_bytes().to_vec();
+        let error = error.with_log(String::from_utf8_lossy(&words));
         match status {
             ncclResult_t::ncclRemoteError | ncclResult_t::ncclSystemError => {
                 error.with_kind(ErrorKind::PeerLost)
@@ -203,7 +205,7 @@ pub(super) fn start(
         thread.map_err(|why| Error::new(ErrorKind::Other, call, format!("no thread: {why}")))?;
     let released = state.clone();
     let resource = library::resource(device, move || {
-        release(&released, &thread);
+        release(&released, thread);
         Ok(())
     });
     lock(&WATCHED).push((Arc::downgrade(&resource), state.clone()));
@@ -211,14 +213,19 @@ pub(super) fn start(
 }
 
 /// This runs with a permit, which so covers the frees in NCCL's shutdown.
-fn release(state: &State, watchdog: &JoinHandle<()>) {
+fn release(state: &State, watchdog: JoinHandle<()>) {
     state.is_released.store(true, SeqCst);
     watchdog.thread().unpark();
     let backoff = Backoff::new();
     while !watchdog.is_finished() && backoff.elapsed() < CLOSE_PATIENCE {
-        // NCCL waits for its graphs to be destroyed, which may have become due just now.
+        // NCCL waits for its graphs to be destroyed, which may have been put off until now.
         deferred::collect(Collect::NonBlocking);
+        deferred::run_frees();
         backoff.pause();
+    }
+    if watchdog.is_finished() {
+        // The thread may still be in the driver's thread-local destructors.
+        let _ = watchdog.join();
     }
     prune(&mut lock(&WATCHED));
 }

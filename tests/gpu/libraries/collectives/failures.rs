@@ -6,9 +6,9 @@ use cuda_rt::ErrorKind::PeerLost;
 use cuda_rt::nccl::{Communicator, Op, Reduce, UniqueId};
 use cuda_rt::partition::Partition;
 use cuda_rt::{Error, ManagedBuffer, PinnedBuffer, Result, Stream};
-use cuda_tests::{Case, Outcome, block_on, cases};
+use cuda_tests::{Case, Outcome, block_on, case, cases};
 
-use super::{PATIENCE, Rank, await_release, meet};
+use super::{PATIENCE, Rank, await_release, blocking, meet};
 use crate::support::{load, refused};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         a_late_peer_fails_every_wait_until_the_drop,
         no_drop_blocks_behind_a_pending_collective,
     ];
+    cases.push(blocking(case!(a_late_peer_fails_every_wait_until_the_drop)));
     for (ranks, is_replayed) in [(2, true), (4, false)] {
         let case = move || survive_a_kill(ranks, is_replayed);
         cases

@@ -1,5 +1,6 @@
 //! `cuda_rt::nccl`, with a process for each rank, all on one GPU and on the loopback.
 
+mod closing;
 mod failures;
 mod results;
 
@@ -13,10 +14,16 @@ use cuda_tests::{Case, Outcome, again, role};
 
 /// For setting up, on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(40);
+/// NCCL's variable that overrides our choice of its non-blocking mode.
+const BLOCKING: &str = "NCCL_COMM_BLOCKING";
 
 pub fn cases() -> Vec<Case> {
-    let cases = [results::cases(), failures::cases()].concat().into_iter();
+    let cases = [results::cases(), closing::cases(), failures::cases()].concat().into_iter();
     cases.map(|case| super::on_loopback(case).env("NCCL_HOSTID", "rank0")).collect()
+}
+
+fn blocking(case: Case) -> Case {
+    case.env(BLOCKING, "1").variant("blocking")
 }
 
 /// One process of a case. The case's own is rank 0, which starts the others.

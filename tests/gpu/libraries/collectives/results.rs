@@ -4,25 +4,25 @@ use cuda_rt::ErrorKind::{InvalidInput, WouldDeadlock};
 use cuda_rt::half::{bf16, f16};
 use cuda_rt::nccl::{Communicator, Element, Op, Reduce, UniqueId};
 use cuda_rt::{DeviceBuffer, Loan, Result, Stream};
-use cuda_sys::nccl::{ncclAllReduce, ncclDataType_t, ncclRedOp_t};
+use cuda_sys::nccl::{ncclAllReduce, ncclDataType_t, ncclRedOp_t, ncclResult_t};
 use cuda_tests::{Case, Outcome, cases};
 
-use super::{PATIENCE, Rank, meet};
+use super::{BLOCKING, PATIENCE, Rank, blocking, meet};
 use crate::libraries::checks::{beside_a_foreign_capture, fill_behind_a_gate, on_threads};
 use crate::support::{assert_same, refused};
 
 pub fn cases() -> Vec<Case> {
     let mut cases: Vec<Case> = cases![
         bad_lengths_and_ranks_are_refused.unsanitized(),
-        a_communicator_closes_with_its_last_graph.alone(),
         collectives_queue_behind_gates_and_spare_a_foreign_capture.unsanitized(),
     ];
-    cases.extend([1, 2, 4].map(|ranks| {
+    let all = |ranks| {
         let name = "every_operation_matches_the_hosts_sums";
         let case = Case::in_module(module_path!(), name, move || check_all(ranks)).variant(ranks);
         // NCCL takes the sanitizer half a minute to start, which peers would wait out.
         if ranks > 1 { case.unsanitized() } else { case }
-    }));
+    };
+    cases.extend([all(1), all(4), all(2), blocking(all(2))]);
     cases
 }
 
@@ -105,34 +105,6 @@ impl<T: Element + From<u8> + PartialEq + std::fmt::Debug> Buffers<T> {
     }
 }
 
-/// The folder in `/proc` of the newest thread that has a watchdog's name.
-fn newest_watchdog() -> Option<std::path::PathBuf> {
-    let tasks = std::fs::read_dir("/proc/self/task").ok()?.flatten().map(|task| task.path());
-    let name = |task: &std::path::Path| std::fs::read_to_string(task.join("comm")).ok();
-    tasks.filter(|task| name(task).as_deref() == Some("cuda-rt-nccl\n")).last()
-}
-
-fn a_communicator_closes_with_its_last_graph() -> Outcome {
-    for _ in 0..4 {
-        let (Rank { world, stream }, peers) = Rank::join(1)?;
-        let (input, mut out) = (stream.upload(&[2f32; 8])?, stream.alloc(8)?);
-        let reduce =
-            |stream: &Stream| world.run(stream, [Op::all_reduce(&mut out, &input, Reduce::Mean)]);
-        let (graph, ()) = stream.capture(reduce)?;
-        stream.replay(&graph)?;
-        stream.synchronize()?;
-        // Only this thread counts, since any that it starts inherit its name.
-        let (watchdog, start) = (newest_watchdog().expect("it is open"), std::time::Instant::now());
-        drop((world, graph));
-        let took = start.elapsed();
-        // The thread has returned, and needs a moment to leave the list.
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        assert!(!watchdog.exists(), "it is still open after a drop that took {took:?}");
-        peers.finish()?;
-    }
-    Ok(())
-}
-
 fn check_all(ranks: usize) -> Outcome {
     let (rank, peers) = Rank::join(ranks)?;
     let (stream, own) = (&rank.stream, rank.world.rank());
@@ -158,17 +130,13 @@ fn check_all(ranks: usize) -> Outcome {
         stream,
         [in_place(&mut mean, Reduce::Mean), in_place(&mut product, Reduce::Product)],
     )?;
-    // SAFETY: the buffer has one double.
-    rank.world.lend(stream, [Loan::write(&mut lent)], |comm, on, [data]| unsafe {
-        ncclAllReduce(
-            data as _,
-            data as _,
-            1,
-            ncclDataType_t::ncclDouble,
-            ncclRedOp_t::ncclMax,
-            comm,
-            on,
-        )
+    rank.world.lend(stream, [Loan::write(&mut lent)], |comm, on, [data]| {
+        let (double, max) = (ncclDataType_t::ncclDouble, ncclRedOp_t::ncclMax);
+        // SAFETY: the buffer has one double.
+        let status = unsafe { ncclAllReduce(data as _, data as _, 1, double, max, comm, on) };
+        let has_a_thread = ranks > 1 && std::env::var_os(BLOCKING).is_none();
+        assert_eq!(status == ncclResult_t::ncclInProgress, has_a_thread, "{status:?}");
+        status
     })?;
     let got =
         [stream.download(&mean)?[0], stream.download(&product)?[0], stream.download(&lent)?[0]];
