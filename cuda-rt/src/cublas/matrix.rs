@@ -120,6 +120,15 @@ impl fmt::Display for Layout {
 }
 
 /// A matrix, or a batch of them, that a product reads.
+///
+/// ```no_run
+/// # use cuda_rt::cublas::{Layout, Matrix};
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let wide = stream.zeros::<f32>(4 * 10)?;
+/// // Columns 6 to 8 of a 4 by 10 matrix.
+/// let part = Matrix::new(wide.slice(6..)?, Layout::row_major(4, 3).stride(10))?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix<'a, T> {
     pub(super) view: View<'a, T>,
@@ -149,7 +158,8 @@ impl<'a, T: Float> MatrixMut<'a, T> {
     /// Like [`Matrix::new`].
     ///
     /// # Errors
-    /// Also if the matrices of a batch lie neither one after another nor side by side.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) as there, and if the matrices of a batch lie
+    /// neither one after another nor side by side.
     pub fn new(view: impl Into<ViewMut<'a, T>>, layout: Layout) -> Result<Self> {
         const CALL: &str = "MatrixMut::new";
         let view = view.into();

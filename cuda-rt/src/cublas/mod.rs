@@ -31,7 +31,7 @@ pub use product::{Activation, Precision, Product};
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use vector::Scalar;
 
-use crate::device::{Context, Device, get_or_make};
+use crate::device::{Context, Device};
 use crate::error::Result;
 use crate::interop::{Loan, Loans};
 use crate::library::{self, library};
@@ -78,24 +78,39 @@ pub(crate) struct Shared {
     for_loans: Mutex<Vec<Handle>>,
 }
 
+impl Shared {
+    /// If another thread does so first, our handles are kept for loans, and not destroyed.
+    fn set_up<'d>(device: &'d Device, call: &'static str) -> Result<&'d Arc<Self>> {
+        let new = Self {
+            for_products: Handle::new(device, call)?,
+            plans: Mutex::default(),
+            for_vectors: Mutex::new(Handle::new(device, call)?),
+            variants: Mutex::default(),
+            for_loans: Mutex::default(),
+        };
+        let new = Arc::new(new);
+        let shared = device.parts().blas.get_or_init(|| new.clone());
+        if let Some(Self { for_products, for_vectors, .. }) = Arc::into_inner(new) {
+            let for_vectors = for_vectors.into_inner().ok();
+            lock(&shared.for_loans).extend(for_vectors.into_iter().chain([for_products]));
+        }
+        Ok(shared)
+    }
+}
+
 impl Blas {
     /// Loads cuBLAS, and sets it up for `device`.
     ///
     /// # Errors
-    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcublas. For a device's first,
-    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    /// For a device's first:
+    /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcublas.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the handles.
     #[doc(alias = "cublasCreate", alias = "cublasLtCreate")]
     pub fn new(device: &Device) -> Result<Self> {
-        let handle = || Handle::new(device, "Blas::new");
-        let shared = get_or_make(&device.parts().blas, || {
-            Ok(Arc::new(Shared {
-                for_products: handle()?,
-                plans: Mutex::default(),
-                for_vectors: Mutex::new(handle()?),
-                variants: Mutex::default(),
-                for_loans: Mutex::default(),
-            }))
-        })?;
+        const CALL: &str = "Blas::new";
+        process::check(CALL)?;
+        let shared = device.parts().blas.get().map_or_else(|| Shared::set_up(device, CALL), Ok)?;
         Ok(Self { shared: shared.clone(), device: device.clone() })
     }
 
@@ -105,7 +120,8 @@ impl Blas {
     }
 
     /// Like [`Stream::lend`], for the rest of cuBLAS: `work` gets a handle that is set to the stream,
-    /// has a workspace, and takes scalars from the host. It serves as a `cublasLtHandle_t` too.
+    /// has a workspace, and takes scalars from the host. It serves as a `cublasLtHandle_t` too, for
+    /// whose calls `cublasGetStream` gives the raw stream.
     ///
     /// Put back any other setting that you change. A [first call](self#first-calls) in `work` is not
     /// known to be one, so keep it away from closed gates.
@@ -123,7 +139,9 @@ impl Blas {
     /// ```
     ///
     /// # Errors
-    /// As [`Blas::new`] when it has to make a handle: at first, and while all are lent.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for 32 MiB of workspace.
+    /// - Those of [`Blas::new`] when it has to make a handle: at first, and while all are lent.
     pub fn lend<'a, L: Loans<'a>, R>(
         &self,
         stream: &Stream,
@@ -191,7 +209,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         let raw = self.raw;
-        // SAFETY: no graph is left, since each keeps the device open, and the call waits for all work.
+        // SAFETY: graphs use our workspaces and not the handle's, and the call waits for all work.
         self.context.free(0, move || unsafe { library!(cublasDestroy_v2(raw.get())) });
     }
 }

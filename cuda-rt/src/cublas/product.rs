@@ -42,6 +42,14 @@ pub enum Activation {
 /// How [`Blas::matmul`] computes `out = activation(alpha * a * b + beta * out + bias)`.
 ///
 /// `T` is the output's type.
+///
+/// ```no_run
+/// # use cuda_rt::cublas::{Activation, Precision, Product};
+/// # fn demo(bias: &cuda_rt::DeviceBuffer<f32>) {
+/// let layer = Product::new(Precision::Tf32).bias(bias).activation(Activation::Relu);
+/// let accumulate = Product::<f32>::new(Precision::F32).beta(1.0);
+/// # }
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Product<'a, T> {
@@ -149,7 +157,8 @@ impl<'a> Call<'a> {
             let precision = self.precision;
             return refuse(format!("{a:?} times {b:?} cannot give {out:?} at {precision:?}"));
         }
-        let is_good = |scale: View<'_, f32>| scale.len() == 1 && scale.as_raw().is_multiple_of(16);
+        let is_good =
+            |scale: View<'_, f32>| scale.len() == 1 && scale.region().address.is_multiple_of(16);
         if !self.inputs.iter().filter_map(|it| it.scale).all(|it| a.is_fp8() && is_good(it)) {
             let why =
                 "scales are for 8-bit inputs, and each is one element at a multiple of 16 bytes";
@@ -171,7 +180,7 @@ impl<'a> Call<'a> {
     fn pointers(&self) -> Pointers {
         Pointers {
             bias: self.bias.map(|(bias, _)| bias.address),
-            scales: self.inputs.map(|input| input.scale.map(|scale| scale.as_raw())),
+            scales: self.inputs.map(|input| input.scale.map(|scale| scale.region().address)),
         }
     }
 
@@ -208,8 +217,10 @@ impl Blas {
     /// matrix's start and stride at a multiple of 16 bytes.
     ///
     /// # Errors
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the shapes or the types disagree.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the shapes, the types or the devices
+    ///   disagree.
     /// - [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLAS has no kernel for it.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the workspace.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for a [first call](super#first-calls)
     ///   behind this thread's gate.
     #[doc(alias = "gemm", alias = "cublasGemmEx", alias = "cublasSgemm", alias = "cublasLtMatmul")]
@@ -226,6 +237,9 @@ impl Blas {
     }
 
     /// Like [`Blas::matmul`], for the vectors `out = a * x`.
+    ///
+    /// # Errors
+    /// As [`Blas::matmul`], with each vector as a [`Matrix`] of one column.
     #[doc(alias = "gemv", alias = "cublasSgemv")]
     pub fn matvec<'a, A: Element, T: Float>(
         &self,
@@ -256,12 +270,13 @@ impl Blas {
         let description = own.as_ref().unwrap_or(&plan.description).raw();
         let workspace = (plan.workspace > 0).then(|| stream.alloc::<u8>(plan.workspace));
         let workspace = workspace.transpose()?;
+        let workspace = workspace.as_ref().map(|workspace| workspace.view().region());
 
         let [a, b] = call.inputs.map(|input| input.region);
         let mut uses: SmallVec<[_; 8]> = smallvec![a.read(), b.read(), call.out.region.write()];
         uses.extend(call.bias.map(|(bias, _)| bias.read()));
         uses.extend(call.inputs.iter().filter_map(|input| Some(input.scale?.region().read())));
-        uses.extend(workspace.as_ref().map(|workspace| workspace.view().region().write()));
+        uses.extend(workspace.map(Region::write));
 
         let singles = call.factors.map(|factor| factor as f32);
         let [alpha, beta] = [0, 1].map(|at| match call.precision {
@@ -290,7 +305,7 @@ impl Blas {
                 out as _,
                 out_layout,
                 &plan.algorithm,
-                workspace.as_ref().map_or(null_mut(), |workspace| workspace.as_raw() as _),
+                workspace.map_or(null_mut(), |workspace| workspace.address as _),
                 plan.workspace,
                 raw
             ))

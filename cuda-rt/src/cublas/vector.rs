@@ -51,7 +51,7 @@ impl<'a, T: Float> Scalar<'a, T> {
             Place::Host(value) => Ok((from_ref(value).cast(), None)),
             Place::Device(view) => {
                 check_len(call, "the factor", view.len(), 1)?;
-                Ok((view.as_raw() as _, Some(view.region().read())))
+                Ok((view.region().address as _, Some(view.region().read())))
             }
         }
     }
@@ -113,11 +113,14 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Each of these fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths
-/// disagree, and with [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) as a
-/// [first call](super#first-calls) behind this thread's gate.
 impl Blas {
     /// Queues `y += alpha * x`.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths or the devices disagree, or
+    ///   a view that stands for one number has another length.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for a [first call](super#first-calls)
+    ///   behind this thread's gate.
     #[doc(alias = "cublasAxpyEx", alias = "cublasSaxpy")]
     pub fn axpy<'a, T: Float>(
         &self,
@@ -138,6 +141,9 @@ impl Blas {
     }
 
     /// Queues `x *= alpha`.
+    ///
+    /// # Errors
+    /// As [`Blas::axpy`].
     #[doc(alias = "cublasScalEx", alias = "cublasSscal")]
     pub fn scale<'a, T: Float>(
         &self,
@@ -157,6 +163,9 @@ impl Blas {
     }
 
     /// Queues the dot product of `x` and `y`, into the one element of `result`.
+    ///
+    /// # Errors
+    /// As [`Blas::axpy`].
     #[doc(alias = "cublasDotEx", alias = "cublasSdot")]
     pub fn dot<'a, T: Float>(
         &self,
@@ -167,7 +176,8 @@ impl Blas {
     ) -> Result<()> {
         let result = result.into();
         let call = Call::reduction("Blas::dot", &result, [x.into(), y.into()])?;
-        let (data, compute, result) = (T::KIND.raw(), T::Compute::KIND.raw(), result.as_raw() as _);
+        let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
+        let result = result.region().address as _;
         // SAFETY: both vectors have `n` elements, and the result has one.
         self.on_vectors(stream, call, &|handle, n, [x, y]| unsafe {
             library!(cublasDotEx_64(handle, n, x, data, 1, y, data, 1, result, data, compute))
@@ -175,6 +185,9 @@ impl Blas {
     }
 
     /// Queues the Euclidean norm of `x`, into the one element of `result`.
+    ///
+    /// # Errors
+    /// As [`Blas::axpy`].
     #[doc(alias = "cublasNrm2Ex", alias = "cublasSnrm2")]
     pub fn norm<'a, T: Float>(
         &self,
@@ -184,7 +197,8 @@ impl Blas {
     ) -> Result<()> {
         let result = result.into();
         let call = Call::reduction("Blas::norm", &result, [x.into(); 2])?;
-        let (data, compute, result) = (T::KIND.raw(), T::Compute::KIND.raw(), result.as_raw() as _);
+        let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
+        let result = result.region().address as _;
         // SAFETY: the vector has `n` elements, and the result has one.
         self.on_vectors(stream, call, &|handle, n, [x, _]| unsafe {
             library!(cublasNrm2Ex_64(handle, n, x, data, 1, result, data, compute))

@@ -94,6 +94,8 @@ fn a_graph_outlives_the_handle_and_holds_no_allocation() -> Outcome {
 fn set_up_and_first_calls_spare_a_foreign_capture() -> Outcome {
     let stream = crate::libraries::stream()?;
     beside_a_foreign_capture(&stream, || {
+        // All but one of these make handles that the device does not need.
+        on_threads(4, |_| Blas::new(stream.device()).map(drop))?;
         let (blas, ones) = (Blas::new(stream.device())?, filled(&stream, 1)?);
         let (out, mut norm) = (multiply(&blas, &stream, 16, [&ones, &ones])?, stream.alloc(1)?);
         blas.norm(&stream, &mut norm, &out)?;

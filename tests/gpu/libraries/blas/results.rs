@@ -12,13 +12,14 @@ use fastrand::Rng;
 
 use super::open;
 use crate::libraries::checks::{Number, assert_close, download, random, upload};
-use crate::support::{hopper_or_later, refused};
+use crate::support::{assert_same, hopper_or_later, refused};
 
 pub fn cases() -> Vec<Case> {
     cases![
         random_products_of_16_bit_floats_match_the_host,
         random_products_of_wide_floats_match_the_host,
         empty_products_and_long_batches_are_right,
+        each_start_and_stride_may_be_odd_alone,
         heads_are_written_side_by_side,
         precision_is_what_was_asked_for,
         fp8_products_are_scaled.needs_hardware(hopper_or_later),
@@ -173,6 +174,53 @@ fn empty_products_and_long_batches_are_right() -> Outcome {
     let (a, b) = (Matrix::new(&a, one.batch(count, 4))?, Matrix::new(&twice, one)?);
     blas.matmul(&stream, MatrixMut::new(&mut out, one.batch(count, 4))?, a, b, plain)?;
     assert!(stream.download(&out)?.into_iter().eq(squares.iter().map(|it| 2.0 * it)));
+    Ok(())
+}
+
+/// With all else aligned, cuBLAS could choose a kernel that faults on the one odd address.
+fn check_odd_alone<T: Float + Number>(blas: &Blas, stream: &Stream, side: usize) -> Result<()> {
+    let len = 2 * (side + 1) * (side + 1);
+    let ones = upload::<T>(stream, &vec![1.0; len])?;
+    let precision = match size_of::<T>() {
+        8 => Precision::F64,
+        4 => Precision::Tf32,
+        _ => Precision::F32,
+    };
+    // The start, the stride and the batch stride of each matrix, and then the start of the bias.
+    for (odd, is_transposed) in (0..10).flat_map(|odd| [(odd, false), (odd, true)]) {
+        let extra = |at| usize::from(at == odd);
+        let stride = |matrix: usize| side + extra(3 * matrix + 1);
+        let step = |matrix: usize| side * stride(matrix) + extra(3 * matrix + 2);
+        let [a, b, c] =
+            [0, 1, 2].map(|at| Layout::row_major(side, side).stride(stride(at)).batch(2, step(at)));
+        let (b, mut out) =
+            (if is_transposed { b.transposed() } else { b }, stream.zeros::<T>(len)?);
+        let (plain, bias) = (Product::new(precision), ones.slice(1..=side)?);
+        blas.matmul(
+            stream,
+            MatrixMut::new(out.slice_mut(extra(6)..)?, c)?,
+            Matrix::new(ones.slice(extra(0)..)?, a)?,
+            Matrix::new(ones.slice(extra(3)..)?, b)?,
+            if odd == 9 { plain.bias(bias) } else { plain },
+        )?;
+        let mut expected = vec![0.0; len];
+        for row in 0..2 * side {
+            let start = extra(6) + row / side * step(2) + row % side * stride(2);
+            expected[start..start + side].fill((side + extra(9)) as f64);
+        }
+        let what = (std::any::type_name::<T>(), side, odd, is_transposed);
+        assert_same(&download(stream, &out)?, &expected, what);
+    }
+    Ok(())
+}
+
+fn each_start_and_stride_may_be_odd_alone() -> Outcome {
+    let (blas, stream) = open()?;
+    for side in [16, 128] {
+        check_odd_alone::<bf16>(&blas, &stream, side)?;
+        check_odd_alone::<f32>(&blas, &stream, side)?;
+        check_odd_alone::<f64>(&blas, &stream, side)?;
+    }
     Ok(())
 }
 
