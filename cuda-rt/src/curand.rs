@@ -52,8 +52,8 @@ enum Distribution {
 /// The same seed and the same calls give the same numbers, on whichever streams and threads. It may
 /// be dropped while its work is queued.
 ///
-/// Each method fails with [`Capture`](crate::ErrorKind::Capture) in a capture, because every replay
-/// would repeat the numbers. Fill the graph's input before each replay instead.
+/// It cannot be captured, because every replay would repeat the numbers. Fill the graph's input before
+/// each replay instead.
 ///
 /// ```no_run
 /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
@@ -78,6 +78,7 @@ impl Generator {
     /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcurand.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
     /// - [`Capture`](crate::ErrorKind::Capture) in a capture, or if another thread's lasts for 2 s.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for its state.
     #[doc(alias = "curandCreateGenerator")]
     pub fn new(device: &Device, seed: u64) -> Result<Self> {
         const CALL: &str = "Generator::new";
@@ -108,12 +109,19 @@ impl Generator {
     }
 
     /// Queues a fill with random bits.
+    ///
+    /// # Errors
+    /// - [`Capture`](crate::ErrorKind::Capture) in a capture, another library's too.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
     #[doc(alias = "curandGenerate")]
     pub fn bits<'a>(&mut self, stream: &Stream, out: impl Into<ViewMut<'a, u32>>) -> Result<()> {
         self.fill(stream, "Generator::bits", out.into().region(), 4, Distribution::Bits)
     }
 
     /// Queues a fill with numbers that are uniform above 0, and up to and including 1.
+    ///
+    /// # Errors
+    /// As [`Generator::bits`].
     #[doc(alias = "curandGenerateUniform")]
     pub fn uniform<'a, T: Float>(
         &mut self,
@@ -127,8 +135,8 @@ impl Generator {
     /// Queues a fill with normal numbers of this mean and standard deviation.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless both are finite, and the deviation is
-    /// not negative.
+    /// As [`Generator::bits`]. Also [`InvalidInput`](crate::ErrorKind::InvalidInput) unless both are
+    /// finite, and the deviation is not negative.
     #[doc(alias = "curandGenerateNormal")]
     pub fn normal<'a, T: Float>(
         &mut self,
@@ -149,6 +157,9 @@ impl Generator {
 
     /// Like [`Stream::lend`], for cuRAND's other distributions: `work` gets the generator, set to the
     /// stream. The first use of each loads a kernel, so keep that away from closed gates.
+    ///
+    /// # Errors
+    /// As [`Generator::bits`].
     pub fn lend<'a, L: Loans<'a>, R>(
         &mut self,
         stream: &Stream,

@@ -6,22 +6,19 @@
 //!
 //! Data is row-major with no gaps, and the signals of a batch follow each other. Nothing is
 //! normalised: there and back multiplies by the number of points.
-//!
-//! # Errors
-//! A transform fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) unless each view has the
-//! plan's length, and starts at a multiple of a complex number's size.
 
 mod plan;
 
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use cuda_sys::cufft::{CUFFT_FORWARD, CUFFT_INVERSE, cufftType};
+use cuda_sys::cufft::{CUFFT_FORWARD, CUFFT_INVERSE, cufftHandle, cufftType};
 pub use num_complex::Complex;
 use plan::Plan;
 
 use crate::device::Device;
 use crate::error::Result;
+use crate::interop::Loans;
 use crate::memory::{View, ViewMut};
 use crate::stream::Stream;
 
@@ -52,7 +49,7 @@ mod sealed {
 impl Float for f32 {}
 impl Float for f64 {}
 
-/// Which way a complex transform goes.
+/// Which way a transform goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
     /// From a signal to its spectrum: the exponent is negative.
@@ -102,6 +99,7 @@ impl<T: Float> Fft<T> {
     /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcufft.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
     /// - [`Capture`](crate::ErrorKind::Capture) in a capture, or if another thread's lasts for 2 s.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the plan's tables.
     #[doc(alias = "cufftPlanMany", alias = "cufftPlan1d", alias = "cufftPlan2d")]
     pub fn new(device: &Device, shape: &[usize], batch: usize) -> Result<Self> {
         let plan = Plan::new(device, "Fft::new", T::COMPLEX, size_of::<T>(), shape, batch)?;
@@ -109,6 +107,11 @@ impl<T: Float> Fft<T> {
     }
 
     /// Queues the transform of `input` into `out`.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) unless each view has the plan's length and
+    ///   starts at a multiple of a complex number's size, and the stream is on the plan's device.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the workspace.
     #[doc(alias = "cufftExecC2C", alias = "cufftExecZ2Z")]
     pub fn transform<'a>(
         &self,
@@ -127,6 +130,9 @@ impl<T: Float> Fft<T> {
     }
 
     /// Queues a transform that replaces `data`.
+    ///
+    /// # Errors
+    /// As [`Fft::transform`].
     pub fn transform_in_place<'a>(
         &self,
         stream: &Stream,
@@ -136,12 +142,35 @@ impl<T: Float> Fft<T> {
         let data = data.into().region();
         self.plan.run(stream, "Fft::transform_in_place", data, data, direction)
     }
+
+    /// Like [`Stream::lend`], for the rest of cuFFT: `work` gets the plan, which is set to the stream
+    /// and has a workspace. Put back any other setting that you change.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the workspace.
+    pub fn lend<'a, L: Loans<'a>, R>(
+        &mut self,
+        stream: &Stream,
+        loans: L,
+        work: impl FnOnce(cufftHandle, L::Addresses) -> R,
+    ) -> Result<R> {
+        self.plan.lend(stream, "Fft::lend", loans, work)
+    }
 }
 
 /// A plan for transforms between real signals and their spectra. It is used as an [`Fft`] is.
 ///
 /// A real signal's spectrum is symmetric, so of `n` points in the last dimension it keeps `n / 2 + 1`.
-/// The [module](self) has an example.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let fft = cuda_rt::cufft::RealFft::new(stream.device(), &[1024], 8)?;
+/// let (mut frames, mut spectra) = (stream.zeros::<f32>(8 * 1024)?, stream.alloc(8 * 513)?);
+/// fft.forward(&stream, &mut spectra, &frames)?;
+/// fft.inverse(&stream, &mut frames, &mut spectra)?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct RealFft<T> {
     forward: Plan,
@@ -151,6 +180,9 @@ pub struct RealFft<T> {
 
 impl<T: Float> RealFft<T> {
     /// Like [`Fft::new`], with the shape of the real signals.
+    ///
+    /// # Errors
+    /// As [`Fft::new`].
     pub fn new(device: &Device, shape: &[usize], batch: usize) -> Result<Self> {
         let plan = |kind| Plan::new(device, "RealFft::new", kind, size_of::<T>(), shape, batch);
         Ok(Self {
@@ -166,6 +198,10 @@ impl<T: Float> RealFft<T> {
     }
 
     /// Queues the transform of `signal` into `spectrum`.
+    ///
+    /// # Errors
+    /// As [`Fft::transform`]. Also [`InvalidInput`](crate::ErrorKind::InvalidInput) if both views
+    /// start at the same address.
     #[doc(alias = "cufftExecR2C", alias = "cufftExecD2Z")]
     pub fn forward<'a>(
         &self,
@@ -178,6 +214,9 @@ impl<T: Float> RealFft<T> {
     }
 
     /// Queues the transform of `spectrum` into `signal`. It overwrites `spectrum` too.
+    ///
+    /// # Errors
+    /// As [`RealFft::forward`].
     #[doc(alias = "cufftExecC2R", alias = "cufftExecZ2D")]
     pub fn inverse<'a>(
         &self,
@@ -187,6 +226,37 @@ impl<T: Float> RealFft<T> {
     ) -> Result<()> {
         let (out, input) = (signal.into().region(), spectrum.into().region());
         self.inverse.run(stream, "RealFft::inverse", out, input, Direction::Inverse)
+    }
+
+    /// Like [`Fft::lend`], with the plan for one direction. It can also work in place, on signals whose
+    /// rows are padded to the size of their spectra's.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::{cufft::*, sys::cufft::cufftExecR2C, *};
+    /// # fn demo(fft: &mut RealFft<f32>, stream: &Stream) -> Result<()> {
+    /// let mut data = stream.zeros::<Complex<f32>>(fft.spectrum_len())?;
+    /// let status = fft.lend(stream, Direction::Forward, [Loan::write(&mut data)], |plan, [data]| {
+    ///     // SAFETY: the buffer has room for the spectra.
+    ///     unsafe { cufftExecR2C(plan, data as _, data as _) }
+    /// })?;
+    /// status.result()?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Fft::lend`].
+    pub fn lend<'a, L: Loans<'a>, R>(
+        &mut self,
+        stream: &Stream,
+        direction: Direction,
+        loans: L,
+        work: impl FnOnce(cufftHandle, L::Addresses) -> R,
+    ) -> Result<R> {
+        let plan = match direction {
+            Direction::Forward => &mut self.forward,
+            Direction::Inverse => &mut self.inverse,
+        };
+        plan.lend(stream, "RealFft::lend", loans, work)
     }
 }
 

@@ -4,10 +4,12 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use cuda_sys::cufft::{self as sys, cufftHandle, cufftType};
+use cuda_sys::driver::CUstream;
 
 use super::Direction;
 use crate::device::Device;
 use crate::error::{Error, Result, driver};
+use crate::interop::Loans;
 use crate::library::{self, library};
 use crate::memory::Region;
 use crate::process::lock;
@@ -115,22 +117,61 @@ impl Plan {
         let uses = [
             if is_to_real { input.write() } else { input.read() },
             out.write(),
-            Use::whole(&self.resource, Access::Write),
+            self.used(),
             workspace.write(),
         ];
-        let load = QueueLoad::entries(KERNELS_PER_DIMENSION * self.dimensions);
         // Planning has loaded the kernels.
-        library::enqueue(stream, Operation { load, ..Operation::new(call) }, &uses, true, &|on| {
+        library::enqueue(stream, self.operation(call), &uses, true, &|on| {
             let raw = lock(&self.raw);
             // SAFETY: the plan is locked, the regions have its lengths, and all are among the uses.
             unsafe {
-                library!(cufftSetStream(*raw, on))?;
-                if workspace.bytes > 0 {
-                    library!(cufftSetWorkArea(*raw, workspace.address as _))?;
-                }
+                bind(*raw, on, workspace)?;
                 library!(cufftXtExec(*raw, input.address as _, out.address as _, direction.raw()))
             }
         })
+    }
+
+    /// It takes `&mut self`, so that `work` runs under no lock.
+    pub(super) fn lend<'a, L: Loans<'a>, R>(
+        &mut self,
+        stream: &Stream,
+        call: &'static str,
+        loans: L,
+        work: impl FnOnce(cufftHandle, L::Addresses) -> R,
+    ) -> Result<R> {
+        library::check_device(call, &self.resource.device, stream)?;
+        let workspace = stream.alloc::<u8>(self.workspace)?;
+        let (raw, workspace) = (*lock(&self.raw), workspace.view().region());
+        let own = [self.used(), workspace.write()].map(library::loan);
+        stream.lend_as(self.operation(call), own, |on, _| {
+            // SAFETY: no other thread has the plan, and the workspace is lent on that stream.
+            unsafe { bind(raw, on, workspace) }?;
+            stream.lend(loans, |_, addresses| work(raw, addresses))
+        })?
+    }
+
+    fn used(&self) -> Use<'_> {
+        Use::whole(&self.resource, Access::Write)
+    }
+
+    fn operation(&self, call: &'static str) -> Operation {
+        let load = QueueLoad::entries(KERNELS_PER_DIMENSION * self.dimensions);
+        Operation { load, ..Operation::new(call) }
+    }
+}
+
+/// Prepares a plan for one call.
+///
+/// # Safety
+/// No other thread has the plan. The workspace has the size that it needs, and is ordered on the stream.
+unsafe fn bind(raw: cufftHandle, stream: CUstream, workspace: Region<'_>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        library!(cufftSetStream(raw, stream))?;
+        match workspace.bytes {
+            0 => Ok(()),
+            _ => library!(cufftSetWorkArea(raw, workspace.address as _)),
+        }
     }
 }
 

@@ -6,8 +6,9 @@ use std::sync::Mutex;
 use cuda_rt::ErrorKind::{Capture, InvalidInput, WouldDeadlock};
 use cuda_rt::cufft::{Complex, Direction, Fft, Float, RealFft};
 use cuda_rt::partition::Partition;
-use cuda_rt::{DeviceBuffer, Result, SharedBuffer, Stream};
-use cuda_tests::{Case, Outcome, cases};
+use cuda_rt::{DeviceBuffer, Loan, Result, SharedBuffer, Stream};
+use cuda_sys::cufft::{CUFFT_FORWARD, cufftExecD2Z, cufftExecZ2D, cufftExecZ2Z};
+use cuda_tests::{Case, Outcome, call, cases};
 use fastrand::Rng;
 
 use super::checks::*;
@@ -18,7 +19,9 @@ pub fn cases() -> Vec<Case> {
     cases![
         both_precisions_match_the_host,
         bad_shapes_and_views_are_refused,
+        large_transforms_leave_their_input_alone,
         threads_and_graphs_share_a_plan,
+        a_plan_is_lent_with_its_stream_and_workspace,
         transforms_never_block_or_break_a_foreign_capture.unsanitized(),
     ]
 }
@@ -121,6 +124,58 @@ fn bad_shapes_and_views_are_refused() -> Outcome {
         &["output has 4", "5"],
     );
     refused(fft.forward(&stream, data.view_mut().cast()?, &signal), InvalidInput, &["same memory"]);
+    Ok(())
+}
+
+/// These take several passes, for which cuFFT could use the input as a workspace.
+fn large_transforms_leave_their_input_alone() -> Outcome {
+    let stream = stream()?;
+    let bits = Vec::from_iter((0..1 << 21).map(|at| (at as f32).to_bits()));
+    let input = stream.upload(&bits)?;
+    for shape in [&[1 << 20][..], &[LONG], &[2 * LONG], &[1000, 1024], &[131, 137], &[64, 81, 96]] {
+        let (device, points) = (stream.device(), shape.iter().product::<usize>());
+        let (real, complex) = (RealFft::<f32>::new(device, shape, 1)?, Fft::new(device, shape, 1)?);
+        let mut out = stream.alloc(points)?;
+        let spectrum = out.slice_mut(..real.spectrum_len())?;
+        real.forward(&stream, spectrum, input.slice(..points)?.cast()?)?;
+        complex.transform(
+            &stream,
+            &mut out,
+            input.slice(..2 * points)?.cast()?,
+            Direction::Inverse,
+        )?;
+        assert!(stream.download(&input)? == bits, "{shape:?}");
+    }
+    Ok(())
+}
+
+fn a_plan_is_lent_with_its_stream_and_workspace() -> Outcome {
+    let stream = stream()?;
+    let (device, values) = (stream.device(), random::<f64>(&mut Rng::with_seed(2), LONG + 1));
+    let (mut real, mut complex) =
+        (RealFft::<f64>::new(device, &[LONG], 1)?, Fft::<f64>::new(device, &[LONG], 1)?);
+    let (mut padded, mut ones) =
+        (stream.upload(&values)?, stream.upload(&vec![Complex::new(1.0, 0.0); LONG])?);
+    let side = Stream::new(device)?;
+    let (graph, ()) = stream.capture(|stream| {
+        real.lend(stream, Direction::Forward, [Loan::write(&mut padded)], |plan, [data]| {
+            call!(cufftExecD2Z(plan, data as _, data as _));
+        })?;
+        real.lend(&side, Direction::Inverse, [Loan::write(&mut padded)], |plan, [data]| {
+            call!(cufftExecZ2D(plan, data as _, data as _));
+        })
+    })?;
+    complex.lend(&side, [Loan::write(&mut ones)], |plan, [data]| {
+        call!(cufftExecZ2Z(plan, data as _, data as _, CUFFT_FORWARD));
+    })?;
+    drop((real, complex));
+    let peak = Vec::from_iter((0..2 * LONG).map(|at| if at == 0 { LONG as f64 } else { 0.0 }));
+    assert_close::<f64>(&pairs(&stream, &ones)?, &peak, 1e-6, "a constant's spectrum");
+
+    assert_eq!(stream.download(&padded)?, values);
+    stream.replay(&graph)?;
+    let got = Vec::from_iter(stream.download(&padded)?.iter().map(|it| it / LONG as f64));
+    assert_close::<f64>(&got[..LONG], &values[..LONG], 1e-10, "there and back in place");
     Ok(())
 }
 
