@@ -24,7 +24,8 @@ pub enum Channel {
 
 /// An element of an array or texture: 1, 2 or 4 channels of one type, such as `f32` or `[u8; 4]`.
 ///
-/// Implement it for a type of your own. Its size says how many channels it has.
+/// With the feature `half`, `f16` is one too. Implement it for a type of your own. Its size says how
+/// many channels it has.
 ///
 /// ```
 /// # use cuda_rt::{bytemuck::{Pod, Zeroable}, texture::{Channel, Texel}};
@@ -58,6 +59,8 @@ macro_rules! texels {
 }
 
 texels!(u8 => U8, u16 => U16, u32 => U32, i8 => I8, i16 => I16, i32 => I32, f32 => F32);
+#[cfg(feature = "half")]
+texels!(half::f16 => F16);
 
 impl<T: Texel> Texel for [T; 2] {
     const CHANNEL: Channel = T::CHANNEL;

@@ -114,6 +114,7 @@ fn every_channel_type_is_read_as_asked() -> Outcome {
     assert_eq!(integers(read(&rig, i32::MIN, plain, 0.5)?)[0], i32::MIN);
     assert_eq!(read(&rig, [0.5f32, -2.0], plain, 0.5)?[..2], [0.5, -2.0]);
     assert_eq!(read(&rig, [Half(0x3c00), Half(0xc100)], plain, 0.5)?[..2], [1.0, -2.5]);
+    assert_eq!(read(&rig, cuda_rt::half::f16::from_f32(0.75), plain, 0.5)?[0], 0.75);
 
     let normalized = plain.normalized_values();
     assert_near(&read(&rig, [0u8, 51, 102, 255], normalized, 0.5)?, &[0.0, 0.2, 0.4, 1.0], 1e-6);
