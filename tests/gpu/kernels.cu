@@ -86,6 +86,12 @@ __global__ void follower(volatile unsigned *out) {
     *out = *out * 10;
     follower_started = 0;
 }
+
+__global__ void counting_follower(volatile unsigned *count) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    *count = *count + 1;
+}
 #endif
 
 }

@@ -1,5 +1,7 @@
 //! Arguments, globals, attributes and the kinds of launch.
 
+use std::thread;
+
 use cuda_rt::ErrorKind::{InvalidInput, NotFound};
 use cuda_rt::{
     Arg, Args, DeviceAttribute, ErrorCode, Kernel, KernelAttribute, LaunchConfig, Limit, Module,
@@ -24,6 +26,9 @@ pub fn cases() -> Vec<Case> {
         a_cooperative_grid_runs_at_once_or_is_refused,
         clusters_have_the_shape_asked_for.needs_hardware(hopper_or_later),
         a_programmatic_dependent_starts_early.needs_hardware(hopper_or_later).alone(),
+        a_long_run_of_programmatic_launches_holds_up_no_other_thread
+            .needs_hardware(hopper_or_later)
+            .unsanitized(),
     ]
 }
 
@@ -250,5 +255,22 @@ fn a_programmatic_dependent_starts_early() -> Outcome {
         launch(&stream, &follower, config, (&mut out,))?;
         assert_eq!(stream.download(&out)?, [expected], "{config:?}");
     }
+    Ok(())
+}
+
+fn a_long_run_of_programmatic_launches_holds_up_no_other_thread() -> Outcome {
+    let (gpu, module) = open()?;
+    let (follower, mut out) = (module.kernel("counting_follower")?, gpu.stream.zeros::<u32>(1)?);
+    let (stream, config, latch) =
+        (&gpu.stream, one().programmatic_dependent(), gpu.latch(&gpu.stream)?);
+    thread::scope(|scope| {
+        let producer = scope
+            .spawn(|| (0..5000).try_for_each(|_| launch(stream, &follower, config, (&mut out,))));
+        thread::sleep(SLOW);
+        assert!(!stream.is_idle()?);
+        latch.release();
+        producer.join().expect("no panic")
+    })?;
+    assert_eq!(stream.download(&out)?, [5000]);
     Ok(())
 }

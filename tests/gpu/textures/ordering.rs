@@ -4,18 +4,20 @@ use std::thread;
 
 use cuda_rt::args::{ArgList, Reaching};
 use cuda_rt::texture::{Array, Part, Sampler, Shape, Surface, Texture};
+use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{ErrorKind, LaunchConfig, Loan, Result};
 use cuda_tests::{Case, Outcome, cases};
 
-use super::{D2, Rig, SHAPES, centres, doubled_up, first_channels, ramp};
+use super::{D2, FETCH, Rig, SHAPES, centres, doubled_up, first_channels, ramp};
 use crate::gates::fill_queue;
-use crate::support::{SLOW, assert_same, refused};
+use crate::support::{SLOW, assert_same, refused, stirred};
 
 pub fn cases() -> Vec<Case> {
     cases![
         samples_and_writes_on_other_streams_take_turns,
         handles_in_a_struct_or_a_list_are_ordered_and_kept,
         a_graph_keeps_its_textures_and_sees_new_texels,
+        a_texture_and_a_changed_launch_outlast_a_shrink,
         threads_make_share_and_drop_textures_beside_captures,
         textures_are_made_used_and_dropped_behind_a_gate.unsanitized(),
         a_full_queue_of_array_copies_is_refused.unsanitized(),
@@ -97,6 +99,26 @@ fn a_graph_keeps_its_textures_and_sees_new_texels() -> Outcome {
             first,
         );
     }
+    Ok(())
+}
+
+fn a_texture_and_a_changed_launch_outlast_a_shrink() -> Outcome {
+    let rig = Rig::new()?;
+    let (stream, mut first) = (&rig.stream, rig.stream.zeros::<u32>(1)?);
+    let mut texels = GrowableBuffer::<f32>::with_capacity(&rig.device, 1)?;
+    let mut words = GrowableBuffer::<u32>::with_capacity(&rig.device, 1)?;
+    texels.resize(1).and_then(|()| stream.fill(&mut texels, 2.5))?;
+    words.resize(1).and_then(|()| stream.fill(&mut words, 1))?;
+    let texture = Texture::linear(&texels, Sampler::new())?;
+    let (mut graph, ()) = stream.capture(|stream| rig.stir(stream, first.view_mut(), 0))?;
+    // SAFETY: the kernel writes one element, and the graph has no other node.
+    unsafe { graph.set_launch(0, LaunchConfig::new(1, 1), (&mut words, 3u32, 1u32)) }?;
+    texels.resize(0).and_then(|()| words.resize(0))?;
+    rig.device.synchronize()?;
+    stream.replay(&graph)?;
+    assert_eq!(rig.values(&texture, FETCH, &[[0.0; 4]])?, [2.5]);
+    words.resize(1)?;
+    assert_eq!(stream.download(&words)?, [stirred(1, 3)]);
     Ok(())
 }
 
