@@ -8,7 +8,7 @@ impl Device {
     /// `ncu --profile-from-start off`. With no profiler it does nothing.
     ///
     /// # Errors
-    /// If the device has faulted, or the profiler refuses.
+    /// Only those of [any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuProfilerStart", alias = "cudaProfilerStart")]
     pub fn start_profiler(&self) -> Result<()> {
         let _current = self.context().enter("Device::start_profiler")?;
@@ -19,7 +19,7 @@ impl Device {
     /// Stops the recording. A profiler may wait here for the device's work.
     ///
     /// # Errors
-    /// If the device has faulted, or the profiler refuses.
+    /// Only those of [any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuProfilerStop", alias = "cudaProfilerStop")]
     pub fn stop_profiler(&self) -> Result<()> {
         let _current = self.context().enter("Device::stop_profiler")?;

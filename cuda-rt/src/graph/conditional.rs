@@ -81,6 +81,13 @@ impl Stream {
     ///
     /// In a capture this is a conditional node, which needs CUDA 12.3. Outside one, it downloads the
     /// flag, so the same code runs both ways.
+    ///
+    /// # Errors
+    /// Those of `body`, which in a capture fail all of it.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the flag is not one element, and
+    /// [`Unsupported`](ErrorKind::Unsupported) in a capture before CUDA 12.3.
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this thread: outside a capture,
+    /// or for the device's first conditional node, which loads a module.
     #[doc(alias = "CU_GRAPH_COND_TYPE_IF")]
     pub fn run_if<'a>(
         &self,
@@ -101,8 +108,8 @@ impl Stream {
     /// closure, so that both branches can write the same buffers. A capture calls it once for each.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the flag is not one element, and
-    /// [`Unsupported`](ErrorKind::Unsupported) in a capture before CUDA 12.8.
+    /// As for [`Stream::run_if`], and [`Unsupported`](ErrorKind::Unsupported) in a capture before
+    /// CUDA 12.8.
     pub fn run_if_else<'a>(
         &self,
         flag: impl Into<View<'a, u32>>,
@@ -132,7 +139,8 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// As for [`Stream::run_if_else`], and if `cases` is not from 1 to 1,024.
+    /// As for [`Stream::run_if_else`], and [`InvalidInput`](ErrorKind::InvalidInput) if `cases` is
+    /// not from 1 to 1,024.
     #[doc(alias = "CU_GRAPH_COND_TYPE_SWITCH")]
     pub fn run_switch<'a>(
         &self,
@@ -174,6 +182,9 @@ impl Stream {
     /// stream.replay(&solver)
     /// # }
     /// ```
+    ///
+    /// # Errors
+    /// As for [`Stream::run_if`].
     #[doc(alias = "CU_GRAPH_COND_TYPE_WHILE", alias = "cudaGraphSetConditional")]
     pub fn run_while<'a>(
         &self,

@@ -88,6 +88,9 @@ impl Graph {
     }
 
     /// Counts the nodes.
+    ///
+    /// # Errors
+    /// Only those of [any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuGraphGetNodes", alias = "cuGraphNodeGetType")]
     pub fn node_counts(&self) -> Result<NodeCounts> {
         let _current = self.device().context().enter("Graph::node_counts")?;
@@ -119,6 +122,10 @@ impl Graph {
     }
 
     /// Writes the graph to a file for Graphviz: `dot -Tsvg graph.dot > graph.svg`.
+    ///
+    /// # Errors
+    /// [`Io`](ErrorKind::Io) if the file cannot be written, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the path holds a NUL.
     #[doc(alias = "cuGraphDebugDotPrint", alias = "cudaGraphDebugDotPrint")]
     pub fn write_dot(&self, path: impl AsRef<Path>) -> Result<()> {
         const CALL: &str = "Graph::write_dot";

@@ -146,6 +146,12 @@ impl Stream {
     /// Other threads cannot use those streams until it ends. A call that cannot be captured, such
     /// as a download, fails with [`Capture`](crate::ErrorKind::Capture) and leaves the capture
     /// intact. After an error or a panic, the streams work as before.
+    ///
+    /// # Errors
+    /// Those of `work`. [`Capture`](ErrorKind::Capture) if this thread is capturing already, the
+    /// stream is lent or in another thread's capture, or a failed conditional or a foreign call has
+    /// broken the capture. [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this
+    /// thread, if the driver would wait for the device to make room for the graph.
     #[doc(
         alias = "cuStreamBeginCapture",
         alias = "cudaStreamBeginCapture",
@@ -160,6 +166,9 @@ impl Stream {
     }
 
     /// Like [`Stream::capture`], for a closure that fails with an error type of your own.
+    ///
+    /// # Errors
+    /// Those of `work` as they are, and the others of [`Stream::capture`] converted.
     pub fn try_capture<R, E: From<Error>>(
         &self,
         work: impl FnOnce(&Stream) -> Result<R, E>,
@@ -173,6 +182,12 @@ impl Stream {
     /// uses of its buffers, as a launch is.
     ///
     /// In a capture it adds a copy of the graph as it is now, which must have no conditionals.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the graph is for another device, or would be
+    /// nested more than 32 deep. [`InUse`](ErrorKind::InUse) while a buffer that it uses is mapped
+    /// on the host. [`Capture`](ErrorKind::Capture) in a capture if it has conditionals, or in a
+    /// conditional's body if it has a node that CUDA forbids there.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch", alias = "cuGraphAddChildGraphNode")]
     #[inline]
     pub fn replay(&self, graph: &Graph) -> Result<()> {

@@ -73,6 +73,9 @@ impl GraphPool {
     }
 
     /// Like [`GraphPool::capture`], for a closure that fails with an error type of your own.
+    ///
+    /// # Errors
+    /// Those of `work` as they are, and the others of [`GraphPool::capture`] converted.
     pub fn try_capture<R, E: From<Error>>(
         &self,
         stream: &Stream,

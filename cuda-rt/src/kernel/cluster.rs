@@ -11,8 +11,9 @@ impl Kernel {
     /// [`LaunchConfig::cluster`], or else the kernel's own `__cluster_dims__`.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 9.0. The driver
-    /// refuses a cluster size that the kernel cannot have.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 9.0.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the kernel cannot have that block,
+    /// cluster or shared memory.
     #[doc(alias = "cuOccupancyMaxActiveClusters", alias = "cudaOccupancyMaxActiveClusters")]
     pub fn cluster_occupancy(&self, config: LaunchConfig) -> Result<usize> {
         // SAFETY: the function is alive, the description is whole, and the output is writable.
@@ -24,7 +25,7 @@ impl Kernel {
     /// The most blocks that a cluster can have, with the block size and shared memory of `config`.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 9.0.
+    /// As for [`Kernel::cluster_occupancy`].
     #[doc(alias = "cuOccupancyMaxPotentialClusterSize")]
     pub fn max_cluster_size(&self, config: LaunchConfig) -> Result<usize> {
         // SAFETY: the function is alive, the description is whole, and the output is writable.

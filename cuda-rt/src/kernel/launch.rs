@@ -42,12 +42,19 @@ impl Stream {
     /// # }
     /// ```
     ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the arguments do not fit the kernel, the kernel
+    /// or a texture is on another device, or the device cannot run that configuration.
+    /// [`InUse`](ErrorKind::InUse) while a buffer is mapped on the host. A fault in the kernel is
+    /// reported by a later call.
+    ///
     /// # Safety
     /// The [arguments](crate::Arg) have the types of the kernel's parameters. The kernel stays
-    /// within each buffer or view, and writes only those passed mutably. Whatever it reaches through a raw
-    /// address is declared with [`Reaching`](crate::args::Reaching), or else alive and ordered by other
-    /// means. In a capture, all this holds for every replay,
-    /// whatever the buffers hold by then.
+    /// within each buffer or view, and writes only those passed mutably. It never writes a
+    /// `ReadOnlyBuffer`, not even through a tensor map. Whatever it reaches through a raw address is
+    /// declared with [`Reaching`](crate::args::Reaching), or else alive and ordered by other means. A
+    /// [programmatic dependent](LaunchConfig::programmatic_dependent) waits before it touches a
+    /// buffer. In a capture, all this holds for every replay, whatever the buffers hold by then.
     #[doc(alias = "cuLaunchKernel", alias = "cuLaunchKernelEx", alias = "cudaLaunchKernel")]
     #[inline]
     pub unsafe fn launch(

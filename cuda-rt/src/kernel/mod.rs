@@ -37,6 +37,16 @@ pub type KernelAttribute = cuda_sys::driver::CUfunction_attribute;
 /// A `__global__` function, from [`Module::kernel`], for [`Stream::launch`](crate::Stream::launch).
 ///
 /// Clones are cheap, and each keeps the module loaded.
+///
+/// ```no_run
+/// # use cuda_rt::*;
+/// # fn demo(stream: &Stream, module: &Module, x: &mut DeviceBuffer<f32>) -> Result<()> {
+/// let (negate, n) = (module.kernel("negate")?, x.len());
+/// let block = negate.best_block_size(0)?;
+/// // SAFETY: `negate(float *x, size_t n)` stays below `n`.
+/// unsafe { stream.launch(&negate, LaunchConfig::new(n.div_ceil(block), block), (x, n)) }
+/// # }
+/// ```
 #[derive(Clone)]
 #[doc(alias = "CUfunction", alias = "CudaFunction")]
 pub struct Kernel(Arc<Function>);
@@ -101,6 +111,9 @@ impl Kernel {
     }
 
     /// Reads any attribute, such as the number of registers.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the driver does not know the attribute.
     #[doc(alias = "cuFuncGetAttribute", alias = "cudaFuncGetAttributes")]
     pub fn attribute(&self, which: KernelAttribute) -> Result<i32> {
         let _current = self.enter("Kernel::attribute")?;
@@ -116,6 +129,10 @@ impl Kernel {
 
     /// Sets an attribute, such as the shared memory carve-out. Large dynamic shared memory needs
     /// none: a launch that asks for it opts in.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the attribute cannot be set, or not to that
+    /// value.
     #[doc(alias = "cuFuncSetAttribute", alias = "cudaFuncSetAttribute")]
     pub fn set_attribute(&self, which: KernelAttribute, value: i32) -> Result<()> {
         let _current = self.enter("Kernel::set_attribute")?;
@@ -161,6 +178,10 @@ impl Kernel {
     }
 
     /// How many blocks of this size and dynamic shared memory run at once on one multiprocessor.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the block is empty, or cannot have that much
+    /// shared memory.
     #[doc(alias = "cuOccupancyMaxActiveBlocksPerMultiprocessor")]
     pub fn occupancy(&self, block_threads: usize, shared_bytes: usize) -> Result<usize> {
         const CALL: &str = "Kernel::occupancy";
@@ -184,6 +205,9 @@ impl Kernel {
     }
 
     /// The block size that keeps the most threads running, with this much dynamic shared memory.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if a block cannot have that much shared memory.
     #[doc(alias = "cuOccupancyMaxPotentialBlockSize")]
     pub fn best_block_size(&self, shared_bytes: usize) -> Result<usize> {
         let _current = self.enter("Kernel::best_block_size")?;

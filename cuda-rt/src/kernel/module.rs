@@ -90,6 +90,11 @@ impl Module {
     /// PTX may be UTF-8 or UTF-16, with or without a byte-order mark or a final NUL. A truncated
     /// or foreign image is refused before the driver sees it. Loading may wait for the device's
     /// work, so do it before you queue a signal wait.
+    ///
+    /// # Errors
+    /// [`InvalidImage`](ErrorKind::InvalidImage) if it is damaged, or not for this device or
+    /// driver. [`Error::log`] has the PTX compiler's words.
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this thread.
     #[doc(
         alias = "cuModuleLoadData",
         alias = "cuModuleLoadDataEx",
@@ -102,6 +107,9 @@ impl Module {
     }
 
     /// Like [`Module::load`], from a file.
+    ///
+    /// # Errors
+    /// Those of [`Module::load`], and [`Io`](ErrorKind::Io) if the file cannot be read.
     #[doc(alias = "cuModuleLoad")]
     pub fn load_file(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
         Self::from_image(device, "Module::load_file", &Image::read(path.as_ref())?)
@@ -121,6 +129,11 @@ impl Module {
     /// A kernel by its symbol: the plain name if it is `extern "C"`, or else the mangled one.
     ///
     /// The first lookup loads the kernel, which may wait for the device's work as [`Module::load`] does.
+    ///
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound), with the nearest names, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the name holds a NUL.
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) for a first lookup behind a gate of this thread.
     #[doc(alias = "cuModuleGetFunction")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         const CALL: &str = "Module::kernel";
@@ -143,6 +156,11 @@ impl Module {
     ///
     /// Any kernel of the module may use it, so each use of this buffer is ordered against all their
     /// launches, on every stream.
+    ///
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound) if there is none of that name.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the name holds a NUL, or the variable is not an
+    /// aligned array of `T`.
     #[doc(
         alias = "cuModuleGetGlobal",
         alias = "cudaMemcpyToSymbol",

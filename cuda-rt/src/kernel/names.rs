@@ -19,9 +19,9 @@ impl Module {
     /// The symbols of the module's kernels, sorted, as [`Module::kernel`] takes them.
     ///
     /// # Errors
-    ///
-    /// The kernels of a fatbin or of Tile IR are listed by the driver. Before CUDA 12.4 it cannot,
-    /// and the error's kind is [`ErrorKind::Unsupported`].
+    /// The kernels of a fatbin or of Tile IR are listed by the driver. That gives
+    /// [`Unsupported`](ErrorKind::Unsupported) before CUDA 12.4, and
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this thread.
     #[doc(alias = "cuModuleEnumerateFunctions", alias = "cuModuleGetFunctionCount")]
     pub fn kernel_names(&self) -> Result<Vec<String>> {
         let mut names = match &self.symbols.kernels {

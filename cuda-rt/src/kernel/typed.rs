@@ -35,6 +35,9 @@ pub struct TypedKernel<S> {
 impl<S> TypedKernel<S> {
     /// Queues the kernel, at the cost of [`Stream::launch`].
     ///
+    /// # Errors
+    /// As for [`Stream::launch`].
+    ///
     /// # Safety
     /// As for [`Stream::launch`], except that only the types in [`Self::unchecked`] are yours to
     /// get right, and that an [`ArgFor<P>`](super::args::ArgFor) of your own must give what `P` says.
@@ -77,7 +80,8 @@ impl Module {
     /// only their sizes are known, as [`TypedKernel::unchecked`] then says.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with both signatures, if they differ.
+    /// Those of [`Module::kernel`], and [`InvalidInput`](crate::ErrorKind::InvalidInput), with both
+    /// signatures, if they differ.
     pub fn typed_kernel<S: Signature>(&self, name: &str) -> Result<TypedKernel<S>> {
         let kernel = self.kernel(name)?;
         let unchecked = check(&kernel, type_name::<S>(), &S::parameters(), self.actual(name))?;

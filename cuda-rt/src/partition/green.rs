@@ -4,8 +4,8 @@
 //! some of them once it has been destroyed. Making and destroying one also leaks 1.7 MB of host
 //! memory. So none is destroyed early.
 //!
-//! Each covers a run of the
-//! groups of one finest split, so there can be only a few, and they are reused.
+//! Each covers a run of the groups of one finest split, so there can be only a few, and they are
+//! reused.
 
 use std::ops::Range;
 use std::ptr::null_mut;

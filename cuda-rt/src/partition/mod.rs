@@ -70,7 +70,7 @@ impl Partition {
         share_out(&sizes, counts)?.into_iter().map(make).collect()
     }
 
-    /// A stream whose kernels run only here. While a gate, a signal wait or a callback is pending,
+    /// Makes a stream whose kernels run only here. While a gate, a signal wait or a callback is pending,
     /// 24 or more can be made without waiting for the device.
     ///
     /// # Errors

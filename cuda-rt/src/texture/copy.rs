@@ -84,7 +84,8 @@ impl Stream {
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the part is not within the array or does
-    /// not fit the buffer. [`Capture`](crate::ErrorKind::Capture) in a conditional's body.
+    /// not fit the buffer, or the array is on another device.
+    /// [`Capture`](crate::ErrorKind::Capture) in a conditional's body.
     #[doc(
         alias = "cuMemcpy3DAsync",
         alias = "cuMemcpyDtoA",
@@ -117,7 +118,9 @@ impl Stream {
     /// A new array with a copy of `from`, which passes through a buffer as in [`Stream::upload`].
     ///
     /// # Errors
-    /// As for [`Array::new`], and if `from` has not one element for each texel.
+    /// As for [`Array::new`] and [`Stream::copy_to_array`], and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `from` has not one element for each
+    /// texel.
     #[doc(alias = "cuMemcpyHtoA")]
     pub fn upload_array<T: Texel>(&self, shape: Shape, from: &[T]) -> Result<Array<T>> {
         if from.len() != shape.texels() {
@@ -133,7 +136,8 @@ impl Stream {
     /// Waits for an array's texels, and returns them. They pass through a buffer.
     ///
     /// # Errors
-    /// As for [`Stream::download`].
+    /// As for [`Stream::download`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) if the
+    /// array is on another device.
     #[doc(alias = "cuMemcpyAtoH")]
     pub fn download_array<T: Texel>(&self, from: &Array<T>) -> Result<Vec<T>> {
         capture::refuse("Stream::download_array", "download after a replay")?;

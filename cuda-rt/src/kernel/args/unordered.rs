@@ -28,7 +28,8 @@ impl<'a, T: Pod> Unordered<'a, T> {
     ///
     /// # Safety
     /// If other work touches a byte that the kernel does, and either writes it, the two are
-    /// ordered by other means: one stream, an event, or a buffer that both use.
+    /// ordered by other means: one stream, an event, or a buffer that both use. The same goes for
+    /// a part that is mapped on the host.
     pub unsafe fn new(view: impl Into<View<'a, T>>) -> Self {
         Self(view.into())
     }
