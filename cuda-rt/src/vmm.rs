@@ -12,7 +12,7 @@ use cuda_sys::driver::CUdeviceptr;
 
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::virtual_range::{self, Chunk, VirtualRange};
+use crate::memory::virtual_range::{self, Chunk, Piece, VirtualRange};
 use crate::memory::{View, ViewMut, size_of_elements, with_reclaim};
 use crate::process::{self, lock};
 use crate::track::{self, ByteRange, Resource};
@@ -75,33 +75,50 @@ impl Growth {
 }
 
 struct Memory {
-    range: VirtualRange,
+    range: Arc<VirtualRange>,
+    /// Side by side, from the start of the range.
+    pieces: Vec<Piece>,
     /// For each shrink that waits for earlier work, the most bytes that were in use since.
     shrinks: BTreeMap<u64, usize>,
     next_shrink: u64,
 }
 
 impl Memory {
+    fn mapped(&self) -> usize {
+        self.pieces.last().map_or(0, |last| last.offset + last.bytes)
+    }
+
+    /// How many pieces hold some of the first `bytes`.
+    fn pieces_for(&self, bytes: usize) -> usize {
+        self.pieces.partition_point(|piece| piece.offset < bytes)
+    }
+
+    /// Unmaps each piece that lies wholly past the first `bytes`.
+    ///
+    /// # Safety
+    /// The host has seen every use of those pieces end, and no more can be queued.
+    unsafe fn shrink_to(&mut self, bytes: usize) {
+        self.pieces.truncate(self.pieces_for(bytes));
+    }
+
     /// Maps the first `bytes`, or changes nothing.
     fn grow_to(&mut self, device: &Device, bytes: usize) -> Result<()> {
-        let (before, granularity) = (self.range.mapped(), self.range.granularity());
+        let (before, granularity) = (self.mapped(), self.range.granularity());
         let end = bytes.next_multiple_of(granularity);
         // Trying would take all the device's memory from other threads for a moment.
         if end.saturating_sub(before) > LARGEST_CHUNK && end - before > device.memory()?.free {
             return Err(Error::new(ErrorKind::OutOfMemory, RESIZE, "out of device memory"));
         }
-        while let at = self.range.mapped()
+        while let at = self.mapped()
             && at < end
         {
             let most = (at / CHUNK_SHARE).min(LARGEST_CHUNK) / granularity * granularity;
             let size = most.clamp(granularity, end - at);
-            let pushed = Chunk::create(device, RESIZE, size, &virtual_range::properties(device))
-                .and_then(|chunk| self.range.push(RESIZE, &chunk));
-            if pushed.is_err() {
-                // SAFETY: these chunks are new, and nothing has used them.
-                let _ = unsafe { self.range.shrink_to(RESIZE, before) };
-                return pushed;
-            }
+            let piece = Chunk::create(device, RESIZE, size, &virtual_range::properties(device))
+                .and_then(|chunk| self.range.map_piece(RESIZE, at, &chunk))
+                // SAFETY: the pieces past `before` are new, and nothing has used them.
+                .inspect_err(|_| unsafe { self.shrink_to(before) })?;
+            self.pieces.push(piece);
         }
         self.shrinks.values_mut().for_each(|keep| *keep = bytes.max(*keep));
         Ok(())
@@ -117,9 +134,9 @@ impl<T: Pod> GrowableBuffer<T> {
     pub fn with_capacity(device: &Device, capacity: usize) -> Result<Self> {
         const CALL: &str = "GrowableBuffer::with_capacity";
         let bytes = size_of_elements::<T>(CALL, capacity)?;
-        let range = VirtualRange::reserve(device, CALL, bytes)?;
+        let range = Arc::new(VirtualRange::reserve(device, CALL, bytes)?);
         let address = range.start();
-        let memory = Memory { range, shrinks: BTreeMap::new(), next_shrink: 0 };
+        let memory = Memory { range, pieces: Vec::new(), shrinks: BTreeMap::new(), next_shrink: 0 };
         let memory = Arc::new(Mutex::new(memory));
         let resource = Arc::new(Resource::owning(device, bytes, memory.clone()));
         resource.growth.room.store(bytes, Relaxed);
@@ -172,7 +189,7 @@ impl<T: Pod> GrowableBuffer<T> {
     /// Unmaps the chunks past the first `bytes`, after the work that is queued now.
     fn release_past(&self, bytes: usize) {
         let mut memory = lock(&self.memory);
-        if !memory.range.has_chunk_past(bytes) {
+        if memory.pieces_for(bytes) == memory.pieces.len() {
             return;
         }
         let id = memory.next_shrink;
@@ -184,8 +201,8 @@ impl<T: Pod> GrowableBuffer<T> {
             let mut memory = lock(&memory);
             if let Some(keep) = memory.shrinks.remove(&id) {
                 // SAFETY: the work from before the shrink has ended. Later work keeps below `keep`,
-                // and so do the graphs. After a failure, the next resize tries again.
-                let _ = unsafe { memory.range.shrink_to(RESIZE, keep) };
+                // and so do the graphs.
+                unsafe { memory.shrink_to(keep) };
             }
         });
     }
@@ -208,7 +225,7 @@ impl<T: Pod> GrowableBuffer<T> {
     /// How much of the device's memory it takes now: its length in granules, usually of 2 MiB, and
     /// what a [shrink](Self::resize) has not given back. That can be an eighth more, up to 256 MiB.
     pub fn mapped_bytes(&self) -> usize {
-        lock(&self.memory).range.mapped()
+        lock(&self.memory).mapped()
     }
 
     /// The device that holds the memory.

@@ -41,16 +41,16 @@ pub(super) fn export<T: Pod>(
     len: usize,
 ) -> Result<(DeviceBuffer<T>, Handle)> {
     let bytes = size_of_elements::<T>(call, len)?;
-    let mut range = reserve(device, call, bytes)?;
+    let range = reserve(device, call, bytes)?;
     let _current = device.context().enter(call)?;
     let mut properties = virtual_range::properties(device);
     properties.requestedHandleTypes = AS_FD;
     let rdma = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
     properties.allocFlags.gpuDirectRDMACapable = (device.capability(rdma)? != 0).into();
     let size = range.reserved();
-    let chunk = with_reclaim(device, size, || {
+    let (piece, chunk) = with_reclaim(device, size, || {
         let chunk = Chunk::create(device, call, size, &properties)?;
-        range.push(call, &chunk).map(|()| chunk)
+        Ok((range.map_piece(call, 0, &chunk)?, chunk))
     })?;
 
     let mut fd: RawFd = -1;
@@ -62,7 +62,7 @@ pub(super) fn export<T: Pod>(
     fcntl_setfd(&fd, FdFlags::CLOEXEC).map_err(|code| system_error(call, code))?;
 
     // An importer sees the whole chunk, and may write it as soon as it has the handle.
-    let (address, resource) = (range.start(), Arc::new(Resource::owning(device, bytes, range)));
+    let (address, resource) = (range.start(), Arc::new(Resource::owning(device, bytes, piece)));
     let mut whole = DeviceBuffer::<u8>::new(resource.clone(), address, size);
     capture::eagerly(device, |internal| {
         internal.fill(&mut whole, 0)?;
@@ -71,13 +71,13 @@ pub(super) fn export<T: Pod>(
     Ok((DeviceBuffer::new(resource, address, len), Handle::new(fd, bytes)))
 }
 
-fn reserve(device: &Device, call: &'static str, bytes: usize) -> Result<VirtualRange> {
+fn reserve(device: &Device, call: &'static str, bytes: usize) -> Result<Arc<VirtualRange>> {
     let which = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
     if device.capability(which)? == 0 {
         let why = "the device cannot share memory as a file descriptor";
         return Err(Error::new(ErrorKind::Unsupported, call, why));
     }
-    VirtualRange::reserve(device, call, bytes)
+    VirtualRange::reserve(device, call, bytes).map(Arc::new)
 }
 
 impl Handle {
@@ -102,20 +102,20 @@ impl Handle {
     ) -> Result<DeviceBuffer<T>> {
         let (bytes, len) = (self.bytes(), self.count(call, size_of::<T>())?);
         size_of_elements::<T>(call, len)?;
-        let mut range = reserve(device, call, bytes)?;
+        let range = reserve(device, call, bytes)?;
         let fd = without_provenance_mut(self.as_fd().as_raw_fd() as usize);
         // SAFETY: the descriptor is open, and `handle` is writable.
-        Chunk::new(device, call, range.reserved(), |handle| unsafe {
+        let piece = Chunk::new(device, call, range.reserved(), |handle| unsafe {
             driver!(cuMemImportFromShareableHandle(handle, fd, AS_FD))
         })
-        .and_then(|chunk| range.push(call, &chunk))
+        .and_then(|chunk| range.map_piece(call, 0, &chunk))
         .map_err(|error| {
             error.with_detail(format_args!(
                 "the handle must be for {bytes} bytes of this device's or a peer's memory"
             ))
         })?;
         let address = range.start();
-        Ok(DeviceBuffer::new(Arc::new(Resource::owning(device, bytes, range)), address, len))
+        Ok(DeviceBuffer::new(Arc::new(Resource::owning(device, bytes, piece)), address, len))
     }
 
     /// How many things of this size it holds.

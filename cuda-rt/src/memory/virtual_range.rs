@@ -1,10 +1,9 @@
-//! A reserved range of device addresses, with memory mapped behind its first part.
+//! Reserved ranges of device addresses, and the memory that is mapped into them.
 //!
 //! None of these calls waits for the device, not even `cuMemUnmap`: work that still uses the memory
-//! faults. So a range shrinks or drops only after the host has seen its last use end.
-#![allow(dead_code, reason = "some of it serves only features")]
+//! faults. So a [`Piece`] is dropped only after the host has seen its last use end.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use cuda_sys::driver::{
@@ -13,20 +12,31 @@ use cuda_sys::driver::{
     CUmemLocationType,
 };
 
-use super::with_reclaim;
 use crate::device::{Context, Device, DeviceAttribute};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::process::lock;
 
 /// `cuCtxEnablePeerAccess` does not cover mapped memory, so [`allow_peer`] has to find it all.
-static MAPPINGS: Mutex<Mappings> =
-    Mutex::new(Mappings { chunks: BTreeMap::new(), peers: BTreeSet::new() });
+static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings { pieces: Vec::new(), peers: Vec::new() });
 
 struct Mappings {
-    /// The size of each mapped chunk, by its device and address.
-    chunks: BTreeMap<(CUdevice, CUdeviceptr), usize>,
+    /// Sorted by address.
+    pieces: Vec<Mapped>,
     /// An owner, and a device that may use its memory.
-    peers: BTreeSet<(CUdevice, CUdevice)>,
+    peers: Vec<(CUdevice, CUdevice)>,
+}
+
+struct Mapped {
+    owner: CUdevice,
+    address: CUdeviceptr,
+    bytes: usize,
+}
+
+impl Mappings {
+    /// Where the piece at `address` is in the list, or would be.
+    fn place(&self, address: CUdeviceptr) -> Result<usize, usize> {
+        self.pieces.binary_search_by_key(&address, |piece| piece.address)
+    }
 }
 
 pub(crate) fn is_supported(device: &Device) -> Result<bool> {
@@ -34,7 +44,7 @@ pub(crate) fn is_supported(device: &Device) -> Result<bool> {
     Ok(device.capability(which)? != 0)
 }
 
-pub(crate) fn location(device: CUdevice) -> CUmemLocation {
+fn location(device: CUdevice) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
 }
 
@@ -91,15 +101,13 @@ impl Drop for Chunk {
     }
 }
 
-/// Whoever drops it has seen the last use of its memory end. It holds no `Device`.
+/// Addresses that stay reserved until this and all its [`Piece`]s are gone. It holds no `Device`.
 #[derive(Debug)]
 pub(crate) struct VirtualRange {
     context: Context,
     start: CUdeviceptr,
     reserved: usize,
     granularity: usize,
-    /// The offset at which each mapped chunk ends. The first begins at 0, and they are adjacent.
-    ends: Vec<usize>,
 }
 
 impl VirtualRange {
@@ -123,7 +131,7 @@ impl VirtualRange {
         unsafe { driver!(cuMemAddressReserve(&mut start, reserved, granularity, 0, 0)) }
             .map_err(|error| error.with_detail(format_args!("reserving {bytes} addresses")))?;
         let context = device.context().clone();
-        Ok(Self { context, start, reserved, granularity, ends: Vec::new() })
+        Ok(Self { context, start, reserved, granularity })
     }
 
     pub(crate) fn start(&self) -> CUdeviceptr {
@@ -139,141 +147,66 @@ impl VirtualRange {
         self.granularity
     }
 
-    /// How many bytes from the start have memory behind them.
-    pub(crate) fn mapped(&self) -> usize {
-        self.ends.last().copied().unwrap_or(0)
-    }
-
-    /// Whether [`Self::shrink_to`] would unmap anything.
-    pub(crate) fn has_chunk_past(&self, bytes: usize) -> bool {
-        !self.ends.is_empty() && self.ends.iter().nth_back(1).copied().unwrap_or(0) >= bytes
-    }
-
-    /// Maps one new chunk, unless the first `bytes` are mapped already. If memory runs out it gives
-    /// cached memory back and tries again, so none of the crate's locks may be held.
-    pub(crate) fn grow_to(
-        &mut self,
-        device: &Device,
-        call: &'static str,
-        bytes: usize,
-    ) -> Result<()> {
-        self.check_fits(call, bytes)?;
-        match bytes.next_multiple_of(self.granularity).saturating_sub(self.mapped()) {
-            0 => Ok(()),
-            more => with_reclaim(device, more, || {
-                self.push(call, &Chunk::create(device, call, more, &properties(device))?)
-            }),
-        }
-    }
-
-    fn check_fits(&self, call: &'static str, bytes: usize) -> Result<()> {
-        if bytes <= self.reserved {
-            return Ok(());
-        }
-        let why = format!("{bytes} bytes exceed the {} reserved addresses", self.reserved);
-        Err(Error::new(ErrorKind::OutOfMemory, call, why))
-    }
-
-    /// Maps a chunk after the last one, for this device and its peers.
-    pub(crate) fn push(&mut self, call: &'static str, chunk: &Chunk) -> Result<()> {
-        self.map(call, self.mapped(), chunk)?;
-        self.ends.push(self.mapped() + chunk.bytes);
-        Ok(())
-    }
-
-    /// Maps a chunk at an offset that has no memory, in a range that [`Self::push`] is not used on.
+    /// Maps a chunk at an offset that has no memory, for this device and its peers.
     pub(crate) fn map_piece(
         self: &Arc<Self>,
         call: &'static str,
         offset: usize,
         chunk: &Chunk,
     ) -> Result<Piece> {
-        self.map(call, offset, chunk)?;
-        Ok(Piece { range: self.clone(), offset, bytes: chunk.bytes })
-    }
-
-    fn map(&self, call: &'static str, offset: usize, chunk: &Chunk) -> Result<()> {
-        self.check_fits(call, offset.saturating_add(chunk.bytes))?;
+        let (bytes, end) = (chunk.bytes, offset.saturating_add(chunk.bytes));
+        if end > self.reserved {
+            let why = format!("{end} bytes exceed the {} reserved addresses", self.reserved);
+            return Err(Error::new(ErrorKind::OutOfMemory, call, why));
+        }
         let _current = self.context.enter(call)?;
         let (owner, address) = (self.context.handle(), self.start + offset as CUdeviceptr);
-        // SAFETY: these addresses are ours, and have no memory yet.
-        unsafe { driver!(cuMemMap(address, chunk.bytes, 0, chunk.handle, 0)) }?;
+        // SAFETY: these addresses are ours, and the driver refuses any that have memory.
+        unsafe { driver!(cuMemMap(address, bytes, 0, chunk.handle, 0)) }?;
+        // After a failure it is dropped last, when the list is unlocked.
+        let piece = Piece { range: self.clone(), offset, bytes };
         let mut mappings = lock(&MAPPINGS);
         let peers = mappings.peers.iter().filter(|pair| pair.0 == owner).map(|pair| pair.1);
-        if let Err(error) = peers.chain([owner]).try_for_each(|to| allow(address, chunk.bytes, to))
-        {
-            // SAFETY: it was mapped above, and nothing has used it.
-            let _ = unsafe { driver!(cuMemUnmap(address, chunk.bytes)) };
-            return Err(error);
-        }
-        mappings.chunks.insert((owner, address), chunk.bytes);
-        Ok(())
-    }
-
-    /// Unmaps each chunk that lies wholly past the first `bytes`.
-    ///
-    /// # Safety
-    /// The host has seen every use of those chunks end, and no more can be queued.
-    pub(crate) unsafe fn shrink_to(&mut self, call: &'static str, bytes: usize) -> Result<()> {
-        let _current = self.context.enter(call)?;
-        // SAFETY: the caller's promise.
-        unsafe { unmap_from(self.context.handle(), self.start, &mut self.ends, bytes) }
+        peers.chain([owner]).try_for_each(|to| allow(address, bytes, to))?;
+        let (Ok(at) | Err(at)) = mappings.place(address);
+        mappings.pieces.insert(at, Mapped { owner, address, bytes });
+        Ok(piece)
     }
 }
 
 impl Drop for VirtualRange {
     fn drop(&mut self) {
-        let (owner, start, reserved) = (self.context.handle(), self.start, self.reserved);
-        let mut ends = std::mem::take(&mut self.ends);
-        // SAFETY: the range is ours, and its holder has seen its last use end.
-        self.context.destroy(move || unsafe {
-            unmap_from(owner, start, &mut ends, 0)?;
-            driver!(cuMemAddressFree(start, reserved))
-        });
+        let (start, reserved) = (self.start, self.reserved);
+        // SAFETY: the range is ours, and each piece kept it until that was unmapped.
+        self.context.destroy(move || unsafe { driver!(cuMemAddressFree(start, reserved)) });
     }
 }
 
-/// A mapped chunk that is unmapped on its own. Whoever drops it has seen its last use end.
+/// A mapped chunk, which is unmapped when dropped. Whoever drops it has seen its last use end.
 #[derive(Debug)]
 pub(crate) struct Piece {
     range: Arc<VirtualRange>,
-    offset: usize,
-    bytes: usize,
+    pub(crate) offset: usize,
+    pub(crate) bytes: usize,
 }
 
 impl Drop for Piece {
     fn drop(&mut self) {
         // The addresses stay reserved unless the memory is unmapped.
-        let (range, bytes) = (std::mem::ManuallyDrop::new(self.range.clone()), self.bytes);
-        let start = range.start + self.offset as CUdeviceptr;
-        // SAFETY: it is one whole mapping, and its holder has seen its last use end.
-        self.range.context.destroy(move || unsafe {
-            unmap_from(range.context.handle(), start, &mut vec![bytes], 0)?;
-            drop(std::mem::ManuallyDrop::into_inner(range));
+        let (range, bytes) = (ManuallyDrop::new(self.range.clone()), self.bytes);
+        let address = range.start + self.offset as CUdeviceptr;
+        self.range.context.destroy(move || {
+            let mut mappings = lock(&MAPPINGS);
+            if let Ok(at) = mappings.place(address) {
+                mappings.pieces.remove(at);
+            }
+            drop(mappings);
+            // SAFETY: it is one whole mapping, and its holder has seen its last use end.
+            unsafe { driver!(cuMemUnmap(address, bytes)) }?;
+            drop(ManuallyDrop::into_inner(range));
             Ok(())
         });
     }
-}
-
-/// # Safety
-/// As for [`VirtualRange::shrink_to`], whose fields these are.
-unsafe fn unmap_from(
-    owner: CUdevice,
-    start: CUdeviceptr,
-    ends: &mut Vec<usize>,
-    keep: usize,
-) -> Result<()> {
-    while let Some((&end, earlier)) = ends.split_last()
-        && let offset = earlier.last().copied().unwrap_or(0)
-        && offset >= keep
-    {
-        let (address, mut mappings) = (start + offset as CUdeviceptr, lock(&MAPPINGS));
-        // SAFETY: this is one whole mapping, which nothing uses.
-        unsafe { driver!(cuMemUnmap(address, end - offset)) }?;
-        mappings.chunks.remove(&(owner, address));
-        ends.pop();
-    }
-    Ok(())
 }
 
 fn allow(address: CUdeviceptr, bytes: usize, device: CUdevice) -> Result<()> {
@@ -286,9 +219,11 @@ fn allow(address: CUdeviceptr, bytes: usize, device: CUdevice) -> Result<()> {
 /// Lets `peer` use all that is or will be mapped on `owner`, whose context is current.
 pub(super) fn allow_peer(owner: CUdevice, peer: CUdevice) -> Result<()> {
     let mut mappings = lock(&MAPPINGS);
-    for (&(_, address), &bytes) in mappings.chunks.range((owner, 0)..=(owner, CUdeviceptr::MAX)) {
-        allow(address, bytes, peer)?;
+    for piece in mappings.pieces.iter().filter(|piece| piece.owner == owner) {
+        allow(piece.address, piece.bytes, peer)?;
     }
-    mappings.peers.insert((owner, peer));
+    if !mappings.peers.contains(&(owner, peer)) {
+        mappings.peers.push((owner, peer));
+    }
     Ok(())
 }
