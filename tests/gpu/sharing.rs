@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cuda_rt::host::{Advice, HostBuffer, Location, ReadOnlyBuffer};
@@ -25,6 +26,7 @@ pub fn cases() -> Vec<Case> {
         a_damaged_legacy_handle_is_refused.plants_faults(),
         mappings_are_registered,
         a_refused_owner_comes_back.plants_faults(),
+        memory_is_registered_again_once_its_work_has_ended.plants_faults(),
         the_driver_blocks_in_a_copy_from_host_to_host.unsanitized(),
         the_driver_takes_each_hint,
         prefetches_behind_a_gate_are_refused_before_they_block.unsanitized(),
@@ -141,6 +143,25 @@ fn a_refused_owner_comes_back() -> Outcome {
     let (pinned, mut buffer) = (refusal.into_value().expect("it is unused"), a.alloc(2)?);
     a.upload_async(&mut buffer, pinned)?.wait()?;
     assert_eq!(a.download(&buffer)?, [1, 2]);
+    Ok(())
+}
+
+fn memory_is_registered_again_once_its_work_has_ended() -> Outcome {
+    let gpu = Gpu::new()?;
+    let (owner, mut buffer) = (Arc::<[u32]>::from([4, 5]), gpu.stream.alloc(2)?);
+    let register = || ReadOnlyBuffer::register(&gpu.device, owner.clone());
+    let first = register()?;
+    let gate = gpu.stream.gate()?;
+    gpu.stream.copy(&mut buffer, &first)?;
+    let copied = gpu.stream.record()?;
+    drop(first);
+    refused(register(), ErrorKind::InUse, &["pinned already"]);
+    gate.open();
+    // A call that waits would unpin it.
+    while !copied.is_complete()? {
+        std::thread::yield_now();
+    }
+    assert_eq!(gpu.stream.download(&register()?)?, [4, 5]);
     Ok(())
 }
 

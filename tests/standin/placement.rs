@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         a_transfer_refuses_a_host_buffer,
         a_growth_that_fails_halfway_gives_its_chunks_back,
         shrunk_memory_is_found_before_running_out,
+        unused_pinned_memory_makes_room_for_a_registration,
         missing_capabilities_are_named,
     ]
 }
@@ -80,6 +81,16 @@ fn shrunk_memory_is_found_before_running_out() -> Outcome {
     driver::fail("cuMemCreate", 1, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     GrowableBuffer::<u8>::with_capacity(&device, 1)?.resize(1)?;
     assert_eq!(buffer.mapped_bytes(), 0);
+    Ok(())
+}
+
+fn unused_pinned_memory_makes_room_for_a_registration() -> Outcome {
+    let device = Device::new(0)?;
+    drop(PinnedBuffer::<u8>::zeros(&device, MIB)?);
+    assert_eq!(driver::live().pinned, 1);
+    driver::fail("cuMemHostRegister_v2", 1, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    let _registered = HostBuffer::register(&device, vec![0u8; 8])?;
+    assert_eq!(driver::live().pinned, 1);
     Ok(())
 }
 

@@ -18,6 +18,8 @@ use crate::memory::{DeviceBuffer, size_of_elements};
 use crate::process::Raw;
 use crate::track::Resource;
 
+const ALREADY_REGISTERED: CUresult = CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+
 /// Pinned elements, as the device and the host see them.
 pub(crate) struct Pinned<T> {
     pub(crate) on_device: DeviceBuffer<T>,
@@ -114,11 +116,24 @@ pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
     };
     let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the range is valid until it is unregistered.
-    let pin = |flags| unsafe { driver!(cuMemHostRegister_v2(start.cast(), bytes, flags)) };
+    let pin_with = |flags| unsafe { driver!(cuMemHostRegister_v2(start.cast(), bytes, flags)) };
     // Writable pages stay writable for the device, since another registration may share one.
-    let pinned = pin(flags).or_else(|error| {
-        let is_refused = may_be_read_only && error.is(CUresult::CUDA_ERROR_INVALID_VALUE);
-        if is_refused { pin(flags | CU_MEMHOSTREGISTER_READ_ONLY) } else { Err(error) }
+    let pin = || {
+        pin_with(flags).or_else(|error| {
+            let is_refused = may_be_read_only && error.is(CUresult::CUDA_ERROR_INVALID_VALUE);
+            if is_refused { pin_with(flags | CU_MEMHOSTREGISTER_READ_ONLY) } else { Err(error) }
+        })
+    };
+    let pinned = pin().or_else(|error| {
+        if error.kind() == ErrorKind::OutOfMemory {
+            device.parts().pinned.unpin_unused();
+        } else if error.is(ALREADY_REGISTERED) {
+            // A dropped buffer may still be waiting to unpin it.
+            deferred::collect(Collect::All);
+        } else {
+            return Err(error);
+        }
+        pin()
     });
     if let Err(error) = pinned {
         return Err(explain(error, bytes).giving_back(Some(owner.into_inner())));
@@ -130,7 +145,7 @@ pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
 }
 
 fn explain(error: Error, bytes: usize) -> Error {
-    if error.is(CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) {
+    if error.is(ALREADY_REGISTERED) {
         error.with_kind(ErrorKind::InUse).with_detail("some of this memory is pinned already")
     } else {
         error.with_detail(format_args!(

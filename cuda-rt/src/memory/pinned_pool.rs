@@ -47,13 +47,20 @@ impl PinnedPool {
         }
         let pages = match Pages::new(device.context(), call, bytes) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                self.shrink_to(0);
-                deferred::collect(Collect::All);
+                self.unpin_unused();
                 Pages::new(device.context(), call, bytes)
             }
             pages => pages,
         };
         Ok((pages?, true))
+    }
+
+    /// Unpins all that can be, after pinning has run out of memory. No lock may be held.
+    pub(crate) fn unpin_unused(&self) {
+        // Dropped buffers whose work has ended come back to the pool first.
+        deferred::collect(Collect::NonBlocking);
+        self.shrink_to(0);
+        deferred::collect(Collect::All);
     }
 
     /// Pages of the right size. While there is a surplus, larger ones do too.
