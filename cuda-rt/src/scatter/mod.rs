@@ -51,7 +51,9 @@ impl Stream {
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with nothing queued, if a piece is out of
-    /// bounds, or its destination overlaps any other destination or any source.
+    /// bounds, or its destination overlaps any other destination or any source. Those of
+    /// [`Stream::upload`], which sends the list of pieces. On the first call,
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
     #[doc(alias = "cuMemcpyBatchAsync", alias = "cudaMemcpyBatchAsync", alias = "gather")]
     pub fn copy_many<'a, 'b, T: Pod>(
         &self,
@@ -60,7 +62,9 @@ impl Stream {
         pieces: &[Piece],
     ) -> Result<()> {
         let (to, from) = (to.into(), from.into());
-        let sides = [to.view(), from].map(|view| Side { address: view.as_raw(), len: view.len() });
+        // Not `as_raw`, after which a buffer's memory is reused only behind all its stream's work.
+        let side = |view: View<'_, T>| Side { address: view.region().address, len: view.len() };
+        let sides = [side(to.view()), side(from)];
         let plan = Plan::new(sides, size_of::<T>(), pieces);
         let plan = plan.map_err(|why| Error::invalid(CALL, why))?;
         self.copy_tiles([to.region(), from.region()], &plan)
@@ -74,6 +78,7 @@ impl Stream {
             return Ok(());
         }
         let table = self.upload(&plan.tiles)?;
+        let table = table.view().region();
         let writes = plan.written.iter().map(|range| part(to, range).write());
         let reads = plan.read.iter().map(|range| part(from, range).read());
         let crosses_bus = to.resource.is_on_host || from.resource.is_on_host;
@@ -82,10 +87,10 @@ impl Stream {
             wants_checkpoint: crosses_bus,
             ..Operation::new(CALL)
         };
-        let uses = writes.chain(reads).chain([table.view().region().read()]);
+        let uses = writes.chain(reads).chain([table.read()]);
         // SAFETY: each tile lies within the uses, and none writes what another reads or writes.
         submit(self, operation, uses, |guard| unsafe {
-            copier.launch(guard, table.as_raw(), plan, crosses_bus)
+            copier.launch(guard, table.address, plan, crosses_bus)
         })
     }
 }

@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
         pages_move_within_one_buffer_in_a_graph,
         bad_pieces_are_refused_with_nothing_queued,
         only_the_pieces_are_ordered.unsanitized(),
+        a_source_is_reused_before_later_work_ends.unsanitized(),
         after_the_first_call_none_waits_behind_a_gate.unsanitized(),
     ]
 }
@@ -115,6 +116,20 @@ fn only_the_pieces_are_ordered() -> Outcome {
     assert_eq!(*swap.map_slice(..1)?, [3]);
     drop(earlier_work);
     assert_eq!(*swap.map()?, [3, 9, 1]);
+    Ok(())
+}
+
+fn a_source_is_reused_before_later_work_ends() -> Outcome {
+    const LEN: usize = 8 << 20;
+    let (_device, [a, b], _) = rig()?;
+    let (mut to, from) = (a.zeros::<u8>(1)?, a.zeros(LEN)?);
+    a.copy_many(&mut to, &from, &[piece(0, 0, 1)])?;
+    a.synchronize()?;
+    let _gate = a.gate()?;
+    // Taking the address with `as_raw` would delay the reuse too.
+    let address = format!("{from:?}");
+    drop(from);
+    assert_eq!(format!("{:?}", b.alloc::<u8>(LEN)?), address);
     Ok(())
 }
 
