@@ -49,8 +49,8 @@ pub struct GrowableBuffer<T> {
     address: CUdeviceptr,
     len: usize,
     capacity: usize,
-    /// So many bytes have been captured, in graphs that may be alive.
-    captured: usize,
+    /// So many bytes are used by graphs, textures or tensor maps that may be alive.
+    held: usize,
     _elements: PhantomData<T>,
 }
 
@@ -59,8 +59,8 @@ pub struct GrowableBuffer<T> {
 pub(crate) struct Growth {
     /// The bytes of the capacity that lie past the length.
     room: AtomicUsize,
-    /// The greatest end of a use that has been captured since the last resize.
-    captured_end: AtomicU64,
+    /// The greatest end of a use that a graph, texture or tensor map has taken since the last resize.
+    held_end: AtomicU64,
 }
 
 impl Growth {
@@ -70,7 +70,7 @@ impl Growth {
     }
 
     pub(crate) fn note_captured(&self, range: ByteRange) {
-        self.captured_end.fetch_max(range.end, Relaxed);
+        self.held_end.fetch_max(range.end, Relaxed);
     }
 }
 
@@ -129,8 +129,9 @@ impl<T: Pod> GrowableBuffer<T> {
     /// An empty buffer that can grow to `capacity` elements, which may be more than the device holds.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) on a device without virtual memory management, and
-    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if there are not that many addresses.
+    /// [`Unsupported`](ErrorKind::Unsupported) on a device without virtual memory management.
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) or [`InvalidInput`](ErrorKind::InvalidInput) if there
+    /// are not that many addresses.
     pub fn with_capacity(device: &Device, capacity: usize) -> Result<Self> {
         const CALL: &str = "GrowableBuffer::with_capacity";
         let bytes = size_of_elements::<T>(CALL, capacity)?;
@@ -140,24 +141,16 @@ impl<T: Pod> GrowableBuffer<T> {
         let memory = Arc::new(Mutex::new(memory));
         let resource = Arc::new(Resource::owning(device, bytes, memory.clone()));
         resource.growth.room.store(bytes, Relaxed);
-        Ok(Self {
-            resource,
-            memory,
-            address,
-            len: 0,
-            capacity,
-            captured: 0,
-            _elements: PhantomData,
-        })
+        Ok(Self { resource, memory, address, len: 0, capacity, held: 0, _elements: PhantomData })
     }
 
     /// Changes the length at once, in a capture too. New elements hold any value, as after
     /// [`Stream::alloc`](crate::Stream::alloc).
     ///
     /// Memory past the new length goes back to the device once the work that is queued on the buffer
-    /// has ended. What a graph was captured with stays, until a resize finds that no graph uses the
-    /// buffer. An [`Unordered`](crate::args::Unordered) argument holds nothing back in this way, so
-    /// its kernel must keep below the length of the moment.
+    /// has ended. What a graph, texture or tensor map was given stays, until a resize finds that none
+    /// of them uses the buffer. An [`Unordered`](crate::args::Unordered) argument holds nothing back
+    /// in this way, so its kernel must keep below the length of the moment.
     ///
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) beyond the capacity, and
@@ -175,14 +168,14 @@ impl<T: Pod> GrowableBuffer<T> {
             with_reclaim(self.device(), bytes - before, grow)?;
         }
         let growth = &self.resource.growth;
-        let captured = growth.captured_end.swap(0, Relaxed).saturating_sub(self.address);
-        self.captured = match Arc::strong_count(&self.resource) {
+        let held = growth.held_end.swap(0, Relaxed).saturating_sub(self.address);
+        self.held = match Arc::strong_count(&self.resource) {
             1 => 0,
-            _ => self.captured.max(captured.min(before as u64) as usize),
+            _ => self.held.max(held.min(before as u64) as usize),
         };
         growth.room.store(self.resource.bytes - bytes, Relaxed);
         self.len = len;
-        self.release_past(bytes.max(self.captured));
+        self.release_past(bytes.max(self.held));
         Ok(())
     }
 
@@ -201,7 +194,7 @@ impl<T: Pod> GrowableBuffer<T> {
             let mut memory = lock(&memory);
             if let Some(keep) = memory.shrinks.remove(&id) {
                 // SAFETY: the work from before the shrink has ended. Later work keeps below `keep`,
-                // and so do the graphs.
+                // and so does all that holds some of the buffer.
                 unsafe { memory.shrink_to(keep) };
             }
         });
@@ -257,7 +250,10 @@ impl<T: Pod> GrowableBuffer<T> {
         self.view().slice(range)
     }
 
-    /// Borrows a part for writing. It fails as [`slice`](Self::slice) does.
+    /// Borrows a part for writing.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice_mut(&self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         self.view_mut().slice(range)
     }

@@ -3,8 +3,9 @@
 use std::sync::RwLock;
 
 use cuda_rt::args::Unordered;
+use cuda_rt::texture::{Sampler, Texture};
 use cuda_rt::vmm::GrowableBuffer;
-use cuda_rt::{ErrorKind, LaunchConfig, Result, Stream};
+use cuda_rt::{ErrorKind, LaunchConfig, Result, Rows, Stream};
 
 use super::{busy, finish, is_held, rig};
 use crate::{Case, Outcome, cases};
@@ -17,6 +18,9 @@ pub fn cases() -> Vec<Case> {
         an_earlier_shrink_spares_what_has_been_used_since.unsanitized(),
         resizing_and_dropping_behind_a_gate_return_at_once.unsanitized(),
         a_graph_keeps_what_it_was_captured_with,
+        a_graph_keeps_what_a_changed_launch_uses,
+        a_texture_keeps_its_texels,
+        strided_work_spans_chunks,
         an_unordered_graph_reaches_new_pages_and_holds_none,
         a_whole_use_in_a_graph_is_ordered_against_new_elements.unsanitized(),
         threads_write_while_another_resizes,
@@ -133,6 +137,48 @@ fn a_graph_keeps_what_it_was_captured_with() -> Outcome {
     buffer.resize(0)?;
     b.synchronize()?;
     assert_eq!(mapped(&buffer), 0);
+    Ok(())
+}
+
+fn a_graph_keeps_what_a_changed_launch_uses() -> Outcome {
+    let (_device, [a, b], kernels) = rig()?;
+    let (mut buffer, mut other) = (granules(&a, 3)?, a.zeros(1)?);
+    let (mut graph, ()) = a.capture(|a| kernels.add(a, other.view_mut(), 1))?;
+    a.fill(&mut buffer, 1)?;
+    let arguments = (buffer.slice_mut(GRANULE..=GRANULE)?, 5u32, 1u32);
+    // SAFETY: the kernel adds to that one element.
+    unsafe { graph.set_launch(0, LaunchConfig::for_elements(1), arguments) }?;
+    buffer.resize(0)?;
+    a.synchronize()?;
+    assert_eq!(mapped(&buffer), 2);
+    b.replay(&graph)?;
+    buffer.resize(GRANULE + 1)?;
+    assert_eq!(a.download(buffer.slice(GRANULE..)?)?, [6]);
+    Ok(())
+}
+
+fn a_texture_keeps_its_texels() -> Outcome {
+    let (device, [a, b], kernels) = rig()?;
+    let (mut buffer, mut out) = (granules(&a, 3)?, a.alloc(2)?);
+    let stride = Texture::row_stride::<u32>(&device, 2)?;
+    let texture = Texture::pitched(buffer.slice(GRANULE..)?, [2, 1], stride, Sampler::new())?;
+    a.fill(&mut buffer, 7)?;
+    buffer.resize(0)?;
+    a.synchronize()?;
+    assert_eq!(mapped(&buffer), 2);
+    kernels.fetch(&b, out.view_mut(), &texture)?;
+    drop(texture);
+    buffer.resize(0)?;
+    assert_eq!((b.download(&out)?, mapped(&buffer)), (vec![7, 7], 0));
+    Ok(())
+}
+
+fn strided_work_spans_chunks() -> Outcome {
+    let (_device, [a, b], _) = rig()?;
+    let (buffer, mut out) = (granules(&a, 3)?, a.alloc(3)?);
+    a.fill(buffer.view_mut().cast()?, [1u32, 2, 3])?;
+    b.copy_2d(&mut out, &buffer, Rows { count: 3, width: 1, to_stride: 1, from_stride: GRANULE })?;
+    assert_eq!(a.download(&out)?, [0, 1, 2].map(|row| (row * GRANULE % 3 + 1) as u32));
     Ok(())
 }
 
