@@ -39,7 +39,8 @@ impl<T: Pod> HostBuffer<T> {
     /// `len` zeroed elements, from the pool that [`PinnedBuffer`]s come from.
     ///
     /// # Errors
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if that much cannot be pinned.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if that much cannot be pinned, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size overflows.
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
         const CALL: &str = "HostBuffer::zeros";
         let _current = device.context().enter(CALL)?;
@@ -56,8 +57,9 @@ impl<T: Pod> HostBuffer<T> {
     /// Unpinning waits for the device, so register memory that lasts.
     ///
     /// # Errors
-    /// [`InUse`](crate::ErrorKind::InUse) if some of it is pinned already, and the driver's error if
-    /// the system refuses, as Linux does for a shared, writable mapping of most files.
+    /// [`InUse`](crate::ErrorKind::InUse) if some of it is pinned already,
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and the driver's error if the system refuses,
+    /// as Linux does for a shared, writable mapping of most files. The error gives `owner` back.
     #[doc(alias = "cuMemHostRegister", alias = "cudaHostRegister")]
     pub fn register<O>(device: &Device, owner: O) -> Result<Self, ErrorWith<O>>
     where
@@ -78,7 +80,7 @@ impl<T: Pod> HostBuffer<T> {
         self.len() == 0
     }
 
-    /// The device whose kernels may use it. Any device can copy it.
+    /// The device whose kernels may use it. [`Stream::copy`](crate::Stream::copy) takes it on any device.
     pub fn device(&self) -> &Device {
         self.0.on_device.device()
     }
@@ -101,7 +103,10 @@ impl<T: Pod> HostBuffer<T> {
         self.view().slice(range)
     }
 
-    /// Borrows a part for the device to write. It fails as [`slice`](Self::slice) does.
+    /// Borrows a part for the device to write.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         self.view_mut().slice(range)
     }
@@ -111,13 +116,17 @@ impl<T: Pod> HostBuffer<T> {
     ///
     /// # Errors
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) if the work is behind this thread's gate,
-    /// [`Capture`](crate::ErrorKind::Capture) during a capture, and the device's fault.
+    /// [`Capture`](crate::ErrorKind::Capture) during a capture, and
+    /// [`DeviceFault`](crate::ErrorKind::DeviceFault).
     pub fn map(&mut self) -> Result<Mapping<'_, T>> {
         self.map_slice(..)
     }
 
     /// Like [`map`](Self::map) for a part, while work on other parts goes on. It does not wait for
     /// an [`Unordered`](crate::args::Unordered) use, unless the part is the whole.
+    ///
+    /// # Errors
+    /// Those of [`slice`](Self::slice) and of [`map`](Self::map).
     pub fn map_slice(&mut self, range: impl RangeBounds<usize>) -> Result<Mapping<'_, T>> {
         let (on_host, on_device) = (self.0.on_host.get(), self.0.on_device.as_raw());
         let part = self.slice_mut(range)?;

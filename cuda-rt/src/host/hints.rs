@@ -61,6 +61,13 @@ impl Advice<'_> {
 impl<T: Pod> ManagedBuffer<T> {
     /// Gives advice for the pages that hold a range of the elements. It holds from now on.
     ///
+    /// ```no_run
+    /// # use cuda_rt::{host::Advice, *};
+    /// # fn demo(table: &ManagedBuffer<f32>) -> Result<()> {
+    /// table.advise(.., Advice::ReadMostly(true))
+    /// # }
+    /// ```
+    ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     #[doc(alias = "cuMemAdvise", alias = "cudaMemAdvise")]

@@ -29,7 +29,9 @@ impl<T: Pod> ReadOnlyBuffer<T> {
     /// written.
     ///
     /// # Errors
-    /// As there. A device that cannot pin read-only pages refuses a read-only mapping.
+    /// Those of that function, and [`Unsupported`](crate::ErrorKind::Unsupported) for a read-only
+    /// mapping on a device that cannot pin one. Memory that was registered before is
+    /// [`InUse`](crate::ErrorKind::InUse) until that buffer has been dropped and unpinned.
     pub fn register<O>(device: &Device, owner: O) -> Result<Self, ErrorWith<O>>
     where
         O: AsRef<[T]> + Send + 'static,

@@ -28,8 +28,10 @@ const ZEROING_LIMIT: Duration = Duration::from_secs(10);
 /// ones. Where the device supports GPUDirect RDMA, a network card can use the memory too.
 ///
 /// # Errors
-/// [`Unsupported`](ErrorKind::Unsupported) if the device cannot share memory in this way, and
-/// [`OutOfMemory`](ErrorKind::OutOfMemory).
+/// [`Unsupported`](ErrorKind::Unsupported) if the device cannot share memory in this way,
+/// [`OutOfMemory`](ErrorKind::OutOfMemory), and [`InvalidInput`](ErrorKind::InvalidInput) if the size
+/// overflows. [`TimedOut`](ErrorKind::TimedOut) if held streams keep the device from zeroing it for
+/// 10 s.
 #[doc(alias = "gpuDirectRDMACapable")]
 pub fn buffer<T: Pod>(device: &Device, len: usize) -> Result<(DeviceBuffer<T>, Handle)> {
     export(device, "ipc::buffer", len)
@@ -84,8 +86,9 @@ impl Handle {
     /// Maps what [`ipc::buffer`](buffer) made, on the same GPU or on a peer of it.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the size is no whole number of elements, and
-    /// the driver's error if the handle is not device memory of that size, or out of reach.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the size is no whole number of elements,
+    /// [`Unsupported`](ErrorKind::Unsupported) if the device cannot share memory in this way, and the
+    /// driver's error if the handle is not device memory of that size, or out of reach.
     ///
     /// # Safety
     /// The size is the exporter's. No process relies on the elements for its own safety, as a kernel

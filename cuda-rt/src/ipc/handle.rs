@@ -18,6 +18,13 @@ use crate::error::{Error, ErrorKind, Result};
 /// For device memory it is the descriptor that `cuMemExportToShareableHandle` gives, so a program
 /// that does not use this crate can be either side. The allocation's size is [`bytes`](Self::bytes),
 /// rounded up to the device's granularity.
+///
+/// ```no_run
+/// # fn demo(device: &cuda_rt::Device, peers: &[std::os::unix::net::UnixStream]) -> cuda_rt::Result<()> {
+/// let (weights, handle) = cuda_rt::ipc::buffer::<f32>(device, 1 << 20)?;
+/// peers.iter().try_for_each(|peer| handle.send(peer))?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[doc(alias = "cuMemExportToShareableHandle")]
 pub struct Handle {
@@ -40,7 +47,7 @@ impl Handle {
     ///
     /// # Errors
     /// [`Io`](ErrorKind::Io) if the socket fails, and [`TimedOut`](ErrorKind::TimedOut) if its own
-    /// time limit passes.
+    /// time limit passes, or it is non-blocking and not ready.
     pub fn send(&self, socket: &UnixStream) -> Result<()> {
         let (size, fds) = ((self.bytes as u64).to_le_bytes(), [self.as_fd()]);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -55,7 +62,8 @@ impl Handle {
     /// Waits for what [`send`](Self::send) sends.
     ///
     /// # Errors
-    /// As there, and [`Io`](ErrorKind::Io) if the peer has gone or has sent something else.
+    /// Those of [`send`](Self::send), and [`Io`](ErrorKind::Io) if the peer has gone or has sent
+    /// something else.
     pub fn receive(socket: &UnixStream) -> Result<Self> {
         const CALL: &str = "Handle::receive";
         let mut size = [0; 8];

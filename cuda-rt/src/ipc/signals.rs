@@ -41,8 +41,9 @@ pub fn signals<W: SignalWord>(device: &Device, count: usize) -> Result<(Vec<Sign
 /// releases the streams that wait for it.
 ///
 /// # Errors
-/// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `count` is from 1 to 2²⁰, and
-/// [`Io`](crate::ErrorKind::Io) if the system gives no shared memory.
+/// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `count` is from 1 to 2²⁰,
+/// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), and [`Io`](crate::ErrorKind::Io) if the system gives
+/// no shared memory.
 pub fn host_signals<W: SignalWord>(
     device: &Device,
     count: usize,
@@ -83,8 +84,11 @@ impl Drop for Mapped {
 }
 
 impl Handle {
-    /// Maps what [`ipc::signals`](signals) made. It fails as
-    /// [`import_buffer`](Self::import_buffer) does.
+    /// Maps what [`ipc::signals`](signals) made.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size is not that of 1 to 2²⁰ signals,
+    /// and those of [`import_buffer`](Self::import_buffer).
     ///
     /// # Safety
     /// The size and `W` are the exporter's, and no value that this process writes breaks an order
@@ -98,7 +102,8 @@ impl Handle {
     /// Maps what [`ipc::host_signals`](host_signals) made.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the handle is for anything else.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the handle is for anything else, and
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if it cannot be mapped or pinned.
     ///
     /// # Safety
     /// As for [`import_signals`](Self::import_signals).

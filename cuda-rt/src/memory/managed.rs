@@ -31,6 +31,11 @@ pub struct ManagedBuffer<T>(DeviceBuffer<T>);
 
 impl<T: Pod> ManagedBuffer<T> {
     /// `len` zeroed elements.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) on a device without concurrent managed access,
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) beyond what it has free, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the size overflows.
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
         const CALL: &str = "ManagedBuffer::zeros";
         let bytes = size_of_elements::<T>(CALL, len)?.max(1);
@@ -88,12 +93,19 @@ impl<T: Pod> ManagedBuffer<T> {
         self.0.slice(range)
     }
 
-    /// Borrows a part for the device to write. It fails as [`slice`](Self::slice) does.
+    /// Borrows a part for the device to write.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         self.0.slice_mut(range)
     }
 
     /// Waits for the device's work on the buffer, and gives it to the host.
+    ///
+    /// # Errors
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) if the work is behind this thread's gate,
+    /// [`Capture`](ErrorKind::Capture) during a capture, and [`DeviceFault`](ErrorKind::DeviceFault).
     pub fn map(&mut self) -> Result<Mapping<'_, T>> {
         let start = self.0.as_raw() as *mut T;
         // SAFETY: the host sees managed memory at its device address.

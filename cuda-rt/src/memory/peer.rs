@@ -10,7 +10,10 @@ use crate::error::{Error, ErrorKind, Result, driver};
 use crate::process;
 
 impl Device {
-    /// Whether [`Device::enable_peer_access`] can work for this pair.
+    /// Whether [`Device::enable_peer_access`] can work for this pair. A device is no peer of itself.
+    ///
+    /// # Errors
+    /// Only [those of any call](Error#errors-of-any-call).
     #[doc(alias = "cuDeviceCanAccessPeer")]
     pub fn can_access_peer(&self, peer: &Device) -> Result<bool> {
         process::check("Device::can_access_peer")?;
@@ -27,7 +30,12 @@ impl Device {
     }
 
     /// Lets work on this device use `peer`'s buffers, while both are open. [`Stream::copy`] works
-    /// without it, but through the host.
+    /// without it, but through the host. The driver waits for this device's work.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) unless [`Device::can_access_peer`],
+    /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind this thread's gate, and
+    /// [`Capture`](ErrorKind::Capture) during a capture.
     ///
     /// [`Stream::copy`]: crate::Stream::copy
     #[doc(

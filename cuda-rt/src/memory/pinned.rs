@@ -49,6 +49,10 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// `len` zeroed elements. Any device can copy them.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if that much cannot be pinned, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size overflows.
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
         Self::zeroed(device, "PinnedBuffer::zeros", len)
     }
@@ -62,6 +66,9 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// A pinned copy of `elements`.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if that much cannot be pinned.
     pub fn from_slice(device: &Device, elements: &[T]) -> Result<Self> {
         let (mut buffer, _) = Self::new(device, "PinnedBuffer::from_slice", elements.len())?;
         buffer.copy_from_slice(elements);
@@ -77,6 +84,9 @@ impl<T> PinnedBuffer<T> {
 
     /// Changes the length, up to the capacity, as for a short last batch. Elements past the length
     /// keep their values.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) beyond the capacity.
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity {
             let why = format!(
