@@ -29,6 +29,10 @@ impl Graph {
     /// Replaces the graph's work by capturing again, as [`Stream::capture`] does.
     ///
     /// Replays that are already queued run the old work. On an error the graph is unchanged.
+    ///
+    /// # Errors
+    /// Those of [`Stream::capture`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) for a
+    /// stream of another device.
     #[doc(alias = "cuGraphExecUpdate", alias = "cudaGraphExecUpdate")]
     pub fn update<R>(
         &mut self,
@@ -52,6 +56,9 @@ impl Graph {
     }
 
     /// Like [`Graph::update`], for a closure that fails with an error type of your own.
+    ///
+    /// # Errors
+    /// Those of `work` as they are, and the others of [`Graph::update`] converted.
     pub fn try_update<R, E: From<Error>>(
         &mut self,
         stream: &Stream,
@@ -71,6 +78,11 @@ impl Graph {
     /// Changes the sizes and arguments of the launch at `index` in [`Graph::kernels`], for later
     /// replays. They are checked as a launch's are. The graph keeps the new buffers alive, and lets
     /// go of those that it no longer uses.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) as for [`Stream::launch`], and if there is
+    /// no such launch, the grid is empty, the cooperative, cluster or dependent mode would change,
+    /// or a buffer is a result that the graph copies out of its pool.
     ///
     /// # Safety
     /// As for [`Stream::launch`]. The graph's edges stay as they are, so the launch must not write
