@@ -14,6 +14,9 @@ use crate::memory::View;
 ///
 /// The host reads it as a slice at any time, and work reads its [`view`](Self::view).
 ///
+/// If it is only a part of some larger memory, the driver may refuse to
+/// [upload](crate::Stream::upload) a slice that starts within it and runs past its end.
+///
 /// ```no_run
 /// # fn demo(stream: &cuda_rt::Stream, file: impl AsRef<[u8]> + Send + 'static) -> cuda_rt::Result<()> {
 /// let file = cuda_rt::host::ReadOnlyBuffer::register(stream.device(), file)?;
