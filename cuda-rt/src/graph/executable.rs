@@ -41,7 +41,11 @@ impl Drop for Instantiated {
                 unsafe { driver!(cuGraphExecDestroy(raw.get())) }
             });
         };
-        if self.has_conditionals { deferred::free_when_unblocked(0, destroy) } else { destroy() }
+        let may_wait = self.has_conditionals;
+        // NCCL's abort goes on to free its memory as soon as its last graph is destroyed.
+        #[cfg(feature = "nccl")]
+        let may_wait = may_wait || crate::nccl::watchdog::any_has_failed();
+        if may_wait { deferred::free_when_unblocked(0, destroy) } else { destroy() }
     }
 }
 

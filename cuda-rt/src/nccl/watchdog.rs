@@ -235,10 +235,16 @@ fn prune(watched: &mut Vec<(Weak<Resource>, Arc<State>)>) {
     FAILED.store(watched.iter().filter(|(_, state)| state.failure.get().is_some()).count(), SeqCst);
 }
 
+/// Whether an abort may be under way, on any device.
+#[inline]
+pub(crate) fn any_has_failed() -> bool {
+    FAILED.load(SeqCst) > 0
+}
+
 /// Fails if a communicator of the device has, since any result may rest on an aborted collective.
 #[inline]
 pub(crate) fn check(ordinal: usize) -> Result<()> {
-    if FAILED.load(SeqCst) == 0 || crate::process::forked() {
+    if !any_has_failed() || crate::process::forked() {
         return Ok(());
     }
     let mut watched = lock(&WATCHED);

@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use cuda_rt::nccl::{Communicator, Op};
-use cuda_rt::{Graph, Result, Stream};
+use cuda_rt::{ErrorKind, Graph, Result, Stream};
+use cuda_sys::nccl::ncclResult_t;
 use cuda_tests::{Case, Outcome, cases};
 
 use super::Rank;
+use crate::support::{Gpu, refused};
 
 /// On a busy machine, closing can outlast the 2 s that a drop waits.
 pub fn cases() -> Vec<Case> {
@@ -17,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         a_communicator_closes_with_a_graph_that_nested_its_own.alone(),
         a_communicator_closes_with_an_update_that_leaves_it_out.alone(),
         a_communicator_closes_after_a_graph_whose_release_was_put_off.alone(),
+        an_abort_frees_nothing_behind_a_gate.alone(),
     ]
 }
 
@@ -122,4 +125,20 @@ fn a_communicator_closes_after_a_graph_whose_release_was_put_off() -> Outcome {
         drop(world);
         Ok(())
     })
+}
+
+/// The abort waits for the graph, and then frees memory. Behind the gate that would stall launches.
+fn an_abort_frees_nothing_behind_a_gate() -> Outcome {
+    let gpu = Gpu::new()?;
+    let (Rank { world, stream }, graph) = open(|stream| gpu.spin(stream, Duration::ZERO))?;
+    let failure = world.lend(&stream, [], |_, _, []| ncclResult_t::ncclInternalError);
+    refused(failure, ErrorKind::Other, &["ncclInternalError"]);
+    let gate = stream.gate()?;
+    drop((world, graph));
+    for _ in 0..100 {
+        gpu.spin(&gpu.stream, Duration::ZERO)?;
+        std::thread::sleep(Duration::from_millis(30));
+    }
+    gate.open();
+    assert_closes(|| stream.synchronize())
 }
