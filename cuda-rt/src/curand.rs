@@ -27,6 +27,9 @@ use crate::track::{Access, Resource, Use};
 const INSTEAD_OF_CAPTURE: &str =
     "every replay would give the same numbers, so fill a buffer before each replay";
 
+/// The most numbers in one call of cuRAND, which for 2^31 reports success and leaves some unwritten.
+const MOST_AT_ONCE: usize = 1 << 28;
+
 /// `f32` or `f64`.
 pub trait Float: Pod + Into<f64> + sealed::Sealed {}
 
@@ -211,7 +214,10 @@ impl Generator {
             self.bind(call, guard)?;
             // SAFETY: each part lies within `out` or `pair`, which are among the uses.
             unsafe {
-                generate(self.raw.get(), distribution, size, at(head), len - head - tail)?;
+                for start in (head..len - tail).step_by(MOST_AT_ONCE) {
+                    let count = MOST_AT_ONCE.min(len - tail - start);
+                    generate(self.raw.get(), distribution, size, at(start), count)?;
+                }
                 let Some(Region { address: pair, .. }) = pair else { return Ok(()) };
                 generate(self.raw.get(), distribution, size, pair, 2)?;
                 let ends = [(head, at(0), pair), (tail, at(len - 1), pair + size as CUdeviceptr)];
@@ -220,7 +226,8 @@ impl Generator {
                 })
             }
         };
-        submit(stream, operation(call, if pair.is_some() { 4 } else { 1 }), uses, queue)
+        let entries = len / MOST_AT_ONCE + if pair.is_some() { 4 } else { 1 };
+        submit(stream, operation(call, entries), uses, queue)
             .map_err(|error| library::or_fault(self.device().context(), error))
     }
 }
@@ -269,7 +276,6 @@ unsafe fn generate(
     // SAFETY: the caller's promise.
     unsafe {
         match (distribution, size) {
-            _ if len == 0 => Ok(()),
             (Distribution::Bits, _) => library!(curandGenerate(raw, out as _, len)),
             (Distribution::Uniform, 4) => library!(curandGenerateUniform(raw, out as _, len)),
             (Distribution::Uniform, _) => library!(curandGenerateUniformDouble(raw, out as _, len)),

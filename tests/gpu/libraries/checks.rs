@@ -56,6 +56,12 @@ pub fn assert_close<T: Number>(got: &[f64], expected: &[f64], absolute: f64, wha
     }
 }
 
+/// For [`cuda_tests::Case::needs_hardware`], in cases that count past 32 bits. It opens no context.
+pub fn has_12_gib() -> Result<(), String> {
+    let bytes: usize = cuda_tests::raw_new!(cuDeviceTotalMem_v2(0));
+    if bytes >= 12 << 30 { Ok(()) } else { Err("needs 12 GiB on the device".into()) }
+}
+
 /// Runs `work` on several threads at once, each with its index.
 pub fn on_threads(count: u64, work: impl Fn(u64) -> Result<()> + Sync) -> Result<()> {
     std::thread::scope(|scope| {

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         bits_are_those_of_the_host_generator,
         distributions_fill_any_length_and_no_more,
+        fills_count_past_31_bits.needs_hardware(has_12_gib).alone(),
         threads_and_streams_continue_one_sequence,
         a_capture_is_refused_and_left_intact,
         generating_never_blocks_or_breaks_a_foreign_capture.unsanitized(),
@@ -98,6 +99,27 @@ fn distributions_fill_any_length_and_no_more() -> Outcome {
     let mut out = stream.alloc::<f32>(2)?;
     refused(generator.normal(&stream, &mut out, 0.0, -1.0), InvalidInput, &["-1"]);
     refused(generator.normal(&stream, &mut out, f32::NAN, 1.0), InvalidInput, &["NaN"]);
+    Ok(())
+}
+
+fn fills_count_past_31_bits() -> Outcome {
+    let stream = stream()?;
+    let (mut generator, len) = (Generator::new(stream.device(), 2)?, (1 << 31) + 4096);
+    let (mut words, mut seen) = (stream.alloc::<u32>(len)?, std::collections::HashSet::new());
+    for kind in 0..4 {
+        stream.fill(&mut words, 0)?;
+        match kind {
+            0 => generator.bits(&stream, &mut words),
+            1 => generator.uniform::<f32>(&stream, words.view_mut().cast()?),
+            2 => generator.normal::<f32>(&stream, words.slice_mut(1..)?.cast()?, 0.0, 1.0),
+            _ => generator.normal::<f64>(&stream, words.view_mut().cast()?, 0.0, 1.0),
+        }?;
+        // Both sides of each place at which the fill may have been split, and its end.
+        for end in (1..=16).map(|part| (part << 27) + 4).chain([len]) {
+            let sample = stream.download(words.slice(end - 8..end)?)?;
+            assert!(!sample.contains(&0) && seen.insert(sample), "kind {kind}, before {end}");
+        }
+    }
     Ok(())
 }
 
