@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::memory::{View, ViewMut};
 
 /// cuBLAS's kernels count rows, columns, strides and batches in 32 bits.
-const LARGEST: usize = i32::MAX as usize;
+pub(super) const LARGEST: usize = i32::MAX as usize;
 
 /// Where the elements of a matrix, or of a batch of matrices, lie in a view. All is in elements.
 ///

@@ -35,8 +35,8 @@ pub(super) struct Problem {
     pub(super) activation: Option<Activation>,
     /// Those of the stream's partition, or 0 for the whole device.
     pub(super) multiprocessors: usize,
-    /// Whether `alpha` and `beta` are 0.
-    pub(super) zero_factors: [bool; 2],
+    /// Each of `alpha` and `beta`, if it is 0 or 1. One algorithm has other kernels for those.
+    pub(super) special_factors: [Option<u8>; 2],
 }
 
 /// The addresses that cuBLASLt takes in a [`Description`], and not as arguments.

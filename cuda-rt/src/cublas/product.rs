@@ -109,6 +109,7 @@ struct Call<'a> {
     out: Operand<'a>,
     inputs: [Operand<'a>; 2],
     precision: Precision,
+    /// `alpha` and `beta`, rounded to the precision.
     factors: [f64; 2],
     activation: Option<Activation>,
     /// With its number of elements.
@@ -132,7 +133,8 @@ impl<'a> Call<'a> {
         ];
         let out = operand(out.view.region(), out.layout, T::KIND, None);
         let bias = bias.map(|bias| (bias.region(), bias.len()));
-        Self { name, out, inputs, precision, factors: [alpha, beta], activation, bias }
+        let round = |it: f64| if precision == Precision::F64 { it } else { f64::from(it as f32) };
+        Self { name, out, inputs, precision, factors: [alpha, beta].map(round), activation, bias }
     }
 
     fn check(&self) -> Result<()> {
@@ -197,7 +199,7 @@ impl<'a> Call<'a> {
             precision: self.precision,
             activation: self.activation,
             multiprocessors: stream.queue().partition().map_or(0, |green| green.multiprocessors),
-            zero_factors: self.factors.map(|factor| factor == 0.0),
+            special_factors: self.factors.map(|it| (it == 0.0 || it == 1.0).then_some(it as u8)),
         }
     }
 }

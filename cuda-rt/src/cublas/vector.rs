@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::element::Kind;
 use super::element::sealed::Sealed;
+use super::matrix::LARGEST;
 use super::{Blas, Float};
 use crate::error::{Error, Result};
 use crate::library::{self, library};
@@ -73,7 +74,6 @@ pub(super) struct Variant {
     kind: Kind,
     /// The kernels differ in the width of their indices.
     is_long: bool,
-    is_empty: bool,
     alignments: [u32; 2],
     is_scalar_on_device: bool,
 }
@@ -176,6 +176,9 @@ impl Blas {
     ) -> Result<()> {
         let result = result.into();
         let call = Call::reduction("Blas::dot", &result, [x.into(), y.into()])?;
+        if call.len == 0 {
+            return stream.fill(result, T::zeroed());
+        }
         let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
         let result = result.region().address as _;
         // SAFETY: both vectors have `n` elements, and the result has one.
@@ -187,7 +190,8 @@ impl Blas {
     /// Queues the Euclidean norm of `x`, into the one element of `result`.
     ///
     /// # Errors
-    /// As [`Blas::axpy`].
+    /// As [`Blas::axpy`]. Also [`InvalidInput`](crate::ErrorKind::InvalidInput) for more than
+    /// `i32::MAX` elements.
     #[doc(alias = "cublasNrm2Ex", alias = "cublasSnrm2")]
     pub fn norm<'a, T: Float>(
         &self,
@@ -197,6 +201,14 @@ impl Blas {
     ) -> Result<()> {
         let result = result.into();
         let call = Call::reduction("Blas::norm", &result, [x.into(); 2])?;
+        if call.len == 0 {
+            return stream.fill(result, T::zeroed());
+        }
+        if call.len > LARGEST {
+            // Despite its name, `cublasNrm2Ex_64` cuts the length to 32 bits.
+            let why = format!("x has {} elements, and the most is {LARGEST}", call.len);
+            return Err(Error::invalid(call.name, why));
+        }
         let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
         let result = result.region().address as _;
         // SAFETY: the vector has `n` elements, and the result has one.
@@ -206,6 +218,9 @@ impl Blas {
     }
 
     /// Calls `work` with the handle set up, the length, and the vectors' addresses.
+    ///
+    /// It does nothing for empty vectors. cuBLAS would copy a reduction's 0 from its own memory, and a
+    /// graph would keep that address.
     fn on_vectors(
         &self,
         stream: &Stream,
@@ -215,6 +230,9 @@ impl Blas {
         let Call { name, kind, len, vectors: [x, y], access, scalar } = call;
         process::check(name)?;
         library::check_device(name, self.device(), stream)?;
+        if len == 0 {
+            return Ok(());
+        }
         let is_reduction = access == Access::Read;
         let workspace = stream.alloc::<u8>(if is_reduction { REDUCTION_WORKSPACE } else { 0 })?;
         let workspace = workspace.view().region();
@@ -233,7 +251,6 @@ impl Blas {
             call: name,
             kind,
             is_long: len >= 1 << 30,
-            is_empty: len == 0,
             alignments,
             is_scalar_on_device: scalar.is_some(),
         };

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         a_graph_outlives_the_handle_and_holds_no_allocation,
         set_up_and_first_calls_spare_a_foreign_capture.unsanitized(),
         behind_a_gate_only_first_calls_are_refused.unsanitized(),
+        no_factor_or_length_blocks_behind_a_gate.unsanitized(),
         a_first_call_lets_another_thread_open_its_gate.unsanitized(),
         products_run_in_partitions.unsanitized(),
         a_fault_is_reported_as_one.plants_faults(),
@@ -126,6 +127,44 @@ fn behind_a_gate_only_first_calls_are_refused() -> Outcome {
     gate.open();
     assert_eq!(stream.download(&out)?, [K as f32; 256]);
     Ok(())
+}
+
+/// A call that needs a new kernel, and is not known to be a first call, would never return.
+fn no_factor_or_length_blocks_behind_a_gate() -> Outcome {
+    let (blas, stream) = open()?;
+    let (input, mut out) = (filled(&stream, 0)?, filled(&stream, 0)?);
+    // Returns how many of the later values were taken.
+    let try_all = |values: &[f64], work: &mut dyn FnMut(f64) -> Result<()>| -> Result<usize> {
+        work(values[0])?;
+        let _gate = stream.gate()?;
+        let errors = Vec::from_iter(values[1..].iter().filter_map(|&value| work(value).err()));
+        assert!(errors.iter().all(|error| error.kind() == WouldDeadlock), "{errors:?}");
+        Ok(values.len() - 1 - errors.len())
+    };
+    let square = Layout::row_major(128, 128);
+    let mut multiply = |alpha, beta| {
+        let (out, input) = (MatrixMut::new(&mut out, square)?, Matrix::new(&input, square)?);
+        blas.matmul(
+            &stream,
+            out,
+            input,
+            input,
+            Product::new(Precision::F32).alpha(alpha).beta(beta),
+        )
+    };
+    // Only the second value of each is like the first, once it is rounded to an `f32`.
+    assert_eq!(try_all(&[1.0, 1.0 + 1e-12, 0.5, 0.0], &mut |beta| multiply(1.0, beta))?, 1);
+    assert_eq!(try_all(&[0.5, -2.0, 1e-60, 1.0], &mut |alpha| multiply(alpha, 0.5))?, 1);
+
+    let mut on_vectors = |len: f64| {
+        let (x, (mut sum, mut y)) = (input.slice(..len as usize)?, out.view_mut().split_at(8)?);
+        blas.dot(&stream, sum.view_mut().slice(..1)?, x, x)?;
+        blas.norm(&stream, sum.slice(..1)?, x)?;
+        blas.axpy(&stream, y.view_mut().slice(..x.len())?, len as f32 - 1.0, x)?;
+        blas.scale(&stream, y.slice(..x.len())?, len as f32 - 1.0)
+    };
+    assert_eq!(try_all(&[1.0, 0.0, 2.0, 257.0, 1e6], &mut on_vectors)?, 4);
+    Ok(stream.synchronize()?)
 }
 
 /// Loading the kernel at once would stall the launch that comes before the gate opens.

@@ -11,7 +11,7 @@ use cuda_tests::{Case, Outcome, call, cases};
 use fastrand::Rng;
 
 use super::open;
-use crate::libraries::checks::{Number, assert_close, download, random, upload};
+use crate::libraries::checks::{Number, assert_close, download, has_12_gib, random, upload};
 use crate::support::{assert_same, hopper_or_later, refused};
 
 pub fn cases() -> Vec<Case> {
@@ -24,6 +24,8 @@ pub fn cases() -> Vec<Case> {
         precision_is_what_was_asked_for,
         fp8_products_are_scaled.needs_hardware(hopper_or_later),
         vector_operations_match_the_host,
+        empty_sums_are_captured_with_no_copy,
+        vectors_count_past_32_bits_or_are_refused.needs_hardware(has_12_gib).alone(),
         bad_shapes_and_types_are_refused,
         the_handle_is_lent_on_its_stream,
     ]
@@ -365,6 +367,36 @@ fn vector_operations_match_the_host() -> Outcome {
     check_vectors::<bf16>(&blas, &stream)?;
     check_vectors::<f32>(&blas, &stream)?;
     Ok(check_vectors::<f64>(&blas, &stream)?)
+}
+
+fn empty_sums_are_captured_with_no_copy() -> Outcome {
+    let (blas, stream) = open()?;
+    let (none, mut out) = (stream.alloc::<f64>(0)?, stream.upload(&[7.0; 3])?);
+    let (graph, ()) = stream.capture(|stream| {
+        blas.dot(stream, out.slice_mut(..1)?, &none, &none)?;
+        blas.norm(stream, out.slice_mut(1..2)?, &none)?;
+        let a = Matrix::new(&none, Layout::row_major(1, 0))?;
+        blas.matvec(stream, out.slice_mut(2..)?, a, &none, Product::new(Precision::F64))
+    })?;
+    assert_eq!(graph.node_counts()?.copies, 0);
+    stream.replay(&graph)?;
+    assert_eq!(stream.download(&out)?, [0.0; 3]);
+    Ok(())
+}
+
+fn vectors_count_past_32_bits_or_are_refused() -> Outcome {
+    let (blas, stream) = open()?;
+    let (len, most) = ((1 << 32) + 1, i32::MAX as usize);
+    let (mut x, mut sums) = (stream.zeros::<bf16>(len)?, stream.alloc(2)?);
+    for at in [most - 1, len - 1] {
+        stream.fill(x.slice_mut(at..=at)?, bf16::ONE)?;
+    }
+    blas.scale(&stream, &mut x, 3.0)?;
+    blas.dot(&stream, sums.slice_mut(..1)?, &x, &x)?;
+    blas.norm(&stream, sums.slice_mut(1..)?, x.slice(..most)?)?;
+    assert_eq!(download(&stream, &sums)?, [18.0, 3.0]);
+    refused(blas.norm(&stream, sums.slice_mut(1..)?, &x), InvalidInput, &["2147483647"]);
+    Ok(())
 }
 
 fn bad_shapes_and_types_are_refused() -> Outcome {
