@@ -261,14 +261,14 @@ fn a_programmatic_dependent_starts_early() -> Outcome {
 fn a_long_run_of_programmatic_launches_holds_up_no_other_thread() -> Outcome {
     let (gpu, module) = open()?;
     let (follower, mut out) = (module.kernel("counting_follower")?, gpu.stream.zeros::<u32>(1)?);
-    let (stream, config, latch) =
-        (&gpu.stream, one().programmatic_dependent(), gpu.latch(&gpu.stream)?);
+    let (stream, config, busy) =
+        (&gpu.stream, one().programmatic_dependent(), cuda_tests::server::busy(&gpu.stream)?);
     thread::scope(|scope| {
         let producer = scope
             .spawn(|| (0..5000).try_for_each(|_| launch(stream, &follower, config, (&mut out,))));
         thread::sleep(SLOW);
         assert!(!stream.is_idle()?);
-        latch.release();
+        drop(busy);
         producer.join().expect("no panic")
     })?;
     assert_eq!(stream.download(&out)?, [5000]);

@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Case> {
         the_parts_are_disjoint_and_cover_the_device,
         buffers_and_events_are_ordered_across_parts,
         a_graph_keeps_its_partition_through_changes,
+        a_cooperative_grid_in_a_graph_must_fit_its_partition,
         a_conditional_runs_in_its_streams_partition.alone(),
         threads_split_capture_and_replay,
         threads_split_capture_and_replay_behind_gates.unsanitized(),
@@ -149,6 +150,31 @@ fn a_graph_keeps_its_partition_through_changes() -> Outcome {
     rig.parts.clear();
     rig.gpu.device.synchronize()?;
     assert_eq!(rig.replayed(&graph, &seen)?, of_second);
+    Ok(())
+}
+
+fn a_cooperative_grid_in_a_graph_must_fit_its_partition() -> Outcome {
+    let Rig { gpu, parts, .. } = Rig::new()?;
+    let (meet, part) = (gpu.kernel(include_str!("kernels.cu"), "meet")?, parts[0].stream()?);
+    let (most, mut arrived) =
+        (meet.occupancy(256, 0)? * parts[0].multiprocessors(), part.alloc(1)?);
+    let config = |blocks: usize| LaunchConfig::new(blocks, 256).cooperative();
+    let mut capture = |stream: &Stream, blocks| {
+        stream.capture(|stream| {
+            stream.fill(&mut arrived, 0u32)?;
+            // SAFETY: the kernel uses one word.
+            unsafe { stream.launch(&meet, config(blocks), (&mut arrived,)) }
+        })
+    };
+    refused(capture(&part, most + 1), InvalidInput, &["cooperative", &format!("{most} fit")]);
+    let (mut confined, unconfined) = (capture(&part, most)?.0, capture(&gpu.stream, most + 1)?.0);
+    // SAFETY: as above.
+    let grown = unsafe { confined.set_launch(0, config(most + 1), (&mut arrived,)) };
+    refused(grown, InvalidInput, &["cooperative"]);
+    for (graph, blocks) in [(confined, most), (unconfined, most + 1)] {
+        part.replay(&graph)?;
+        assert_eq!(part.download(&arrived)?, [blocks as u32]);
+    }
     Ok(())
 }
 

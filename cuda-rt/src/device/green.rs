@@ -14,7 +14,6 @@ use crate::process::{Raw, lock};
 pub(crate) struct Green {
     /// The handle by which its streams and graph nodes know it.
     pub(crate) context: Raw<CUcontext>,
-    #[cfg(feature = "cublas")]
     pub(crate) multiprocessors: usize,
     /// The driver gives it a table of streams of its own.
     pub(crate) reserve: Arc<StreamReserve>,

@@ -6,6 +6,7 @@ mod conditional;
 mod executable;
 mod inspect;
 mod load;
+mod modes;
 mod node_table;
 mod pool;
 mod update;
@@ -18,6 +19,7 @@ pub(crate) use conditional::ConditionSetter;
 use executable::Executable;
 pub use inspect::NodeCounts;
 use load::GraphLoad;
+use modes::Modes;
 pub(crate) use node_table::NodeTable;
 pub use pool::GraphPool;
 pub use update::GraphUpdate;
@@ -61,6 +63,8 @@ pub struct Graph {
     captured: Captured,
     /// Whether `executable` was instantiated from `captured`, and so knows its nodes.
     same_nodes: bool,
+    /// Those of `captured`, once an update has needed them.
+    modes: Option<Modes>,
     /// Names this value of `uses` in a stream's grants.
     version: u64,
     load: GraphLoad,
@@ -79,6 +83,7 @@ impl Graph {
             })?,
             captured,
             same_nodes: true,
+            modes: None,
             uses: Vec::new(),
             version: 0,
             load,
@@ -187,7 +192,7 @@ impl Stream {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the graph is for another device, or would be
     /// nested more than 32 deep. [`InUse`](ErrorKind::InUse) while a buffer that it uses is mapped
     /// on the host. [`Capture`](ErrorKind::Capture) in a capture if it has conditionals, or in a
-    /// conditional's body if it has a node that CUDA forbids there.
+    /// conditional's body if it has a callback or a memory operation.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch", alias = "cuGraphAddChildGraphNode")]
     #[inline]
     pub fn replay(&self, graph: &Graph) -> Result<()> {

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
 
 use super::executable::Executable;
-use super::inspect::context_of;
+use super::inspect::params_of;
 use super::load::{GraphLoad, UPLOAD_BYTES_PER_NODE};
+use super::modes::Modes;
 use super::{Graph, OwnError};
 use crate::capture;
 use crate::error::{Error, Result, driver};
@@ -21,7 +22,7 @@ use crate::track::{KeptUse, Use, merge_uses};
 pub enum GraphUpdate {
     /// The shape was the same, so only parameters changed. This is the fast way.
     InPlace,
-    /// The shape differed, so the graph was instantiated anew.
+    /// The shape or a cluster size differed, so the graph was instantiated anew.
     Reinstantiated,
 }
 
@@ -43,8 +44,10 @@ impl Graph {
         self.check_stream(CALL, stream)?;
         let (captured, value) = capture::run(stream, CALL, self.captured.pool.as_ref(), work)?;
         let load = GraphLoad::of(&captured)?;
-        if self.executable.update(&captured)? {
-            self.captured = captured;
+        let modes = Modes::of(&captured)?;
+        let old_modes = self.modes.take().map_or_else(|| Modes::of(&self.captured), Ok)?;
+        if modes == old_modes && self.executable.update(&captured)? {
+            (self.captured, self.modes) = (captured, Some(modes));
             self.set_load(load);
             self.same_nodes = false;
             self.gather_uses();
@@ -147,8 +150,10 @@ impl Graph {
         // The driver moves the node to the current context, so that must be its partition's.
         let partitions = &self.captured.partitions;
         // SAFETY: it is a kernel node of the source.
-        let context = (!partitions.is_empty()).then(|| unsafe { context_of(node) }).transpose()?;
-        let green = partitions.iter().find(|green| Some(green.context.get()) == context);
+        let params = (!partitions.is_empty()).then(|| unsafe { params_of(node) }).transpose()?;
+        let green =
+            partitions.iter().find(|green| Some(green.context.get()) == params.map(|it| it.ctx));
+        green.map_or(Ok(()), |green| kernel.check_room_in(CALL, green, &shape))?;
         let in_partition =
             |set: &dyn Fn() -> Result<()>| green.map_or_else(set, |green| green.while_current(set));
         // SAFETY: the node is in the source, and the caller vouches for the arguments.

@@ -8,12 +8,13 @@ use crate::error::{Error, Result, driver};
 
 impl Kernel {
     /// How many clusters of `config` run at once on the whole device. Their size is that of
-    /// [`LaunchConfig::cluster`], or else the kernel's own `__cluster_dims__`.
+    /// [`LaunchConfig::cluster`], or else the kernel's own `__cluster_dims__`. With neither, it is 0.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) below compute capability 9.0.
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the kernel cannot have that block,
-    /// cluster or shared memory.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the grid or the block is empty, the
+    /// cluster is too large or does not divide the grid, or a block cannot have that much shared
+    /// memory.
     #[doc(alias = "cuOccupancyMaxActiveClusters", alias = "cudaOccupancyMaxActiveClusters")]
     pub fn cluster_occupancy(&self, config: LaunchConfig) -> Result<usize> {
         // SAFETY: the function is alive, the description is whole, and the output is writable.

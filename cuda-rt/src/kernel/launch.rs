@@ -9,7 +9,7 @@ use super::cluster::dimension_attribute;
 use super::config::Mode;
 use super::{Args, Argument, Kernel, LaunchConfig, Shape};
 use crate::capture;
-use crate::device::Device;
+use crate::device::{Device, Green};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::memory::{check_reach, with_reclaim};
 use crate::process::Raw;
@@ -172,6 +172,7 @@ unsafe fn launch(
     if shape.is_empty() {
         return Ok(());
     }
+    stream.queue().partition().map_or(Ok(()), |green| kernel.check_room_in(CALL, green, &shape))?;
     let operation = Operation {
         load: QueueLoad::launch(argument_bytes(arguments)),
         may_wait: arguments.iter().any(|argument| argument.is_signal),
@@ -318,6 +319,33 @@ impl Kernel {
         let shape = config.shape(call)?;
         self.allow_shared(shape.shared_bytes as usize)?;
         Ok(shape)
+    }
+
+    /// Refuses a cooperative grid that is too large for a partition. In a graph the driver compares
+    /// it with the whole device, and the replay then never ends.
+    pub(crate) fn check_room_in(
+        &self,
+        call: &'static str,
+        green: &Green,
+        shape: &Shape,
+    ) -> Result<()> {
+        if !shape.mode.cooperative {
+            return Ok(());
+        }
+        let count = |dims: [u32; 3]| {
+            dims.into_iter().fold(1usize, |all, each| all.saturating_mul(each as usize))
+        };
+        let (blocks, multiprocessors) = (count(shape.grid), green.multiprocessors);
+        let most =
+            self.occupancy(count(shape.block), shape.shared_bytes as usize)? * multiprocessors;
+        if blocks <= most {
+            return Ok(());
+        }
+        let why = format!(
+            "the cooperative grid of `{}` has {blocks} blocks, and {most} fit the partition's {multiprocessors} multiprocessors",
+            self.name()
+        );
+        Err(Error::invalid(call, why))
     }
 
     #[inline]

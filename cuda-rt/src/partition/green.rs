@@ -118,7 +118,6 @@ fn create(device: &Device, groups: &[Group]) -> Result<Made> {
     reserve.refill(RESERVED_STREAMS);
     let green = Green {
         context: Raw::new(context),
-        #[cfg(feature = "cublas")]
         multiprocessors: groups.iter().map(Group::multiprocessors).sum(),
         reserve,
         in_use,

@@ -33,6 +33,11 @@ impl QueueLoad {
         Self { entries, bytes: entries * 1750, host_waits: 0 }
     }
 
+    /// A copy between an array and memory off the device, which takes about 140 bytes for each slice.
+    pub(crate) const fn slices(depth: usize) -> Self {
+        Self::entries(1 + depth / 12)
+    }
+
     pub(crate) const fn host_waits(host_waits: usize) -> Self {
         Self { host_waits, ..Self::NONE }
     }

@@ -7,7 +7,7 @@ use super::{Array, Shape, Texel};
 use crate::capture;
 use crate::error::{Error, Result, driver};
 use crate::memory::{Region, View, ViewMut};
-use crate::stream::Stream;
+use crate::stream::{QueueLoad, Stream};
 use crate::submit::{Operation, submit};
 use crate::track::Access;
 
@@ -197,8 +197,11 @@ fn copy(
         (raw.dstPitch, raw.dstHeight) = (pitch, height);
         buffer.write()
     };
+    let is_local = !buffer.resource.is_on_host && buffer.resource.device == *stream.device();
+    let load = if is_local { QueueLoad::ONE } else { QueueLoad::slices(depth) };
+    let operation = Operation { load, ..Operation::new(call) };
     // SAFETY: the box lies within the array and its rows within the buffer, and the stream may use both.
-    submit(stream, Operation::new(call), [array.used(access), buffer_use], |guard| unsafe {
+    submit(stream, operation, [array.used(access), buffer_use], |guard| unsafe {
         driver!(cuMemcpy3DAsync_v2(&raw, guard.raw()))
     })
 }

@@ -33,6 +33,7 @@ impl Texture {
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the sampler does not suit the array.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) once the device has about a million textures.
     #[doc(alias = "cuTexObjectCreate", alias = "cudaCreateTextureObject")]
     pub fn new<T: Texel>(array: &Array<T>, sampler: Sampler) -> Result<Self> {
         Self::over_array(&array.levels, sampler)

@@ -4,13 +4,15 @@ use cuda_rt::{DeviceBuffer, ErrorKind, Graph, GraphUpdate, LaunchConfig, Result,
 use cuda_tests::{Case, Outcome, cases};
 
 use super::{Rig, assert_nodes, mixed, stirred_by};
-use crate::support::{SLOW, refused, stirred};
+use crate::support::{SLOW, hopper_or_later, load, refused, stirred};
 
 pub fn cases() -> Vec<Case> {
     cases![
         an_update_is_in_place_unless_the_shape_changes,
         set_launch_changes_arguments_and_grid_and_checks_them,
         set_launch_works_after_an_update,
+        an_update_changes_the_cluster_size.needs_hardware(hopper_or_later),
+        an_update_changes_whether_a_launch_starts_early.needs_hardware(hopper_or_later).alone(),
         set_launch_and_update_reach_into_a_conditional_body.alone(),
     ]
 }
@@ -139,5 +141,62 @@ fn set_launch_and_update_reach_into_a_conditional_body() -> Outcome {
     set_stir(&mut graph, 1, &mut data, 4)?;
     stream.replay(&graph)?;
     assert_eq!(stream.download(&data)?, [stirred_by(0, [1, 1, 2, 2, 3, 4]); 4]);
+    Ok(())
+}
+
+fn an_update_changes_the_cluster_size() -> Outcome {
+    const SOURCE: &str = r#"
+extern "C" __global__ void CLUSTER size(unsigned *out) {
+    asm("mov.u32 %0, %%cluster_nctaid.x;" : "=r"(*out));
+}"#;
+    let rig = Rig::new()?;
+    let (stream, mut out) = (&rig.stream, rig.stream.zeros::<u32>(1)?);
+    let kernel = |dims| rig.kernel(&SOURCE.replace("CLUSTER", dims), "size");
+    let (any, two, four) =
+        (kernel("")?, kernel("__cluster_dims__(2)")?, kernel("__cluster_dims__(4)")?);
+    let grid = LaunchConfig::new(8, 1);
+    let steps = [
+        (&any, grid.cluster(4), 4),
+        (&any, grid.cluster(2), 2),
+        (&any, grid, 1),
+        (&four, grid, 4),
+        (&two, grid, 2),
+        (&any, grid.cluster(8), 8),
+    ];
+    for is_nested in [false, true] {
+        let (mut graph, ()) = stream.capture(|_| Ok(()))?;
+        for (kernel, config, size) in steps {
+            // SAFETY: the kernel writes one word.
+            let mut launch =
+                |stream: &Stream| unsafe { stream.launch(kernel, config, (&mut out,)) };
+            let (inner, ()) = stream.capture(&mut launch)?;
+            let mut work =
+                |stream: &Stream| if is_nested { stream.replay(&inner) } else { launch(stream) };
+            graph.update(stream, &mut work)?;
+            assert_eq!(graph.update(stream, &mut work)?.0, GraphUpdate::InPlace);
+            stream.replay(&graph)?;
+            assert_eq!(stream.download(&out)?, [size], "{config:?}, nested: {is_nested}");
+        }
+    }
+    Ok(())
+}
+
+fn an_update_changes_whether_a_launch_starts_early() -> Outcome {
+    let rig = Rig::new()?;
+    let (stream, module) = (&rig.stream, load(&rig.device, include_str!("../kernels.cu"))?);
+    let (leader, follower) = (module.kernel("leader")?, module.kernel("follower")?);
+    let (mut out, plain) = (stream.zeros::<u32>(1)?, LaunchConfig::new(1, 1));
+    let (mut graph, ()) = stream.capture(|_| Ok(()))?;
+    for (config, expected) in [(plain.programmatic_dependent(), 20), (plain, 10)] {
+        // SAFETY: each kernel uses one word, and the follower waits before it does.
+        let mut work = |stream: &Stream| unsafe {
+            stream.launch(&leader, plain, (&mut out,))?;
+            stream.launch(&follower, config, (&mut out,))
+        };
+        graph.update(stream, &mut work)?;
+        assert_eq!(graph.update(stream, &mut work)?.0, GraphUpdate::InPlace);
+        stream.replay(&graph)?;
+        assert_eq!(stream.download(&out)?, [expected], "{config:?}");
+    }
     Ok(())
 }

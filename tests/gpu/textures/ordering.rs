@@ -3,6 +3,7 @@
 use std::thread;
 
 use cuda_rt::args::{ArgList, Reaching};
+use cuda_rt::host::HostBuffer;
 use cuda_rt::texture::{Array, Part, Sampler, Shape, Surface, Texture};
 use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{ErrorKind, LaunchConfig, Loan, Result};
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         threads_make_share_and_drop_textures_beside_captures,
         textures_are_made_used_and_dropped_behind_a_gate.unsanitized(),
         a_full_queue_of_array_copies_is_refused.unsanitized(),
+        a_full_queue_of_deep_or_captured_array_copies_is_refused.unsanitized(),
         a_conditionals_body_samples_but_does_not_copy.alone(),
     ]
 }
@@ -180,6 +182,26 @@ fn a_full_queue_of_array_copies_is_refused() -> Outcome {
             rig.stream.copy_to_array(&mut array, &buffer, Part::ALL)
         })?;
         assert_same(&rig.stream.download_array(&array)?, &texels, shape);
+    }
+    Ok(())
+}
+
+fn a_full_queue_of_deep_or_captured_array_copies_is_refused() -> Outcome {
+    let rig = Rig::new()?;
+    let stream = &rig.stream;
+    for shape in [SHAPE, Shape::D3 { width: 5, height: 3, depth: 100 }] {
+        let (mut array, texels) = (Array::new(&rig.device, shape)?, ramp(shape, 1));
+        let (on_device, mut on_host) =
+            (stream.upload(&texels)?, HostBuffer::zeros(&rig.device, texels.len())?);
+        stream.copy(&mut on_host, &on_device)?;
+        for from in [on_device.view(), on_host.view()] {
+            let mut copy =
+                |stream: &cuda_rt::Stream| stream.copy_to_array(&mut array, from, Part::ALL);
+            fill_queue(stream, "copies", || copy(stream))?;
+            let (graph, ()) = stream.capture(|stream| copy(stream).and_then(|()| copy(stream)))?;
+            fill_queue(stream, "replays", || stream.replay(&graph))?;
+        }
+        assert_same(&stream.download_array(&array)?, &texels, shape);
     }
     Ok(())
 }
