@@ -10,7 +10,8 @@
 //! cuBLAS loads a kernel when it first needs it, and loading waits for the whole device. So a
 //! [`Blas`]'s first call with new types, layouts, options or alignments behaves like
 //! [`Module::load`](crate::Module::load): it waits for pending gates, callbacks and collectives, and
-//! is refused behind this thread's own gate. It can be captured like any other.
+//! is refused behind this thread's own gate. It can be captured like any other. A product's `alpha` or
+//! `beta` counts as an option, with three values: 0, 1, and any other.
 
 mod element;
 mod matrix;

@@ -223,6 +223,7 @@ impl Blas {
     ///   disagree.
     /// - [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLAS has no kernel for it.
     /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the workspace.
+    /// - [`Other`](crate::ErrorKind::Other) if cuBLAS fails, as it may for a size near `i32::MAX`.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for a [first call](super#first-calls)
     ///   behind this thread's gate.
     #[doc(alias = "gemm", alias = "cublasGemmEx", alias = "cublasSgemm", alias = "cublasLtMatmul")]
