@@ -4,10 +4,8 @@ use std::ffi::CString;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use cuda_sys::Library;
 use cuda_sys::driver::{
-    CUDA_KERNEL_NODE_PARAMS, CUgraph, CUgraphEdgeData, CUgraphExec, CUgraphNode,
-    CUgraphNodeType as Type,
+    CUDA_KERNEL_NODE_PARAMS, CUcontext, CUgraph, CUgraphExec, CUgraphNode, CUgraphNodeType as Type,
 };
 
 use super::Graph;
@@ -56,39 +54,6 @@ pub(super) unsafe fn nodes_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, Type)>
     nodes.into_iter().map(with_kind).collect()
 }
 
-pub(super) struct Edge {
-    pub(super) from: CUgraphNode,
-    pub(super) to: CUgraphNode,
-    pub(super) data: CUgraphEdgeData,
-}
-
-/// # Safety
-/// `graph` is alive, and no other thread uses it.
-pub(super) unsafe fn edges_of(graph: CUgraph) -> Result<Vec<Edge>> {
-    // The older call refuses edges that carry data, as those of programmatic launches do.
-    let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
-    // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
-    let get = |from, to, data, count: &mut usize| unsafe {
-        match has_edge_data {
-            true => driver!(cuGraphGetEdges_v2(graph, from, to, data, count)),
-            false => driver!(cuGraphGetEdges(graph, from, to, count)),
-        }
-    };
-    let mut count = 0;
-    get(null_mut(), null_mut(), null_mut(), &mut count)?;
-    let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
-    let mut data = vec![CUgraphEdgeData::default(); count];
-    if count > 0 {
-        get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
-    }
-    Ok(from
-        .into_iter()
-        .zip(to)
-        .zip(data)
-        .map(|((from, to), data)| Edge { from, to, data })
-        .collect())
-}
-
 /// The graph of a child graph node, which lives as long as that.
 ///
 /// # Safety
@@ -99,14 +64,14 @@ pub(super) unsafe fn child_of(node: CUgraphNode) -> Result<CUgraph> {
     unsafe { driver!(cuGraphChildGraphNodeGetGraph(node, &mut child)) }.map(|()| child)
 }
 
-/// What a kernel node launches. Its context tells its partition.
+/// The context of a kernel node, which tells its partition.
 ///
 /// # Safety
 /// As for [`child_of`].
-pub(super) unsafe fn params_of(node: CUgraphNode) -> Result<CUDA_KERNEL_NODE_PARAMS> {
+pub(super) unsafe fn context_of(node: CUgraphNode) -> Result<CUcontext> {
     let mut params = CUDA_KERNEL_NODE_PARAMS::default();
     // SAFETY: the caller's promise, and `params` is writable.
-    unsafe { driver!(cuGraphKernelNodeGetParams_v2(node, &mut params)) }.map(|()| params)
+    unsafe { driver!(cuGraphKernelNodeGetParams_v2(node, &mut params)) }.map(|()| params.ctx)
 }
 
 impl Graph {

@@ -3,13 +3,16 @@
 //! The rules were fitted to measurements on an H100 and an H200 with driver 580. Where the driver
 //! cannot describe a node, the estimate errs on the high side.
 
+use std::ptr::null_mut;
+
+use cuda_sys::Library;
 use cuda_sys::driver::{
-    CUDA_BATCH_MEM_OP_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraph, CUgraphNode,
-    CUgraphNodeType as Type, CUmemorytype,
+    CUDA_BATCH_MEM_OP_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraph,
+    CUgraphEdgeData, CUgraphNode, CUgraphNodeType as Type, CUmemorytype,
 };
 use rustc_hash::FxHashMap;
 
-use super::inspect::{Edge, child_of, edges_of, nodes_of, params_of};
+use super::inspect::{child_of, context_of, nodes_of};
 use super::node_table::NodeRoom;
 use crate::capture::Captured;
 use crate::error::{Result, driver};
@@ -148,14 +151,14 @@ unsafe fn describe(graph: CUgraph, has_partitions: bool) -> Result<Vec<Node>> {
             _ if !has_partitions => 0,
             Type::CU_GRAPH_NODE_TYPE_KERNEL => {
                 // SAFETY: as above.
-                unsafe { params_of(node) }.map_or(node.addr(), |params| params.ctx.addr())
+                unsafe { context_of(node) }.map_or(node.addr(), <*mut _>::addr)
             }
             _ => node.addr(),
         };
         nodes.push(Node { entries, is_host_function, child, partition, after: Vec::new() });
     }
     // SAFETY: the caller's promise.
-    for Edge { from, to, .. } in unsafe { edges_of(graph) }.unwrap_or_default() {
+    for (from, to) in unsafe { edges_of(graph) }.unwrap_or_default() {
         if let Some((&from, &to)) =
             index.get(&from).zip(index.get(&to)).filter(|(from, to)| from < to)
         {
@@ -182,6 +185,7 @@ unsafe fn own_entries(node: CUgraphNode, kind: Type) -> Result<usize> {
                 driver!(cuGraphMemcpyNodeGetParams(node, &mut copy))?;
                 let ends = [copy.srcMemoryType, copy.dstMemoryType];
                 match ends.contains(&CUmemorytype::CU_MEMORYTYPE_ARRAY) {
+                    // The node does not tell whether its buffer is on the host.
                     true => QueueLoad::slices(copy.Depth).entries,
                     false => usize::from(ends.contains(&CUmemorytype::CU_MEMORYTYPE_HOST)),
                 }
@@ -194,6 +198,28 @@ unsafe fn own_entries(node: CUgraphNode, kind: Type) -> Result<usize> {
             _ => 1,
         })
     }
+}
+
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+unsafe fn edges_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, CUgraphNode)>> {
+    // The older call refuses edges that carry data, as those of programmatic launches do.
+    let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
+    // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
+    let get = |from, to, data, count: &mut usize| unsafe {
+        match has_edge_data {
+            true => driver!(cuGraphGetEdges_v2(graph, from, to, data, count)),
+            false => driver!(cuGraphGetEdges(graph, from, to, count)),
+        }
+    };
+    let mut count = 0;
+    get(null_mut(), null_mut(), null_mut(), &mut count)?;
+    let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
+    if count > 0 {
+        let mut data = vec![CUgraphEdgeData::default(); count];
+        get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
+    }
+    Ok(from.into_iter().zip(to).collect())
 }
 
 #[cfg(test)]

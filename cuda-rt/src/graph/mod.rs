@@ -2,11 +2,11 @@
 
 mod callback;
 mod child;
+mod clusters;
 mod conditional;
 mod executable;
 mod inspect;
 mod load;
-mod modes;
 mod node_table;
 mod pool;
 mod update;
@@ -15,11 +15,11 @@ mod upload;
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use clusters::Clustered;
 pub(crate) use conditional::ConditionSetter;
 use executable::Executable;
 pub use inspect::NodeCounts;
 use load::GraphLoad;
-use modes::Modes;
 pub(crate) use node_table::NodeTable;
 pub use pool::GraphPool;
 pub use update::GraphUpdate;
@@ -64,7 +64,7 @@ pub struct Graph {
     /// Whether `executable` was instantiated from `captured`, and so knows its nodes.
     same_nodes: bool,
     /// Those of `captured`, once an update has needed them.
-    modes: Option<Modes>,
+    clusters: Option<Vec<Clustered>>,
     /// Names this value of `uses` in a stream's grants.
     version: u64,
     load: GraphLoad,
@@ -83,7 +83,7 @@ impl Graph {
             })?,
             captured,
             same_nodes: true,
-            modes: None,
+            clusters: None,
             uses: Vec::new(),
             version: 0,
             load,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
 
+use super::clusters::clusters_of;
 use super::executable::Executable;
-use super::inspect::params_of;
+use super::inspect::context_of;
 use super::load::{GraphLoad, UPLOAD_BYTES_PER_NODE};
-use super::modes::Modes;
 use super::{Graph, OwnError};
 use crate::capture;
 use crate::error::{Error, Result, driver};
@@ -44,10 +44,10 @@ impl Graph {
         self.check_stream(CALL, stream)?;
         let (captured, value) = capture::run(stream, CALL, self.captured.pool.as_ref(), work)?;
         let load = GraphLoad::of(&captured)?;
-        let modes = Modes::of(&captured)?;
-        let old_modes = self.modes.take().map_or_else(|| Modes::of(&self.captured), Ok)?;
-        if modes == old_modes && self.executable.update(&captured)? {
-            (self.captured, self.modes) = (captured, Some(modes));
+        let clusters = clusters_of(&captured)?;
+        let old_clusters = self.clusters.take().map_or_else(|| clusters_of(&self.captured), Ok)?;
+        if clusters == old_clusters && self.executable.update(&captured)? {
+            (self.captured, self.clusters) = (captured, Some(clusters));
             self.set_load(load);
             self.same_nodes = false;
             self.gather_uses();
@@ -150,9 +150,8 @@ impl Graph {
         // The driver moves the node to the current context, so that must be its partition's.
         let partitions = &self.captured.partitions;
         // SAFETY: it is a kernel node of the source.
-        let params = (!partitions.is_empty()).then(|| unsafe { params_of(node) }).transpose()?;
-        let green =
-            partitions.iter().find(|green| Some(green.context.get()) == params.map(|it| it.ctx));
+        let context = (!partitions.is_empty()).then(|| unsafe { context_of(node) }).transpose()?;
+        let green = partitions.iter().find(|green| Some(green.context.get()) == context);
         green.map_or(Ok(()), |green| kernel.check_room_in(CALL, green, &shape))?;
         let in_partition =
             |set: &dyn Fn() -> Result<()>| green.map_or_else(set, |green| green.while_current(set));
