@@ -3,18 +3,12 @@
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::support::root;
+use crate::support::{commit, root};
 
 pub fn run(revision: &str) -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(root());
-    let commit = format!("{revision}^{{commit}}");
-    let commit = cmd!(sh, "git rev-parse --quiet --verify --end-of-options {commit}")
-        .read()
-        .ok()
-        .with_context(|| {
-        format!("`{revision}` is not a git revision; give a tag, branch or commit")
-    })?;
+    let commit = commit(&sh, revision)?;
     cmd!(sh, "cargo semver-checks --version").ignore_stderr().read().ok().context(
         "cargo-semver-checks is missing; run `cargo install cargo-semver-checks --locked`",
     )?;

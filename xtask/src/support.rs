@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 use walkdir::WalkDir;
+use xshell::{Shell, cmd};
 
 /// The root of the checkout.
 pub fn root() -> &'static Path {
@@ -20,6 +21,14 @@ pub fn cache() -> PathBuf {
 /// The folder of the committed bindings.
 pub fn generated() -> PathBuf {
     root().join("cuda-sys/src/generated")
+}
+
+/// The commit that a tag, branch or hash names.
+pub fn commit(shell: &Shell, revision: &str) -> Result<String> {
+    let commit = format!("{revision}^{{commit}}");
+    let found = cmd!(shell, "git rev-parse --quiet --verify --end-of-options {commit}").read();
+    let why = || format!("`{revision}` is not a git revision; give a tag, branch or commit");
+    found.ok().with_context(why)
 }
 
 /// Maps `jobs` on one thread a core. The results keep the order of the jobs.

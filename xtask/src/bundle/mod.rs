@@ -1,5 +1,7 @@
 //! Packs prebuilt programs and a script that runs them, for a GPU machine that has no Rust.
 
+mod released;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +17,9 @@ const RUNTIMES: [&str; 2] = ["cuda/12.9/lib/libcudart.so.12", "cuda/13.0/lib/lib
 pub struct Options {
     /// Rebuild only these parts, and keep the others as they are
     parts: Vec<Part>,
+    /// Pack that release's suite and examples, built against today's crates, into dist-released
+    #[arg(long, value_name = "REVISION", conflicts_with = "parts")]
+    released: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -36,10 +41,19 @@ pub fn run(options: &Options) -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(crate::support::root());
     shell.set_var("CARGO_PROFILE_RELEASE_STRIP", "symbols");
-    let dist = shell.create_dir("dist")?;
+    let name = if options.released.is_some() { "dist-released" } else { "dist" };
+    let dist = shell.create_dir(name)?;
+    runtimes(&shell, &dist.join("cache"))?;
+    shell.copy_file("xtask/src/bundle/run", &dist)?;
 
     let everything = options.parts.is_empty();
-    for part in if everything { Part::value_variants() } else { &options.parts } {
+    let mut parts = if everything { Part::value_variants() } else { &options.parts };
+    if let Some(revision) = &options.released {
+        shell.change_dir(released::workspace(&shell, revision)?);
+        shell.set_var("CARGO_TARGET_DIR", "../target");
+        parts = &[Part::Suite, Part::Examples];
+    }
+    for part in parts {
         let folder = dist.join(format!("{part:?}").to_lowercase());
         shell.remove_path(&folder)?;
         shell.create_dir(&folder)?;
@@ -54,14 +68,12 @@ pub fn run(options: &Options) -> Result<()> {
             Part::Bench => workspace(&shell, Path::new("tests/bench"), &folder, everything)?,
         }
     }
-    runtimes(&shell, &dist.join("cache"))?;
-    shell.copy_file("xtask/src/bundle/run", &dist)?;
 
     shell.remove_path(dist.join("logs"))?;
     let size = size(&dist)?;
-    ensure!(size <= SIZE_LIMIT, "dist holds {size} bytes, over the limit of {SIZE_LIMIT}");
+    ensure!(size <= SIZE_LIMIT, "{name} holds {size} bytes, over the limit of {SIZE_LIMIT}");
     println!(
-        "dist holds {} MiB. Copy it to the GPU machine and run dist/run",
+        "{name} holds {} MiB. Copy it to the GPU machine and run {name}/run",
         size.div_ceil(1 << 20)
     );
     Ok(())
