@@ -98,7 +98,7 @@ pub enum ErrorKind {
     Capture,
     /// CUDA was started before a `fork`, and the child cannot use it.
     Forked,
-    /// A file could not be read.
+    /// A file, a socket or shared memory could not be used.
     Io,
     /// Your own, from [`Error::caller`].
     Caller,
