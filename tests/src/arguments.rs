@@ -1,6 +1,6 @@
 //! The ways to pass arguments and to lend buffers. The stand-in and GPU suites both run these.
 
-use cuda_rt::args::{Arg, ArgFor, ArgList, Argument, OrNull, Reaching};
+use cuda_rt::args::{ArgFor, ArgList, Argument, AsArgument, OrNull, Reaching};
 use cuda_rt::{Device, DeviceBuffer, Error, ErrorKind, LaunchConfig, Loan, Result, Stream};
 use cuda_sys::driver::CUresult;
 
@@ -60,7 +60,7 @@ fn a_list_keeps_temporaries_and_is_checked_like_a_tuple() -> Outcome {
 
 struct Tensor(DeviceBuffer<u32>);
 
-impl Arg for &mut Tensor {
+impl AsArgument for &mut Tensor {
     fn as_argument(&self) -> Argument<'_> {
         Argument::write(&self.0)
     }

@@ -21,7 +21,7 @@ use bytemuck::Pod;
 use cuda_sys::driver::{CUtensorMap, CUtensorMapInterleave};
 pub use tiling::{Element, L2Promotion, Swizzle, Tiling};
 
-use crate::args::{Arg, ArgFor, Argument};
+use crate::args::{ArgFor, Argument, AsArgument};
 use crate::device::{Device, DeviceAttribute};
 use crate::error::{Result, driver};
 use crate::memory::{Region, View};
@@ -97,14 +97,14 @@ impl TensorMap {
     }
 }
 
-impl Arg for &TensorMap {
+impl AsArgument for &TensorMap {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         Argument::describing(&self.raw.opaque, self.memory.as_use())
     }
 }
 
-impl Arg for &mut TensorMap {
+impl AsArgument for &mut TensorMap {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         Argument::describing(
@@ -117,14 +117,14 @@ impl Arg for &mut TensorMap {
 impl ArgFor<TensorMap> for &TensorMap {
     #[inline]
     fn as_argument_for(&self) -> Argument<'_> {
-        Arg::as_argument(self)
+        AsArgument::as_argument(self)
     }
 }
 
 impl ArgFor<TensorMap> for &mut TensorMap {
     #[inline]
     fn as_argument_for(&self) -> Argument<'_> {
-        Arg::as_argument(self)
+        AsArgument::as_argument(self)
     }
 }
 

@@ -13,7 +13,7 @@ use super::array::{Allocation, Levels};
 use super::object::Object;
 use super::texel::Format;
 use super::{Array, Sampler, Texel, limits};
-use crate::args::{Arg, ArgFor, Argument};
+use crate::args::{ArgFor, Argument, AsArgument};
 use crate::device::{Device, DeviceAttribute as A};
 use crate::error::{Error, Result, driver};
 use crate::interop::Loan;
@@ -244,7 +244,7 @@ fn check_alignment(call: &'static str, texels: Region<'_>) -> Result<()> {
     Err(Error::invalid(call, why))
 }
 
-impl Arg for &Texture {
+impl AsArgument for &Texture {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         self.0.argument(Access::Read)

@@ -7,7 +7,7 @@ use cuda_sys::driver::CUsurfObject;
 use super::array::Levels;
 use super::object::Object;
 use super::{Array, Texel};
-use crate::args::{Arg, ArgFor, Argument};
+use crate::args::{ArgFor, Argument, AsArgument};
 use crate::device::Device;
 use crate::error::{Error, Result, driver};
 use crate::interop::Loan;
@@ -71,14 +71,14 @@ impl Surface {
     }
 }
 
-impl Arg for &Surface {
+impl AsArgument for &Surface {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         self.0.argument(Access::Read)
     }
 }
 
-impl Arg for &mut Surface {
+impl AsArgument for &mut Surface {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         self.0.argument(Access::Write)

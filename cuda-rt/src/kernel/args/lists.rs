@@ -60,7 +60,7 @@ fn with_each<'a, R>(
 
 impl sealed::Args for &[&dyn Arg] {
     fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
-        with_each(self.iter().map(|arg| Arg::as_argument(*arg)), f)
+        with_each(self.iter().map(|arg| (**arg).as_argument()), f)
     }
 }
 

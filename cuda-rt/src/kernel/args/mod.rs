@@ -4,7 +4,7 @@
 //! |---|---|
 //! | pass a buffer that may be absent | [`OrNull`]. A [typed](crate::TypedKernel) launch takes the `Option` itself |
 //! | build the list at run time | [`ArgList`] |
-//! | pass a type of your own | [`Arg`], or [`ArgFor`] for a typed launch |
+//! | pass a type of your own | [`AsArgument`], or [`ArgFor`] for a typed launch |
 //! | declare buffers that the kernel finds through a struct or a table | [`Reaching`] |
 //! | pass a whole cache to a kernel that touches only its own pages | [`Unordered`] |
 
@@ -40,34 +40,47 @@ use crate::track::{Access, Resource, Use};
 /// | `&TensorMap`, `&mut TensorMap` (feature `tensor-map`) | `const __grid_constant__ CUtensorMap` |
 /// | [`OrNull`] of one of those pointers | that pointer, or null |
 ///
-/// Implement it to pass a type of your own:
-///
-/// ```
-/// use cuda_rt::args::{Arg, Argument};
-///
-/// struct Matrix {
-///     elements: cuda_rt::DeviceBuffer<f32>,
-/// }
-///
-/// impl Arg for &Matrix {
-///     fn as_argument(&self) -> Argument<'_> {
-///         Argument::read(&self.elements)
-///     }
-/// }
-///
-/// impl Arg for &mut Matrix {
-///     fn as_argument(&self) -> Argument<'_> {
-///         Argument::write(&self.elements)
-///     }
-/// }
-/// ```
+/// To pass a type of your own, implement [`AsArgument`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a kernel argument",
     note = "pass a buffer as `&buffer` or `&mut buffer`, and upload host data first",
     note = "a struct that is passed by value needs `bytemuck::NoUninit`",
     note = "wrap an `Option` of a buffer in `args::OrNull`"
 )]
-pub trait Arg {
+pub trait Arg: sealed::Arg {}
+
+#[diagnostic::do_not_recommend]
+impl<T: AsArgument> Arg for T {}
+
+// A method on `Arg` itself would come into scope in programs that import it, and could clash there.
+mod sealed {
+    pub trait Arg: super::AsArgument {}
+
+    impl<T: super::AsArgument> Arg for T {}
+}
+
+/// Implement this to make a type of your own an [`Arg`].
+///
+/// ```
+/// use cuda_rt::args::{Argument, AsArgument};
+///
+/// struct Matrix {
+///     elements: cuda_rt::DeviceBuffer<f32>,
+/// }
+///
+/// impl AsArgument for &Matrix {
+///     fn as_argument(&self) -> Argument<'_> {
+///         Argument::read(&self.elements)
+///     }
+/// }
+///
+/// impl AsArgument for &mut Matrix {
+///     fn as_argument(&self) -> Argument<'_> {
+///         Argument::write(&self.elements)
+///     }
+/// }
+/// ```
+pub trait AsArgument {
     /// What the kernel gets.
     fn as_argument(&self) -> Argument<'_>;
 }
@@ -112,7 +125,7 @@ impl<'a> Argument<'a> {
 
     /// A pointer that the kernel may write through.
     ///
-    /// The launch is ordered as a write. A shared borrow will do, since [`Arg::as_argument`] has no
+    /// The launch is ordered as a write. A shared borrow will do, since [`AsArgument`] has no
     /// other: implement that for `&mut` of your type.
     #[inline]
     pub fn write<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
@@ -166,7 +179,7 @@ impl fmt::Debug for Argument<'_> {
     }
 }
 
-impl Arg for Argument<'_> {
+impl AsArgument for Argument<'_> {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         *self
@@ -174,7 +187,7 @@ impl Arg for Argument<'_> {
 }
 
 #[diagnostic::do_not_recommend]
-impl<T: NoUninit> Arg for T {
+impl<T: NoUninit> AsArgument for T {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         Argument::value(self)
@@ -186,7 +199,7 @@ impl<T: NoUninit> Arg for T {
 pub struct OrNull<A>(pub Option<A>);
 
 #[diagnostic::do_not_recommend]
-impl<A: Arg> Arg for OrNull<A> {
+impl<A: Arg> AsArgument for OrNull<A> {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         self.0.as_ref().map_or(Argument::NULL, A::as_argument)
@@ -197,7 +210,7 @@ impl<A: Arg> Arg for OrNull<A> {
 macro_rules! pointers {
     ($(<$generic:ident: $bound:ident> $type:ty, |$this:ident| $argument:expr => $($parameter:ty),+;)*) => {$(
         #[diagnostic::do_not_recommend]
-        impl<$generic: $bound> Arg for $type {
+        impl<$generic: $bound> AsArgument for $type {
             #[inline]
             fn as_argument(&self) -> Argument<'_> {
                 let $this = self;

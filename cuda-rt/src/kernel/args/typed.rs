@@ -38,7 +38,7 @@ pub trait Parameter: sealed::Parameter {}
 #[derive(Debug)]
 pub struct ByValue<T>(PhantomData<T>);
 
-/// An argument for the [`Parameter`] `P`. Implement it as you would [`Arg`](super::Arg), to pass a
+/// An argument for the [`Parameter`] `P`. Implement it as you would [`AsArgument`](super::AsArgument), to pass a
 /// type of your own to a typed kernel.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be passed for a kernel's parameter of type `{P}`",

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Arg, ArgFor, Argument};
+use super::{ArgFor, Argument, AsArgument};
 use crate::memory::View;
 use crate::track::{Access, ByteRange, Use};
 
@@ -35,7 +35,7 @@ impl<'a, T: Pod> Unordered<'a, T> {
     }
 }
 
-impl<T: Pod> Arg for Unordered<'_, T> {
+impl<T: Pod> AsArgument for Unordered<'_, T> {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         let region = self.0.region();
