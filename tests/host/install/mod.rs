@@ -21,7 +21,7 @@ fn main() {
 
 pub fn cases() -> Vec<Case> {
     let cases = cases![
-        the_packages_build_and_run.needs_program("tar"),
+        the_packages_build_and_run_with_their_features.needs_program("tar"),
         a_git_dependency_builds_and_runs.needs_program("git").needs(may_use_the_registry),
         each_old_name_warns_and_names_its_successor,
         each_misuse_fails_to_compile_for_its_own_reason,
@@ -58,11 +58,33 @@ fn builds_and_runs(project: &Project) -> Outcome {
     Ok(())
 }
 
-fn the_packages_build_and_run() -> Outcome {
+/// cuda-rt's features. `half` has no file of its own to leave out, and its macros are slow to build.
+fn features() -> std::io::Result<Vec<String>> {
+    let manifest = std::fs::read_to_string(checkout().join("cuda-rt/Cargo.toml"))?;
+    let table = manifest.lines().skip_while(|&line| line != "[features]");
+    let entries = table.take_while(|line| !line.is_empty()).filter_map(|it| it.split_once(" = "));
+    let features = Vec::from_iter(entries.map(|it| it.0.to_owned()).filter(|it| it != "half"));
+    assert!(features.iter().any(|it| it == "nccl"), "{features:?}");
+    Ok(features)
+}
+
+/// What `cargo check` says of a program that uses the checkout, and whether it passed.
+fn check(source: &str) -> Result<(String, bool), Box<dyn std::error::Error>> {
+    let manifest = format!("cuda-rt.path = '{}/cuda-rt'", checkout().display());
+    let project = Project::new(&manifest, source)?;
+    let mut cargo = project.cargo(&["check", "--offline", "--message-format=short"]);
+    // One folder for all, so that cuda-rt is checked once.
+    cargo.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("checks"));
+    let output = cargo.output()?;
+    Ok((String::from_utf8(output.stderr)?, output.status.success()))
+}
+
+fn the_packages_build_and_run_with_their_features() -> Outcome {
     let packages = tempfile::tempdir()?;
     let (folder, version) = (packages.path().display(), env!("CARGO_PKG_VERSION"));
+    let features = features()?;
     let manifest = format!(
-        "cuda-rt = '{version}'\n[patch.crates-io]\n\
+        "cuda-rt = {{ version = '{version}', features = {features:?} }}\n[patch.crates-io]\n\
          cuda-rt.path = '{folder}/cuda-rt-{version}'\n\
          cuda-sys.path = '{folder}/cuda-sys-{version}'"
     );
@@ -107,10 +129,8 @@ fn each_old_name_warns_and_names_its_successor() -> Outcome {
     let uses = names.map(|(old, new)| {
         format!("_ = (cuda_rt::{old}, cuda_rt::runtime::{old}, cuda_rt::{new});\n")
     });
-    let manifest = format!("cuda-rt.path = '{}/cuda-rt'", checkout().display());
-    let project = Project::new(&manifest, &format!("fn main() {{\n{}}}", uses.concat()))?;
-    let check = run(&mut project.cargo(&["check", "--offline", "--message-format=short"]))?;
-    let log = String::from_utf8(check.stderr)?;
+    let (log, has_passed) = check(&format!("fn main() {{\n{}}}", uses.concat()))?;
+    assert!(has_passed, "{log}");
     for (old, new) in names {
         assert_eq!(log.matches(&format!("{old}`: use `{new}`")).count(), 2, "{log}");
     }
@@ -120,10 +140,7 @@ fn each_old_name_warns_and_names_its_successor() -> Outcome {
 
 fn each_misuse_fails_to_compile_for_its_own_reason() -> Outcome {
     let source = include_str!("misuse.rs");
-    let manifest = format!("cuda-rt.path = '{}/cuda-rt'", checkout().display());
-    let project = Project::new(&manifest, source)?;
-    let check = project.cargo(&["check", "--offline", "--message-format=short"]).output()?;
-    let log = String::from_utf8(check.stderr)?;
+    let (log, _) = check(source)?;
     let found = log.lines().filter_map(|line| {
         let (number, rest) = line.strip_prefix("src/main.rs:")?.split_once(':')?;
         // An error with no code stays whole, and so matches nothing.
