@@ -22,7 +22,7 @@
 //! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |
 //! | call the runtime under its C names | [`runtime`] |
 //! | see what a machine has, and lacks | [`Report`] |
-#![warn(missing_docs)]
+#![warn(missing_docs, clippy::missing_errors_doc)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 // docs/architecture.md says how these fit together.
