@@ -115,18 +115,28 @@ fn the_limit_holds_in_a_program_that_only_awaits() -> Outcome {
     let (device, [a, b], _) = rig()?;
     device.pool().set_retained_limit(64 * MIB)?;
     // From the driver, from the cache's large segments, and from its small ones.
-    for size in [256 * MIB, 4 * MIB, MIB / 2] {
+    let sizes = [256 * MIB, 4 * MIB, MIB / 2];
+    for (size, is_shuffled) in [false, true].into_iter().flat_map(|it| sizes.map(|size| (size, it)))
+    {
         let mut buffers =
             (0..512 * MIB / size).map(|_| a.alloc(size)).collect::<Result<Vec<_>>>()?;
         // This leaves the halves of a segment with different streams.
         for (buffer, stream) in buffers.iter_mut().zip([&a, &b].into_iter().cycle()) {
             stream.fill(buffer.slice_mut(..4)?, 1u8)?;
         }
+        if is_shuffled {
+            // What the cache keeps is then spread over all of the driver's blocks.
+            fastrand::Rng::with_seed(1).shuffle(&mut buffers);
+        }
         drop(buffers);
         // A wait may queue frees, which a later one sees end.
         let start = Instant::now();
         while device.pool().usage()?.reserved > 96 * MIB {
-            assert!(start.elapsed() < PATIENCE, "{:?} for {size} bytes", device.pool().usage()?);
+            let usage = device.pool().usage()?;
+            assert!(
+                start.elapsed() < PATIENCE,
+                "{usage:?} for {size} bytes, shuffled: {is_shuffled}"
+            );
             block_on(a.record()?.into_future())?;
         }
     }

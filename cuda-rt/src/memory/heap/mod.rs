@@ -7,6 +7,8 @@ mod classes;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use classes::{Classes, class_of};
 use rustc_hash::FxHashMap;
 
@@ -210,9 +212,20 @@ impl Heap {
     pub(crate) fn remove_segment(&mut self, accepts: impl Fn(u64) -> bool) -> Option<Taken> {
         let is_accepted = |id: &BlockId| self.owner_of(*id).is_some_and(&accepts);
         let id = self.unused_segments.iter().copied().rfind(is_accepted)?;
+        Some(self.remove_unused(id))
+    }
+
+    /// The segments that are one free block each, with their addresses.
+    pub(crate) fn unused(&self) -> impl Iterator<Item = (BlockId, Range<u64>)> {
+        let range = |Block { address, bytes, .. }| address..address + bytes as u64;
+        self.unused_segments.iter().map(move |&id| (id, range(self.blocks[id])))
+    }
+
+    /// Takes out one of [`Self::unused`].
+    pub(crate) fn remove_unused(&mut self, id: BlockId) -> Taken {
         let (last_use, Block { address, bytes, .. }) = (self.unlist(id), self.blocks[id]);
         self.vacate(id);
-        Some(Taken { id, address, bytes, last_use })
+        Taken { id, address, bytes, last_use }
     }
 
     /// The address of each segment.

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use cuda_sys::driver::CUdeviceptr;
 
+use super::footprint::Footprint;
 use super::{Origin, PoolBlock};
-use crate::memory::heap::{GRANULE, Heap, LastUse};
+use crate::memory::heap::{GRANULE, Heap, LastUse, Taken};
 use crate::stream::{Position, Timeline};
 use crate::track::Stamp;
 
@@ -35,6 +36,7 @@ struct Owner {
 pub(super) struct Cache {
     /// For small blocks, and for large ones.
     heaps: [Heap; 2],
+    footprint: Footprint,
     /// Sorted by their timelines' ids.
     owners: Vec<Owner>,
     /// The place at which [`Self::next_owners`] goes on.
@@ -119,6 +121,7 @@ impl Cache {
         stamp: Stamp,
     ) -> PoolBlock {
         let last_use = self.note_use(stream, stamp);
+        self.footprint.add(&(segment.address..segment.address + segment.bytes as u64));
         let heap = self.heap(bytes);
         let id = heap.add_segment(segment.address, segment.bytes, last_use);
         PoolBlock { bytes, origin: Origin::Cache(heap.take_from(id, bytes).id), ..segment }
@@ -127,7 +130,7 @@ impl Cache {
     /// Takes out a large, unused segment that a stream may free.
     pub(super) fn remove_segment_for(&mut self, stream: &Timeline) -> Option<PoolBlock> {
         let taken = self.heaps[1].remove_segment(|owner| owner == 0 || owner == stream.id())?;
-        Some(PoolBlock { address: taken.address, bytes: taken.bytes, origin: Origin::Segment })
+        Some(self.let_go(taken).0)
     }
 
     /// Takes out an unused segment, if more than `keep` bytes are free.
@@ -136,11 +139,27 @@ impl Cache {
             return None;
         }
         let taken = self.heaps.iter_mut().rev().find_map(|heap| heap.remove_segment(|_| true))?;
-        let LastUse { owner, stamp } = taken.last_use;
+        Some(self.let_go(taken))
+    }
+
+    /// Takes out the unused segments that keep more of the driver's blocks than the limit has room for.
+    pub(super) fn remove_scattered_segments(&mut self) -> Vec<Segment> {
+        let unused = |at: usize| self.heaps[at].unused().map(move |(id, range)| ((at, id), range));
+        let chosen = self.footprint.surplus(self.limit, unused(0).chain(unused(1)).collect());
+        let remove = |(at, id): (usize, _)| {
+            let taken = self.heaps[at].remove_unused(id);
+            self.let_go(taken)
+        };
+        chosen.into_iter().map(remove).collect()
+    }
+
+    /// Follows a segment's removal from its heap.
+    fn let_go(&mut self, Taken { address, bytes, last_use, .. }: Taken) -> Segment {
+        self.footprint.remove(&(address..address + bytes as u64));
+        let LastUse { owner, stamp } = last_use;
         let owner = self.find_owner(owner).ok().map(|at| &self.owners[at]);
         let last_use = owner.map(|it| Position { stamp, ..it.last_use.clone() });
-        let (address, bytes) = (taken.address, taken.bytes);
-        Some((PoolBlock { address, bytes, origin: Origin::Segment }, last_use))
+        (PoolBlock { address, bytes, origin: Origin::Segment }, last_use)
     }
 
     /// The last uses of up to `most` owners. The next call goes on with others.

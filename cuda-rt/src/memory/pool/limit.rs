@@ -6,13 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use cuda_sys::driver::CUmemPool_attribute as Attr;
 
 use super::Pool;
+use super::footprint::DRIVER_BLOCK;
 use crate::device::Device;
 use crate::error::{Error, Result, driver};
 
 /// The driver's threshold counts live memory too, so ours follows that, in steps of this size.
 const STEP: usize = 64 << 20;
-/// The driver's pool takes and gives back memory in blocks of this size.
-const DRIVER_BLOCK: usize = 32 << 20;
 const DEFAULT_LIMIT: usize = 1 << 30;
 const VARIABLE: &str = "CUDA_RT_RETAINED_LIMIT";
 
@@ -105,10 +104,13 @@ impl Pool {
         self.queued_frees.observe();
         if self.read_reserved()? > threshold {
             self.trim_to(threshold)?;
-            // Frees that are still queued can be given back only after a later wait.
             let kept = self.read_reserved()?.saturating_sub(self.counters.used_in_pool());
             if kept > limit.saturating_add(DRIVER_BLOCK) {
+                // Frees that are still queued can be given back only after a later wait.
                 self.note_excess();
+                self.settle_for(self.internal_stream.timeline());
+                let scattered = self.cache.lock().remove_scattered_segments();
+                scattered.into_iter().for_each(|segment| self.free_segment(segment));
             }
         }
         Ok(())

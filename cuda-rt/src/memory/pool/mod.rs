@@ -2,6 +2,7 @@
 //! device without pools.
 
 mod cache;
+mod footprint;
 mod frees;
 mod handle;
 mod limit;
@@ -13,7 +14,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use cache::Cache;
+use cache::{Cache, Segment};
 use cuda_sys::driver::{
     CUdeviceptr, CUmemAllocationType, CUmemLocationType, CUmemPool_attribute as Attr,
     CUmemPoolProps, CUmemoryPool,
@@ -307,13 +308,16 @@ impl Pool {
 
     #[cold]
     fn free_segments_over(self: &Arc<Self>, keep: usize) {
-        while let Some((segment, last_use)) = { self.cache.lock().remove_segment_over(keep) } {
-            let internal =
-                || Position { timeline: self.internal_stream.timeline().clone(), stamp: 0 };
-            let Position { timeline, stamp } = last_use.unwrap_or_else(internal);
-            // SAFETY: no buffer is in the segment, and that is its last use.
-            unsafe { self.free(segment, Dependency { timeline, stamp, to_tail: false }) };
+        while let Some(segment) = { self.cache.lock().remove_segment_over(keep) } {
+            self.free_segment(segment);
         }
+    }
+
+    fn free_segment(self: &Arc<Self>, (segment, last_use): Segment) {
+        let internal = || Position { timeline: self.internal_stream.timeline().clone(), stamp: 0 };
+        let Position { timeline, stamp } = last_use.unwrap_or_else(internal);
+        // SAFETY: no buffer is in the segment, and that is its last use.
+        unsafe { self.free(segment, Dependency { timeline, stamp, to_tail: false }) };
     }
 }
 
