@@ -8,7 +8,7 @@ use cuda_rt::{ErrorKind, Graph, Result, Stream};
 use cuda_sys::nccl::ncclResult_t;
 use cuda_tests::{Case, Outcome, cases};
 
-use super::Rank;
+use super::{PATIENCE, Rank};
 use crate::support::{Gpu, refused};
 
 /// On a busy machine, closing can outlast the 2 s that a drop waits.
@@ -49,6 +49,16 @@ fn newest_watchdog() -> Option<PathBuf> {
     let tasks = std::fs::read_dir("/proc/self/task").ok()?.flatten().map(|task| task.path());
     let name = |task: &Path| std::fs::read_to_string(task.join("comm")).ok();
     tasks.filter(|task| name(task).as_deref() == Some("cuda-rt-nccl\n")).last()
+}
+
+/// Waits for every communicator to have closed, which may go on after its drop.
+pub fn await_closing() {
+    let start = Instant::now();
+    while newest_watchdog().is_some() {
+        assert!(start.elapsed() < PATIENCE, "a communicator is still open");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    println!("closing went on for {:?}", start.elapsed());
 }
 
 fn assert_closes(close: impl FnOnce() -> Result<()>) -> Outcome {

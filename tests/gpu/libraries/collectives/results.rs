@@ -7,6 +7,7 @@ use cuda_rt::{DeviceBuffer, Loan, Result, Stream};
 use cuda_sys::nccl::{ncclAllReduce, ncclDataType_t, ncclRedOp_t, ncclResult_t};
 use cuda_tests::{Case, Outcome, cases};
 
+use super::closing::await_closing;
 use super::{BLOCKING, PATIENCE, Rank, blocking, meet};
 use crate::libraries::checks::{beside_a_foreign_capture, fill_behind_a_gate, on_threads};
 use crate::support::{assert_same, refused};
@@ -16,13 +17,14 @@ pub fn cases() -> Vec<Case> {
         bad_lengths_and_ranks_are_refused.unsanitized(),
         collectives_queue_behind_gates_and_spare_a_foreign_capture.unsanitized(),
     ];
+    let name = "every_operation_matches_the_hosts_sums";
+    // An exit during the closing would have the sanitizer report NCCL's memory as leaked.
+    let one = Case::in_module(module_path!(), name, || check_all(1).map(|()| await_closing()));
+    // NCCL takes the sanitizer half a minute to start, which peers would wait out.
     let all = |ranks| {
-        let name = "every_operation_matches_the_hosts_sums";
-        let case = Case::in_module(module_path!(), name, move || check_all(ranks)).variant(ranks);
-        // NCCL takes the sanitizer half a minute to start, which peers would wait out.
-        if ranks > 1 { case.unsanitized() } else { case }
+        Case::in_module(module_path!(), name, move || check_all(ranks)).variant(ranks).unsanitized()
     };
-    cases.extend([all(1), all(4), all(2), blocking(all(2))]);
+    cases.extend([one.variant(1), all(4), all(2), blocking(all(2))]);
     cases
 }
 
