@@ -39,6 +39,7 @@ mod text;
 mod capture;
 mod cleanup;
 mod device;
+mod overlap;
 mod stream;
 mod submit;
 mod track;

@@ -49,10 +49,27 @@ pub(crate) struct Operation {
     pub(crate) follows_directly: bool,
     /// It needs no peer access to use another device's memory.
     pub(crate) reaches_any_device: bool,
+    /// Its uses may share bytes: the user answers for them, or it has called `overlap::check` itself.
+    pub(crate) may_overlap: bool,
+    /// What it does to the bytes that it declares as written.
+    pub(crate) effect: Effect,
     /// If memory runs out, the caller gives some back and tries again.
     pub(crate) is_retried: bool,
     /// The version of the graph or batch whose uses these are.
     pub(crate) graph: Option<u64>,
+}
+
+/// What an operation does to its outputs. This says which data rests on work that has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    /// It only orders its uses, and touches no data.
+    Nothing,
+    /// It may read its outputs too, as a kernel may.
+    Updates,
+    /// It does not read its outputs, but may leave some of their bytes as they are.
+    WritesPart,
+    /// It does not read its outputs, and writes every byte of them.
+    Replaces,
 }
 
 impl Operation {
@@ -70,6 +87,8 @@ impl Operation {
             wants_checkpoint: false,
             follows_directly: false,
             reaches_any_device: false,
+            may_overlap: false,
+            effect: Effect::Updates,
             is_retried: false,
             graph: None,
         }
@@ -79,7 +98,13 @@ impl Operation {
     /// the ordering of some uses.
     #[inline]
     pub(crate) const fn marker(call: &'static str) -> Self {
-        Self { load: QueueLoad::NONE, branches: 0, ..Self::new(call) }
+        Self {
+            load: QueueLoad::NONE,
+            branches: 0,
+            may_overlap: true,
+            effect: Effect::Nothing,
+            ..Self::new(call)
+        }
     }
 
     /// What it takes of the queue at the guard's position, and how far it advances the stamp.

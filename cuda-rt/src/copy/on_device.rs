@@ -7,8 +7,9 @@ use super::check_lengths;
 use crate::capture;
 use crate::error::{Error, Result, driver};
 use crate::memory::{DeviceBuffer, Region, View, ViewMut, can_reach, check_reach};
+use crate::overlap::{self, Dimension, Operand};
 use crate::stream::Stream;
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 
 /// The driver's greatest pitch, in bytes: `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.
 const MAX_PITCH: usize = i32::MAX as usize;
@@ -67,9 +68,7 @@ impl Stream {
         let (to, from) = (to.into(), from.into());
         check_lengths(CALL, to.len(), from.len())?;
         let (to, from) = (to.region(), from.region());
-        if to.address.abs_diff(from.address) < to.bytes as u64 {
-            return Err(Error::invalid(CALL, "the source and the destination overlap"));
-        }
+        overlap::check(CALL, &mut operands(to, from))?;
         copy(self, CALL, to, from)
     }
 
@@ -87,8 +86,9 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the width exceeds a stride or the rows
-    /// do not fit a view, and those of [queued work](crate::Error#errors-of-queued-work).
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the width exceeds a stride, the rows do
+    /// not fit a view, or the two rectangles share an element. Also those of [queued
+    /// work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuMemcpy2DAsync", alias = "cudaMemcpy2D", alias = "cudaMemcpy2DAsync")]
     pub fn copy_2d<'a, 'b, T: Pod>(
         &self,
@@ -107,8 +107,17 @@ impl Stream {
         let pitch =
             |stride: usize| size_of::<T>() * if rows.count == 1 { rows.width } else { stride };
         let (to, from) = (to.region(), from.region());
+        let width = rows.width * size_of::<T>();
+        let rectangle = |operand: Operand, stride| {
+            let rows = Dimension { count: rows.count, stride: pitch(stride) };
+            operand.strided(width, rows, Dimension::ONE)
+        };
+        let [output, input] = operands(to, from);
+        let output = rectangle(output, rows.to_stride);
+        let input = rectangle(input, rows.from_stride);
+        overlap::check(CALL, &mut [output, input])?;
         let between_hosts = to.resource.is_on_host && from.resource.is_on_host;
-        let rows_bytes = (rows.count - 1) * pitch(rows.from_stride) + rows.width * size_of::<T>();
+        let rows_bytes = (rows.count - 1) * pitch(rows.from_stride) + width;
         let detour = between_hosts.then(|| via_device(self, CALL, from.part(0, rows_bytes)));
         let detour = detour.transpose()?;
         let from = detour.as_ref().map_or(from, |detour| detour.view().region());
@@ -119,7 +128,7 @@ impl Stream {
             dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
             dstDevice: to.address,
             dstPitch: pitch(rows.to_stride),
-            WidthInBytes: rows.width * size_of::<T>(),
+            WidthInBytes: width,
             Height: rows.count,
             ..Default::default()
         };
@@ -132,8 +141,11 @@ impl Stream {
                 copy(self, CALL, to, from.part(row * shape.srcPitch, shape.WidthInBytes))
             });
         }
+        let effect =
+            if width * rows.count == to.bytes { Effect::Replaces } else { Effect::WritesPart };
+        let operation = Operation { may_overlap: true, effect, ..operation(CALL, to, from) };
         // SAFETY: every row lies within both views, which the stream may use.
-        submit(self, operation(CALL, to, from), [to.write(), from.read()], |guard| unsafe {
+        submit(self, operation, [to.write(), from.read()], |guard| unsafe {
             driver!(cuMemcpy2DAsync_v2(&shape, guard.raw()))
         })
     }
@@ -142,7 +154,11 @@ impl Stream {
 /// The host is likely to wait for exactly a copy that uses its memory.
 fn operation(call: &'static str, to: Region<'_>, from: Region<'_>) -> Operation {
     let wants_checkpoint = to.resource.is_on_host || from.resource.is_on_host;
-    Operation { wants_checkpoint, ..Operation::new(call) }
+    Operation { wants_checkpoint, effect: Effect::Replaces, ..Operation::new(call) }
+}
+
+fn operands(to: Region<'_>, from: Region<'_>) -> [Operand; 2] {
+    [Operand::output("the destination", to), Operand::input("the source", from)]
 }
 
 /// A copy of host memory on the device, on its way to other host memory.

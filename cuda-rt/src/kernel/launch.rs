@@ -177,6 +177,7 @@ unsafe fn launch(
         load: QueueLoad::launch(argument_bytes(arguments)),
         may_wait: arguments.iter().any(|argument| argument.is_signal),
         follows_directly: shape.mode.programmatic,
+        may_overlap: true,
         is_retried: true,
         ..Operation::new(CALL)
     };

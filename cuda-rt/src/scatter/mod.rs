@@ -13,7 +13,7 @@ use crate::device::get_or_make;
 use crate::error::{Error, Result};
 use crate::memory::{Region, View, ViewMut, check_reach};
 use crate::stream::{QueueLoad, Stream};
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 
 const CALL: &str = "Stream::copy_many";
 
@@ -85,6 +85,9 @@ impl Stream {
         let operation = Operation {
             load: QueueLoad::launch(TileCopier::ARGUMENT_BYTES),
             wants_checkpoint: crosses_bus,
+            // `Plan::new` has compared the pieces themselves.
+            may_overlap: true,
+            effect: Effect::WritesPart,
             ..Operation::new(CALL)
         };
         let uses = writes.chain(reads).chain([table.read()]);

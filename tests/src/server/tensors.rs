@@ -1,7 +1,7 @@
 //! Buffers with several owners, and kernels that order their own pages.
 
 use cuda_rt::args::Unordered;
-use cuda_rt::{ErrorKind, LaunchConfig, Result, SharedBuffer, Stream};
+use cuda_rt::{ErrorKind, LaunchConfig, Result, Rows, SharedBuffer, Stream};
 
 use super::{busy, finish, is_held, rig};
 use crate::sequence::Kernels;
@@ -10,6 +10,8 @@ use crate::{Case, Outcome, cases};
 pub fn cases() -> Vec<Case> {
     cases![
         slices_and_clones_share_and_keep_the_memory,
+        rectangles_that_share_an_element_are_refused,
+        rectangles_that_only_interleave_are_copied,
         writes_through_clones_on_many_threads_take_turns,
         a_graph_writes_a_slice_whose_buffer_is_gone,
         an_unordered_use_neither_waits_nor_holds_back.unsanitized(),
@@ -35,6 +37,33 @@ fn slices_and_clones_share_and_keep_the_memory() -> Outcome {
     drop(end);
     device.synchronize()?;
     assert_eq!(device.pool().usage()?.used, 48);
+    Ok(())
+}
+
+fn rectangles_that_share_an_element_are_refused() -> Outcome {
+    let (_device, [stream, _], _) = rig()?;
+    let before = Vec::from_iter(0..64_u32);
+    let matrix = SharedBuffer::from(stream.upload(&before)?);
+    let second_row = matrix.slice(8..)?;
+    let rows = Rows { count: 7, width: 7, to_stride: 8, from_stride: 8 };
+    let scroll = |stream: &Stream| stream.copy_2d(second_row.view_mut(), &matrix, rows);
+    for error in [scroll(&stream).unwrap_err(), stream.capture(scroll).unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        for start in [matrix.as_raw(), second_row.as_raw()] {
+            let range = format!("{start:#x}..{:#x}", start + 4 * (6 * 8 + 7));
+            assert!(error.to_string().contains(&range), "{range} should be in: {error}");
+        }
+    }
+    assert_eq!(stream.download(&matrix)?, before);
+    Ok(())
+}
+
+fn rectangles_that_only_interleave_are_copied() -> Outcome {
+    let (_device, [stream, _], _) = rig()?;
+    let matrix = SharedBuffer::from(stream.upload(&[1, 2, 0, 0, 3, 4, 0, 0, 5, 6, 0, 0])?);
+    let rows = Rows { count: 3, width: 2, to_stride: 4, from_stride: 4 };
+    stream.copy_2d(matrix.slice(2..)?.view_mut(), &matrix, rows)?;
+    assert_eq!(stream.download(&matrix)?, [1, 2, 1, 2, 3, 4, 3, 4, 5, 6, 5, 6]);
     Ok(())
 }
 
