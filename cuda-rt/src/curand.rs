@@ -174,7 +174,7 @@ impl Generator {
         let operation = operation(CALL, 1);
         submit(stream, operation, [], |guard| self.bind(CALL, guard))?;
         stream.lend_as(operation, [library::loan(self.used())], |_, _| {
-            stream.lend(loans, |_, addresses| work(self.raw.get(), addresses))
+            library::lend(stream, CALL, loans, |addresses| work(self.raw.get(), addresses))
         })?
     }
 

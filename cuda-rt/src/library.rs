@@ -10,8 +10,9 @@ use crate::capture;
 use crate::cleanup::{blocker, deferred};
 use crate::device::{Context, Device};
 use crate::error::{Error, ErrorCode, ErrorKind, Result};
-use crate::interop::Loan;
+use crate::interop::{Loan, Loans};
 use crate::memory::with_reclaim;
+use crate::process::guarded;
 use crate::stream::Stream;
 use crate::submit::{Operation, submit};
 use crate::track::{Resource, Use};
@@ -19,7 +20,11 @@ use crate::track::{Resource, Use};
 /// Calls a library's function, and names it in the error.
 macro_rules! library {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::library::check(stringify!($function), sys::$function($($argument),*).result())
+        $crate::process::guarded!(
+            Library,
+            stringify!($function),
+            $crate::library::check(stringify!($function), sys::$function($($argument),*).result())
+        )
     };
 }
 pub(crate) use library;
@@ -135,6 +140,16 @@ pub(crate) fn first_call<T>(
         ),
         _ => error,
     })
+}
+
+/// Like [`Stream::lend`], for a user's `work` that calls a library.
+pub(crate) fn lend<'a, L: Loans<'a>, R>(
+    stream: &Stream,
+    call: &'static str,
+    loans: L,
+    work: impl FnOnce(L::Addresses) -> R,
+) -> Result<R> {
+    stream.lend(loans, |_, addresses| guarded!(Library, call, Ok(work(addresses))))?
 }
 
 /// For work that knows the address itself, or needs none.

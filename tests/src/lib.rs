@@ -8,6 +8,7 @@ pub mod arguments;
 mod case;
 mod child;
 mod executor;
+pub mod exit;
 pub mod facts;
 pub mod libraries;
 pub mod manual;

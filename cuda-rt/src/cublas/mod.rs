@@ -161,7 +161,7 @@ impl Blas {
                 let mode = PointerMode::CUBLAS_POINTER_MODE_HOST;
                 // SAFETY: the workspace is lent on that stream.
                 let handle = unsafe { handle.bind(raw, workspace, WORKSPACE, mode) }?;
-                stream.lend(loans, |_, addresses| work(handle, addresses))
+                library::lend(stream, CALL, loans, |addresses| work(handle, addresses))
             });
         lock(&self.shared.for_loans).push(handle);
         outcome?

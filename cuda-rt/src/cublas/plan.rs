@@ -9,7 +9,7 @@ use cuda_sys::cublaslt::{
     cublasLtMatmulDescAttributes_t as DescriptionKey,
     cublasLtMatmulPreferenceAttributes_t as PreferenceKey,
     cublasLtMatrixLayoutAttribute_t as LayoutKey, cublasLtReductionScheme_t as Reduction,
-    cublasOperation_t, cublasStatus_t,
+    cublasOperation_t,
 };
 use cuda_sys::driver::CUdeviceptr;
 
@@ -55,7 +55,7 @@ impl Pointers {
 /// One of cuBLASLt's objects in host memory. Once it is set up, threads only read it.
 pub(super) struct Descriptor<T> {
     raw: Raw<*mut T>,
-    destroy: unsafe fn(*mut T) -> cublasStatus_t,
+    destroy: unsafe fn(*mut T) -> Result<()>,
 }
 
 impl<T> Descriptor<T> {
@@ -76,7 +76,7 @@ macro_rules! create {
     ($create:ident($($argument:expr),*), $destroy:ident) => {{
         let mut raw = null_mut();
         library!($create(&mut raw $(, $argument)*))
-            .map(|()| Descriptor { raw: Raw::new(raw), destroy: |raw| sys::$destroy(raw) })
+            .map(|()| Descriptor { raw: Raw::new(raw), destroy: |raw| library!($destroy(raw)) })
     }};
 }
 

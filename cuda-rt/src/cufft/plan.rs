@@ -146,7 +146,7 @@ impl Plan {
         stream.lend_as(self.operation(call), own, |on, _| {
             // SAFETY: no other thread has the plan, and the workspace is lent on that stream.
             unsafe { bind(raw, on, workspace) }?;
-            stream.lend(loans, |_, addresses| work(raw, addresses))
+            library::lend(stream, call, loans, |addresses| work(raw, addresses))
         })?
     }
 
@@ -213,7 +213,7 @@ fn create(kind: cufftType, shape: &[usize], batch: usize) -> Result<(cufftHandle
                     &mut workspace
                 ))
             })
-            .inspect_err(|_| _ = sys::cufftDestroy(raw))?;
+            .inspect_err(|_| _ = library!(cufftDestroy(raw)))?;
     }
     Ok((raw, workspace))
 }

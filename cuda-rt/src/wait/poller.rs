@@ -22,8 +22,6 @@ struct State {
 static STATE: Mutex<State> = Mutex::new(State { schedule: Schedule::new(), is_started: false });
 /// The next look has come forward.
 static SOONER: Condvar = Condvar::new();
-/// Held around each look at work. True once the process exits and libraries are torn down.
-static EXITING: Mutex<bool> = Mutex::new(false);
 
 /// Changes the schedule, and wakes the thread if it now sleeps too long.
 fn reschedule<T>(
@@ -66,14 +64,6 @@ pub(super) fn watch(work: Arc<dyn Watch>, times: Times, waker: Waker) -> Result<
 }
 
 fn start() -> Result<()> {
-    unsafe extern "C" {
-        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
-    }
-    extern "C" fn at_exit() {
-        if !process::forked() {
-            *lock(&EXITING) = true;
-        }
-    }
     process::watch_forks();
     std::thread::Builder::new().name("cuda-rt-poller".into()).spawn(run).map_err(|error| {
         Error::new(
@@ -82,8 +72,6 @@ fn start() -> Result<()> {
             format!("cannot start the polling thread: {error}"),
         )
     })?;
-    // Registered after the libraries' own handlers, so it runs before them.
-    atexit(at_exit);
     Ok(())
 }
 
@@ -91,26 +79,31 @@ fn run() {
     sleep_exactly();
     loop {
         let (key, work) = next_due();
-        let exiting = lock(&EXITING);
-        if *exiting {
+        let Ok(waker) = process::guarded!(Driver, "Completion::poll", Ok(look(key, work))) else {
             return;
-        }
-        let has_ended = work.may_have_ended();
-        let mut state = lock(&STATE);
-        let now = Instant::now();
-        let ended = if has_ended || state.schedule.is_time_to_wake(key, now) {
-            state.schedule.remove(key, now)
-        } else {
-            state.schedule.postpone(key, now);
-            None
         };
-        drop(state);
-        // Ours go before the task runs, so that its handles are the last and it does the clean-up.
-        drop(work);
-        let waker = ended.map(|pending| pending.waker);
-        drop(exiting);
-        process::contain(move || waker.into_iter().for_each(Waker::wake));
+        if let Some(waker) = waker {
+            process::contain(move || waker.wake());
+        }
     }
+}
+
+/// Looks at work that is due. Returns its task's waker if that should run now.
+///
+/// Our handles on the work are dropped before the task is woken, so that the last drop, which may
+/// block, is not on the poller.
+fn look(key: Key, work: Arc<dyn Watch>) -> Option<Waker> {
+    let has_ended = work.may_have_ended();
+    let mut state = lock(&STATE);
+    let now = Instant::now();
+    let ended = if has_ended || state.schedule.is_time_to_wake(key, now) {
+        state.schedule.remove(key, now)
+    } else {
+        state.schedule.postpone(key, now);
+        None
+    };
+    drop(state);
+    ended.map(|pending| pending.waker)
 }
 
 /// Sleeps until the next look is due.

@@ -4,6 +4,7 @@ mod algebra;
 mod blas;
 mod checks;
 mod collectives;
+mod exit;
 mod random;
 mod signal;
 mod system;
@@ -54,7 +55,7 @@ pub fn cases() -> Vec<Case> {
         (Cufft, transforms::cases()),
     ];
     let safe = safe.into_iter().flat_map(|(on, cases)| cases.into_iter().map(move |it| (on, it)));
-    raw.chain(safe).map(|(library, case)| using(library, case)).collect()
+    raw.chain(safe).chain(exit::cases()).map(|(library, case)| using(library, case)).collect()
 }
 
 fn using(library: Library, case: Case) -> Case {

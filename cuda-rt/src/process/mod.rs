@@ -1,9 +1,13 @@
 //! When this process or thread may not call CUDA, and helpers for sharing handles between threads.
 
+pub(crate) mod exit;
+
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use exit::guarded;
 
 use crate::error::{Error, ErrorKind, Result};
 
