@@ -13,7 +13,11 @@ use crate::error::{Error, ErrorCode, Result};
 /// Calls an NVRTC function, and names it in the error.
 macro_rules! nvrtc {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        check(stringify!($function), cuda_sys::nvrtc::$function($($argument),*))
+        crate::process::guarded!(
+            Library,
+            stringify!($function),
+            check(stringify!($function), cuda_sys::nvrtc::$function($($argument),*))
+        )
     };
 }
 
@@ -139,7 +143,7 @@ impl Compilation {
 impl Drop for Compilation {
     fn drop(&mut self) {
         // SAFETY: the program is ours, and is not used again.
-        let _ = unsafe { cuda_sys::nvrtc::nvrtcDestroyProgram(&mut self.0) };
+        let _ = unsafe { nvrtc!(nvrtcDestroyProgram(&mut self.0)) };
     }
 }
 

@@ -17,7 +17,11 @@ const STACK_BYTES: usize = 16 << 20;
 /// Calls an nvJitLink function, and names it in the error.
 macro_rules! nvjitlink {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        check(stringify!($function), sys::$function($($argument),*))
+        crate::process::guarded!(
+            Library,
+            stringify!($function),
+            check(stringify!($function), sys::$function($($argument),*))
+        )
     };
 }
 
@@ -112,7 +116,7 @@ impl Link {
         }
         let mut log = vec![0_u8; len + 1];
         // SAFETY: the buffer has the size that was asked for, and room for a NUL.
-        let _ = unsafe { sys::nvJitLinkGetErrorLog(self.0, log.as_mut_ptr().cast()) };
+        let _ = unsafe { nvjitlink!(nvJitLinkGetErrorLog(self.0, log.as_mut_ptr().cast())) };
         String::from_utf8_lossy(&log).trim_end_matches('\0').into()
     }
 }
@@ -121,7 +125,7 @@ impl Drop for Link {
     fn drop(&mut self) {
         if !self.0.is_null() {
             // SAFETY: the link is ours, and is not used again.
-            let _ = unsafe { sys::nvJitLinkDestroy(&mut self.0) };
+            let _ = unsafe { nvjitlink!(nvJitLinkDestroy(&mut self.0)) };
         }
     }
 }
