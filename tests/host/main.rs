@@ -1,6 +1,8 @@
 //! Cases that need no GPU: the loader, the real libcudart, NVRTC and PoCL, and rustc.
 
 mod calls;
+#[cfg(target_os = "linux")]
+mod exit;
 mod harness;
 #[cfg(target_os = "linux")]
 mod install;
@@ -16,6 +18,8 @@ fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         // One line for each topic.
         calls::cases(),
+        #[cfg(target_os = "linux")]
+        exit::cases(),
         harness::cases(),
         #[cfg(target_os = "linux")]
         install::cases(),

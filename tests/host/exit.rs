@@ -1,0 +1,88 @@
+//! Exiting while other threads are in the real NVRTC.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use cuda_rt::Error;
+use cuda_rt::nvrtc::Program;
+use cuda_tests::exit::{exit_from_another_thread, keep_busy};
+use cuda_tests::{Case, Outcome, again, cases, role, with_each_nvrtc};
+
+pub fn cases() -> Vec<Case> {
+    with_each_nvrtc(cases![
+        main_returns_while_threads_compile.silent(),
+        a_thread_exits_while_others_compile.silent(),
+        a_call_that_never_returns_keeps_the_status_and_the_programs_handlers,
+        a_later_handler_can_join_a_thread_that_compiles.silent(),
+    ])
+}
+
+fn compile() -> cuda_rt::Result<()> {
+    Program::new("__global__ void fill(int *out) { *out = 1; }").compile("sm_80").map(drop)
+}
+
+fn main_returns_while_threads_compile() -> Outcome {
+    keep_busy(2, || Ok(compile))
+}
+
+fn a_thread_exits_while_others_compile() -> Outcome {
+    keep_busy(2, || Ok(compile))?;
+    exit_from_another_thread()
+}
+
+fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a function of this program.
+    assert_eq!(unsafe { libc::atexit(handler) }, 0);
+}
+
+fn a_call_that_never_returns_keeps_the_status_and_the_programs_handlers() -> Outcome {
+    const STATUS: c_int = 7;
+    /// NVRTC takes many minutes to unroll this.
+    const ENDLESS: &str = "
+        template <int N, int M> __device__ __forceinline__ float mix(float x) {
+            if constexpr (N == 0) return x * M + 1;
+            else return mix<N - 1, 2 * M>(x) * mix<N - 1, 2 * M + 1>(x);
+        }
+        __global__ void kernel(float *x) { *x = mix<18, 1>(*x); }";
+    extern "C" fn say_goodbye() {
+        // SAFETY: the text is a C string. It stays in C's buffer, since the output is a pipe.
+        unsafe { libc::puts(c"goodbye".as_ptr()) };
+    }
+
+    if role().is_some() {
+        at_exit(say_goodbye);
+        compile()?;
+        thread::spawn(|| Program::new(ENDLESS).compile("sm_80").unwrap());
+        thread::sleep(Duration::from_millis(200));
+        std::process::exit(STATUS);
+    }
+    let output = again("exiting")?.output()?;
+    assert_eq!(output.status.code(), Some(STATUS), "{output:?}");
+    assert_eq!(output.stdout, b"goodbye\n");
+    assert!(output.stderr.is_empty(), "{output:?}");
+    Ok(())
+}
+
+fn a_later_handler_can_join_a_thread_that_compiles() -> Outcome {
+    static WORKER: Mutex<Option<JoinHandle<Error>>> = Mutex::new(None);
+    extern "C" fn join_worker() {
+        let error = WORKER.lock().unwrap().take().unwrap().join().unwrap();
+        assert!(error.to_string().contains("the process is exiting"), "{error}");
+    }
+
+    at_exit(join_worker);
+    let (sender, receiver) = mpsc::channel();
+    let worker = thread::spawn(move || {
+        loop {
+            match compile() {
+                Ok(()) => _ = sender.send(()),
+                Err(error) => return error,
+            }
+        }
+    });
+    *WORKER.lock().unwrap() = Some(worker);
+    Ok(receiver.recv()?)
+}
