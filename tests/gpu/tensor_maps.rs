@@ -212,8 +212,8 @@ fn what_does_not_fit_the_view_is_refused() -> Outcome {
     for (tiling, words) in [
         (new(&[32, 33], &[16, 16]), "span 1056 elements"),
         (whole().strides(&[36]), "span 1148 elements"),
-        (new(&[1 << 32; 5], &[4; 5]), "strides"),
-        (new(&[4, 1 << 32, 1 << 32], &[4; 3]).strides(&[1 << 37; 2]), "the view has 1024"),
+        (new(&[1 << 31; 5], &[4; 5]), "strides"),
+        (new(&[4, 1 << 31, 1 << 31], &[4; 3]).strides(&[1 << 37; 2]), "the view has 1024"),
         (new(&[], &[]), "1 to 5 dimensions"),
         (new(&[4; 6], &[4; 6]), "1 to 5 dimensions"),
         (new(&[32, 0], &[16, 16]), "from 1 to"),

@@ -82,6 +82,7 @@ impl TensorMap {
             ))
         }
         .map_err(|error| error.with_detail(format_args!("for {tiling:?}")))?;
+        mend_for_blackwell(&mut raw, device, checked.spanned_bytes);
         Ok(Self { raw, memory: view.part(0, checked.spanned_bytes).read().keep_mapped() })
     }
 
@@ -94,6 +95,20 @@ impl TensorMap {
     /// and keeps nothing alive: declare the buffer with [`Reaching`](crate::args::Reaching).
     pub fn as_raw(&self) -> &CUtensorMap {
         &self.raw
+    }
+}
+
+/// On Blackwell the driver may set a bit that lets the copy unit fetch beyond a small tensor, so that
+/// kernels fault now and then. The release notes of driver 595.71.05 say to clear it.
+///
+/// Drivers for CUDA 13.2 and 13.3 are affected too, so this does not depend on the version.
+fn mend_for_blackwell(map: &mut CUtensorMap, device: &Device, spanned_bytes: usize) {
+    const SMALL_BYTES: usize = 128 << 10;
+    const BIT: usize = 85;
+
+    let (major, _) = device.compute_capability();
+    if (10..=12).contains(&major) && spanned_bytes < SMALL_BYTES {
+        map.opaque[BIT / 64] &= !(1 << (BIT % 64));
     }
 }
 

@@ -10,7 +10,7 @@ use super::CALL;
 use crate::error::{Error, Result};
 
 const MOST_DIMENSIONS: usize = 5;
-const LARGEST_SIZE: u64 = 1 << 32;
+const LARGEST_SIZE: u64 = 1 << 31;
 const LARGEST_STRIDE_BYTES: u64 = (1 << 40) - 1;
 const LARGEST_TILE: usize = 256;
 const LARGEST_STEP: usize = 8;
@@ -125,7 +125,7 @@ pub(super) struct Checked {
 }
 
 impl Tiling {
-    /// A tensor with no gaps. Each size is from 1 to 2³², and each of the tile's from 1 to 256. A row
+    /// A tensor with no gaps. Each size is from 1 to 2³¹, and each of the tile's from 1 to 256. A row
     /// of the tile, and each stride, must be a multiple of 16 bytes.
     pub fn new(element: Element, sizes: &[usize], tile: &[usize]) -> Self {
         let (sizes, tile) = (sizes.into(), tile.into());

@@ -154,6 +154,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     ENTER_CONTEXT();
     REQUIRE((uintptr_t)map % 64 == 0);
-    *map = (CUtensorMap){{(uintptr_t)address}};
+    /* The second word has every bit set, so that a case sees which ones are cleared. */
+    *map = (CUtensorMap){{(uintptr_t)address, UINT64_MAX}};
     return CUDA_SUCCESS;
 }
