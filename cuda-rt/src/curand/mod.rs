@@ -1,7 +1,7 @@
 //! Random numbers on the device, with cuRAND.
 //!
 //! ```no_run
-#![doc = include_str!("../examples/monte_carlo.rs")]
+#![doc = include_str!("../../examples/monte_carlo.rs")]
 //! ```
 
 use std::fmt;
