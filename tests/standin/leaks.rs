@@ -278,10 +278,10 @@ fn no_borrow_ends_while_a_copy_runs() -> Outcome {
     let (mut buffer, mut words) = (stream.zeros::<u32>(4)?, [0; 4]);
     let mut failed_waits = 0;
     for nth in 1..20 {
-        for up in [true, false] {
+        for (up, repeats) in [(true, 1), (false, 1), (true, 5), (false, 5)] {
             stream.synchronize()?;
-            // The calls that come after a failure fail too.
-            driver::fail_repeatedly("", nth, 5, CUresult::CUDA_ERROR_UNKNOWN);
+            // With repeats, the calls that come after a failure fail too.
+            driver::fail_repeatedly("", nth, repeats, CUresult::CUDA_ERROR_UNKNOWN);
             let _ = if up {
                 stream.upload_into(&mut buffer, &words)
             } else {

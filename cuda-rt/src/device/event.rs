@@ -92,8 +92,10 @@ impl RawEvent {
 
     pub(crate) fn query(&self, call: &'static str) -> Result<bool> {
         let _current = self.context.enter(call)?;
-        // SAFETY: the event lives as long as `self`.
-        finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw()) })
+        crate::process::guarded!(Driver, "cuEventQuery", {
+            // SAFETY: the event lives as long as `self`.
+            finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw()) })
+        })
     }
 
     pub(crate) fn wait(&self, call: &'static str) -> Result<()> {

@@ -37,6 +37,20 @@ impl ErrorCode {
         }
     }
 
+    /// Whether to ask the context if it has died of this code, which is taken to be of that `kind`.
+    pub(super) fn may_be_lasting(self, kind: ErrorKind) -> bool {
+        // 3 and 4 say that the driver itself is not running, and a capture is no state of the context.
+        matches!(self, Self::Driver(_) | Self::Runtime(_))
+            && !matches!(self.value(), 3 | 4)
+            && !matches!(
+                kind,
+                ErrorKind::DeviceFault
+                    | ErrorKind::Capture
+                    | ErrorKind::LibraryNotFound
+                    | ErrorKind::NoDevice
+            )
+    }
+
     pub(super) fn explain(self, call: &str) -> (ErrorKind, String) {
         let (library, (kind, meaning)) = match self {
             Self::Driver(_) => (Library::Driver, cuda_meaning(self.value())),

@@ -1,6 +1,7 @@
 //! The one error type of the crate.
 
 mod code;
+mod lasting;
 pub(crate) mod log;
 mod status;
 mod with;
@@ -40,7 +41,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// | [`OutOfMemory`](ErrorKind::OutOfMemory) | The driver has no room for what it needs itself |
 /// | [`WouldDeadlock`](ErrorKind::WouldDeadlock) | The call is made inside a stream callback |
 /// | [`Forked`](ErrorKind::Forked) | The call is made in the child of a `fork` |
-/// | [`PeerLost`](ErrorKind::PeerLost) | The call reports the end of work, and an NCCL collective on the device was aborted |
+/// | [`PeerLost`](ErrorKind::PeerLost) | The call waits for or reads what an aborted NCCL collective wrote, or what was computed from that |
 ///
 /// # Errors of queued work
 ///
@@ -174,6 +175,10 @@ impl Error {
             message += "; NVRTC started CUDA before this process forked, so fork before compiling";
         }
         let log = matches!(code, ErrorCode::Driver(_)).then(|| log::take(call)).flatten();
+        if code.may_be_lasting(kind) && lasting::is_lasting(CUresult(code.value() as _)) {
+            kind = ErrorKind::DeviceFault;
+            message += "; every call on the device now fails so, and it is lost to this process";
+        }
         Self(Box::new(Report { kind, call, code: Some(code), message, log, source: None }))
     }
 
@@ -240,7 +245,11 @@ pub(crate) fn check(call: &'static str, code: CUresult) -> Result<()> {
 /// Calls a driver function, and names it in the error.
 macro_rules! driver {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::error::check(stringify!($function), cuda_sys::driver::$function($($argument),*))
+        $crate::process::guarded!(
+            Driver,
+            stringify!($function),
+            $crate::error::check(stringify!($function), cuda_sys::driver::$function($($argument),*))
+        )
     };
 }
 pub(crate) use driver;

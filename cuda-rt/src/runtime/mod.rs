@@ -39,7 +39,7 @@ use crate::process;
 fn checked(call: &'static str, function: impl FnOnce() -> cudaError_t) -> Result<()> {
     process::check(call)?;
     process::watch_forks();
-    match function() {
+    match process::guarded!(Library, call, Ok(function()))? {
         cudaError_t::cudaSuccess => Ok(()),
         code => Err(Error::from_code(call, ErrorCode::Runtime(code))),
     }

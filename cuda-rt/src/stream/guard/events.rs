@@ -146,8 +146,10 @@ impl StreamGuard<'_> {
     /// Whether all that is in the driver's queue has ended. The stream must not be in a capture of ours.
     pub(crate) fn has_ended(&self, call: &'static str) -> Result<bool> {
         self.refuse_foreign_capture(call)?;
-        // SAFETY: the stream is alive.
-        finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
+        crate::process::guarded!(Driver, "cuStreamQuery", {
+            // SAFETY: the stream is alive.
+            finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
+        })
     }
 
     /// Sends on the work that the driver has held back. See `Device::holds_work_back`.
