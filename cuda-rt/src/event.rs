@@ -13,7 +13,8 @@ use crate::device::{Device, RawEvent};
 use crate::error::{Error, Result, driver};
 use crate::status::ExecutionStatus;
 use crate::stream::{Checkpoint, Position, QueueLoad, Stream, StreamGuard};
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
+use crate::taint::Taints;
 use crate::wait::{self, Completion, Forecast, Watch};
 
 /// The point that a stream's work had reached when [`Stream::record`] was called.
@@ -34,6 +35,8 @@ pub struct Event(Arc<EventState>);
 struct EventState {
     raw: Arc<RawEvent>,
     recorded: Recorded,
+    /// Those of the work before it.
+    taints: Taints,
     /// After a fault the driver reports it even for events that had finished.
     seen_complete: AtomicBool,
     device: Device,
@@ -64,7 +67,7 @@ impl EventState {
         let Recorded::At(position) = &self.recorded else { return ask() };
         let is_complete = position.timeline.observe(position.stamp, ask())?;
         if is_complete {
-            self.device.check_peers()?;
+            self.taints.check()?;
             self.seen_complete.store(true, Ordering::Release);
         }
         Ok(is_complete)
@@ -105,17 +108,30 @@ impl Device {
 }
 
 impl Event {
-    fn new(device: &Device, raw: Arc<RawEvent>, recorded: Recorded) -> Self {
+    fn new(device: &Device, raw: Arc<RawEvent>, recorded: Recorded, taints: Taints) -> Self {
         let seen_complete = AtomicBool::new(false);
-        Self(Arc::new(EventState { raw, recorded, seen_complete, device: device.clone() }))
+        Self(Arc::new(EventState { raw, recorded, taints, seen_complete, device: device.clone() }))
     }
 
+    /// An event for all the stream's work. The caller still has the guard that recorded `checkpoint`.
     pub(crate) fn at(device: &Device, checkpoint: Checkpoint) -> Self {
-        Self::new(device, checkpoint.event, Recorded::At(checkpoint.position))
+        let taints = checkpoint.position.timeline.taints.for_this_thread();
+        Self::with_taints(device, checkpoint, taints)
+    }
+
+    /// An event that fails only with `taints`, whatever else its stream has run.
+    pub(crate) fn with_taints(device: &Device, checkpoint: Checkpoint, taints: Taints) -> Self {
+        taints.note_event_of_this_thread();
+        Self::new(device, checkpoint.event, Recorded::At(checkpoint.position), taints)
+    }
+
+    /// Fails if work before the event was aborted. The caller has seen that work end.
+    pub(crate) fn check_taints(&self) -> Result<()> {
+        self.0.taints.check()
     }
 
     pub(crate) fn foreign(device: &Device, raw: RawEvent) -> Self {
-        Self::new(device, Arc::new(raw), Recorded::Elsewhere)
+        Self::new(device, Arc::new(raw), Recorded::Elsewhere, Taints::default())
     }
 
     /// `Submitted`, `Complete` or `Error`: CUDA tells no more of an event. For all five states, see
@@ -251,12 +267,13 @@ impl Stream {
             load,
             branches: is_timed.into(),
             follows_directly: true,
+            effect: Effect::Nothing,
             ..Operation::new(call)
         };
         let record = |guard: &mut StreamGuard<'_>| {
             if let Some(segment) = capture::segment() {
                 let raw = capture::record(guard, call, is_timed)?;
-                Ok(Event::new(self.device(), raw, Recorded::InCapture(segment)))
+                Ok(Event::new(self.device(), raw, Recorded::InCapture(segment), Taints::default()))
             } else if guard.is_captured_by_others() {
                 let raw = guard.record_event(is_timed)?.never_reused();
                 Ok(Event::foreign(self.device(), raw))
@@ -288,7 +305,11 @@ impl Stream {
             }
             (None, _) => event.0.real(CALL)?,
         };
-        submit(self, Operation::marker(CALL), [], |guard| guard.wait(CALL, raw))
+        submit(self, Operation::marker(CALL), [], |guard| {
+            guard.timeline().taints.add(&event.0.taints);
+            self.device().taints().add(&event.0.taints);
+            guard.wait(CALL, raw)
+        })
     }
 }
 

@@ -42,6 +42,7 @@ mod device;
 mod overlap;
 mod stream;
 mod submit;
+mod taint;
 mod track;
 
 mod copy;

@@ -1,9 +1,10 @@
 //! The one way by which work reaches a stream.
 //!
 //! An operation describes itself, and [`submit`] does the rest in this order: it checks that the
-//! stream can reach the memory, hands the work to an open capture, raises a blocker, makes the
-//! context current, waits for room, records a checkpoint that is due, orders the uses, and counts
-//! the work against closed gates. Only a warm launch, replay or allocation goes round it, through
+//! stream can reach the memory and that no output overlaps another operand, hands the work to an open
+//! capture, refuses to read what failed work wrote, raises a blocker, makes the context current, waits
+//! for room, records a checkpoint that is due, orders the uses, counts the work against closed gates,
+//! and spreads taints. Only a warm launch, replay or allocation goes round it, through
 //! `Queue::lock_if_warm`.
 
 use std::time::Duration;
@@ -13,9 +14,11 @@ use crate::cleanup::blocker::{self, Kind, Scope, SyncBlocker};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{check_reach, give_back};
-#[cfg(feature = "nccl")]
-use crate::nccl::watchdog::Watchers;
+use crate::overlap;
+use crate::process;
 use crate::stream::{CaptureBlock, Position, QueueLoad, Stream, StreamGuard};
+use crate::taint;
+pub(crate) use crate::taint::Effect;
 use crate::track::{self, Access, Stamp, Stamper, Use, merge_uses};
 
 /// A stream with a full queue that stands still for this long counts as held, and gets more work
@@ -53,23 +56,12 @@ pub(crate) struct Operation {
     pub(crate) may_overlap: bool,
     /// What it does to the bytes that it declares as written.
     pub(crate) effect: Effect,
+    /// Foreign code has queued the work already, so it is too late to refuse its inputs.
+    pub(crate) is_queued: bool,
     /// If memory runs out, the caller gives some back and tries again.
     pub(crate) is_retried: bool,
     /// The version of the graph or batch whose uses these are.
     pub(crate) graph: Option<u64>,
-}
-
-/// What an operation does to its outputs. This says which data rests on work that has failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Effect {
-    /// It only orders its uses, and touches no data.
-    Nothing,
-    /// It may read its outputs too, as a kernel may.
-    Updates,
-    /// It does not read its outputs, but may leave some of their bytes as they are.
-    WritesPart,
-    /// It does not read its outputs, and writes every byte of them.
-    Replaces,
 }
 
 impl Operation {
@@ -89,6 +81,7 @@ impl Operation {
             reaches_any_device: false,
             may_overlap: false,
             effect: Effect::Updates,
+            is_queued: false,
             is_retried: false,
             graph: None,
         }
@@ -124,8 +117,14 @@ pub(crate) fn submit<'u, T>(
     uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
     work: impl FnOnce(&mut StreamGuard<'_>) -> Result<T>,
 ) -> Result<T> {
-    let mut submission = Submission::begin(stream, &operation, &Cloned(uses.into_iter()))?;
+    let uses = Cloned(uses.into_iter());
+    let mut submission = Submission::begin(stream, &operation, &uses)?;
     let result = work(&mut submission.guard);
+    if taint::any_can_fail() {
+        let is_unwritten = result.is_err() && operation.effect == Effect::Replaces;
+        let effect = if is_unwritten { Effect::WritesPart } else { operation.effect };
+        uses.spread_taints(stream, &submission.guard, effect);
+    }
     if operation.may_wait && stream.device().holds_work_back() {
         submission.guard.flush();
     }
@@ -147,25 +146,27 @@ pub(crate) fn submit_unlocked<'s, 'u>(
     operation: Operation,
     uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
 ) -> Result<CaptureBlock<'s>> {
-    let Submission { guard, _waiting } =
-        Submission::begin(stream, &operation, &Cloned(uses.into_iter()))?;
+    let uses = Cloned(uses.into_iter());
+    let Submission { guard, _waiting } = Submission::begin(stream, &operation, &uses)?;
+    if taint::any_can_fail() {
+        uses.spread_taints(stream, &guard, operation.effect);
+    }
     Ok(guard.into_capture_block())
 }
 
 /// An operation's uses. This keeps [`Submission::begin`] from being compiled for each caller.
 trait Uses<'u> {
     fn check_reach(&self, call: &'static str, device: &Device) -> Result<()>;
+    fn check_overlap(&self, call: &'static str) -> Result<()>;
+    fn check_taints(&self, effect: Effect) -> Result<()>;
+    fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect);
     fn try_take_over(
         &self,
         guard: &mut StreamGuard<'_>,
         call: &'static str,
     ) -> Result<Option<bool>>;
     fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool;
-    fn unmerged(&self) -> Vec<Use<'u>>;
-
-    fn merged(&self) -> Vec<Use<'u>> {
-        merge_uses(self.unmerged())
-    }
+    fn merged(&self) -> Vec<Use<'u>>;
 }
 
 struct Cloned<I>(I);
@@ -173,6 +174,22 @@ struct Cloned<I>(I);
 impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
     fn check_reach(&self, call: &'static str, device: &Device) -> Result<()> {
         self.0.clone().try_for_each(|each| check_reach(call, device, &each.resource.device))
+    }
+
+    fn check_overlap(&self, call: &'static str) -> Result<()> {
+        overlap::check_uses(call, self.0.clone())
+    }
+
+    fn check_taints(&self, effect: Effect) -> Result<()> {
+        taint::check(effect, self.0.clone())
+    }
+
+    #[inline(never)]
+    fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect) {
+        // Captured work spreads its taints at each replay.
+        if effect != Effect::Nothing && !guard.is_captured() {
+            taint::spread(stream.device(), &guard.position(), effect, self.0.clone());
+        }
     }
 
     fn try_take_over(
@@ -187,8 +204,8 @@ impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
         self.0.clone().all(|each| each.request().try_repeat(stamper))
     }
 
-    fn unmerged(&self) -> Vec<Use<'u>> {
-        self.0.clone().collect()
+    fn merged(&self) -> Vec<Use<'u>> {
+        merge_uses(self.0.clone().collect())
     }
 }
 
@@ -214,18 +231,21 @@ impl<'s> Submission<'s> {
         if !operation.reaches_any_device {
             uses.check_reach(call, device)?;
         }
+        if !operation.may_overlap {
+            uses.check_overlap(call)?;
+        }
         if capture::is_active() {
             operation.instead_of_capture.map_or(Ok(()), |advice| capture::refuse(call, advice))?;
             let guard = capture::order(stream, call, uses.merged(), operation.may_wait)?;
             return Ok(Self { guard, _waiting: None });
         }
+        if taint::any_can_fail() && operation.effect != Effect::Nothing && !operation.is_queued {
+            process::check(call)?;
+            uses.check_taints(operation.effect)?;
+        }
         let raise = || SyncBlocker::raise(device.ordinal(), call, Kind::Wait);
         let blocker = operation.may_wait.then(raise).transpose()?;
-        #[cfg(feature = "nccl")]
-        let watchers = Watchers::of(operation, || uses.unmerged())?;
         let guard = lock_and_order(stream, operation, uses)?;
-        #[cfg(feature = "nccl")]
-        watchers.expect(&guard);
         let waiting = blocker.map(|blocker| Waiting(Some((blocker, guard.position()))));
         Ok(Self { guard, _waiting: waiting })
     }

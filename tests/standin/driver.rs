@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use cuda_sys::driver::{CUdevice_attribute, CUresult};
+use cuda_sys::nccl::ncclResult_t;
 use cuda_tests::Case;
 
 const VARIABLE: &str = "CUDA_SYS_DRIVER";
@@ -15,11 +16,14 @@ const VARIABLE: &str = "CUDA_SYS_DRIVER";
 pub trait OnStandIn {
     /// On a stand-in that does not export these symbols.
     fn without(self, symbols: &'static [&'static str]) -> Case;
+
+    /// With the stand-in for NCCL, which is in the same library.
+    fn with_nccl(self) -> Case;
 }
 
 impl OnStandIn for Case {
     fn without(self, symbols: &'static [&'static str]) -> Case {
-        let library = folder().join(format!("libcuda-{}.so", symbols.join("-")));
+        let library = library_without(symbols);
         self.needs_hardware(|| match cfg!(target_os = "linux") {
             true => Ok(()),
             false => Err("the stand-in driver needs Linux".into()),
@@ -29,6 +33,10 @@ impl OnStandIn for Case {
         .env(VARIABLE, &library)
         .env("CUDA_TESTS_STAND_IN", "1")
         .prepare(move || link(&library, symbols))
+    }
+
+    fn with_nccl(self) -> Case {
+        self.without(&[]).env("CUDA_SYS_NCCL", library_without(&[]))
     }
 }
 
@@ -44,6 +52,10 @@ fn headers() -> PathBuf {
 
 fn folder() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("standin")
+}
+
+fn library_without(symbols: &[&str]) -> PathBuf {
+    folder().join(format!("libcuda-{}.so", symbols.join("-")))
 }
 
 fn compiler() -> cc::Build {
@@ -82,7 +94,7 @@ fn compile() -> Result<Vec<PathBuf>, Box<dyn std::error::Error>> {
 }
 
 fn link_objects(library: &Path, objects: &[PathBuf], hidden: &[&str]) -> cuda_tests::Outcome {
-    let mut exports = String::from("{ global: cu*; standin_*; local: *;");
+    let mut exports = String::from("{ global: cu*; nccl*; standin_*; local: *;");
     hidden.iter().try_for_each(|symbol| write!(exports, " {symbol};"))?;
     let script = library.with_extension("map");
     fs::write(&script, exports + " };")?;
@@ -161,6 +173,16 @@ pub fn late_pageable_copies() {
 /// Honours the next `after` waits for events, and then ignores `count` of them.
 pub fn ignore_waits(after: u64, count: u64) {
     control!(standin_ignore_waits(after => u64, count => u64));
+}
+
+/// Whether the peers of the newest communicator take part in its collectives.
+pub fn nccl_peers(are_there: bool) {
+    control!(standin_nccl_peers(are_there.into() => c_int));
+}
+
+/// Has the newest communicator meet an error in the background.
+pub fn nccl_error(error: ncclResult_t, text: &CStr) {
+    control!(standin_nccl_error(error => ncclResult_t, text.as_ptr() => *const c_char));
 }
 
 /// Kills a device's primary context.

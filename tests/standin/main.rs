@@ -1,6 +1,7 @@
 //! Cases that run against the stand-in driver.
 
 mod checker;
+mod collectives;
 mod contexts;
 mod dlpack;
 mod driver;
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
         cuda_tests::server::cases(),
         cuda_tests::soak::cases(),
         checker::cases(),
+        collectives::cases(),
         contexts::cases(),
         dlpack::cases(),
         faults::cases(),

@@ -4,18 +4,22 @@ use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
+use cuda_sys::driver::CUresult;
 
 use super::on_device::via_device;
 use super::staging::StagingBuffer;
 use super::workers::{Plan, SharedCopy};
-use super::{check_lengths, fetch, unstaged, wait_for_turn};
+use super::{across_the_bus, check_lengths, fetch, unstaged, wait_for_turn};
 use crate::capture;
 use crate::cleanup::deferred::{self, Collect};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Region, View, advise_huge_pages};
 use crate::stream::{Stream, StreamGuard};
 use crate::submit::{Operation, submit};
+use crate::taint;
 
+/// The driver function that may be given the user's slice.
+const FETCH: &str = "cuMemcpyDtoHAsync_v2";
 /// Up to this size a download is one copy, unless threads share it.
 const SMALL: usize = 512 << 10;
 /// Past the processor's cache, one thread stages more slowly than the driver.
@@ -77,6 +81,29 @@ fn download(
     to: &mut [MaybeUninit<u8>],
     from: Region<'_>,
 ) -> Result<()> {
+    match try_download(stream, call, to, from) {
+        Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) && error.call() == FETCH => {
+            unstaged::copy_in_parts(to.len(), |offset, part| {
+                let bytes = part.len();
+                // SAFETY: `try_download` writes only initialised bytes.
+                let part =
+                    unsafe { std::slice::from_raw_parts_mut(part.as_mut_ptr().cast(), bytes) };
+                try_download(stream, call, part, from.part(offset, bytes))?;
+                to[offset..][..bytes].copy_from_slice(part);
+                Ok(())
+            })
+        }
+        outcome => outcome,
+    }
+}
+
+/// Like [`download`], but the driver may refuse `to`.
+fn try_download(
+    stream: &Stream,
+    call: &'static str,
+    to: &mut [MaybeUninit<u8>],
+    from: Region<'_>,
+) -> Result<()> {
     capture::refuse(call, "return the buffer from the closure, and download it after a replay")?;
     if to.is_empty() {
         return Ok(());
@@ -85,6 +112,8 @@ fn download(
         return download(stream, call, to, via_device(stream, call, from)?.view().region());
     }
     let _current = stream.device().context().enter(call)?;
+    // Another thread may replace a shared buffer's bytes, and so their taints, right after the copy.
+    let taints_before = taint::of(from.read());
     let plan = Plan::new(stream, to.len());
     let target = to.as_mut_ptr().cast();
     // SAFETY: the calls of `unstaged` return only when the copy has ended.
@@ -109,7 +138,8 @@ fn download(
         stream.device().context().flush_printf();
     }
     deferred::collect(Collect::Most);
-    stream.device().check_peers()
+    taints_before.check_data()?;
+    taint::of(from.read()).check_data()
 }
 
 /// `buffer` is as long as `to`.
@@ -122,7 +152,7 @@ fn download_at_once(
 ) -> Result<()> {
     let end = submit(
         stream,
-        Operation { is_awaited: true, ..Operation::new(call) },
+        Operation { is_awaited: true, ..across_the_bus(call) },
         [from.read()],
         |guard| {
             buffer.keep_for(guard, call)?;

@@ -7,7 +7,7 @@ use super::upload::upload;
 use crate::error::{Result, driver};
 use crate::memory::{DeviceBuffer, Region, ViewMut};
 use crate::stream::Stream;
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 
 /// About this much of a wide pattern is uploaded, and then doubled on the device.
 const SEED: usize = 16 << 10;
@@ -54,8 +54,9 @@ fn fill(stream: &Stream, call: &'static str, to: Region<'_>, pattern: &[u8]) -> 
         return fill_by_doubling(stream, call, to, pattern);
     };
     let count = to.bytes / width;
+    let operation = Operation { effect: Effect::Replaces, ..Operation::new(call) };
     // SAFETY: the region is aligned to the width and holds `count` words, and the stream may write it.
-    submit(stream, Operation::new(call), [to.write()], |guard| unsafe {
+    submit(stream, operation, [to.write()], |guard| unsafe {
         match pattern[..width] {
             [a, b, c, d] => driver!(cuMemsetD32Async(
                 to.address,

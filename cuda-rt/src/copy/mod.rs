@@ -20,7 +20,7 @@ pub use transfer::Transfer;
 use crate::error::{Error, Result, driver};
 use crate::memory::Region;
 use crate::stream::{Stream, StreamGuard};
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 use crate::track::Use;
 
 #[inline]
@@ -48,6 +48,11 @@ unsafe fn send(guard: &StreamGuard<'_>, to: Region<'_>, from: *const u8) -> Resu
 unsafe fn fetch(guard: &StreamGuard<'_>, to: *mut u8, from: Region<'_>) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { driver!(cuMemcpyDtoHAsync_v2(to.cast(), from.address, from.bytes, guard.raw())) }
+}
+
+/// Describes a copy between the host and the device.
+fn across_the_bus(call: &'static str) -> Operation {
+    Operation { effect: Effect::Replaces, ..Operation::new(call) }
 }
 
 /// Waits until a use on the stream would have nothing before it.

@@ -6,14 +6,15 @@ use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
 
-use super::{check_lengths, fetch, send};
+use super::{across_the_bus, check_lengths, fetch, send};
 use crate::cleanup::deferred;
 use crate::error::{Error, ErrorWith, Result};
 use crate::event::Event;
-use crate::memory::{PinnedBuffer, View, ViewMut};
+use crate::memory::{PinnedBuffer, Region, View, ViewMut};
 use crate::stream::{Position, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::track::Use;
+use crate::taint::{self, Taints};
+use crate::track::Access;
 use crate::wait::Completion;
 
 /// A copy in progress, which owns its [`PinnedBuffer`] and gives it back at the end.
@@ -54,7 +55,7 @@ impl Stream {
         let (to, host) = (to.into(), from.start().cast());
         let lengths = check_lengths(CALL, to.len(), from.len());
         // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
-        self.transfer(CALL, lengths, from, to.region().write(), |guard| unsafe {
+        self.transfer(CALL, lengths, from, to.region(), Access::Write, |guard| unsafe {
             send(guard, to.region(), host)
         })
     }
@@ -73,7 +74,7 @@ impl Stream {
         let (from, host) = (from.into(), to.start().cast());
         let lengths = check_lengths(CALL, to.len(), from.len());
         // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
-        self.transfer(CALL, lengths, to, from.region().read(), |guard| unsafe {
+        self.transfer(CALL, lengths, to, from.region(), Access::Read, |guard| unsafe {
             fetch(guard, host, from.region())
         })
     }
@@ -83,11 +84,14 @@ impl Stream {
         call: &'static str,
         lengths: Result<()>,
         buffer: PinnedBuffer<T>,
-        on_device: Use<'_>,
+        on_device: Region<'_>,
+        access: Access,
         copy: impl FnOnce(&StreamGuard<'_>) -> Result<()>,
     ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
+        let is_download = access == Access::Read;
+        let on_device = if is_download { on_device.read() } else { on_device.write() };
         let advice = "copy into the graph's buffers before a replay, and out of them after it";
-        let operation = Operation { instead_of_capture: Some(advice), ..Operation::new(call) };
+        let operation = Operation { instead_of_capture: Some(advice), ..across_the_bus(call) };
         let queue = |guard: &mut StreamGuard<'_>| {
             // See `via_device`.
             if on_device.resource.is_on_host {
@@ -98,18 +102,17 @@ impl Stream {
             if size_of_val(&*buffer) > 0 {
                 copy(guard)?;
             }
-            Ok((guard.position(), guard.checkpoint(call)))
+            let taints = if is_download { taint::of(on_device) } else { Taints::default() };
+            let end = |checkpoint| Event::with_taints(self.device(), checkpoint, taints);
+            Ok((guard.position(), guard.checkpoint(call).map(end)))
         };
         match lengths.and_then(|()| submit(self, operation, [on_device], queue)) {
-            Ok((position, Ok(checkpoint))) => {
-                let end = Event::at(self.device(), checkpoint);
-                Ok(Transfer {
-                    buffer: Some(buffer),
-                    completion: (&end).into_future(),
-                    end,
-                    position,
-                })
-            }
+            Ok((position, Ok(end))) => Ok(Transfer {
+                buffer: Some(buffer),
+                completion: (&end).into_future(),
+                end,
+                position,
+            }),
             Ok((position, Err(error))) if !error.is_fatal() => {
                 release_after(position, buffer);
                 Err(error.giving_back(None))

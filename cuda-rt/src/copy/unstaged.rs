@@ -5,14 +5,18 @@
 
 use std::time::Duration;
 
-use cuda_sys::driver::CUresult;
-
-use super::wait_for_turn;
+use super::{across_the_bus, wait_for_turn};
 use crate::capture;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result, driver};
 use crate::stream::{Position, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
 use crate::track::{Access, Use};
+use crate::wait::Backoff;
+
+/// A device on which every wait fails for this long counts as lost, whatever the code.
+const LONGEST_FAILURE: Duration = Duration::from_secs(2);
+/// The most bytes that [`copy_in_parts`] copies at a time.
+const PART: usize = 1 << 20;
 
 /// Makes the copy and waits for it, if the stream is idle. False if it is not.
 pub(super) fn copy_if_idle(
@@ -52,26 +56,51 @@ fn copy_and_wait(
     on_device: Use<'_>,
     copy: impl FnOnce(&StreamGuard<'_>) -> Result<Option<Result<()>>>,
 ) -> Result<bool> {
-    let operation = Operation { is_awaited: true, ..Operation::new(call) };
+    let operation = Operation { is_awaited: true, ..across_the_bus(call) };
     let queue =
         |guard: &mut StreamGuard<'_>| Ok(copy(guard)?.map(|queued| (queued, guard.position())));
     match submit(stream, operation, [on_device], queue)? {
-        Some((queued, end)) => queued.and(wait_whatever_fails(call, &end)).map(|()| true),
+        Some((queued, end)) => queued.and(wait_whatever_fails(stream, call, &end)).map(|()| true),
         None => Ok(false),
     }
 }
 
-/// Returns the first error, but only once the device cannot use the slice any more.
-fn wait_whatever_fails(call: &'static str, end: &Position) -> Result<()> {
-    let first = end.wait(call);
-    let mut last = first.clone();
-    while last.is_err_and(|error| {
-        let is_gone =
-            [CUresult::CUDA_ERROR_DEINITIALIZED, CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED];
-        !error.is_fatal() && !is_gone.into_iter().any(|code| error.is(code))
-    }) {
-        std::thread::sleep(Duration::from_millis(1));
-        last = end.wait(call);
+/// Returns the first error, but only once the device cannot use the slice any more: when a wait has
+/// succeeded, or the device is lost.
+fn wait_whatever_fails(stream: &Stream, call: &'static str, end: &Position) -> Result<()> {
+    let Err(first) = end.wait(call) else { return Ok(()) };
+    if first.is_fatal() {
+        return Err(first);
     }
-    first
+    let backoff = Backoff::new();
+    while backoff.elapsed() < LONGEST_FAILURE {
+        // This wait needs no event, in case it is events that fail.
+        let wait_for_stream = |_| {
+            let _current = stream.device().context().enter(call)?;
+            // SAFETY: the stream is alive.
+            unsafe { driver!(cuStreamSynchronize(stream.queue().raw())) }
+        };
+        match end.wait(call).or_else(wait_for_stream) {
+            Ok(()) => return Err(first),
+            Err(error) if error.is_fatal() => return Err(error),
+            Err(_) => backoff.pause(),
+        }
+    }
+    let why = format!("no wait has succeeded for {LONGEST_FAILURE:?}, so the device is lost");
+    Err(first.with_kind(ErrorKind::DeviceFault).with_detail(why))
+}
+
+/// Makes a copy that the driver has refused as invalid, a part at a time through memory of our own.
+///
+/// The driver refuses a slice that starts in registered memory and runs past its end. `copy_part` gets
+/// an offset, and zeroed memory for the bytes from there.
+pub(super) fn copy_in_parts(
+    bytes: usize,
+    mut copy_part: impl FnMut(usize, &mut [u8]) -> Result<()>,
+) -> Result<()> {
+    let mut memory = vec![0; bytes.min(PART)];
+    for offset in (0..bytes).step_by(PART) {
+        copy_part(offset, &mut memory[..PART.min(bytes - offset)])?;
+    }
+    Ok(())
 }

@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bytemuck::Pod;
+use cuda_sys::driver::CUresult;
 
 use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
 use super::workers::{Plan, SharedCopy};
-use super::{check_lengths, send, uncached, unstaged, wait_for_turn};
+use super::{across_the_bus, check_lengths, send, uncached, unstaged, wait_for_turn};
 use crate::capture;
 use crate::cleanup::blocker::{self, Scope};
 use crate::error::Result;
@@ -18,6 +19,8 @@ use crate::process::Raw;
 use crate::stream::{Stream, StreamGuard};
 use crate::submit::{Operation, submit, submit_unlocked};
 
+/// The driver function that may be given the user's slice.
+const SEND: &str = "cuMemcpyHtoDAsync_v2";
 /// Up to this size, staging is as fast as the driver's own call even on an idle stream.
 const TINY: usize = 64 << 10;
 /// In [`upload_while_staging`], the bytes that a thread stages at a time, and the fewest in one copy.
@@ -63,6 +66,19 @@ pub(super) fn upload(
     to: Region<'_>,
     from: &[u8],
 ) -> Result<()> {
+    match try_upload(stream, call, to, from) {
+        Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) && error.call() == SEND => {
+            unstaged::copy_in_parts(from.len(), |offset, part| {
+                part.copy_from_slice(&from[offset..][..part.len()]);
+                try_upload(stream, call, to.part(offset, part.len()), part)
+            })
+        }
+        outcome => outcome,
+    }
+}
+
+/// Like [`upload`], but the driver may refuse `from`.
+fn try_upload(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]) -> Result<()> {
     if from.is_empty() {
         return Ok(());
     }
@@ -116,7 +132,7 @@ fn upload_at_once(
     unsafe { buffer.start().copy_from_nonoverlapping(from.as_ptr(), from.len()) };
     submit(
         stream,
-        Operation { wants_checkpoint: true, ..Operation::new(call) },
+        Operation { wants_checkpoint: true, ..across_the_bus(call) },
         [to.write()],
         |guard| {
             buffer.keep_for(guard, call)?;
@@ -158,7 +174,7 @@ fn upload_while_staging(
             let end = from.len().min(ready * PART);
             let is_last = end == from.len();
             if is_last || end - sent >= FEWEST_SENT {
-                let operation = Operation { wants_checkpoint: is_last, ..Operation::new(call) };
+                let operation = Operation { wants_checkpoint: is_last, ..across_the_bus(call) };
                 submit(stream, operation, [to.write()], |guard| {
                     buffer.keep_for(guard, call)?;
                     // SAFETY: these bytes are staged, and the buffer is kept until the copy ends.

@@ -29,6 +29,7 @@ use crate::memory::{PinnedPool, Pool, with_reclaim};
 use crate::process::{self, lock};
 use crate::signal::{MissingMemOps, WordPool};
 use crate::stream::{QueueHandle, Stream};
+use crate::taint::WaitTaints;
 
 /// A GPU, used through its primary context: the one that the CUDA runtime and PyTorch use too.
 ///
@@ -52,6 +53,7 @@ struct Shared {
     context: Context,
     identity: Identity,
     parts: Parts,
+    taints: WaitTaints,
     /// Dropped last.
     _closer: Closer,
 }
@@ -187,8 +189,9 @@ impl Device {
             blas: OnceLock::new(),
             internal_stream: QueueHandle::create(&context, "Device::new", 0)?,
         };
-        let shared =
-            Arc::new(Shared { _closer: Closer(context.clone()), context, identity, parts });
+        let closer = Closer(context.clone());
+        let taints = WaitTaints::new();
+        let shared = Arc::new(Shared { context, identity, parts, taints, _closer: closer });
         open[ordinal] = Arc::downgrade(&shared);
         Ok(Self(shared))
     }
@@ -232,16 +235,12 @@ impl Device {
             unsafe { driver!(cuCtxSynchronize()) }
         })?;
         self.enforce_retained_limit();
-        self.check_peers()
+        Ok(())
     }
 
-    /// Fails if an NCCL collective was aborted, which the driver counts as success. It follows each
-    /// wait whose end the user is told of.
-    #[inline]
-    pub(crate) fn check_peers(&self) -> Result<()> {
-        #[cfg(feature = "nccl")]
-        crate::nccl::watchdog::check(self.ordinal())?;
-        Ok(())
+    /// The taints of all work on the device.
+    pub(crate) fn taints(&self) -> &WaitTaints {
+        &self.0.taints
     }
 
     /// Calls `work` with the device's primary context current, for a library or a raw call that
@@ -313,6 +312,7 @@ pub(crate) fn synchronize(
 ) -> Result<()> {
     blocker::check_device_wait(ordinal, call)?;
     let device = lock(&OPEN).get(ordinal).and_then(Weak::upgrade);
+    let taints = device.as_ref().map(|device| device.taints.for_this_thread()).unwrap_or_default();
     let queues = device.map_or_else(Vec::new, |device| device.context.streams().all());
     let mut ends = Vec::new();
     for queue in queues {
@@ -327,7 +327,7 @@ pub(crate) fn synchronize(
     blocker::without_captures(ordinal, call, wait)?;
     ends.iter().for_each(|end| end.timeline.complete(end.stamp));
     deferred::collect(Collect::All);
-    Ok(())
+    taints.check()
 }
 
 impl PartialEq for Device {

@@ -37,6 +37,7 @@ impl Graph {
         let operation = Operation {
             may_wait: self.captured.may_wait,
             reaches_any_device: true,
+            may_overlap: true,
             ..Operation::new(call)
         };
         capture::note_partitions(call, &self.captured.partitions)?;

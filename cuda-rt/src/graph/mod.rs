@@ -229,6 +229,7 @@ impl Stream {
             may_wait: graph.captured.may_wait,
             // Reach was checked at the capture, where a copy between devices needs it too.
             reaches_any_device: true,
+            may_overlap: true,
             is_retried: true,
             graph: Some(graph.version),
             ..Operation::new(CALL)

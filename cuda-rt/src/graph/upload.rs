@@ -6,7 +6,7 @@ use super::Graph;
 use crate::error::{Result, driver};
 use crate::memory::with_reclaim;
 use crate::stream::{QueueLoad, Stream};
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 use crate::track::{Access, Use};
 
 impl Stream {
@@ -26,6 +26,7 @@ impl Stream {
             load: graph.load.replay + QueueLoad { bytes, ..QueueLoad::NONE },
             branches: 1 + graph.load.slots,
             instead_of_capture: Some("upload the outer graph afterwards"),
+            effect: Effect::Nothing,
             is_retried: true,
             ..Operation::new(CALL)
         };

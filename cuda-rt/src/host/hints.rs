@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::error::{Result, driver};
 use crate::memory::{ManagedBuffer, View};
 use crate::stream::{QueueLoad, Stream};
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 
 /// A processor whose memory can hold the pages of a [`ManagedBuffer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +109,7 @@ impl Stream {
         let operation = Operation {
             instead_of_capture: Some("prefetch before the replay"),
             reaches_any_device: true,
+            effect: Effect::Nothing,
             load: QueueLoad::ONE + QueueLoad::host_waits(1),
             ..Operation::new("Stream::prefetch")
         };

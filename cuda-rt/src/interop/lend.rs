@@ -17,7 +17,7 @@ use crate::cleanup::blocker::{Kind, SyncBlocker};
 use crate::error::Result;
 use crate::memory::{View, ViewMut};
 use crate::stream::Stream;
-use crate::submit::{Operation, submit, submit_unlocked};
+use crate::submit::{Effect, Operation, submit, submit_unlocked};
 use crate::track::{Access, Resource, Use};
 
 /// A buffer that [`Stream::lend`] lends or a kernel [reaches](crate::args::Reaching), and what for.
@@ -120,7 +120,8 @@ impl<'a> Lender<'a> {
 
     fn add(&self, loan: Loan<'a>) -> Result<CUdeviceptr> {
         let Loan { address, uses, .. } = loan;
-        submit(self.stream, Operation::marker(LEND_EACH), [uses], |_| Ok(()))?;
+        let operation = Operation { effect: Effect::Updates, ..Operation::marker(LEND_EACH) };
+        submit(self.stream, operation, [uses], |_| Ok(()))?;
         self.loans.borrow_mut().push(loan);
         Ok(address)
     }
@@ -137,6 +138,8 @@ fn take_back(stream: &Stream, operation: &Operation, loans: &[Loan<'_>]) {
     let marker = Operation {
         follows_directly: true,
         may_wait: operation.may_wait,
+        effect: operation.effect,
+        is_queued: true,
         ..Operation::marker(operation.call)
     };
     let uses = loans.iter().flat_map(Loan::all_uses);
@@ -184,7 +187,7 @@ impl Stream {
         loans: L,
         work: impl FnOnce(CUstream, L::Addresses) -> R,
     ) -> Result<R> {
-        self.lend_as(Operation::new("Stream::lend"), loans, work)
+        self.lend_as(Operation { may_overlap: true, ..Operation::new("Stream::lend") }, loans, work)
     }
 
     /// Like [`Stream::lend`], for work that may wait on the device for the host, another stream or
@@ -204,7 +207,11 @@ impl Stream {
         // The submissions' own blockers leave a gap while `work` runs.
         let raise = || SyncBlocker::raise(self.device().ordinal(), CALL, Kind::Wait);
         let _blocker = (!capture::is_active()).then(raise).transpose()?;
-        self.lend_as(Operation { may_wait: true, ..Operation::new(CALL) }, loans, work)
+        self.lend_as(
+            Operation { may_wait: true, may_overlap: true, ..Operation::new(CALL) },
+            loans,
+            work,
+        )
     }
 
     /// Like [`Stream::lend`], for a C function with many pointers: each buffer is lent in its place

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use super::ViewMut;
 use crate::error::Result;
 use crate::track::Resource;
-use crate::{capture, process};
+use crate::{capture, process, taint};
 
 /// A [`ManagedBuffer`](super::ManagedBuffer) or a `HostBuffer` as a host slice. Meanwhile a graph that
 /// uses the buffer refuses to replay.
@@ -46,7 +46,7 @@ impl<'a, T: Pod> Mapping<'a, T> {
         last_uses.iter().try_for_each(|last| last.wait(call))?;
         // After a fault, work counts as ended even if it never ran.
         resource.device.context().health(call)?;
-        resource.device.check_peers()?;
+        taint::of(part.region().read()).check_data()?;
         // SAFETY: all work on the part has ended, the borrow keeps out the user's, and `mapped` keeps
         // out replays.
         let elements = unsafe { std::slice::from_raw_parts_mut(start, part.len()) };

@@ -4,32 +4,49 @@
 #![doc = include_str!("../../examples/all_reduce.rs")]
 //! ```
 //!
-//! Each rank is a process or a thread with a GPU of its own. All ranks make the same calls in the same
-//! order, with the same types and lengths. Nothing can check that, so peers are trusted as kernels are.
+//! Each rank is a process or a thread with a GPU of its own. It needs NCCL 2.27 or later.
+//!
+//! All ranks make the same calls in the same order, with the same types and lengths. Nothing can check
+//! that. Ranks that disagree get wrong data or a time-out, but none touches memory beyond its own
+//! buffers. For that, this feature sets `NCCL_GRAPH_REGISTER=0` when the program starts. If you set that
+//! variable to 1 yourself, captured operations may be faster, and you answer for the ranks' lengths.
 //!
 //! # When a peer is lost
-//! A communicator *fails* when NCCL reports an error, or when a collective has not ended within the
-//! time limit. That runs from when it was queued, or from the end of the one before. Within a further
-//! 2 s its work on the device is aborted, and leaves wrong data.
+//! A communicator *fails* when NCCL reports an error, or when the device has been in one collective for
+//! longer than the time limit. This rank's own work before the collective does not count. Within a
+//! further 2 s all its unfinished collectives are aborted, and leave wrong data.
 //!
-//! So from then on its calls and the replays of its graphs fail, and so does **every wait, download
-//! and future on that device**, usually with [`PeerLost`](crate::ErrorKind::PeerLost). Drop the
-//! communicator, and the device is as good as before.
+//! These then fail on every thread, usually with [`PeerLost`](crate::ErrorKind::PeerLost):
+//!
+//! | What | Until |
+//! |---|---|
+//! | The communicator's calls, and replays of its graphs | For ever |
+//! | Any read of what those collectives wrote, or of what was computed from that: a download, a mapping, or new work. A kernel counts as reading its `&mut` buffers too | A fill, an upload, a copy or a collective has overwritten the bytes |
+//! | An event, a span or a future that follows such work on its stream | For ever |
+//! | A wait for such a stream or for the device, and a new event on such a stream | The communicator is dropped, and either this thread has had the error or the program has gone on to new work there |
+//!
+//! All other buffers and streams go on working. To recover, drop the communicator and its graphs, and
+//! overwrite or drop the spoiled buffers.
 
+mod beacon;
 mod op;
+mod setup;
+mod status;
 pub(crate) mod watchdog;
 
 use std::fmt;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use beacon::Beacon;
 use cuda_sys::driver::CUstream;
 use cuda_sys::nccl::{self as sys, ncclComm_t, ncclResult_t, ncclUniqueId};
 pub use op::{Element, Op, Reduce};
 use rustc_hash::FxHashSet;
-use watchdog::State;
+use status::Progress;
+use watchdog::Watched;
 
 use crate::capture;
 use crate::cleanup::blocker::{Kind, Scope, SyncBlocker, SyncPermit};
@@ -37,9 +54,10 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::interop::{Loan, Loans};
 use crate::library;
+use crate::overlap;
 use crate::process::{self, Raw, lock};
-use crate::stream::{QueueLoad, Stream};
-use crate::submit::Operation;
+use crate::stream::{QueueLoad, Stream, ends_of_own_work};
+use crate::submit::{Effect, Operation};
 use crate::track::{Access, Resource, Use};
 use crate::wait::Backoff;
 
@@ -57,14 +75,17 @@ impl UniqueId {
     /// Loads NCCL, and has this process listen for the ranks. It serves for one communicator.
     ///
     /// # Errors
-    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libnccl. If NCCL finds no
-    /// network to listen on, [`Error::log`] says why.
+    /// [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libnccl, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.27. If NCCL finds no network to
+    /// listen on, [`Error::log`] says why.
     #[doc(alias = "ncclGetUniqueId")]
     pub fn new() -> Result<Self> {
-        process::check("UniqueId::new")?;
+        const CALL: &str = "UniqueId::new";
+        process::check(CALL)?;
+        setup::check_version(CALL)?;
         let mut id = ncclUniqueId::default();
         // SAFETY: `id` is writable.
-        watchdog::outcome("ncclGetUniqueId", unsafe { sys::ncclGetUniqueId(&mut id) })?;
+        status::call("ncclGetUniqueId", || unsafe { sys::ncclGetUniqueId(&mut id) })?;
         Ok(Self(bytemuck::cast(id.internal)))
     }
 
@@ -103,8 +124,10 @@ impl fmt::Debug for UniqueId {
 /// ```
 #[doc(alias = "ncclComm_t", alias = "Comm")]
 pub struct Communicator {
-    state: Arc<State>,
+    watched: Arc<Watched>,
     resource: Arc<Resource>,
+    /// Held while one collective and its marks are queued.
+    turn: Mutex<()>,
     /// The operations that have run.
     variants: Mutex<FxHashSet<op::Variant>>,
     rank: usize,
@@ -122,6 +145,7 @@ impl Communicator {
     ///
     /// # Errors
     /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libnccl.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.27.
     /// - [`PeerLost`](crate::ErrorKind::PeerLost) if a rank has not joined in time, or the network
     ///   fails.
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `rank` is below `ranks`.
@@ -141,30 +165,36 @@ impl Communicator {
             return Err(Error::invalid(CALL, format!("there can be no rank {rank} of {ranks}")));
         }
         let _current = device.context().enter(CALL)?;
+        setup::check_version(CALL)?;
         let _no_gates = keep_gates_out(device, CALL)?;
-        let (state, resource) = watchdog::start(device, CALL, timeout)?;
+        let (watched, resource) = watchdog::start(device, CALL, timeout)?;
         let id = ncclUniqueId { internal: bytemuck::cast(id.0) };
         // Only a non-blocking communicator may be aborted while it waits for a peer.
         let mut config = sys::ncclConfig_t { blocking: 0, ..sys::NCCL_CONFIG_INITIALIZER };
         let mut raw = null_mut();
         // SAFETY: `raw` is written, and the configuration is read, before the call returns.
-        let status = unsafe {
+        let started = status::call("ncclCommInitRankConfig", || unsafe {
             sys::ncclCommInitRankConfig(&mut raw, ranks as _, id, rank as _, &mut config)
-        };
-        let started = watchdog::outcome("ncclCommInitRankConfig", status);
+        });
         started.map_err(|error| library::or_fault(device.context(), error))?;
-        Self::await_start(CALL, state, resource, raw)
+        Self::await_start(CALL, watched, resource, raw)
     }
 
     fn await_start(
         call: &'static str,
-        state: Arc<State>,
+        watched: Arc<Watched>,
         resource: Arc<Resource>,
         raw: ncclComm_t,
     ) -> Result<Self> {
-        *lock(&state.raw) = Some(Raw::new(raw));
-        let mut new = Self { state, resource, variants: Mutex::default(), rank: 0, ranks: 0 };
-        new.state.is_held.store(true, SeqCst);
+        *lock(&watched.raw) = Some(Raw::new(raw));
+        let mut new = Self {
+            watched,
+            resource,
+            turn: Mutex::default(),
+            variants: Mutex::default(),
+            rank: 0,
+            ranks: 0,
+        };
         new.call(call, |_| ncclResult_t::ncclInProgress)?;
         let (mut rank, mut ranks) = (0, 0);
         // SAFETY: the communicator is locked, and the outputs are writable.
@@ -192,10 +222,10 @@ impl Communicator {
         &self.resource.device
     }
 
-    /// Changes the time limit. Leave room for how far one rank may run ahead of another.
+    /// Changes the time limit. A peer that is still computing counts as late, so leave room for how far one rank may run ahead of another.
     pub fn set_timeout(&self, timeout: Duration) {
         if !process::forked() {
-            *lock(&self.state.timeout) = timeout;
+            *lock(&self.watched.timeout) = timeout;
         }
     }
 
@@ -215,8 +245,9 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a length or a rank does not fit, or the
-    ///   stream is another device's. Nothing is queued then.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a length or a rank does not fit, if an
+    ///   output overlaps another buffer of the group, or if the stream is another device's. Nothing is
+    ///   queued then.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for such a first one behind this thread's gate.
     /// - The communicator's [failure](self#when-a-peer-is-lost).
     #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
@@ -233,13 +264,14 @@ impl Communicator {
         ops: &[op::Checked<'_>],
     ) -> Result<()> {
         op::check_own_sends(call, ops, self.rank)?;
+        overlap::check(call, &mut Vec::from_iter(ops.iter().flat_map(op::Checked::operands)))?;
         let uses = Vec::from_iter(ops.iter().flat_map(op::Checked::uses));
         process::check(call)?;
         let is_first = ops.iter().any(|op| !lock(&self.variants).contains(&op.variant()));
         let _no_gates = is_first.then(|| keep_gates_out(self.device(), call)).transpose()?;
         // SAFETY: the communicator is locked, and the uses are ordered on that stream. A group that
         // has begun is always ended.
-        self.submit(call, stream, &uses, ops.len(), |raw, on| unsafe {
+        self.submit(call, stream, &uses, Effect::Replaces, ops.len(), |raw, on| unsafe {
             let _ = sys::ncclGroupStart();
             let is_failure = |status: &ncclResult_t| {
                 ![ncclResult_t::ncclSuccess, ncclResult_t::ncclInProgress].contains(status)
@@ -271,25 +303,21 @@ impl Communicator {
     ) -> Result<()> {
         let uses = Vec::from_iter(loans.as_ref().iter().flat_map(Loan::all_uses));
         let work = |raw, on| work(raw, on, loans.addresses());
-        self.submit("Communicator::lend", stream, &uses, 1, work)
+        self.submit("Communicator::lend", stream, &uses, Effect::Updates, 1, work)
     }
 
     /// Makes a communicator for each `color`, of the ranks that give it, in the order of their `key`s.
     /// Every rank calls this, and one with no color gets none. The time limit is this one's.
     ///
     /// # Errors
-    /// - [`Unsupported`](crate::ErrorKind::Unsupported) before NCCL 2.18.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
     /// - This communicator's [failure](self#when-a-peer-is-lost), also if a rank does not call in time.
     #[doc(alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<u16>, key: i32) -> Result<Option<Self>> {
         const CALL: &str = "Communicator::split";
         let _current = self.device().context().enter(CALL)?;
-        if let Err(why) = cuda_sys::Library::Nccl.check("ncclCommSplit") {
-            return Err(Error::new(crate::ErrorKind::Unsupported, CALL, why.to_string()));
-        }
         let _no_gates = keep_gates_out(self.device(), CALL)?;
-        let (state, resource) = watchdog::start(self.device(), CALL, self.state.timeout())?;
+        let (watched, resource) = watchdog::start(self.device(), CALL, self.watched.timeout())?;
         // NCCL writes this from its own thread.
         let child = Arc::new(AtomicPtr::new(null_mut()));
         let color = color.map_or(sys::NCCL_SPLIT_NOCOLOR, i32::from);
@@ -298,7 +326,7 @@ impl Communicator {
             |raw| unsafe { sys::ncclCommSplit(raw, color, key, child.as_ptr(), null_mut()) };
         self.call_keeping(CALL, split, || Box::new(child.clone()))?;
         let child = Some(child.load(SeqCst)).filter(|child| !child.is_null());
-        child.map(|child| Self::await_start(CALL, state, resource, child)).transpose()
+        child.map(|child| Self::await_start(CALL, watched, resource, child)).transpose()
     }
 
     /// Has `work` queue about so many kernels, which may wait for peers.
@@ -307,25 +335,51 @@ impl Communicator {
         call: &'static str,
         stream: &Stream,
         uses: &[Use<'_>],
+        effect: Effect,
         kernels: usize,
         work: impl FnOnce(ncclComm_t, CUstream) -> ncclResult_t,
     ) -> Result<()> {
         process::check(call)?;
         library::check_device(call, self.device(), stream)?;
-        self.state.check()?;
+        self.watched.source.check()?;
         let is_captured = capture::is_active();
         // Once it has been captured, NCCL puts a host function before its kernels.
-        let host_waits = self.state.was_captured.fetch_or(is_captured, SeqCst).into();
-        let load =
-            QueueLoad::entries(kernels.clamp(1, MOST_KERNELS)) + QueueLoad::host_waits(host_waits);
+        let host_waits = self.watched.was_captured.fetch_or(is_captured, SeqCst).into();
+        let entries = kernels.clamp(1, MOST_KERNELS) + Beacon::QUEUE_ENTRIES;
+        let load = QueueLoad::entries(entries) + QueueLoad::host_waits(host_waits);
         let raise = || SyncBlocker::raise(self.device().ordinal(), call, Kind::Wait);
         let _blocker = (!is_captured).then(raise).transpose()?;
         let all = uses.iter().copied().chain([Use::whole(&self.resource, Access::Write)]);
         let loans = Vec::from_iter(all.map(library::loan));
-        let operation = Operation { load, may_wait: true, ..Operation::new(call) };
+        let operation =
+            Operation { load, may_wait: true, may_overlap: true, effect, ..Operation::new(call) };
+        let kept = || -> Box<dyn Send> {
+            Box::new((stream.clone(), Vec::from_iter(uses.iter().map(|each| each.keep()))))
+        };
         stream.lend_as(operation, loans, |on, _| {
-            let kept = || Vec::from_iter(uses.iter().map(|each| each.keep()));
-            self.call_keeping(call, |raw| work(raw, on), || Box::new((stream.clone(), kept())))
+            self.between_marks(call, stream, || self.call_keeping(call, |raw| work(raw, on), kept))
+        })?
+    }
+
+    /// Puts the beacon's marks around the collective that `queue` adds to a lent stream.
+    fn between_marks(
+        &self,
+        call: &'static str,
+        stream: &Stream,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // Another thread may have queued a collective since this one's uses were ordered. Its marks must
+        // not mix with ours, so the communicator is ordered once more, under the lock.
+        let _turn = lock(&self.turn);
+        let marker = Operation { follows_directly: true, ..Operation::marker(call) };
+        let communicator = library::loan(Use::whole(&self.resource, Access::Write));
+        stream.lend_as(marker, [communicator], |on, _| {
+            // SAFETY: the stream is lent, and so is the resource that keeps the beacon.
+            unsafe { self.watched.beacon.mark_start(on) }?;
+            let queued = queue();
+            // SAFETY: as for the start.
+            let marked = unsafe { self.watched.beacon.mark_end(on) };
+            queued.and(marked)
         })?
     }
 
@@ -345,28 +399,48 @@ impl Communicator {
         work: impl FnOnce(ncclComm_t) -> ncclResult_t,
         keep: impl FnOnce() -> Box<dyn Send>,
     ) -> Result<()> {
-        let locked = lock(&self.state.raw);
+        let locked = lock(&self.watched.raw);
         // It is taken out only after a failure, or when no handle is left.
-        let Some(raw) = locked.filter(|_| self.state.check().is_ok()) else {
-            return self.state.check();
+        let Some(raw) = locked.filter(|_| self.watched.source.check().is_ok()) else {
+            return self.watched.source.check();
         };
-        if let Err(error) = self.await_call(call, raw.get(), work(raw.get())) {
-            lock(&self.state.kept).push(keep());
-            self.state.fail(library::or_fault(self.device().context(), error));
+        // SAFETY: the communicator is locked.
+        if let Err(error) = unsafe { self.await_call(call, raw.get(), work) } {
+            lock(&self.watched.kept).push(keep());
+            self.watched.fail(library::or_fault(self.device().context(), error));
         }
-        self.state.check()
+        self.watched.source.check()
     }
 
-    /// The communicator is locked.
-    fn await_call(&self, call: &'static str, raw: ncclComm_t, status: ncclResult_t) -> Result<()> {
-        // `ncclCommSplit` returns success while it is still in progress.
-        watchdog::outcome(call, status)?;
+    /// Runs `work`, and waits until NCCL has finished it on the host.
+    ///
+    /// # Safety
+    /// `raw` is this communicator, and it is locked.
+    unsafe fn await_call(
+        &self,
+        call: &'static str,
+        raw: ncclComm_t,
+        work: impl FnOnce(ncclComm_t) -> ncclResult_t,
+    ) -> Result<()> {
+        // The status is no guide: `ncclCommSplit` returns success while it is still in progress.
+        status::call(call, || work(raw))?;
         let backoff = Backoff::new();
-        // SAFETY: the communicator is locked.
-        while !unsafe { watchdog::progress(raw) }? {
-            self.state.check()?;
-            if backoff.elapsed() > self.state.timeout() {
-                return Err(self.state.timed_out(call));
+        let mut waits_since = Instant::now();
+        let mut own_work = None;
+        // SAFETY: the caller's promise.
+        while unsafe { status::progress(raw) }? == Progress::InBackground {
+            self.watched.source.check()?;
+            // NCCL may be waiting for the device, to load a kernel. That is not the peers' doing.
+            if backoff.elapsed() > watchdog::TICK {
+                let ends =
+                    own_work.get_or_insert_with(|| ends_of_own_work(self.device().context(), call));
+                if !ends.is_empty() {
+                    ends.retain(|end| !end.is_reached());
+                    waits_since = Instant::now();
+                }
+                if waits_since.elapsed() > self.watched.timeout() {
+                    return Err(self.watched.timed_out(call));
+                }
             }
             if backoff.elapsed() < EAGER { std::thread::yield_now() } else { backoff.pause() }
         }
@@ -382,7 +456,7 @@ fn keep_gates_out(device: &Device, call: &'static str) -> Result<Option<SyncPerm
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.state.is_held.store(false, SeqCst);
+        self.watched.source.note_dropped();
     }
 }
 

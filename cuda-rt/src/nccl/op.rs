@@ -8,6 +8,7 @@ use cuda_sys::nccl::{self as sys, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclR
 
 use crate::error::{Error, Result};
 use crate::memory::{Region, View, ViewMut};
+use crate::overlap::Operand;
 use crate::track::Use;
 
 /// What NCCL can reduce: `i8`, `u8`, `i32`, `u32`, `i64`, `u64`, `f32`, `f64`, and with the feature
@@ -212,7 +213,7 @@ impl<'a> Op<'a> {
             return refuse(format!("{} elements make no equal parts", data.bytes / size));
         }
         let own_part = || data.part(data.bytes / ranks * rank, data.bytes / ranks);
-        // With how many times NCCL's count each must hold.
+        // Each side is (buffer, n): the buffer holds n times NCCL's `count` elements.
         let (read, written) = match kind {
             Kind::Reduce { root, .. } if root != rank => (Some((input.unwrap_or(data), 1)), None),
             Kind::Broadcast { root } if root != rank => (None, Some((data, 1))),
@@ -233,7 +234,8 @@ impl<'a> Op<'a> {
         }
         let count = read.or(written).map_or(0, |(region, times)| region.bytes / size / times);
         let [input, out] = [read, written].map(|side| side.map(|(region, _)| region));
-        Ok(Checked { kind, data_type, count, input, out })
+        let own_offset = if is_in_parts { count * size * rank } else { 0 };
+        Ok(Checked { kind, data_type, count, own_offset, input, out })
     }
 }
 
@@ -248,6 +250,8 @@ pub(super) struct Checked<'a> {
     kind: Kind,
     data_type: ncclDataType_t,
     count: usize,
+    /// Where this rank's part starts in the larger buffer, in bytes. 0 if the two are of one size.
+    own_offset: usize,
     input: Option<Region<'a>>,
     out: Option<Region<'a>>,
 }
@@ -273,10 +277,33 @@ impl<'a> Checked<'a> {
         self.input.map(Region::read).into_iter().chain(self.out.map(Region::write))
     }
 
+    /// What NCCL reads and writes. In its in-place forms, the smaller buffer is this rank's part of the
+    /// larger, and those bytes are listed once.
+    pub(super) fn operands(&self) -> Vec<Operand> {
+        let reads = |region| Operand::input("an input", region);
+        let writes = |region| Operand::output("an output", region);
+        let (Some(input), Some(out)) = (self.input, self.out) else {
+            return self.input.map(reads).into_iter().chain(self.out.map(writes)).collect();
+        };
+        let is_gather = self.kind == Kind::AllGather;
+        let (whole, part) = if is_gather { (out, input) } else { (input, out) };
+        if part.address != whole.address + self.own_offset as u64 {
+            return vec![reads(input), writes(out)];
+        }
+        let part_end = self.own_offset + part.bytes;
+        let before = whole.part(0, self.own_offset);
+        let after = whole.part(part_end, whole.bytes - part_end);
+        if is_gather {
+            vec![writes(before), reads(part), writes(after)]
+        } else {
+            vec![reads(before), writes(part), reads(after)]
+        }
+    }
+
     /// # Safety
     /// No other thread uses the communicator, and the uses are ordered on the stream.
     pub(super) unsafe fn queue(&self, comm: ncclComm_t, stream: CUstream) -> ncclResult_t {
-        let Self { kind, data_type, count, input, out } = *self;
+        let Self { kind, data_type, count, input, out, .. } = *self;
         // NCCL ignores the side that a rank does not have.
         let [from, to] = [input.or(out), out.or(input)].map(|it| it.map_or(0, |it| it.address));
         let (from, to) = (from as *const _, to as *mut _);

@@ -1,5 +1,6 @@
 //! Words in memory that streams write and wait for, and the gates and spans built on them.
 
+mod flag;
 mod gate;
 mod mem_op;
 mod span;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cuda_sys::driver::CUdeviceptr;
+pub(crate) use flag::Flag;
 pub use gate::{Gate, SendGate};
 pub(crate) use mem_op::MissingMemOps;
 pub use mem_op::{BarrierScope, MemOp, MemOpBatch, Reduction};
@@ -216,7 +218,8 @@ impl<W: SignalWord> Watch for Awaited<W> {
         let Self(signal, until) = self;
         let holds = || until.holds(signal.load());
         if holds() {
-            return Some(signal.resource.device.check_peers());
+            // Any work on the device may have written the signal.
+            return Some(signal.resource.device.taints().for_this_thread().check());
         }
         let fault = signal.resource.device.context().health("HostSignal::wait_timeout").err()?;
         // A value that was written just before the fault still counts.

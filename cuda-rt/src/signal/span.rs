@@ -54,9 +54,7 @@ impl Tracked {
         match event(&self.end) {
             Ok(true) => Ok(true),
             Err(error) if error.kind() == ErrorKind::PeerLost => Err(error),
-            _ if self.marker.load() == ENDED => {
-                self.marker.used().resource.device.check_peers().map(|()| true)
-            }
+            _ if self.marker.load() == ENDED => self.end.check_taints().map(|()| true),
             outcome => outcome,
         }
     }

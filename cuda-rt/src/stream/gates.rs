@@ -18,7 +18,7 @@ const OVERRUN: u64 = 2;
 /// driver, since our count errs on the high side, and this thread may be the one to open the gate.
 const SEND_GATE_PATIENCE: Duration = Duration::from_secs(2);
 
-fn this_thread() -> u64 {
+pub(crate) fn this_thread() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(OVERRUN + 1);
     thread_local!(static ID: Cell<u64> = const { Cell::new(0) });
     if ID.get() == 0 {

@@ -14,10 +14,12 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use cuda_sys::driver::CUstream;
-pub(crate) use gates::{GateState, PendingGates};
+pub(crate) use gates::{GateState, PendingGates, this_thread};
 pub(crate) use guard::{CaptureBlock, StreamGuard};
 pub(crate) use load::QueueLoad;
 pub(crate) use queue::{LiveStreams, Queue, QueueHandle};
+#[cfg(feature = "nccl")]
+pub(crate) use tail::ends_of_own_work;
 pub(crate) use tail::wait_past_holds;
 pub(crate) use timeline::{Checkpoint, Position, Timeline};
 
@@ -112,7 +114,9 @@ impl Stream {
         let guard = self.queue.lock(CALL)?;
         guard.gates().check(CALL)?;
         guard.refuse_foreign_capture(CALL)?;
-        let (end, block) = (guard.position(), guard.into_capture_block());
+        let end = guard.position();
+        let taints = end.timeline.taints.for_this_thread();
+        let block = guard.into_capture_block();
         sync::assert_unlocked();
         // SAFETY: the stream is alive.
         let outcome = unsafe { driver!(cuStreamSynchronize(self.queue.raw())) };
@@ -121,7 +125,7 @@ impl Stream {
         end.timeline.complete(end.stamp);
         deferred::collect(Collect::Most);
         self.device.enforce_retained_limit();
-        self.device.check_peers()
+        taints.check()
     }
 
     /// Whether all work queued so far has finished.
@@ -133,8 +137,10 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         const CALL: &str = "Stream::is_idle";
         capture::refuse(CALL, "ask after the capture")?;
-        let is_idle = self.queue.lock(CALL)?.is_idle(CALL)?;
-        self.device.check_peers().map(|()| is_idle)
+        let guard = self.queue.lock(CALL)?;
+        let is_idle = guard.is_idle(CALL)?;
+        guard.timeline().taints.for_this_thread().check()?;
+        Ok(is_idle)
     }
 
     /// The driver's handle, valid while the stream lives: for binding another library to it once.

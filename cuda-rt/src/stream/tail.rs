@@ -26,6 +26,22 @@ impl Queue {
     }
 }
 
+/// How far each of a context's streams will get without waiting for the host or a peer.
+#[cfg(feature = "nccl")]
+pub(crate) fn ends_of_own_work(
+    context: &crate::device::Context,
+    call: &'static str,
+) -> Vec<Position> {
+    let mut ends = Vec::new();
+    for queue in context.streams().all() {
+        if let Ok(tail) = queue.tail(call) {
+            let [before_hold, _] = tail.timeline.next_hold();
+            ends.push(Position { stamp: tail.stamp.min(before_hold), ..tail });
+        }
+    }
+    ends
+}
+
 /// Waits for as much of the work up to `ends` as it can: until `deadline` for ordinary work, and for
 /// `patience` at each gate, signal wait or callback.
 pub(crate) fn wait_past_holds(

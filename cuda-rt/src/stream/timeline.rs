@@ -15,6 +15,7 @@ use crate::cleanup::deferred;
 use crate::device::RawEvent;
 use crate::error::{Error, Result};
 use crate::sync::{Mutex, Rank};
+use crate::taint::WaitTaints;
 use crate::track::{Dependency, FINAL, Progress, Stamp};
 use crate::wait::{Backoff, Forecast};
 
@@ -34,6 +35,7 @@ pub(crate) struct Timeline {
     /// Set if work counts as completed only because the device has faulted.
     fault: OnceLock<Error>,
     pub(crate) forecast: Forecast,
+    pub(crate) taints: WaitTaints,
     state: Mutex<State>,
 }
 
@@ -91,6 +93,7 @@ impl Timeline {
             checkpoints_wanted: AtomicU32::new(0),
             fault: OnceLock::new(),
             forecast: Forecast::default(),
+            taints: WaitTaints::new(),
             state: Mutex::new(Rank::Timeline, state),
         }
     }

@@ -170,10 +170,12 @@ impl Levels {
         self.level(0).unwrap_or_else(|_| self.clone())
     }
 
-    /// An array has no addresses, so each level is tracked as one byte.
+    /// An array has no addresses, so each of several levels is tracked as one byte. Byte 0 is left to
+    /// `ByteRange::NO_PART`.
     pub(super) fn used(&self, access: Access) -> Use<'_> {
-        let one = |level| ByteRange { start: level as u64, end: level as u64 + 1 };
-        Use { resource: &self.resource, range: self.only.map_or(ByteRange::ALL, one), access }
+        let one = |level| ByteRange { start: level as u64 + 1, end: level as u64 + 2 };
+        let only = self.only.filter(|_| self.allocation.levels.len() > 1);
+        Use { resource: &self.resource, range: only.map_or(ByteRange::ALL, one), access }
     }
 
     fn loan(&self, access: Access) -> Loan<'_> {

@@ -8,7 +8,7 @@ use crate::capture;
 use crate::error::{Error, Result, driver};
 use crate::memory::{Region, View, ViewMut};
 use crate::stream::{QueueLoad, Stream};
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 use crate::track::Access;
 
 /// The texels of an array that a copy covers, and how they lie in the buffer.
@@ -199,7 +199,11 @@ fn copy(
     };
     let is_local = !buffer.resource.is_on_host && buffer.resource.device == *stream.device();
     let load = if is_local { QueueLoad::ONE } else { QueueLoad::slices(depth) };
-    let operation = Operation { load, ..Operation::new(call) };
+    let written_bytes =
+        if access == Access::Write { array.shape().texels() * texel } else { buffer.bytes };
+    let is_whole = written_bytes == width * height * depth * texel;
+    let effect = if is_whole { Effect::Replaces } else { Effect::WritesPart };
+    let operation = Operation { load, effect, ..Operation::new(call) };
     // SAFETY: the box lies within the array and its rows within the buffer, and the stream may use both.
     submit(stream, operation, [array.used(access), buffer_use], |guard| unsafe {
         driver!(cuMemcpy3DAsync_v2(&raw, guard.raw()))

@@ -11,6 +11,7 @@ use crate::device::Device;
 use crate::memory::PoolBlock;
 use crate::process;
 use crate::stream::{Position, Timeline};
+use crate::taint::ResourceTaints;
 
 /// One piece of work that uses more parts of a resource than this is tracked as using their hull.
 pub(crate) const MOST_RANGES: usize = 16;
@@ -31,7 +32,8 @@ pub(crate) enum Backing {
 
 pub(crate) struct Resource {
     pub(crate) usage: Usage<Timeline>,
-    /// The size of its memory, or 0 if every use is of the whole.
+    pub(crate) taints: ResourceTaints,
+    /// The size of its memory. 0 if every use is of the whole, and none is of the user's data.
     pub(crate) bytes: usize,
     /// Kernels write it without saying so, as they do a module's globals.
     pub(crate) has_hidden_writes: bool,
@@ -62,6 +64,7 @@ impl Resource {
         let (moved, device) = (OnceLock::new(), device.clone());
         Self {
             usage,
+            taints: ResourceTaints::default(),
             bytes,
             has_hidden_writes: false,
             is_on_host: false,

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         a_dropped_buffer_is_not_reused_before_its_copy_ends.unsanitized(),
         an_owner_is_dropped_after_its_last_use.unsanitized(),
         neighbours_in_one_page_are_registered_apart,
+        a_slice_that_runs_past_registered_memory_is_uploaded,
         empty_buffers_and_bad_ranges,
         managed_parts_take_hints_and_keep_their_values,
     ]
@@ -190,6 +191,26 @@ fn neighbours_in_one_page_are_registered_apart() -> Outcome {
     kernels.add(&a, second.view_mut(), 5)?;
     a.download_into(unregistered, &second)?;
     assert_eq!(*unregistered, [8; 4]);
+    Ok(())
+}
+
+fn a_slice_that_runs_past_registered_memory_is_uploaded() -> Outcome {
+    let (device, [a, _], _) = rig()?;
+    for has_staging in [true, false] {
+        if !has_staging {
+            let mut staging = device.staging()?;
+            staging.max_bytes = 0;
+            device.set_staging(staging)?;
+        }
+        for len in [1000, 100_000, 1_500_000] {
+            let all: &[u8] = Vec::from_iter((0..3 * len).map(|at| (at % 251) as u8)).leak();
+            let _middle = ReadOnlyBuffer::register(&device, &all[len..2 * len])?;
+            for part in [&all[len / 2..][..len], &all[len + len / 2..][..len], all] {
+                a.synchronize()?;
+                assert!(a.download(&a.upload(part)?)? == part, "{len} bytes differ");
+            }
+        }
+    }
     Ok(())
 }
 

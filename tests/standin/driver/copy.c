@@ -26,12 +26,19 @@ static bool is_on_host(Span span) {
     return !region || region->origin == HOST;
 }
 
+/* The driver refuses a span that starts in registered memory and runs past its end. */
+static bool straddles(Span span) {
+    Region *region = find_region(span.start);
+    return region && region->origin == HOST && span.start + extent(span) > region->start + region->size;
+}
+
 typedef enum { ON_DEVICE, ANYWHERE } Side;
 
 static CUresult copy(Span to, Side to_side, Span from, Side from_side, CUstream stream) {
     TRY(check_current(stream, STREAM));
     if (!extent(to)) return CUDA_SUCCESS;
     if (overlap(to, from)) return object("%s: the source and destination overlap", this_call);
+    REQUIRE(!(to_side == ANYWHERE && straddles(to)) && !(from_side == ANYWHERE && straddles(from)));
     bool to_pageable = to_side == ANYWHERE && !find_region(to.start);
     bool from_pageable = from_side == ANYWHERE && !find_region(from.start);
     if (is_on_host(to) && is_on_host(from))

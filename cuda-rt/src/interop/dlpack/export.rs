@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorWith, Result};
 use crate::memory::DeviceBuffer;
 use crate::process;
 use crate::stream::Stream;
-use crate::submit::{Operation, submit};
+use crate::submit::{Effect, Operation, submit};
 use crate::track::FIRST;
 
 const CALL: &str = "Tensor::into_raw";
@@ -87,6 +87,7 @@ impl Tensor {
         let operation = Operation {
             instead_of_capture: Some("export the tensor after a replay"),
             reaches_any_device: true,
+            effect: Effect::Updates,
             ..Operation::marker(CALL)
         };
         let region = self.bytes.view().region();

@@ -15,6 +15,7 @@ use crate::capture;
 use crate::device::ContextGuard;
 use crate::error::Result;
 use crate::sync::MutexGuard;
+use crate::taint;
 use crate::track::{FIRST, Stamp};
 
 /// How long clean-up tries for a stream that another thread is launching on.
@@ -157,11 +158,11 @@ impl Queue {
     }
 
     /// A guard under which work of `stamps` needs nothing but its stamps: no change of context,
-    /// capture, gate, checkpoint or throttling is involved. It serves only for calls that
+    /// capture, gate, checkpoint, taint or throttling is involved. It serves only for calls that
     /// `Context::enter_to_launch` allows.
     #[inline(always)]
     pub(crate) fn lock_if_warm(&self, stamps: Stamp) -> Option<StreamGuard<'_>> {
-        if capture::is_active() {
+        if capture::is_active() || taint::any_can_fail() {
             return None;
         }
         let current = self.context().enter_to_launch()?;

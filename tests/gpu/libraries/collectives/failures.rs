@@ -9,7 +9,7 @@ use cuda_rt::{Error, ManagedBuffer, PinnedBuffer, Result, Stream};
 use cuda_tests::{Case, Outcome, block_on, case, cases};
 
 use super::{PATIENCE, Rank, await_release, blocking, meet};
-use crate::support::{load, refused};
+use crate::support::{Gpu, load, refused};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// What the docs add to the time limit, and as much again for a busy machine.
@@ -21,6 +21,8 @@ pub fn cases() -> Vec<Case> {
         connecting_to_an_idle_peer_ends_in_time,
         a_late_peer_fails_every_wait_until_the_drop,
         no_drop_blocks_behind_a_pending_collective,
+        a_lost_sum_is_refused_whoever_waits_first,
+        own_work_before_a_collective_is_not_a_late_peer,
     ];
     cases.push(blocking(case!(a_late_peer_fails_every_wait_until_the_drop)));
     for (ranks, is_replayed) in [(2, true), (4, false)] {
@@ -94,10 +96,65 @@ fn a_late_peer_fails_every_wait_until_the_drop() -> Outcome {
 
     drop(world);
     assert_lost(|| stream.replay(&graph));
+    assert_lost(|| other.download(&data));
+    assert_lost(|| managed.map());
+    stream.synchronize()?;
     assert_eq!(other.download(&other.upload(&[7])?)?, [7]);
     drop(graph);
     assert_recovered(&stream)?;
     peers.finish()
+}
+
+/// The communicator is dropped before it fails, and other threads wait all the while.
+fn a_lost_sum_is_refused_whoever_waits_first() -> Outcome {
+    let (Rank { world, stream }, peers) = Rank::join(2)?;
+    let gpu = Gpu::new()?;
+    let unrelated = gpu.stream.upload(&[7_u8])?;
+    let (mut sum, mut computed) = (stream.upload(&[1_u32])?, stream.zeros::<u32>(1)?);
+    gpu.stir(&stream, computed.view_mut(), 1)?;
+    meet(&world, &stream)?;
+    if world.rank() > 0 {
+        await_release();
+        return Ok(());
+    }
+    world.set_timeout(TIMEOUT);
+    world.run(&stream, [Op::all_reduce_in_place(&mut sum, Reduce::Sum)])?;
+    stream.copy(&mut computed, &sum)?;
+    gpu.stir(&stream, computed.view_mut(), 1)?;
+    drop(world);
+    std::thread::scope(|scope| {
+        let first = scope.spawn(|| assert_lost(|| stream.synchronize()));
+        while !first.is_finished() {
+            assert_eq!(gpu.stream.download(&unrelated)?, [7]);
+        }
+        gpu.stream.synchronize()
+    })?;
+    assert_lost(|| stream.synchronize());
+    for buffer in [&sum, &computed, &sum] {
+        assert_lost(|| gpu.stream.download(buffer));
+    }
+    stream.fill(&mut sum, 5)?;
+    assert_eq!(stream.download(&sum)?, [5]);
+    assert_recovered(&stream)?;
+    peers.finish()
+}
+
+/// The rank computes for longer than the limit: before a first operation, a later one, and in a graph.
+fn own_work_before_a_collective_is_not_a_late_peer() -> Outcome {
+    let (Rank { world, stream }, _none) = Rank::join(1)?;
+    let gpu = Gpu::new()?;
+    let (input, mut out) = (stream.upload(&[3_u32])?, stream.alloc::<u32>(1)?);
+    let mut step = |stream: &Stream| {
+        gpu.spin(stream, TIMEOUT + TIMEOUT / 2)?;
+        world.run(stream, [Op::send(&input, 0), Op::receive(&mut out, 0)])
+    };
+    world.set_timeout(TIMEOUT);
+    step(&stream)?;
+    step(&stream)?;
+    let (graph, ()) = stream.capture(step)?;
+    stream.replay(&graph)?;
+    assert_eq!(stream.download(&out)?, [3]);
+    Ok(())
 }
 
 fn no_drop_blocks_behind_a_pending_collective() -> Outcome {

@@ -1,20 +1,25 @@
 //! Every operation against the host's sums: eagerly, in graphs, from threads and behind gates.
 
+use std::time::Duration;
+
 use cuda_rt::ErrorKind::{InvalidInput, WouldDeadlock};
 use cuda_rt::half::{bf16, f16};
 use cuda_rt::nccl::{Communicator, Element, Op, Reduce, UniqueId};
-use cuda_rt::{DeviceBuffer, Loan, Result, Stream};
+use cuda_rt::vmm::GrowableBuffer;
+use cuda_rt::{DeviceBuffer, Loan, Result, SharedBuffer, Stream};
 use cuda_sys::nccl::{ncclAllReduce, ncclDataType_t, ncclRedOp_t, ncclResult_t};
 use cuda_tests::{Case, Outcome, cases};
 
 use super::closing::await_closing;
-use super::{BLOCKING, PATIENCE, Rank, blocking, meet};
+use super::{BLOCKING, PATIENCE, Rank, await_release, blocking, meet};
 use crate::libraries::checks::{beside_a_foreign_capture, fill_behind_a_gate, on_threads};
 use crate::support::{assert_same, refused};
 
 pub fn cases() -> Vec<Case> {
     let mut cases: Vec<Case> = cases![
         bad_lengths_and_ranks_are_refused.unsanitized(),
+        several_communicators_work_from_threads_that_come_and_go.unsanitized(),
+        a_captured_receive_stays_within_its_buffer_whatever_is_sent.unsanitized(),
         collectives_queue_behind_gates_and_spare_a_foreign_capture.unsanitized(),
     ];
     let name = "every_operation_matches_the_hosts_sums";
@@ -191,10 +196,56 @@ fn bad_lengths_and_ranks_are_refused() -> Outcome {
     refuse(Op::broadcast_in_place(&mut out, 2), &["no rank 2"]);
     refuse(Op::receive(&mut out, usize::MAX), &["no rank"]);
     refuse(Op::send(&input, world.rank()), &["itself"]);
+    let shared = SharedBuffer::from(stream.zeros::<f32>(5)?);
+    let (front, back) = (shared.slice(..4)?, shared.slice(1..)?);
+    refuse(Op::all_reduce(back.view_mut(), &front, Reduce::Sum), &["overlap"]);
     let blank = UniqueId::from_bytes([0; 128]);
     refused(Communicator::new(stream.device(), blank, 2, 2, PATIENCE), InvalidInput, &["rank 2"]);
     assert!(Communicator::new(stream.device(), blank, 0, 2, PATIENCE).is_err());
     meet(world, stream)?;
+    peers.finish()
+}
+
+fn several_communicators_work_from_threads_that_come_and_go() -> Outcome {
+    let (Rank { world, stream }, peers) = Rank::join(2)?;
+    let mut id = stream.upload(&UniqueId::new()?.to_bytes())?;
+    world.run(&stream, [Op::broadcast_in_place(&mut id, 0)])?;
+    let id = UniqueId::from_bytes(stream.download(&id)?.try_into().expect("128 bytes"));
+    let second = Communicator::new(stream.device(), id, world.rank(), 2, PATIENCE)?;
+    let split = world.split(Some(0), 0)?.expect("it has a color");
+    for communicator in [&world, &second, &split, &world, &split, &second] {
+        on_threads(1, |_| meet(communicator, &stream))?;
+        meet(communicator, &stream)?;
+    }
+    peers.finish()
+}
+
+/// Rank 1 sends twice what rank 0 receives, from memory that NCCL could register.
+fn a_captured_receive_stays_within_its_buffer_whatever_is_sent() -> Outcome {
+    const LEN: usize = 4 << 20;
+    assert_eq!(std::env::var("NCCL_GRAPH_REGISTER")?, "0");
+    let (Rank { world, stream }, mut peers) = Rank::join(2)?;
+    let mut memory = GrowableBuffer::<u8>::with_capacity(stream.device(), 2 * LEN)?;
+    memory.resize(2 * LEN)?;
+    stream.fill(memory.view_mut(), 1 + world.rank() as u8)?;
+    let (graph, ()) = stream.capture(|stream| {
+        if world.rank() == 0 {
+            world.run(stream, [Op::receive(memory.view_mut().slice(..LEN)?, 1)])
+        } else {
+            world.run(stream, [Op::send(memory.view(), 0)])
+        }
+    })?;
+    world.set_timeout(Duration::from_secs(2));
+    stream.replay(&graph)?;
+    println!("rank {}: {:?}", world.rank(), stream.synchronize());
+    if world.rank() == 0 {
+        let beyond = stream.download(memory.view().slice(LEN..)?)?;
+        assert!(beyond.iter().all(|&byte| byte == 1));
+        peers.release();
+    } else {
+        await_release();
+    }
+    drop((world, graph));
     peers.finish()
 }
 
