@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use cuda_rt::ErrorKind::DeviceFault;
 use cuda_rt::{ExecutionStatus, HostSignal, ManagedBuffer, PinnedBuffer, Result, Signal};
@@ -17,6 +18,7 @@ pub fn cases() -> Vec<Case> {
         every_handle_drops_quietly_while_unwinding.silent(),
         pending_transfers_fail_and_give_their_buffers_back,
         a_large_copy_behind_a_fault_fails,
+        no_callback_runs_after_a_fault,
     ];
     cases.into_iter().map(Case::plants_faults).collect()
 }
@@ -87,6 +89,35 @@ fn wreck(witness: Arc<()>) -> Result<impl Any> {
     let event = stream.record_timed()?;
     assert_dead(block_on(&event));
     Ok((gpu, reader, buffer, copy, managed, global, spare, signals, graph, span, transfer, event))
+}
+
+fn no_callback_runs_after_a_fault() -> Outcome {
+    let gpu = Gpu::new()?;
+    let stream = &gpu.stream;
+    let runs = Arc::new(AtomicUsize::new(0));
+    let count = || {
+        let runs = runs.clone();
+        move || _ = runs.fetch_add(1, SeqCst)
+    };
+    let (healthy, ()) = stream.capture(|stream| stream.repeatable_callback(count()))?;
+    let (doomed, ()) = stream.capture(|stream| {
+        doom(&gpu)?;
+        stream.repeatable_callback(count())
+    })?;
+    stream.replay(&healthy)?;
+    stream.callback(count())?;
+    stream.synchronize()?;
+    assert_eq!(runs.load(SeqCst), 2);
+
+    let gate = stream.gate()?;
+    stream.replay(&doomed)?;
+    stream.replay(&healthy)?;
+    stream.callback(count())?;
+    gate.open();
+    assert_dead(stream.synchronize());
+    std::thread::sleep(SLOW * 5);
+    assert_eq!(runs.load(SeqCst), 2);
+    Ok(())
 }
 
 fn every_handle_drops_quietly() -> Outcome {

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use cuda_rt::{
@@ -19,6 +20,9 @@ pub fn cases() -> Vec<Case> {
         handles_drop_while_unwinding_from_a_fault,
         pending_futures_and_waits_end_within_a_second,
         each_fatal_code_is_fatal,
+        an_error_that_lasts_is_fatal_whatever_its_code,
+        a_copy_of_a_slice_ends_when_every_wait_fails,
+        no_callback_runs_after_a_fault_on_a_driver_that_calls_it,
         a_span_that_ended_before_the_fault_stays_complete,
         a_callback_that_will_never_run_is_dropped,
         a_fault_during_a_capture_is_reported,
@@ -110,6 +114,58 @@ fn each_fatal_code_is_fatal() -> Outcome {
         assert!(fatal.contains(&code), "{code} should be fatal");
     }
     assert!([1, 2, 400, 701, 720, 801, 900].iter().all(|code| !fatal.contains(code)), "{fatal:?}");
+    Ok(())
+}
+
+fn an_error_that_lasts_is_fatal_whatever_its_code() -> Outcome {
+    let (device, [a, _, _], _) = rig()?;
+    let data = vec![1_u8; 1 << 20];
+    let mut to = a.upload(&data)?;
+    for code in [214, 220, 999, 1, 12345].map(CUresult) {
+        a.synchronize()?;
+        let waits = "cuEventSynchronize cuEventQuery cuStreamSynchronize";
+        driver::fail_repeatedly(waits, 1, u64::MAX, code);
+        let error =
+            failure(ErrorKind::DeviceFault, a.upload_into(&mut to, &data).and(a.synchronize()));
+        assert_eq!(error.code(), Some(ErrorCode::Driver(code)));
+        driver::stop_failing();
+    }
+    driver::fault(0, CUresult(214));
+    failure(ErrorKind::DeviceFault, a.download(&to));
+    failure(ErrorKind::DeviceFault, Stream::new(&device));
+    Ok(())
+}
+
+/// The context answers a query, so only the time that the failures last can tell.
+fn a_copy_of_a_slice_ends_when_every_wait_fails() -> Outcome {
+    let (_device, [a, _, _], _) = rig()?;
+    let data = vec![1_u8; 1 << 20];
+    let mut to = a.upload(&data)?;
+    a.synchronize()?;
+    driver::fail_repeatedly("cuEventSynchronize", 1, u64::MAX, CUresult(999));
+    failure(ErrorKind::Other, a.upload_into(&mut to, &data));
+    driver::fail_repeatedly("cuEventSynchronize cuStreamSynchronize", 1, u64::MAX, CUresult(999));
+    failure(ErrorKind::DeviceFault, a.upload_into(&mut to, &data));
+    driver::stop_failing();
+    Ok(())
+}
+
+fn no_callback_runs_after_a_fault_on_a_driver_that_calls_it() -> Outcome {
+    driver::version(13020);
+    let (_device, [a, _, _], kernels) = rig()?;
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let has_run = Arc::new(AtomicBool::new(false));
+    let flag = has_run.clone();
+    let (graph, ()) = a.capture(|a| a.repeatable_callback(move || flag.store(true, SeqCst)))?;
+    let gate = a.gate()?;
+    kernels.crash(&a)?;
+    a.replay(&graph)?;
+    a.callback(move || _ = sender.send("it ran"))?;
+    gate.open();
+    // The driver's call drops the closure, and so ends this wait.
+    assert_eq!(receiver.recv().ok(), None);
+    assert!(!has_run.load(SeqCst));
+    failure(ErrorKind::DeviceFault, a.synchronize());
     Ok(())
 }
 

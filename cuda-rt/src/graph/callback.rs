@@ -2,9 +2,14 @@
 //!
 //! A node knows its closure only by a number. After a device fault a graph counts as finished while
 //! its callback may still be running, so a pointer could dangle.
+//!
+//! Some drivers run a host node even after the work before it has faulted, and do not tell it so. A
+//! device that has faulted runs nothing more, so a fill before the node sets a flag, which the host
+//! takes as its permission.
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -13,13 +18,18 @@ use crate::capture;
 use crate::cleanup::Owner;
 use crate::error::{Result, driver};
 use crate::process::{self, lock};
+use crate::signal::Flag;
 use crate::stream::Stream;
 use crate::submit::{Operation, submit};
 use crate::track::{Access, Resource, Use};
 
-type Callback = Arc<Mutex<dyn FnMut() + Send>>;
+struct Callback {
+    /// Set by the device when it gets to the node.
+    is_due: Flag,
+    closure: Mutex<Box<dyn FnMut() + Send>>,
+}
 
-static CALLBACKS: Mutex<FxHashMap<usize, Callback>> =
+static CALLBACKS: Mutex<FxHashMap<usize, Arc<Callback>>> =
     Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
 /// A key of [`CALLBACKS`], whose drop removes the entry.
@@ -32,8 +42,12 @@ impl Drop for Registered {
 }
 
 extern "C" fn run(key: *mut c_void) {
-    let callback = lock(&CALLBACKS).get(&key.addr()).cloned();
-    process::run_callback(|| callback.into_iter().for_each(|callback| lock(&callback)()));
+    let Some(callback) = lock(&CALLBACKS).get(&key.addr()).cloned() else { return };
+    process::run_callback(move || {
+        if callback.is_due.word().swap(0, AcqRel) != 0 {
+            lock(&callback.closure)();
+        }
+    });
 }
 
 impl Stream {
@@ -56,13 +70,14 @@ impl Stream {
     /// [`Capture`](crate::ErrorKind::Capture) in a conditional's body.
     #[doc(alias = "cuGraphAddHostNode", alias = "cudaGraphAddHostNode")]
     pub fn repeatable_callback(&self, callback: impl FnMut() + Send + 'static) -> Result<()> {
-        match capture::is_active() {
-            true => self.capture_callback(Arc::new(Mutex::new(callback))),
-            false => self.callback(callback),
+        if capture::is_active() {
+            self.capture_callback(Box::new(callback))
+        } else {
+            self.callback(callback)
         }
     }
 
-    fn capture_callback(&self, callback: Callback) -> Result<()> {
+    fn capture_callback(&self, closure: Box<dyn FnMut() + Send>) -> Result<()> {
         const CALL: &str = "Stream::repeatable_callback";
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(1);
         process::check(CALL)?;
@@ -71,11 +86,16 @@ impl Stream {
             return Err(capture::error(CALL, why));
         }
         let key = NEXT_KEY.fetch_add(1, Relaxed);
-        lock(&CALLBACKS).insert(key, callback);
+        let is_due = Flag::new(self.device(), CALL)?;
+        let callback = Arc::new(Callback { is_due, closure: Mutex::new(closure) });
+        lock(&CALLBACKS).insert(key, callback.clone());
         let kept = Arc::new(Resource::owning(self.device(), 0, Owner::new(Registered(key))));
         let operation = Operation { may_wait: true, ..Operation::new(CALL) };
-        // SAFETY: the stream is alive, and `run` takes any number.
-        submit(self, operation, [Use::whole(&kept, Access::Read)], |guard| unsafe {
+        // It is a write, so that graphs that nest this one take turns at the flag.
+        let uses = [Use::whole(&kept, Access::Write)];
+        // SAFETY: the stream is alive, the graph keeps the flag, and `run` takes any number.
+        submit(self, operation, uses, |guard| unsafe {
+            callback.is_due.queue_write(guard.raw(), 1)?;
             driver!(cuLaunchHostFunc(guard.raw(), Some(run), std::ptr::without_provenance_mut(key)))
         })
     }

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
+use cuda_sys::driver::{CUresult, CUstream};
+
 use super::Stream;
 use crate::cleanup::deferred;
 use crate::error::{Result, driver};
@@ -12,11 +14,17 @@ use crate::submit::{Operation, submit};
 /// A callback, until it is run or given up.
 type Pending = Mutex<Option<Box<dyn FnOnce() + Send>>>;
 
-unsafe extern "C" fn run(pending: *mut c_void) {
+/// Only `cuStreamAddCallback` says whether the work before has faulted. After a fault some drivers run
+/// a `cuLaunchHostFunc` all the same, and it could not ask.
+unsafe extern "C" fn run(_: CUstream, status: CUresult, pending: *mut c_void) {
     // SAFETY: this is the count that `Stream::callback` gave the driver, which calls at most once.
     let pending = unsafe { Arc::from_raw(pending.cast::<Pending>()) };
-    let callback = lock(&pending).take();
-    callback.into_iter().for_each(process::run_callback);
+    let Some(callback) = lock(&pending).take() else { return };
+    process::run_callback(move || {
+        if status == CUresult::CUDA_SUCCESS {
+            callback();
+        }
+    });
 }
 
 impl Stream {
@@ -28,8 +36,8 @@ impl Stream {
     /// learn that work has ended, await an [`Event`](crate::Event) instead.
     ///
     /// # Errors
-    /// [`Capture`](crate::ErrorKind::Capture) in a capture, where [`Stream::repeatable_callback`]
-    /// serves instead, and those of [queued work](crate::Error#errors-of-queued-work).
+    /// [`Capture`](crate::ErrorKind::Capture) in any library's capture. In ours,
+    /// [`Stream::repeatable_callback`] serves instead. Also those of [queued work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuLaunchHostFunc", alias = "cudaLaunchHostFunc", alias = "cuStreamAddCallback")]
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
         self.boxed_callback(Box::new(callback))
@@ -47,16 +55,17 @@ impl Stream {
         };
         let pending: Arc<Pending> = Arc::new(Mutex::new(Some(callback)));
         let end = submit(self, operation, [], |guard| {
+            guard.refuse_foreign_capture(operation.call)?;
             let given = Arc::into_raw(pending.clone());
             // SAFETY: `run` takes back the count in `given`; if it will never be called, we do.
             unsafe {
-                driver!(cuLaunchHostFunc(guard.raw(), Some(run), given.cast_mut().cast()))
+                driver!(cuStreamAddCallback(guard.raw(), Some(run), given.cast_mut().cast(), 0))
                     .inspect_err(|_| drop(Arc::from_raw(given)))?;
             }
             guard.note_host_function();
             Ok(guard.position())
         })?;
-        // After a fault the driver never calls. Only the emptied `Pending` is leaked then.
+        // The callback is dropped by the time that the work is known to have ended, even if the driver is late.
         deferred::queue(&end, move || {
             let never_ran = lock(&pending).take();
             drop(never_ran);

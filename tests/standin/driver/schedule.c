@@ -168,21 +168,39 @@ CUresult wait_implicitly(CUcontext context) {
     return synchronize_context(context);
 }
 
+static void call_host(Op *op) {
+    CUresult status = op->stream->handle.context->fault;
+    in_host_function = true;
+    unlock();
+    if (op->host.callback) op->host.callback(op->stream, status, op->host.data);
+    else op->host.function(op->host.data);
+    lock();
+    in_host_function = false;
+    op->host.callback = NULL;
+    op->host.function = NULL;
+}
+
 static void run_host_function(Op *op) {
     begin(op);
     join(&host_clock, &op->clock);
-    in_host_function = true;
-    unlock();
-    op->host.function(op->host.data);
-    lock();
-    in_host_function = false;
+    call_host(op);
     finish(op);
     notify();
+}
+
+/* After a fault a callback runs with the error. On a CUDA 13.2 driver host functions run too. */
+static void call_hosts_after_fault(CUstream stream) {
+    for (Op *op = stream->head; op; op = op->next) {
+        if (op->kind != HOST_FUNCTION) continue;
+        if (op->host.callback || (op->host.function && settings.version >= 13020)) call_host(op);
+    }
 }
 
 static void *device_thread(void *unused) {
     lock();
     for (;;) {
+        EACH_STREAM(stream)
+            if (stream->handle.context->fault) call_hosts_after_fault(stream);
         device_thread_is_idle = true;
         EACH_STREAM(stream) device_thread_is_idle &= !has_work(stream);
         if (device_thread_is_idle) pause_for(0);
