@@ -11,7 +11,15 @@ use cuda_tests::{Case, Outcome, cases};
 use crate::driver::{self, OnStandIn};
 use crate::rig::{assert_mentions, failure, rig};
 
-const AFTER_12_0: &[&str] = &["cuFuncGetParamInfo", "cuFuncLoad", "cuStreamGetCaptureInfo_v3"];
+const AFTER_12_0: &[&str] = &[
+    "cuFuncGetParamInfo",
+    "cuFuncLoad",
+    "cuStreamGetCaptureInfo_v3",
+    "cuGraphGetEdges_v2",
+    "cuGraphConditionalHandleCreate",
+    "cuGraphAddNode_v2",
+    "cuStreamBeginCaptureToGraph",
+];
 
 pub fn cases() -> Vec<Case> {
     cases![

@@ -1,18 +1,9 @@
-/* Capture, and graphs.
+/* Capture, and graphs' nodes and edges.
  *
- * Races between a graph's own nodes are found when the capture ends. A launch then queues the
- * nodes one after another.
+ * Races between captured nodes are found when the capture ends. An edge that others imply is left
+ * out, which the driver is free to do.
  */
 #include "standin.h"
-
-struct CUgraphExec_st {
-    Handle handle;
-    /* The graph whose node handles address this one's nodes. */
-    CUgraph source;
-    Op *nodes;
-    size_t count;
-    Op *last_launch;
-};
 
 enum { INDEX_BITS = 24 };
 
@@ -20,20 +11,81 @@ enum { INDEX_BITS = 24 };
 static CUgraph *graphs;
 static size_t graph_count;
 
-static CUgraph graph_of(CUgraphNode node) { return graphs[((uintptr_t)node >> INDEX_BITS) - 1]; }
-static size_t index_of(CUgraphNode node) { return (uintptr_t)node & ((1 << INDEX_BITS) - 1); }
+CUgraph graph_of(CUgraphNode node) { return graphs[((uintptr_t)node >> INDEX_BITS) - 1]; }
+size_t index_of(CUgraphNode node) { return (uintptr_t)node & ((1 << INDEX_BITS) - 1); }
 
 static CUgraphNode node_handle(CUgraph graph, size_t index) {
     return (CUgraphNode)(uintptr_t)(graph->id << INDEX_BITS | index);
 }
 
+static CUgraph new_graph(void) {
+    CUgraph graph = create(GRAPH, sizeof *graph, NULL);
+    APPEND(graphs, graph_count, graph);
+    graph->id = graph_count;
+    return graph;
+}
+
+static void destroy_graph(CUgraph graph) {
+    for (size_t i = 0; i < graph->count; i++) {
+        const Conditional *conditional = graph->nodes[i].kind == MARK ? graph->nodes[i].host.data : NULL;
+        for (unsigned body = 0; conditional && body < conditional->count; body++)
+            destroy_graph(conditional->bodies[body]);
+    }
+    destroy(graph);
+}
+
+static CUgraphNode append_node(CUgraph graph, Op op, const CUgraphNode *after, size_t count, bool is_added) {
+    Links links = {.is_added = is_added};
+    for (size_t i = 0; i < count; i++) APPEND(links.after, links.count, index_of(after[i]));
+    size_t index = graph->count, link_count = graph->count;
+    APPEND(graph->links, link_count, links);
+    APPEND(graph->nodes, graph->count, op);
+    return node_handle(graph, index);
+}
+
+/* Sets `stream->frontier` to the nodes that the stream's next one follows, and counts them. */
+static size_t find_frontier(CUstream stream) {
+    CUgraph graph = stream->capture;
+    Clock covered = {0};
+    size_t count = 0;
+    for (size_t i = graph->count; i-- > graph->segment_first;) {
+        const Op *op = &graph->nodes[i];
+        int lane = op->stream->lane;
+        uint32_t tick = op->clock.ticks[lane];
+        if (tick > stream->capture_clock.ticks[lane] || tick <= covered.ticks[lane]) continue;
+        join(&covered, &op->clock);
+        while (graph->nodes[i].continues) i--;
+        stream->frontier[count++] = node_handle(graph, i);
+        if (!memcmp(&covered, &stream->capture_clock, sizeof covered)) break;
+    }
+    if (!count && graph->segment_after) stream->frontier[count++] = graph->segment_after;
+    return count;
+}
+
 Op *capture(CUstream stream, Op op) {
     CUgraph graph = stream->capture;
+    size_t count = op.continues ? 0 : find_frontier(stream);
     stream->capture_clock.ticks[stream->lane]++;
     op.clock = stream->capture_clock;
-    if (!op.continues) stream->last_node = node_handle(graph, graph->count);
-    APPEND(graph->nodes, graph->count, op);
+    append_node(graph, op, stream->frontier, count, false);
     return &graph->nodes[graph->count - 1];
+}
+
+static void visit(CUgraph graph, size_t node, bool *is_visited, size_t **next) {
+    if (is_visited[node]) return;
+    is_visited[node] = true;
+    for (size_t i = 0; i < graph->links[node].count; i++) visit(graph, graph->links[node].after[i], is_visited, next);
+    do *(*next)++ = node++;
+    while (node < graph->count && graph->nodes[node].continues);
+}
+
+size_t *sort_nodes(CUgraph graph) {
+    size_t *order = calloc(graph->count + 1, sizeof *order), *next = order;
+    bool *is_visited = calloc(graph->count + 1, sizeof *is_visited);
+    for (size_t node = 0; node < graph->count; node++)
+        if (!graph->nodes[node].continues) visit(graph, node, is_visited, &next);
+    free(is_visited);
+    return order;
 }
 
 CUresult break_capture(CUgraph graph, CUresult code) {
@@ -66,19 +118,33 @@ CUresult check_global_captures(void) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
-    ENTER();
+static CUresult begin_capture(CUstream stream, CUgraph graph, CUgraphNode after, CUstreamCaptureMode mode) {
     TRY(check_current(stream, STREAM));
     if (mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) return UNMODELLED("this capture mode");
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
-    stream->capture = create(GRAPH, sizeof *stream->capture, NULL);
+    if (!graph) graph = new_graph();
     assign_lane(stream);
-    stream->capture->origin = stream;
-    stream->capture->mode = mode;
-    APPEND(graphs, graph_count, stream->capture);
-    stream->capture->id = graph_count;
+    graph->origin = graph->segment_stream = stream;
+    graph->segment_first = graph->count;
+    graph->segment_after = after;
+    graph->mode = mode;
+    stream->capture = graph;
     stream->capture_clock = (Clock){0};
     return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
+    ENTER();
+    return begin_capture(stream, NULL, NULL, mode);
+}
+
+CUresult cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgraphNode *after,
+                                     const CUgraphEdgeData *data, size_t count, CUstreamCaptureMode mode) {
+    ENTER();
+    TRY(check(graph, GRAPH));
+    if (count > 1 || data) return UNMODELLED("a capture after several nodes");
+    REQUIRE(!count || graph_of(*after) == graph);
+    return begin_capture(stream, graph, count ? *after : NULL, mode);
 }
 
 /* It ends the capture even when it fails, so it cannot just return a planted failure. */
@@ -96,19 +162,17 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
         if (!result && member->capture_clock.ticks[lane] > stream->capture_clock.ticks[lane])
             result = CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
         member->capture = NULL;
-        member->last_node = NULL;
     }
     graph->origin = NULL;
     if (result) {
-        destroy(graph);
+        destroy_graph(graph);
         return result;
     }
-    check_graph_races(graph->nodes, graph->count);
+    check_graph_races(graph->nodes + graph->segment_first, graph->count - graph->segment_first);
     *out = graph;
     return CUDA_SUCCESS;
 }
 
-/* Of the stream's dependencies, only its own last node is given. */
 static CUresult capture_info(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
                              CUgraph *graph, const CUgraphNode **nodes, size_t *count) {
     TRY(check(stream, STREAM));
@@ -118,8 +182,8 @@ static CUresult capture_info(CUstream stream, CUstreamCaptureStatus *status, cuu
     if (!stream->capture) return CUDA_SUCCESS;
     if (id) *id = stream->capture->id;
     if (graph) *graph = stream->capture;
-    if (nodes) *nodes = &stream->last_node;
-    if (count) *count = stream->last_node != NULL;
+    if (nodes) *nodes = stream->frontier;
+    if (count) *count = find_frontier(stream);
     return CUDA_SUCCESS;
 }
 
@@ -159,7 +223,68 @@ CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *nodes, 
     if (!stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     CUgraph child = count == 1 ? graph_of(*nodes) : stream->capture;
     if (child == stream->capture) return UNMODELLED("a dependency that is no child graph");
-    for (size_t i = 0; i < child->count; i++) enqueue(stream, child->nodes[i]);
+    size_t *order = sort_nodes(child);
+    for (size_t i = 0; i < child->count; i++) enqueue(stream, child->nodes[order[i]]);
+    free(order);
+    return CUDA_SUCCESS;
+}
+
+static CUresult add_node(CUgraphNode *node, CUgraph graph, Op op, const CUgraphNode *after, size_t count) {
+    TRY(check(graph, GRAPH));
+    if (graph->origin) return UNMODELLED("adding this node during a capture");
+    for (size_t i = 0; i < count; i++) REQUIRE(graph_of(after[i]) == graph);
+    op.call = this_call;
+    op.stream = graph->segment_stream;
+    *node = append_node(graph, op, after, count, true);
+    return CUDA_SUCCESS;
+}
+
+static void run_added_copy(Op *op) {
+    memcpy(bytes_at(op->copy.to.start), bytes_at(op->copy.from.start), op->copy.to.width);
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count,
+                              const CUDA_MEMCPY3D *p, CUcontext context) {
+    ENTER();
+    bool is_on_device = p->srcMemoryType == CU_MEMORYTYPE_DEVICE && p->dstMemoryType == CU_MEMORYTYPE_DEVICE;
+    if (!is_on_device || p->Height != 1 || p->Depth != 1) return UNMODELLED("this kind of copy");
+    Span to = span(p->dstDevice, p->WidthInBytes, true), from = span(p->srcDevice, p->WidthInBytes, false);
+    TRY(check_span(to));
+    TRY(check_span(from));
+    Op op = {COPY, .spans = {to, from}, .run = run_added_copy, .copy = {to, from}};
+    return add_node(node, graph, op, after, count);
+}
+
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count) {
+    ENTER();
+    TRY(check(graph, GRAPH));
+    for (size_t i = 0; i < count; i++) {
+        REQUIRE(graph_of(from[i]) == graph && graph_of(to[i]) == graph);
+        Links *links = &graph->links[index_of(to[i])];
+        for (size_t known = 0; known < links->count; known++) REQUIRE(links->after[known] != index_of(from[i]));
+        APPEND(links->after, links->count, index_of(from[i]));
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle *handle, CUgraph graph, CUcontext context,
+                                        unsigned value, unsigned flags) {
+    ENTER();
+    TRY(check(graph, GRAPH));
+    if (flags) return UNMODELLED("a default value");
+    *handle = new_region(GLOBAL, sizeof(uint32_t), context)->start;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                           const CUgraphEdgeData *data, size_t count, CUgraphNodeParams *p) {
+    ENTER();
+    if (p->type != CU_GRAPH_NODE_TYPE_CONDITIONAL || data) return UNMODELLED("this kind of node");
+    Conditional *conditional = malloc(sizeof *conditional);
+    *conditional = (Conditional){p->conditional.handle, p->conditional.type};
+    TRY(add_node(node, graph, (Op){MARK, .host.data = conditional}, after, count));
+    while (conditional->count < p->conditional.size) APPEND(conditional->bodies, conditional->count, new_graph());
+    p->conditional.phGraph_out = conditional->bodies;
     return CUDA_SUCCESS;
 }
 
@@ -167,7 +292,7 @@ CUresult cuGraphDestroy(CUgraph graph) {
     ENTER();
     TRY(check(graph, GRAPH));
     if (graph->origin) return object("a graph was destroyed during its capture");
-    destroy(graph);
+    destroy_graph(graph);
     return CUDA_SUCCESS;
 }
 
@@ -192,27 +317,34 @@ CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) {
     case COPY: *type = CU_GRAPH_NODE_TYPE_MEMCPY; break;
     case FILL: *type = CU_GRAPH_NODE_TYPE_MEMSET; break;
     case HOST_FUNCTION: *type = CU_GRAPH_NODE_TYPE_HOST; break;
+    case MARK: *type = CU_GRAPH_NODE_TYPE_CONDITIONAL; break;
     default: *type = CU_GRAPH_NODE_TYPE_BATCH_MEM_OP;
     }
     return CUDA_SUCCESS;
 }
 
-/* Of a node's edges, only the one from the node before it on its stream is given. */
+static CUresult get_edges(CUgraph graph, CUgraphNode *from, CUgraphNode *to, size_t *count) {
+    TRY(check(graph, GRAPH));
+    size_t found = 0;
+    for (size_t node = 0; node < graph->count; node++)
+        for (size_t i = 0; i < graph->links[node].count && (!from || found < *count); i++, found++) {
+            if (!from) continue;
+            from[found] = node_handle(graph, graph->links[node].after[i]);
+            to[found] = node_handle(graph, node);
+        }
+    *count = found;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphGetEdges(CUgraph graph, CUgraphNode *from, CUgraphNode *to, size_t *count) {
+    ENTER();
+    return get_edges(graph, from, to, count);
+}
+
 CUresult cuGraphGetEdges_v2(CUgraph graph, CUgraphNode *from, CUgraphNode *to, CUgraphEdgeData *data,
                             size_t *count) {
     ENTER();
-    TRY(check(graph, GRAPH));
-    CUgraphNode last[LANES] = {0};
-    size_t found = 0;
-    for (size_t i = 0; i < graph->count && (!from || found < *count); i++) {
-        if (graph->nodes[i].continues) continue;
-        CUgraphNode *before = &last[graph->nodes[i].stream->lane];
-        if (*before && from) from[found] = *before, to[found] = node_handle(graph, i);
-        found += *before != NULL;
-        *before = node_handle(graph, i);
-    }
-    *count = found;
-    return CUDA_SUCCESS;
+    return get_edges(graph, from, to, count);
 }
 
 CUresult cuGraphMemsetNodeGetParams(CUgraphNode node, CUDA_MEMSET_NODE_PARAMS *p) {
@@ -233,120 +365,5 @@ CUresult cuGraphMemcpyNodeGetParams(CUgraphNode node, CUDA_MEMCPY3D *p) {
     const Op *op = &graph_of(node)->nodes[index_of(node)];
     REQUIRE(op->kind == COPY);
     *p = (CUDA_MEMCPY3D){.srcMemoryType = memory_type(op->copy.from), .dstMemoryType = memory_type(op->copy.to)};
-    return CUDA_SUCCESS;
-}
-
-/* A run of such nodes takes one entry of a stream's queue. */
-static bool runs_as_kernel(const Op *op) {
-    enum { LARGE_FILL = 8 << 10 };
-    return op->kind == KERNEL || op->kind == COPY || (op->kind == FILL && op->spans[0].width >= LARGE_FILL);
-}
-
-static void copy_nodes(CUgraphExec executable, CUgraph graph) {
-    free(executable->nodes);
-    executable->nodes = calloc(graph->count + 1, sizeof(Op));
-    executable->count = graph->count;
-    for (size_t i = 0; i < graph->count; i++) executable->nodes[i] = graph->nodes[i];
-}
-
-/* What a graph takes of the table of nodes. */
-static size_t node_room(const Op *nodes, size_t count) {
-    size_t kernels = 0;
-    for (size_t i = 0; i < count; i++) kernels += nodes[i].kind == KERNEL;
-    return kernels ? kernels + 1 : 0;
-}
-
-static CUresult take_node_room(CUcontext context, size_t room) {
-    enum { STEP = 4096 };
-    if (context->nodes_used + room > STEP + context->nodes_added) {
-        TRY(wait_implicitly(context));
-        context->nodes_added = (context->nodes_used + room - 1) / STEP * STEP;
-    }
-    context->nodes_used += room;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
-    ENTER_CONTEXT();
-    TRY(check(graph, GRAPH));
-    if (graph->count) TRY(take_slot(context, &context->streams));
-    TRY(take_node_room(context, node_room(graph->nodes, graph->count)));
-    *executable = create(EXECUTABLE, sizeof **executable, context);
-    (*executable)->source = graph;
-    copy_nodes(*executable, graph);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphExecUpdate_v2(CUgraphExec executable, CUgraph graph, CUgraphExecUpdateResultInfo *info) {
-    ENTER();
-    TRY(check(executable, EXECUTABLE));
-    TRY(check(graph, GRAPH));
-    bool same = executable->count == graph->count;
-    for (size_t i = 0; same && i < graph->count; i++) same = executable->nodes[i].kind == graph->nodes[i].kind;
-    *info = (CUgraphExecUpdateResultInfo){same ? CU_GRAPH_EXEC_UPDATE_SUCCESS : CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED};
-    if (!same) return CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
-    copy_nodes(executable, graph);
-    return CUDA_SUCCESS;
-}
-
-static CUresult set_kernel(Op *node, const CUDA_KERNEL_NODE_PARAMS *p) {
-    REQUIRE(node->kind == KERNEL);
-    CUlaunchConfig config = {p->gridDimX, p->gridDimY, p->gridDimZ,
-                             p->blockDimX, p->blockDimY, p->blockDimZ, p->sharedMemBytes};
-    Op op;
-    TRY(kernel_op(&op, p->func, &config, p->kernelParams, p->extra));
-    op.stream = node->stream;
-    op.clock = node->clock;
-    *node = op;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphKernelNodeSetParams_v2(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *p) {
-    ENTER();
-    TRY(check(graph_of(node), GRAPH));
-    return set_kernel(&graph_of(node)->nodes[index_of(node)], p);
-}
-
-CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode node,
-                                           const CUDA_KERNEL_NODE_PARAMS *p) {
-    ENTER();
-    TRY(check(executable, EXECUTABLE));
-    TRY(check(graph_of(node), GRAPH));
-    if (graph_of(node) != executable->source)
-        return object("%s: the node is not of the graph that was instantiated", this_call);
-    TRY(set_kernel(&executable->nodes[index_of(node)], p));
-    check_graph_races(executable->nodes, executable->count);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
-    ENTER();
-    TRY(check_current(stream, STREAM));
-    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    return check(executable, EXECUTABLE);
-}
-
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-    ENTER();
-    TRY(check_current(stream, STREAM));
-    TRY(check(executable, EXECUTABLE));
-    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    /* Launches of one executable graph never overlap. */
-    if (executable->last_launch) enqueue(stream, (Op){WAIT_EVENT, .after = executable->last_launch});
-    for (size_t i = 0; i < executable->count; i++) {
-        for (int j = 0; j < MAX_SPANS; j++) TRY(check_span(executable->nodes[i].spans[j]));
-        Op op = executable->nodes[i];
-        op.shares_entry = i && runs_as_kernel(&op) && runs_as_kernel(&executable->nodes[i - 1]);
-        executable->last_launch = enqueue(stream, op);
-    }
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec executable) {
-    ENTER();
-    TRY(check(executable, EXECUTABLE));
-    executable->handle.context->streams.used -= executable->count > 0;
-    executable->handle.context->nodes_used -= node_room(executable->nodes, executable->count);
-    destroy(executable);
     return CUDA_SUCCESS;
 }

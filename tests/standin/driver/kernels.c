@@ -31,6 +31,9 @@ static void copy_tiles(Op *op) {
     }
 }
 
+/* The kernel that tests a conditional's flag. */
+static void set_condition(Op *op) { *buffer(op, 0) = *buffer(op, 1); }
+
 static void fetch(Op *op) { memcpy(buffer(op, 0), bytes_at(texels_of(op->kernel.arguments[1])), op->spans[0].width); }
 
 static void dawdle(Op *op) {}
@@ -41,6 +44,7 @@ const Kernel *find_kernel(const char *name) {
     static const Kernel kernels[] = {
         {"mix", "wrrss", mix}, {"stir", "wss", stir}, {"add", "wss", add},
         {"fetch", "wts", fetch}, {"dawdle", "s", dawdle}, {"crash", "", crash}, {"cuda_rt_copy_tiles", "rs", copy_tiles},
+        {"cuda_rt_set_condition", "wr", set_condition},
     };
     for (size_t i = 0; i < COUNT(kernels); i++)
         if (!strcmp(kernels[i].name, name)) return &kernels[i];

@@ -125,6 +125,8 @@ CUresult cuMemFree_v2(CUdeviceptr address) {
 CUresult cuMemGetInfo_v2(size_t *free, size_t *total) {
     ENTER_CONTEXT();
     *free = DEVICE_BYTES - bytes_taken[context->device];
+    /* Such a device shares the host's memory, most of which holds pages that the system can give up. */
+    if (attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)) *free /= 8;
     *total = DEVICE_BYTES;
     return CUDA_SUCCESS;
 }

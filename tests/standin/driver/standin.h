@@ -209,7 +209,8 @@ struct CUstream_st {
     Clock clock;
     CUgraph capture;
     Clock capture_clock;
-    CUgraphNode last_node;
+    /* What `cuStreamGetCaptureInfo` last gave. */
+    CUgraphNode frontier[LANES];
 };
 extern CUstream lanes[LANES];
 
@@ -237,7 +238,14 @@ bool wait_is_over(const Op *op);
 /* Where a texture's texels lie. Objects if it has been destroyed. */
 CUdeviceptr texels_of(CUtexObject texture);
 
-/* graph.c */
+/* graph.c and executable.c */
+
+/* The nodes that one follows directly. */
+typedef struct {
+    size_t *after, count;
+    /* The node was added by a call, and not captured. */
+    bool is_added;
+} Links;
 
 struct CUgraph_st {
     Handle handle;
@@ -245,9 +253,29 @@ struct CUgraph_st {
     unsigned long long id;
     CUstreamCaptureMode mode;
     bool broken;
+    /* In the order of their creation. A conditional node is a `MARK` whose `host.data` is its
+     * `Conditional`. */
     Op *nodes;
+    Links *links;
     size_t count;
+    /* The latest capture into it: its stream, its first node, and the node that it follows or null. */
+    CUstream segment_stream;
+    size_t segment_first;
+    CUgraphNode segment_after;
 };
+
+typedef struct {
+    /* A handle is the device address of its value. */
+    CUgraphConditionalHandle handle;
+    CUgraphConditionalNodeType type;
+    unsigned count;
+    CUgraph *bodies;
+} Conditional;
+
+CUgraph graph_of(CUgraphNode node);
+size_t index_of(CUgraphNode node);
+/* The indices of the nodes, each after those that it follows. The caller frees them. */
+size_t *sort_nodes(CUgraph graph);
 Op *capture(CUstream stream, Op op);
 CUresult break_capture(CUgraph graph, CUresult code);
 CUgraph open_capture(CUcontext context);

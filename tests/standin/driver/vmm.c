@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 enum { GRANULE = 2 << 20, GARBAGE = 0xcd };
-#define MOST_RESERVED ((size_t)1 << 42)
 #define NO_MEMORY (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 typedef struct {
@@ -81,13 +80,22 @@ CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocatio
     return CUDA_SUCCESS;
 }
 
+static size_t addresses_reserved;
+
+/* An integrated device has few addresses. */
+static size_t addresses_left(void) {
+    size_t most = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED) ? 12 * DEVICE_BYTES : (size_t)1 << 44;
+    return most - addresses_reserved;
+}
+
 CUresult cuMemAddressReserve(CUdeviceptr *start, size_t size, size_t alignment, CUdeviceptr wanted,
                              unsigned long long flags) {
     ENTER_CONTEXT();
     if (wanted || alignment > GRANULE) return UNMODELLED("choosing the address");
     REQUIRE(size && size % GRANULE == 0 && !flags);
-    void *bytes = size > MOST_RESERVED ? MAP_FAILED : mmap(NULL, size, PROT_NONE, NO_MEMORY, -1, 0);
+    void *bytes = size > addresses_left() ? MAP_FAILED : mmap(NULL, size, PROT_NONE, NO_MEMORY, -1, 0);
     if (bytes == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+    addresses_reserved += size;
     *start = add_device_region(VIRTUAL, bytes, size, GRANULE, context)->start;
     return CUDA_SUCCESS;
 }
@@ -99,6 +107,7 @@ CUresult cuMemAddressFree(CUdeviceptr start, size_t size) {
     if (size != range->size || range->mapping_count)
         return object("cuMemAddressFree: %#llx is a part of a range, or still mapped", start);
     munmap(range->bytes, size);
+    addresses_reserved -= size;
     range->freed = range->free_queued = true;
     live[MEMORY]--;
     return CUDA_SUCCESS;

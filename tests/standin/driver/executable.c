@@ -1,0 +1,204 @@
+/* Executable graphs. A launch queues the nodes one after another, and a conditional node runs its
+ * bodies all at once. */
+#include "standin.h"
+
+/* A copy of a graph. */
+typedef struct {
+    /* In the order of their creation. The `host.data` of a conditional node is its `Branches`. */
+    Op *nodes;
+    /* Their indices, in the order in which they run. */
+    size_t *order;
+    size_t count;
+    bool has_conditionals;
+} Program;
+
+typedef struct {
+    const Conditional *conditional;
+    Program bodies[];
+} Branches;
+
+struct CUgraphExec_st {
+    Handle handle;
+    /* The graph whose node handles address this one's nodes. */
+    CUgraph source;
+    Program program;
+    Op *last_launch;
+};
+
+/* A run of such nodes takes one entry of a stream's queue. */
+static bool runs_as_kernel(const Op *op) {
+    enum { LARGE_FILL = 8 << 10 };
+    return op->kind == KERNEL || op->kind == COPY || (op->kind == FILL && op->spans[0].width >= LARGE_FILL);
+}
+
+static void run_body(const Program *body, const Op *node) {
+    for (size_t i = 0; i < body->count; i++) {
+        Op op = body->nodes[body->order[i]];
+        op.stream = node->stream;
+        op.clock = node->clock;
+        if (record_accesses(&op)) op.run(&op);
+    }
+}
+
+static void run_conditional(Op *node) {
+    const Branches *branches = node->host.data;
+    const Conditional *conditional = branches->conditional;
+    const uint32_t *value = (uint32_t *)bytes_at(conditional->handle);
+    if (conditional->type == CU_GRAPH_COND_TYPE_WHILE) {
+        while (*value) run_body(&branches->bodies[0], node);
+        return;
+    }
+    uint32_t chosen = conditional->type == CU_GRAPH_COND_TYPE_IF ? !*value : *value;
+    if (chosen < conditional->count) run_body(&branches->bodies[chosen], node);
+}
+
+/* Objects if an added node uses the memory of one that it neither follows nor precedes. */
+static void check_added_node(CUgraph graph, const size_t *order, size_t added) {
+    bool *follows = calloc(graph->count, sizeof(bool)), *precedes = calloc(graph->count, sizeof(bool));
+    follows[added] = precedes[added] = true;
+    for (size_t i = 0; i < graph->count; i++) {
+        size_t forwards = order[i], backwards = order[graph->count - 1 - i];
+        for (size_t j = 0; j < graph->links[forwards].count; j++)
+            follows[forwards] |= follows[graph->links[forwards].after[j]];
+        for (size_t j = 0; j < graph->links[backwards].count; j++)
+            precedes[graph->links[backwards].after[j]] |= precedes[backwards];
+    }
+    for (size_t other = 0; other < graph->count; other++) {
+        if (follows[other] || precedes[other] || graph->nodes[other].continues) continue;
+        Op unordered[] = {graph->nodes[other], graph->nodes[added]};
+        unordered[0].clock.ticks[unordered[0].stream->lane] = 1;
+        check_graph_races(unordered, COUNT(unordered));
+    }
+    free(follows);
+    free(precedes);
+}
+
+static Program copy_program(CUgraph graph) {
+    Program program = {calloc(graph->count + 1, sizeof(Op)), sort_nodes(graph), graph->count};
+    for (size_t i = 0; i < graph->count; i++) {
+        Op *node = memcpy(&program.nodes[i], &graph->nodes[i], sizeof *node);
+        if (graph->links[i].is_added) check_added_node(graph, program.order, i);
+        if (node->kind != MARK) continue;
+        const Conditional *conditional = node->host.data;
+        Branches *branches = malloc(sizeof *branches + conditional->count * sizeof(Program));
+        branches->conditional = conditional;
+        for (unsigned body = 0; body < conditional->count; body++)
+            branches->bodies[body] = copy_program(conditional->bodies[body]);
+        node->host.data = branches;
+        node->run = run_conditional;
+        program.has_conditionals = true;
+    }
+    return program;
+}
+
+static void copy_nodes(CUgraphExec executable, CUgraph graph) {
+    free(executable->program.nodes);
+    free(executable->program.order);
+    executable->program = copy_program(graph);
+}
+
+/* What a graph takes of the table of nodes. */
+static size_t node_room(const Op *nodes, size_t count) {
+    size_t kernels = 0;
+    for (size_t i = 0; i < count; i++) kernels += nodes[i].kind == KERNEL;
+    return kernels ? kernels + 1 : 0;
+}
+
+static CUresult take_node_room(CUcontext context, size_t room) {
+    enum { STEP = 4096 };
+    if (context->nodes_used + room > STEP + context->nodes_added) {
+        TRY(wait_implicitly(context));
+        context->nodes_added = (context->nodes_used + room - 1) / STEP * STEP;
+    }
+    context->nodes_used += room;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+    ENTER_CONTEXT();
+    TRY(check(graph, GRAPH));
+    if (graph->count) TRY(take_slot(context, &context->streams));
+    TRY(take_node_room(context, node_room(graph->nodes, graph->count)));
+    *executable = create(EXECUTABLE, sizeof **executable, context);
+    (*executable)->source = graph;
+    copy_nodes(*executable, graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecUpdate_v2(CUgraphExec executable, CUgraph graph, CUgraphExecUpdateResultInfo *info) {
+    ENTER();
+    TRY(check(executable, EXECUTABLE));
+    TRY(check(graph, GRAPH));
+    bool same = executable->program.count == graph->count;
+    for (size_t i = 0; same && i < graph->count; i++) same = executable->program.nodes[i].kind == graph->nodes[i].kind;
+    *info = (CUgraphExecUpdateResultInfo){same ? CU_GRAPH_EXEC_UPDATE_SUCCESS : CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED};
+    if (!same) return CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
+    copy_nodes(executable, graph);
+    return CUDA_SUCCESS;
+}
+
+static CUresult set_kernel(Op *node, const CUDA_KERNEL_NODE_PARAMS *p) {
+    REQUIRE(node->kind == KERNEL);
+    CUlaunchConfig config = {p->gridDimX, p->gridDimY, p->gridDimZ,
+                             p->blockDimX, p->blockDimY, p->blockDimZ, p->sharedMemBytes};
+    Op op;
+    TRY(kernel_op(&op, p->func, &config, p->kernelParams, p->extra));
+    op.stream = node->stream;
+    op.clock = node->clock;
+    *node = op;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphKernelNodeSetParams_v2(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *p) {
+    ENTER();
+    TRY(check(graph_of(node), GRAPH));
+    return set_kernel(&graph_of(node)->nodes[index_of(node)], p);
+}
+
+CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode node,
+                                           const CUDA_KERNEL_NODE_PARAMS *p) {
+    ENTER();
+    TRY(check(executable, EXECUTABLE));
+    TRY(check(graph_of(node), GRAPH));
+    if (graph_of(node) != executable->source)
+        return object("%s: the node is not of the graph that was instantiated", this_call);
+    TRY(set_kernel(&executable->program.nodes[index_of(node)], p));
+    size_t captured = executable->program.count;
+    while (executable->source->links[captured - 1].is_added) captured--;
+    check_graph_races(executable->program.nodes, captured);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return check(executable, EXECUTABLE);
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    ENTER();
+    TRY(check_current(stream, STREAM));
+    TRY(check(executable, EXECUTABLE));
+    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    /* Launches of one executable graph never overlap. */
+    if (executable->last_launch) enqueue(stream, (Op){WAIT_EVENT, .after = executable->last_launch});
+    const Program *program = &executable->program;
+    for (size_t i = 0; i < program->count; i++) {
+        Op op = program->nodes[program->order[i]];
+        for (int j = 0; j < MAX_SPANS; j++) TRY(check_span(op.spans[j]));
+        op.shares_entry = i && runs_as_kernel(&op) && runs_as_kernel(&program->nodes[program->order[i - 1]]);
+        executable->last_launch = enqueue(stream, op);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    ENTER();
+    TRY(check(executable, EXECUTABLE));
+    if (executable->program.has_conditionals) TRY(wait_implicitly(executable->handle.context));
+    executable->handle.context->streams.used -= executable->program.count > 0;
+    executable->handle.context->nodes_used -= node_room(executable->program.nodes, executable->program.count);
+    destroy(executable);
+    return CUDA_SUCCESS;
+}
