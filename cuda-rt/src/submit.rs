@@ -160,6 +160,7 @@ trait Uses<'u> {
     fn check_overlap(&self, call: &'static str) -> Result<()>;
     fn check_taints(&self, effect: Effect) -> Result<()>;
     fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect);
+    fn check_against_captures(&self, call: &'static str) -> Result<()>;
     fn try_take_over(
         &self,
         guard: &mut StreamGuard<'_>,
@@ -174,6 +175,10 @@ struct Cloned<I>(I);
 impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
     fn check_reach(&self, call: &'static str, device: &Device) -> Result<()> {
         self.0.clone().try_for_each(|each| check_reach(call, device, &each.resource.device))
+    }
+
+    fn check_against_captures(&self, call: &'static str) -> Result<()> {
+        self.0.clone().try_for_each(|each| capture::check_real_use(call, each))
     }
 
     fn check_overlap(&self, call: &'static str) -> Result<()> {
@@ -236,9 +241,10 @@ impl<'s> Submission<'s> {
         }
         if capture::is_active() {
             operation.instead_of_capture.map_or(Ok(()), |advice| capture::refuse(call, advice))?;
-            let guard = capture::order(stream, call, uses.merged(), operation.may_wait)?;
+            let guard = capture::order(stream, operation, uses.merged())?;
             return Ok(Self { guard, _waiting: None });
         }
+        uses.check_against_captures(call)?;
         if taint::any_can_fail() && operation.effect != Effect::Nothing && !operation.is_queued {
             process::check(call)?;
             uses.check_taints(operation.effect)?;
@@ -369,10 +375,6 @@ fn order(guard: &mut StreamGuard<'_>, operation: &Operation, uses: &dyn Uses<'_>
     let timeline = guard.timeline();
     let Some(acquired) = track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
     else {
-        if uses.iter().any(|each| each.resource.is_confined) {
-            let why = "a buffer that this uses lies in a graph pool, where only its own capture may use it; take views of it after that has ended well";
-            return Err(capture::error(operation.call, why));
-        }
         let why = "a buffer that this uses is mapped on the host; drop the mapping first";
         return Err(Error::new(ErrorKind::InUse, operation.call, why));
     };

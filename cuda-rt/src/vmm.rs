@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
-use crate::device::Device;
+use crate::device::{Device, DeviceAttribute};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::virtual_range::{self, Chunk, Piece, VirtualRange};
 use crate::memory::{View, ViewMut, size_of_elements, with_reclaim};
@@ -106,7 +106,7 @@ impl Memory {
         let (before, granularity) = (self.mapped(), self.range.granularity());
         let end = bytes.next_multiple_of(granularity);
         // Trying would take all the device's memory from other threads for a moment.
-        if end.saturating_sub(before) > LARGEST_CHUNK && end - before > device.memory()?.free {
+        if end.saturating_sub(before) > LARGEST_CHUNK && end - before > most_available(device)? {
             return Err(Error::new(ErrorKind::OutOfMemory, RESIZE, "out of device memory"));
         }
         while let at = self.mapped()
@@ -123,6 +123,14 @@ impl Memory {
         self.shrinks.values_mut().for_each(|keep| *keep = bytes.max(*keep));
         Ok(())
     }
+}
+
+/// No allocation on the device can get more bytes than this.
+fn most_available(device: &Device) -> Result<usize> {
+    let memory = device.memory()?;
+    // Such a device shares the host's memory. What the system can page out does not count as free.
+    let is_integrated = device.capability(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+    Ok(if is_integrated { memory.total } else { memory.free })
 }
 
 impl<T: Pod> GrowableBuffer<T> {

@@ -42,7 +42,6 @@ fn main() -> std::process::ExitCode {
         cuda_tests::typed::cases(),
         cuda_tests::facts::cases(),
         cuda_tests::server::cases(),
-        cuda_tests::server::cases_for_gpu(),
         cuda_tests::soak::cases(),
         compiling::cases(),
         devices::cases(),

@@ -1,7 +1,7 @@
 //! Random sequences on the real driver, against the host's model of the data.
 
 use cuda_rt::{Device, Result};
-use cuda_tests::sequence::{Kernels, Plan, replays_race_other_threads};
+use cuda_tests::sequence::{Kernels, Plan, Programs, replays_race_other_threads};
 use cuda_tests::{Case, Outcome, cases};
 
 pub fn cases() -> Vec<Case> {
@@ -13,6 +13,9 @@ pub fn cases() -> Vec<Case> {
         work_behind_gates_matches_the_model.unsanitized(),
         large_buffers_match_the_model,
         a_replay_that_races_another_thread_loses_nothing,
+        replays_match_eager_runs.alone(),
+        replays_on_several_threads_match_eager_runs.alone(),
+        replays_with_large_buffers_match_eager_runs,
     ]
 }
 
@@ -48,4 +51,20 @@ fn large_buffers_match_the_model() -> Outcome {
 fn a_replay_that_races_another_thread_loses_nothing() -> Outcome {
     let device = Device::new(0)?;
     Ok(replays_race_other_threads(&device, &Kernels::compile(&device)?, 500)?)
+}
+
+fn programs() -> Result<Programs> {
+    Ok(Programs::new(Kernels::compile(&Device::new(0)?)?))
+}
+
+fn replays_match_eager_runs() -> Outcome {
+    Ok(programs()?.run(0..60)?)
+}
+
+fn replays_on_several_threads_match_eager_runs() -> Outcome {
+    Ok(programs()?.run_on_threads(60..100)?)
+}
+
+fn replays_with_large_buffers_match_eager_runs() -> Outcome {
+    Ok(Programs { lengths: 1000..1_500_000, conditionals: false, ..programs()? }.run(0..3)?)
 }

@@ -3,6 +3,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{
     Device, DeviceAttribute, ErrorKind, GraphUpdate, LaunchConfig, PinnedBuffer, Stream,
 };
@@ -25,6 +26,8 @@ pub fn cases() -> Vec<Case> {
         a_capture_that_ends_by_error_or_panic_leaves_its_streams_working,
         queued_replays_keep_the_buffers_that_an_update_lets_go,
         capturing_and_dropping_keeps_nothing,
+        graphs_leave_addresses_where_those_are_scarce,
+        a_buffer_grows_into_memory_that_the_system_gives_up,
     ]
 }
 
@@ -193,5 +196,38 @@ fn capturing_and_dropping_keeps_nothing() -> Outcome {
         after.events <= warm.events + 100 && after.pinned <= warm.pinned + 64,
         "{warm:?}, then {after:?}"
     );
+    Ok(())
+}
+
+/// The stand-in's integrated device has 12 GiB of addresses for 1 GiB of memory.
+fn graphs_leave_addresses_where_those_are_scarce() -> Outcome {
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED, 1);
+    let (device, [a, _, _], _) = rig()?;
+    let mut graphs = Vec::new();
+    for value in 0..12u8 {
+        graphs.push(a.capture(|a| {
+            let mut result = a.alloc::<u8>(2 << 20)?;
+            a.fill(&mut result, value).map(|()| result)
+        })?);
+    }
+    GrowableBuffer::<u8>::with_capacity(&device, 1 << 30)?;
+    for (value, (graph, result)) in (0..).zip(&graphs) {
+        a.replay(graph)?;
+        assert_eq!(a.download(result.slice(..1)?)?, [value]);
+    }
+    Ok(())
+}
+
+/// The stand-in's integrated device reports an eighth of what can be had as free.
+fn a_buffer_grows_into_memory_that_the_system_gives_up() -> Outcome {
+    const LEN: usize = 260 << 20;
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED, 1);
+    let device = Device::new(0)?;
+    assert!(device.memory()?.free < LEN);
+    let mut buffer = GrowableBuffer::<u8>::with_capacity(&device, 2 << 30)?;
+    failure(ErrorKind::OutOfMemory, buffer.resize(2 << 30));
+    assert_eq!(driver::calls("cuMemCreate"), 0);
+    buffer.resize(LEN)?;
+    assert_eq!(buffer.mapped_bytes(), LEN);
     Ok(())
 }

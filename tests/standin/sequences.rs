@@ -1,9 +1,10 @@
 //! Random sequences, with every access and free checked by the stand-in.
 
+use std::num::ParseIntError;
 use std::ops::Range;
 
 use cuda_rt::{Device, DeviceAttribute, Result};
-use cuda_tests::sequence::{Kernels, Plan, replays_race_other_threads};
+use cuda_tests::sequence::{Kernels, Plan, Programs, replays_race_other_threads};
 use cuda_tests::{Case, Outcome, cases};
 
 use crate::driver::{self, Live, Pace};
@@ -23,6 +24,8 @@ pub fn cases() -> Vec<Case> {
         copies_without_staging_are_ordered,
         a_replay_that_races_another_thread_is_ordered,
         every_sequence_races_when_the_driver_ignores_waits,
+        replays_match_eager_runs,
+        replays_on_several_threads_match_eager_runs.cached(),
     ]
 }
 
@@ -32,9 +35,13 @@ fn plan() -> Result<Plan> {
 }
 
 /// `CUDA_TESTS_SEEDS` multiplies the number of seeds.
-fn run(plan: Plan, seeds: Range<u64>) -> Outcome {
+fn scaled(seeds: Range<u64>) -> Result<Range<u64>, ParseIntError> {
     let factor = std::env::var("CUDA_TESTS_SEEDS").map_or(Ok(1), |factor| factor.parse())?;
-    plan.run(seeds.start..seeds.end * factor)?;
+    Ok(seeds.start..seeds.end * factor)
+}
+
+fn run(plan: Plan, seeds: Range<u64>) -> Outcome {
+    plan.run(scaled(seeds)?)?;
     drop(plan);
     assert_eq!(driver::live(), Live::default());
     Ok(())
@@ -103,5 +110,22 @@ fn every_sequence_races_when_the_driver_ignores_waits() -> Outcome {
         let objection = driver::objection().expect("the stand-in should object");
         assert!(objection.starts_with("race"), "{objection}");
     }
+    Ok(())
+}
+
+fn programs() -> Result<Programs> {
+    Ok(Programs::new(Kernels::built_in(&Device::new(0)?)?))
+}
+
+fn replays_match_eager_runs() -> Outcome {
+    driver::pace(Pace::OnDemand);
+    programs()?.run(scaled(0..30)?)?;
+    assert_eq!(driver::live(), Live::default());
+    Ok(())
+}
+
+fn replays_on_several_threads_match_eager_runs() -> Outcome {
+    programs()?.run_on_threads(scaled(0..12)?)?;
+    assert_eq!(driver::live(), Live::default());
     Ok(())
 }

@@ -1,25 +1,48 @@
 //! Real work in the middle of a capture.
 
-use super::{IS_ACTIVE, is_active};
+use super::{MODE, Mode, error, is_active, with};
 use crate::device::Device;
 use crate::error::Result;
 use crate::stream::Stream;
+use crate::track::Use;
 
 /// Keeps this thread's work out of its capture, until it is dropped.
 struct Paused {
-    was_active: bool,
+    before: Mode,
 }
 
 impl Paused {
     fn new() -> Self {
-        Self { was_active: IS_ACTIVE.replace(false) }
+        let before = MODE.get();
+        if before == Mode::Active {
+            MODE.set(Mode::Paused);
+        }
+        Self { before }
     }
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
-        IS_ACTIVE.set(self.was_active);
+        MODE.set(self.before);
     }
+}
+
+/// Refuses a use by real work that would have to follow work that this thread has captured.
+pub(super) fn check_order(call: &'static str, real: Use<'_>) -> Result<()> {
+    // Modules and libraries' handles have no bytes. Set-up and captured work share those freely.
+    if real.resource.bytes == 0 {
+        return Ok(());
+    }
+    let conflicts = with(call, |session| {
+        session.uses.note_set_up(real.resource);
+        Ok(session.uses.conflicts_with(real))
+    });
+    if conflicts.unwrap_or(false) {
+        let why = "this would run before captured work that writes the same bytes, or that reads \
+            what this writes; move that work into `Stream::eagerly` too, or capture this";
+        return Err(error(call, why));
+    }
+    Ok(())
 }
 
 /// Does real work on the device's internal stream, also in the middle of a capture.
@@ -33,7 +56,7 @@ impl Stream {
     /// a table, which would otherwise happen only when that one graph is replayed.
     ///
     /// Outside a capture `work` gets this stream. Inside one it gets a new stream, and may wait for it.
-    /// What it reads has the values from before the capture, since captured work has not run.
+    /// A buffer that `work` fills keeps those values for every replay.
     ///
     /// ```no_run
     /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
@@ -44,7 +67,10 @@ impl Stream {
     ///
     /// # Errors
     /// Those of `work` and of [`Stream::new`]. In `work`, a stream that the capture has taken in gives
-    /// a [`Capture`](crate::ErrorKind::Capture) error, and so does another capture.
+    /// a [`Capture`](crate::ErrorKind::Capture) error, and so does another capture. So does a call that
+    /// would have to follow captured work, which has not run: one that uses bytes which that work
+    /// writes, or writes bytes which it reads. In a pool or a conditional's body, allocate the
+    /// buffers that `work` uses before the capture or in `work`.
     pub fn eagerly<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<R> {
         if !is_active() {
             return work(self);

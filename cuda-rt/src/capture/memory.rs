@@ -1,67 +1,76 @@
-//! Allocating in a capture, and what becomes of the buffers that outlive it.
+//! Allocating in a capture.
 
 use std::sync::Arc;
 
 use cuda_sys::driver::CUdeviceptr;
 
-use super::{eagerly, error, with};
+use super::streams::Streams;
+use super::temporaries::Temporaries;
+use super::uses::Uses;
+use super::{CaptureSession, with};
 use crate::error::Result;
-use crate::memory::View;
 use crate::stream::Stream;
-use crate::track::{Access, KeptUse, Resource, Use};
+use crate::track::Resource;
+
+/// Whom an allocation is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The user, who may keep it past the capture.
+    Buffer,
+    /// One call of ours, such as a workspace or a table of addresses.
+    Scratch,
+}
+
+impl CaptureSession {
+    /// The temporaries that serve `purpose`, and what they need to find a place.
+    ///
+    /// A loan of a surviving buffer can race with a replay. Scratch has an arena of its own, so that
+    /// such a race cannot change the addresses in a table. Survivors leave a pool, so one arena does
+    /// there.
+    fn allocator(&mut self, purpose: Purpose) -> (&mut Temporaries, &mut Uses, &mut Streams) {
+        let is_apart = purpose == Purpose::Scratch && !self.temporaries.is_shared;
+        let temporaries = if is_apart { &mut self.scratch } else { &mut self.temporaries };
+        (temporaries, &mut self.uses, &mut self.streams)
+    }
+}
 
 /// Memory for a buffer of `bytes`, which is not 0.
 pub(crate) fn temporary(
     stream: &Stream,
     call: &'static str,
     bytes: usize,
+    purpose: Purpose,
 ) -> Result<(Arc<Resource>, CUdeviceptr)> {
     let member = with(call, |session| session.streams.fork(stream, call))?;
     loop {
-        let taken =
-            with(call, |it| Ok(it.temporaries.take(&mut it.uses, &it.streams, member, bytes)))?;
+        let taken = with(call, |session| {
+            let (temporaries, uses, streams) = session.allocator(purpose);
+            temporaries.take(call, uses, streams, member, bytes)
+        })?;
         if let Some(taken) = taken {
             return Ok(taken);
         }
-        let (arena, known) =
-            with(call, |it| Ok((it.temporaries.arena.clone(), it.temporaries.chunks().len())))?;
-        let room_at = |end| with(call, |it| Ok(it.temporaries.room_at(end, member))).unwrap_or(0);
-        let chunks = arena.more(call, known, bytes, room_at)?;
-        with(call, |session| {
-            session.temporaries.add_chunks(chunks, member);
-            Ok(())
-        })?;
+        grow(call, bytes, purpose, member)?;
     }
 }
 
-/// Ends the allocating. Returns the graph's uses of its arena, and the buffers that it moves out of
-/// a shared one.
-pub(super) fn finish(
-    stream: &Stream,
-    call: &'static str,
-) -> Result<(Vec<KeptUse>, Vec<Arc<Resource>>)> {
-    let write = |resource: &_| Use::whole(resource, Access::Write).keep();
-    let (mut uses, survivors, is_shared) = with(call, |session| {
-        let temporaries = &session.temporaries;
-        if temporaries.chunks().any(|chunk| session.uses.has(chunk)) {
-            let why = "it replays a graph of its own pool, which would overwrite its temporaries; give that graph another pool";
-            return Err(error(call, why));
-        }
-        let uses: Vec<_> = temporaries.chunks().map(write).collect();
-        Ok((uses, temporaries.survivors(), temporaries.is_shared))
+/// Gives the capture more of its arena. The session is not borrowed meanwhile, since reclaiming memory
+/// drops resources.
+fn grow(call: &'static str, bytes: usize, purpose: Purpose, member: usize) -> Result<()> {
+    let (arena, known) = with_temporaries(call, purpose, |temporaries| {
+        (temporaries.arena.clone(), temporaries.chunks().len())
     })?;
-    if !is_shared {
-        // Earlier temporaries may lie in the same bytes.
-        uses.extend(survivors.iter().map(|(resource, _)| write(resource)));
-        return Ok((uses, Vec::new()));
-    }
-    let mut results = Vec::new();
-    for (resource, address) in &survivors {
-        let mut own = eagerly(stream.device(), |internal| internal.alloc::<u8>(resource.bytes))?;
-        stream.copy(&mut own, View::new(resource, *address, resource.bytes))?;
-        let own = own.view().region();
-        resource.move_to(own.resource.clone(), own.address.wrapping_sub(*address));
-        results.push(own.resource.clone());
-    }
-    Ok((uses, results))
+    let room_at = |end| {
+        with_temporaries(call, purpose, |temporaries| temporaries.room_at(end, member)).unwrap_or(0)
+    };
+    let chunks = arena.more(call, known, bytes, room_at)?;
+    with_temporaries(call, purpose, |temporaries| temporaries.add_chunks(chunks, member))
+}
+
+fn with_temporaries<T>(
+    call: &'static str,
+    purpose: Purpose,
+    f: impl FnOnce(&mut Temporaries) -> T,
+) -> Result<T> {
+    with(call, |session| Ok(f(session.allocator(purpose).0)))
 }

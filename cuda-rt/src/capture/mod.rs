@@ -7,7 +7,10 @@
 mod eager;
 mod memory;
 mod source;
+mod splice;
+mod state;
 mod streams;
+mod survivors;
 mod temporaries;
 mod uses;
 
@@ -18,10 +21,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use cuda_sys::driver::{CUgraph, CUgraphNode};
 pub(crate) use eager::eagerly;
-pub(crate) use memory::temporary;
-pub(crate) use source::SourceGraph;
+pub(crate) use memory::{Purpose, temporary};
+pub(crate) use source::{SourceGraph, edges_of, node_handles};
+pub(crate) use state::{BufferState, check_real_use};
 use streams::Streams;
 pub(crate) use streams::frontier;
+pub(crate) use survivors::Displaced;
+use survivors::Upkeep;
 pub(crate) use temporaries::Part;
 use temporaries::Temporaries;
 use uses::Uses;
@@ -34,7 +40,8 @@ use crate::kernel::CapturedLaunch;
 use crate::memory::arena::Arena;
 use crate::process::Raw;
 use crate::stream::{Stream, StreamGuard};
-use crate::track::{KeptUse, Resource, Use};
+use crate::submit::Operation;
+use crate::track::{KeptUse, Use};
 
 /// A capture, and a segment of it. Each conditional node starts two: its body, and what follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +55,8 @@ struct CaptureSession {
     streams: Streams,
     uses: Uses,
     temporaries: Temporaries,
+    /// Our own temporaries, in a capture with no pool.
+    scratch: Temporaries,
     /// The whole graph, once its first segment has ended.
     graph: Option<SourceGraph>,
     /// The bodies of conditional nodes, which `graph` owns.
@@ -66,9 +75,12 @@ pub(crate) struct Captured {
     /// Each of the user's launches, with what it uses.
     pub(crate) launches: Vec<(CapturedLaunch, Vec<KeptUse>)>,
     pub(crate) other_uses: Vec<KeptUse>,
-    /// The memory that it shares with other graphs, and the buffers that it copies out of that.
+    /// The memory that it shares with other graphs.
     pub(crate) pool: Option<Arc<Arena>>,
-    pub(crate) copied_out: Vec<Arc<Resource>>,
+    pub(crate) displaced: Vec<Displaced>,
+    /// The closure has put a new buffer in the place of an input, as `x = f(x)` does. Called again it
+    /// would read the new one, but the graph goes on reading the old.
+    pub(crate) rebinds_input: bool,
     /// Some of the work may wait for the host or for a peer.
     pub(crate) may_wait: bool,
     /// The partitions that it may have nodes in.
@@ -76,9 +88,17 @@ pub(crate) struct Captured {
     pub(crate) device: Device,
 }
 
+/// Whether a thread has a session, and whether its work goes into that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Closed,
+    Paused,
+    Active,
+}
+
 thread_local! {
-    /// Whether work goes into the session. It is apart, so that a launch reads only one byte.
-    static IS_ACTIVE: Cell<bool> = const { Cell::new(false) };
+    /// It is apart from the session, so that a launch reads only one byte.
+    static MODE: Cell<Mode> = const { Cell::new(Mode::Closed) };
     // No destructor, so that it works inside other thread-locals' destructors.
     static SESSION: ManuallyDrop<RefCell<Option<CaptureSession>>> = const { ManuallyDrop::new(RefCell::new(None)) };
 }
@@ -86,12 +106,13 @@ thread_local! {
 /// Whether the work that this thread queues now is captured.
 #[inline]
 pub(crate) fn is_active() -> bool {
-    IS_ACTIVE.get()
+    MODE.get() == Mode::Active
 }
 
 /// Whether this thread has a capture, even while it works [`eagerly`].
+#[inline]
 pub(crate) fn is_open() -> bool {
-    SESSION.with(|session| session.try_borrow().map_or(true, |session| session.is_some()))
+    MODE.get() != Mode::Closed
 }
 
 /// Fails during a capture, saying what to do instead.
@@ -135,7 +156,10 @@ pub(crate) fn run<R>(
     let _current = stream.queue().context().enter(call)?;
     let _open = Open::begin(stream, call, pool)?;
     let value = work(stream)?;
-    Ok((finish(stream, call, pool)?, value))
+    let mut captured = finish(stream, call, pool)?;
+    // A closure that returns a buffer may only have consumed its input, which any replay can repeat.
+    captured.rebinds_input &= !std::mem::needs_drop::<R>();
+    Ok((captured, value))
 }
 
 /// Ends the session when dropped.
@@ -156,22 +180,24 @@ impl Open {
             streams: Streams::new(root, call)?,
             uses: Uses::default(),
             temporaries: Temporaries::new(root.device(), pool),
+            scratch: Temporaries::new(root.device(), None),
             graph: None,
             bodies: Vec::new(),
             unfinished_bodies: 0,
             may_wait: false,
         };
         SESSION.with(|slot| slot.replace(Some(session)));
+        MODE.set(Mode::Paused);
         let open = Self(());
         with(call, |session| session.streams.start(call, None))?;
-        IS_ACTIVE.set(true);
+        MODE.set(Mode::Active);
         Ok(open)
     }
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
-        IS_ACTIVE.set(false);
+        MODE.set(Mode::Closed);
         if let Some(mut session) = SESSION.with(|slot| slot.take())
             && session.streams.is_capturing()
         {
@@ -182,41 +208,47 @@ impl Drop for Open {
 }
 
 fn finish(root: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Captured> {
-    let (mut other_uses, mut copied_out) = memory::finish(root, call)?;
-    with(call, |session| {
-        session.stop(call)?;
-        let Some(source) = session.graph.take_if(|_| session.unfinished_bodies == 0) else {
-            return Err(error(
-                call,
-                "the body of a conditional failed, so the graph is incomplete",
-            ));
+    let Upkeep { uses, copies, displaced, may_replace_input } = survivors::finish(root, call)?;
+    let mut captured = with(call, |session| session.finish(call, pool))?;
+    captured.other_uses.extend(uses);
+    captured.displaced = displaced;
+    captured.rebinds_input = may_replace_input;
+    let _current = captured.device.context().enter(call)?;
+    // SAFETY: the graph is locked, the points are from its capture, and its uses keep the memory.
+    unsafe { splice::splice(&captured.device, captured.source.lock().get(), &copies) }?;
+    Ok(captured)
+}
+
+impl CaptureSession {
+    /// Ends the last segment, and hands over what was captured.
+    fn finish(&mut self, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Captured> {
+        self.stop(call)?;
+        let Some(source) = self.graph.take_if(|_| self.unfinished_bodies == 0) else {
+            let why = "the body of a conditional failed, so the graph is incomplete";
+            return Err(error(call, why));
         };
         let mut launches = Vec::new();
-        for (launch, uses) in session.uses.take_steps() {
+        let mut other_uses = Vec::new();
+        for (launch, uses) in self.uses.take_steps() {
             match launch {
                 Some(launch) => launches.push((launch, uses)),
                 None => other_uses.extend(uses),
             }
         }
-        let (bodies, device) = (take(&mut session.bodies), session.streams.device().clone());
-        let (other_uses, copied_out) = (take(&mut other_uses), take(&mut copied_out));
-        let (pool, may_wait) = (pool.cloned(), session.may_wait);
-        let partitions = take(&mut session.streams.partitions);
         Ok(Captured {
             source,
-            bodies,
+            bodies: take(&mut self.bodies),
             launches,
             other_uses,
-            pool,
-            copied_out,
-            may_wait,
-            partitions,
-            device,
+            pool: pool.cloned(),
+            displaced: Vec::new(),
+            rebinds_input: false,
+            may_wait: self.may_wait,
+            partitions: take(&mut self.streams.partitions),
+            device: self.streams.device().clone(),
         })
-    })
-}
+    }
 
-impl CaptureSession {
     /// Ends the segment. The first one to end gives us the whole graph.
     fn stop(&mut self, call: &'static str) -> Result<()> {
         self.segment.index += 1;
@@ -239,14 +271,14 @@ impl CaptureSession {
 /// Takes `stream` into the capture, and adds the edges that `uses` need before its next work.
 pub(crate) fn order<'s>(
     stream: &'s Stream,
-    call: &'static str,
+    operation: &Operation,
     uses: Vec<Use<'_>>,
-    may_wait: bool,
 ) -> Result<StreamGuard<'s>> {
+    let call = operation.call;
     with(call, |session| {
         let member = session.streams.fork(stream, call)?;
-        session.may_wait |= may_wait;
-        session.uses.order(&mut session.streams, member, call, &uses)
+        session.may_wait |= operation.may_wait;
+        session.uses.order(&mut session.streams, member, operation, &uses)
     })?;
     stream.queue().lock_any(call)
 }
@@ -319,6 +351,15 @@ impl Body {
     /// Goes on capturing after the node.
     pub(crate) fn end(self, call: &'static str) -> Result<()> {
         with(call, |session| {
+            // The host would go on with that buffer, however often the body had run on the device.
+            if let Some(bytes) = session.temporaries.alive_since(session.uses.scope()) {
+                let why = format!(
+                    "a buffer of {bytes} bytes was allocated in the body and outlives it, as in \
+                     `x = f(x)`, but the device may skip or repeat the body; allocate the buffer \
+                     before the conditional or with `Stream::eagerly`, and copy into it"
+                );
+                return Err(error(call, why));
+            }
             // This fails if any segment has, so the session still owns the outer graph afterwards.
             session.stop(call)?;
             session.streams.start(call, Some((self.outer, &[self.node])))?;

@@ -3,10 +3,11 @@
 use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard};
 
-use cuda_sys::driver::CUgraph;
+use cuda_sys::Library;
+use cuda_sys::driver::{CUgraph, CUgraphEdgeData, CUgraphNode};
 
 use crate::device::Context;
-use crate::error::driver;
+use crate::error::{Result, driver};
 use crate::process::{Raw, lock};
 
 /// A graph's description, as opposed to its executable. The driver lets one thread at a time use it.
@@ -40,4 +41,42 @@ impl Drop for SourceGraph {
             self.context.destroy(move || unsafe { driver!(cuGraphDestroy(raw.get())) });
         }
     }
+}
+
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+pub(crate) unsafe fn node_handles(graph: CUgraph) -> Result<Vec<CUgraphNode>> {
+    let mut len = 0;
+    // SAFETY: the caller's promise; a null array asks for the length.
+    unsafe { driver!(cuGraphGetNodes(graph, null_mut(), &mut len)) }?;
+    let mut nodes = vec![null_mut(); len];
+    if len > 0 {
+        // SAFETY: `nodes` has room for `len`.
+        unsafe { driver!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut len)) }?;
+    }
+    Ok(nodes)
+}
+
+/// Each edge, as the earlier node and the later one.
+///
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+pub(crate) unsafe fn edges_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, CUgraphNode)>> {
+    // The older call refuses edges that carry data, as those of programmatic launches do.
+    let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
+    // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
+    let get = |from, to, data, count: &mut usize| unsafe {
+        match has_edge_data {
+            true => driver!(cuGraphGetEdges_v2(graph, from, to, data, count)),
+            false => driver!(cuGraphGetEdges(graph, from, to, count)),
+        }
+    };
+    let mut count = 0;
+    get(null_mut(), null_mut(), null_mut(), &mut count)?;
+    let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
+    if count > 0 {
+        let mut data = vec![CUgraphEdgeData::default(); count];
+        get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
+    }
+    Ok(from.into_iter().zip(to).collect())
 }

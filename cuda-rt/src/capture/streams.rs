@@ -9,6 +9,7 @@ use cuda_sys::driver::{
 };
 
 use super::error;
+use super::splice::Point;
 use super::uses::When;
 use crate::device::{Device, Green, RawEvent};
 use crate::error::{Result, driver};
@@ -36,6 +37,8 @@ pub(super) struct Streams {
     is_capturing: bool,
     /// The start of this segment.
     origin: Option<Arc<RawEvent>>,
+    /// The nodes that all of this segment follows.
+    segment_start: Point,
     /// All that were recorded. The driver crashes if one is reused before the capture has ended.
     events: Vec<Arc<RawEvent>>,
     /// Those of the members and of inner graphs, each once.
@@ -48,6 +51,7 @@ impl Streams {
             members: Vec::new(),
             is_capturing: false,
             origin: None,
+            segment_start: Point::new(),
             events: Vec::new(),
             partitions: Vec::new(),
         };
@@ -138,6 +142,15 @@ impl Streams {
         When { member, operation: self.members[member].operations }
     }
 
+    pub(super) fn segment_start(&self) -> Point {
+        self.segment_start.clone()
+    }
+
+    /// The point that a member has come to.
+    pub(super) fn point(&self, member: usize, call: &'static str) -> Result<Point> {
+        frontier(&self.lock(member, call)?).map(|(_, nodes)| nodes)
+    }
+
     /// How many operations of `other` the last one of `member` is known to follow.
     pub(super) fn followed(&self, member: usize, other: usize) -> usize {
         self.members[member].followed.get(other).copied().unwrap_or(0)
@@ -211,6 +224,7 @@ impl Streams {
         }?;
         drop(guard);
         self.is_capturing = true;
+        self.segment_start = resume.map_or_else(Point::new, |(_, after)| after.to_vec());
         self.origin = Some(self.record_on(ROOT, call)?);
         Ok(())
     }

@@ -3,13 +3,18 @@
 //! The memory of a dropped one goes to the stream that used it last, and to another stream once that
 //! follows the use anyway. So reuse adds no edge, and branches stay independent.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use cuda_sys::driver::CUdeviceptr;
 
+use super::splice::Point;
+use super::state::BufferState;
 use super::streams::Streams;
+use super::survivors::Survivor;
 use super::uses::{Uses, When};
 use crate::device::Device;
+use crate::error::Result;
 use crate::memory::arena::{Arena, Chunk};
 use crate::memory::heap::{BlockId, Heap, LastUse};
 use crate::stream::Position;
@@ -38,9 +43,7 @@ impl Part {
             };
             !last.to_tail && self.made.as_ref().is_some_and(is_it)
         };
-        let mut is_idle = true;
         for last in last_uses.iter().filter(|last| !last.is_over() && !is_allocation(last)) {
-            is_idle = false;
             for chunk in &self.chunks {
                 if last.to_tail {
                     chunk.usage.set_foreign();
@@ -48,16 +51,16 @@ impl Part {
                 chunk.usage.add_unordered(&last.timeline, last.stamp);
             }
         }
-        // Real work on the next temporary in these bytes would not follow that work.
-        if is_idle {
-            self.dropped.0.lock().push(self.dropped.1);
-        }
+        self.dropped.0.lock().push(self.dropped.1);
     }
 }
 
 struct Temporary {
     resource: Weak<Resource>,
-    address: CUdeviceptr,
+    state: Arc<BufferState>,
+    addresses: Range<CUdeviceptr>,
+    /// See [`Survivor::allocated_at`].
+    allocated_at: Point,
     block: BlockId,
     /// Its place in [`Uses`].
     entry: usize,
@@ -114,7 +117,7 @@ impl Temporaries {
     pub(super) fn add_chunks(&mut self, chunks: Vec<Chunk>, member: usize) {
         let owner = last_use(When { member, operation: 0 }).owner;
         for chunk in chunks {
-            let (address, bytes) = (chunk.address, chunk.resource.bytes);
+            let (address, bytes) = (chunk.address, chunk.bytes);
             if chunk.continues {
                 self.heap.extend(address, bytes, owner);
             } else {
@@ -127,43 +130,69 @@ impl Temporaries {
     /// A new temporary for a member of `streams`, unless the arena has to grow first.
     pub(super) fn take(
         &mut self,
+        call: &'static str,
         uses: &mut Uses,
-        streams: &Streams,
+        streams: &mut Streams,
         member: usize,
         bytes: usize,
-    ) -> Option<(Arc<Resource>, CUdeviceptr)> {
+    ) -> Result<Option<(Arc<Resource>, CUdeviceptr)>> {
         self.collect_drops(uses, streams);
         let owner = last_use(When { member, operation: 0 }).owner;
         let taken = self.heap.take(owner, bytes).or_else(|| {
             self.inherit(uses, streams, member);
             self.heap.take(owner, bytes)
-        })?;
-        let (address, end) = (taken.address, taken.address + taken.bytes as CUdeviceptr);
-        let is_within = |chunk: &&Chunk| chunk.address + chunk.resource.bytes as u64 > address;
-        let before_end = &self.chunks[..self.chunks.partition_point(|chunk| chunk.address < end)];
-        let chunks = before_end.iter().rev().take_while(is_within).filter(|_| !self.is_shared);
+        });
+        let Some(taken) = taken else { return Ok(None) };
+        // If this segment has used the block, the allocation is an operation that all uses follow.
+        let (allocated_at, allocation) = if taken.last_use.stamp > 0 {
+            let operation = streams.next_operation(member);
+            (streams.point(member, call)?, Some(When { member, operation }))
+        } else {
+            (streams.segment_start(), None)
+        };
+        let addresses = taken.address..taken.address + bytes as CUdeviceptr;
+        let state = BufferState::new(self.is_shared || uses.in_body());
+        let resource = self.new_resource(&addresses, state.clone());
+        self.all.push(Temporary {
+            resource: Arc::downgrade(&resource),
+            state,
+            addresses,
+            allocated_at,
+            block: taken.id,
+            entry: uses.add_temporary(&resource, allocation),
+            made_at: uses.switches(),
+        });
+        Ok(Some((resource, taken.address)))
+    }
+
+    /// The resource of the next temporary.
+    fn new_resource(
+        &self,
+        addresses: &Range<CUdeviceptr>,
+        state: Arc<BufferState>,
+    ) -> Arc<Resource> {
+        let is_within = |chunk: &&Chunk| chunk.address + chunk.bytes as u64 > addresses.start;
+        let count = self.chunks.partition_point(|chunk| chunk.address < addresses.end);
+        let chunks = self.chunks[..count].iter().rev().take_while(is_within);
+        let chunks = chunks.filter(|_| !self.is_shared);
         let made = chunks.clone().find_map(|chunk| chunk.made.clone());
         let part = Part {
             chunks: chunks.map(|chunk| chunk.resource.clone()).collect(),
             made: made.clone(),
             dropped: (self.drops.clone(), self.all.len()),
         };
-        let mut resource = Resource::new(streams.device(), bytes, made, Backing::Part(part.into()));
-        if self.is_shared {
-            resource.confine_to_capture();
-        }
-        let resource = Arc::new(resource);
-        let operation = taken.last_use.stamp as usize;
-        let entry =
-            uses.add_temporary(&resource, (operation > 0).then_some(When { member, operation }));
-        let (weak, made_at) = (Arc::downgrade(&resource), uses.switches());
-        self.all.push(Temporary { resource: weak, address, block: taken.id, entry, made_at });
-        Some((resource, address))
+        let bytes = (addresses.end - addresses.start) as usize;
+        let mut resource =
+            Resource::new(&self.arena.device, bytes, None, Backing::Part(part.into()));
+        resource.set_captured(state, made.as_ref());
+        Arc::new(resource)
     }
 
     /// Frees the blocks of dropped temporaries, as far as their uses allow.
     fn collect_drops(&mut self, uses: &Uses, streams: &Streams) {
         let mut dropped = std::mem::take(&mut *self.drops.lock());
+        // Every replay needs what real work has left in such a temporary.
+        dropped.retain(|&number| !self.all[number].state.is_in_real_use());
         // All of an earlier segment comes before all of this one.
         if std::mem::replace(&mut self.switches, uses.switches()) != uses.switches() {
             for member in 0..streams.len() {
@@ -204,8 +233,61 @@ impl Temporaries {
         });
     }
 
-    /// The temporaries that have not been dropped, with their addresses.
-    pub(super) fn survivors(&self) -> Vec<(Arc<Resource>, CUdeviceptr)> {
-        self.all.iter().filter_map(|it| Some((it.resource.upgrade()?, it.address))).collect()
+    /// The size of a temporary that has not been dropped, of those made since `switches`.
+    pub(super) fn alive_since(&self, switches: u64) -> Option<u64> {
+        let mut recent = self.all.iter().rev().take_while(|it| it.made_at >= switches);
+        let alive = recent.find(|it| it.resource.strong_count() > 0)?;
+        Some(alive.addresses.end - alive.addresses.start)
     }
+
+    /// The temporaries whose contents must last from one replay to the next.
+    pub(super) fn survivors(&self, uses: &Uses) -> Vec<Survivor> {
+        let mut survivors = Vec::new();
+        let mut of_others = Vec::new();
+        for temporary in &self.all {
+            let resource = temporary.resource.upgrade();
+            if resource.is_none() && !temporary.state.is_in_real_use() {
+                of_others.push(temporary.addresses.clone());
+                continue;
+            }
+            survivors.push(Survivor {
+                resource,
+                state: temporary.state.clone(),
+                addresses: temporary.addresses.clone(),
+                reused: None,
+                allocated_at: temporary.allocated_at.clone(),
+                is_overwritten: uses.is_overwritten_first(temporary.entry),
+                launches: uses.launches_of(temporary.entry),
+            });
+        }
+        let of_others = union(of_others);
+        for survivor in &mut survivors {
+            survivor.reused = hull_of_overlap(&of_others, &survivor.addresses);
+        }
+        survivors
+    }
+}
+
+/// The same addresses as sorted ranges that do not overlap.
+fn union(mut ranges: Vec<Range<CUdeviceptr>>) -> Vec<Range<CUdeviceptr>> {
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+    ranges
+}
+
+/// The smallest range that has all that `range` shares with a [`union`].
+fn hull_of_overlap(
+    union: &[Range<CUdeviceptr>],
+    range: &Range<CUdeviceptr>,
+) -> Option<Range<CUdeviceptr>> {
+    let first = union.partition_point(|other| other.end <= range.start);
+    let end = union.partition_point(|other| other.start < range.end);
+    let overlapping = &union[first..end];
+    Some(overlapping.first()?.start.max(range.start)..overlapping.last()?.end.min(range.end))
 }

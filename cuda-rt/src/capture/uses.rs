@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::streams::Streams;
 use crate::error::Result;
 use crate::kernel::CapturedLaunch;
+use crate::submit::{Effect, Operation};
 use crate::track::{Access, AccessTracker, ByteRange, KeptUse, Resource, Use};
 
 /// With more uses of one resource than this, each stream's are merged, which keeps a capture's time
@@ -29,13 +30,25 @@ struct Entry {
     tracker: AccessTracker<When>,
     /// The value of `Uses::switches` that `tracker` belongs to.
     switches: u64,
+    /// The calls that use it, as indices into `Uses::steps`.
+    steps: Vec<usize>,
 }
 
 /// One captured call.
 struct Step {
     /// Each has an index into `Uses::entries`.
     uses: Vec<(usize, ByteRange, Access)>,
-    launch: Option<CapturedLaunch>,
+    /// With its place among the launches.
+    launch: Option<(usize, CapturedLaunch)>,
+    /// Every replay sets all the bytes that this call writes, and reads none of them.
+    overwrites: bool,
+}
+
+impl Step {
+    fn uses_of(&self, entry: usize) -> impl Iterator<Item = (ByteRange, Access)> {
+        let of_entry = self.uses.iter().filter(move |&&(used, ..)| used == entry);
+        of_entry.map(|&(_, range, access)| (range, access))
+    }
 }
 
 #[derive(Default)]
@@ -43,6 +56,9 @@ pub(super) struct Uses {
     entries: Vec<Entry>,
     index: FxHashMap<*const Resource, usize>,
     steps: Vec<Step>,
+    launch_count: usize,
+    /// What this thread's real work has used during the capture. These are only compared.
+    set_up: FxHashSet<*const Resource>,
     /// The value of `switches` at which the current conditional body began, or 0 outside one.
     scope: u64,
     /// How often the scope has changed.
@@ -53,7 +69,12 @@ impl Uses {
     fn entry(&mut self, resource: &Arc<Resource>) -> usize {
         let at = *self.index.entry(Arc::as_ptr(resource)).or_insert_with(|| {
             let (resource, tracker) = (Some(resource.clone()), AccessTracker::default());
-            self.entries.push(Entry { resource, tracker, switches: self.switches });
+            self.entries.push(Entry {
+                resource,
+                tracker,
+                switches: self.switches,
+                steps: Vec::new(),
+            });
             self.entries.len() - 1
         });
         let entry = &mut self.entries[at];
@@ -69,15 +90,21 @@ impl Uses {
         &mut self,
         streams: &mut Streams,
         member: usize,
-        call: &'static str,
+        operation: &Operation,
         uses: &[Use<'_>],
     ) -> Result<()> {
+        let call = operation.call;
         // Otherwise a stream that needs an earlier part would wait for this one too.
         if uses.iter().any(|each| !each.range.is_all()) {
             streams.checkpoint(member, call)?;
         }
         #[cfg(feature = "vmm")]
         uses.iter().for_each(|each| each.resource.growth.note_captured(each.range));
+        for each in uses.iter().filter(|each| each.access == Access::Write) {
+            if let Some(state) = &each.resource.captured {
+                state.note_captured_write();
+            }
+        }
         let step: Vec<_> =
             uses.iter().map(|each| (self.entry(each.resource), each.range, each.access)).collect();
         let mut ordered = Ok(());
@@ -93,15 +120,58 @@ impl Uses {
         let when = When { member, operation: streams.next_operation(member) };
         for &(entry, range, access) in &step {
             add(&mut self.entries[entry].tracker, range, access, when);
+            let steps = &mut self.entries[entry].steps;
+            if steps.last() != Some(&self.steps.len()) {
+                steps.push(self.steps.len());
+            }
         }
-        self.steps.push(Step { uses: step, launch: None });
+        let overwrites = operation.effect == Effect::Replaces && !self.in_body();
+        self.steps.push(Step { uses: step, launch: None, overwrites });
         ordered
     }
 
     pub(super) fn note_launch(&mut self, launch: CapturedLaunch) {
         if let Some(step) = self.steps.last_mut() {
-            step.launch = Some(launch);
+            step.launch = Some((self.launch_count, launch));
+            self.launch_count += 1;
         }
+    }
+
+    fn steps_of(&self, entry: usize) -> impl Iterator<Item = &Step> {
+        self.entries[entry].steps.iter().map(|&step| &self.steps[step])
+    }
+
+    /// Whether the first use of an entry overwrites all of it.
+    pub(super) fn is_overwritten_first(&self, entry: usize) -> bool {
+        self.steps_of(entry).next().is_some_and(|first| {
+            first.overwrites && first.uses_of(entry).eq([(ByteRange::ALL, Access::Write)])
+        })
+    }
+
+    /// The places among the launches of those that use an entry.
+    pub(super) fn launches_of(&self, entry: usize) -> Vec<usize> {
+        self.steps_of(entry).filter_map(|step| Some(step.launch.as_ref()?.0)).collect()
+    }
+
+    pub(super) fn note_set_up(&mut self, resource: &Arc<Resource>) {
+        self.set_up.insert(Arc::as_ptr(resource));
+    }
+
+    /// The sizes of the buffers from before the capture that it uses, and that nothing else has now.
+    pub(super) fn sizes_of_dropped_inputs(&self) -> FxHashSet<usize> {
+        let resources = self.entries.iter().filter_map(|entry| entry.resource.as_ref());
+        let dropped = resources.filter(|resource| Arc::strong_count(resource) == 1);
+        let inputs = dropped.filter(|resource| !self.set_up.contains(&Arc::as_ptr(resource)));
+        inputs.map(|resource| resource.bytes).collect()
+    }
+
+    /// Whether a new use would have to follow one that has been captured.
+    pub(super) fn conflicts_with(&self, new: Use<'_>) -> bool {
+        let Some(&entry) = self.index.get(&Arc::as_ptr(new.resource)) else { return false };
+        let mut captured = self.steps_of(entry).flat_map(|step| step.uses_of(entry));
+        captured.any(|(range, access)| {
+            range.overlaps(new.range) && (access == Access::Write || new.access == Access::Write)
+        })
     }
 
     pub(super) fn take_steps(
@@ -111,7 +181,10 @@ impl Uses {
             let keep = |(entry, range, access): (usize, _, _)| {
                 Some(Use { resource: self.entries[entry].resource.as_ref()?, range, access }.keep())
             };
-            (step.launch, step.uses.into_iter().filter_map(keep).collect())
+            (
+                step.launch.map(|(_, launch)| launch),
+                step.uses.into_iter().filter_map(keep).collect(),
+            )
         })
     }
 
@@ -144,7 +217,12 @@ impl Uses {
         let mut tracker = AccessTracker::default();
         after.into_iter().for_each(|when| tracker.add(ByteRange::ALL, Access::Write, when));
         self.index.insert(Arc::as_ptr(resource), self.entries.len());
-        self.entries.push(Entry { resource: None, tracker, switches: self.switches });
+        self.entries.push(Entry {
+            resource: None,
+            tracker,
+            switches: self.switches,
+            steps: Vec::new(),
+        });
         self.entries.len() - 1
     }
 

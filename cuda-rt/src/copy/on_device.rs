@@ -171,7 +171,7 @@ pub(super) fn via_device(
     call: &'static str,
     from: Region<'_>,
 ) -> Result<DeviceBuffer<u8>> {
-    let mut detour = stream.alloc(from.bytes)?;
+    let mut detour = stream.scratch(from.bytes)?;
     copy(stream, call, detour.view_mut().region(), from).map(|()| detour)
 }
 

@@ -83,7 +83,9 @@ impl Stream {
     /// flag, so the same code runs both ways.
     ///
     /// # Errors
-    /// Those of `body`, which in a capture fail all of it.
+    /// Those of `body`, which in a capture fail all of it. So does the
+    /// [`Capture`](ErrorKind::Capture) error for a buffer that is allocated in `body` and outlives
+    /// it, as in `x = f(x)`: allocate it before, and copy into it.
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the flag is not one element, and
     /// [`Unsupported`](ErrorKind::Unsupported) in a capture before CUDA 12.3.
     /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this thread: outside a capture,

@@ -9,7 +9,9 @@ use cuda_sys::driver::{
 };
 
 use super::Graph;
+use crate::capture::node_handles;
 use crate::error::{Error, ErrorKind, Result, driver};
+use crate::track::{Access, KeptUse};
 
 /// How many nodes of each kind a graph has, those in conditional bodies and inner graphs included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,14 +40,8 @@ pub struct NodeCounts {
 /// # Safety
 /// `graph` is alive, and no other thread uses it.
 pub(super) unsafe fn nodes_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, Type)>> {
-    let mut len = 0;
-    // SAFETY: the caller's promise; a null array asks for the length.
-    unsafe { driver!(cuGraphGetNodes(graph, null_mut(), &mut len)) }?;
-    let mut nodes = vec![null_mut(); len];
-    if len > 0 {
-        // SAFETY: `nodes` has room for `len`.
-        unsafe { driver!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut len)) }?;
-    }
+    // SAFETY: the caller's promise.
+    let nodes = unsafe { node_handles(graph) }?;
     let with_kind = |node| {
         let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
         // SAFETY: the node is alive, and `kind` is writable.
@@ -78,13 +74,26 @@ impl Graph {
     /// The driver's executable graph, valid until this one is changed or dropped. A launch of it is
     /// not ordered and keeps nothing alive: make it within [`Stream::lend`](crate::Stream::lend).
     pub fn as_raw(&self) -> CUgraphExec {
+        self.expect_raw_launches();
         self.executable.raw.get()
     }
 
     /// The driver's description of the graph, for reading or cloning, valid until this one is changed
     /// or dropped. The driver lets one thread at a time use it, hence the `&mut`.
     pub fn source_as_raw(&mut self) -> CUgraph {
+        self.expect_raw_launches();
         self.captured.source.lock().get()
+    }
+
+    /// Lets the graph's results be read, since it may now run without our knowing.
+    fn expect_raw_launches(&self) {
+        for each in self.uses.iter().map(KeptUse::as_use) {
+            if each.access == Access::Write
+                && let Some(state) = &each.resource.captured
+            {
+                state.note_real_use();
+            }
+        }
     }
 
     /// Counts the nodes.

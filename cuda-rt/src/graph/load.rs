@@ -3,18 +3,17 @@
 //! The rules were fitted to measurements on an H100 and an H200 with driver 580. Where the driver
 //! cannot describe a node, the estimate errs on the high side.
 
-use std::ptr::null_mut;
+use std::collections::BTreeSet;
 
-use cuda_sys::Library;
 use cuda_sys::driver::{
-    CUDA_BATCH_MEM_OP_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraph,
-    CUgraphEdgeData, CUgraphNode, CUgraphNodeType as Type, CUmemorytype,
+    CUDA_BATCH_MEM_OP_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraph, CUgraphNode,
+    CUgraphNodeType as Type, CUmemorytype,
 };
 use rustc_hash::FxHashMap;
 
 use super::inspect::{child_of, context_of, nodes_of};
 use super::node_table::NodeRoom;
-use crate::capture::Captured;
+use crate::capture::{Captured, edges_of};
 use crate::error::{Result, driver};
 use crate::stream::QueueLoad;
 
@@ -130,7 +129,7 @@ impl GraphLoad {
     }
 }
 
-/// The nodes, in the order of their creation. An edge from a later node is left out.
+/// The nodes, each after those that it follows.
 ///
 /// # Safety
 /// `graph` is alive, and no other thread uses it.
@@ -159,13 +158,40 @@ unsafe fn describe(graph: CUgraph, has_partitions: bool) -> Result<Vec<Node>> {
     }
     // SAFETY: the caller's promise.
     for (from, to) in unsafe { edges_of(graph) }.unwrap_or_default() {
-        if let Some((&from, &to)) =
-            index.get(&from).zip(index.get(&to)).filter(|(from, to)| from < to)
-        {
+        if let Some((&from, &to)) = index.get(&from).zip(index.get(&to)) {
             nodes[to].after.push(from);
         }
     }
-    Ok(nodes)
+    Ok(sort_by_edges(nodes))
+}
+
+/// Moves each node behind those that it follows, and otherwise keeps their order.
+fn sort_by_edges(mut nodes: Vec<Node>) -> Vec<Node> {
+    let mut successors = vec![Vec::new(); nodes.len()];
+    for (at, node) in nodes.iter().enumerate() {
+        for &earlier in &node.after {
+            successors[earlier].push(at);
+        }
+    }
+    let mut waits_for = Vec::from_iter(nodes.iter().map(|node| node.after.len()));
+    let mut ready = BTreeSet::from_iter((0..nodes.len()).filter(|&at| waits_for[at] == 0));
+    let mut new_index = vec![0; nodes.len()];
+    let mut sorted = Vec::with_capacity(nodes.len());
+    while let Some(at) = ready.pop_first() {
+        let mut node = std::mem::take(&mut nodes[at]);
+        for earlier in &mut node.after {
+            *earlier = new_index[*earlier];
+        }
+        new_index[at] = sorted.len();
+        sorted.push(node);
+        for &successor in &successors[at] {
+            waits_for[successor] -= 1;
+            if waits_for[successor] == 0 {
+                ready.insert(successor);
+            }
+        }
+    }
+    sorted
 }
 
 /// # Safety
@@ -198,28 +224,6 @@ unsafe fn own_entries(node: CUgraphNode, kind: Type) -> Result<usize> {
             _ => 1,
         })
     }
-}
-
-/// # Safety
-/// `graph` is alive, and no other thread uses it.
-unsafe fn edges_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, CUgraphNode)>> {
-    // The older call refuses edges that carry data, as those of programmatic launches do.
-    let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
-    // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
-    let get = |from, to, data, count: &mut usize| unsafe {
-        match has_edge_data {
-            true => driver!(cuGraphGetEdges_v2(graph, from, to, data, count)),
-            false => driver!(cuGraphGetEdges(graph, from, to, count)),
-        }
-    };
-    let mut count = 0;
-    get(null_mut(), null_mut(), null_mut(), &mut count)?;
-    let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
-    if count > 0 {
-        let mut data = vec![CUgraphEdgeData::default(); count];
-        get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
-    }
-    Ok(from.into_iter().zip(to).collect())
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ mod update;
 mod upload;
 
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use clusters::Clustered;
 pub(crate) use conditional::ConditionSetter;
@@ -72,6 +72,8 @@ pub struct Graph {
     stamps: Stamp,
     /// What the next replay sends to the device because the graph is new or has changed.
     upload_bytes: AtomicUsize,
+    /// Whether `captured` has been replayed. It matters only if that rebinds an input.
+    has_run: AtomicBool,
 }
 
 impl Graph {
@@ -89,6 +91,7 @@ impl Graph {
             load,
             stamps: 0,
             upload_bytes: AtomicUsize::new(0),
+            has_run: AtomicBool::new(false),
         };
         graph.set_load(load);
         graph.gather_uses();
@@ -129,6 +132,17 @@ impl Graph {
         unsafe { driver!(cuGraphLaunch(self.executable.raw.get(), guard.raw())) }
     }
 
+    /// Refuses a replay that would compute from state which the captured code has replaced.
+    fn check_repeatable(&self, call: &'static str) -> Result<()> {
+        if self.captured.rebinds_input && (self.has_run.load(Relaxed) || capture::is_active()) {
+            let why = "the capture put a new buffer in the place of one that it read, as in \
+                `x = f(x)`, and every replay would read the old one, so the graph can be replayed \
+                only once and not nested; copy the result into the old buffer instead";
+            return Err(capture::error(call, why));
+        }
+        Ok(())
+    }
+
     fn check_stream(&self, call: &'static str, stream: &Stream) -> Result<()> {
         if self.device() == stream.device() {
             return Ok(());
@@ -144,8 +158,10 @@ impl Graph {
 impl Stream {
     /// Records the work that `work` queues, instead of running it. Returns the graph, and what
     /// `work` returned; a buffer in that holds its result after each replay.
-    /// Allocate inputs before the capture: a buffer allocated inside may share memory with an earlier
-    /// temporary, so only what the graph writes to it lasts.
+    ///
+    /// A buffer that is allocated inside and outlives the capture behaves as if it had been allocated
+    /// before: it keeps what you or other graphs write to it. Each replay repeats all the captured
+    /// work, so also the fill of a `zeros` or an `upload`. For set-up, see [`Stream::eagerly`].
     ///
     /// The capture takes in all that this thread queues meanwhile, on any stream of the device.
     /// Other threads cannot use those streams until it ends. A call that cannot be captured, such
@@ -192,11 +208,14 @@ impl Stream {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the graph is for another device, or would be
     /// nested more than 32 deep. [`InUse`](ErrorKind::InUse) while a buffer that it uses is mapped
     /// on the host. [`Capture`](ErrorKind::Capture) in a capture if it has conditionals, or in a
-    /// conditional's body if it has a callback or a memory operation.
+    /// conditional's body if it has a callback or a memory operation. Also `Capture` if it reads a
+    /// result of another graph that has never run, and from the second replay on if its capture
+    /// replaced a buffer from outside with a new one, as `x = f(x)` does.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch", alias = "cuGraphAddChildGraphNode")]
     #[inline]
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let is_usual = !graph.captured.may_wait
+            && !graph.captured.rebinds_input
             && graph.upload_bytes.load(Relaxed) == 0
             && graph.device() == self.device();
         if is_usual
@@ -218,6 +237,7 @@ impl Stream {
     fn submit_replay(&self, graph: &Graph) -> Result<()> {
         const CALL: &str = "Stream::replay";
         graph.check_stream(CALL, self)?;
+        graph.check_repeatable(CALL)?;
         if capture::is_active() {
             return graph.capture_as_child(CALL, self);
         }
@@ -239,6 +259,7 @@ impl Stream {
         let launch = |guard: &mut StreamGuard<'_>| unsafe { graph.launch(guard) };
         with_reclaim(self.device(), 0, || submit(self, operation, uses.clone(), launch))?;
         graph.upload_bytes.store(0, Relaxed);
+        graph.has_run.store(true, Relaxed);
         Ok(())
     }
 }

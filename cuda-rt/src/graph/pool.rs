@@ -13,9 +13,9 @@ use crate::stream::Stream;
 /// Memory that several graphs share for the buffers that they allocate and drop. It grows to what the
 /// largest needs, in whichever order they are captured, and their replays take turns.
 ///
-/// A buffer that outlives such a capture gets memory of its own, to which the graph's last nodes copy
-/// it. So no other graph overwrites it, but its address changes as the capture ends. To spare that
-/// copy, allocate a large result before the capture.
+/// A buffer that outlives such a capture gets memory of its own, so its address changes as the capture
+/// ends. Each replay copies it into the pool and out again, so no graph overwrites it. To spare those
+/// copies, allocate a large result or a cache before the capture.
 ///
 /// A clone is the same pool. The memory is freed once the pool and all its graphs are dropped.
 ///

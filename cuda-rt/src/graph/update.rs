@@ -50,6 +50,7 @@ impl Graph {
             (self.captured, self.clusters) = (captured, Some(clusters));
             self.set_load(load);
             self.same_nodes = false;
+            *self.has_run.get_mut() = false;
             self.gather_uses();
             Ok((GraphUpdate::InPlace, value))
         } else {
@@ -85,7 +86,8 @@ impl Graph {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) as for [`Stream::launch`], and if there is
     /// no such launch, the grid is empty, the cooperative, cluster or dependent mode would change,
-    /// or a buffer is a result that the graph copies out of its pool.
+    /// or a buffer was allocated in the graph's capture, in a pool or in the bytes of an earlier
+    /// temporary. In the last case a launch that was captured with the buffer may keep it.
     ///
     /// # Safety
     /// As for [`Stream::launch`]. The graph's edges stay as they are, so the launch must not write
@@ -113,11 +115,15 @@ impl Graph {
         const CALL: &str = "Graph::set_launch";
         let _current = self.device().context().enter(CALL)?;
         let count = self.captured.launches.len();
-        let is_copy = |it: Use<'_>| {
-            self.captured.copied_out.iter().any(|copy| Arc::ptr_eq(copy, it.resource))
+        let is_elsewhere = |each: Use<'_>| {
+            self.captured.displaced.iter().any(|displaced| {
+                Arc::ptr_eq(&displaced.resource, each.resource)
+                    && !displaced.launches.contains(&index)
+            })
         };
-        if arguments.iter().filter_map(|argument| argument.uses).any(is_copy) {
-            let why = "this buffer is a copy that the graph makes of a temporary in its pool; allocate it before the capture";
+        if arguments.iter().filter_map(|argument| argument.uses).any(is_elsewhere) {
+            let why = "a buffer was allocated in this graph's capture, and may not be at its address \
+                when this launch runs; allocate it before the capture";
             return Err(Error::invalid(CALL, why));
         }
         let Some((launch, old_uses)) = self.captured.launches.get_mut(index) else {

@@ -25,12 +25,15 @@ use crate::track::Resource;
 const SMALL: usize = 4 << 20;
 /// A buffer that outlives its graph keeps the chunks that it lies in, so they are no larger than this.
 const MOST_CHUNK_BYTES: usize = 64 << 20;
-const FEWEST_ADDRESSES: u64 = 4 << 30;
+/// Where addresses are plentiful, a range has at least so many.
+const AMPLE_ADDRESSES: usize = 4 << 30;
 
 #[derive(Clone)]
 pub(crate) struct Chunk {
+    /// Its own count of bytes is 0, since it holds nothing that a user can read.
     pub(crate) resource: Arc<Resource>,
     pub(crate) address: CUdeviceptr,
+    pub(crate) bytes: usize,
     /// A buffer may span this chunk and the one that ends at its address.
     pub(crate) continues: bool,
     /// The allocation, if it is in the order of a stream.
@@ -84,7 +87,7 @@ impl Arena {
             } else {
                 vec![allocate(device, call, bytes.max(state.bytes.min(4 * MOST_CHUNK_BYTES)))?]
             };
-            state.bytes += new.iter().map(|chunk| chunk.resource.bytes).sum::<usize>();
+            state.bytes += new.iter().map(|chunk| chunk.bytes).sum::<usize>();
             state.chunks.extend(new);
             self.bytes.store(state.bytes, Relaxed);
         }
@@ -92,12 +95,34 @@ impl Arena {
     }
 }
 
-fn allocate(device: &Device, call: &'static str, bytes: usize) -> Result<Chunk> {
+/// Real memory from the device's pool, also in the middle of a capture.
+pub(crate) fn allocate(device: &Device, call: &'static str, bytes: usize) -> Result<Chunk> {
     capture::eagerly(device, |internal| {
-        let (resource, address) = pool::allocate(internal, call, bytes)?;
+        let (mut resource, address) = pool::allocate(internal, call, bytes)?;
+        if let Some(resource) = Arc::get_mut(&mut resource) {
+            resource.bytes = 0;
+        }
         let made = Some(internal.queue().lock(call)?.position());
-        Ok(Chunk { resource, address, continues: false, made })
+        Ok(Chunk { resource, address, bytes, continues: false, made })
     })
+}
+
+/// Reserves addresses for `bytes` more, in an arena that has `before`.
+///
+/// A buffer cannot span two ranges, so room to grow saves memory. But addresses can be scarce, as on
+/// Jetson, and every allocation needs some. So a range is ample only if that leaves as many addresses
+/// as the device has memory, which a trial reservation shows.
+fn reserve(
+    device: &Device,
+    call: &'static str,
+    before: usize,
+    bytes: usize,
+) -> Result<VirtualRange> {
+    let ample = AMPLE_ADDRESSES.max((before + bytes) * 8);
+    let is_plentiful = VirtualRange::reserve(device, call, ample + device.memory()?.total).is_ok();
+    let wanted = if is_plentiful { ample } else { (before + bytes) * 2 };
+    VirtualRange::reserve(device, call, wanted)
+        .or_else(|_| VirtualRange::reserve(device, call, bytes))
 }
 
 impl State {
@@ -115,8 +140,9 @@ impl State {
         let (range, start, missing) = match missing {
             Some(missing) => missing,
             None => {
-                let addresses = FEWEST_ADDRESSES.max((self.bytes + bytes) as u64 * 8);
-                (Arc::new(VirtualRange::reserve(device, call, addresses as usize)?), 0, bytes)
+                let range =
+                    with_reclaim(device, bytes, || reserve(device, call, self.bytes, bytes))?;
+                (Arc::new(range), 0, bytes)
             }
         };
         // Many small temporaries should not each make a chunk.
@@ -130,9 +156,9 @@ impl State {
                 Physical::create(device, call, size, &virtual_range::properties(device))?;
             let memory: (Piece, Counted) =
                 (range.map_piece(call, offset, &physical)?, pool.count_outside(size));
-            let resource = Arc::new(Resource::owning(device, size, memory));
+            let resource = Arc::new(Resource::owning(device, 0, memory));
             let address = range.start() + offset as CUdeviceptr;
-            Ok(Chunk { resource, address, continues: offset > 0, made: None })
+            Ok(Chunk { resource, address, bytes: size, continues: offset > 0, made: None })
         };
         let chunks = with_reclaim(device, bytes, || (start..end).step_by(step).map(map).collect())?;
         self.range = Some((range, end));

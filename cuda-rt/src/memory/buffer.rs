@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
 use super::{View, ViewMut, pool, size_of_elements};
-use crate::capture;
+use crate::capture::{self, Purpose};
 use crate::device::Device;
 use crate::error::{ErrorWith, Result};
 use crate::stream::Stream;
@@ -155,8 +155,21 @@ impl Stream {
     )]
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        self.alloc_for(Purpose::Buffer, len)
+    }
+
+    /// Like [`Stream::alloc`], for a workspace or table that is dropped before the caller returns. In
+    /// a capture it never shares bytes with a buffer that the user keeps.
+    #[inline]
+    pub(crate) fn scratch<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        self.alloc_for(Purpose::Scratch, len)
+    }
+
+    #[inline]
+    fn alloc_for<T: Pod>(&self, purpose: Purpose, len: usize) -> Result<DeviceBuffer<T>> {
         const CALL: &str = "Stream::alloc";
-        let (resource, address) = self.alloc_bytes(CALL, size_of_elements::<T>(CALL, len)?)?;
+        let bytes = size_of_elements::<T>(CALL, len)?;
+        let (resource, address) = self.alloc_bytes(CALL, bytes, purpose)?;
         Ok(DeviceBuffer::new(resource, address, len))
     }
 
@@ -164,11 +177,12 @@ impl Stream {
         &self,
         call: &'static str,
         bytes: usize,
+        purpose: Purpose,
     ) -> Result<(Arc<Resource>, CUdeviceptr)> {
         if bytes == 0 {
             Ok((Arc::new(Resource::new(self.device(), 0, None, Backing::Nothing)), 0))
         } else if capture::is_active() {
-            capture::temporary(self, call, bytes)
+            capture::temporary(self, call, bytes, purpose)
         } else {
             pool::allocate(self, call, bytes)
         }

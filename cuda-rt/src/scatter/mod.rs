@@ -77,7 +77,8 @@ impl Stream {
         if plan.tiles.is_empty() {
             return Ok(());
         }
-        let table = self.upload(&plan.tiles)?;
+        let mut table = self.scratch(plan.tiles.len())?;
+        self.upload_into(&mut table, &plan.tiles)?;
         let table = table.view().region();
         let writes = plan.written.iter().map(|range| part(to, range).write());
         let reads = plan.read.iter().map(|range| part(from, range).read());

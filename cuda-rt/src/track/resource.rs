@@ -1,12 +1,12 @@
 //! Something that device work uses: an allocation, a signal, a module or an executable graph.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use super::access::{Access, ByteRange};
 use super::release::release;
 use super::usage::{LastUses, Request, Usage};
-use crate::capture::Part;
+use crate::capture::{BufferState, Part};
 use crate::device::Device;
 use crate::memory::PoolBlock;
 use crate::process;
@@ -37,10 +37,8 @@ pub(crate) struct Resource {
     pub(crate) bytes: usize,
     /// Kernels write it without saying so, as they do a module's globals.
     pub(crate) has_hidden_writes: bool,
-    /// It is a temporary in a graph pool, which no work outside its capture may use.
-    pub(crate) is_confined: bool,
-    /// Where such a temporary has gone at the end of its capture, and what that adds to its address.
-    moved: OnceLock<(Arc<Resource>, u64)>,
+    /// Set if it was allocated in a capture.
+    pub(crate) captured: Option<Arc<BufferState>>,
     /// It is pinned host memory.
     pub(crate) is_on_host: bool,
     #[cfg(feature = "vmm")]
@@ -61,7 +59,6 @@ impl Resource {
         backing: Backing,
     ) -> Self {
         let usage = Usage::new(made.map(|made| (made.timeline, made.stamp)));
-        let (moved, device) = (OnceLock::new(), device.clone());
         Self {
             usage,
             taints: ResourceTaints::default(),
@@ -70,11 +67,10 @@ impl Resource {
             is_on_host: false,
             #[cfg(feature = "vmm")]
             growth: Default::default(),
-            is_confined: false,
-            moved,
+            captured: None,
             is_address_taken: AtomicBool::new(false),
             backing,
-            device,
+            device: device.clone(),
         }
     }
 
@@ -85,22 +81,21 @@ impl Resource {
         }
     }
 
-    pub(crate) fn confine_to_capture(&mut self) {
-        self.is_confined = true;
-        self.usage.map(ByteRange::ALL);
-    }
-
-    pub(crate) fn move_to(&self, resource: Arc<Resource>, offset: u64) {
-        self.moved.get_or_init(|| (resource, offset));
+    /// Marks a buffer that was allocated in a capture, from memory that is ready at `made`.
+    ///
+    /// It is left with no owner, so its first real use cannot take a warm path round `submit`.
+    pub(crate) fn set_captured(&mut self, state: Arc<BufferState>, made: Option<&Position>) {
+        self.captured = Some(state);
+        if let Some(made) = made {
+            self.usage.add_unordered(&made.timeline, made.stamp);
+        }
     }
 
     /// Where a buffer that was made with this resource and address is now.
     #[inline]
     pub(crate) fn locate(self: &Arc<Self>, address: u64) -> (&Arc<Self>, u64) {
-        match self.moved.get() {
-            None => (self, address),
-            Some((resource, offset)) => (resource, address.wrapping_add(*offset)),
-        }
+        let moved = self.captured.as_ref().and_then(|state| state.new_place(address));
+        moved.unwrap_or((self, address))
     }
 
     /// How many bytes a view of the whole has now.

@@ -7,6 +7,7 @@
 mod actor;
 mod buffers;
 mod kernels;
+mod programs;
 mod race;
 mod step;
 
@@ -18,6 +19,7 @@ use buffers::{Buffer, Part};
 use cuda_rt::{Device, Graph, Result, Stream};
 use fastrand::Rng;
 pub use kernels::{Kernels, Mix};
+pub use programs::Programs;
 pub use race::replays_race_other_threads;
 use step::{Step, noise};
 

@@ -26,12 +26,6 @@ pub fn cases() -> Vec<Case> {
         a_temporary_outlives_real_work_on_it,
         real_work_on_a_temporary_keeps_its_memory_from_the_next.unsanitized(),
         a_result_keeps_nothing_of_its_pool,
-    ]
-}
-
-/// The stand-in driver has no conditional or child nodes.
-pub fn cases_for_gpu() -> Vec<Case> {
-    cases![
         a_loop_reuses_its_own_temporaries_and_no_others.alone(),
         a_graph_of_a_pool_is_replayed_only_in_captures_outside_it,
     ]

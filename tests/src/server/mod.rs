@@ -12,6 +12,7 @@ mod neighbours;
 mod processes;
 mod scatter;
 mod stalls;
+mod survivors;
 mod tensors;
 mod timelines;
 
@@ -20,7 +21,6 @@ use std::time::Duration;
 use cuda_rt::{Device, HostSignal, Result, Stream};
 use cuda_sys::driver::CUresult;
 
-pub use self::graph_memory::cases_for_gpu;
 #[cfg(target_os = "linux")]
 pub use processes::connect;
 
@@ -48,7 +48,7 @@ pub fn cases() -> Vec<Case> {
     ]
     .concat();
     let others = others.into_iter().map(Case::cached).collect();
-    [allocator::cases(), graph_memory::cases(), others].concat()
+    [allocator::cases(), graph_memory::cases(), survivors::cases(), others].concat()
 }
 
 /// The first device, two streams and the kernels, on either driver.

@@ -162,7 +162,7 @@ impl Queue {
     /// `Context::enter_to_launch` allows.
     #[inline(always)]
     pub(crate) fn lock_if_warm(&self, stamps: Stamp) -> Option<StreamGuard<'_>> {
-        if capture::is_active() || taint::any_can_fail() {
+        if capture::is_open() || taint::any_can_fail() {
             return None;
         }
         let current = self.context().enter_to_launch()?;

@@ -1,0 +1,462 @@
+//! Buffers that are allocated in a capture and outlive it.
+
+use std::fmt::Debug;
+
+use cuda_rt::scatter::Piece;
+use cuda_rt::{
+    DeviceBuffer, ErrorKind, Graph, GraphPool, GraphUpdate, LaunchConfig, Loan, Result, Stream,
+};
+
+use super::rig;
+use crate::sequence::Kernels;
+use crate::{Case, Outcome, cases, raw_ok};
+
+const MIB: usize = 1 << 20;
+
+type Buffer = DeviceBuffer<u32>;
+
+pub fn cases() -> Vec<Case> {
+    cases![
+        an_input_keeps_what_the_host_wrote,
+        state_lasts_from_one_replay_to_the_next,
+        a_lazy_cache_keeps_the_rows_of_every_graph,
+        a_kernel_that_writes_a_part_leaves_the_rest,
+        branches_that_first_use_a_survivor_all_find_its_contents,
+        a_survivor_lasts_through_updates_and_nested_replays,
+        a_survivor_costs_copies_only_where_its_contents_could_be_lost,
+        what_eagerly_fills_is_there_in_every_replay,
+        eagerly_refuses_to_overtake_captured_work,
+        a_buffer_is_not_read_before_its_graph_has_run,
+        a_raw_launch_counts_as_a_replay,
+        set_launch_refuses_a_survivor_where_a_temporary_has_its_bytes,
+        a_table_of_addresses_shares_no_bytes_with_a_survivor,
+        a_survivor_is_captured_and_replayed_behind_a_gate.unsanitized(),
+        a_graph_that_rebinds_its_state_is_replayed_only_once,
+        a_buffer_may_not_outlive_a_body.alone(),
+        a_survivor_that_a_skipped_body_fills_keeps_its_contents.alone(),
+    ]
+}
+
+/// No pool, and then a pool.
+fn pools(stream: &Stream) -> [Option<GraphPool>; 2] {
+    [None, Some(GraphPool::new(stream.device()))]
+}
+
+fn capture<R>(
+    pool: &Option<GraphPool>,
+    stream: &Stream,
+    work: impl FnOnce(&Stream) -> Result<R>,
+) -> Result<(Graph, R)> {
+    match pool {
+        Some(pool) => pool.capture(stream, work),
+        None => stream.capture(work),
+    }
+}
+
+/// Leaves bytes that the graph overwrites, for the next allocation to get.
+fn scribble(stream: &Stream) -> Result<()> {
+    stream.fill(&mut stream.alloc::<u32>(128)?, 666)
+}
+
+/// A new buffer with four times each element.
+fn times_four(kernels: &Kernels, stream: &Stream, x: &Buffer) -> Result<Buffer> {
+    let mut y = stream.alloc(x.len())?;
+    kernels.mix(stream, y.view_mut(), [x.view(); 2], 0)?;
+    Ok(y)
+}
+
+#[track_caller]
+fn assert_refused<T: Debug>(outcome: Result<T>, advice: &str) {
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Capture, "{error}");
+    assert!(error.to_string().contains(advice), "{error}");
+}
+
+fn an_input_keeps_what_the_host_wrote() -> Outcome {
+    let (_device, [a, b], kernels) = rig()?;
+    for pool in pools(&a) {
+        let (graph, (mut x, y)) = capture(&pool, &a, |a| {
+            scribble(a)?;
+            let x = a.alloc(1)?;
+            let y = times_four(&kernels, a, &x)?;
+            Ok((x, y))
+        })?;
+        for input in [100, 7] {
+            b.upload_into(&mut x, &[input])?;
+            a.replay(&graph)?;
+            a.replay(&graph)?;
+            assert_eq!([b.download(&x)?, b.download(&y)?], [[input], [input * 4]], "{pool:?}");
+        }
+    }
+    Ok(())
+}
+
+fn state_lasts_from_one_replay_to_the_next() -> Outcome {
+    let (_device, [a, b], kernels) = rig()?;
+    for pool in pools(&a) {
+        let (graph, mut count) = capture(&pool, &a, |a| {
+            scribble(a)?;
+            let mut count = a.alloc(2)?;
+            kernels.add(a, count.view_mut(), 1)?;
+            Ok(count)
+        })?;
+        let (other, ()) = capture(&pool, &a, scribble)?;
+        a.upload_into(&mut count, &[10, 20])?;
+        for _ in 0..3 {
+            a.replay(&graph)?;
+            b.replay(&other)?;
+        }
+        assert_eq!(b.download(&count)?, [13, 23], "{pool:?}");
+    }
+    Ok(())
+}
+
+fn a_lazy_cache_keeps_the_rows_of_every_graph() -> Outcome {
+    let (_device, [a, _], _) = rig()?;
+    for pool in pools(&a) {
+        let mut cache: Option<Buffer> = None;
+        let mut write_row = |row: usize| {
+            capture(&pool, &a, |a| {
+                scribble(a)?;
+                let cache = match &mut cache {
+                    Some(cache) => cache,
+                    empty => empty.insert(a.alloc(2)?),
+                };
+                a.fill(cache.slice_mut(row..row + 1)?, row as u32 + 1)
+            })
+        };
+        let graphs = [write_row(0)?.0, write_row(1)?.0];
+        for row in [1, 0, 1, 0] {
+            a.replay(&graphs[row])?;
+        }
+        assert_eq!(a.download(&cache.expect("allocated"))?, [1, 2], "{pool:?}");
+    }
+    Ok(())
+}
+
+fn a_kernel_that_writes_a_part_leaves_the_rest() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let short = a.upload(&[5u32])?;
+    for pool in pools(&a) {
+        let (graph, mut out) = capture(&pool, &a, |a| {
+            scribble(a)?;
+            let mut out = a.alloc(3)?;
+            kernels.mix(a, out.view_mut(), [short.view(); 2], 0)?;
+            Ok(out)
+        })?;
+        a.fill(&mut out, 9)?;
+        a.replay(&graph)?;
+        assert_eq!(a.download(&out)?, [20, 9, 9], "{pool:?}");
+    }
+    Ok(())
+}
+
+fn branches_that_first_use_a_survivor_all_find_its_contents() -> Outcome {
+    let (device, [a, b], kernels) = rig()?;
+    let c = Stream::new(&device)?;
+    for pool in pools(&a) {
+        let (graph, mut halves) = capture(&pool, &a, |a| {
+            kernels.dawdle(&c, 1000)?;
+            scribble(a)?;
+            a.hand_over(&a.alloc::<u32>(0)?)?;
+            // The allocation comes after two nodes, and neither is the temporary's.
+            kernels.dawdle(a, 1_000_000)?;
+            a.wait_for(&c.record()?)?;
+            let mut halves = a.alloc(2)?;
+            kernels.add(&b, halves.slice_mut(..1)?, 1)?;
+            kernels.add(&c, halves.slice_mut(1..)?, 2)?;
+            Ok(halves)
+        })?;
+        a.upload_into(&mut halves, &[10, 20])?;
+        a.replay(&graph)?;
+        a.replay(&graph)?;
+        assert_eq!(a.download(&halves)?, [12, 24], "{pool:?}");
+    }
+    Ok(())
+}
+
+fn a_survivor_lasts_through_updates_and_nested_replays() -> Outcome {
+    let (_device, [a, b], kernels) = rig()?;
+    let new_count = |stream: &Stream| {
+        scribble(stream)?;
+        let mut count = stream.alloc(1)?;
+        kernels.add(stream, count.view_mut(), 1)?;
+        Ok(count)
+    };
+    for pool in pools(&a) {
+        let (mut graph, mut first) = capture(&pool, &a, new_count)?;
+        a.fill(&mut first, 10)?;
+        let (twice, ()) = a.capture(|a| {
+            a.replay(&graph)?;
+            scribble(a)?;
+            b.replay(&graph)
+        })?;
+        a.replay(&twice)?;
+
+        let (how, mut second) = graph.update(&a, new_count)?;
+        assert_eq!(how, GraphUpdate::InPlace);
+        a.fill(&mut second, 20)?;
+        b.replay(&graph)?;
+        a.replay(&twice)?;
+        b.replay(&graph)?;
+        assert_eq!([a.download(&first)?, a.download(&second)?], [[14], [22]], "{pool:?}");
+    }
+    Ok(())
+}
+
+fn a_survivor_costs_copies_only_where_its_contents_could_be_lost() -> Outcome {
+    let (device, [a, _], _) = rig()?;
+    let [none, pool] = pools(&a);
+    let copies = |pool, work: &dyn Fn(&Stream) -> Result<Buffer>| -> Result<usize> {
+        Ok(capture(pool, &a, work)?.0.node_counts()?.copies)
+    };
+    let unshared = |a: &Stream| a.alloc(4);
+    let overwritten = |a: &Stream| scribble(a).and_then(|()| a.zeros(4));
+    let shared = |a: &Stream| scribble(a).and_then(|()| a.alloc(4));
+    assert_eq!([copies(&none, &unshared)?, copies(&none, &overwritten)?], [0, 0]);
+    assert_eq!(copies(&none, &shared)?, 2);
+    assert_eq!([copies(&pool, &overwritten)?, copies(&pool, &shared)?], [1, 2]);
+
+    drop(pool);
+    let _kept = a.capture(|a| {
+        a.zeros::<u8>(2 * MIB)?;
+        a.alloc::<u8>(40 * MIB)
+    })?;
+    a.synchronize()?;
+    assert_eq!(device.pool().usage()?.used, 42 * MIB, "only the shared bytes are set aside");
+    Ok(())
+}
+
+fn what_eagerly_fills_is_there_in_every_replay() -> Outcome {
+    let (_device, [a, b], _) = rig()?;
+    let mut out = a.zeros::<u32>(2)?;
+    let mut work = |a: &Stream| {
+        scribble(a)?;
+        let mut dropped = a.alloc(1)?;
+        a.eagerly(|_| b.upload_into(&mut dropped, &[41]).and_then(|()| b.synchronize()))?;
+        a.copy(out.slice_mut(..1)?, &dropped)?;
+        drop(dropped);
+        scribble(a)?;
+        let mut table = a.alloc(1)?;
+        a.eagerly(|now| now.upload_into(&mut table, &[42]))?;
+        a.copy(out.slice_mut(1..)?, &table)?;
+        Ok(table)
+    };
+    let in_pool = GraphPool::new(a.device()).capture(&a, &mut work);
+    assert_refused(in_pool, "allocate it inside `Stream::eagerly`");
+    let (graph, table) = a.capture(work)?;
+    for _ in 0..2 {
+        assert_eq!(a.download(&table)?, [42]);
+        a.replay(&graph)?;
+        assert_eq!(a.download(&out)?, [41, 42]);
+    }
+    Ok(())
+}
+
+fn eagerly_refuses_to_overtake_captured_work() -> Outcome {
+    const ADVICE: &str = "move that work into `Stream::eagerly`";
+    let (_device, [a, b], kernels) = rig()?;
+    let mut read = b.upload(&[1u32, 2])?;
+    let mut written = b.zeros::<u32>(1)?;
+    // The launch below would need no ordering on this stream.
+    kernels.stir(&b, written.view_mut(), 0)?;
+    let (graph, ()) = a.capture(|a| {
+        let mut uploaded = a.upload(&[3u32])?;
+        a.copy(&mut written, read.slice(..1)?)?;
+        a.eagerly(|now| {
+            assert_refused(kernels.stir(&b, written.view_mut(), 1), ADVICE);
+            assert_refused(now.download(&written), ADVICE);
+            assert_refused(now.download(&uploaded), ADVICE);
+            assert_refused(now.fill(&mut uploaded, 4), ADVICE);
+            assert_refused(now.fill(&mut read, 5), ADVICE);
+            assert_eq!(now.download(&read)?, [1, 2]);
+            now.fill(read.slice_mut(1..)?, 6)
+        })
+    })?;
+    a.replay(&graph)?;
+    assert_eq!([a.download(&read)?, a.download(&written)?], [vec![1, 6], vec![1]]);
+    Ok(())
+}
+
+fn a_buffer_is_not_read_before_its_graph_has_run() -> Outcome {
+    const ADVICE: &str = "replay that graph first";
+    let (_device, [a, b], kernels) = rig()?;
+    for pool in pools(&a) {
+        let (first, table) = capture(&pool, &a, |a| a.upload(&[3u32]))?;
+        let (second, out) = capture(&pool, &a, |a| times_four(&kernels, a, &table))?;
+        assert_refused(b.replay(&second), ADVICE);
+        assert_refused(b.download(&table), ADVICE);
+        assert_refused(b.download(&out), ADVICE);
+        a.replay(&first)?;
+        b.replay(&second)?;
+        assert_eq!(a.download(&out)?, [12]);
+    }
+
+    let mut left_behind = None;
+    let failed = a.capture(|a| {
+        left_behind = Some(a.upload(&[3u32])?);
+        a.synchronize()
+    });
+    assert!(failed.is_err());
+    let mut table = left_behind.expect("allocated");
+    assert_refused(times_four(&kernels, &a, &table), ADVICE);
+    a.fill(&mut table, 4)?;
+    assert_eq!(a.download(&table)?, [4]);
+    Ok(())
+}
+
+fn a_raw_launch_counts_as_a_replay() -> Outcome {
+    let (device, [a, _], _) = rig()?;
+    let (graph, out) = a.capture(|a| a.upload(&[3u32]))?;
+    device.synchronize()?;
+    let no_loans: [Loan; 0] = [];
+    a.lend(no_loans, |raw, []| raw_ok!(cuGraphLaunch(graph.as_raw(), raw)))?;
+    a.synchronize()?;
+    assert_eq!(a.download(&out)?, [3]);
+    Ok(())
+}
+
+fn set_launch_refuses_a_survivor_where_a_temporary_has_its_bytes() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let (mut graph, mut count) = a.capture(|a| {
+        kernels.add(a, a.zeros(1)?.view_mut(), 1)?;
+        let mut count = a.alloc::<u32>(1)?;
+        kernels.add(a, count.view_mut(), 1)?;
+        Ok(count)
+    })?;
+    // SAFETY: these are arguments for `add`, and the graph has one branch.
+    let mut add_five_in = |launch| unsafe {
+        graph.set_launch(launch, LaunchConfig::new(1, 1), (&mut count, 5u32, 1u32))
+    };
+    assert_eq!(add_five_in(0).unwrap_err().kind(), ErrorKind::InvalidInput);
+    add_five_in(1)?;
+    a.fill(&mut count, 10)?;
+    a.replay(&graph)?;
+    assert_eq!(a.download(&count)?, [15]);
+    Ok(())
+}
+
+/// A loan of the survivor may race with a replay, which must not let it change the table.
+fn a_table_of_addresses_shares_no_bytes_with_a_survivor() -> Outcome {
+    let (_device, [a, _], _) = rig()?;
+    let mut to = a.zeros::<u32>(4)?;
+    let from = a.upload(&[1, 2, 3, 4])?;
+    let (graph, mut survivor) = a.capture(|a| {
+        a.copy_many(&mut to, &from, &[Piece { to: 0, from: 0, len: 4 }])?;
+        a.alloc::<u32>(4)
+    })?;
+    assert_eq!(graph.node_counts()?.copies, 1, "the table's upload, and nothing to set aside");
+    a.fill(&mut survivor, 9)?;
+    a.replay(&graph)?;
+    assert_eq!([a.download(&to)?, a.download(&survivor)?], [[1, 2, 3, 4], [9; 4]]);
+    Ok(())
+}
+
+fn a_survivor_is_captured_and_replayed_behind_a_gate() -> Outcome {
+    let (_device, [a, b], kernels) = rig()?;
+    for pool in pools(&a) {
+        let gate = b.gate()?;
+        let (graph, mut counts) = capture(&pool, &a, |a| {
+            let new_count = |_| {
+                scribble(a)?;
+                let mut count = a.alloc(1)?;
+                kernels.add(a, count.view_mut(), 1)?;
+                Ok(count)
+            };
+            // More than the branches that can be made behind a gate.
+            (0..100).map(new_count).collect::<Result<Vec<Buffer>>>()
+        })?;
+        for count in &mut counts {
+            b.fill(count, 10)?;
+        }
+        a.replay(&graph)?;
+        drop(graph);
+        gate.open();
+        for count in &counts {
+            assert_eq!(a.download(count)?, [11], "{pool:?}");
+        }
+    }
+    Ok(())
+}
+
+fn a_graph_that_rebinds_its_state_is_replayed_only_once() -> Outcome {
+    const ADVICE: &str = "copy the result into the old buffer";
+    let (_device, [a, _], kernels) = rig()?;
+    for pool in pools(&a) {
+        let mut x = a.upload(&[1u32])?;
+        let mut step = |a: &Stream| times_four(&kernels, a, &x).map(|next| x = next);
+        let (mut graph, ()) = capture(&pool, &a, &mut step)?;
+        assert_refused(a.capture(|a| a.replay(&graph)), ADVICE);
+        a.replay(&graph)?;
+        assert_refused(a.replay(&graph), ADVICE);
+        graph.update(&a, step)?;
+        a.replay(&graph)?;
+        assert_eq!(a.download(&x)?, [16]);
+
+        // Neither a consumed input nor an upload's constant is state.
+        let input = a.upload(&[2u32])?;
+        let kernels = &kernels;
+        let (consuming, y) = capture(&pool, &a, move |a| times_four(kernels, a, &input))?;
+        let mut z = None;
+        let (uploading, ()) = capture(&pool, &a, |a| a.upload(&[3u32]).map(|new| z = Some(new)))?;
+        for graph in [&consuming, &uploading, &consuming, &uploading] {
+            a.replay(graph)?;
+        }
+        assert_eq!([a.download(&y)?, a.download(&z.expect("allocated"))?], [[8], [3]]);
+    }
+    Ok(())
+}
+
+fn a_buffer_may_not_outlive_a_body() -> Outcome {
+    const ADVICE: &str = "allocate the buffer before the conditional";
+    let (_device, [a, _], kernels) = rig()?;
+    let looped = |a: &Stream, rebinds: bool| {
+        let mut x = a.upload(&[1u32])?;
+        a.run_while(&mut a.upload(&[3u32])?, |a, rounds| {
+            let next = times_four(&kernels, a, &x)?;
+            if rebinds {
+                x = next;
+            } else {
+                a.copy(&mut x, &next)?;
+            }
+            kernels.add(a, rounds, u32::MAX)
+        })?;
+        Ok(x)
+    };
+    let skipped = |a: &Stream| {
+        let mut x = a.upload(&[7u32])?;
+        a.run_if(&a.zeros(1)?, |a| times_four(&kernels, a, &x).map(|next| x = next))?;
+        Ok(x)
+    };
+    assert_eq!([a.download(&looped(&a, true)?)?, a.download(&skipped(&a)?)?], [[64], [7]]);
+    for pool in pools(&a) {
+        assert_refused(capture(&pool, &a, |a| looped(a, true)), ADVICE);
+        assert_refused(capture(&pool, &a, skipped), ADVICE);
+        assert_refused(capture(&pool, &a, |a| Ok(skipped(a).is_ok())), "incomplete");
+        let (graph, x) = capture(&pool, &a, |a| looped(a, false))?;
+        a.replay(&graph)?;
+        assert_eq!(a.download(&x)?, [64]);
+    }
+    Ok(())
+}
+
+fn a_survivor_that_a_skipped_body_fills_keeps_its_contents() -> Outcome {
+    let (_device, [a, _], _) = rig()?;
+    let mut flag = a.zeros::<u32>(1)?;
+    for pool in pools(&a) {
+        let (graph, mut x) = capture(&pool, &a, |a| {
+            a.run_if(&flag, scribble)?;
+            scribble(a)?;
+            let mut x = a.alloc::<u32>(1)?;
+            a.run_if(&flag, |a| a.fill(&mut x, 5))?;
+            Ok(x)
+        })?;
+        a.fill(&mut x, 7)?;
+        for (is_taken, expected) in [(0, 7), (1, 5), (0, 5)] {
+            a.fill(&mut flag, is_taken)?;
+            a.replay(&graph)?;
+            assert_eq!(a.download(&x)?, [expected], "{pool:?}");
+        }
+    }
+    Ok(())
+}
