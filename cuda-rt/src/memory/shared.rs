@@ -13,8 +13,9 @@ use crate::error::Result;
 /// A [`DeviceBuffer`], or a part of one, that can be cloned and written through `&`.
 ///
 /// Clones and slices share the memory, which is freed with the last of them. Uses are ordered by
-/// the bytes that they cover, in the order in which the calls were made. If one piece of work
-/// writes bytes that it also reads through another handle, their values are up to that work.
+/// the bytes that they cover, in the order in which the calls were made. A call of this crate whose output
+/// shares bytes with another of its operands is refused, unless it documents that form. For a kernel
+/// or a loan, what such bytes hold is up to that work.
 /// Calls that two threads make at the same time may interleave if they queue their work in several
 /// steps, as loans to other libraries and large copies do.
 ///

@@ -5,6 +5,7 @@ mod conditional;
 mod failures;
 mod lifetime;
 mod nodes;
+mod survivors;
 mod update;
 
 use std::ops::Deref;
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         failures::cases(),
         lifetime::cases(),
         nodes::cases(),
+        survivors::cases(),
         update::cases(),
     ]
     .concat()

@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 
 use cuda_rt::scatter::Piece;
+use cuda_rt::texture::{Sampler, Texture};
 use cuda_rt::{
     DeviceBuffer, ErrorKind, Graph, GraphPool, GraphUpdate, LaunchConfig, Loan, Result, Stream,
 };
@@ -24,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         branches_that_first_use_a_survivor_all_find_its_contents,
         a_survivor_lasts_through_updates_and_nested_replays,
         a_survivor_costs_copies_only_where_its_contents_could_be_lost,
+        a_texture_that_the_capture_made_of_a_survivor_stays_valid,
         what_eagerly_fills_is_there_in_every_replay,
         eagerly_refuses_to_overtake_captured_work,
         a_buffer_is_not_read_before_its_graph_has_run,
@@ -224,6 +226,26 @@ fn a_survivor_costs_copies_only_where_its_contents_could_be_lost() -> Outcome {
     })?;
     a.synchronize()?;
     assert_eq!(device.pool().usage()?.used, 42 * MIB, "only the shared bytes are set aside");
+    Ok(())
+}
+
+fn a_texture_that_the_capture_made_of_a_survivor_stays_valid() -> Outcome {
+    let (device, [a, _], kernels) = rig()?;
+    let stride = Texture::row_stride::<u32>(&device, 2)?;
+    let mut out = a.alloc(2)?;
+    let (graph, (mut texels, texture)) = a.capture(|a| {
+        scribble(a)?;
+        let texels = a.alloc::<u32>(stride)?;
+        let texture = Texture::pitched(&texels, [2, 1], stride, Sampler::new())?;
+        kernels.fetch(a, out.view_mut(), &texture)?;
+        Ok((texels, texture))
+    })?;
+    a.fill(&mut texels, 7)?;
+    a.replay(&graph)?;
+    assert_eq!(a.download(&out)?, [7; 2]);
+    a.fill(&mut texels, 8)?;
+    kernels.fetch(&a, out.view_mut(), &texture)?;
+    assert_eq!(a.download(&out)?, [8; 2]);
     Ok(())
 }
 
