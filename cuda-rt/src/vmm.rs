@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
-use crate::device::{Device, DeviceAttribute};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::virtual_range::{self, Chunk, Piece, VirtualRange};
-use crate::memory::{View, ViewMut, size_of_elements, with_reclaim};
+use crate::memory::{View, ViewMut, most_available, size_of_elements, with_reclaim};
 use crate::process::{self, lock};
 use crate::track::{self, ByteRange, Resource};
 
@@ -123,14 +123,6 @@ impl Memory {
         self.shrinks.values_mut().for_each(|keep| *keep = bytes.max(*keep));
         Ok(())
     }
-}
-
-/// No allocation on the device can get more bytes than this.
-fn most_available(device: &Device) -> Result<usize> {
-    let memory = device.memory()?;
-    // Such a device shares the host's memory. What the system can page out does not count as free.
-    let is_integrated = device.capability(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-    Ok(if is_integrated { memory.total } else { memory.free })
 }
 
 impl<T: Pod> GrowableBuffer<T> {

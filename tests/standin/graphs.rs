@@ -5,7 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{
-    Device, DeviceAttribute, ErrorKind, GraphUpdate, LaunchConfig, PinnedBuffer, Stream,
+    Device, DeviceAttribute, ErrorKind, GraphUpdate, LaunchConfig, ManagedBuffer, PinnedBuffer,
+    Stream,
 };
 use cuda_tests::sequence::Kernels;
 use cuda_tests::{Case, Outcome, cases};
@@ -223,10 +224,11 @@ fn a_buffer_grows_into_memory_that_the_system_gives_up() -> Outcome {
     const LEN: usize = 260 << 20;
     driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED, 1);
     let device = Device::new(0)?;
-    assert!(device.memory()?.free < LEN);
+    assert!(device.memory()?.free < 130 << 20);
     let mut buffer = GrowableBuffer::<u8>::with_capacity(&device, 2 << 30)?;
     failure(ErrorKind::OutOfMemory, buffer.resize(2 << 30));
     assert_eq!(driver::calls("cuMemCreate"), 0);
+    assert_eq!(ManagedBuffer::<u8>::zeros(&device, 130 << 20)?.len(), 130 << 20);
     buffer.resize(LEN)?;
     assert_eq!(buffer.mapped_bytes(), LEN);
     Ok(())

@@ -4,7 +4,7 @@ use super::{MODE, Mode, error, is_active, with};
 use crate::device::Device;
 use crate::error::Result;
 use crate::stream::Stream;
-use crate::track::Use;
+use crate::track::{Access, Use};
 
 /// Keeps this thread's work out of its capture, until it is dropped.
 struct Paused {
@@ -29,10 +29,15 @@ impl Drop for Paused {
 
 /// Refuses a use by real work that would have to follow work that this thread has captured.
 pub(super) fn check_order(call: &'static str, real: Use<'_>) -> Result<()> {
-    // Modules and libraries' handles have no bytes. Set-up and captured work share those freely.
-    if real.resource.bytes == 0 {
+    let real = if real.resource.has_hidden_writes {
+        // Any launch counts as reading its module's globals. Set-up may still write one after that.
+        Use { access: Access::Read, ..real }
+    } else if real.resource.bytes > 0 {
+        real
+    } else {
+        // Set-up and captured work share libraries' handles freely.
         return Ok(());
-    }
+    };
     let conflicts = with(call, |session| {
         session.uses.note_set_up(real.resource);
         Ok(session.uses.conflicts_with(real))

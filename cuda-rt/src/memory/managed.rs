@@ -7,7 +7,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cuda_sys::driver::CUmemAttach_flags;
 
-use super::{DeviceBuffer, Mapping, View, ViewMut, allocate_plain, size_of_elements};
+use super::{
+    DeviceBuffer, Mapping, View, ViewMut, allocate_plain, most_available, size_of_elements,
+};
 use crate::cleanup::deferred;
 use crate::device::{Device, DeviceAttribute};
 use crate::error::{Error, ErrorKind, Result, driver};
@@ -44,7 +46,7 @@ impl<T: Pod> ManagedBuffer<T> {
             return Err(Error::new(ErrorKind::Unsupported, CALL, why));
         }
         deferred::limit_backlog();
-        let free = device.memory()?.free
+        let free = most_available(device)?
             + device.pool().usage().map(|pool| pool.reserved.saturating_sub(pool.used))?;
         if bytes > free {
             let why = format!("asked for {bytes} bytes, with {free} free on the device");

@@ -42,6 +42,7 @@ impl<'a, T: Pod> Mapping<'a, T> {
         let (resource, range) = (part.region().resource, part.region().write().range);
         resource.device.context().health(call)?;
         capture::refuse(call, "map the buffer before the capture, or after a replay")?;
+        capture::check_real_use(call, part.region().write())?;
         let (last_uses, mapped) = (resource.usage.map(range), Mapped(resource));
         last_uses.iter().try_for_each(|last| last.wait(call))?;
         // After a fault, work counts as ended even if it never ran.

@@ -27,10 +27,19 @@ pub use shared::SharedBuffer;
 pub(crate) use view::Region;
 pub use view::{View, ViewMut};
 
+use crate::device::{Device, DeviceAttribute};
 use crate::error::{Error, Result};
 
 /// Every allocator that we use aligns to this.
 const ALIGNMENT: usize = 256;
+
+/// The driver cannot give a new allocation more bytes than this.
+pub(crate) fn most_available(device: &Device) -> Result<usize> {
+    let memory = device.memory()?;
+    // Such a device shares the host's memory. What the system can page out does not count as free.
+    let is_integrated = device.capability(DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+    Ok(if is_integrated { memory.total } else { memory.free })
+}
 
 /// The size of an allocation of `len` elements.
 #[inline]

@@ -11,6 +11,7 @@ mod neighbours;
 #[cfg(target_os = "linux")]
 mod processes;
 mod scatter;
+mod set_up;
 mod stalls;
 mod survivors;
 mod tensors;
@@ -44,6 +45,7 @@ pub fn cases() -> Vec<Case> {
         #[cfg(target_os = "linux")]
         processes::cases(),
         scatter::cases(),
+        set_up::cases(),
         held,
     ]
     .concat();

@@ -26,8 +26,6 @@ pub fn cases() -> Vec<Case> {
         a_survivor_lasts_through_updates_and_nested_replays,
         a_survivor_costs_copies_only_where_its_contents_could_be_lost,
         a_texture_that_the_capture_made_of_a_survivor_stays_valid,
-        what_eagerly_fills_is_there_in_every_replay,
-        eagerly_refuses_to_overtake_captured_work,
         a_buffer_is_not_read_before_its_graph_has_run,
         a_raw_launch_counts_as_a_replay,
         set_launch_refuses_a_survivor_where_a_temporary_has_its_bytes,
@@ -56,7 +54,7 @@ fn capture<R>(
 }
 
 /// Leaves bytes that the graph overwrites, for the next allocation to get.
-fn scribble(stream: &Stream) -> Result<()> {
+pub(super) fn scribble(stream: &Stream) -> Result<()> {
     stream.fill(&mut stream.alloc::<u32>(128)?, 666)
 }
 
@@ -68,7 +66,7 @@ fn times_four(kernels: &Kernels, stream: &Stream, x: &Buffer) -> Result<Buffer> 
 }
 
 #[track_caller]
-fn assert_refused<T: Debug>(outcome: Result<T>, advice: &str) {
+pub(super) fn assert_refused<T: Debug>(outcome: Result<T>, advice: &str) {
     let error = outcome.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Capture, "{error}");
     assert!(error.to_string().contains(advice), "{error}");
@@ -246,57 +244,6 @@ fn a_texture_that_the_capture_made_of_a_survivor_stays_valid() -> Outcome {
     a.fill(&mut texels, 8)?;
     kernels.fetch(&a, out.view_mut(), &texture)?;
     assert_eq!(a.download(&out)?, [8; 2]);
-    Ok(())
-}
-
-fn what_eagerly_fills_is_there_in_every_replay() -> Outcome {
-    let (_device, [a, b], _) = rig()?;
-    let mut out = a.zeros::<u32>(2)?;
-    let mut work = |a: &Stream| {
-        scribble(a)?;
-        let mut dropped = a.alloc(1)?;
-        a.eagerly(|_| b.upload_into(&mut dropped, &[41]).and_then(|()| b.synchronize()))?;
-        a.copy(out.slice_mut(..1)?, &dropped)?;
-        drop(dropped);
-        scribble(a)?;
-        let mut table = a.alloc(1)?;
-        a.eagerly(|now| now.upload_into(&mut table, &[42]))?;
-        a.copy(out.slice_mut(1..)?, &table)?;
-        Ok(table)
-    };
-    let in_pool = GraphPool::new(a.device()).capture(&a, &mut work);
-    assert_refused(in_pool, "allocate it inside `Stream::eagerly`");
-    let (graph, table) = a.capture(work)?;
-    for _ in 0..2 {
-        assert_eq!(a.download(&table)?, [42]);
-        a.replay(&graph)?;
-        assert_eq!(a.download(&out)?, [41, 42]);
-    }
-    Ok(())
-}
-
-fn eagerly_refuses_to_overtake_captured_work() -> Outcome {
-    const ADVICE: &str = "move that work into `Stream::eagerly`";
-    let (_device, [a, b], kernels) = rig()?;
-    let mut read = b.upload(&[1u32, 2])?;
-    let mut written = b.zeros::<u32>(1)?;
-    // The launch below would need no ordering on this stream.
-    kernels.stir(&b, written.view_mut(), 0)?;
-    let (graph, ()) = a.capture(|a| {
-        let mut uploaded = a.upload(&[3u32])?;
-        a.copy(&mut written, read.slice(..1)?)?;
-        a.eagerly(|now| {
-            assert_refused(kernels.stir(&b, written.view_mut(), 1), ADVICE);
-            assert_refused(now.download(&written), ADVICE);
-            assert_refused(now.download(&uploaded), ADVICE);
-            assert_refused(now.fill(&mut uploaded, 4), ADVICE);
-            assert_refused(now.fill(&mut read, 5), ADVICE);
-            assert_eq!(now.download(&read)?, [1, 2]);
-            now.fill(read.slice_mut(1..)?, 6)
-        })
-    })?;
-    a.replay(&graph)?;
-    assert_eq!([a.download(&read)?, a.download(&written)?], [vec![1, 6], vec![1]]);
     Ok(())
 }
 
