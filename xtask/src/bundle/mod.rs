@@ -1,7 +1,5 @@
 //! Packs prebuilt programs and a script that runs them, for a GPU machine that has no Rust.
 
-mod released;
-
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -17,9 +15,6 @@ const RUNTIMES: [&str; 2] = ["cuda/12.9/lib/libcudart.so.12", "cuda/13.0/lib/lib
 pub struct Options {
     /// Rebuild only these parts, and keep the others as they are
     parts: Vec<Part>,
-    /// Pack that release's suite and examples, built against today's crates, into dist-released
-    #[arg(long, value_name = "REVISION", conflicts_with = "parts")]
-    released: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -41,18 +36,12 @@ pub fn run(options: &Options) -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(crate::support::root());
     shell.set_var("CARGO_PROFILE_RELEASE_STRIP", "symbols");
-    let name = if options.released.is_some() { "dist-released" } else { "dist" };
-    let dist = shell.create_dir(name)?;
+    let dist = shell.create_dir("dist")?;
     runtimes(&shell, &dist.join("cache"))?;
     shell.copy_file("xtask/src/bundle/run", &dist)?;
 
     let everything = options.parts.is_empty();
-    let mut parts = if everything { Part::value_variants() } else { &options.parts };
-    if let Some(revision) = &options.released {
-        shell.change_dir(released::workspace(&shell, revision)?);
-        shell.set_var("CARGO_TARGET_DIR", "../target");
-        parts = &[Part::Suite, Part::Examples];
-    }
+    let parts = if everything { Part::value_variants() } else { &options.parts };
     for part in parts {
         let folder = dist.join(format!("{part:?}").to_lowercase());
         shell.remove_path(&folder)?;
@@ -71,9 +60,9 @@ pub fn run(options: &Options) -> Result<()> {
 
     shell.remove_path(dist.join("logs"))?;
     let size = size(&dist)?;
-    ensure!(size <= SIZE_LIMIT, "{name} holds {size} bytes, over the limit of {SIZE_LIMIT}");
+    ensure!(size <= SIZE_LIMIT, "dist holds {size} bytes, over the limit of {SIZE_LIMIT}");
     println!(
-        "{name} holds {} MiB. Copy it to the GPU machine and run {name}/run",
+        "dist holds {} MiB. Copy it to the GPU machine and run dist/run",
         size.div_ceil(1 << 20)
     );
     Ok(())
