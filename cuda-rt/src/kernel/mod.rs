@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use args::Argument;
-pub use args::{Arg, Args};
+pub use args::{Args, AsArgument as Arg};
 pub(crate) use config::Shape;
 pub use config::{Dims, LaunchConfig};
 use cuda_sys::Library;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Arg, Argument, for_each_tuple};
+use super::{Argument, for_each_tuple};
+use crate::Arg;
 use crate::interop::Loan;
 use crate::track::{KeptUse, Resource};
 

@@ -40,26 +40,7 @@ use crate::track::{Access, Resource, Use};
 /// | `&TensorMap`, `&mut TensorMap` (feature `tensor-map`) | `const __grid_constant__ CUtensorMap` |
 /// | [`OrNull`] of one of those pointers | that pointer, or null |
 ///
-/// To pass a type of your own, implement [`AsArgument`].
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be a kernel argument",
-    note = "pass a buffer as `&buffer` or `&mut buffer`, and upload host data first",
-    note = "a struct that is passed by value needs `bytemuck::NoUninit`",
-    note = "wrap an `Option` of a buffer in `args::OrNull`"
-)]
-pub trait Arg: sealed::Arg {}
-
-#[diagnostic::do_not_recommend]
-impl<T: AsArgument> Arg for T {}
-
-// A method on `Arg` itself would come into scope in programs that import it, and could clash there.
-mod sealed {
-    pub trait Arg: super::AsArgument {}
-
-    impl<T: super::AsArgument> Arg for T {}
-}
-
-/// Implement this to make a type of your own an [`Arg`].
+/// The crate's root has this trait as `Arg`. Implement it to pass a type of your own:
 ///
 /// ```
 /// use cuda_rt::args::{Argument, AsArgument};
@@ -80,6 +61,12 @@ mod sealed {
 ///     }
 /// }
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a kernel argument",
+    note = "pass a buffer as `&buffer` or `&mut buffer`, and upload host data first",
+    note = "a struct that is passed by value needs `bytemuck::NoUninit`",
+    note = "wrap an `Option` of a buffer in `args::OrNull`"
+)]
 pub trait AsArgument {
     /// What the kernel gets.
     fn as_argument(&self) -> Argument<'_>;
@@ -199,14 +186,14 @@ impl<T: NoUninit> AsArgument for T {
 pub struct OrNull<A>(pub Option<A>);
 
 #[diagnostic::do_not_recommend]
-impl<A: Arg> AsArgument for OrNull<A> {
+impl<A: AsArgument> AsArgument for OrNull<A> {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         self.0.as_ref().map_or(Argument::NULL, A::as_argument)
     }
 }
 
-/// Each type is an [`Arg`], and an [`ArgFor`] each of the parameters after the arrow.
+/// Each type is an [`AsArgument`], and an [`ArgFor`] each of the parameters after the arrow.
 macro_rules! pointers {
     ($(<$generic:ident: $bound:ident> $type:ty, |$this:ident| $argument:expr => $($parameter:ty),+;)*) => {$(
         #[diagnostic::do_not_recommend]
