@@ -42,7 +42,7 @@ fn main() -> std::process::ExitCode {
         cuda_tests::typed::cases(),
         cuda_tests::facts::cases(),
         cuda_tests::server::cases(),
-        cuda_tests::soak::cases(),
+        cuda_tests::soak::cases(|| ()),
         compiling::cases(),
         devices::cases(),
         faults::cases(),

@@ -27,7 +27,7 @@ fn main() -> std::process::ExitCode {
         cuda_tests::arguments::cases(),
         cuda_tests::typed::cases_for_stand_in(),
         cuda_tests::server::cases(),
-        cuda_tests::soak::cases(),
+        cuda_tests::soak::cases(|| assert_eq!(driver::live(), driver::Live::default())),
         checker::cases(),
         collectives::cases(),
         contexts::cases(),

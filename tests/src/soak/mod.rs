@@ -30,11 +30,20 @@ const LEN: usize = 4096;
 const WEIGHT: u32 = 2;
 
 /// Three seeds that end well, and one that ends in a kernel fault.
-pub fn cases() -> Vec<Case> {
+///
+/// `check_closed` runs when every handle has been dropped, to look for leaks in the driver.
+pub fn cases(check_closed: fn()) -> Vec<Case> {
     let seconds = std::env::var("CUDA_TESTS_SOAK_SECONDS").map_or(Ok(2), |text| text.parse());
     let length = Duration::from_secs(seconds.expect("CUDA_TESTS_SOAK_SECONDS should be a number"));
     let case = |name, seed, length, ends_in_fault| {
-        let case = Case::in_module(module_path!(), name, move || run(seed, length, ends_in_fault));
+        let soak = move || {
+            run(seed, length, ends_in_fault)?;
+            if !ends_in_fault {
+                check_closed();
+            }
+            Ok(())
+        };
+        let case = Case::in_module(module_path!(), name, soak);
         crate::libraries::on_loopback(case)
             .limit(length + monitor::LONGEST_STALL * 2)
             .alone()
@@ -151,5 +160,10 @@ fn run(seed: u64, length: Duration, ends_in_fault: bool) -> Outcome {
     assert!(captures > 0 && replays > 0);
     assert_eq!(crash_stream.download(&server.counter)?, [replays]);
     monitor::assert_flat(&samples);
+
+    let device = server.device.clone();
+    drop(Arc::into_inner(server).expect("every client has ended"));
+    device.pool().trim()?;
+    assert_eq!(device.pool().usage()?.used, 0, "buffers have leaked");
     Ok(())
 }
