@@ -102,7 +102,7 @@ impl Device {
     /// Does what a wait in the driver would have done, after one that only polled.
     pub(crate) fn finish_polling(&self) {
         self.context().flush_printf();
-        deferred::collect(Collect::Some);
+        deferred::collect(Collect::Most);
         self.enforce_retained_limit();
     }
 }

@@ -203,7 +203,7 @@ impl Drop for Open {
         {
             let _ = session.stop("Stream::capture");
         }
-        deferred::collect(Collect::Some);
+        deferred::collect(Collect::Most);
     }
 }
 

@@ -67,6 +67,14 @@ impl Scope {
     }
 }
 
+/// Names one blocker.
+#[derive(Clone)]
+enum Outlasting {
+    /// A key of `State::open`.
+    Open(u64),
+    Queued(Position),
+}
+
 struct State {
     /// Each [`SyncBlocker`] by its serial number, with its device.
     open: FxHashMap<u64, (usize, Kind)>,
@@ -74,6 +82,8 @@ struct State {
     /// The end of each stream's last [`Kind::Wait`], by the timeline's id.
     queued_waits: FxHashMap<u64, Position>,
     prune_at: usize,
+    /// The blockers that a call has waited for in vain, with their devices. Some may have gone since.
+    outlasting: Vec<(usize, Outlasting)>,
     permits: Vec<Scope>,
     /// The permits that threads are waiting for.
     wanted: Vec<Scope>,
@@ -86,6 +96,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     serial: 0,
     queued_waits: FxHashMap::with_hasher(FxBuildHasher),
     prune_at: 0,
+    outlasting: Vec::new(),
     permits: Vec::new(),
     wanted: Vec::new(),
     excluding_captures: Vec::new(),
@@ -139,6 +150,15 @@ impl State {
             .iter()
             .any(|(made, (on, kind))| *made <= serial && *on == ordinal && is_ours(kind))
             && !self.gates(Some(ordinal)).any(GateState::is_another_threads)
+    }
+
+    /// Every blocker within `Scope::Device`, as far as the host knows.
+    fn blockers(&self, ordinal: usize) -> Vec<Outlasting> {
+        let open =
+            self.open.iter().filter(|(_, (on, kind))| Scope::Device(ordinal).includes(*on, kind));
+        let open = open.map(|(serial, _)| Outlasting::Open(*serial));
+        let queued = self.queued_waits.values().filter(|end| end.timeline.ordinal() == ordinal);
+        open.chain(queued.cloned().map(Outlasting::Queued)).collect()
     }
 
     fn excludes(&self, ordinal: usize, kind: &Kind) -> bool {
@@ -294,11 +314,38 @@ impl Drop for SyncPermit {
     }
 }
 
+impl Outlasting {
+    fn stands(&self) -> bool {
+        match self {
+            Self::Open(serial) => lock(&STATE).open.contains_key(serial),
+            Self::Queued(end) => !end.is_reached(),
+        }
+    }
+}
+
+/// Waits for a permit for all of a device, but not for a blocker that has outlasted such a wait before.
+fn await_permit_once(ordinal: usize) -> Option<SyncPermit> {
+    let scope = Scope::Device(ordinal);
+    let mut state = lock(&STATE);
+    let known = Vec::from_iter(state.outlasting.iter().filter(|(on, _)| *on == ordinal).cloned());
+    let at_start = state.blockers(ordinal);
+    drop(state);
+    if known.iter().any(|(_, blocker)| blocker.stands()) {
+        return SyncPermit::try_new(scope);
+    }
+    let permit = SyncPermit::wait_for(scope, PATIENCE);
+    let still_standing = Vec::from_iter(at_start.into_iter().filter(Outlasting::stands));
+    state = lock(&STATE);
+    state.outlasting.retain(|(on, _)| *on != ordinal);
+    state.outlasting.extend(still_standing.into_iter().map(|blocker| (ordinal, blocker)));
+    permit
+}
+
 /// Makes a call that may wait for a device's work while it stalls other threads' launches.
 ///
 /// It first waits, outside the driver, until no work waits for the host. A signal wait, or a
 /// `SendGate` that this thread made, may be this thread's to end, and the driver does not always
-/// block. So after [`PATIENCE`] the call is made despite those.
+/// block. So after [`PATIENCE`] the call is made despite those, and later calls do not wait for them.
 pub(crate) fn with_device_stalled<T>(
     ordinal: usize,
     call: &'static str,
@@ -308,7 +355,7 @@ pub(crate) fn with_device_stalled<T>(
     lock(&STATE).check_gates(ordinal, call)?;
     let _permit = loop {
         let serial = lock(&STATE).serial;
-        let permit = SyncPermit::wait_for(Scope::Device(ordinal), PATIENCE)
+        let permit = await_permit_once(ordinal)
             .or_else(|| SyncPermit::wait_for(Scope::Gates(ordinal), YIELD_TO_PERMIT));
         if permit.is_some() || lock(&STATE).is_held_by_send_gate(ordinal, serial) {
             break permit;

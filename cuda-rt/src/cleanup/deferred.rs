@@ -4,6 +4,9 @@
 //! They are [collected](collect) when the user waits anyway, now and then as they grow, when memory
 //! runs out, and when a device's last handle goes. A job holds a `Context` and no `Device`, so that
 //! the last handle can go.
+//!
+//! Some frees wait for the whole device. Such a free is made when our streams are idle anyway, when
+//! memory needs it, or when the user waits for the device. Other libraries' streams cannot be seen.
 
 use std::cell::Cell;
 use std::sync::LazyLock;
@@ -12,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use super::blocker::{self, Scope, SyncPermit};
 use super::queues::Queues;
-use crate::device::RelaxedCaptureMode;
+use crate::device::{RelaxedCaptureMode, all_streams_are_idle};
 use crate::process;
 use crate::stream::{Position, Timeline};
 use crate::sync::{self, Mutex, Rank};
@@ -23,10 +26,10 @@ type Job = Box<dyn FnOnce() + Send>;
 const COLLECT_EVERY: usize = 32;
 /// An ordinary collection stops after so many streams whose work has not ended.
 const MOST_UNFINISHED: usize = 8;
-/// [`Collect::Some`] leaves blocking frees until there are this many.
-const SEVERAL_FREES: usize = 8;
-/// See [`limit_backlog`]. Each item counts as at least a 64th of this.
+/// See [`limit_backlog`].
 const BACKLOG_BYTES: usize = 256 << 20;
+/// What a free of no known size, or a user's value, counts for in the backlog.
+const LEAST_BYTES: usize = BACKLOG_BYTES / 64;
 const BACKLOG_PATIENCE: Duration = Duration::from_millis(250);
 /// How long the last drop of a device waits for callbacks and signal waits, which may never pass.
 const CLOSE_PATIENCE: Duration = Duration::from_millis(200);
@@ -37,8 +40,8 @@ struct Lists {
     /// Each waits for the whole device.
     frees: Vec<Job>,
     owners: Vec<Box<dyn Send>>,
-    /// The memory that `frees` and `owners` keep.
-    backlog_bytes: usize,
+    /// The memory that `frees` keep.
+    bytes_in_frees: usize,
     /// How often [`limit_backlog`] has waited in vain since the lists were last emptied.
     failed_waits: u32,
 }
@@ -50,7 +53,7 @@ static LISTS: Mutex<Lists> = Mutex::new(
         retries: Vec::new(),
         frees: Vec::new(),
         owners: Vec::new(),
-        backlog_bytes: 0,
+        bytes_in_frees: 0,
         failed_waits: 0,
     },
 );
@@ -60,6 +63,8 @@ static PENDING: AtomicUsize = AtomicUsize::new(0);
 thread_local! {
     /// This thread is running jobs. What they leave to do is deferred again.
     static COLLECTING: Cell<bool> = const { Cell::new(false) };
+    /// This thread has decided to wait for the device, so a free need not ask whether it is idle.
+    static IS_FREEING: Cell<bool> = const { Cell::new(false) };
     /// The device whose last handle one of those jobs has dropped.
     static CLOSED: Cell<Option<usize>> = const { Cell::new(None) };
 }
@@ -114,14 +119,15 @@ pub(crate) fn queue(position: &Position, job: impl FnOnce() + Send + 'static) {
     defer(|| QUEUES.push(&position.timeline, position.stamp, Box::new(job)));
 }
 
-/// Runs `free`, which waits for the whole device, as soon as that wait is sure to end. It gives
-/// back about `bytes` of memory.
+/// Runs `free`, which waits for the whole device, when there is nothing to wait for. It runs sooner if
+/// memory needs it, but only once that wait is sure to end. It gives back about `bytes` of memory.
 pub(crate) fn free_when_unblocked(bytes: usize, free: impl FnOnce() + Send + 'static) {
-    match may_collect().then(|| SyncPermit::try_new(Scope::Frees)).flatten() {
+    let is_due = may_collect() && (IS_FREEING.get() || all_streams_are_idle());
+    match is_due.then(|| SyncPermit::try_new(Scope::Frees)).flatten() {
         Some(_permit) => free(),
         None => defer(|| {
             let mut lists = LISTS.lock();
-            lists.backlog_bytes += bytes.max(BACKLOG_BYTES / 64);
+            lists.bytes_in_frees += bytes.max(LEAST_BYTES);
             lists.frees.push(Box::new(move || free_when_unblocked(bytes, free)));
         }),
     }
@@ -135,11 +141,7 @@ pub(super) fn drop_when_unblocked(owner: Box<dyn Send>) {
         let _relaxed = RelaxedCaptureMode::enter();
         return process::contain(move || drop(owner));
     }
-    defer(|| {
-        let mut lists = LISTS.lock();
-        lists.backlog_bytes += BACKLOG_BYTES / 64;
-        lists.owners.push(owner);
-    });
+    defer(|| LISTS.lock().owners.push(owner));
 }
 
 /// How much [`collect`] does.
@@ -147,11 +149,9 @@ pub(super) fn drop_when_unblocked(owner: Box<dyn Send>) {
 pub(crate) enum Collect {
     /// All that is due on any stream, but nothing that may wait for the device.
     NonBlocking,
-    /// For calls that should not wait: blocking frees are left until there are several.
-    Some,
-    /// For calls that have just waited for a stream.
+    /// What is due on a few streams, and the frees that wait for the device if it is idle.
     Most,
-    /// However many streams have to be asked.
+    /// However many streams have to be asked, and however long those frees have to wait.
     All,
 }
 
@@ -163,7 +163,7 @@ pub(crate) fn collect(how_much: Collect) {
         let asks_all = matches!(how_much, Collect::NonBlocking | Collect::All);
         run_due(if asks_all { usize::MAX } else { MOST_UNFINISHED });
         if how_much != Collect::NonBlocking {
-            run_blocking(if how_much == Collect::Some { SEVERAL_FREES } else { 1 });
+            run_blocking(how_much == Collect::All);
         }
         CLOSED.take().into_iter().for_each(close_device);
     }
@@ -183,33 +183,41 @@ fn run(jobs: Vec<Job>) {
     jobs.into_iter().for_each(process::contain);
 }
 
-fn run_blocking(fewest_frees: usize) {
-    let is_worth_it = |lists: &Lists| lists.frees.len() >= fewest_frees || !lists.owners.is_empty();
-    if !is_worth_it(&LISTS.lock()) || !blocker::is_clear(Scope::Frees) {
+/// Unless it `may_wait` for running work, it leaves the frees while there is any.
+fn run_blocking(may_wait: bool) {
+    let lists = LISTS.lock();
+    let has_frees = !lists.frees.is_empty();
+    let has_owners = !lists.owners.is_empty();
+    drop(lists);
+    let runs_frees = has_frees && (may_wait || all_streams_are_idle());
+    if !(runs_frees || has_owners) || !blocker::is_clear(Scope::Frees) {
         return;
     }
     let mut lists = LISTS.lock();
     let owners = std::mem::take(&mut lists.owners);
-    let frees = match lists.frees.len() >= fewest_frees {
-        true => std::mem::take(&mut lists.frees),
-        false => Vec::new(),
-    };
-    (lists.backlog_bytes, lists.failed_waits) = (0, 0);
+    lists.failed_waits = 0;
     drop(lists);
+    if runs_frees {
+        run_frees();
+    }
     PENDING.fetch_sub(owners.len(), Relaxed);
-    run(frees);
     owners.into_iter().for_each(drop_when_unblocked);
 }
 
-/// Runs the frees that were put off, for a caller that has a permit for them.
+/// Runs the frees that were put off, even beside running work. Each still needs a permit.
 pub(crate) fn run_frees() {
-    let frees = std::mem::take(&mut LISTS.lock().frees);
+    let mut lists = LISTS.lock();
+    let frees = std::mem::take(&mut lists.frees);
+    lists.bytes_in_frees = 0;
+    drop(lists);
+    let was_freeing = IS_FREEING.replace(true);
     run(frees);
+    IS_FREEING.set(was_freeing);
 }
 
 /// Called before making something whose release waits for the whole device.
 ///
-/// A program that always has a callback pending never offers a moment for such releases. So once
+/// A program that always has work or a callback pending never offers a moment for such releases. So once
 /// many have piled up, this waits a little for one. If none comes, it next waits twice as long,
 /// when the pile is twice as large.
 pub(crate) fn limit_backlog() {
@@ -217,7 +225,8 @@ pub(crate) fn limit_backlog() {
         return;
     }
     let lists = LISTS.lock();
-    let (bytes, failed_waits) = (lists.backlog_bytes, lists.failed_waits);
+    let bytes = lists.bytes_in_frees + lists.owners.len() * LEAST_BYTES;
+    let failed_waits = lists.failed_waits;
     drop(lists);
     if bytes >> failed_waits < BACKLOG_BYTES || blocker::is_blocked_by_this_thread() {
         return;
@@ -226,7 +235,7 @@ pub(crate) fn limit_backlog() {
         Some(permit) => {
             run_frees();
             drop(permit);
-            LISTS.lock().backlog_bytes = 0;
+            LISTS.lock().failed_waits = 0;
             collect(Collect::Most);
         }
         None => LISTS.lock().failed_waits = failed_waits + 1,

@@ -20,6 +20,15 @@ use crate::sync::{Mutex, Rank};
 /// One entry, its ordinal, for each retain of ours.
 static RETAINED: std::sync::Mutex<Vec<usize>> = std::sync::Mutex::new(Vec::new());
 
+/// The contexts that we have retained, and some that have been released since.
+static CONTEXTS: Mutex<Vec<Weak<Primary>>> = Mutex::new(Rank::Leaf, Vec::new());
+
+/// Whether all work on our streams has ended, on every device. It does not block.
+pub(crate) fn all_streams_are_idle() -> bool {
+    let contexts = Vec::from_iter(CONTEXTS.lock().iter().filter_map(Weak::upgrade));
+    contexts.iter().all(|context| context.streams.all().iter().all(|queue| queue.is_idle()))
+}
+
 /// Keeps a primary context alive. Clean-up that outlives the user's handles holds one of these.
 #[derive(Clone, Debug)]
 pub(crate) struct Context(Arc<Primary>);
@@ -128,7 +137,7 @@ impl Context {
         // SAFETY: `raw` is writable.
         unsafe { driver!(cuDevicePrimaryCtxRetain(&mut raw, handle)) }?;
         retained.push(ordinal);
-        Ok(Self(Arc::new(Primary {
+        let primary = Arc::new(Primary {
             raw: Raw::new(raw),
             handle,
             ordinal,
@@ -140,7 +149,11 @@ impl Context {
             #[cfg(feature = "partition")]
             green_contexts: Default::default(),
             _log: log,
-        })))
+        });
+        let mut contexts = CONTEXTS.lock();
+        contexts.retain(|context| context.strong_count() > 0);
+        contexts.push(Arc::downgrade(&primary));
+        Ok(Self(primary))
     }
 
     /// Makes the context current, and the thread's capture mode relaxed, until the result is

@@ -12,7 +12,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-pub(crate) use context::{Context, ContextGuard, ContextId, RelaxedCaptureMode};
+pub(crate) use context::{
+    Context, ContextGuard, ContextId, RelaxedCaptureMode, all_streams_are_idle,
+};
 use cuda_sys::driver::{CUcontext, CUdevice};
 pub(crate) use event::RawEvent;
 pub(crate) use green::Green;

@@ -86,7 +86,7 @@ impl Drop for Registration {
             deferred::drop_later(ManuallyDrop::into_inner(owner));
             Ok(())
         });
-        deferred::collect(Collect::Some);
+        deferred::collect(Collect::Most);
     }
 }
 

@@ -90,7 +90,7 @@ impl Drop for SendGate {
             self.state.open();
             self.signal.store(1);
             self.blocker = None;
-            deferred::collect(Collect::Some);
+            deferred::collect(Collect::Most);
         }
     }
 }

@@ -7,6 +7,15 @@ use crate::error::{ErrorKind, Result};
 use crate::track::FINAL;
 
 impl Queue {
+    /// Whether the stream's work has ended, or never will after a fault. False where it cannot be asked.
+    pub(crate) fn is_idle(&self) -> bool {
+        if self.timeline().queue().is_none() {
+            return self.timeline().has_reached(FINAL);
+        }
+        let Some(guard) = self.try_lock_for_cleanup() else { return false };
+        guard.is_known_idle() || guard.is_idle("drop").unwrap_or_else(|error| error.is_fatal())
+    }
+
     /// The end of the stream's work, at which there is a checkpoint. Of a stream that clean-up may
     /// not disturb, it is the last checkpoint that there is.
     pub(crate) fn tail(&self, call: &'static str) -> Result<Position> {

@@ -161,6 +161,7 @@ fn a_dropped_buffer_is_not_reused_before_its_copy_ends() -> Outcome {
 fn an_owner_is_dropped_after_its_last_use() -> Outcome {
     let (device, [a, b], _) = rig()?;
     let (owner, mut buffer) = (Arc::<[u32]>::from([4, 5]), a.alloc(2)?);
+    a.synchronize()?;
     drop(ReadOnlyBuffer::register(&device, owner.clone())?);
     assert_eq!(Arc::strong_count(&owner), 1);
 

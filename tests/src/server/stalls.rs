@@ -1,9 +1,12 @@
 //! One thread's backlog holds up no other. A call that waits for it never returns.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;
 
-use cuda_rt::{ErrorKind, Result, Stream};
+use cuda_rt::host::{HostBuffer, ReadOnlyBuffer};
+use cuda_rt::texture::{Array, Shape};
+use cuda_rt::{ErrorKind, ManagedBuffer, Result, Stream};
 
 use super::{A_WHILE, busy, finish, rig};
 use crate::{Case, Outcome, cases};
@@ -19,8 +22,11 @@ pub fn cases() -> Vec<Case> {
             Case::in_module(module_path!(), "a_full_queue_holds_up_no_drop_and_no_bystander", case)
                 .variant(name)
         });
-    let others =
-        cases![idle_streams_keep_no_staging_memory, queued_uploads_take_only_their_own_size,];
+    let others = cases![
+        a_drop_does_not_wait_for_unrelated_work,
+        idle_streams_keep_no_staging_memory,
+        queued_uploads_take_only_their_own_size,
+    ];
     [others, full_queues.into(), replays.into()].concat()
 }
 
@@ -49,6 +55,31 @@ fn a_full_queue_holds_up_no_drop_and_no_bystander(gates: bool) -> Outcome {
         assert_eq!(b.download(&out)?, [4; 4]);
         Ok(device.synchronize()?)
     })
+}
+
+/// The driver waits for the whole device to free each of these.
+fn a_drop_does_not_wait_for_unrelated_work() -> Outcome {
+    let (device, [a, b], kernels) = rig()?;
+    let token = Arc::new([1_u8; 64]);
+    let dropped = (
+        kernels.reload()?,
+        ManagedBuffer::<u8>::zeros(&device, 1)?,
+        HostBuffer::<u8>::zeros(&device, 300 << 20)?,
+        Array::<u32>::new(&device, Shape::D1 { width: 8 })?,
+        ReadOnlyBuffer::<u8>::register(&device, token.clone() as Arc<[u8]>)?,
+    );
+    let long_kernel = busy(&a)?;
+    drop(dropped);
+    assert_eq!(b.download(&b.upload(&[7])?)?, [7]);
+    b.synchronize()?;
+    finish(&b)?;
+    assert_eq!(Arc::strong_count(&token), 2);
+
+    drop(long_kernel);
+    a.synchronize()?;
+    a.synchronize()?;
+    assert_eq!(Arc::strong_count(&token), 1, "an idle device should free at the next wait");
+    Ok(())
 }
 
 fn idle_streams_keep_no_staging_memory() -> Outcome {
