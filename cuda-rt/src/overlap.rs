@@ -171,18 +171,19 @@ pub(crate) fn check_uses<'u>(
     uses.sort_unstable_by_key(|each| Arc::as_ptr(each.resource));
     let by_resource = uses.chunk_by(|a, b| Arc::ptr_eq(a.resource, b.resource));
     for uses_of_one in by_resource.filter(|uses| uses.len() > 1) {
-        let mut operands = Vec::from_iter(uses_of_one.iter().map(operand_of));
+        let mut operands = Vec::from_iter(uses_of_one.iter().filter_map(operand_of));
         check(call, &mut operands)?;
     }
     Ok(())
 }
 
-fn operand_of(used: &Use<'_>) -> Operand {
-    let name = match used.access {
+fn operand_of(used: &Use<'_>) -> Option<Operand> {
+    let access = used.access_to_data()?;
+    let name = match access {
         Access::Read => "an input",
         Access::Write => "an output",
     };
-    Operand::new(name, used.access, used.range.start, used.range.end - used.range.start)
+    Some(Operand::new(name, access, used.range.start, used.range.end - used.range.start))
 }
 
 #[cfg(test)]

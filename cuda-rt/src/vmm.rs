@@ -167,6 +167,11 @@ impl<T: Pod> GrowableBuffer<T> {
             let grow = || lock(&self.memory).grow_to(self.device(), bytes);
             with_reclaim(self.device(), bytes - before, grow)?;
         }
+        if bytes < before {
+            let cut_off =
+                ByteRange { start: self.address + bytes as u64, end: self.address + before as u64 };
+            self.resource.taints.clear(cut_off, before);
+        }
         let growth = &self.resource.growth;
         let held = growth.held_end.swap(0, Relaxed).saturating_sub(self.address);
         self.held = match Arc::strong_count(&self.resource) {

@@ -10,6 +10,7 @@ mod queues;
 mod track {
     pub mod access;
     pub mod grant;
+    pub mod ranges;
     pub mod usage;
 
     pub(crate) use grant::{Progress, Stamp};

@@ -179,7 +179,7 @@ impl Uses {
     ) -> impl Iterator<Item = (Option<CapturedLaunch>, Vec<KeptUse>)> {
         std::mem::take(&mut self.steps).into_iter().map(|step| {
             let keep = |(entry, range, access): (usize, _, _)| {
-                Some(Use { resource: self.entries[entry].resource.as_ref()?, range, access }.keep())
+                Some(Use::new(self.entries[entry].resource.as_ref()?, range, access).keep())
             };
             (
                 step.launch.map(|(_, launch)| launch),

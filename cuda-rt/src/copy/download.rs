@@ -9,7 +9,7 @@ use cuda_sys::driver::CUresult;
 use super::on_device::via_device;
 use super::staging::StagingBuffer;
 use super::workers::{Plan, SharedCopy};
-use super::{across_the_bus, check_lengths, fetch, unstaged, wait_for_turn};
+use super::{check_lengths, fetch, host_copy, unstaged, wait_for_turn};
 use crate::capture;
 use crate::cleanup::deferred::{self, Collect};
 use crate::error::{Error, ErrorKind, Result};
@@ -152,7 +152,7 @@ fn download_at_once(
 ) -> Result<()> {
     let end = submit(
         stream,
-        Operation { is_awaited: true, ..across_the_bus(call) },
+        Operation { is_awaited: true, ..host_copy(call) },
         [from.read()],
         |guard| {
             buffer.keep_for(guard, call)?;

@@ -51,7 +51,7 @@ unsafe fn fetch(guard: &StreamGuard<'_>, to: *mut u8, from: Region<'_>) -> Resul
 }
 
 /// Describes a copy between the host and the device.
-fn across_the_bus(call: &'static str) -> Operation {
+fn host_copy(call: &'static str) -> Operation {
     Operation { effect: Effect::Replaces, ..Operation::new(call) }
 }
 

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
 
-use super::{across_the_bus, check_lengths, fetch, send};
+use super::{check_lengths, fetch, host_copy, send};
 use crate::cleanup::deferred;
 use crate::error::{Error, ErrorWith, Result};
 use crate::event::Event;
@@ -91,7 +91,7 @@ impl Stream {
         let is_download = access == Access::Read;
         let on_device = if is_download { on_device.read() } else { on_device.write() };
         let advice = "copy into the graph's buffers before a replay, and out of them after it";
-        let operation = Operation { instead_of_capture: Some(advice), ..across_the_bus(call) };
+        let operation = Operation { instead_of_capture: Some(advice), ..host_copy(call) };
         let queue = |guard: &mut StreamGuard<'_>| {
             // See `via_device`.
             if on_device.resource.is_on_host {

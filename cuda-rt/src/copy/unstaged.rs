@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{across_the_bus, wait_for_turn};
+use super::{host_copy, wait_for_turn};
 use crate::capture;
 use crate::error::{ErrorKind, Result, driver};
 use crate::stream::{Position, Stream, StreamGuard};
@@ -56,7 +56,7 @@ fn copy_and_wait(
     on_device: Use<'_>,
     copy: impl FnOnce(&StreamGuard<'_>) -> Result<Option<Result<()>>>,
 ) -> Result<bool> {
-    let operation = Operation { is_awaited: true, ..across_the_bus(call) };
+    let operation = Operation { is_awaited: true, ..host_copy(call) };
     let queue =
         |guard: &mut StreamGuard<'_>| Ok(copy(guard)?.map(|queued| (queued, guard.position())));
     match submit(stream, operation, [on_device], queue)? {
@@ -93,7 +93,7 @@ fn wait_whatever_fails(stream: &Stream, call: &'static str, end: &Position) -> R
 /// Makes a copy that the driver has refused as invalid, a part at a time through memory of our own.
 ///
 /// The driver refuses a slice that starts in registered memory and runs past its end. `copy_part` gets
-/// an offset, and zeroed memory for the bytes from there.
+/// an offset, and memory for the bytes from there.
 pub(super) fn copy_in_parts(
     bytes: usize,
     mut copy_part: impl FnMut(usize, &mut [u8]) -> Result<()>,

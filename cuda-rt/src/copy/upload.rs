@@ -10,7 +10,7 @@ use cuda_sys::driver::CUresult;
 use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
 use super::workers::{Plan, SharedCopy};
-use super::{across_the_bus, check_lengths, send, uncached, unstaged, wait_for_turn};
+use super::{check_lengths, host_copy, send, uncached, unstaged, wait_for_turn};
 use crate::capture;
 use crate::cleanup::blocker::{self, Scope};
 use crate::error::Result;
@@ -130,16 +130,11 @@ fn upload_at_once(
 ) -> Result<()> {
     // SAFETY: the buffer has room for the slice, and nothing else uses it.
     unsafe { buffer.start().copy_from_nonoverlapping(from.as_ptr(), from.len()) };
-    submit(
-        stream,
-        Operation { wants_checkpoint: true, ..across_the_bus(call) },
-        [to.write()],
-        |guard| {
-            buffer.keep_for(guard, call)?;
-            // SAFETY: the buffer is kept until the copy ends.
-            unsafe { send(guard, to, buffer.start()) }
-        },
-    )
+    submit(stream, Operation { wants_checkpoint: true, ..host_copy(call) }, [to.write()], |guard| {
+        buffer.keep_for(guard, call)?;
+        // SAFETY: the buffer is kept until the copy ends.
+        unsafe { send(guard, to, buffer.start()) }
+    })
 }
 
 /// Like [`upload_at_once`], with several threads that stage parts, while this one also sends those
@@ -174,7 +169,7 @@ fn upload_while_staging(
             let end = from.len().min(ready * PART);
             let is_last = end == from.len();
             if is_last || end - sent >= FEWEST_SENT {
-                let operation = Operation { wants_checkpoint: is_last, ..across_the_bus(call) };
+                let operation = Operation { wants_checkpoint: is_last, ..host_copy(call) };
                 submit(stream, operation, [to.write()], |guard| {
                     buffer.keep_for(guard, call)?;
                     // SAFETY: these bytes are staged, and the buffer is kept until the copy ends.

@@ -7,7 +7,7 @@
 use std::sync::{Mutex, TryLockError};
 use std::time::{Duration, Instant};
 
-use super::across_the_bus;
+use super::host_copy;
 use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
 use crate::error::{Error, ErrorKind, Result};
@@ -90,7 +90,7 @@ impl<'a, I: Iterator + Send> SharedCopy<'a, I> {
                 Err(_) => break lock(&self.queueing),
             }
         };
-        let operation = Operation { is_awaited: true, ..across_the_bus(self.call) };
+        let operation = Operation { is_awaited: true, ..host_copy(self.call) };
         submit(self.stream, operation, [self.on_device], |guard| {
             buffer.keep_for(guard, self.call)?;
             copy(guard)?;

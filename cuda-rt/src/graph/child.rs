@@ -42,7 +42,7 @@ impl Graph {
         };
         capture::note_partitions(call, &self.captured.partitions)?;
         // The copy needs no executable. Keeping it could keep an NCCL communicator from closing.
-        let uses = self.uses.iter().map(KeptUse::as_use);
+        let uses = self.uses().iter().map(KeptUse::as_use);
         let uses = uses.filter(|each| !Arc::ptr_eq(each.resource, &self.executable.resource));
         let source = self.captured.source.lock();
         // SAFETY: the source is locked, and the capture takes on all that its nodes use.

@@ -44,7 +44,7 @@ impl Drop for Instantiated {
         let may_wait = self.has_conditionals;
         // NCCL's abort goes on to free its memory as soon as its last graph is destroyed.
         #[cfg(feature = "nccl")]
-        let may_wait = may_wait || crate::nccl::watchdog::any_has_failed();
+        let may_wait = may_wait || crate::nccl::watchdog::is_any_aborting();
         if may_wait { deferred::free_when_unblocked(0, destroy) } else { destroy() }
     }
 }

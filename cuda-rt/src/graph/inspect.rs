@@ -87,7 +87,7 @@ impl Graph {
 
     /// Lets the graph's results be read, since it may now run without our knowing.
     fn expect_raw_launches(&self) {
-        for each in self.uses.iter().map(KeptUse::as_use) {
+        for each in self.uses().iter().map(KeptUse::as_use) {
             if each.access == Access::Write
                 && let Some(state) = &each.resource.captured
             {

@@ -13,6 +13,7 @@ mod update;
 mod upload;
 
 use std::fmt;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use clusters::Clustered;
@@ -30,7 +31,7 @@ use crate::error::{Error, ErrorKind, Result, driver};
 use crate::memory::with_reclaim;
 use crate::stream::{QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::track::{self, Access, KeptUse, Stamp, Use, merge_uses};
+use crate::track::{Access, KeptUse, Stamp, Use, Version, merge_uses};
 
 /// A replay counts as at least this much when its stream is throttled. That keeps fewer than 256
 /// unfinished, with which the driver is known to survive a fault.
@@ -56,8 +57,10 @@ const LEAST_LOAD: QueueLoad = QueueLoad::entries(4);
 /// ```
 #[doc(alias = "CUgraph", alias = "CUgraphExec", alias = "cudaGraph_t")]
 pub struct Graph {
-    /// The executable is among them, as a write, so that replays take turns.
-    uses: Vec<KeptUse>,
+    /// Names the present `uses` in a stream's grants.
+    version: Version,
+    /// See [`Graph::uses`].
+    uses: OnceLock<Vec<KeptUse>>,
     /// Released before what `captured` keeps, since NCCL cannot close while a graph uses it.
     executable: Executable,
     captured: Captured,
@@ -65,8 +68,6 @@ pub struct Graph {
     same_nodes: bool,
     /// Those of `captured`, once an update has needed them.
     clusters: Option<Vec<Clustered>>,
-    /// Names this value of `uses` in a stream's grants.
-    version: u64,
     load: GraphLoad,
     /// How far a replay advances its stream's stamp, if it uploads nothing.
     stamps: Stamp,
@@ -79,22 +80,21 @@ pub struct Graph {
 impl Graph {
     fn new(captured: Captured, call: &'static str) -> Result<Self> {
         let load = GraphLoad::of(&captured)?;
+        let executable =
+            with_reclaim(&captured.device, 0, || Executable::new(&captured, call, &load))?;
         let mut graph = Self {
-            executable: with_reclaim(&captured.device, 0, || {
-                Executable::new(&captured, call, &load)
-            })?,
+            version: Version::new(&executable.resource),
+            executable,
             captured,
             same_nodes: true,
             clusters: None,
-            uses: Vec::new(),
-            version: 0,
+            uses: OnceLock::new(),
             load,
             stamps: 0,
             upload_bytes: AtomicUsize::new(0),
             has_run: AtomicBool::new(false),
         };
         graph.set_load(load);
-        graph.gather_uses();
         Ok(graph)
     }
 
@@ -105,12 +105,22 @@ impl Graph {
         *self.upload_bytes.get_mut() = load.upload_bytes;
     }
 
-    fn gather_uses(&mut self) {
-        self.version = track::new_version();
-        let launches = self.captured.launches.iter().flat_map(|(_, uses)| uses);
-        let all = self.captured.other_uses.iter().chain(launches).map(KeptUse::as_use);
-        let all = all.chain([Use::whole(&self.executable.resource, Access::Write)]);
-        self.uses = merge_uses(all.collect()).into_iter().map(Use::keep).collect();
+    /// Called when the graph's uses or its executable have changed.
+    fn note_changed_uses(&mut self) {
+        self.version = Version::new(&self.executable.resource);
+        self.uses = OnceLock::new();
+    }
+
+    /// All that a replay uses. The executable is among them, as a write, so that replays take turns.
+    ///
+    /// They are gathered when first needed, so that changing each of many launches does it only once.
+    fn uses(&self) -> &[KeptUse] {
+        self.uses.get_or_init(|| {
+            let launches = self.captured.launches.iter().flat_map(|(_, uses)| uses);
+            let all = self.captured.other_uses.iter().chain(launches).map(KeptUse::as_use);
+            let all = all.chain([Use::whole(&self.executable.resource, Access::Write)]);
+            merge_uses(all.collect()).into_iter().map(Use::keep).collect()
+        })
     }
 
     /// Whether the work that this thread queues now goes into a graph, instead of running.
@@ -221,7 +231,7 @@ impl Stream {
         if is_usual
             && let Some(mut guard) = self.queue().lock_if_warm(graph.stamps)
             && let Some(wants_checkpoint) =
-                guard.try_repeat(|stamper| stamper.try_replay(graph.version))
+                guard.try_repeat(|stamper| stamper.try_replay(graph.version.number()))
         {
             guard.advance(graph.stamps, wants_checkpoint);
             // SAFETY: the grant covers all the graph's uses.
@@ -251,10 +261,10 @@ impl Stream {
             reaches_any_device: true,
             may_overlap: true,
             is_retried: true,
-            graph: Some(graph.version),
+            graph: Some(graph.version.number()),
             ..Operation::new(CALL)
         };
-        let uses = graph.uses.iter().map(KeptUse::as_use);
+        let uses = graph.uses().iter().map(KeptUse::as_use);
         // SAFETY: the submission has all the graph's uses.
         let launch = |guard: &mut StreamGuard<'_>| unsafe { graph.launch(guard) };
         with_reclaim(self.device(), 0, || submit(self, operation, uses.clone(), launch))?;

@@ -51,7 +51,7 @@ impl Graph {
             self.set_load(load);
             self.same_nodes = false;
             *self.has_run.get_mut() = false;
-            self.gather_uses();
+            self.note_changed_uses();
             Ok((GraphUpdate::InPlace, value))
         } else {
             *self = Self::new(captured, CALL)?;
@@ -189,7 +189,7 @@ impl Graph {
                 kept.clear();
             }
             kept.extend(uses);
-            self.gather_uses();
+            self.note_changed_uses();
         }
         applied
     }
@@ -199,7 +199,7 @@ impl Graph {
             self.executable = Executable::new(&self.captured, "Graph::set_launch", &self.load)?;
             self.set_load(self.load);
             self.same_nodes = true;
-            self.gather_uses();
+            self.note_changed_uses();
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
 use crate::error::{Error, Result};
-use crate::track::{Access, ByteRange, Resource, Use};
+use crate::track::{Access, ByteRange, Resource, Touch, Use};
 
 /// A range of bytes within a resource.
 #[derive(Clone, Copy)]
@@ -22,7 +22,12 @@ pub(crate) struct Region<'a> {
 impl<'a> Region<'a> {
     #[inline]
     pub(crate) fn read(self) -> Use<'a> {
-        self.used(if self.resource.has_hidden_writes { Access::Write } else { Access::Read })
+        let mut read = self.used(Access::Read);
+        if self.resource.has_hidden_writes && self.bytes > 0 {
+            read.access = Access::Write;
+            read.touch = Touch::OnlyReads;
+        }
+        read
     }
 
     #[inline]
@@ -30,15 +35,18 @@ impl<'a> Region<'a> {
         self.used(Access::Write)
     }
 
-    /// An empty region counts as the whole, so that every use overlaps the resource's last write.
     #[inline]
     fn used(self, access: Access) -> Use<'a> {
-        let range = if (1..self.resource.current_bytes()).contains(&self.bytes) {
-            ByteRange { start: self.address, end: self.address + self.bytes as u64 }
-        } else {
-            ByteRange::ALL
-        };
-        Use { resource: self.resource, range, access }
+        let whole = Use::whole(self.resource, access);
+        if self.bytes == 0 {
+            return Use { touch: Touch::Nothing, ..whole };
+        }
+        // A module has no size, and a global is never the whole of it.
+        if self.bytes < self.resource.current_bytes() || self.resource.has_hidden_writes {
+            let range = ByteRange { start: self.address, end: self.address + self.bytes as u64 };
+            return Use { range, ..whole };
+        }
+        whole
     }
 
     /// The caller keeps within the region.

@@ -1,12 +1,10 @@
-//! Telling the host which collective the device is in.
+//! Telling the host whether the device is stuck in a collective.
 //!
 //! The time limit is for peers, so it must not count this rank's own work before a collective. Events
-//! cannot mark a place inside a graph. So the device writes the collective's number to pinned memory
-//! when it gets there, and 0 when it has passed. A communicator's collectives take turns, so one word
-//! serves for all.
+//! cannot stand inside a graph. So the device writes a pinned word when it enters a collective, and again
+//! when it leaves. A communicator's collectives take turns, so one word serves for all.
 
-use std::num::NonZeroU32;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys::driver::CUstream;
 
@@ -14,40 +12,49 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::signal::Flag;
 
-pub(super) struct Beacon {
-    flag: Flag,
-    last_number: AtomicU32,
+/// The values of the word.
+const OUTSIDE: u32 = 0;
+const JUST_ENTERED: u32 = 1;
+/// The host has replaced [`JUST_ENTERED`], so that it can tell the next collective from this one.
+const SEEN_INSIDE: u32 = 2;
+
+pub(super) struct Beacon(Flag);
+
+/// Has the device leave the collective when it is dropped, also after an error or a panic.
+pub(super) struct Entered<'a> {
+    flag: &'a Flag,
+    stream: CUstream,
 }
 
 impl Beacon {
-    /// The entries of a stream's queue that marking one collective takes.
+    /// The entries of a stream's queue that entering and leaving take.
     pub(super) const QUEUE_ENTRIES: usize = 2;
 
     pub(super) fn new(device: &Device, call: &'static str) -> Result<Self> {
-        Ok(Self { flag: Flag::new(device, call)?, last_number: AtomicU32::new(0) })
+        Flag::new(device, call).map(Self)
     }
 
-    /// The number of the collective that the device is in. Each replay of a graph repeats its numbers.
-    pub(super) fn running(&self) -> Option<NonZeroU32> {
-        NonZeroU32::new(self.flag.word().load(Relaxed))
+    /// Whether the device is still in the collective that it was in at the last call.
+    pub(super) fn is_in_same_collective(&self) -> bool {
+        let seen = self.0.word().compare_exchange(JUST_ENTERED, SEEN_INSIDE, Relaxed, Relaxed);
+        seen == Err(SEEN_INSIDE)
     }
 
-    /// Queues the mark before a collective.
+    /// Queues the write that comes before a collective.
     ///
     /// # Safety
-    /// `stream` is alive, its context is current, and the beacon outlives the work that is queued on it.
-    pub(super) unsafe fn mark_start(&self, stream: CUstream) -> Result<()> {
-        let number = self.last_number.fetch_add(1, Relaxed).wrapping_add(1).max(1);
+    /// While the result lives, `stream` is alive and its context is current. The beacon outlives the work
+    /// that is queued on the stream.
+    pub(super) unsafe fn enter(&self, stream: CUstream) -> Result<Entered<'_>> {
         // SAFETY: the caller's promise.
-        unsafe { self.flag.queue_write(stream, number) }
+        unsafe { self.0.queue_write(stream, JUST_ENTERED) }?;
+        Ok(Entered { flag: &self.0, stream })
     }
+}
 
-    /// Queues the mark after a collective.
-    ///
-    /// # Safety
-    /// As for [`Self::mark_start`].
-    pub(super) unsafe fn mark_end(&self, stream: CUstream) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.flag.queue_write(stream, 0) }
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the promise of `Beacon::enter`. If this fails, the communicator times out.
+        let _ = unsafe { self.flag.queue_write(self.stream, OUTSIDE) };
     }
 }

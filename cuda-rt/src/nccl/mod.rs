@@ -14,19 +14,20 @@
 //! # When a peer is lost
 //! A communicator *fails* when NCCL reports an error, or when the device has been in one collective for
 //! longer than the time limit. This rank's own work before the collective does not count. Within a
-//! further 2 s all its unfinished collectives are aborted, and leave wrong data.
+//! further 2 s all its unfinished collectives are aborted, and leave wrong data. Another communicator
+//! that has queued work on that data fails too, so that its peers do not get the data.
 //!
 //! These then fail on every thread, usually with [`PeerLost`](crate::ErrorKind::PeerLost):
 //!
 //! | What | Until |
 //! |---|---|
 //! | The communicator's calls, and replays of its graphs | For ever |
-//! | Any read of what those collectives wrote, or of what was computed from that: a download, a mapping, or new work. A kernel counts as reading its `&mut` buffers too | A fill, an upload, a copy or a collective has overwritten the bytes |
-//! | An event, a span or a future that follows such work on its stream | For ever |
+//! | Any read of what those collectives wrote, or of what was computed from that: a download, a mapping, or new work. A kernel or a replay counts as reading all that it writes | A fill, an upload, a copy or a collective has overwritten the bytes |
+//! | An event or a span that follows such work on its stream, and its future | For ever |
 //! | A wait for such a stream or for the device, and a new event on such a stream | The communicator is dropped, and either this thread has had the error or the program has gone on to new work there |
 //!
-//! All other buffers and streams go on working. To recover, drop the communicator and its graphs, and
-//! overwrite or drop the spoiled buffers.
+//! All other buffers and streams go on working. To recover, drop the communicator and the graphs that ran
+//! on the lost data, and overwrite or drop the spoiled buffers.
 
 mod beacon;
 mod op;
@@ -126,7 +127,7 @@ impl fmt::Debug for UniqueId {
 pub struct Communicator {
     watched: Arc<Watched>,
     resource: Arc<Resource>,
-    /// Held while one collective and its marks are queued.
+    /// Held while one collective and its beacon's writes are queued.
     turn: Mutex<()>,
     /// The operations that have run.
     variants: Mutex<FxHashSet<op::Variant>>,
@@ -357,29 +358,26 @@ impl Communicator {
             Box::new((stream.clone(), Vec::from_iter(uses.iter().map(|each| each.keep()))))
         };
         stream.lend_as(operation, loans, |on, _| {
-            self.between_marks(call, stream, || self.call_keeping(call, |raw| work(raw, on), kept))
+            self.with_beacon(call, stream, || self.call_keeping(call, |raw| work(raw, on), kept))
         })?
     }
 
-    /// Puts the beacon's marks around the collective that `queue` adds to a lent stream.
-    fn between_marks(
+    /// Puts the beacon's writes around the collective that `queue` adds to a lent stream.
+    fn with_beacon(
         &self,
         call: &'static str,
         stream: &Stream,
         queue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        // Another thread may have queued a collective since this one's uses were ordered. Its marks must
+        // Another thread may have queued a collective since this one's uses were ordered. Its writes must
         // not mix with ours, so the communicator is ordered once more, under the lock.
         let _turn = lock(&self.turn);
         let marker = Operation { follows_directly: true, ..Operation::marker(call) };
         let communicator = library::loan(Use::whole(&self.resource, Access::Write));
         stream.lend_as(marker, [communicator], |on, _| {
             // SAFETY: the stream is lent, and so is the resource that keeps the beacon.
-            unsafe { self.watched.beacon.mark_start(on) }?;
-            let queued = queue();
-            // SAFETY: as for the start.
-            let marked = unsafe { self.watched.beacon.mark_end(on) };
-            queued.and(marked)
+            let _entered = unsafe { self.watched.beacon.enter(on) }?;
+            queue()
         })?
     }
 
@@ -407,7 +405,7 @@ impl Communicator {
         // SAFETY: the communicator is locked.
         if let Err(error) = unsafe { self.await_call(call, raw.get(), work) } {
             lock(&self.watched.kept).push(keep());
-            self.watched.fail(library::or_fault(self.device().context(), error));
+            self.watched.source.fail(library::or_fault(self.device().context(), error));
         }
         self.watched.source.check()
     }

@@ -1,14 +1,14 @@
 //! The thread that watches a communicator, and in the end aborts or destroys it.
 //!
 //! A collective whose peer is gone spins on the device until `ncclCommAbort`, and then ends as if it
-//! had succeeded. So the failure is published first, in the communicator's [`Source`], whose taints
+//! had succeeded. So the failure is published first, in the communicator's [`TaintSource`], whose taints
 //! carry it to all that depends on the lost work. Aborting and destroying can each block without
 //! limit, on a graph or a peer, so no other thread does either.
 //!
 //! Invariant: NCCL is called on a communicator only under [`Watched::raw`], or after it is taken out.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use crate::device::{Context, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::library;
 use crate::process::{Raw, lock};
-use crate::taint::Source;
+use crate::taint::TaintSource;
 use crate::track::Resource;
 use crate::wait::Backoff;
 
@@ -30,10 +30,12 @@ use crate::wait::Backoff;
 pub(super) const TICK: Duration = Duration::from_millis(20);
 /// How long an abort, which waits for the whole device, is put off for closed gates.
 const GATE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long an abort is put off for the communicators that would pass its lost data on.
+const HEAD_START: Duration = Duration::from_millis(500);
 /// How long a drop waits for NCCL to shut down. A process should not exit in the middle of that.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// How many communicators have failed, and have not finished their abort.
+/// How many communicators are being aborted.
 static ABORTING: AtomicUsize = AtomicUsize::new(0);
 
 /// What a communicator shares with its watchdog.
@@ -41,7 +43,7 @@ pub(super) struct Watched {
     /// `None` until NCCL has made it, and once the watchdog has taken it.
     pub(super) raw: Mutex<Option<Raw<ncclComm_t>>>,
     pub(super) timeout: Mutex<Duration>,
-    pub(super) source: Arc<Source>,
+    pub(super) source: Arc<TaintSource>,
     pub(super) beacon: Beacon,
     /// What a call that we gave up on may touch until the abort has stopped it.
     pub(super) kept: Mutex<Vec<Box<dyn Send>>>,
@@ -51,15 +53,6 @@ pub(super) struct Watched {
 }
 
 impl Watched {
-    /// The watchdog aborts the communicator after this.
-    pub(super) fn fail(&self, error: Error) {
-        // Counted first, since the abort may start as soon as the source has failed.
-        ABORTING.fetch_add(1, SeqCst);
-        if !self.source.fail(error) {
-            ABORTING.fetch_sub(1, SeqCst);
-        }
-    }
-
     pub(super) fn timeout(&self) -> Duration {
         *lock(&self.timeout)
     }
@@ -71,20 +64,16 @@ impl Watched {
 
     /// Returns when the communicator has failed, or is released.
     fn watch(&self, context: &Context) {
-        let mut last_place = None;
         let mut last_progress = Instant::now();
         while !self.source.has_failed() && !self.is_released.load(SeqCst) {
             self.source.refresh();
-            // The count of ended work tells one replay of a collective from the next.
-            let place = self.beacon.running().map(|number| (number, self.source.ended()));
-            if place.is_none() || place != last_place {
-                last_place = place;
+            if !self.beacon.is_in_same_collective() {
                 last_progress = Instant::now();
             } else if last_progress.elapsed() > self.timeout() {
-                self.fail(library::or_fault(context, self.timed_out("Communicator::run")));
+                self.source.fail(library::or_fault(context, self.timed_out("Communicator::run")));
             }
             if let Err(error) = self.ask_nccl() {
-                self.fail(library::or_fault(context, error));
+                self.source.fail(library::or_fault(context, error));
             }
             thread::park_timeout(TICK);
         }
@@ -92,8 +81,12 @@ impl Watched {
 
     /// Fails if NCCL has met an error in the background.
     fn ask_nccl(&self) -> Result<()> {
-        // A thread that has the lock asks for itself.
-        let Ok(locked) = self.raw.try_lock() else { return Ok(()) };
+        let locked = match self.raw.try_lock() {
+            Ok(locked) => locked,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            // A thread that has the lock asks for itself.
+            Err(TryLockError::WouldBlock) => return Ok(()),
+        };
         let Some(raw) = *locked else { return Ok(()) };
         // SAFETY: the communicator is locked.
         unsafe { status::progress(raw.get()) }.map(drop)
@@ -102,24 +95,33 @@ impl Watched {
     fn close(&self, context: &Context) {
         let _current = context.enter("drop");
         let raw = lock(&self.raw).take();
-        if self.source.has_failed() {
-            if let Some(raw) = raw {
-                // An abort lasts as long as a graph does, which is too long to keep gates out.
-                let _permit = SyncPermit::wait_for(Scope::Gates(context.ordinal()), GATE_PATIENCE)
-                    .filter(|_| !self.was_captured.load(SeqCst));
-                // SAFETY: it is ours alone now.
-                let _ = status::call("ncclCommAbort", || unsafe { sys::ncclCommAbort(raw.get()) });
-            }
-            ABORTING.fetch_sub(1, SeqCst);
-        } else {
-            self.source.close_well();
-            if let Some(raw) = raw {
+        let has_closed_well = self.source.close_well();
+        match raw.map(Raw::get) {
+            None => {}
+            Some(raw) if has_closed_well => {
                 // SAFETY: it is ours alone now. Unlike an abort, this still sends what peers await.
-                let destroy = || unsafe { sys::ncclCommDestroy(raw.get()) };
-                let _ = status::call("ncclCommDestroy", destroy);
+                let _ = status::call("ncclCommDestroy", || unsafe { sys::ncclCommDestroy(raw) });
             }
+            // SAFETY: it is ours alone now.
+            Some(raw) => unsafe { self.abort(context, raw) },
         }
         let _dropped_unlocked = std::mem::take(&mut *lock(&self.kept));
+    }
+
+    /// # Safety
+    /// `raw` is this communicator, and nothing else will use it.
+    unsafe fn abort(&self, context: &Context, raw: ncclComm_t) {
+        ABORTING.fetch_add(1, SeqCst);
+        // An abort lasts as long as a graph does, which is too long to keep gates out.
+        let _permit = SyncPermit::wait_for(Scope::Gates(context.ordinal()), GATE_PATIENCE)
+            .filter(|_| !self.was_captured.load(SeqCst));
+        if !self.source.senders_of_lost_data().is_empty() {
+            // This abort lets their work run. Their own aborts wait for that, so we cannot wait for those.
+            thread::sleep(HEAD_START);
+        }
+        // SAFETY: the caller's promise.
+        let _ = status::call("ncclCommAbort", || unsafe { sys::ncclCommAbort(raw) });
+        ABORTING.fetch_sub(1, SeqCst);
     }
 }
 
@@ -134,7 +136,7 @@ pub(super) fn start(
         raw: Mutex::new(None),
         timeout: Mutex::new(timeout),
         beacon: Beacon::new(device, call)?,
-        source: Source::new(),
+        source: TaintSource::new(),
         kept: Mutex::default(),
         was_captured: AtomicBool::new(false),
         is_released: AtomicBool::new(false),
@@ -175,6 +177,6 @@ fn release(watched: &Watched, watchdog: JoinHandle<()>) {
 
 /// Whether an abort may be under way, on any device.
 #[inline]
-pub(crate) fn any_has_failed() -> bool {
+pub(crate) fn is_any_aborting() -> bool {
     ABORTING.load(SeqCst) > 0
 }

@@ -83,12 +83,14 @@ impl Stream {
         let writes = plan.written.iter().map(|range| part(to, range).write());
         let reads = plan.read.iter().map(|range| part(from, range).read());
         let crosses_bus = to.resource.is_on_host || from.resource.is_on_host;
+        let covered_bytes: u64 = plan.written.iter().map(|range| range.end - range.start).sum();
+        let has_gaps = covered_bytes > plan.total_bytes;
         let operation = Operation {
             load: QueueLoad::launch(TileCopier::ARGUMENT_BYTES),
             wants_checkpoint: crosses_bus,
             // `Plan::new` has compared the pieces themselves.
             may_overlap: true,
-            effect: Effect::WritesPart,
+            effect: if has_gaps { Effect::WritesPart } else { Effect::Replaces },
             ..Operation::new(CALL)
         };
         let uses = writes.chain(reads).chain([table.read()]);

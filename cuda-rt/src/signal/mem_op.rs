@@ -15,7 +15,7 @@ use crate::device::{Device, DeviceAttribute, get_or_make};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::stream::{QueueLoad, Stream, StreamGuard};
 use crate::submit::{Operation, submit};
-use crate::track::{self, Access, Resource, Use};
+use crate::track::{Access, Resource, Use, Version};
 
 /// The driver refuses a longer batch.
 const MOST_PER_CALL: usize = 255;
@@ -224,7 +224,7 @@ pub struct MemOpBatch {
     signals: Vec<Arc<Resource>>,
     needs: Needs,
     /// Names its signals, once it has been submitted. Later submissions then stamp them as one.
-    version: Option<u64>,
+    version: Option<Arc<Version>>,
 }
 
 impl MemOpBatch {
@@ -308,10 +308,10 @@ impl Stream {
     #[doc(alias = "cuStreamBatchMemOp")]
     pub fn mem_ops(&self, batch: &mut MemOpBatch) -> Result<()> {
         let MemOpBatch { params, signals, needs, version } = batch;
-        self.queue_mem_ops("Stream::mem_ops", params, signals, *needs, *version)?;
-        // A grant lasts until one of its signals goes.
-        if !signals.is_empty() {
-            version.get_or_insert_with(track::new_version);
+        let number = version.as_deref().map(Version::number);
+        self.queue_mem_ops("Stream::mem_ops", params, signals, *needs, number)?;
+        if let Some(signal) = signals.first() {
+            version.get_or_insert_with(|| Arc::new(Version::new(signal)));
         }
         Ok(())
     }

@@ -11,22 +11,24 @@
 //! Taints spread under the stream's guard, after the uses are ordered. Conflicting work on another
 //! stream is ordered only once that guard is released, so it always sees them.
 //!
-//! Limits: only declared uses are followed, and every output counts as computed from every input. A
-//! process with no [`Source`] pays one atomic load for each operation. With one, no launch is warm.
-#![cfg_attr(not(feature = "nccl"), allow(dead_code, reason = "only NCCL makes a `Source`"))]
+//! Limits: only declared uses are followed, and every output counts as computed from every input. What
+//! one kernel leaves in a global for another is not followed. A process with no [`TaintSource`] pays one
+//! atomic load for each operation. With one, no launch is warm.
+#![cfg_attr(not(feature = "nccl"), allow(dead_code, reason = "only NCCL makes a `TaintSource`"))]
 
 mod data;
 mod source;
 mod waits;
 
+use data::Certainty;
 pub(crate) use data::ResourceTaints;
-pub(crate) use source::{Source, Taint, Taints, any_can_fail};
+pub(crate) use source::{Taint, TaintSource, Taints, any_can_fail};
 pub(crate) use waits::WaitTaints;
 
 use crate::device::Device;
 use crate::error::Result;
 use crate::stream::Position;
-use crate::track::{Access, ByteRange, Use};
+use crate::track::{Access, ByteRange, Resource, Use};
 
 /// What an operation does to its outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,51 +43,69 @@ pub(crate) enum Effect {
     Replaces,
 }
 
-impl Effect {
-    fn reads(self, used: Use<'_>) -> bool {
-        self == Self::Updates || used.access == Access::Read
+/// What an operation does to one range of a resource.
+struct DataUse<'a> {
+    resource: &'a Resource,
+    range: ByteRange,
+    reads: bool,
+    writes: bool,
+    /// The resource is a module, and the operation launches one of its kernels.
+    is_launch: bool,
+}
+
+impl<'a> DataUse<'a> {
+    /// `None` if the use touches none of the user's data, as that of a graph or a library's handle.
+    fn new(used: Use<'a>, effect: Effect) -> Option<Self> {
+        let resource = &**used.resource;
+        let access = used.access_to_data()?;
+        if resource.bytes == 0 && !resource.has_hidden_writes {
+            return None;
+        }
+        if used.range == ByteRange::NO_PART {
+            // An `args::Unordered` declares no bytes, and may read and write any.
+            let range = ByteRange::ALL;
+            return Some(Self { resource, range, reads: true, writes: true, is_launch: false });
+        }
+        Some(Self {
+            resource,
+            range: used.range,
+            reads: access == Access::Read || effect == Effect::Updates,
+            writes: access == Access::Write,
+            is_launch: resource.has_hidden_writes && used.range.is_all(),
+        })
+    }
+
+    fn collect(&self, into: &mut Taints) {
+        // Otherwise one tainted kernel would taint every later launch from its module.
+        let least = if self.is_launch { Certainty::Declared } else { Certainty::Possible };
+        if self.reads {
+            self.resource.taints.collect(self.range, least, into);
+        }
     }
 }
 
 /// The taints of the bytes that a use covers.
 pub(crate) fn of(used: Use<'_>) -> Taints {
+    if any_can_fail() { of_inputs(Effect::Updates, [used]) } else { Taints::default() }
+}
+
+fn of_inputs<'u>(effect: Effect, uses: impl IntoIterator<Item = Use<'u>>) -> Taints {
     let mut taints = Taints::default();
-    if any_can_fail() {
-        collect(used, &mut taints);
+    for data in uses.into_iter().filter_map(|used| DataUse::new(used, effect)) {
+        data.collect(&mut taints);
     }
     taints
 }
 
-/// An `args::Unordered` declares no bytes, and may read and write any.
-fn as_touched(used: Use<'_>) -> Use<'_> {
-    if used.range == ByteRange::NO_PART { Use::whole(used.resource, Access::Write) } else { used }
-}
-
-/// A launch reads its module, and any use of a global writes it.
-fn is_launch_from_module(used: Use<'_>) -> bool {
-    used.resource.has_hidden_writes && used.access == Access::Read
-}
-
-fn collect(used: Use<'_>, into: &mut Taints) {
-    let used = as_touched(used);
-    used.resource.taints.collect(used.range, !is_launch_from_module(used), into);
-}
-
 /// Refuses work that would read what failed work wrote, or that needs a source which has failed.
-pub(crate) fn check<'u>(effect: Effect, uses: impl Iterator<Item = Use<'u>>) -> Result<()> {
+pub(crate) fn check<'u>(effect: Effect, uses: impl Iterator<Item = Use<'u>> + Clone) -> Result<()> {
     if !source::any_has_failed() {
         return Ok(());
     }
-    let mut taints = Taints::default();
-    for used in uses {
-        if let Some(source) = used.resource.taints.source() {
-            source.check()?;
-        }
-        if effect.reads(used) {
-            collect(used, &mut taints);
-        }
+    for source in uses.clone().filter_map(|used| used.resource.taints.source()) {
+        source.check()?;
     }
-    taints.check_data()
+    of_inputs(effect, uses).check_data()
 }
 
 /// Passes the taints of the inputs on to the outputs, the stream and the device, for work that ends at
@@ -96,31 +116,24 @@ pub(crate) fn spread<'u>(
     effect: Effect,
     uses: impl Iterator<Item = Use<'u>> + Clone,
 ) {
-    let modules = uses.clone().filter(|used| used.resource.has_hidden_writes);
-    let others = uses.filter(|used| !used.resource.has_hidden_writes);
-    let mut taints = Taints::default();
-    for used in others.clone() {
-        if let Some(source) = used.resource.taints.source() {
-            taints.insert(source.add_work(end.clone()));
-        }
-        if effect.reads(used) {
-            collect(used, &mut taints);
-        }
+    let mut taints = of_inputs(effect, uses.clone());
+    let sources = uses.clone().filter_map(|used| used.resource.taints.source());
+    for source in sources.clone() {
+        taints.insert(source.add_work(end.clone()));
     }
-    // The uses do not say which global is touched, nor how. So a module is never cleared, and what it
-    // passes on must not flow back into it.
-    let from_others = taints.clone();
-    for used in modules {
-        collect(used, &mut taints);
-        used.resource.taints.add(ByteRange::ALL, &from_others, is_launch_from_module(used));
+    for source in sources {
+        taints.note_sent_through(source);
     }
-    // A resource with no bytes, such as a graph or a library's handle, holds none of the user's data.
-    let outputs = others.map(as_touched);
-    for used in outputs.filter(|used| used.access == Access::Write && used.resource.bytes > 0) {
-        if effect == Effect::Replaces {
-            used.resource.taints.clear(used.range, used.resource.current_bytes());
+    for data in uses.filter_map(|used| DataUse::new(used, effect)) {
+        let marks = &data.resource.taints;
+        if data.is_launch {
+            marks.add(data.range, &taints, Certainty::Possible);
+        } else if data.writes {
+            if effect == Effect::Replaces {
+                marks.clear(data.range, data.resource.current_bytes());
+            }
+            marks.add(data.range, &taints, Certainty::Declared);
         }
-        used.resource.taints.add(used.range, &taints, false);
     }
     taints.note_queued_by_this_thread();
     for waits in [&end.timeline.taints, device.taints()] {

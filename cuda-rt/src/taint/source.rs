@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -32,7 +32,7 @@ pub(super) fn any_has_failed() -> bool {
 /// Invariant: its owner calls [`Self::fail`] before it aborts any work. So whoever has waited for some
 /// work, and then finds no failure, has the right result.
 #[derive(Debug)]
-pub(crate) struct Source {
+pub(crate) struct TaintSource {
     /// The number of the last work that has ended well.
     ended: AtomicU64,
     failure: OnceLock<Error>,
@@ -43,16 +43,18 @@ pub(crate) struct Source {
 
 #[derive(Debug, Default)]
 struct Log {
-    /// The end of each piece of work after `Source::ended`.
+    /// The end of each piece of work after `TaintSource::ended`.
     pending: VecDeque<Position>,
     /// The threads that have been given the failure.
     told: FxHashSet<u64>,
     /// The threads that have queued tainted work and hold no event for it, with the latest taint's number.
     without_event: FxHashMap<u64, u64>,
+    /// The other sources whose work passes our results on to peers, with the latest of our numbers.
+    senders: Vec<(Weak<TaintSource>, u64)>,
     has_closed_well: bool,
 }
 
-impl Source {
+impl TaintSource {
     pub(crate) fn new() -> Arc<Self> {
         CAN_FAIL.fetch_add(1, SeqCst);
         Arc::new(Self {
@@ -98,19 +100,30 @@ impl Source {
         self.log.lock().without_event.retain(|_, number| *number > self.ended());
     }
 
-    /// Declares all unfinished work lost. False if the source had failed already.
-    pub(crate) fn fail(&self, error: Error) -> bool {
+    /// Declares all unfinished work lost, unless the source has failed or closed already.
+    ///
+    /// Taints do not reach other ranks. So a source that is about to send them lost data fails too.
+    pub(crate) fn fail(&self, error: Error) {
         self.refresh();
         let mut log = self.log.lock();
-        if self.has_failed() {
-            return false;
+        if self.has_failed() || log.has_closed_well {
+            return;
         }
         FAILED.fetch_add(1, SeqCst);
-        self.failure.get_or_init(|| error);
+        self.failure.get_or_init(|| error.clone());
         let pending = std::mem::take(&mut log.pending);
         drop(log);
         drop(pending);
-        true
+        for sender in self.senders_of_lost_data() {
+            sender.fail(error.clone().with_detail("another communicator was to send its results"));
+        }
+    }
+
+    /// The other sources that have queued work on what this one's unfinished work writes.
+    pub(crate) fn senders_of_lost_data(&self) -> Vec<Arc<Self>> {
+        let log = self.log.lock();
+        let senders = log.senders.iter().filter(|(_, number)| *number > self.ended());
+        senders.filter_map(|(sender, _)| sender.upgrade()).collect()
     }
 
     pub(crate) fn has_failed(&self) -> bool {
@@ -129,15 +142,19 @@ impl Source {
         self.is_dropped.store(true, SeqCst);
     }
 
-    /// All work has ended well, and no more can come.
-    pub(crate) fn close_well(&self) {
+    /// Notes that all work has ended, and no more can come. False if the source has failed.
+    pub(crate) fn close_well(&self) -> bool {
         let mut log = self.log.lock();
+        if self.has_failed() {
+            return false;
+        }
         log.has_closed_well = true;
         self.ended.store(u64::MAX, SeqCst);
         CAN_FAIL.fetch_sub(1, SeqCst);
         let pending = std::mem::take(&mut log.pending);
         drop(log);
         drop(pending);
+        true
     }
 
     /// Whether some thread has had the failure, and the user has dropped the communicator.
@@ -150,20 +167,20 @@ impl Source {
     }
 
     /// Whether this thread has queued lost work, and only a wait for a stream can tell it so.
-    pub(super) fn owes_this_thread(&self) -> bool {
+    pub(super) fn must_tell_this_thread(&self) -> bool {
         let number = self.log.lock().without_event.get(&this_thread()).copied();
         number.is_some_and(|number| number > self.ended())
     }
 
-    /// Like [`Self::owes_this_thread`], for any thread that has not been told.
-    pub(super) fn owes_any_thread(&self) -> bool {
+    /// Like [`Self::must_tell_this_thread`], for any thread that has not been told.
+    pub(super) fn must_tell_any_thread(&self) -> bool {
         let log = self.log.lock();
         let mut threads = log.without_event.iter();
         threads.any(|(thread, number)| *number > self.ended() && !log.told.contains(thread))
     }
 }
 
-impl Drop for Source {
+impl Drop for TaintSource {
     fn drop(&mut self) {
         if self.has_failed() {
             FAILED.fetch_sub(1, SeqCst);
@@ -178,7 +195,7 @@ impl Drop for Source {
 /// source's earlier work too.
 #[derive(Clone, Debug)]
 pub(crate) struct Taint {
-    pub(super) source: Arc<Source>,
+    pub(super) source: Arc<TaintSource>,
     number: u64,
 }
 
@@ -188,7 +205,7 @@ impl Taint {
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        // In this order, since `Source::ended` is final once the source has failed.
+        // In this order, since `TaintSource::ended` is final once the source has failed.
         self.source.has_failed() && !self.has_ended_well()
     }
 
@@ -234,6 +251,18 @@ impl Taints {
                  overwrite that buffer with a fill, an upload or a copy, or use a new one",
             )
         })
+    }
+
+    /// Notes that work of `sender` has these taints, and so passes the tainted data on to its peers.
+    pub(super) fn note_sent_through(&self, sender: &Arc<TaintSource>) {
+        for taint in self.iter().filter(|taint| !Arc::ptr_eq(&taint.source, sender)) {
+            let mut log = taint.source.log.lock();
+            log.senders.retain(|(_, number)| *number > taint.source.ended());
+            match log.senders.iter_mut().find(|(known, _)| known.as_ptr() == Arc::as_ptr(sender)) {
+                Some((_, number)) => *number = taint.number.max(*number),
+                None => log.senders.push((Arc::downgrade(sender), taint.number)),
+            }
+        }
     }
 
     pub(super) fn note_queued_by_this_thread(&self) {

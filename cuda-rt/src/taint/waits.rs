@@ -19,7 +19,7 @@ pub(crate) struct WaitTaints(Mutex<Vec<Entry>>);
 struct Entry {
     taint: Taint,
     /// New work has been queued since the source was given up.
-    has_moved_on: bool,
+    has_later_work: bool,
 }
 
 impl Entry {
@@ -28,7 +28,7 @@ impl Entry {
         if !self.taint.has_failed() || !source.is_given_up() {
             return true;
         }
-        !source.has_told_this_thread() && (!self.has_moved_on || source.owes_this_thread())
+        !source.has_told_this_thread() && (!self.has_later_work || source.must_tell_this_thread())
     }
 }
 
@@ -45,7 +45,7 @@ impl WaitTaints {
         entries.retain(|entry| !entry.taint.has_ended_well());
         for taint in taints.iter() {
             if !entries.iter_mut().any(|entry| entry.taint.absorb(taint)) {
-                entries.push(Entry { taint: taint.clone(), has_moved_on: false });
+                entries.push(Entry { taint: taint.clone(), has_later_work: false });
             }
         }
     }
@@ -56,8 +56,8 @@ impl WaitTaints {
         }
         self.0.lock().retain_mut(|entry| {
             let source = &entry.taint.source;
-            entry.has_moved_on |= source.is_given_up();
-            !entry.has_moved_on || source.owes_any_thread()
+            entry.has_later_work |= source.is_given_up();
+            !entry.has_later_work || source.must_tell_any_thread()
         });
     }
 

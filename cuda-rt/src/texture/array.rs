@@ -175,7 +175,7 @@ impl Levels {
     pub(super) fn used(&self, access: Access) -> Use<'_> {
         let one = |level| ByteRange { start: level as u64 + 1, end: level as u64 + 2 };
         let only = self.only.filter(|_| self.allocation.levels.len() > 1);
-        Use { resource: &self.resource, range: only.map_or(ByteRange::ALL, one), access }
+        Use::new(&self.resource, only.map_or(ByteRange::ALL, one), access)
     }
 
     fn loan(&self, access: Access) -> Loan<'_> {

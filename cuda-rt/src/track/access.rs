@@ -3,6 +3,8 @@
 //! Invariant: every unfinished use is in the tracker, or is ordered before a write that is there
 //! and covers its bytes.
 
+use super::ranges::UseSet;
+
 /// How work uses a resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Access {
@@ -54,14 +56,14 @@ pub(crate) struct StreamUse<W> {
 /// Reads are kept apart, so that a new read takes no longer when thousands of streams have read.
 #[derive(Debug)]
 pub(crate) struct AccessTracker<W> {
-    writes: Vec<StreamUse<W>>,
-    reads: Vec<StreamUse<W>>,
+    writes: UseSet<W>,
+    reads: UseSet<W>,
 }
 
 impl<W> Default for AccessTracker<W> {
     #[inline]
     fn default() -> Self {
-        Self { writes: Vec::new(), reads: Vec::new() }
+        Self { writes: UseSet::default(), reads: UseSet::default() }
     }
 }
 
@@ -81,23 +83,22 @@ impl<W> AccessTracker<W> {
         mut follow: impl FnMut(&W, Access) -> bool,
     ) {
         let mut stays = |earlier: &mut StreamUse<W>, earlier_access| {
-            let is_followed =
-                range.overlaps(earlier.range) && follow(&earlier.when, earlier_access);
+            let is_followed = follow(&earlier.when, earlier_access);
             earlier.is_followed |= is_followed;
             !(is_followed && access == Access::Write && range.covers(earlier.range))
         };
-        self.writes.retain_mut(|write| stays(write, Access::Write));
+        self.writes.retain_overlapping(range, |write| stays(write, Access::Write));
         if access == Access::Write {
-            self.reads.retain_mut(|read| stays(read, Access::Read));
+            self.reads.retain_overlapping(range, |read| stays(read, Access::Read));
         }
     }
 
     pub(crate) fn add(&mut self, range: ByteRange, access: Access, when: W) {
-        self.list(access).push(StreamUse { range, when, is_followed: false });
+        self.list(access).add(StreamUse { range, when, is_followed: false });
     }
 
-    /// The uses of one kind, oldest first.
-    pub(crate) fn list(&mut self, access: Access) -> &mut Vec<StreamUse<W>> {
+    /// The uses of one kind.
+    pub(crate) fn list(&mut self, access: Access) -> &mut UseSet<W> {
         match access {
             Access::Read => &mut self.reads,
             Access::Write => &mut self.writes,
@@ -105,11 +106,11 @@ impl<W> AccessTracker<W> {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &StreamUse<W>> {
-        self.writes.iter().chain(&self.reads)
+        self.writes.iter().chain(self.reads.iter())
     }
 
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(&mut StreamUse<W>) -> bool) {
-        self.writes.retain_mut(&mut keep);
-        self.reads.retain_mut(keep);
+        self.writes.retain(&mut keep);
+        self.reads.retain(keep);
     }
 }

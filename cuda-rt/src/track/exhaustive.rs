@@ -6,7 +6,7 @@ use super::access::{Access, ByteRange};
 use super::grant::{Progress, Stamp};
 use super::usage::{Dependency, LastUses, Request, Usage, acquire};
 
-struct Timeline(Progress);
+pub(super) struct Timeline(pub(super) Progress);
 
 impl AsRef<Progress> for Timeline {
     fn as_ref(&self) -> &Progress {

@@ -144,12 +144,38 @@ pub(crate) struct Use<'a> {
     pub(crate) resource: &'a Arc<Resource>,
     pub(crate) range: ByteRange,
     pub(crate) access: Access,
+    pub(crate) touch: Touch,
+}
+
+/// How a use's effect on the data differs from the range and access by which it is ordered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Touch {
+    AsOrdered,
+    /// It only reads a global. That is ordered as a write, since the module's kernels may write it.
+    OnlyReads,
+    /// Its view is empty. That is ordered as the whole, so that it follows the allocation.
+    Nothing,
 }
 
 impl<'a> Use<'a> {
     #[inline]
+    pub(crate) fn new(resource: &'a Arc<Resource>, range: ByteRange, access: Access) -> Self {
+        Self { resource, range, access, touch: Touch::AsOrdered }
+    }
+
+    /// What the work does to the bytes of `range`.
+    #[inline]
+    pub(crate) fn access_to_data(self) -> Option<Access> {
+        match self.touch {
+            Touch::AsOrdered => Some(self.access),
+            Touch::OnlyReads => Some(Access::Read),
+            Touch::Nothing => None,
+        }
+    }
+
+    #[inline]
     pub(crate) fn whole(resource: &'a Arc<Resource>, access: Access) -> Self {
-        Self { resource, range: ByteRange::ALL, access }
+        Self::new(resource, ByteRange::ALL, access)
     }
 
     #[inline]
@@ -186,7 +212,7 @@ pub(crate) struct KeptUse {
 
 impl KeptUse {
     pub(crate) fn as_use(&self) -> Use<'_> {
-        Use { resource: &self.resource, range: self.range, access: self.access }
+        Use::new(&self.resource, self.range, self.access)
     }
 }
 

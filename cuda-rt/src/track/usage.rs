@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::access::{Access, AccessTracker, ByteRange};
+use super::access::{Access, AccessTracker, ByteRange, StreamUse};
 use super::grant::{FINAL, Grant, GrantKey, LastUse, Progress, Stamp, Stamper};
 use crate::sync::{AtomicU64, Mutex, Rank};
 
@@ -19,7 +19,7 @@ use crate::sync::{AtomicU64, Mutex, Rank};
 const CHECKPOINTS_AFTER_CROSSING: u32 = 256;
 /// The fewest uses among which finished ones are looked for.
 const FEWEST_TO_PRUNE: usize = 16;
-/// With more uses than this, the grants of graphs and of parts go too, once their work has ended.
+/// With more uses than this, the grants of parts go too, once their work has ended.
 const MOST_GRANTS: usize = 256;
 
 const ACCESSES: [Access; 2] = [Access::Read, Access::Write];
@@ -231,10 +231,10 @@ impl<T: AsRef<Progress>> State<T> {
     /// Lets the first reader of a finished upload become its owner. True if no use is left.
     fn clear_if_only_finished_writes(&mut self) -> bool {
         let is_finished = |when: &When<T>| !when.grant.is_open() && when.is_over(self.is_foreign);
-        let is_clear = self.tracker.list(Access::Read).is_empty()
+        let is_clear = self.tracker.list(Access::Read).len() == 0
             && self.tracker.iter().all(|write| is_finished(&write.when));
         if is_clear {
-            self.tracker.list(Access::Write).clear();
+            self.tracker = AccessTracker::default();
         }
         is_clear
     }
@@ -252,17 +252,53 @@ impl<T: AsRef<Progress>> State<T> {
         }
         self.tracker.retain(|tracked| {
             let When { timeline, grant, .. } = &tracked.when;
-            // A stream has one of these for each kind of access, however long it lives.
-            let is_whole =
-                tracked.range.is_all() && matches!(grant.key, Some(GrantKey::Range { .. }));
+            // A stream has only one grant for the whole of each kind, and one for each live graph.
+            let is_bounded =
+                tracked.range.is_all() || matches!(grant.key, Some(GrantKey::Graph(_)));
             let is_useful = grant.is_open()
                 && progress(timeline).completed() != FINAL
-                && (is_whole || len <= MOST_GRANTS);
+                && (is_bounded || len <= MOST_GRANTS);
+            if !is_useful && tracked.when.to_tail(self.is_foreign) {
+                // It is over only when its stream is dropped. Closed, it can be joined to others.
+                progress(timeline).revoke(grant);
+            }
             is_useful
                 || !tracked.when.is_over(self.is_foreign)
                 || tracked.when.close(self.is_foreign).is_some()
         });
+        for access in ACCESSES {
+            self.join_uses_to_tail(access);
+        }
         self.prune_at = FEWEST_TO_PRUNE.max(self.tracker.len() * 2);
+    }
+
+    /// Joins the closed uses that last to the tail of one stream, where their ranges touch. Whoever
+    /// follows any of them waits for that same tail, so this adds no wait.
+    fn join_uses_to_tail(&mut self, access: Access) {
+        let is_foreign = self.is_foreign;
+        let can_join =
+            |each: &StreamUse<When<T>>| each.when.to_tail(is_foreign) && !each.when.grant.is_open();
+        let list = self.tracker.list(access);
+        if !list.iter().any(can_join) {
+            return;
+        }
+        let (mut to_join, others): (Vec<_>, Vec<_>) = list.take().partition(can_join);
+        to_join.sort_unstable_by_key(|each| (progress(&each.when.timeline).id, each.range));
+        to_join.dedup_by(|next, kept| {
+            let is_same_stream = Arc::ptr_eq(&next.when.timeline, &kept.when.timeline);
+            let touches = is_same_stream && next.range.start <= kept.range.end;
+            if touches {
+                kept.range = kept.range.hull(next.range);
+                kept.is_followed = false;
+                if next.when.grant.last.stamp() > kept.when.grant.last.stamp() {
+                    kept.when.grant = next.when.grant.clone();
+                }
+            }
+            touches
+        });
+        for each in to_join.into_iter().chain(others) {
+            list.add(each);
+        }
     }
 
     /// Revokes every grant, and returns the work that must end before all uses have.
@@ -364,6 +400,21 @@ impl<T: AsRef<Progress>> Usage<T> {
         state.tracker.add(ByteRange::ALL, Access::Write, When::at(timeline.clone(), stamp));
     }
 
+    /// Revokes each stream's grant for a version of a graph that uses this resource.
+    pub(crate) fn revoke_version(&self, version: u64) {
+        for tracked in self.state.lock().tracker.iter() {
+            let When { timeline, grant, .. } = &tracked.when;
+            if grant.key == Some(GrantKey::Graph(version)) {
+                progress(timeline).revoke(grant);
+            }
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn tracked_uses(&self) -> usize {
+        self.state.lock().tracker.len()
+    }
+
     /// From now on a use lasts until the tail of its stream, since foreign work has no stamps.
     pub(crate) fn set_foreign(&self) {
         self.state.lock().is_foreign = true;
@@ -434,7 +485,7 @@ impl<T: AsRef<Progress>> Usage<T> {
         dependencies.extend(owner);
         merge(&mut dependencies);
         if dependencies.is_empty() {
-            let last_writer = state.tracker.list(Access::Write).pop();
+            let last_writer = state.tracker.list(Access::Write).take().last();
             let done = |timeline| Dependency { timeline, stamp: 0, to_tail: false };
             dependencies.extend(last_writer.map(|write| done(write.when.timeline)));
         }
