@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         a_late_peer_fails_every_wait_until_the_drop,
         no_drop_blocks_behind_a_pending_collective,
         a_lost_sum_is_refused_whoever_waits_first,
+        lost_data_does_not_reach_the_peers_of_another_communicator,
         own_work_before_a_collective_is_not_a_late_peer,
     ];
     cases.push(blocking(case!(a_late_peer_fails_every_wait_until_the_drop)));
@@ -136,6 +137,26 @@ fn a_lost_sum_is_refused_whoever_waits_first() -> Outcome {
     stream.fill(&mut sum, 5)?;
     assert_eq!(stream.download(&sum)?, [5]);
     assert_recovered(&stream)?;
+    peers.finish()
+}
+
+/// Rank 1 stays away from a sum, and then waits for rank 0 to send the result.
+fn lost_data_does_not_reach_the_peers_of_another_communicator() -> Outcome {
+    let (Rank { world, stream }, mut peers) = Rank::join(2)?;
+    let second = world.split(Some(0), 0)?.expect("it has a color");
+    let mut data = stream.upload(&[1_u32])?;
+    meet(&world, &stream)?;
+    second.run(&stream, [Op::broadcast_in_place(&mut data, 0)])?;
+    stream.synchronize()?;
+    if world.rank() == 0 {
+        world.set_timeout(TIMEOUT);
+        world.run(&stream, [Op::all_reduce_in_place(&mut data, Reduce::Sum)])?;
+    } else {
+        second.set_timeout(2 * TIMEOUT);
+    }
+    second.run(&stream, [Op::broadcast_in_place(&mut data, 0)])?;
+    refused(stream.download(&data), PeerLost, &[]);
+    peers.release();
     peers.finish()
 }
 
