@@ -1,7 +1,7 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
 //! Arguments choose groups of rows: `calls`, `memory`, `copies`, `medium`, `scatter`, `sizes`,
-//! `signals`, `graphs`, `futures`, `streams`, `partitions`, `flat`, `products`, `collectives`,
+//! `signals`, `graphs`, `futures`, `streams`, `partitions`, `flat`, `history`, `products`, `collectives`,
 //! `cache`.
 
 mod cache;
@@ -9,6 +9,7 @@ mod collectives;
 mod common;
 mod flat;
 mod futures;
+mod history;
 mod libraries;
 mod measure;
 mod memory;
@@ -46,7 +47,7 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 15] = [
+const GROUPS: [Group; 16] = [
     ("calls", common::calls),
     ("memory", memory::run),
     ("copies", common::copies),
@@ -59,6 +60,7 @@ const GROUPS: [Group; 15] = [
     ("streams", streams::run),
     ("partitions", partitions::run),
     ("flat", flat::run),
+    ("history", history::run),
     ("products", products::run),
     ("collectives", collectives::run),
     ("cache", cache::run),

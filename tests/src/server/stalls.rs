@@ -65,7 +65,9 @@ fn a_drop_does_not_wait_for_unrelated_work() -> Outcome {
         kernels.reload()?,
         ManagedBuffer::<u8>::zeros(&device, 1)?,
         HostBuffer::<u8>::zeros(&device, 300 << 20)?,
-        Array::<u32>::new(&device, Shape::D1 { width: 8 })?,
+        (!crate::is_on_stand_in())
+            .then(|| Array::<u32>::new(&device, Shape::D1 { width: 8 }))
+            .transpose()?,
         ReadOnlyBuffer::<u8>::register(&device, token.clone() as Arc<[u8]>)?,
     );
     let long_kernel = busy(&a)?;

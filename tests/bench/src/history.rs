@@ -1,0 +1,151 @@
+//! Costs that must not grow with what a program has done before, or with what else it runs.
+
+use std::time::{Duration, Instant};
+
+use cuda_rt::nccl::{Communicator, UniqueId};
+use cuda_rt::{DeviceBuffer, Graph, LaunchConfig, ManagedBuffer, Stream, ViewMut};
+
+use crate::All;
+use crate::common::{BURST, launch};
+use crate::libraries::{Library, Ours};
+use crate::measure::{Contender, compare, time};
+
+/// The elements in a row of a cache.
+const ROW: usize = 16;
+
+pub fn run(all: &All) {
+    let ours = &all.ours;
+    let rows = vec![
+        append_on_adopted_stream(ours, "row 500", 500),
+        append_on_adopted_stream(ours, "row 50,000", 50_000),
+    ];
+    compare("launch on an adopted stream", 11, None, rows);
+
+    let slices = vec![write_slices(ours, "1 stream", 1), write_slices(ours, "160 streams", 160)];
+    compare("launch with 40,000 slices", 3, None, slices);
+
+    let graphs =
+        vec![replay_in_turn(ours, "60 graphs", 60), replay_in_turn(ours, "600 graphs", 600)];
+    compare("replay over the same 100 buffers", 11, None, graphs);
+
+    let changes = vec![change_launches(ours, "update"), change_launches(ours, "set_launch")];
+    compare("move 3,000 launches to other buffers", 5, None, changes);
+
+    compare("drop beside a kernel of 400 ms", 3, None, vec![drop_beside_work(ours)]);
+
+    let id = UniqueId::new().unwrap();
+    let _open = Communicator::new(&ours.device, id, 0, 1, Duration::from_secs(60)).unwrap();
+    compare("launch while a communicator is open", 101, None, vec![launch(&all.raw), launch(ours)]);
+}
+
+/// Queues a kernel that adds 1 to the first element.
+fn touch(ours: &Ours, stream: &Stream, out: ViewMut<'_, f32>) -> cuda_rt::Result<()> {
+    // SAFETY: the kernel writes one element, and every view here has one.
+    unsafe { stream.launch(&ours.slow_write, LaunchConfig::new(1, 1), (out, 0_u64)) }
+}
+
+fn touch_each(ours: &Ours, stream: &Stream, all: &mut [DeviceBuffer<f32>]) -> cuda_rt::Result<()> {
+    all.iter_mut().try_for_each(|buffer| touch(ours, stream, buffer.view_mut()))
+}
+
+fn small_buffers(stream: &Stream, count: usize) -> Vec<DeviceBuffer<f32>> {
+    Vec::from_iter((0..count).map(|_| stream.zeros(1).unwrap()))
+}
+
+/// Each round takes a new cache, fills it up to `first_row`, and times the next rows.
+fn append_on_adopted_stream<'a>(
+    ours: &'a Ours,
+    name: &'static str,
+    first_row: usize,
+) -> Contender<'a> {
+    let owner = ours.stream();
+    // SAFETY: the owner keeps the stream alive, and nothing else uses it.
+    let stream = unsafe { Stream::from_raw(&ours.device, owner.as_raw(), owner) }.unwrap();
+    let round = move || {
+        let mut cache = stream.zeros((first_row + BURST) * ROW).unwrap();
+        let mut start = 0;
+        let mut append = || {
+            touch(ours, &stream, cache.slice_mut(start..start + ROW).unwrap()).unwrap();
+            start += ROW;
+        };
+        time(first_row, &mut append);
+        stream.synchronize().unwrap();
+        time(BURST, append)
+    };
+    (name, Box::new(round))
+}
+
+fn write_slices<'a>(ours: &'a Ours, name: &'static str, streams: usize) -> Contender<'a> {
+    const ROWS: usize = 40_000;
+    let streams = Vec::from_iter((0..streams).map(|_| ours.stream()));
+    let round = move || {
+        let mut cache = streams[0].zeros(ROWS * ROW).unwrap();
+        ours.device.synchronize().unwrap();
+        let mut row = 0;
+        time(ROWS, || {
+            let slice = cache.slice_mut(row * ROW..(row + 1) * ROW).unwrap();
+            touch(ours, &streams[row % streams.len()], slice).unwrap();
+            row += 1;
+        })
+    };
+    (name, Box::new(round))
+}
+
+fn replay_in_turn<'a>(ours: &'a Ours, name: &'static str, count: usize) -> Contender<'a> {
+    let stream = ours.stream();
+    let mut buffers = small_buffers(&stream, 100);
+    let capture = |_| stream.capture(|stream| touch_each(ours, stream, &mut buffers)).unwrap().0;
+    let graphs = Vec::from_iter((0..count).map(capture));
+    let round = move || {
+        let mut seconds = 0.0;
+        for burst in graphs.chunks(20) {
+            seconds += time(1, || burst.iter().for_each(|graph| stream.replay(graph).unwrap()));
+            stream.synchronize().unwrap();
+        }
+        seconds / count as f64
+    };
+    (name, Box::new(round))
+}
+
+/// `way` is "update" or "set_launch". The time includes the next replay's call.
+fn change_launches<'a>(ours: &'a Ours, way: &'static str) -> Contender<'a> {
+    let stream = ours.stream();
+    let mut sets = [(); 2].map(|()| small_buffers(&stream, 3000));
+    let (mut graph, ()) = stream.capture(|stream| touch_each(ours, stream, &mut sets[0])).unwrap();
+    let round = move || {
+        sets.swap(0, 1);
+        let start = Instant::now();
+        if way == "update" {
+            graph.update(&stream, |stream| touch_each(ours, stream, &mut sets[0])).unwrap();
+        } else {
+            set_each_launch(&mut graph, &mut sets[0]);
+        }
+        stream.replay(&graph).unwrap();
+        let seconds = start.elapsed().as_secs_f64();
+        stream.synchronize().unwrap();
+        seconds
+    };
+    (way, Box::new(round))
+}
+
+fn set_each_launch(graph: &mut Graph, buffers: &mut [DeviceBuffer<f32>]) {
+    for (index, buffer) in buffers.iter_mut().enumerate() {
+        // SAFETY: as in `touch`, and the graph has one branch.
+        unsafe { graph.set_launch(index, LaunchConfig::new(1, 1), (buffer, 0_u64)) }.unwrap();
+    }
+}
+
+/// The driver waits for the whole device to free managed memory.
+fn drop_beside_work(ours: &Ours) -> Contender<'_> {
+    let stream = ours.stream();
+    let round = move || {
+        let managed = ManagedBuffer::<u8>::zeros(&ours.device, 1).unwrap();
+        ours.spin(&stream, Duration::from_millis(400));
+        let start = Instant::now();
+        drop(managed);
+        let seconds = start.elapsed().as_secs_f64();
+        stream.synchronize().unwrap();
+        seconds
+    };
+    ("a managed buffer", Box::new(round))
+}
