@@ -1,7 +1,10 @@
 //! Host, growable and shared memory with two devices, and with a device that lacks a capability.
+//! Also partitions and tensor maps on newer drivers and devices.
 
 use cuda_rt::host::HostBuffer;
+use cuda_rt::partition::Partition;
 use cuda_rt::scatter::Piece;
+use cuda_rt::tensor_map::{Element, TensorMap, Tiling};
 use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{Device, DeviceAttribute as Attribute, ErrorKind, PinnedBuffer, Stream};
 use cuda_sys::driver::CUresult;
@@ -19,6 +22,9 @@ pub fn cases() -> Vec<Case> {
         shrunk_memory_is_found_before_running_out,
         unused_pinned_memory_makes_room_for_a_registration,
         missing_capabilities_are_named,
+        partitions_cover_the_device_on_a_driver_that_keeps_the_remainder_apart,
+        only_small_tensor_maps_on_blackwell_lose_bit_85,
+        a_tensor_maps_sizes_end_at_two_to_the_31,
     ]
 }
 
@@ -111,5 +117,45 @@ fn missing_capabilities_are_named() -> Outcome {
     }
     driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 0);
     failure(ErrorKind::Unsupported, GrowableBuffer::<u8>::with_capacity(&device, 1));
+    Ok(())
+}
+
+fn partitions_cover_the_device_on_a_driver_that_keeps_the_remainder_apart() -> Outcome {
+    driver::version(13010);
+    driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 9);
+    let device = Device::new(0)?;
+    let splits: [(&[usize], &[usize]); 4] =
+        [(&[], &[9]), (&[2], &[2, 7]), (&[1, 3], &[2, 4, 3]), (&[8], &[8, 1])];
+    for (counts, expected) in splits {
+        let parts = Partition::split(&device, counts)?;
+        assert_eq!(Vec::from_iter(parts.iter().map(Partition::multiprocessors)), expected);
+    }
+    Ok(())
+}
+
+fn only_small_tensor_maps_on_blackwell_lose_bit_85() -> Outcome {
+    const STRIDE: usize = 1024;
+    for (major, is_blackwell) in [(9, false), (10, true), (11, true), (12, true), (13, false)] {
+        driver::attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, major);
+        let buffer = Stream::new(&Device::new(0)?)?.alloc::<u8>(MIB)?;
+        // These span 16 bytes less than 128 KiB, and exactly that.
+        for (columns, is_small) in [(STRIDE - 16, true), (STRIDE, false)] {
+            let tiling = Tiling::new(Element::U8, &[columns, 128], &[16, 16]).strides(&[STRIDE]);
+            let cleared = !TensorMap::tiled(&buffer, &tiling)?.as_raw().opaque[1];
+            let expected = if is_blackwell && is_small { 1 << (85 - 64) } else { 0 };
+            assert_eq!(cleared, expected, "{columns} columns on compute capability {major}");
+        }
+    }
+    Ok(())
+}
+
+fn a_tensor_maps_sizes_end_at_two_to_the_31() -> Outcome {
+    let buffer = Stream::new(&Device::new(0)?)?.alloc::<u8>(16)?;
+    let refusal = |size: usize| {
+        let tiling = Tiling::new(Element::U8, &[size], &[16]);
+        TensorMap::tiled(&buffer, &tiling).unwrap_err().to_string()
+    };
+    assert!(refusal(1 << 31).contains("the view has 16"));
+    assert!(refusal((1 << 31) + 1).contains("from 1 to 2147483648"));
     Ok(())
 }

@@ -15,6 +15,9 @@ pub(crate) struct Green {
     /// The handle by which its streams and graph nodes know it.
     pub(crate) context: Raw<CUcontext>,
     pub(crate) multiprocessors: usize,
+    /// The most blocks that a cluster is sure to have room for.
+    #[cfg_attr(not(feature = "cublas"), allow(dead_code, reason = "only products choose by it"))]
+    pub(crate) largest_cluster: usize,
     /// The driver gives it a table of streams of its own.
     pub(crate) reserve: Arc<StreamReserve>,
     /// Held while it is current or makes a stream, since the driver does not guard it.

@@ -5,7 +5,8 @@
 //! memory. So none is destroyed early.
 //!
 //! Each covers a run of the groups of one finest split, so there can be only a few, and they are
-//! reused.
+//! reused. From CUDA 13.1 the multiprocessors that no group took cannot be combined with groups. So the
+//! last partition is the remainder of a second split, which takes only the groups before it.
 
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -26,6 +27,11 @@ const CONTEXT_BYTES: usize = 5 << 20;
 /// See [`StreamReserve`]. A new table has room for 39, so making these does not block.
 const RESERVED_STREAMS: usize = 32;
 
+/// The blocks of a cluster that fit in a group, on a device that has clusters.
+const CLUSTER_IN_A_GROUP: usize = 8;
+/// The same for multiprocessors that are in no group. They come in pairs.
+const CLUSTER_OUTSIDE_GROUPS: usize = 2;
+
 type Made = (Raw<CUgreenCtx>, Arc<Green>);
 
 /// The fewest multiprocessors that can be split off together, or those that no such group took.
@@ -44,9 +50,17 @@ impl Group {
     }
 }
 
+/// A device's multiprocessors, as the driver has divided them.
+#[derive(Debug)]
+struct Split {
+    groups: Vec<Group>,
+    /// It may be empty.
+    remainder: Group,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct GreenContexts {
-    groups: OnceLock<Vec<Group>>,
+    finest: OnceLock<Split>,
     /// Each with the indices of its groups.
     made: Mutex<Vec<(Range<usize>, Made)>>,
     /// Keeps two threads from making the same one.
@@ -54,13 +68,29 @@ pub(crate) struct GreenContexts {
 }
 
 impl GreenContexts {
-    fn groups(&self, device: &Device) -> Result<&[Group]> {
-        get_or_make(&self.groups, || split_finely(device)).map(Vec::as_slice)
+    fn finest(&self, device: &Device) -> Result<&Split> {
+        get_or_make(&self.finest, || split(device, usize::MAX))
     }
 
-    /// The multiprocessors of each group.
+    /// The multiprocessors of each group, and then of the remainder if there is one.
     pub(super) fn group_sizes(&self, device: &Device) -> Result<Vec<usize>> {
-        Ok(self.groups(device)?.iter().map(Group::multiprocessors).collect())
+        let Split { groups, remainder } = self.finest(device)?;
+        let sizes = groups.iter().chain([remainder]).map(Group::multiprocessors);
+        Ok(sizes.filter(|&size| size > 0).collect())
+    }
+
+    /// Makes the green context for a range of [`Self::group_sizes`].
+    fn create(&self, device: &Device, range: Range<usize>) -> Result<Made> {
+        let Split { groups, remainder } = self.finest(device)?;
+        if range.end <= groups.len() {
+            create(device, &groups[range], CLUSTER_IN_A_GROUP)
+        } else if range.start == groups.len() {
+            create(device, &[*remainder], CLUSTER_OUTSIDE_GROUPS)
+        } else if range.start == 0 {
+            create(device, &[whole(device)?], CLUSTER_IN_A_GROUP)
+        } else {
+            create(device, &[split(device, range.start)?.remainder], CLUSTER_IN_A_GROUP)
+        }
     }
 
     /// The green context of those groups. The primary context must be current.
@@ -72,7 +102,7 @@ impl GreenContexts {
             if let Some(made) = find() {
                 return Ok(made);
             }
-            let made = create(device, &self.groups(device)?[groups.clone()])?;
+            let made = self.create(device, groups.clone())?;
             lock(&self.made).push((groups.clone(), made.clone()));
             Ok(made)
         };
@@ -92,7 +122,7 @@ impl GreenContexts {
 }
 
 /// It waits for the whole device.
-fn create(device: &Device, groups: &[Group]) -> Result<Made> {
+fn create(device: &Device, groups: &[Group], largest_cluster: usize) -> Result<Made> {
     let mut resources = Vec::from_iter(groups.iter().map(|group| group.0));
     let flags = CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM.0 as _;
     let (mut description, mut raw, mut context) = (null_mut(), null_mut(), null_mut());
@@ -119,39 +149,43 @@ fn create(device: &Device, groups: &[Group]) -> Result<Made> {
     let green = Green {
         context: Raw::new(context),
         multiprocessors: groups.iter().map(Group::multiprocessors).sum(),
+        largest_cluster,
         reserve,
         in_use,
     };
     Ok((raw, Arc::new(green)))
 }
 
-fn split_finely(device: &Device) -> Result<Vec<Group>> {
+/// All the multiprocessors of a device.
+fn whole(device: &Device) -> Result<Group> {
     // This is the newest function that we need.
     Library::Driver
         .check("cuGreenCtxStreamCreate")
         .map_err(|why| Error::new(ErrorKind::Unsupported, SPLIT, why.to_string()))?;
-    let (mut all, mut rest) = (Group(CUdevResource::default()), CUdevResource::default());
+    let mut all = CUdevResource::default();
     let kind = CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
     // SAFETY: `all` is writable.
-    unsafe { driver!(cuDeviceGetDevResource(device.context().handle(), &mut all.0, kind)) }?;
-    let mut count = all.multiprocessors() as u32;
+    unsafe { driver!(cuDeviceGetDevResource(device.context().handle(), &mut all, kind)) }?;
+    Ok(Group(all))
+}
+
+/// Splits off at most so many groups, each as small as the device allows.
+fn split(device: &Device, most_groups: usize) -> Result<Split> {
+    let all = whole(device)?;
+    let mut count = most_groups.min(all.multiprocessors()) as u32;
     let mut groups = vec![CUdevResource::default(); count as usize];
+    let mut remainder = CUdevResource::default();
     // SAFETY: `groups` has `count` places, and the other outputs are writable.
     unsafe {
         driver!(cuDevSmResourceSplitByCount(
             groups.as_mut_ptr(),
             &mut count,
             &all.0,
-            &mut rest,
+            &mut remainder,
             0,
             1
         ))
     }?;
     groups.truncate(count as usize);
-    Ok(groups
-        .into_iter()
-        .chain([rest])
-        .map(Group)
-        .filter(|group| group.multiprocessors() > 0)
-        .collect())
+    Ok(Split { groups: groups.into_iter().map(Group).collect(), remainder: Group(remainder) })
 }

@@ -2,6 +2,8 @@
 #include "standin.h"
 
 enum { GROUP = 2 };
+/* A remainder has this in the first byte of its padding. */
+enum { REMAINDER = 1 };
 
 struct CUgreenCtx_st {
     Handle handle;
@@ -20,13 +22,17 @@ CUresult cuDevSmResourceSplitByCount(CUdevResource *groups, unsigned *count, con
     if (flags || least > GROUP) return UNMODELLED("a split that is not the finest");
     if (*count > all->sm.smCount / GROUP) *count = all->sm.smCount / GROUP;
     for (unsigned i = 0; i < *count; i++) groups[i] = (CUdevResource){all->type, .sm = {GROUP}};
-    *rest = (CUdevResource){all->type, .sm = {all->sm.smCount - *count * GROUP}};
+    *rest = (CUdevResource){all->type, {REMAINDER}, .sm = {all->sm.smCount - *count * GROUP}};
     return CUDA_SUCCESS;
 }
 
 CUresult cuDevResourceGenerateDesc(CUdevResourceDesc *description, CUdevResource *resources, unsigned count) {
     ENTER();
     REQUIRE(count);
+    for (unsigned i = 0; i < count; i++) {
+        bool is_remainder = resources[i]._internal_padding[0] == REMAINDER;
+        if (is_remainder && count > 1 && settings.version >= 13010) return CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION;
+    }
     *description = (CUdevResourceDesc)resources;
     return CUDA_SUCCESS;
 }
