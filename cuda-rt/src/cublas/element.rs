@@ -42,6 +42,16 @@ impl Kind {
         }
     }
 
+    /// In bytes.
+    pub(super) fn size(self) -> usize {
+        match self {
+            Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+
     pub(super) fn is_fp8(self) -> bool {
         matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }

@@ -13,6 +13,8 @@
 //! is refused behind this thread's own gate. It can be captured like any other. A product's `alpha` or
 //! `beta` counts as an option, with three values: 0, 1, and any other.
 
+mod call;
+mod clusters;
 mod element;
 mod matrix;
 mod plan;
@@ -152,7 +154,7 @@ impl Blas {
         const CALL: &str = "Blas::lend";
         process::check(CALL)?;
         library::check_device(CALL, self.device(), stream)?;
-        let mut workspace = stream.alloc::<u8>(WORKSPACE)?;
+        let mut workspace = stream.scratch::<u8>(WORKSPACE)?;
         let spare = lock(&self.shared.for_loans).pop();
         let mut handle = spare.map_or_else(|| Handle::new(self.device(), CALL), Ok)?;
         let operation = Operation { load: kernels(3), ..Operation::new(CALL) };

@@ -13,6 +13,7 @@ use cuda_sys::cublaslt::{
 };
 use cuda_sys::driver::CUdeviceptr;
 
+use super::clusters::PartitionSize;
 use super::element::Kind;
 use super::{Activation, Blas, Layout, Precision, WORKSPACE};
 use crate::error::{Error, ErrorKind, Result};
@@ -33,8 +34,8 @@ pub(super) struct Problem {
     pub(super) has_scales: bool,
     pub(super) precision: Precision,
     pub(super) activation: Option<Activation>,
-    /// Those of the stream's partition, or 0 for the whole device.
-    pub(super) multiprocessors: usize,
+    /// That of the stream, unless it has the whole device.
+    pub(super) partition: Option<PartitionSize>,
     /// Each of `alpha` and `beta`, if it is 0 or 1. One algorithm has other kernels for those.
     pub(super) special_factors: [Option<u8>; 2],
 }
@@ -111,11 +112,13 @@ impl Description {
             true => cublasOperation_t::CUBLAS_OP_T,
             false => cublasOperation_t::CUBLAS_OP_N,
         });
+        // 0 stands for the whole device.
+        let multiprocessors = problem.partition.map_or(0, |size| size.multiprocessors);
         let words: [(_, u32); 4] = [
             (DescriptionKey::CUBLASLT_MATMUL_DESC_TRANSA, a.0 as _),
             (DescriptionKey::CUBLASLT_MATMUL_DESC_TRANSB, b.0 as _),
             (DescriptionKey::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue.0 as _),
-            (DescriptionKey::CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, problem.multiprocessors as _),
+            (DescriptionKey::CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors as _),
         ];
         let addresses = [
             (DescriptionKey::CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias),
@@ -233,39 +236,67 @@ impl Blas {
     fn choose(&self, call: &'static str, problem: &Problem, pointers: Pointers) -> Result<Plan> {
         let Problem { layouts, kinds, .. } = *problem;
         let layout = |at: usize| MatrixLayout::new(layouts[at], kinds[at], layouts[2].batch);
-        let (a, b, out) = (layout(0)?, layout(1)?, layout(2)?);
-        let description = Description::new(problem, pointers)?;
+        let layouts = [layout(0)?, layout(1)?, layout(2)?];
+        let [a, b, out] = layouts.each_ref().map(Descriptor::raw);
+        let handle = self.shared.for_products.as_lt();
         let preference = Preference::new(problem)?;
-        let (mut best, mut count) = (sys::cublasLtMatmulHeuristicResult_t::default(), 0);
-        // SAFETY: every object is alive, and there is room for one result.
-        let asked = unsafe {
-            library!(cublasLtMatmulAlgoGetHeuristic(
-                self.shared.for_products.as_lt(),
-                description.raw(),
-                a.raw(),
-                b.raw(),
-                out.raw(),
-                out.raw(),
-                preference.raw(),
-                1,
-                &mut best,
-                &mut count
-            ))
+        let best_for = |description: &Description| {
+            let mut best = sys::cublasLtMatmulHeuristicResult_t::default();
+            let mut count = 0;
+            // SAFETY: every object is alive, and there is room for one result.
+            unsafe {
+                library!(cublasLtMatmulAlgoGetHeuristic(
+                    handle,
+                    description.raw(),
+                    a,
+                    b,
+                    out,
+                    out,
+                    preference.raw(),
+                    1,
+                    &mut best,
+                    &mut count
+                ))
+            }
+            .map_err(|error| explain_refusal(error, call, problem))?;
+            if count > 0 { Ok(best) } else { Err(no_kernel(call, problem)) }
         };
-        let is_refusal = |error: &Error| {
-            matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::InvalidInput)
-        };
-        match asked {
-            Ok(()) if count > 0 => Ok(Plan {
-                description,
-                layouts: [a, b, out],
-                algorithm: best.algo,
-                workspace: best.workspaceSize,
-                has_run: AtomicBool::new(false),
-            }),
-            Err(error) if !is_refusal(&error) => Err(error),
-            _ => Err(no_kernel(call, problem)),
+
+        let description = Description::new(problem, pointers)?;
+        let best = best_for(&description)?;
+        let mut algorithm = best.algo;
+        let mut workspace = best.workspaceSize;
+        if let Some(partition) = problem.partition
+            && !partition.fits(&algorithm)?
+        {
+            // The heuristic takes no limit on clusters, but makes none larger than the multiprocessors
+            // that it is told of. The algorithm then runs on all that the partition has.
+            let narrow = Problem { partition: Some(partition.one_cluster()), ..*problem };
+            algorithm = best_for(&Description::new(&narrow, pointers)?)?.algo;
+            let mut checked = sys::cublasLtMatmulHeuristicResult_t::default();
+            // SAFETY: every object is alive, and `checked` is writable.
+            unsafe {
+                library!(cublasLtMatmulAlgoCheck(
+                    handle,
+                    description.raw(),
+                    a,
+                    b,
+                    out,
+                    out,
+                    &algorithm,
+                    &mut checked
+                ))
+            }?;
+            workspace = checked.workspaceSize;
         }
+        Ok(Plan { description, layouts, algorithm, workspace, has_run: AtomicBool::new(false) })
+    }
+}
+
+fn explain_refusal(error: Error, call: &'static str, problem: &Problem) -> Error {
+    match error.kind() {
+        ErrorKind::Unsupported | ErrorKind::InvalidInput => no_kernel(call, problem),
+        _ => error,
     }
 }
 

@@ -1,20 +1,10 @@
-//! Matrix products: their options and checks.
+//! Matrix products and their options.
 
-use std::ffi::c_void;
-use std::ptr::{from_ref, null_mut};
-use std::sync::atomic::Ordering::Relaxed;
-
-use cuda_sys::cublaslt as sys;
-use smallvec::{SmallVec, smallvec};
-
-use super::element::Kind;
-use super::plan::{Description, Pointers, Problem};
+use super::call::{AnyMatrix, Call};
 use super::{Blas, Element, Float, Layout, Matrix, MatrixMut};
-use crate::error::{Error, Result};
-use crate::library::{self, library};
-use crate::memory::{Region, View, ViewMut};
+use crate::error::Result;
+use crate::memory::{View, ViewMut};
 use crate::stream::Stream;
-use crate::submit::Operation;
 
 /// The precision in which a product multiplies and sums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +57,7 @@ impl<'a, T: Float> Product<'a, T> {
         Self { precision, alpha: 1.0, beta: 0.0, activation: None, bias: None, scales: None }
     }
 
-    /// Multiplies `a * b` by `alpha`.
+    /// Multiplies `a * b` by `alpha`. With 0, `a` and `b` are ignored, even a NaN.
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
     }
@@ -92,114 +82,33 @@ impl<'a, T: Float> Product<'a, T> {
     pub fn scales(self, a: impl Into<View<'a, f32>>, b: impl Into<View<'a, f32>>) -> Self {
         Self { scales: Some([a.into(), b.into()]), ..self }
     }
-}
 
-/// A matrix without its type, so that the product is compiled only once.
-#[derive(Clone, Copy)]
-struct Operand<'a> {
-    region: Region<'a>,
-    layout: Layout,
-    kind: Kind,
-    scale: Option<View<'a, f32>>,
-}
-
-/// A product without its types.
-struct Call<'a> {
-    name: &'static str,
-    out: Operand<'a>,
-    inputs: [Operand<'a>; 2],
-    precision: Precision,
-    /// `alpha` and `beta`, rounded to the precision.
-    factors: [f64; 2],
-    activation: Option<Activation>,
-    /// With its number of elements.
-    bias: Option<(Region<'a>, usize)>,
-}
-
-impl<'a> Call<'a> {
     #[inline]
-    fn new<A: Element, B: Element, T: Float>(
+    fn into_call<A: Element, B: Element>(
+        self,
         name: &'static str,
         out: MatrixMut<'a, T>,
-        (a, b): (Matrix<'a, A>, Matrix<'a, B>),
-        product: Product<'a, T>,
-    ) -> Self {
-        let Product { precision, alpha, beta, activation, bias, scales } = product;
-        let scale = |at: usize| scales.map(|scales| scales[at]);
-        let operand = |region, layout, kind, scale| Operand { region, layout, kind, scale };
-        let inputs = [
-            operand(a.view.region(), a.layout, A::KIND, scale(0)),
-            operand(b.view.region(), b.layout, B::KIND, scale(1)),
-        ];
-        let out = operand(out.view.region(), out.layout, T::KIND, None);
-        let bias = bias.map(|bias| (bias.region(), bias.len()));
-        let round = |it: f64| if precision == Precision::F64 { it } else { f64::from(it as f32) };
-        Self { name, out, inputs, precision, factors: [alpha, beta].map(round), activation, bias }
-    }
-
-    fn check(&self) -> Result<()> {
-        let refuse = |why: String| Err(Error::invalid(self.name, why));
-        let (out, [a, b]) = (self.out.layout, self.inputs.map(|input| input.layout));
-        let ((m, k), (inner, n)) = (a.shape(), b.shape());
-        let fits_batch = |input: Layout| [1, out.batch].contains(&input.batch);
-        if k != inner || out.shape() != (m, n) || !fits_batch(a) || !fits_batch(b) {
-            return refuse(format!("{a} times {b} does not give {out}"));
-        }
-        if let Some((_, len)) = self.bias.filter(|&(_, len)| len != out.line) {
-            return refuse(format!("the bias has {len} elements, and {out} needs {}", out.line));
-        }
-        let (out, [a, b]) = (self.out.kind, self.inputs.map(|input| input.kind));
-        let is_known = match self.precision {
-            Precision::F64 => [a, b, out] == [Kind::F64; 3],
-            Precision::Tf32 => [a, b, out] == [Kind::F32; 3],
-            Precision::F32 if a.is_fp8() => b.is_fp8() && out != Kind::F64,
-            Precision::F32 => a == b && a != Kind::F64 && [a, Kind::F32].contains(&out),
+        a: Matrix<'a, A>,
+        b: Matrix<'a, B>,
+    ) -> Call<'a> {
+        let scale = |at: usize| self.scales.map(|scales| scales[at]);
+        let matrix = |region, layout, kind, scale| AnyMatrix { region, layout, kind, scale };
+        let round = |factor: f64| match self.precision {
+            Precision::F64 => factor,
+            Precision::F32 | Precision::Tf32 => f64::from(factor as f32),
         };
-        if !is_known {
-            let precision = self.precision;
-            return refuse(format!("{a:?} times {b:?} cannot give {out:?} at {precision:?}"));
-        }
-        let is_good =
-            |scale: View<'_, f32>| scale.len() == 1 && scale.region().address.is_multiple_of(16);
-        if !self.inputs.iter().filter_map(|it| it.scale).all(|it| a.is_fp8() && is_good(it)) {
-            let why =
-                "scales are for 8-bit inputs, and each is one element at a multiple of 16 bytes";
-            return refuse(why.into());
-        }
-        Ok(())
-    }
-
-    /// cuBLAS writes column-major, and a row-major `a * b` is a column-major `bᵀ * aᵀ`.
-    fn make_column_major(&mut self) {
-        if self.out.layout.is_row_major {
-            self.inputs.swap(0, 1);
-            for operand in self.inputs.iter_mut().chain([&mut self.out]) {
-                operand.layout = operand.layout.transposed();
-            }
-        }
-    }
-
-    fn pointers(&self) -> Pointers {
-        Pointers {
-            bias: self.bias.map(|(bias, _)| bias.address),
-            scales: self.inputs.map(|input| input.scale.map(|scale| scale.region().address)),
-        }
-    }
-
-    fn problem(&self, stream: &Stream, pointers: Pointers) -> Problem {
-        // No kernel needs more than 16 bytes.
-        let alignment = |address: u64| 1 << (address | 16).trailing_zeros();
-        let operands = [&self.inputs[0], &self.inputs[1], &self.out];
-        Problem {
-            layouts: operands.map(|it| it.layout),
-            kinds: operands.map(|it| it.kind),
-            alignments: operands.map(|it| alignment(it.region.address)),
-            bias_alignment: pointers.bias.map(alignment),
-            has_scales: pointers.scales[0].is_some(),
+        Call {
+            name,
+            out: matrix(out.view.region(), out.layout, T::KIND, None),
+            inputs: [
+                matrix(a.view.region(), a.layout, A::KIND, scale(0)),
+                matrix(b.view.region(), b.layout, B::KIND, scale(1)),
+            ],
             precision: self.precision,
+            alpha: round(self.alpha),
+            beta: round(self.beta),
             activation: self.activation,
-            multiprocessors: stream.queue().partition().map_or(0, |green| green.multiprocessors),
-            special_factors: self.factors.map(|it| (it == 0.0 || it == 1.0).then_some(it as u8)),
+            bias: self.bias.map(View::region),
         }
     }
 }
@@ -220,7 +129,7 @@ impl Blas {
     ///
     /// # Errors
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the shapes, the types or the devices
-    ///   disagree.
+    ///   disagree, or `out` shares an element with an input. Matrices that only interleave are fine.
     /// - [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLAS has no kernel for it.
     /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the workspace.
     /// - [`Other`](crate::ErrorKind::Other) if cuBLAS fails, as it may for a size near `i32::MAX`.
@@ -236,7 +145,7 @@ impl Blas {
         b: Matrix<'_, B>,
         product: Product<'_, T>,
     ) -> Result<()> {
-        self.multiply(stream, &mut Call::new("Blas::matmul", out, (a, b), product))
+        self.multiply(stream, &mut product.into_call("Blas::matmul", out, a, b))
     }
 
     /// Like [`Blas::matmul`], for the vectors `out = a * x`.
@@ -252,70 +161,11 @@ impl Blas {
         x: impl Into<View<'a, A>>,
         product: Product<'_, T>,
     ) -> Result<()> {
-        let (out, x, column) = (out.into(), x.into(), |len| Layout::column_major(len, 1));
-        let (out_layout, x) = (column(out.len()), Matrix::new(x, column(x.len()))?);
+        let out = out.into();
+        let out_layout = Layout::column_major(out.len(), 1);
         let out = MatrixMut::new(out, out_layout)?;
-        self.multiply(stream, &mut Call::new("Blas::matvec", out, (a, x), product))
-    }
-
-    fn multiply(&self, stream: &Stream, call: &mut Call<'_>) -> Result<()> {
-        library::check_device(call.name, self.device(), stream)?;
-        call.check()?;
-        if call.out.layout.is_empty() {
-            return Ok(());
-        }
-        call.make_column_major();
-        let pointers = call.pointers();
-        let problem = call.problem(stream, pointers);
-        let plan = self.plan(call.name, &problem, pointers)?;
-        // These pointers are part of the description, and other threads share the plan's.
-        let own = pointers.any().then(|| Description::new(&problem, pointers)).transpose()?;
-        let description = own.as_ref().unwrap_or(&plan.description).raw();
-        let workspace = (plan.workspace > 0).then(|| stream.alloc::<u8>(plan.workspace));
-        let workspace = workspace.transpose()?;
-        let workspace = workspace.as_ref().map(|workspace| workspace.view().region());
-
-        let [a, b] = call.inputs.map(|input| input.region);
-        let mut uses: SmallVec<[_; 8]> = smallvec![a.read(), b.read(), call.out.region.write()];
-        uses.extend(call.bias.map(|(bias, _)| bias.read()));
-        uses.extend(call.inputs.iter().filter_map(|input| Some(input.scale?.region().read())));
-        uses.extend(workspace.map(Region::write));
-
-        let singles = call.factors.map(|factor| factor as f32);
-        let [alpha, beta] = [0, 1].map(|at| match call.precision {
-            Precision::F64 => from_ref(&call.factors[at]).cast::<c_void>(),
-            Precision::F32 | Precision::Tf32 => from_ref(&singles[at]).cast(),
-        });
-        let ([a_layout, b_layout, out_layout], out) = (plan.layouts(), call.out.region.address);
-        // A product, and perhaps a reset of counters before it and a reduction or an epilogue after.
-        let load = super::kernels(2 + usize::from(plan.workspace > 0));
-        let operation = Operation { load, ..Operation::new(call.name) };
-        let has_run = plan.has_run.load(Relaxed);
-        // SAFETY: each layout fits its view, the bias and the scales have the lengths that cuBLAS
-        // reads, the plan is for these types and alignments, and all of it is among the uses.
-        library::enqueue(stream, operation, &uses, has_run, &|raw| unsafe {
-            library!(cublasLtMatmul(
-                self.shared.for_products.as_lt(),
-                description,
-                alpha,
-                a.address as _,
-                a_layout,
-                b.address as _,
-                b_layout,
-                beta,
-                out as _,
-                out_layout,
-                out as _,
-                out_layout,
-                &plan.algorithm,
-                workspace.map_or(null_mut(), |workspace| workspace.address as _),
-                plan.workspace,
-                raw
-            ))
-        })?;
-        if !has_run {
-            plan.has_run.store(true, Relaxed);
-        }
-        Ok(())
+        let x = x.into();
+        let x = Matrix::new(x, Layout::column_major(x.len(), 1))?;
+        self.multiply(stream, &mut product.into_call("Blas::matvec", out, a, x))
     }
 }

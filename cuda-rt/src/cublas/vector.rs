@@ -13,10 +13,11 @@ use super::{Blas, Float};
 use crate::error::{Error, Result};
 use crate::library::{self, library};
 use crate::memory::{Region, View, ViewMut};
+use crate::overlap::{self, Operand};
 use crate::process::{self, lock};
 use crate::stream::Stream;
-use crate::submit::Operation;
-use crate::track::{Access, Use};
+use crate::submit::{Effect, Operation};
+use crate::track::Access;
 
 /// Enough for the partial sums of a dot product or a norm.
 const REDUCTION_WORKSPACE: usize = 64 << 10;
@@ -46,13 +47,13 @@ impl<'a, T: Float> From<View<'a, T>> for Scalar<'a, T> {
 }
 
 impl<'a, T: Float> Scalar<'a, T> {
-    /// What to pass to cuBLAS while `self` lives, and its use if it is on the device.
-    fn pointer(&self, call: &'static str) -> Result<(*const c_void, Option<Use<'a>>)> {
+    /// What to pass to cuBLAS while `self` lives, and its bytes if it is on the device.
+    fn pointer(&self, call: &'static str) -> Result<(*const c_void, Option<Region<'a>>)> {
         match &self.0 {
             Place::Host(value) => Ok((from_ref(value).cast(), None)),
             Place::Device(view) => {
                 check_len(call, "the factor", view.len(), 1)?;
-                Ok((view.region().address as _, Some(view.region().read())))
+                Ok((view.region().address as _, Some(view.region())))
             }
         }
     }
@@ -88,7 +89,7 @@ struct Call<'a> {
     /// How the last of `vectors` is used. If it is only read, the scalar is the result.
     access: Access,
     /// The factor or the result, if that is on the device.
-    scalar: Option<Use<'a>>,
+    scalar: Option<Region<'a>>,
 }
 
 impl<'a> Call<'a> {
@@ -96,7 +97,7 @@ impl<'a> Call<'a> {
         name: &'static str,
         vectors: [View<'a, T>; 2],
         access: Access,
-        scalar: Option<Use<'a>>,
+        scalar: Option<Region<'a>>,
     ) -> Result<Self> {
         let len = vectors[0].len();
         check_len(name, "y", vectors[1].len(), len)?;
@@ -109,7 +110,28 @@ impl<'a> Call<'a> {
         vectors: [View<'a, T>; 2],
     ) -> Result<Self> {
         check_len(name, "the result", result.len(), 1)?;
-        Self::new(name, vectors, Access::Read, Some(result.region().write()))
+        Self::new(name, vectors, Access::Read, Some(result.region()))
+    }
+
+    fn is_reduction(&self) -> bool {
+        self.access == Access::Read
+    }
+
+    fn check_overlap(&self) -> Result<()> {
+        let [x, y] = self.vectors;
+        let mut operands = SmallVec::<[Operand; 3]>::new();
+        if self.is_reduction() {
+            operands.extend([x, y].map(|vector| Operand::input("an input", vector)));
+            operands.extend(self.scalar.map(|result| Operand::output("the result", result)));
+        } else {
+            operands.push(Operand::output("the output", y));
+            operands.extend(self.scalar.map(|factor| Operand::input("the factor", factor)));
+            // In place, each element depends only on itself.
+            if x.address != y.address {
+                operands.push(Operand::input("the input", x));
+            }
+        }
+        overlap::check(self.name, &mut operands)
     }
 }
 
@@ -119,6 +141,7 @@ impl Blas {
     /// # Errors
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lengths or the devices disagree, or
     ///   a view that stands for one number has another length.
+    ///   Also if the output shares a byte with an input, unless `x` and `y` are the same vector.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for a [first call](super#first-calls)
     ///   behind this thread's gate.
     #[doc(alias = "cublasAxpyEx", alias = "cublasSaxpy")]
@@ -131,8 +154,8 @@ impl Blas {
     ) -> Result<()> {
         const CALL: &str = "Blas::axpy";
         let (y, alpha, x) = (y.into(), alpha.into(), x.into());
-        let (alpha, alpha_use) = alpha.pointer(CALL)?;
-        let call = Call::new(CALL, [x, y.view()], Access::Write, alpha_use)?;
+        let (alpha, alpha_on_device) = alpha.pointer(CALL)?;
+        let call = Call::new(CALL, [x, y.view()], Access::Write, alpha_on_device)?;
         let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
         // SAFETY: both vectors have `n` elements, and `alpha` is where the pointer mode says.
         self.on_vectors(stream, call, &|handle, n, [x, y]| unsafe {
@@ -153,8 +176,8 @@ impl Blas {
     ) -> Result<()> {
         const CALL: &str = "Blas::scale";
         let (x, alpha) = (x.into(), alpha.into());
-        let (alpha, alpha_use) = alpha.pointer(CALL)?;
-        let call = Call::new(CALL, [x.view(); 2], Access::Write, alpha_use)?;
+        let (alpha, alpha_on_device) = alpha.pointer(CALL)?;
+        let call = Call::new(CALL, [x.view(); 2], Access::Write, alpha_on_device)?;
         let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
         // SAFETY: the vector has `n` elements, and `alpha` is where the pointer mode says.
         self.on_vectors(stream, call, &|handle, n, [x, _]| unsafe {
@@ -227,20 +250,24 @@ impl Blas {
         call: Call<'_>,
         work: &dyn Fn(cublasHandle_t, i64, [*mut c_void; 2]) -> Result<()>,
     ) -> Result<()> {
-        let Call { name, kind, len, vectors: [x, y], access, scalar } = call;
+        let Call { name, kind, len, vectors: [x, y], scalar, .. } = call;
         process::check(name)?;
         library::check_device(name, self.device(), stream)?;
         if len == 0 {
             return Ok(());
         }
-        let is_reduction = access == Access::Read;
-        let workspace = stream.alloc::<u8>(if is_reduction { REDUCTION_WORKSPACE } else { 0 })?;
+        call.check_overlap()?;
+        let is_reduction = call.is_reduction();
+        let workspace = stream.scratch::<u8>(if is_reduction { REDUCTION_WORKSPACE } else { 0 })?;
         let workspace = workspace.view().region();
-        let mut uses = SmallVec::<[_; 5]>::from_iter(scalar);
+        let mut uses = SmallVec::<[_; 4]>::new();
         uses.push(x.read());
-        match is_reduction {
-            true => uses.extend([y.read(), workspace.write()]),
-            false => uses.push(y.write()),
+        if is_reduction {
+            uses.extend([y.read(), workspace.write()]);
+            uses.extend(scalar.map(Region::write));
+        } else {
+            uses.push(y.write());
+            uses.extend(scalar.map(Region::read));
         }
         let mode = match scalar {
             Some(_) => PointerMode::CUBLAS_POINTER_MODE_DEVICE,
@@ -255,8 +282,12 @@ impl Blas {
             is_scalar_on_device: scalar.is_some(),
         };
         let has_run = lock(&self.shared.variants).contains(&variant);
-        let load = super::kernels(if is_reduction { 3 } else { 1 });
-        let operation = Operation { load, ..Operation::new(name) };
+        let operation = Operation {
+            load: super::kernels(if is_reduction { 3 } else { 1 }),
+            may_overlap: true,
+            effect: if is_reduction { Effect::Replaces } else { Effect::Updates },
+            ..Operation::new(name)
+        };
         library::enqueue(stream, operation, &uses, has_run, &|raw| {
             let mut handle = lock(&self.shared.for_vectors);
             // SAFETY: the workspace is among the uses.

@@ -46,12 +46,16 @@ pub fn download<'a, T: Number>(stream: &Stream, view: impl Into<View<'a, T>>) ->
     Ok(stream.download(view)?.into_iter().map(T::get).collect())
 }
 
-/// Each element may be off by `absolute`, and by one rounding to `T`.
+/// Each element may be off by `absolute`, and by one rounding to `T`. A NaN or an infinity must match.
 #[track_caller]
 pub fn assert_close<T: Number>(got: &[f64], expected: &[f64], absolute: f64, what: &str) {
     assert_eq!(got.len(), expected.len(), "{what}");
     for (at, (got, expected)) in got.iter().zip(expected).enumerate() {
-        let is_close = (got - expected).abs() <= absolute + expected.abs() * T::EPSILON;
+        let is_close = if expected.is_finite() {
+            (got - expected).abs() <= absolute + expected.abs() * T::EPSILON
+        } else {
+            got == expected || got.is_nan() && expected.is_nan()
+        };
         assert!(is_close, "{what}: element {at} is {got}, and should be {expected}");
     }
 }

@@ -1,7 +1,9 @@
 //! `cuda_rt::cublas`.
 
 mod ordering;
+mod overlap;
 mod partitioned;
+mod random;
 mod results;
 
 use cuda_rt::cublas::Blas;
@@ -9,7 +11,8 @@ use cuda_rt::{Result, Stream};
 use cuda_tests::Case;
 
 pub fn cases() -> Vec<Case> {
-    [results::cases(), ordering::cases(), partitioned::cases()].concat()
+    [results::cases(), random::cases(), overlap::cases(), ordering::cases(), partitioned::cases()]
+        .concat()
 }
 
 fn open() -> Result<(Blas, Stream)> {

@@ -11,7 +11,7 @@ use cuda_tests::{Case, Outcome, cases};
 use fastrand::Rng;
 
 use super::open;
-use super::results::check_product;
+use super::random::{Values, check_product};
 use crate::libraries::checks::*;
 use crate::support::{Gpu, refused};
 
@@ -63,7 +63,7 @@ fn threads_share_one_handle_across_streams() -> Outcome {
             blas.norm(other, &mut norm, &out)?;
             let expected = (32 * K as u64 * value) as f64;
             assert_close::<f32>(&download(stream, &norm)?, &[expected], expected * 1e-6, "norm");
-            check_product::<f32, f32>(&blas, stream, rng, Precision::F32)?;
+            check_product::<f32, f32>(&blas, stream, rng, Precision::F32, Values::Finite)?;
         }
         Ok(())
     })?;

@@ -2,7 +2,7 @@
 
 use cuda_rt::ErrorKind::{InvalidInput, Unsupported};
 use cuda_rt::cublas::{
-    Activation, Blas, Element, F8E4M3, F8E5M2, Float, Layout, Matrix, MatrixMut, Precision, Product,
+    Activation, Blas, F8E4M3, F8E5M2, Float, Layout, Matrix, MatrixMut, Precision, Product, Scalar,
 };
 use cuda_rt::half::{bf16, f16};
 use cuda_rt::{Loan, Result, Stream};
@@ -16,14 +16,15 @@ use crate::support::{assert_same, hopper_or_later, refused};
 
 pub fn cases() -> Vec<Case> {
     cases![
-        random_products_of_16_bit_floats_match_the_host,
-        random_products_of_wide_floats_match_the_host,
+        a_zero_alpha_keeps_the_bias_and_the_activation,
         empty_products_and_long_batches_are_right,
         each_start_and_stride_may_be_odd_alone,
         heads_are_written_side_by_side,
         precision_is_what_was_asked_for,
         fp8_products_are_scaled.needs_hardware(hopper_or_later),
+        fp8_products_into_f32_keep_every_bit_of_the_bias.needs_hardware(hopper_or_later),
         vector_operations_match_the_host,
+        vector_operations_keep_special_values,
         empty_sums_are_captured_with_no_copy,
         vectors_count_past_32_bits_or_are_refused.needs_hardware(has_12_gib).alone(),
         bad_shapes_and_types_are_refused,
@@ -31,123 +32,26 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-/// A random layout, at a random offset, with its data on the host.
-struct Operand {
-    layout: Layout,
-    offset: usize,
-    is_row_major: bool,
-    /// From one matrix, row and column to the next.
-    steps: [usize; 3],
-    values: Vec<f64>,
-}
-
-impl Operand {
-    fn new<T: Number>(rng: &mut Rng, [batch, rows, columns]: [usize; 3], is_odd: bool) -> Self {
-        let is_row_major = rng.bool();
-        let (lines, line) = if is_row_major { (rows, columns) } else { (columns, rows) };
-        let [offset, gap, batch_gap] = [0; 3].map(|_| rng.usize(..4) * if is_odd { 1 } else { 8 });
-        let stride = line + gap;
-        let step = if batch > 1 { lines * stride + batch_gap } else { 0 };
-        let (layout, steps) = match is_row_major {
-            true => (Layout::row_major(rows, columns), [step, stride, 1]),
-            false => (Layout::column_major(rows, columns), [step, 1, stride]),
-        };
-        let len = offset + (batch - 1) * step + (lines - 1) * stride + line;
-        let layout = layout.stride(stride).batch(batch, step);
-        Self { layout, offset, is_row_major, steps, values: random::<T>(rng, len) }
-    }
-
-    fn place(&self, index: [usize; 3]) -> usize {
-        self.offset + index.iter().zip(self.steps).map(|(at, step)| at * step).sum::<usize>()
-    }
-}
-
-fn activate(activation: Option<Activation>, x: f64) -> f64 {
-    let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
-    match activation {
-        Some(Activation::Relu) => x.max(0.0),
-        Some(_) => 0.5 * x * (1.0 + inner.tanh()),
-        None => x,
-    }
-}
-
-/// One product with random shapes, layouts and options. The gaps in its output must not change.
-pub fn check_product<A: Element + Number, T: Float + Number>(
-    blas: &Blas,
-    stream: &Stream,
-    rng: &mut Rng,
-    precision: Precision,
-) -> Result<()> {
-    let (is_odd, batch) = (rng.bool(), if rng.bool() { 1 } else { 3 });
-    let [m, n, k] = [0; 3].map(|_| match (rng.u8(..6), is_odd) {
-        (0, _) => 1,
-        (_, true) => rng.usize(2..70),
-        (_, false) => rng.usize(1..9) * 8,
-    });
-    let a_batch = if rng.bool() { batch } else { 1 };
-    let a = Operand::new::<A>(rng, [a_batch, m, k], is_odd);
-    let b = Operand::new::<A>(rng, [batch, k, n], is_odd);
-    let out = Operand::new::<T>(rng, [batch, m, n], is_odd);
-    let (alpha, beta) = (1.5, if rng.bool() { 0.0 } else { -0.5 });
-    let activation = [None, None, Some(Activation::Relu), Some(Activation::Gelu)][rng.usize(..4)];
-    let is_row_major = out.is_row_major;
-    let bias_len = if is_row_major { n } else { m };
-    let bias = rng.bool().then(|| random::<T>(rng, out.offset + bias_len));
-
-    let mut expected = out.values.clone();
-    for [at, i, j] in (0..batch * m * n).map(|it| [it / (m * n), it / n % m, it % n]) {
-        let term = |l| a.values[a.place([at, i, l])] * b.values[b.place([at, l, j])];
-        let bias =
-            bias.as_ref().map_or(0.0, |it| it[out.offset + if is_row_major { j } else { i }]);
-        let element = &mut expected[out.place([at, i, j])];
-        let sum = alpha * (0..k).map(term).sum::<f64>() + beta * *element + bias;
-        *element = activate(activation, sum);
-    }
-
-    let inputs = [upload::<A>(stream, &a.values)?, upload::<A>(stream, &b.values)?];
-    let mut result = upload::<T>(stream, &out.values)?;
-    let bias = bias.map(|bias| upload::<T>(stream, &bias)).transpose()?;
-    let mut product = Product::new(precision).alpha(alpha).beta(beta);
-    product = activation.map_or(product, |activation| product.activation(activation));
-    if let Some(bias) = &bias {
-        product = product.bias(bias.slice(out.offset..)?);
-    }
-    let types = std::any::type_name::<(A, T)>();
-    let what = format!("{types}: {} by {} into {}, {product:?}", a.layout, b.layout, out.layout);
-    let outcome = blas.matmul(
-        stream,
-        MatrixMut::new(result.slice_mut(out.offset..)?, out.layout)?,
-        Matrix::new(inputs[0].slice(a.offset..)?, a.layout)?,
-        Matrix::new(inputs[1].slice(b.offset..)?, b.layout)?,
-        product,
-    );
-    if let Err(error) = outcome {
-        panic!("{what}: {error}");
-    }
-    let sums = if precision == Precision::F64 { 1e-13 } else { 2e-5 };
-    // Some kernels round before the epilogue, and GELU's `tanh` is approximate.
-    let epilogue = if bias.is_some() || activation.is_some() { 4.0 * T::EPSILON } else { 0.0 };
-    let gelu = if activation == Some(Activation::Gelu) { 2e-3 } else { 0.0 };
-    assert_close::<T>(&download(stream, &result)?, &expected, sums + epilogue + gelu, &what);
-    Ok(())
-}
-
-fn random_products_of_16_bit_floats_match_the_host() -> Outcome {
-    let ((blas, stream), rng) = (open()?, &mut Rng::with_seed(1));
-    for _ in 0..60 {
-        check_product::<f16, f16>(&blas, &stream, rng, Precision::F32)?;
-        check_product::<bf16, bf16>(&blas, &stream, rng, Precision::F32)?;
-        check_product::<f16, f32>(&blas, &stream, rng, Precision::F32)?;
-        check_product::<bf16, f32>(&blas, &stream, rng, Precision::F32)?;
-    }
-    Ok(())
-}
-
-fn random_products_of_wide_floats_match_the_host() -> Outcome {
-    let ((blas, stream), rng) = (open()?, &mut Rng::with_seed(2));
-    for _ in 0..100 {
-        check_product::<f32, f32>(&blas, &stream, rng, Precision::F32)?;
-        check_product::<f64, f64>(&blas, &stream, rng, Precision::F64)?;
+fn a_zero_alpha_keeps_the_bias_and_the_activation() -> Outcome {
+    let (blas, stream) = open()?;
+    let nans = stream.upload(&vec![f32::NAN; 64 * 4096])?;
+    for [m, n, k] in [[16, 16, 16], [1, 4096, 64], [300, 1, 16], [1, 1, 16], [1, 64, 0], [64, 1, 0]]
+    {
+        let bias = stream.upload(&vec![10.0_f32; n])?;
+        let keep = Product::new(Precision::F32).alpha(0.0).beta(1.0);
+        for (product, expected) in
+            [(keep.bias(&bias), 9.0), (keep.activation(Activation::Relu), 0.0)]
+        {
+            let mut out = stream.upload(&vec![-1.0_f32; m * n])?;
+            blas.matmul(
+                &stream,
+                MatrixMut::new(&mut out, Layout::row_major(m, n))?,
+                Matrix::new(&nans, Layout::row_major(m, k))?,
+                Matrix::new(&nans, Layout::row_major(k, n))?,
+                product,
+            )?;
+            assert_same(&stream.download(&out)?, &vec![expected; m * n], ([m, n, k], product));
+        }
     }
     Ok(())
 }
@@ -320,6 +224,78 @@ fn fp8_products_are_scaled() -> Outcome {
             refused(multiply(Layout::row_major(k, n), product), Unsupported, &["8-bit"]);
         }
         assert_close::<bf16>(&download(&stream, &out)?, &expected, 0.02, "fp8");
+    }
+    Ok(())
+}
+
+fn fp8_products_into_f32_keep_every_bit_of_the_bias() -> Outcome {
+    const ONE: F8E4M3 = F8E4M3(0x38);
+    const N: usize = 32;
+    let (blas, stream) = open()?;
+    let ones = stream.upload(&[ONE; N * N])?;
+    let scales = stream.upload(&[0.5_f32; 8])?;
+    // `bf16` holds none of these.
+    let bias_values = Vec::from_iter((0..N).map(|column| 2.0_f32.powi(-12) - column as f32 - 1.0));
+    let bias = stream.upload(&bias_values)?;
+    let plain = Product::new(Precision::F32).scales(scales.slice(..1)?, scales.slice(4..5)?);
+    for (m, k, batch) in [(N, N, 1), (1, N, 1), (5, 16, 3), (N, 0, 1)] {
+        for (beta, has_relu) in [(0.0, false), (0.0, true), (2.0, true)] {
+            let mut product = plain.beta(f64::from(beta)).bias(&bias);
+            if has_relu {
+                product = product.activation(Activation::Relu);
+            }
+            let mut out = stream.upload(&vec![3.0_f32; batch * m * N])?;
+            let (graph, ()) = stream.capture(|stream| {
+                blas.matmul(
+                    stream,
+                    MatrixMut::new(&mut out, Layout::row_major(m, N).batch(batch, m * N))?,
+                    Matrix::new(&ones, Layout::row_major(m, k).batch(batch, m * k))?,
+                    Matrix::new(&ones, Layout::column_major(k, N))?,
+                    product,
+                )
+            })?;
+            stream.replay(&graph)?;
+            let element = |bias: &f32| {
+                let sum = k as f32 / 4.0 + beta * 3.0 + bias;
+                if has_relu { sum.max(0.0) } else { sum }
+            };
+            let expected = Vec::from_iter(bias_values.iter().map(element)).repeat(batch * m);
+            assert_same(&stream.download(&out)?, &expected, (m, k, product));
+        }
+    }
+    Ok(())
+}
+
+fn vector_operations_keep_special_values() -> Outcome {
+    let (blas, stream) = open()?;
+    let values = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 2.0];
+    let x = upload::<f32>(&stream, &values)?;
+    for factor in [0.0, 1.0, -2.0, f32::INFINITY, f32::NAN] {
+        let on_device = stream.upload(&[factor])?;
+        for alpha in [Scalar::from(factor), Scalar::from(on_device.view())] {
+            let what = format!("{factor} as {alpha:?}");
+            let scaled = values.map(|value| f64::from(factor) * value);
+            let mut y = upload::<f32>(&stream, &values)?;
+            blas.scale(&stream, &mut y, alpha)?;
+            assert_close::<f32>(&download(&stream, &y)?, &scaled, 0.0, &format!("scale by {what}"));
+
+            let mut y = stream.zeros::<f32>(values.len())?;
+            blas.axpy(&stream, &mut y, alpha, &x)?;
+            let expected = if factor == 0.0 { [0.0; 4] } else { scaled };
+            assert_close::<f32>(
+                &download(&stream, &y)?,
+                &expected,
+                0.0,
+                &format!("axpy of {what}"),
+            );
+        }
+    }
+    // The squares of the last two pairs are out of `f32`'s range.
+    let mut norm = stream.alloc::<f32>(1)?;
+    for [a, b] in [[f64::NAN, 1.0], [f64::NEG_INFINITY, 1.0], [3e30, 4e30], [3e-30, 4e-30]] {
+        blas.norm(&stream, &mut norm, &upload(&stream, &[a, b])?)?;
+        let expected = a.hypot(b);
+        assert_close::<f32>(&download(&stream, &norm)?, &[expected], expected * 1e-6, "a norm");
     }
     Ok(())
 }
