@@ -8,6 +8,7 @@
 //! normalised: there and back multiplies by the number of points.
 
 mod plan;
+mod via_complex;
 
 use std::marker::PhantomData;
 
@@ -15,6 +16,7 @@ use bytemuck::Pod;
 use cuda_sys::cufft::{CUFFT_FORWARD, CUFFT_INVERSE, cufftHandle, cufftType};
 pub use num_complex::Complex;
 use plan::Plan;
+use via_complex::ViaComplex;
 
 use crate::device::Device;
 use crate::error::Result;
@@ -111,6 +113,7 @@ impl<T: Float> Fft<T> {
     /// # Errors
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) unless each view has the plan's length and
     ///   starts at a multiple of a complex number's size, and the stream is on the plan's device.
+    ///   Also if the views overlap, unless they are the same.
     /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the workspace.
     #[doc(alias = "cufftExecC2C", alias = "cufftExecZ2Z")]
     pub fn transform<'a>(
@@ -163,6 +166,10 @@ impl<T: Float> Fft<T> {
 ///
 /// A real signal's spectrum is symmetric, so of `n` points in the last dimension it keeps `n / 2 + 1`.
 ///
+/// The signals of a batch do not affect each other. To keep that so where `n` is odd or has a prime
+/// factor above 7, a batch is transformed as complex numbers. That is slower, and takes a temporary
+/// buffer of twice the signals' size.
+///
 /// ```no_run
 /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
 /// let fft = cuda_rt::cufft::RealFft::new(stream.device(), &[1024], 8)?;
@@ -175,6 +182,8 @@ impl<T: Float> Fft<T> {
 pub struct RealFft<T> {
     forward: Plan,
     inverse: Plan,
+    /// Used instead of the two plans, if they may mix the signals of the batch.
+    via_complex: Option<ViaComplex>,
     _precision: PhantomData<T>,
 }
 
@@ -185,11 +194,15 @@ impl<T: Float> RealFft<T> {
     /// As [`Fft::new`].
     pub fn new(device: &Device, shape: &[usize], batch: usize) -> Result<Self> {
         let plan = |kind| Plan::new(device, "RealFft::new", kind, size_of::<T>(), shape, batch);
-        Ok(Self {
-            forward: plan(T::FROM_REAL)?,
-            inverse: plan(T::TO_REAL)?,
-            _precision: PhantomData,
-        })
+        let forward = plan(T::FROM_REAL)?;
+        let inverse = plan(T::TO_REAL)?;
+        let via_complex = match shape.last() {
+            Some(&row_len) if via_complex::may_mix_signals(row_len, batch) => {
+                Some(ViaComplex::new::<T>(device, plan(T::COMPLEX)?, row_len)?)
+            }
+            _ => None,
+        };
+        Ok(Self { forward, inverse, via_complex, _precision: PhantomData })
     }
 
     /// How many complex numbers the spectra of the whole batch have.
@@ -209,11 +222,18 @@ impl<T: Float> RealFft<T> {
         spectrum: impl Into<ViewMut<'a, Complex<T>>>,
         signal: impl Into<View<'a, T>>,
     ) -> Result<()> {
-        let (out, input) = (spectrum.into().region(), signal.into().region());
-        self.forward.run(stream, "RealFft::forward", out, input, Direction::Forward)
+        const CALL: &str = "RealFft::forward";
+        let spectrum = spectrum.into();
+        let signal = signal.into();
+        let Some(via_complex) = &self.via_complex else {
+            let direction = Direction::Forward;
+            return self.forward.run(stream, CALL, spectrum.region(), signal.region(), direction);
+        };
+        self.forward.check(stream, CALL, spectrum.region(), signal.region())?;
+        via_complex.forward(stream, CALL, spectrum, signal)
     }
 
-    /// Queues the transform of `spectrum` into `signal`. It overwrites `spectrum` too.
+    /// Queues the transform of `spectrum` into `signal`. It may overwrite `spectrum` too.
     ///
     /// # Errors
     /// As [`RealFft::forward`].
@@ -224,12 +244,20 @@ impl<T: Float> RealFft<T> {
         signal: impl Into<ViewMut<'a, T>>,
         spectrum: impl Into<ViewMut<'a, Complex<T>>>,
     ) -> Result<()> {
-        let (out, input) = (signal.into().region(), spectrum.into().region());
-        self.inverse.run(stream, "RealFft::inverse", out, input, Direction::Inverse)
+        const CALL: &str = "RealFft::inverse";
+        let signal = signal.into();
+        let spectrum = spectrum.into();
+        let Some(via_complex) = &self.via_complex else {
+            let direction = Direction::Inverse;
+            return self.inverse.run(stream, CALL, signal.region(), spectrum.region(), direction);
+        };
+        self.inverse.check(stream, CALL, signal.region(), spectrum.region())?;
+        via_complex.inverse(stream, CALL, signal, spectrum.view())
     }
 
     /// Like [`Fft::lend`], with the plan for one direction. It can also work in place, on signals whose
-    /// rows are padded to the size of their spectra's.
+    /// rows are padded to the size of their spectra's. It is cuFFT's own real transform, which at some
+    /// lengths lets a NaN or a rounding error pass from one signal of a batch to the next.
     ///
     /// ```no_run
     /// # use cuda_rt::{cufft::*, sys::cufft::cufftExecR2C, *};

@@ -12,9 +12,10 @@ use crate::error::{Error, Result, driver};
 use crate::interop::Loans;
 use crate::library::{self, library};
 use crate::memory::Region;
+use crate::overlap::{self, Operand};
 use crate::process::lock;
 use crate::stream::{QueueLoad, Stream};
-use crate::submit::Operation;
+use crate::submit::{Effect, Operation};
 use crate::track::{Access, Resource, Use};
 
 /// The most kernels that a transform is taken to launch for each dimension.
@@ -78,7 +79,15 @@ impl Plan {
         self.out.len
     }
 
-    fn check(&self, call: &'static str, out: Region<'_>, input: Region<'_>) -> Result<()> {
+    /// Checks the arguments of [`Self::run`].
+    pub(super) fn check(
+        &self,
+        stream: &Stream,
+        call: &'static str,
+        out: Region<'_>,
+        input: Region<'_>,
+    ) -> Result<()> {
+        library::check_device(call, &self.resource.device, stream)?;
         let refuse = |why| Err(Error::invalid(call, why));
         let alignment = self.input.size.max(self.out.size) as u64;
         for (name, region, array) in [("input", input, self.input), ("output", out, self.out)] {
@@ -92,8 +101,13 @@ impl Plan {
                 return refuse(format!("the {name} must start at a multiple of {alignment} bytes"));
             }
         }
-        // At one address cuFFT would work in place, where a real signal's rows are longer.
-        if out.address == input.address && self.input.size != self.out.size {
+        if out.address != input.address {
+            let mut operands =
+                [Operand::output("the output", out), Operand::input("the input", input)];
+            return overlap::check(call, &mut operands);
+        }
+        // At one address cuFFT works in place, where a real signal's rows are longer.
+        if self.input.size != self.out.size {
             return refuse(
                 "a real transform's input and output must not be the same memory".into(),
             );
@@ -109,9 +123,8 @@ impl Plan {
         input: Region<'_>,
         direction: Direction,
     ) -> Result<()> {
-        library::check_device(call, &self.resource.device, stream)?;
-        self.check(call, out, input)?;
-        let workspace = stream.alloc::<u8>(self.workspace)?;
+        self.check(stream, call, out, input)?;
+        let workspace = stream.scratch::<u8>(self.workspace)?;
         let workspace = workspace.view().region();
         let is_to_real = self.out.size < self.input.size;
         let uses = [
@@ -120,8 +133,11 @@ impl Plan {
             self.used(),
             workspace.write(),
         ];
+        let writes_its_input = is_to_real || out.address == input.address;
+        let effect = if writes_its_input { Effect::Updates } else { Effect::Replaces };
+        let operation = Operation { effect, may_overlap: true, ..self.operation(call) };
         // Planning has loaded the kernels.
-        library::enqueue(stream, self.operation(call), &uses, true, &|on| {
+        library::enqueue(stream, operation, &uses, true, &|on| {
             let raw = lock(&self.raw);
             // SAFETY: the plan is locked, the regions have its lengths, and all are among the uses.
             unsafe {
@@ -140,7 +156,7 @@ impl Plan {
         work: impl FnOnce(cufftHandle, L::Addresses) -> R,
     ) -> Result<R> {
         library::check_device(call, &self.resource.device, stream)?;
-        let workspace = stream.alloc::<u8>(self.workspace)?;
+        let workspace = stream.scratch::<u8>(self.workspace)?;
         let (raw, workspace) = (*lock(&self.raw), workspace.view().region());
         let own = [self.used(), workspace.write()].map(library::loan);
         stream.lend_as(self.operation(call), own, |on, _| {

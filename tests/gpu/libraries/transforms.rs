@@ -13,12 +13,14 @@ use fastrand::Rng;
 
 use super::checks::*;
 use super::stream;
-use crate::support::refused;
+use crate::support::{assert_same, refused};
 
 pub fn cases() -> Vec<Case> {
     cases![
         both_precisions_match_the_host,
+        the_signals_of_a_batch_do_not_affect_each_other,
         bad_shapes_and_views_are_refused,
+        a_transform_is_in_place_or_apart,
         large_transforms_leave_their_input_alone,
         threads_and_graphs_share_a_plan,
         a_plan_is_lent_with_its_stream_and_workspace,
@@ -27,11 +29,14 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Each with a batch. Primes above 127 take another algorithm.
-const SHAPES: [(&[usize], usize); 7] = [
+const SHAPES: [(&[usize], usize); 10] = [
     (&[1], 2),
     (&[64], 3),
     (&[45], 3),
     (&[257], 2),
+    (&[262], 3),
+    (&[3, 11], 3),
+    (&[2, 3, 22], 2),
     (&[7, 10], 3),
     (&[131, 3], 1),
     (&[3, 4, 5], 2),
@@ -103,6 +108,71 @@ fn check_shapes<T: Float + Number>() -> Outcome {
 fn both_precisions_match_the_host() -> Outcome {
     check_shapes::<f32>()?;
     check_shapes::<f64>()
+}
+
+/// Transforms a batch both ways, with its first signal quiet, loud and not a number.
+fn check_independence<T: Float + Number>(
+    stream: &Stream,
+    shape: &[usize],
+    batch: usize,
+) -> Result<()> {
+    let fft = RealFft::<T>::new(stream.device(), shape, batch)?;
+    let signal_len: usize = shape.iter().product();
+    let spectrum_len = 2 * fft.spectrum_len() / batch;
+    let input = |len: usize, first: f64| {
+        let mut values = random::<T>(&mut Rng::with_seed(3), batch * len);
+        values[..len].fill(first);
+        upload::<T>(stream, &values)
+    };
+    let others_beside = |first: f64| -> Result<Vec<f64>> {
+        let mut spectra = stream.alloc::<T>(batch * spectrum_len)?;
+        let mut signals = stream.alloc::<T>(batch * signal_len)?;
+        fft.forward(stream, spectra.view_mut().cast()?, &input(signal_len, first)?)?;
+        fft.inverse(stream, &mut signals, input(spectrum_len, first)?.view_mut().cast()?)?;
+        let spectra = download(stream, spectra.slice(spectrum_len..)?)?;
+        Ok([spectra, download(stream, signals.slice(signal_len..)?)?].concat())
+    };
+    let expected = others_beside(0.0)?;
+    for first in [1e6, f64::NAN] {
+        assert_same(&others_beside(first)?, &expected, (shape, batch, first));
+    }
+    Ok(())
+}
+
+fn the_signals_of_a_batch_do_not_affect_each_other() -> Outcome {
+    let stream = stream()?;
+    let lengths = [1, 2, 400, 401, 802, 1023, 5145, 10_290, 65_536];
+    for len in lengths {
+        check_independence::<f32>(&stream, &[len], 2)?;
+    }
+    let shapes: [&[usize]; 4] = [&[33, 131], &[401, 1], &[131, 2], &[3, 5, 64]];
+    for shape in shapes {
+        check_independence::<f64>(&stream, shape, 3)?;
+    }
+    Ok(())
+}
+
+fn a_transform_is_in_place_or_apart() -> Outcome {
+    let stream = stream()?;
+    let ones = SharedBuffer::from(stream.upload(&[Complex::new(1.0_f32, 0.0); 44])?);
+    let first = ones.slice(..22)?;
+    let shifted = ones.slice(1..23)?;
+    let complex = Fft::new(stream.device(), &[22], 1)?;
+    let outcome = complex.transform(&stream, first.view_mut(), &shifted, Direction::Forward);
+    refused(outcome, InvalidInput, &["overlap"]);
+    for shape in [[20], [22]] {
+        let real = RealFft::<f32>::new(stream.device(), &shape, 2)?;
+        let signals = ones.slice(..shape[0])?;
+        let spectra = ones.slice(1..=real.spectrum_len())?;
+        let outcome = real.forward(&stream, spectra.view_mut(), signals.view().cast()?);
+        refused(outcome, InvalidInput, &["overlap"]);
+        let outcome = real.inverse(&stream, signals.view_mut().cast()?, spectra.view_mut());
+        refused(outcome, InvalidInput, &["overlap"]);
+    }
+    complex.transform(&stream, first.view_mut(), &first, Direction::Forward)?;
+    let peak = Vec::from_iter((0..44).map(|at| if at == 0 { 22.0 } else { 0.0 }));
+    assert_close::<f32>(&download(&stream, first.view().cast::<f32>()?)?, &peak, 1e-4, "in place");
+    Ok(())
 }
 
 fn bad_shapes_and_views_are_refused() -> Outcome {
@@ -179,15 +249,22 @@ fn a_plan_is_lent_with_its_stream_and_workspace() -> Outcome {
     Ok(())
 }
 
-/// Transforms [`LONG`] points there and back, and checks the result against `value`.
+/// Transforms a batch of signals of [`LONG`] points there and back, and checks the result.
 struct RoundTrip {
     signal: DeviceBuffer<f64>,
     spectrum: DeviceBuffer<Complex<f64>>,
 }
 
 impl RoundTrip {
+    const BATCH: usize = 2;
+
+    fn plan(stream: &Stream) -> Result<RealFft<f64>> {
+        RealFft::new(stream.device(), &[LONG], Self::BATCH)
+    }
+
     fn new(stream: &Stream) -> Result<Self> {
-        Ok(Self { signal: stream.zeros(LONG)?, spectrum: stream.alloc(LONG / 2 + 1)? })
+        let signal = stream.zeros(Self::BATCH * LONG)?;
+        Ok(Self { signal, spectrum: stream.alloc(Self::BATCH * (LONG / 2 + 1))? })
     }
 
     fn queue(&mut self, fft: &RealFft<f64>, streams: [&Stream; 2]) -> Result<()> {
@@ -201,7 +278,7 @@ impl RoundTrip {
         seed: u64,
         run: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let values = random::<f64>(&mut Rng::with_seed(seed), LONG);
+        let values = random::<f64>(&mut Rng::with_seed(seed), self.signal.len());
         stream.upload_into(&mut self.signal, &values)?;
         run(self)?;
         let got = Vec::from_iter(stream.download(&self.signal)?.iter().map(|it| it / LONG as f64));
@@ -212,7 +289,7 @@ impl RoundTrip {
 
 fn threads_and_graphs_share_a_plan() -> Outcome {
     let stream = stream()?;
-    let (fft, mut kept) = (RealFft::new(stream.device(), &[LONG], 1)?, RoundTrip::new(&stream)?);
+    let (fft, mut kept) = (RoundTrip::plan(&stream)?, RoundTrip::new(&stream)?);
     let (graph, ()) = stream.capture(|stream| {
         refused(Fft::<f32>::new(stream.device(), &[LONG], 1), Capture, &["before the capture"]);
         kept.queue(&fft, [stream; 2])
@@ -220,8 +297,7 @@ fn threads_and_graphs_share_a_plan() -> Outcome {
     on_threads(4, |thread| {
         let streams = [Stream::new(stream.device())?, Stream::new(stream.device())?];
         // This one waits for the other threads' captures.
-        let (own, mut trip) =
-            (RealFft::new(stream.device(), &[LONG], 1)?, RoundTrip::new(&streams[0])?);
+        let (own, mut trip) = (RoundTrip::plan(&stream)?, RoundTrip::new(&streams[0])?);
         for (round, fft) in [&fft, &own, &fft].into_iter().enumerate() {
             let (graph, ()) = streams[0].capture(|_| trip.queue(fft, streams.each_ref()))?;
             let seed = thread * 10 + round as u64;
@@ -265,7 +341,7 @@ fn transforms_never_block_or_break_a_foreign_capture() -> Outcome {
         drop((real, complex, graph));
         gate.open();
     }
-    let fft = Mutex::new(Some(RealFft::new(stream.device(), &[LONG], 1)?));
+    let fft = Mutex::new(Some(RoundTrip::plan(&stream)?));
     beside_a_foreign_capture(&stream, || {
         let fft = fft.lock().unwrap().take().unwrap();
         RoundTrip::new(&stream)?.check(&stream, 1, |trip| trip.queue(&fft, [&stream; 2]))
