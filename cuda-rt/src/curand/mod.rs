@@ -1,59 +1,73 @@
-//! Random numbers on the device, with cuRAND.
+//! Random numbers on the device: those of cuRAND's Philox generator, and the rest of cuRAND on loan.
 //!
 //! ```no_run
 #![doc = include_str!("../../examples/monte_carlo.rs")]
 //! ```
 
+mod kernels;
+mod lent;
+mod position;
+mod ptx;
+
 use std::fmt;
-use std::ptr::null_mut;
-use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_sys::curand::{self as sys, curandGenerator_t, curandRngType};
-use cuda_sys::driver::CUdeviceptr;
+use cuda_sys::curand::{self as sys, curandGenerator_t};
+use kernels::{Fill, Kernels};
+use lent::LentGenerator;
+use position::{Draw, Position};
+use ptx::{Output, Real};
 
 use crate::capture;
 use crate::device::Device;
-use crate::error::{Error, Result, driver};
-use crate::interop::{Loan, Loans};
+use crate::error::{Error, Result};
+use crate::interop::Loans;
 use crate::library::{self, library};
 use crate::memory::{Region, ViewMut};
-use crate::process::Raw;
-use crate::stream::{QueueLoad, Stream, StreamGuard};
-use crate::submit::{Operation, submit};
-use crate::track::{Access, Resource, Use};
+use crate::process;
+use crate::stream::{QueueLoad, Stream};
+use crate::submit::{Effect, Operation, submit};
 
-/// cuRAND counts on the host how many numbers it has given.
+/// The host counts how many numbers have been given.
 const INSTEAD_OF_CAPTURE: &str =
     "every replay would give the same numbers, so fill a buffer before each replay";
-
-/// The most numbers in one call of cuRAND, which for 2^31 reports success and leaves some unwritten.
-const MOST_AT_ONCE: usize = 1 << 28;
 
 /// `f32` or `f64`.
 pub trait Float: Pod + Into<f64> + sealed::Sealed {}
 
 mod sealed {
-    pub trait Sealed {}
+    use super::Real;
 
-    impl Sealed for f32 {}
-    impl Sealed for f64 {}
+    pub trait Sealed {
+        const REAL: Real;
+    }
+
+    impl Sealed for f32 {
+        const REAL: Real = Real::F32;
+    }
+
+    impl Sealed for f64 {
+        const REAL: Real = Real::F64;
+    }
 }
 impl Float for f32 {}
 impl Float for f64 {}
 
-/// What a [`Generator`] is asked for.
-#[derive(Clone, Copy)]
-enum Distribution {
-    Bits,
-    Uniform,
-    Normal { mean: f64, deviation: f64 },
+/// The parameters of a normal distribution. Other distributions ignore them.
+#[derive(Clone, Copy, Default)]
+struct Moments {
+    mean: f64,
+    deviation: f64,
 }
 
-/// A seeded sequence of random numbers, from cuRAND's Philox 4x32-10.
+/// A seeded sequence of random numbers, from Philox 4x32-10.
 ///
-/// The same seed and the same calls give the same numbers, on whichever streams and threads. It may
-/// be dropped while its work is queued.
+/// The same seed and the same calls give the same numbers, on whichever streams and threads, and
+/// wherever the views start. No fill reuses the random bits of another. It may be dropped while its
+/// work is queued.
+///
+/// Fills of one kind give the numbers of cuRAND's generator of that name, and normal ones do so up to
+/// rounding. They use this crate's own kernels, so only [`Generator::lend`] needs libcurand.
 ///
 /// It cannot be captured, because every replay would repeat the numbers. Fill the graph's input before
 /// each replay instead.
@@ -67,48 +81,46 @@ enum Distribution {
 /// ```
 #[doc(alias = "curandGenerator_t", alias = "CudaRng")]
 pub struct Generator {
-    raw: Raw<curandGenerator_t>,
-    /// Its state on the device, which all its work writes.
-    resource: Arc<Resource>,
+    kernels: Kernels,
+    seed: u64,
+    position: Position,
+    /// Made by the first loan after each seed. To drop the old one may wait, so `set_seed` does not.
+    lent: Option<LentGenerator>,
+    is_lent_seeded: bool,
 }
 
 impl Generator {
-    /// Loads cuRAND, and starts the sequence of `seed`.
+    /// Starts the sequence of `seed`.
     ///
-    /// cuRAND synchronises the device for this, which breaks another library's open capture.
+    /// This loads kernels, which waits for the device as [`Module::load`](crate::Module::load) does. To
+    /// start a sequence later on, use [`Generator::set_seed`].
     ///
     /// # Errors
-    /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcurand.
-    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
-    /// - [`Capture`](crate::ErrorKind::Capture) in a capture, or if another thread's lasts for 2 s.
-    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for its state.
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
     #[doc(alias = "curandCreateGenerator")]
     pub fn new(device: &Device, seed: u64) -> Result<Self> {
-        const CALL: &str = "Generator::new";
-        let _current = device.context().enter(CALL)?;
-        let (mut raw, kind) = (null_mut(), curandRngType::CURAND_RNG_PSEUDO_PHILOX4_32_10);
-        // SAFETY: `raw` is writable.
-        unsafe { library!(curandCreateGenerator(&mut raw, kind)) }?;
-        let raw = Raw::new(raw);
-        // SAFETY: the generator is ours, and its last work has ended.
-        let destroy = move || unsafe { library!(curandDestroyGenerator(raw.get())) };
-        let generator = Self { raw, resource: library::resource(device, destroy) };
-        capture::eagerly(device, |stream| {
-            let mut scratch = stream.alloc::<f64>(2)?;
-            library::synchronizing(device, CALL, || {
-                let loans = [library::loan(generator.used()), Loan::write(&mut scratch)];
-                // SAFETY: the generator and the two doubles are lent on that stream.
-                stream.lend(loans, |on, [_, scratch]| unsafe {
-                    start(raw.get(), on, scratch, seed)
-                })?
-            })
-        })?;
-        Ok(generator)
+        let kernels = Kernels::load(device, "Generator::new")?;
+        Ok(Self { kernels, seed, position: Position::default(), lent: None, is_lent_seeded: false })
+    }
+
+    /// Starts the sequence of `seed`, as a new generator would. This waits for nothing, and fills that
+    /// are queued already keep their numbers.
+    ///
+    /// # Errors
+    /// [`Forked`](crate::ErrorKind::Forked) in the child of a `fork`, and
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) inside a stream callback.
+    #[doc(alias = "curandSetPseudoRandomGeneratorSeed")]
+    pub fn set_seed(&mut self, seed: u64) -> Result<()> {
+        process::check("Generator::set_seed")?;
+        self.seed = seed;
+        self.position = Position::default();
+        self.is_lent_seeded = false;
+        Ok(())
     }
 
     /// The device that it generates on.
     pub fn device(&self) -> &Device {
-        &self.resource.device
+        self.kernels.device()
     }
 
     /// Queues a fill with random bits.
@@ -118,7 +130,7 @@ impl Generator {
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
     #[doc(alias = "curandGenerate")]
     pub fn bits<'a>(&mut self, stream: &Stream, out: impl Into<ViewMut<'a, u32>>) -> Result<()> {
-        self.fill(stream, "Generator::bits", out.into().region(), 4, Distribution::Bits)
+        self.fill(stream, "Generator::bits", out.into().region(), Output::Bits, Moments::default())
     }
 
     /// Queues a fill with numbers that are uniform above 0, and up to and including 1.
@@ -132,7 +144,7 @@ impl Generator {
         out: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
         let out = out.into().region();
-        self.fill(stream, "Generator::uniform", out, size_of::<T>(), Distribution::Uniform)
+        self.fill(stream, "Generator::uniform", out, Output::Uniform(T::REAL), Moments::default())
     }
 
     /// Queues a fill with normal numbers of this mean and standard deviation.
@@ -154,15 +166,23 @@ impl Generator {
             let why = format!("no distribution has the mean {mean} and the deviation {deviation}");
             return Err(Error::invalid(CALL, why));
         }
-        let normal = Distribution::Normal { mean, deviation };
-        self.fill(stream, CALL, out.into().region(), size_of::<T>(), normal)
+        let moments = Moments { mean, deviation };
+        self.fill(stream, CALL, out.into().region(), Output::Normal(T::REAL), moments)
     }
 
-    /// Like [`Stream::lend`], for cuRAND's other distributions: `work` gets the generator, set to the
-    /// stream. The first use of each loads a kernel, so keep that away from closed gates.
+    /// Like [`Stream::lend`], for cuRAND's other distributions: `work` gets a generator of cuRAND's, set
+    /// to the stream. It has this seed, and a part of the sequence that fills do not use. Draw numbers
+    /// of one size from it, since cuRAND may repeat itself when the size changes.
+    ///
+    /// The first loan after each seed synchronises the device, which breaks another library's open
+    /// capture. The first use of each distribution loads a kernel, so keep that away from closed gates.
     ///
     /// # Errors
-    /// As [`Generator::bits`].
+    /// As [`Generator::bits`]. For the first loan after each seed, also:
+    /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcurand.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    /// - [`Capture`](crate::ErrorKind::Capture) if another thread's capture lasts for 2 s.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for cuRAND's state.
     pub fn lend<'a, L: Loans<'a>, R>(
         &mut self,
         stream: &Stream,
@@ -171,121 +191,63 @@ impl Generator {
     ) -> Result<R> {
         const CALL: &str = "Generator::lend";
         library::check_device(CALL, self.device(), stream)?;
-        let operation = operation(CALL, 1);
-        submit(stream, operation, [], |guard| self.bind(CALL, guard))?;
-        stream.lend_as(operation, [library::loan(self.used())], |_, _| {
-            library::lend(stream, CALL, loans, |addresses| work(self.raw.get(), addresses))
+        let operation = operation(CALL);
+        submit(stream, operation, [], |guard| guard.refuse_foreign_capture(CALL))?;
+        let lent = match self.lent.take() {
+            Some(lent) if self.is_lent_seeded => lent,
+            _ => LentGenerator::new(self.device(), CALL, self.seed)?,
+        };
+        self.is_lent_seeded = true;
+        let lent = self.lent.insert(lent);
+        stream.lend_as(operation, [library::loan(lent.used())], |on, _| {
+            // SAFETY: no other thread has the generator, and the stream is alive.
+            unsafe { library!(curandSetStream(lent.raw(), on)) }?;
+            library::lend(stream, CALL, loans, |addresses| work(lent.raw(), addresses))
         })?
     }
 
-    fn used(&self) -> Use<'_> {
-        Use::whole(&self.resource, Access::Write)
-    }
-
-    /// Only methods with `&mut self` call this.
-    fn bind(&self, call: &'static str, guard: &StreamGuard<'_>) -> Result<()> {
-        guard.refuse_foreign_capture(call)?;
-        // SAFETY: no other thread has the generator, and the stream is alive.
-        unsafe { library!(curandSetStream(self.raw.get(), guard.raw())) }
-    }
-
-    /// Fills `out`, whose elements have `size` bytes.
     fn fill(
         &mut self,
         stream: &Stream,
         call: &'static str,
         out: Region<'_>,
-        size: usize,
-        distribution: Distribution,
+        output: Output,
+        moments: Moments,
     ) -> Result<()> {
         library::check_device(call, self.device(), stream)?;
-        capture::refuse(call, INSTEAD_OF_CAPTURE)?;
-        // Normal numbers come in aligned pairs. One more pair, made apart, serves both ends.
-        let (len, is_paired) =
-            (out.bytes / size, matches!(distribution, Distribution::Normal { .. }));
-        let head =
-            usize::from(is_paired && len > 0 && !(out.address as usize).is_multiple_of(2 * size));
-        let tail = if is_paired { (len - head) % 2 } else { 0 };
-        let pair = (head + tail > 0).then(|| stream.alloc::<f64>(2)).transpose()?;
-        let pair = pair.as_ref().map(|pair| pair.view().region());
-        let uses = [self.used(), out.write()].into_iter().chain(pair.map(Region::write));
-        let at = |index: usize| out.address + (index * size) as CUdeviceptr;
-        let queue = |guard: &mut StreamGuard<'_>| {
-            self.bind(call, guard)?;
-            // SAFETY: each part lies within `out` or `pair`, which are among the uses.
-            unsafe {
-                for start in (head..len - tail).step_by(MOST_AT_ONCE) {
-                    let count = MOST_AT_ONCE.min(len - tail - start);
-                    generate(self.raw.get(), distribution, size, at(start), count)?;
-                }
-                let Some(Region { address: pair, .. }) = pair else { return Ok(()) };
-                generate(self.raw.get(), distribution, size, pair, 2)?;
-                let ends = [(head, at(0), pair), (tail, at(len - 1), pair + size as CUdeviceptr)];
-                ends.into_iter().filter(|end| end.0 > 0).try_for_each(|(_, to, from)| {
-                    driver!(cuMemcpyDtoDAsync_v2(to, from, size, guard.raw()))
-                })
-            }
+        if out.bytes == 0 {
+            return capture::refuse(call, INSTEAD_OF_CAPTURE);
+        }
+        let words = (out.bytes / size_of::<u32>()) as u64;
+        let draw = Draw {
+            count: words / output.width(),
+            width: output.width(),
+            is_in_pairs: matches!(output, Output::Normal(_)),
         };
-        let entries = len / MOST_AT_ONCE + if pair.is_some() { 4 } else { 1 };
-        submit(stream, operation(call, entries), uses, queue)
-            .map_err(|error| library::or_fault(self.device().context(), error))
+        let operation = Operation { effect: Effect::Replaces, ..operation(call) };
+        submit(stream, operation, [self.kernels.used(), out.write()], |guard| {
+            guard.refuse_foreign_capture(call)?;
+            let start = self.position.advance(draw);
+            let fill = Fill {
+                out: out.address,
+                words,
+                seed: self.seed,
+                first_round: start.first_round,
+                first_word: start.words_drawn(),
+                mean: moments.mean,
+                deviation: moments.deviation,
+            };
+            // SAFETY: the output is not empty, and both it and the kernels are among the uses.
+            unsafe { self.kernels.launch(guard, output, fill) }
+        })
     }
 }
 
-fn operation(call: &'static str, entries: usize) -> Operation {
-    let (load, instead_of_capture) = (QueueLoad::entries(entries), Some(INSTEAD_OF_CAPTURE));
-    Operation { load, instead_of_capture, ..Operation::new(call) }
-}
-
-/// Seeds a new generator. Each kernel is run once first, so that no later call has to load one.
-///
-/// # Safety
-/// No other thread has the generator, and it and 16 bytes at `scratch` are ordered on the stream.
-unsafe fn start(
-    raw: curandGenerator_t,
-    stream: sys::cudaStream_t,
-    scratch: CUdeviceptr,
-    seed: u64,
-) -> Result<()> {
-    use Distribution::*;
-    let normal = Normal { mean: 0.0, deviation: 1.0 };
-    // SAFETY: the caller's promise.
-    unsafe {
-        library!(curandSetStream(raw, stream))?;
-        for (distribution, size) in
-            [(Bits, 4), (Uniform, 4), (Uniform, 8), (normal, 4), (normal, 8)]
-        {
-            generate(raw, distribution, size, scratch, 2)?;
-        }
-        library!(curandSetPseudoRandomGeneratorSeed(raw, seed))?;
-        library!(curandSetGeneratorOffset(raw, 0))?;
-        library!(curandGenerateSeeds(raw))
-    }
-}
-
-/// # Safety
-/// No other thread has the generator. It, and `len` elements of `size` bytes at `out`, are ordered on
-/// its stream. Normal numbers are whole, aligned pairs.
-unsafe fn generate(
-    raw: curandGenerator_t,
-    distribution: Distribution,
-    size: usize,
-    out: CUdeviceptr,
-    len: usize,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match (distribution, size) {
-            (Distribution::Bits, _) => library!(curandGenerate(raw, out as _, len)),
-            (Distribution::Uniform, 4) => library!(curandGenerateUniform(raw, out as _, len)),
-            (Distribution::Uniform, _) => library!(curandGenerateUniformDouble(raw, out as _, len)),
-            (Distribution::Normal { mean, deviation }, 4) => {
-                library!(curandGenerateNormal(raw, out as _, len, mean as f32, deviation as f32))
-            }
-            (Distribution::Normal { mean, deviation }, _) => {
-                library!(curandGenerateNormalDouble(raw, out as _, len, mean, deviation))
-            }
-        }
+fn operation(call: &'static str) -> Operation {
+    Operation {
+        load: QueueLoad::launch(size_of::<Fill>()),
+        instead_of_capture: Some(INSTEAD_OF_CAPTURE),
+        ..Operation::new(call)
     }
 }
 

@@ -6,9 +6,10 @@ use std::thread;
 use cuda_rt::cublas::{Blas, Layout, Matrix, MatrixMut, Precision, Product};
 use cuda_rt::cufft::{Direction, Fft};
 use cuda_rt::curand::Generator;
-use cuda_rt::{Module, PinnedBuffer, nvrtc};
+use cuda_rt::{Loan, Module, PinnedBuffer, nvrtc};
 use cuda_sys::Library::{self, Cublas, Cufft, Curand, Nvrtc};
 use cuda_sys::cublas::cublasGetVersion_v2;
+use cuda_sys::curand::curandGenerateUniform;
 use cuda_tests::exit::{exit_from_another_thread, keep_busy};
 use cuda_tests::{Case, Outcome, again, call, role};
 
@@ -90,7 +91,12 @@ fn random_numbers(rounds: usize) -> Outcome {
         let stream = stream()?;
         let mut generator = Generator::new(stream.device(), 1)?;
         let mut out = stream.alloc::<f32>(1 << 16)?;
-        Ok(move || generator.uniform(&stream, &mut out))
+        Ok(move || {
+            generator.uniform(&stream, &mut out)?;
+            generator.lend(&stream, [Loan::write(&mut out)], |raw, [out]| {
+                call!(curandGenerateUniform(raw, out as _, 1 << 16));
+            })
+        })
     })
 }
 

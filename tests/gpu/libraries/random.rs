@@ -1,5 +1,6 @@
 //! `cuda_rt::curand`.
 
+use std::collections::HashSet;
 use std::sync::Mutex;
 
 use cuda_rt::ErrorKind::{Capture, InvalidInput, WouldDeadlock};
@@ -11,12 +12,16 @@ use cuda_tests::{Case, Outcome, call, cases, create};
 
 use super::checks::*;
 use super::stream;
-use crate::support::{assert_same, refused};
+use crate::support::{Gpu, assert_same, refused};
 
 pub fn cases() -> Vec<Case> {
     cases![
         bits_are_those_of_the_host_generator,
+        floats_are_those_of_the_host_generator,
         distributions_fill_any_length_and_no_more,
+        normal_numbers_do_not_depend_on_where_the_view_starts,
+        no_random_word_is_used_twice,
+        a_new_seed_starts_its_sequence_and_waits_for_nothing.unsanitized(),
         fills_count_past_31_bits.needs_hardware(has_12_gib).alone(),
         threads_and_streams_continue_one_sequence,
         a_capture_is_refused_and_left_intact,
@@ -47,6 +52,55 @@ fn bits_are_those_of_the_host_generator() -> Outcome {
     let above_one =
         stream.download(counts.view().cast::<f32>()?)?.into_iter().filter(|&it| it > 1.0);
     assert!((4700..5300).contains(&above_one.count()));
+    Ok(())
+}
+
+/// The first numbers of cuRAND's host generator.
+fn on_host<T: Number>(
+    seed: u64,
+    len: usize,
+    generate: impl Fn(curandGenerator_t, *mut T),
+) -> Vec<f64> {
+    let mut numbers = vec![T::of(0.0); len];
+    let host = create!(curandCreateGeneratorHost(curandRngType::CURAND_RNG_PSEUDO_PHILOX4_32_10));
+    call!(curandSetPseudoRandomGeneratorSeed(host, seed));
+    generate(host, numbers.as_mut_ptr());
+    call!(curandDestroyGenerator(host));
+    numbers.into_iter().map(T::get).collect()
+}
+
+fn floats_are_those_of_the_host_generator() -> Outcome {
+    const SEED: u64 = 0x0123_4567_89ab_cdef;
+    const LEN: usize = 600_000;
+
+    fn compare<T: Float + Number>(stream: &Stream, uniform: &[f64], normal: &[f64]) -> Result<()> {
+        let mut generator = Generator::new(stream.device(), SEED)?;
+        let mut out = stream.alloc::<T>(LEN)?;
+        for part in [0..1, 1..7, 7..300_001, 300_001..LEN] {
+            generator.uniform(stream, out.slice_mut(part)?)?;
+        }
+        assert_same(&download(stream, &out)?, uniform, "uniform numbers");
+        generator.set_seed(SEED)?;
+        for part in [0..2, 2..300_002, 300_002..LEN] {
+            generator.normal(stream, out.slice_mut(part)?, T::of(1.0), T::of(2.0))?;
+        }
+        assert_close::<T>(&download(stream, &out)?, normal, 200.0 * T::EPSILON, "normal numbers");
+        Ok(())
+    }
+
+    let stream = stream()?;
+    compare::<f32>(
+        &stream,
+        &on_host(SEED, LEN, |host, out| call!(curandGenerateUniform(host, out, LEN))),
+        &on_host(SEED, LEN, |host, out| call!(curandGenerateNormal(host, out, LEN, 1.0, 2.0))),
+    )?;
+    compare::<f64>(
+        &stream,
+        &on_host(SEED, LEN, |host, out| call!(curandGenerateUniformDouble(host, out, LEN))),
+        &on_host(SEED, LEN, |host, out| {
+            call!(curandGenerateNormalDouble(host, out, LEN, 1.0, 2.0))
+        }),
+    )?;
     Ok(())
 }
 
@@ -102,10 +156,92 @@ fn distributions_fill_any_length_and_no_more() -> Outcome {
     Ok(())
 }
 
+fn check_normal_at_each_start<T: Float + Number>(stream: &Stream) -> Result<()> {
+    let mut generator = Generator::new(stream.device(), 7)?;
+    for len in [1, 4, 5, 300_000] {
+        let mut buffer = stream.alloc::<T>(len + 1)?;
+        let mut from = |start: usize| -> Result<_> {
+            generator.set_seed(7)?;
+            generator.normal(
+                stream,
+                buffer.slice_mut(start..start + len)?,
+                T::of(0.0),
+                T::of(1.0),
+            )?;
+            let numbers = stream.download(buffer.slice(start..start + len)?)?;
+            Ok((numbers, bits(&mut generator, stream, 4)?))
+        };
+        let (even, next_after_even) = from(0)?;
+        let (odd, next_after_odd) = from(1)?;
+        let [even, odd] = [&even, &odd].map(|numbers| bytemuck::cast_slice::<T, u32>(numbers));
+        assert_same(odd, even, len);
+        assert_eq!(next_after_odd, next_after_even);
+    }
+    Ok(())
+}
+
+fn normal_numbers_do_not_depend_on_where_the_view_starts() -> Outcome {
+    let stream = stream()?;
+    check_normal_at_each_start::<f32>(&stream)?;
+    Ok(check_normal_at_each_start::<f64>(&stream)?)
+}
+
+fn no_random_word_is_used_twice() -> Outcome {
+    let stream = stream()?;
+    let mut generator = Generator::new(stream.device(), 1)?;
+    let mut doubles = Vec::new();
+    let mut words = Vec::new();
+    for (word_count, double_count) in
+        [(3, 4), (1, 300_000), (300_002, 5), (6, 1), (140_000, 140_001)]
+    {
+        words.push(bits(&mut generator, &stream, word_count)?);
+        let mut out = stream.alloc::<f64>(double_count)?;
+        generator.uniform(&stream, &mut out)?;
+        doubles.extend(stream.download(&out)?);
+        if double_count < 5 {
+            generator.lend(&stream, [Loan::write(&mut out)], |raw, [out]| {
+                call!(curandGenerateUniformDouble(raw, out as _, double_count));
+            })?;
+            doubles.extend(stream.download(&out)?);
+        }
+    }
+    // This is how cuRAND makes a double of two words. So many bits do not agree by chance.
+    let as_double = |pair: &[u32]| {
+        let integer = u64::from(pair[0]) ^ u64::from(pair[1]) << 21;
+        (integer as f64 + 0.5) / (1_u64 << 53) as f64
+    };
+    doubles.extend(words.iter().flat_map(|words| words.windows(2)).map(as_double));
+    let distinct = HashSet::<u64>::from_iter(doubles.iter().map(|double| double.to_bits()));
+    assert_eq!(distinct.len(), doubles.len());
+    Ok(())
+}
+
+fn a_new_seed_starts_its_sequence_and_waits_for_nothing() -> Outcome {
+    let gpu = Gpu::new()?;
+    let stream = &gpu.stream;
+    let expected = bits(&mut Generator::new(&gpu.device, 9)?, stream, 1001)?;
+    let mut generator = Generator::new(&gpu.device, 9)?;
+    let mut before = stream.alloc(1001)?;
+    let mut between = stream.alloc::<f64>(3)?;
+    let mut after = stream.alloc(1001)?;
+    let other = gpu.new_stream()?;
+
+    let latch = gpu.latch(stream)?;
+    generator.bits(stream, &mut before)?;
+    generator.set_seed(10)?;
+    generator.uniform(&other, &mut between)?;
+    generator.set_seed(9)?;
+    generator.bits(&other, &mut after)?;
+    latch.release();
+    assert_same(&stream.download(&before)?, &expected, "the fill that was queued");
+    assert_same(&stream.download(&after)?, &expected, "the fill after reseeding");
+    Ok(())
+}
+
 fn fills_count_past_31_bits() -> Outcome {
     let stream = stream()?;
     let (mut generator, len) = (Generator::new(stream.device(), 2)?, (1 << 31) + 4096);
-    let (mut words, mut seen) = (stream.alloc::<u32>(len)?, std::collections::HashSet::new());
+    let (mut words, mut seen) = (stream.alloc::<u32>(len)?, HashSet::new());
     for kind in 0..4 {
         stream.fill(&mut words, 0)?;
         match kind {
@@ -149,7 +285,6 @@ fn a_capture_is_refused_and_left_intact() -> Outcome {
     let stream = stream()?;
     let (mut generator, mut noise) = (Generator::new(stream.device(), 5)?, stream.zeros::<f32>(3)?);
     let (graph, out) = stream.capture(|stream| {
-        refused(Generator::new(stream.device(), 5), Capture, &["before the capture"]);
         refused(generator.normal(stream, &mut noise, 0.0, 1.0), Capture, &["same numbers"]);
         refused(generator.lend(stream, [], |_, []| ()), Capture, &["same numbers"]);
         let mut out = stream.alloc(3)?;
