@@ -2,9 +2,14 @@
 
 use std::path::PathBuf;
 
-use cuda_sys::Library;
+use cuda_sys::{Library, Version};
 
 use super::{folder, raw};
+
+/// The name of the folder, inside the cache folder, that holds this NVRTC's headers.
+pub(super) fn folder_name(version: Version) -> String {
+    format!("headers-{version}")
+}
 
 /// Unpacks them into the cache folder, unless they are there, and gives the folders to search.
 /// Gives `None` if this NVRTC has none.
@@ -14,8 +19,7 @@ pub(super) fn unpack() -> Result<Option<[PathBuf; 2]>, String> {
         return Ok(None);
     };
     let unpack = || {
-        let root =
-            folder::create().map_err(|why| why.to_string())?.join(format!("headers-{version}"));
+        let root = folder::create().map_err(|why| why.to_string())?.join(folder_name(version));
         raw::install_bundled_headers(&root)?;
         Ok(Some([root.clone(), root.join("cccl")]))
     };

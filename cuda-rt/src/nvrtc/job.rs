@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
-use std::mem::replace;
 use std::path::PathBuf;
 
 use cuda_sys::Library;
@@ -10,10 +9,11 @@ use cuda_sys::Library;
 use super::includes::{self, Files};
 use super::options::Search;
 use super::raw::Compilation;
-use super::{COMPILE, Compiled, bundled, hints, standard};
+use super::{COMPILE, Compiled, bundled, hints, log, standard};
 use crate::error::{Error, Result};
 
-/// A checked [`Program`](super::Program) with its target. All of it goes into the cache's key.
+/// A checked [`Program`](super::Program) with its target. All of it but the toolkit's paths goes
+/// into the cache's key.
 #[derive(Clone, Hash)]
 pub(super) struct Job {
     /// The source's file name, for the log and for finding headers beside it.
@@ -52,6 +52,8 @@ pub(super) struct Extras {
     pub(super) toolkit: Vec<PathBuf>,
     /// Standard headers that NVRTC asked for, though no `#include` shows them.
     pub(super) demanded: Vec<String>,
+    /// Standard headers that go before the source, because it uses their names as nvcc allows.
+    pub(super) implicit: Vec<&'static str>,
     /// Whether functions with no `__device__` or `__host__` are taken for device code. nvcc takes
     /// them for host code, which NVRTC refuses even as a declaration, and `cuda.h` is full of them.
     pub(super) default_device: bool,
@@ -62,7 +64,7 @@ pub(super) struct Extras {
 impl Extras {
     /// Adds what the log of a failed attempt asks for. False if there is nothing more to try.
     fn extend(&mut self, log: &str) -> bool {
-        match hints::missing_header(log) {
+        match log::missing_header(log) {
             Some(name) if standard::exists(name) && !self.demanded.contains(&name.into()) => {
                 self.demanded.push(name.into());
                 true
@@ -76,8 +78,23 @@ impl Extras {
                 true
             }
             Some(_) => false,
-            None => log.contains("-default-device") && !replace(&mut self.default_device, true),
+            None => {
+                let has_new_headers = self.add_implicit_headers(log);
+                let needs_default_device = log.contains("-default-device") && !self.default_device;
+                self.default_device |= needs_default_device;
+                has_new_headers || needs_default_device
+            }
         }
+    }
+
+    fn add_implicit_headers(&mut self, log: &str) -> bool {
+        let before = self.implicit.len();
+        for header in log::errors(log).filter_map(|error| standard::implicit::header_for(&error)) {
+            if !self.implicit.contains(&header) {
+                self.implicit.push(header);
+            }
+        }
+        self.implicit.len() > before
     }
 }
 
@@ -101,7 +118,7 @@ impl Job {
             match self.attempt(&extras, files) {
                 Ok(compiled) => break compiled,
                 Err(error) if error.log().is_some_and(|log| extras.extend(log)) => {}
-                Err(error) => return Err(hints::explain(error, &self.architecture, &extras)),
+                Err(error) => return Err(hints::explain(error, self, &extras)),
             }
         };
         if let Some(name) = extras.demanded.first() {
@@ -126,7 +143,9 @@ impl Job {
         for expression in &expressions {
             compilation.add_name_expression(expression)?;
         }
-        let mut options = c_strings(&self.options, "option")?;
+        let implicit =
+            Vec::from_iter(extras.implicit.iter().map(|name| format!("-include={name}")));
+        let mut options = c_strings(implicit.iter().chain(&self.options), "option")?;
         options.push(c_string(format!("-arch={}", self.architecture), "target")?);
         options.extend(extras.default_device.then(|| c"-default-device".into()));
         let version = Library::Nvrtc.load().ok().and_then(|nvrtc| nvrtc.version());

@@ -28,6 +28,7 @@ mod includes;
 mod job;
 #[cfg(feature = "link")]
 mod link;
+mod log;
 mod options;
 mod origin;
 mod program;

@@ -9,22 +9,32 @@ pub(super) struct Search {
     pub(super) folders: Vec<PathBuf>,
     /// From `-include`.
     pub(super) pre_includes: Vec<String>,
+    /// From `-D`: `NAME` or `NAME=BODY`.
+    pub(super) definitions: Vec<String>,
     /// Whether `#include "name"` looks beside the including file.
     pub(super) looks_beside: bool,
 }
 
 impl Search {
     pub(super) fn new(options: &[String]) -> Self {
-        let mut search = Self { folders: Vec::new(), pre_includes: Vec::new(), looks_beside: true };
+        let mut search = Self {
+            folders: Vec::new(),
+            pre_includes: Vec::new(),
+            definitions: Vec::new(),
+            looks_beside: true,
+        };
         let mut options = options.iter().map(|option| option.trim());
         while let Some(option) = options.next() {
-            let (name, value) = match option.strip_prefix("-I") {
-                Some(rest) => ("-I", rest.strip_prefix('=').unwrap_or(rest).trim_start()),
-                None => option.split_once('=').unwrap_or((option, "")),
+            let (name, value) = match option.split_at_checked(2) {
+                Some((name @ ("-I" | "-D"), rest)) => {
+                    (name, rest.strip_prefix('=').unwrap_or(rest).trim_start())
+                }
+                _ => option.split_once(['=', ' ']).unwrap_or((option, "")),
             };
             let mut value = || Some(value).filter(|it| !it.is_empty()).or_else(|| options.next());
             match name {
                 "-I" | "--include-path" => search.folders.extend(value().map(PathBuf::from)),
+                "-D" | "--define-macro" => search.definitions.extend(value().map(String::from)),
                 "-include" | "--pre-include" => {
                     search.pre_includes.extend(value().map(String::from))
                 }
@@ -41,6 +51,11 @@ impl Search {
 pub(super) fn name(option: &str) -> &str {
     let option = option.trim_start().strip_prefix('-').unwrap_or_default();
     option.trim_start_matches('-').split(['=', ' ']).next().unwrap_or_default()
+}
+
+pub(super) fn asks_for_relocatable(options: &[String]) -> bool {
+    let names = ["rdc", "relocatable-device-code", "dc", "device-c"];
+    options.iter().any(|option| names.contains(&name(option)))
 }
 
 #[cfg(feature = "link")]

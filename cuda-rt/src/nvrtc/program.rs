@@ -60,7 +60,7 @@ impl Program {
     /// # Errors
     ///
     /// [`ErrorKind::Io`] if the file cannot be read. [`ErrorKind::InvalidInput`] if it is too large
-    /// or not text, or if half of a Shift JIS, GBK or Big5 character would splice two lines.
+    /// or not text, or if what may be half of a Shift JIS, GBK or Big5 character would splice two lines.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let error = |kind, why: &dyn fmt::Display| {
@@ -105,7 +105,7 @@ impl Program {
     ///
     /// The folder is `CUDA_RT_CACHE`, or `cuda-rt` in the user's cache folder, and holds at most
     /// 1 GiB of results. The cache causes no errors: where it cannot serve, the program is compiled.
-    /// That is always so for one that names a header through a macro, or uses `__TIME__`. The `Debug`
+    /// That is always so for one that uses `__TIME__`, or whose headers cannot all be found. The `Debug`
     /// text of a [`Compiled`] says what the cache did, and why.
     #[cfg(feature = "cache")]
     pub fn cached(mut self) -> Self {

@@ -2,6 +2,9 @@
 //!
 //! In Shift JIS, GBK and Big5 the second byte of a character can be `\`. If such a character ends a
 //! comment, the compiler joins the next line to it, and that line silently vanishes.
+//!
+//! We do not guess a file's encoding. In any text that is not UTF-8, a backslash straight after a
+//! byte outside ASCII is in doubt.
 
 /// Refuses a text in which a backslash that may be such a byte would take away a line of code.
 pub(super) fn check(text: &[u8]) -> Result<(), String> {
@@ -14,7 +17,7 @@ pub(super) fn check(text: &[u8]) -> Result<(), String> {
         in_block_comment = ends_in_block_comment(line, in_block_comment);
         let next = lines.peek().map_or(&[][..], |(next, _)| next.trim_ascii_start());
         let is_harmless = in_block_comment || next.is_empty() || next.starts_with(b"//");
-        if !is_harmless && line.strip_suffix(b"\\").is_some_and(may_end_in_lead_byte) {
+        if !is_harmless && matches!(line, [.., 0x80..=0xff, b'\\']) {
             return Err(format!(
                 "line {number} ends in a backslash that may be half of a Shift JIS, GBK or Big5 \
                  character, and would swallow the next line; save the file as UTF-8"
@@ -36,15 +39,6 @@ fn ends_in_block_comment(line: &[u8], starts_in_one: bool) -> bool {
     }
 }
 
-fn may_end_in_lead_byte(line: &[u8]) -> bool {
-    let shift_jis = |byte| matches!(byte, 0x81..=0x9f | 0xe0..=0xfc);
-    let chinese = |byte| matches!(byte, 0x81..=0xfe);
-    let read_as = |is_lead: fn(u8) -> bool| {
-        line.iter().fold(false, |after_lead, &byte| !after_lead && is_lead(byte))
-    };
-    read_as(shift_jis) || read_as(chinese)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -53,8 +47,6 @@ mod tests {
     fn a_line_that_half_a_character_would_swallow_is_refused() {
         for line in [
             &b"a; // \x89\xc2\x94\\"[..],
-            // Half-width kana, which in Shift JIS take one byte.
-            b"// \xb1\x94\\",
             // Big5.
             b"#pragma region \xa5\\",
             b"puts(\"/*\"); // \x94\\",
@@ -70,7 +62,7 @@ mod tests {
         for text in [
             "#define A \"é\\\nb\"".as_bytes(),
             b"#define A /* \xf6 */ \\\nb",
-            b"#define A \"\x89\xc2\\\nb\"",
+            b"#define A \"\x89\xc2\" \\\n\"b\"",
             b"/*\n \x94\\\n b */",
             b"// \x94\\\n  // b\n// \x94\\\n\nb; // \x94\\",
         ] {

@@ -25,13 +25,11 @@ pub fn cases() -> Vec<Case> {
         the_entries_used_longest_ago_make_room,
         the_folder_is_the_users_own,
         processes_may_race,
-        another_process_gets_a_hit_until_the_toolkit_changes,
-        an_entry_lists_every_header_that_nvrtc_opens,
     ])
 }
 
 /// A new folder, which is now the current directory, and whose `cache` is the cache.
-fn scratch() -> io::Result<TempDir> {
+pub fn scratch() -> io::Result<TempDir> {
     let folder = tempfile::tempdir()?;
     env::set_current_dir(&folder)?;
     // SAFETY: a case has a process of its own, and has started no thread yet.
@@ -39,7 +37,7 @@ fn scratch() -> io::Result<TempDir> {
     Ok(folder)
 }
 
-fn entries() -> io::Result<Vec<PathBuf>> {
+pub fn entries() -> io::Result<Vec<PathBuf>> {
     fs::read_dir("cache")?.map(|entry| Ok(entry?.path())).collect()
 }
 
@@ -47,13 +45,13 @@ fn storing(value: i64) -> Program {
     Program::new(STORE).option(format!("-DVALUE={value}"))
 }
 
-fn including(header: &str) -> Program {
+pub fn including(header: &str) -> Program {
     Program::new(&format!("#include {header}{STORE}"))
 }
 
 /// Compiles through the cache, whose account of what it did must start with `outcome`.
 #[track_caller]
-fn compile(program: &Program, target: &str, outcome: &str) -> Compiled {
+pub fn compile(program: &Program, target: &str, outcome: &str) -> Compiled {
     let compiled = program.clone().cached().compile(target).unwrap();
     let report = format!("{compiled:?}");
     assert!(report.contains(&format!("cache: Some(\"{outcome}")), "no {outcome:?} in {report}");
@@ -61,13 +59,13 @@ fn compile(program: &Program, target: &str, outcome: &str) -> Compiled {
 }
 
 #[track_caller]
-fn expect(program: &Program, outcome: &str, value: i64) {
+pub fn expect(program: &Program, outcome: &str, value: i64) {
     assert_eq!(stored(&compile(program, "compute_80", outcome)), value);
 }
 
 /// The program is compiled anew, and is then in the cache.
 #[track_caller]
-fn expect_new(program: &Program, value: i64) {
+pub fn expect_new(program: &Program, value: i64) {
     expect(program, "stored", value);
     expect(program, "hit", value);
 }
@@ -186,16 +184,17 @@ fn a_header_that_changes_meanwhile_leaves_no_stale_entry() -> Outcome {
 
 fn what_cannot_be_known_is_not_cached() -> Outcome {
     let _folder = scratch()?;
-    put(".", "indirect.h", "#define NAME \"a.h\"\n#include NAME")?;
+    let quoting = "#define QUOTE(x) #x\n#define NAME(x) QUOTE(x)\n#include NAME(__CUDA_ARCH__)";
+    put(".", "by_architecture.h", quoting)?;
+    put(".", "800", "#include \"a.h\"")?;
     for value in [1, 2] {
         put(".", "a.h", format!("#define VALUE {value}"))?;
         for program in [
-            including("NAME").option("-DNAME=\"a.h\""),
-            including("\"indirect.h\""),
-            including("/* the */ \"a.h\""),
+            including("\"by_architecture.h\""),
             Program::new(&format!("#inc\\\nlude \"a.h\"{STORE}")),
-            including("\"a.h\"\n#define HAS(name) __has_include(name)"),
+            including("\"a.h\"\n#define HAS(name) __has_include(<lib/name>)"),
             including("\"a.h\"\n__device__ char built[] = __TIME__;"),
+            including("\"a.h\"").option("-DHAS=__has_include(<b.h>)"),
             including("\"a.h\"").option("-DBUILT=__DATE__"),
             including("\"a.h\"").option("--time=phases.csv"),
         ] {
@@ -215,9 +214,14 @@ fn a_damaged_or_foreign_entry_costs_a_compilation() -> Outcome {
         Ok((fs::read(&path)?, path))
     };
     let ((other, _), (whole, path)) = (only_entry(1)?, only_entry(2)?);
-    let body = whole.strip_prefix(b"cuda-rt cache 1\n").ok_or("the entry has no version")?;
-    let mut damaged =
-        vec![other, Vec::new(), [b"cuda-rt cache 2\n", body].concat(), [&whole[..], &[0]].concat()];
+    let body = whole.strip_prefix(b"cuda-rt cache 2\n").ok_or("the entry has no version")?;
+    let mut damaged = vec![
+        other,
+        Vec::new(),
+        [b"cuda-rt cache 1\n", body].concat(),
+        [b"cuda-rt cache 3\n", body].concat(),
+        [&whole[..], &[0]].concat(),
+    ];
     for at in (0..whole.len()).step_by(whole.len() / 6) {
         damaged.push(whole[..at].into());
         damaged.push([&whole[..at], &[!whole[at]], &whole[at + 1..]].concat());
@@ -329,59 +333,5 @@ fn processes_may_race() -> Outcome {
     for entry in entries()? {
         assert!(entry.extension().is_some_and(|it| it == "kernel"), "{entry:?} was left behind");
     }
-    Ok(())
-}
-
-fn another_process_gets_a_hit_until_the_toolkit_changes() -> Outcome {
-    if let Some((outcome, value)) = role().as_ref().and_then(|it| it.split_once(' ')) {
-        let program = including("<thrust/pick.h>\n#include <stdint.h>");
-        expect(&program, outcome, value.parse()?);
-        return Ok(());
-    }
-    // A toolkit of our own, whose Thrust names a header through a macro, and whose `limits` is
-    // not the standard one, as in older versions of libcu++.
-    let folder = scratch()?;
-    let real = PathBuf::from(env::var_os("CUDA_SYS_NVRTC").ok_or("no NVRTC is named")?);
-    let library = folder.path().join("lib").join(real.file_name().ok_or("it has no name")?);
-    put("include", "nvrtc.h", "")?;
-    put("include", "thrust/pick.h", "#include <limits>\n#include \"limits\"\n#include SYSTEM")?;
-    put("include", "thrust/limits", "#define SYSTEM <thrust/system/cuda/a.h>")?;
-    put("include", "thrust/system/cuda/a.h", "#include <value.h>")?;
-    put("include", "value.h", "#define VALUE 1")?;
-    fs::create_dir("lib")?;
-    for file in fs::read_dir(real.with_file_name(""))? {
-        let file = file?;
-        fs::copy(file.path(), library.with_file_name(file.file_name()))?;
-    }
-    let run = |role| -> Outcome {
-        assert!(again(role)?.env("CUDA_SYS_NVRTC", &library).status()?.success(), "{role}");
-        Ok(())
-    };
-    run("stored 1")?;
-    run("hit 1")?;
-    put("include", "value.h", "#define VALUE 22")?;
-    run("stored 22")?;
-    File::options().append(true).open(&library)?.set_modified(SystemTime::UNIX_EPOCH)?;
-    run("stored 22")?;
-    run("hit 22")
-}
-
-fn an_entry_lists_every_header_that_nvrtc_opens() -> Outcome {
-    let program = Program::new(include_str!("../../src/device/sort.cu"));
-    if role().is_some() {
-        // The front end then prints the name of each file that it reads.
-        program.option("-Xcudafe=-H").compile("compute_80")?;
-        return Ok(());
-    }
-    let _folder = scratch()?;
-    compile(&program, "compute_80", "stored");
-    compile(&program, "compute_80", "hit");
-    let entry = fs::read(&entries()?[0])?;
-    let entry = String::from_utf8_lossy(&entry);
-    let opened = String::from_utf8(again("tracer")?.output()?.stderr)?;
-    let opened: Vec<_> =
-        opened.lines().map(str::trim).filter(|line| Path::new(line).is_absolute()).collect();
-    assert!(opened.len() > 100, "{opened:?}");
-    assert_eq!(opened.iter().find(|&path| !entry.contains(path)), None);
     Ok(())
 }

@@ -1,11 +1,15 @@
 //! Compiling with the real NVRTC of each major version, and no GPU.
 
+mod advice;
 mod cache;
+mod cache_inputs;
 mod link;
+mod parity;
 mod standard;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use cuda_rt::nvrtc::{Compiled, Program};
 use cuda_rt::{Error, ErrorKind};
@@ -33,7 +37,16 @@ pub fn cases() -> Vec<Case> {
     ]);
     cases.push(case!(unreadable_and_oversized_sources_are_refused));
     cases.push(case!(a_missing_library_is_an_error).env("CUDA_SYS_NVRTC", "no-such-nvrtc"));
-    [cases, cache::cases(), link::cases(), standard::cases()].concat()
+    [
+        cases,
+        advice::cases(),
+        cache::cases(),
+        cache_inputs::cases(),
+        link::cases(),
+        parity::cases(),
+        standard::cases(),
+    ]
+    .concat()
 }
 
 fn text(compiled: &Compiled) -> &str {
@@ -42,6 +55,20 @@ fn text(compiled: &Compiled) -> &str {
 
 fn ptx(program: &Program) -> Result<String, Error> {
     Ok(text(&program.compile("compute_80")?).into())
+}
+
+fn nvcc_path() -> PathBuf {
+    cuda_tests::cache().join("tools/nvidia/cu13/bin/nvcc")
+}
+
+/// What nvcc makes of `source`.
+fn nvcc(source: &str, options: &[&str]) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    let folder = tempfile::tempdir()?;
+    put(&folder, "source.cu", source)?;
+    let mut command = Command::new(nvcc_path());
+    command.current_dir(&folder).args(["source.cu", "-o", "output"]);
+    assert!(command.args(options).status()?.success(), "nvcc {options:?}");
+    Ok(fs::read(folder.path().join("output"))?)
 }
 
 /// Writes a file, and makes its folder.
@@ -182,11 +209,12 @@ fn bad_inputs_are_named() -> Outcome {
 
 fn invisible_characters_are_named() -> Outcome {
     assert_error(ptx(&Program::new("int\u{a0}a;")), ErrorKind::Compile, "no-break spaces");
-    let folder = tempfile::tempdir()?;
-    fs::write(folder.path().join("a.h"), "\u{feff}#pragma once\n")?;
-    // A header that a macro names is out of our sight.
-    let program = Program::new("#define A <a.h>\n#include A").option(search(&folder, ""));
-    assert_error(ptx(&program), ErrorKind::Compile, "byte-order mark");
+    assert_error(ptx(&Program::new("\x1b[32mint\x1b[0m a;")), ErrorKind::Compile, "colour codes");
+    assert_error(
+        ptx(&Program::new("int a;\n\u{feff}#pragma once")),
+        ErrorKind::Compile,
+        "byte-order mark",
+    );
     Ok(())
 }
 
@@ -238,6 +266,9 @@ fn headers_in_any_folder_may_be_saved_in_any_form() -> Outcome {
             .option(search(&folder, "second"))
             .option("--pre-include=sub/inner.h");
         assert_eq!(stored(&program.compile("compute_80")?), 678, "{form}");
+        let by_macro = "#define SUB(name) <sub/name>\n#include SUB(inner.h)\n#define VALUE inner";
+        let program = Program::new(&[by_macro, STORE].concat()).option(search(&folder, "second"));
+        assert_eq!(stored(&program.compile("compute_80")?), 600, "{form}");
     }
     Ok(())
 }

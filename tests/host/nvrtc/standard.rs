@@ -1,4 +1,4 @@
-//! The standard headers, and what an error says of a header that is missing.
+//! The standard headers.
 
 use std::fs;
 
@@ -33,7 +33,7 @@ pub fn cases() -> Vec<Case> {
         assert_follows_ndebug,
         the_users_own_header_of_that_name_wins,
         a_macro_or_an_option_may_name_one,
-        a_missing_header_is_told_its_cure,
+        what_nvcc_includes_unasked_is_there,
     ]);
     let bundling = cache().join("cuda/13.5/lib/libnvrtc.so.13");
     cases.push(case!(a_recent_nvrtc_alone_has_the_toolkits_headers).needs_file(bundling));
@@ -80,7 +80,6 @@ fn none_takes_effect_unless_it_is_included() -> Outcome {
     let own = "typedef long int64_t;\n#define INFINITY 7\n#define VALUE int64_t(INFINITY)";
     let dead = "\n#ifndef __CUDACC_RTC__\n#include <stdint.h>\n#include <math.h>\n#endif";
     assert_eq!(value_of(Program::new(&[own, dead, STORE].concat()))?, 7);
-    assert_error(ptx(&Program::new("uint32_t a;")), ErrorKind::Compile, "include <stdint.h>");
     let twice =
         Program::new("#include <stdint.h>\n#define A 1\n#define A 2").compile("compute_80")?;
     assert!(twice.log().contains("redefinition"), "{twice:?}");
@@ -143,25 +142,17 @@ fn a_macro_or_an_option_may_name_one() -> Outcome {
     Ok(())
 }
 
-fn a_missing_header_is_told_its_cure() -> Outcome {
-    let version = cuda_sys::Library::Nvrtc.load()?.version().ok_or("NVRTC has no version")?;
-    let wheels = match version.major {
-        12 => ["runtime-cu12==12.9.*", "nvcc-cu12==12.9.*", "cccl-cu12==12.9.*"],
-        _ => ["runtime==13.0.*", "crt==13.0.*", "cccl==13.*"],
-    };
-    let install =
-        format!("pip install {}", wheels.map(|it| format!("\"nvidia-cuda-{it}\"")).join(" "));
-    for (source, words) in [
-        ("#include <cuda_fp17.h>", &*install),
-        ("#include <cub/none.cuh>", &install),
-        ("#include <curand_none.h>", " nvidia-curand"),
-        ("#include <vector>", "`#ifndef __CUDACC_RTC__`"),
-        ("#include <chrono>", "<cuda/std/chrono>"),
-        ("#include \"mine.h\"", "`-I` option"),
-        ("__global__ void k() {}\nvoid run() { k<<<1, 1>>>(); }", "`#ifndef __CUDACC_RTC__`"),
+fn what_nvcc_includes_unasked_is_there() -> Outcome {
+    for (value, expected) in [
+        ("sizeof(uint16_t) * CHAR_BIT", 16),
+        ("int(M_PI * 100) + (INFINITY > FLT_MAX)", 315),
+        ("std::max(3, 7) * std::numeric_limits<short>::digits", 105),
+        ("sizeof(sqrt(4)) + sizeof(std::void_t<int> *) + sizeof(std::pair<int, int>)", 24),
     ] {
-        assert_error(ptx(&Program::new(source)), ErrorKind::Compile, words);
+        let program = Program::new(&format!("#define VALUE {value}{STORE}"));
+        assert_eq!(value_of(program)?, expected, "{value}");
     }
+    assert_error(ptx(&Program::new("uint33_t a; uint8_t b;")), ErrorKind::Compile, "uint33_t");
     Ok(())
 }
 

@@ -30,7 +30,7 @@ namespace std {
 template <> struct numeric_limits<Fixed> { static constexpr int digits = 15; };
 }
 
-// Given 2, writes 2, 7, 12, 5 and 15.
+// Given 2, writes 2, 7, 12, 5, 15, 5 and 1.
 extern "C" __global__ void forwarded_headers(double *out, int two) {
     using namespace std;
     array<int, 2> pair = {7, two};
@@ -42,4 +42,6 @@ extern "C" __global__ void forwarded_headers(double *out, int two) {
     out[2] = *product;
     out[3] = sqrt(norm(complex<double>(3, 2 * two)));
     out[4] = numeric_limits<Fixed>::digits;
+    out[5] = ::round(std::abs(complex<double>(3, 2 * two)));
+    out[6] = std::exp(complex<float>(two - 2, 0)).real();
 }

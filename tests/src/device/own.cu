@@ -83,6 +83,10 @@ extern "C" __global__ void own_headers(double *out, int two) {
         M_PI, M_PI_2, M_PI_4, M_1_PI, M_2_PI, M_2_SQRTPI, M_E, M_LOG2E, M_LOG10E, M_LN2, M_LN10,
         M_SQRT2, M_SQRT1_2, sqrt(two), std::fmax(1.5f, two), std::abs(-0.25f * two), punned,
         double(std::min(two, 7)), double(isnan(NAN * two) && std::isnan(single::quiet_NaN())),
+        // The square of 4097 is no float.
+        ::round(std::pow(4097.0f, two)), std::fma(1.5f, two, 4), std::ldexp(3, two),
+        double(fpclassify(DBL_MIN / two) == FP_SUBNORMAL && isnormal(two) && !isnormal(0.0f * two)),
+        double(std::isless(1, 1.0f * two) && !islessgreater(NAN, two) && isunordered(two, NAN)),
     };
     for (double value : values) *out++ = value;
 }

@@ -1,26 +1,32 @@
 //! Compiled programs, kept on disk from one process to the next.
 //!
-//! An entry is named by a digest of the [`Job`] and the compiler. It lists what the compilation
-//! asked of the file system, and is used only if all the answers are still the same. That covers
-//! the headers that were found, and the places in which one was sought in vain.
+//! An entry is named by a digest of the [`Job`] and the compiler. It lists the files and folders that
+//! the compilation looked at, and is used only if they are still the same. That covers the headers
+//! that were found, and the places in which one was sought in vain.
+//!
+//! A file's times and the toolkit's place never decide whether an entry is valid, so the cache and
+//! the toolkit can be copied, as into a container image.
 //!
 //! No failure here is an error: the program is compiled instead.
 
 mod entry;
+mod inputs;
 mod store;
 
-use std::ffi::OsString;
+use std::fs::File;
 use std::hash::{Hash, Hasher};
-use std::path::Path;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use cuda_sys::Library;
 use entry::Entry;
+use inputs::Inputs;
 use sha2::{Digest as _, Sha256};
 
-use super::includes::{Files, Probe};
+use super::includes::Files;
 use super::job::Job;
-use super::{Compiled, options, standard};
+use super::{Compiled, bundled, folder, options, standard};
 use crate::error::Result;
 
 type Digest = [u8; 32];
@@ -36,19 +42,23 @@ const UNCACHEABLE: [&str; 7] = [
     "Xcudafe",
 ];
 
-/// Options with which the current directory becomes part of the code.
+/// Options with which the current directory and the headers' paths become part of the code.
 const DEBUG: [&str; 4] = ["G", "device-debug", "lineinfo", "generate-line-info"];
+
+/// How many bytes at each end of NVRTC's file identify it.
+const LIBRARY_SAMPLE: u64 = 64 << 10;
 
 /// The result of `job`, from the cache if it is there.
 pub(super) fn compile(job: &Job) -> Result<Compiled> {
     let key = key(job);
-    if let Some(mut compiled) = key.as_ref().ok().and_then(load) {
+    let roots = toolkit_roots(job);
+    if let Some(mut compiled) = key.as_ref().ok().and_then(|key| load(key, &roots)) {
         compiled.cache = Some("hit".into());
         return Ok(compiled);
     }
     let mut files = Files::default();
     let mut compiled = job.run(&mut files)?;
-    let outcome = match key.and_then(|key| save(&key, &compiled, files)) {
+    let outcome = match key.and_then(|key| save(&key, &compiled, &files, &roots)) {
         Ok(()) => "stored".into(),
         Err(why) => format!("not stored: {why}"),
     };
@@ -64,8 +74,9 @@ fn key(job: &Job) -> Result<Digest, String> {
     if let Some(option) = option_among(&UNCACHEABLE).or(job.options.iter().find(is_indirect)) {
         return Err(format!("the option {option} uses other files"));
     }
-    let directory = option_among(&DEBUG).map(|_| std::env::current_dir().ok());
-    Ok(digest((entry::FORMAT, env!("CARGO_PKG_VERSION"), fixed_inputs()?, job, directory)))
+    let paths = option_among(&DEBUG).map(|_| (std::env::current_dir().ok(), &job.toolkit));
+    let placeless = Job { toolkit: vec![PathBuf::new(); job.toolkit.len()], ..job.clone() };
+    Ok(digest((entry::FORMAT, env!("CARGO_PKG_VERSION"), fixed_inputs()?, placeless, paths)))
 }
 
 /// A digest of the compiler and our standard headers. The library in use stays the same even if its
@@ -74,52 +85,48 @@ fn fixed_inputs() -> Result<Digest, String> {
     static DIGEST: OnceLock<Option<Digest>> = OnceLock::new();
     let identify = || {
         let nvrtc = Library::Nvrtc.load().ok()?;
-        let file = (Probe::RealPath.ask(nvrtc.path())?, Probe::Stamp.ask(nvrtc.path())?);
-        Some(digest((nvrtc.version(), file, standard::all())))
+        Some(digest((nvrtc.version(), library_sample(nvrtc.path()).ok()?, standard::all())))
     };
     DIGEST.get_or_init(identify).ok_or_else(|| "NVRTC's own file was not found".into())
 }
 
-fn load(key: &Digest) -> Option<Compiled> {
-    let mut entry = Entry::decode(key, &store::read(key).ok()?)?;
-    entry.compiled.header_paths = entry.questions.iter().map(|(_, path)| path.into()).collect();
-    let answers = entry.questions.iter().map(|(probe, path)| probe.ask(Path::new(path)));
-    (digest_each(answers) == entry.answers).then_some(entry.compiled)
+/// The length of a library, and its first and last bytes. Those hold its build ID or link time and
+/// the size of each section, which tell two builds apart. Reading all of NVRTC's 100 MB would take
+/// longer than a small compilation.
+fn library_sample(path: &Path) -> io::Result<(u64, Vec<u8>)> {
+    let mut file = File::open(path)?;
+    let len = file.metadata()?.len();
+    let mut sample = Vec::new();
+    for start in [0, len.saturating_sub(LIBRARY_SAMPLE)] {
+        file.seek(SeekFrom::Start(start))?;
+        file.by_ref().take(LIBRARY_SAMPLE).read_to_end(&mut sample)?;
+    }
+    Ok((len, sample))
 }
 
-fn save(key: &Digest, compiled: &Compiled, files: Files) -> Result<(), String> {
-    if let Some(gap) = files.gap {
-        return Err(gap);
+/// The folders of the toolkit's headers, and the one that NVRTC's own headers are unpacked into.
+fn toolkit_roots(job: &Job) -> Vec<PathBuf> {
+    let mut roots = job.toolkit.clone();
+    let version = Library::Nvrtc.load().ok().and_then(|nvrtc| nvrtc.version());
+    if let (Ok(cache), Some(version)) = (folder::path(), version) {
+        roots.push(cache.join(bundled::folder_name(version)));
     }
-    // NVRTC read the files after we did. Their stamps show even a change that was undone.
-    let mut answers = files.answers.iter();
-    if let Some(((_, path), _)) =
-        answers.find(|((probe, path), it)| probe.ask(Path::new(path)) != **it)
-    {
-        return Err(format!("{} changed meanwhile", path.display()));
-    }
-    // From now on a file that is known by its contents may be touched, or checked out again.
-    let is_read = |path: &OsString| files.answers.contains_key(&(Probe::Contents, path.clone()));
-    let kept =
-        files.answers.iter().filter(|((probe, path), _)| *probe != Probe::Stamp || !is_read(path));
-    let question = |((probe, path), _): (&(Probe, OsString), _)| match path.to_str() {
-        Some(path) => Ok((*probe, path.into())),
-        None => Err(format!("{} is not Unicode", path.display())),
-    };
-    let entry = Entry {
-        questions: kept.clone().map(question).collect::<Result<_, _>>()?,
-        answers: digest_each(kept.map(|(_, answer)| answer)),
-        compiled: compiled.clone(),
-    };
+    roots
+}
+
+fn load(key: &Digest, roots: &[PathBuf]) -> Option<Compiled> {
+    let Entry { inputs, mut compiled } = Entry::decode(key, &store::read(key).ok()?)?;
+    compiled.header_paths = inputs.paths_if_unchanged(roots)?;
+    Some(compiled)
+}
+
+fn save(key: &Digest, compiled: &Compiled, files: &Files, roots: &[PathBuf]) -> Result<(), String> {
+    let entry = Entry { inputs: Inputs::record(files, roots)?, compiled: compiled.clone() };
     store::write(key, &entry.encode(key)).map_err(|why| format!("cannot write to the cache: {why}"))
 }
 
 /// `Hash` may feed other bytes under another Rust version. That makes a miss, never a false hit.
 fn digest(value: impl Hash) -> Digest {
-    digest_each([value])
-}
-
-fn digest_each(values: impl IntoIterator<Item: Hash>) -> Digest {
     struct Sink(Sha256);
 
     impl Hasher for Sink {
@@ -133,6 +140,6 @@ fn digest_each(values: impl IntoIterator<Item: Hash>) -> Digest {
     }
 
     let mut sink = Sink(Sha256::new());
-    values.into_iter().for_each(|value| value.hash(&mut sink));
+    value.hash(&mut sink);
     sink.0.finalize().into()
 }

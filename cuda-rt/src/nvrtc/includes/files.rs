@@ -1,9 +1,9 @@
 //! The file system as one compilation saw it, so that the cache can ask whether it is still so.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::nvrtc::LIMIT;
 use crate::text;
@@ -51,6 +51,8 @@ fn stamp(file: &Metadata) -> [u64; 3] {
 #[derive(Default)]
 pub(in crate::nvrtc) struct Files {
     pub(in crate::nvrtc) answers: HashMap<(Probe, OsString), Option<Vec<u8>>>,
+    /// The paths that the user's files and options led to, as against the search for the toolkit.
+    pub(in crate::nvrtc) users_paths: HashSet<PathBuf>,
     /// Why the answers may not be all that the compilation depends on.
     pub(in crate::nvrtc) gap: Option<String>,
 }

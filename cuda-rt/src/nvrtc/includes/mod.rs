@@ -10,8 +10,13 @@
 //! so the files that include it are rewritten, and handed over in turn.
 
 mod files;
+mod indirect;
+mod macros;
 mod scan;
 mod walk;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 pub(super) use files::{Files, Probe};
 use walk::{Origin, Walk};
@@ -30,37 +35,63 @@ pub(super) struct Sources {
 ///
 /// What cannot be read is left to NVRTC, which knows whether the `#include` is in force.
 pub(super) fn gather(job: &Job, extras: &Extras, files: &mut Files) -> Sources {
+    hand_over(&walk(job, extras, files))
+}
+
+/// The headers of the toolkit that the user's own files include, and that may lead to `file`.
+pub(super) fn routes_to(file: &Path, job: &Job, extras: &Extras) -> BTreeSet<String> {
+    let mut files = Files::default();
+    let walk = walk(job, extras, &mut files);
+    let is_the_file = |&index: &usize| Path::new(&walk.nodes[index].name) == file;
+    let start = (0..walk.nodes.len()).filter(is_the_file).collect();
+    let leads_there = with_includers(&walk, start);
+    let users = walk.nodes.iter().filter(|node| node.origin.is_users());
+    let links = users.flat_map(|node| &node.links);
+    links
+        .filter(|link| leads_there[link.target] && !walk.nodes[link.target].origin.is_users())
+        .map(|link| link.name.header.text.clone())
+        .collect()
+}
+
+fn walk<'a>(job: &'a Job, extras: &'a Extras, files: &'a mut Files) -> Walk<'a> {
     let mut walk = Walk::new(job, &extras.toolkit, files);
+    for name in &extras.implicit {
+        walk.add_pre_include(name, None);
+    }
     for name in &extras.demanded {
         walk.add_standard(name);
     }
     walk.run();
-    let sources = hand_over(&walk);
-    if job.is_cached {
-        walk.add_thrust_systems();
+    walk
+}
+
+/// For each node, whether it is a file among `pending`, or one that includes such a file through
+/// other files.
+fn with_includers(walk: &Walk, mut pending: Vec<usize>) -> Vec<bool> {
+    let mut includers = vec![Vec::new(); walk.nodes.len()];
+    for (index, node) in walk.nodes.iter().enumerate() {
+        for link in &node.links {
+            includers[link.target].push(index);
+        }
     }
-    sources
+    let mut is_reached = vec![false; walk.nodes.len()];
+    while let Some(index) = pending.pop() {
+        if walk.nodes[index].origin.is_file() && !is_reached[index] {
+            is_reached[index] = true;
+            pending.extend(&includers[index]);
+        }
+    }
+    is_reached
 }
 
 fn hand_over(walk: &Walk) -> Sources {
     let nodes = &walk.nodes;
     let is_shadowed = |link: &walk::Link| {
-        nodes[link.target].origin.is_file() && walk.in_memory.contains_key(&link.name.text)
+        nodes[link.target].origin.is_file() && walk.in_memory.contains_key(&link.name.header.text)
     };
-    let mut includers = vec![Vec::new(); nodes.len()];
-    let mut pending = Vec::new();
-    for (index, node) in nodes.iter().enumerate() {
-        node.links.iter().for_each(|link| includers[link.target].push(index));
-        if node.is_misread || node.links.iter().any(is_shadowed) {
-            pending.push(index);
-        }
-    }
-    let mut is_handed = vec![false; nodes.len()];
-    while let Some(index) = pending.pop() {
-        if nodes[index].origin.is_file() && !std::mem::replace(&mut is_handed[index], true) {
-            pending.extend(&includers[index]);
-        }
-    }
+    let must_be_handed =
+        |&index: &usize| nodes[index].is_misread || nodes[index].links.iter().any(is_shadowed);
+    let is_handed = with_includers(walk, (0..nodes.len()).filter(must_be_handed).collect());
 
     let rewritten = |node: &walk::Node| {
         let (mut text, mut done) = (Vec::new(), 0);
@@ -78,13 +109,28 @@ fn hand_over(walk: &Walk) -> Sources {
     let headers = nodes.iter().zip(&is_handed).skip(1);
     let headers = headers.filter(|&(node, &is_handed)| is_handed || !node.origin.is_file());
     let headers = headers.map(|(node, _)| (node.name.clone(), rewritten(node)));
-    // An option cannot be rewritten, so its name gets a header that leads to the full path.
-    let aliases = walk
-        .pre_includes
-        .iter()
-        .filter(|&&(name, target)| is_handed[target] && name != nodes[target].name);
-    let aliases = aliases.map(|&(name, target)| {
+    let alias = |(name, target): (&str, usize)| {
         (name.into(), format!("#include \"{}\"", nodes[target].name).into())
-    });
+    };
+    let aliases = aliases(walk, &is_handed).into_iter().map(alias);
     Sources { main: rewritten(&nodes[0]), headers: aliases.chain(headers).collect() }
+}
+
+/// A name that comes from a macro or an `-include` option cannot be rewritten. If its file is handed
+/// over, the name gets a header of its own that leads to the full path. These are the names, each
+/// with its file's node.
+fn aliases<'a>(walk: &'a Walk, is_handed: &[bool]) -> BTreeMap<&'a str, usize> {
+    let computed = walk.computed.iter().map(|(name, target)| (name.as_str(), *target));
+    let mut aliases: BTreeMap<_, _> = computed.clone().collect();
+    // An alias wins everywhere, so a name that means different files in different places gets none.
+    let links = walk.nodes.iter().flat_map(|node| &node.links);
+    let plain = links.map(|link| (link.name.header.text.as_str(), link.target));
+    for (name, target) in plain.chain(computed) {
+        if aliases.get(name).is_some_and(|&other| other != target) {
+            aliases.remove(name);
+        }
+    }
+    aliases.extend(walk.pre_includes.iter().copied());
+    aliases.retain(|name, target| is_handed[*target] && *name != walk.nodes[*target].name);
+    aliases
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::scan::{self, Directive, Mention, Name};
+use super::scan::{self, Directive, HeaderName, Name, Operand};
 use super::{Files, Probe};
 use crate::nvrtc::job::Job;
 use crate::nvrtc::{splice, standard};
@@ -27,6 +27,10 @@ impl Origin {
     pub(super) fn is_file(self) -> bool {
         matches!(self, Self::UserFile | Self::ToolkitFile)
     }
+
+    pub(super) fn is_users(self) -> bool {
+        matches!(self, Self::Given | Self::UserFile)
+    }
 }
 
 pub(super) struct Node<'a> {
@@ -37,6 +41,8 @@ pub(super) struct Node<'a> {
     /// Whether NVRTC would reject or misread the file on disk.
     pub(super) is_misread: bool,
     pub(super) links: Vec<Link>,
+    /// Whether it has an `#include` whose operand is not a plain name.
+    pub(super) has_computed_include: bool,
     /// Where its quoted includes are sought first.
     folder: PathBuf,
 }
@@ -54,20 +60,23 @@ pub(super) struct Walk<'a> {
     pub(super) in_memory: HashMap<String, usize>,
     /// Each `-include` option's header, and its node.
     pub(super) pre_includes: Vec<(&'a str, usize)>,
+    /// Each header that a macro may name, and its node.
+    pub(super) computed: Vec<(String, usize)>,
+    /// `__has_include` and the macros that wrap it, each with how many nodes were scanned for it.
+    pub(super) operators: Vec<(String, usize)>,
     pub(super) has_libcudacxx: bool,
-    job: &'a Job,
+    pub(super) job: &'a Job,
     user_folders: Vec<(&'a Path, Origin)>,
     toolkit: &'a [PathBuf],
     files: &'a mut Files,
     /// The files, by their folder's real path and their own name.
     on_disk: HashMap<(Vec<u8>, OsString), usize>,
     visited: usize,
-    /// The `thrust` folders in which a macro names a header.
-    thrust: Vec<PathBuf>,
 }
 
 impl<'a> Walk<'a> {
     pub(super) fn new(job: &'a Job, toolkit: &'a [PathBuf], files: &'a mut Files) -> Self {
+        files.users_paths.extend(job.search.folders.iter().cloned());
         let mut real = |folder: &Path| files.ask(Probe::RealPath, folder).map(<[u8]>::to_vec);
         let user_folders = job.search.folders.iter().map(|folder| {
             let own = real(folder);
@@ -78,6 +87,8 @@ impl<'a> Walk<'a> {
             nodes: Vec::new(),
             in_memory: HashMap::new(),
             pre_includes: Vec::new(),
+            computed: Vec::new(),
+            operators: vec![("__has_include".into(), 0)],
             has_libcudacxx: false,
             job,
             user_folders: user_folders.collect(),
@@ -85,7 +96,6 @@ impl<'a> Walk<'a> {
             files,
             on_disk: HashMap::new(),
             visited: 0,
-            thrust: Vec::new(),
         };
         walk.add(String::new(), Path::new(&job.name), Origin::Given, job.source[..].into());
         for (name, text) in &job.headers {
@@ -93,37 +103,29 @@ impl<'a> Walk<'a> {
             walk.in_memory.insert(name.clone(), index);
         }
         for name in &job.search.pre_includes {
-            let target = walk.resolve(name, Some((Path::new(""), Origin::UserFile)));
-            walk.pre_includes.extend(target.map(|target| (&**name, target)));
+            walk.add_pre_include(name, Some((Path::new(""), Origin::UserFile)));
         }
         for text in &job.options {
             walk.check_clock(text);
+            if text.contains("__has_include") {
+                walk.files.note_gap(|| format!("the option {text} asks about a header"));
+            }
         }
         walk
     }
 
-    /// Visits every node that is new, and those that they lead to.
-    pub(super) fn run(&mut self) {
+    /// Visits every node that is new, and those that their plain `#include`s lead to.
+    pub(super) fn visit_new_nodes(&mut self) {
         while self.visited < self.nodes.len() {
             self.visit(self.visited);
             self.visited += 1;
         }
     }
 
-    /// Thrust picks its back end with macros, which can lead to any file in `thrust/system`.
-    pub(super) fn add_thrust_systems(&mut self) {
-        for thrust in std::mem::take(&mut self.thrust) {
-            let mut pending = vec![PathBuf::from("thrust/system")];
-            while let Some(name) = pending.pop() {
-                match thrust.with_file_name(&name).read_dir() {
-                    Ok(entries) => {
-                        pending.extend(entries.flatten().map(|it| name.join(it.file_name())))
-                    }
-                    Err(_) => drop(self.resolve(&name.to_string_lossy(), None)),
-                }
-            }
+    pub(super) fn add_pre_include(&mut self, name: &'a str, beside: Option<(&Path, Origin)>) {
+        if let Some(target) = self.resolve(name, beside) {
+            self.pre_includes.push((name, target));
         }
-        self.run();
     }
 
     pub(super) fn add_standard(&mut self, name: &str) -> Option<usize> {
@@ -137,54 +139,65 @@ impl<'a> Walk<'a> {
 
     fn add(&mut self, name: String, path: &Path, origin: Origin, text: Cow<'a, [u8]>) -> usize {
         let folder = path.parent().unwrap_or(path).into();
-        self.nodes.push(Node { name, origin, text, is_misread: false, links: Vec::new(), folder });
+        self.nodes.push(Node {
+            name,
+            origin,
+            text,
+            is_misread: false,
+            links: Vec::new(),
+            has_computed_include: false,
+            folder,
+        });
         self.nodes.len() - 1
     }
 
     fn visit(&mut self, index: usize) {
-        let Node { origin, ref text, ref folder, .. } = self.nodes[index];
-        let (mentions, folder) = (scan::mentions(text), folder.clone());
-        let is_users = matches!(origin, Origin::Given | Origin::UserFile);
-        if is_users && self.job.is_cached {
+        if self.nodes[index].origin.is_users() && self.job.is_cached {
+            let text = &self.nodes[index].text;
             let spliced = scan::spliced(text);
-            let names = |all: &[Mention]| {
-                Vec::from_iter(all.iter().map(|it| it.name.as_ref().map(|it| it.text.clone())))
-            };
-            if names(&scan::mentions(spliced.as_bytes())) != names(&mentions) {
+            let is_hidden_by_splice = plain_names(spliced.as_bytes()) != plain_names(text);
+            if is_hidden_by_splice {
                 self.note_unknown_header(index);
             }
             self.check_clock(&spliced);
         }
-        let beside = (&*folder, if is_users { Origin::UserFile } else { Origin::ToolkitFile });
-        for Mention { directive, name } in mentions {
-            match (name, directive) {
-                (Some(name), Directive::IncludeNext) => {
-                    for (folder, origin) in self.folders().chain([beside]) {
-                        self.open(folder, &name.text, origin);
-                    }
-                }
-                (Some(name), _) => {
-                    let looks_beside = name.is_quoted && self.job.search.looks_beside;
-                    let target = self.resolve(&name.text, looks_beside.then_some(beside));
-                    let target = target.filter(|_| directive == Directive::Include);
-                    self.nodes[index].links.extend(target.map(|target| Link { name, target }));
-                }
-                // The toolkit asks through a macro only about what it goes on to include by name.
-                (None, Directive::HasInclude) if !is_users => {}
-                (None, _) => match folder.ancestors().find(|it| it.ends_with("thrust")) {
-                    Some(thrust) if !is_users => {
-                        self.thrust.retain(|known| known != thrust);
-                        self.thrust.push(thrust.into());
-                    }
-                    _ => self.note_unknown_header(index),
-                },
+        for mention in scan::includes(&self.nodes[index].text) {
+            let Operand::Name(name) = mention.operand else {
+                // `note_found` follows the only such `#include` in our own headers.
+                let node = &mut self.nodes[index];
+                node.has_computed_include = node.origin != Origin::Standard;
+                continue;
+            };
+            if let Some(target) = self.follow(index, mention.directive, &name.header) {
+                self.nodes[index].links.push(Link { name, target });
             }
         }
     }
 
-    fn note_unknown_header(&mut self, index: usize) {
+    /// Looks for a header that node `index` names. Gives its node if that is known for certain.
+    pub(super) fn follow(
+        &mut self,
+        index: usize,
+        directive: Directive,
+        name: &HeaderName,
+    ) -> Option<usize> {
+        let node = &self.nodes[index];
+        let folder = node.folder.clone();
+        let origin = if node.origin.is_users() { Origin::UserFile } else { Origin::ToolkitFile };
+        let beside = (&*folder, origin);
+        if directive == Directive::IncludeNext {
+            for (folder, origin) in self.folders().chain([beside]) {
+                self.open(folder, &name.text, origin);
+            }
+            return None;
+        }
+        let looks_beside = name.is_quoted && self.job.search.looks_beside;
+        self.resolve(&name.text, looks_beside.then_some(beside))
+    }
+
+    pub(super) fn note_unknown_header(&mut self, index: usize) {
         let file = if index == 0 { "the source" } else { &self.nodes[index].name };
-        self.files.note_gap(|| format!("{file} names a header through a macro, or not plainly"));
+        self.files.note_gap(|| format!("{file} names a header in a way that cannot be followed"));
     }
 
     fn check_clock(&mut self, text: &str) {
@@ -213,34 +226,49 @@ impl<'a> Walk<'a> {
         let own = usize::from(beside.is_some()) + self.user_folders.len();
         let mut open = |(folder, origin)| self.open(folder, name, origin);
         if let Some(found) = folders.by_ref().take(own).find_map(&mut open) {
-            self.has_libcudacxx |= name.starts_with("cuda/std/");
+            self.note_found(name);
             return Some(found);
         }
         if !standard::exists(name) {
             let found = folders.find_map(open)?;
-            self.has_libcudacxx |= name.starts_with("cuda/std/");
+            self.note_found(name);
             return Some(found);
         }
         // A program may ask `__has_include(<tuple>)`, and do without.
         let can_work = !standard::is_forwarded(name) || {
             let name = format!("cuda/std/{name}");
-            self.folders().any(|(folder, _)| self.find(folder, &name).is_some())
+            self.folders().any(|(folder, origin)| self.find(folder, &name, origin).is_some())
         };
         can_work.then(|| self.add_standard(name))?
     }
 
+    /// Once a header of libcu++ has been found, our `stdint.h` includes one too.
+    fn note_found(&mut self, name: &str) {
+        if name.starts_with("cuda/std/") && !self.has_libcudacxx {
+            let mut folders = self.folders();
+            let stdint = folders.find_map(|(folder, origin)| {
+                self.open(folder, standard::LIBCUDACXX_STDINT, origin)
+            });
+            self.computed.extend(stdint.map(|node| (standard::LIBCUDACXX_STDINT.into(), node)));
+            self.has_libcudacxx = stdint.is_some();
+        }
+    }
+
     /// The path of the file `name` in `folder`, if it is there.
-    fn find(&mut self, folder: &Path, name: &str) -> Option<PathBuf> {
+    fn find(&mut self, folder: &Path, name: &str, origin: Origin) -> Option<PathBuf> {
+        let path = folder.join(name);
+        if origin == Origin::UserFile {
+            self.files.users_paths.insert(path.clone());
+        }
         // One answer about `cuda` saves hundreds about the files that would be in it.
         if let Some((first, _)) = name.split_once('/').filter(|it| !it.0.is_empty()) {
             self.files.ask(Probe::RealPath, folder.join(first))?;
         }
-        let path = folder.join(name);
         self.files.ask(Probe::Stamp, &path).is_some().then_some(path)
     }
 
     fn open(&mut self, folder: &Path, name: &str, origin: Origin) -> Option<usize> {
-        let path = self.find(folder, name)?;
+        let path = self.find(folder, name, origin)?;
         let real_folder = self.files.ask(Probe::RealPath, Path::new(".").join(path.parent()?))?;
         let identity = (real_folder.to_vec(), path.file_name()?.into());
         let bytes = match (origin, self.on_disk.get(&identity)) {
@@ -265,6 +293,16 @@ impl<'a> Walk<'a> {
         self.on_disk.insert(identity, index);
         Some(index)
     }
+}
+
+/// For each `#include` and `__has_include` in `text`, the header's name if that is written plainly.
+fn plain_names(text: &[u8]) -> Vec<Option<HeaderName>> {
+    let mentions = scan::includes(text).into_iter().chain(scan::questions(text, "__has_include"));
+    let plain_name = |mention: scan::Mention| match mention.operand {
+        Operand::Name(name) => Some(name.header),
+        _ => None,
+    };
+    mentions.map(plain_name).collect()
 }
 
 /// The text that NVRTC should see of a file, and whether reading `bytes` itself would not give that.

@@ -32,6 +32,9 @@ impl Forwarded {
             _ = writeln!(text, "#if {condition}\nnamespace std {{ {plain}}}");
             _ = writeln!(text, "#if {CXX14}\nnamespace std {{ {suffixed}}}\n#endif\n#endif");
         }
+        if self.header == "complex" {
+            text += include_str!("complex.h");
+        }
         text
     }
 }
@@ -110,7 +113,8 @@ pub(super) const FORWARDED: [Forwarded; 12] = [
         (CXX20, "popcount countl_zero countl_one countr_zero countr_one rotl rotr"),
     ]),
     forwarded("ratio", &["cstdint"], &[
-        (ALWAYS, "ratio ratio_add ratio_subtract ratio_multiply ratio_divide"),
+        (ALWAYS, "ratio ratio_add ratio_subtract ratio_multiply ratio_divide nano micro milli kilo
+                  mega giga"),
     ]),
     forwarded("optional", &["utility"], &[(CXX17, "optional make_optional nullopt nullopt_t")]),
     forwarded("span", &[], &[(CXX20, "span dynamic_extent")]),

@@ -5,6 +5,12 @@
 
 #define EXIT_SUCCESS 0
 #define EXIT_FAILURE 1
+#define EOF (-1)
+#ifdef __LP64__
+#define RAND_MAX 2147483647
+#else
+#define RAND_MAX 32767
+#endif
 
 namespace std {
 using ::abs;

@@ -4,6 +4,7 @@
 //! The large ones forward to libcu++.
 
 mod forwarded;
+pub(super) mod implicit;
 
 use forwarded::FORWARDED;
 
@@ -38,9 +39,13 @@ const OWN: [(&[&str], &[&str]); 13] = [
     (&["initializer_list", "new", "stdbool.h"], &[STDDEF]),
 ];
 
-/// Goes before a header of ours in a program that also has libcu++. That defines the same macros,
-/// with the same values but in other words, which NVRTC would warn of.
-pub(super) const BESIDE_LIBCUDACXX: &str = "#pragma nv_diag_suppress 47\n";
+/// The header of libcu++ that our `stdint.h` includes, in a program that has libcu++.
+pub(super) const LIBCUDACXX_STDINT: &str = "cuda/std/cstdint";
+
+/// Goes before a header of ours in a program that also has libcu++. libcu++ defines the same macros
+/// in other words, which NVRTC would warn of.
+pub(super) const BESIDE_LIBCUDACXX: &str =
+    "#pragma nv_diag_suppress 47\n#define CUDA_RT_LIBCUDACXX_STDINT <cuda/std/cstdint>\n";
 
 /// Whether [`text`] has a header of this name.
 pub(super) fn exists(name: &str) -> bool {

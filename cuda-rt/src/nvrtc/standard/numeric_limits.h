@@ -33,14 +33,15 @@ template <class T> struct __cuda_rt_limits {
     CUDA_RT_VALUE(T, denorm_min, T())
     CUDA_RT_VALUE(T, infinity, T())
     CUDA_RT_VALUE(T, quiet_NaN, T())
+    CUDA_RT_VALUE(T, signaling_NaN, T())
 };
 
 template <class T, int Bits> struct __cuda_rt_integer_limits : __cuda_rt_limits<T> {
     static constexpr bool is_specialized = true, is_signed = T(-1) < T(1), is_integer = true,
                           is_exact = true, is_bounded = true, is_modulo = !is_signed && Bits > 1;
     static constexpr int radix = 2, digits = Bits - is_signed, digits10 = digits * 30103 / 100000;
-    CUDA_RT_VALUE(T, max, T(~0ULL >> (64 - digits)))
-    CUDA_RT_VALUE(T, min, T(is_signed ? -(long long)max() - 1 : 0))
+    CUDA_RT_VALUE(T, max, T(((T(1) << (digits - 1)) - 1) * 2 + 1))
+    CUDA_RT_VALUE(T, min, T(is_signed ? T(0) - max() - 1 : 0))
     CUDA_RT_VALUE(T, lowest, min())
 };
 
@@ -56,11 +57,21 @@ template <> struct numeric_limits<bool> : __cuda_rt_integer_limits<bool, 1> {};
 CUDA_RT_INTEGER(char) CUDA_RT_INTEGER(wchar_t) CUDA_RT_INTEGER(char16_t) CUDA_RT_INTEGER(char32_t)
 CUDA_RT_INTEGERS(char) CUDA_RT_INTEGERS(short) CUDA_RT_INTEGERS(int) CUDA_RT_INTEGERS(long)
 CUDA_RT_INTEGERS(long long)
+#ifdef __CUDACC_RTC_INT128__
+CUDA_RT_INTEGERS(__int128)
+#endif
+#ifdef __cpp_char8_t
+CUDA_RT_INTEGER(char8_t)
+#endif
 
-#define CUDA_RT_FLOAT(T, P)                                                                     \
+// Device code has no long double. Using these is an error, where the template would give zeros.
+template <> struct numeric_limits<long double>;
+
+#define CUDA_RT_FLOAT(T, P, signaling)                                                          \
     template <> struct numeric_limits<T> : __cuda_rt_limits<T> {                                \
         static constexpr bool is_specialized = true, is_signed = true, is_bounded = true,       \
-                              is_iec559 = true, has_infinity = true, has_quiet_NaN = true;      \
+                              is_iec559 = true, has_infinity = true, has_quiet_NaN = true,      \
+                              has_signaling_NaN = true;                                         \
         static constexpr int radix = 2, digits = P##_MANT_DIG, digits10 = P##_DIG,              \
                              max_digits10 = 2 + digits * 30103 / 100000,                        \
                              min_exponent = P##_MIN_EXP, max_exponent = P##_MAX_EXP,            \
@@ -75,9 +86,10 @@ CUDA_RT_INTEGERS(long long)
         CUDA_RT_VALUE(T, denorm_min, P##_TRUE_MIN)                                              \
         CUDA_RT_VALUE(T, infinity, __INFINITY__)                                                \
         CUDA_RT_VALUE(T, quiet_NaN, __NAN__)                                                    \
+        __device__ static T signaling_NaN() noexcept { return signaling; }                      \
     };
-CUDA_RT_FLOAT(float, FLT)
-CUDA_RT_FLOAT(double, DBL)
+CUDA_RT_FLOAT(float, FLT, __int_as_float(0x7fa00000))
+CUDA_RT_FLOAT(double, DBL, __longlong_as_double(0x7ff4000000000000))
 
 #undef CUDA_RT_FLOAT
 #undef CUDA_RT_INTEGERS

@@ -16,6 +16,18 @@ typedef decltype(nullptr) nullptr_t;
 #if __cplusplus >= 201703L
 enum class byte : unsigned char {};
 template <class T> __host__ __device__ constexpr T to_integer(byte value) noexcept { return T(value); }
+__host__ __device__ constexpr byte operator~(byte a) noexcept { return byte(~unsigned(a) & 255); }
+#define CUDA_RT_BYTE_OPERATOR(op, Right)                                        \
+    __host__ __device__ constexpr byte operator op(byte a, Right b) noexcept {  \
+        return byte((unsigned(a) op unsigned(b)) & 255);                        \
+    }                                                                           \
+    __host__ __device__ constexpr byte &operator op##=(byte &a, Right b) noexcept { return a = a op b; }
+CUDA_RT_BYTE_OPERATOR(&, byte)
+CUDA_RT_BYTE_OPERATOR(|, byte)
+CUDA_RT_BYTE_OPERATOR(^, byte)
+CUDA_RT_BYTE_OPERATOR(<<, int)
+CUDA_RT_BYTE_OPERATOR(>>, int)
+#undef CUDA_RT_BYTE_OPERATOR
 #endif
 }
 

@@ -4,6 +4,7 @@
 
 #ifdef __LP64__
 typedef long ssize_t;
+typedef long off_t;
 #if !defined(ushort) && !defined(uint) && !defined(ulong)
 typedef unsigned short ushort;
 typedef unsigned int uint;
