@@ -142,7 +142,7 @@ fn a_refused_launch_carries_the_drivers_reason() -> Outcome {
     let log = error.log().ok_or("the error has no log")?;
     assert!(log.to_lowercase().contains("block") && error.to_string().contains(log), "{error}");
 
-    let later = refused(module.kernel("missing"), NotFound, &[]);
+    let later = refused(module.global::<u8>("missing"), NotFound, &[]);
     assert_ne!(later.log(), Some(log));
     launch(&stream, &shape, one(), (&mut out,))?;
     assert_eq!(stream.download(&out)?, [1; 6]);

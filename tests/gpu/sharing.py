@@ -41,10 +41,15 @@ def share_a_tensor() -> None:
     tensor = torch.arange(1000, dtype=torch.int32, device="cuda")
     torch.cuda.synchronize()
     _, handle, _, offset, *_ = tensor.untyped_storage()._share_cuda_()
-    # PyTorch puts a version and a kind before the driver's handle.
-    peer.sendall(handle[-64:] + struct.pack("<Q", offset))
+    peer.sendall(struct.pack("<Q", offset) + handle)
+    peer.shutdown(socket.SHUT_WR)
     assert peer.recv(1) == b"!"
     assert tensor.tolist() == [5 * element + 1 for element in range(1000)]
 
 
-{"import": double_our_buffer, "export": share_a_tensor}[sys.argv[1]]()
+def compile_a_kernel() -> None:
+    source = 'extern "C" __global__ void put(int *out) { *out = 42; }'
+    cupy.RawKernel(source, "put").compile()
+
+
+{"import": double_our_buffer, "export": share_a_tensor, "compile": compile_a_kernel}[sys.argv[1]]()

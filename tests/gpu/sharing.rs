@@ -9,7 +9,10 @@ use std::time::Duration;
 
 use cuda_rt::host::{Advice, HostBuffer, Location, ReadOnlyBuffer};
 use cuda_rt::vmm::GrowableBuffer;
-use cuda_rt::{DeviceAttribute, ErrorKind, ManagedBuffer, PinnedBuffer, SharedBuffer, ipc};
+use cuda_rt::{
+    DeviceAttribute, ErrorKind, LaunchConfig, ManagedBuffer, Module, PinnedBuffer, SharedBuffer,
+    ipc,
+};
 use cuda_sys::driver::{CUmem_range_attribute as Range, CUpointer_attribute};
 use cuda_tests::server::connect;
 use cuda_tests::{Case, Outcome, cases, raw_ok};
@@ -17,7 +20,8 @@ use cuda_tests::{Case, Outcome, cases, raw_ok};
 use crate::support::{Gpu, SLOW, assert_same, random, refused, stirred};
 
 pub fn cases() -> Vec<Case> {
-    let with_python = cases![pytorch_writes_our_buffer, we_write_a_pytorch_tensor];
+    let with_python =
+        cases![pytorch_writes_our_buffer, we_write_a_pytorch_tensor, a_cubin_from_cupys_cache_runs];
     let with_python = with_python
         .into_iter()
         .map(|case| case.needs(has_python_packages).limit(Duration::from_secs(90)).plants_faults());
@@ -67,8 +71,10 @@ fn pytorch_writes_our_buffer() -> Outcome {
 fn we_write_a_pytorch_tensor() -> Outcome {
     let gpu = Gpu::new()?;
     let (mut child, mut socket) = connect(python("export"))?;
-    let (mut handle, mut offset) = ([0; 64], [0; 8]);
-    socket.read_exact(&mut handle).and_then(|()| socket.read_exact(&mut offset))?;
+    let mut offset = [0; 8];
+    let mut handle = Vec::new();
+    socket.read_exact(&mut offset)?;
+    socket.read_to_end(&mut handle)?;
     // SAFETY: the child keeps the tensor, and leaves it alone, until it hears from us.
     let allocation = SharedBuffer::from(unsafe { ipc::import_legacy(&gpu.device, &handle) }?);
     let tensor = allocation.slice(usize::from_le_bytes(offset)..)?.slice(..4000)?.cast()?;
@@ -101,7 +107,30 @@ fn a_damaged_legacy_handle_is_refused() -> Outcome {
     let Gpu { device, stream, .. } = Gpu::new()?;
     // SAFETY: the driver refuses the handle.
     assert!(!unsafe { ipc::import_legacy(&device, &[0; 64]) }.unwrap_err().is_fatal());
+    for (handle, kind, words) in [
+        (&[0; 66][..], ErrorKind::InvalidInput, "these 66 bytes"),
+        (b"\x01c", ErrorKind::InvalidInput, "these 2 bytes"),
+        (b"\x01e and a segment's description", ErrorKind::Unsupported, "expandable_segments"),
+    ] {
+        // SAFETY: the handle is refused before it is opened.
+        refused(unsafe { ipc::import_legacy(&device, handle) }, kind, &[words]);
+    }
     assert_eq!(stream.download(&stream.upload(&[1])?)?, [1]);
+    Ok(())
+}
+
+fn a_cubin_from_cupys_cache_runs() -> Outcome {
+    let Gpu { device, stream, .. } = Gpu::new()?;
+    let folder = tempfile::tempdir()?;
+    let mut cupy = python("compile");
+    cupy.env("CUPY_CACHE_DIR", folder.path());
+    assert!(connect(cupy)?.0.wait()?.success());
+    let file = std::fs::read_dir(&folder)?.next().ok_or("CuPy cached nothing")??;
+    let put = Module::load_file(&device, file.path())?.kernel("put")?;
+    let mut out = stream.zeros::<i32>(1)?;
+    // SAFETY: the kernel takes a pointer, and writes one element.
+    unsafe { stream.launch(&put, LaunchConfig::new(1, 1), (&mut out,)) }?;
+    assert_eq!(stream.download(&out)?, [42]);
     Ok(())
 }
 

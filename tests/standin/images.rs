@@ -28,6 +28,8 @@ pub fn cases() -> Vec<Case> {
     ]);
     cases.push(case!(unreadable_foreign_and_oversized_files_are_refused));
     cases.push(case!(checking_an_image_takes_memory_in_proportion_to_it));
+    #[cfg(target_os = "linux")]
+    cases.push(case!(memory_is_shared_where_the_driver_claims_rdma_and_then_refuses_it));
     cases.push(case!(tile_ir_is_told_which_driver_it_needs));
     cases
 }
@@ -57,7 +59,9 @@ fn every_truncation_of_a_real_cubin_is_refused() -> Outcome {
     let device = Device::new(0)?;
     for cubin in cubins()? {
         assert!(reaches_the_driver(&device, &cubin));
-        for len in 0..cubin.len() {
+        // CuPy leaves off the last byte.
+        assert!(reaches_the_driver(&device, &cubin[..cubin.len() - 1]));
+        for len in 0..cubin.len() - 1 {
             let error = Module::load(&device, &cubin[..len]).unwrap_err();
             assert_eq!((error.kind(), error.code()), (ErrorKind::InvalidImage, None), "{len}");
         }
@@ -150,19 +154,30 @@ fn a_module_lists_its_kernels_and_offers_them_when_a_lookup_fails() -> Outcome {
         namespace math { __global__ void sum(const float*, int* x) { *x = helper(x); } }
         template <class T> __global__ void scale(T*) {}
         extern "C" __global__ void blur_f32() {}"#;
-    let compiled = Program::new(source).name_expression("scale<double>").compile("compute_80")?;
+    let compiled = Program::new(source)
+        .name_expression("scale<double>")
+        .name_expression("scale<int>")
+        .compile("compute_80")?;
     let ptx = str::from_utf8(compiled.as_ref())?.replace(".version 9.", ".version 8.");
     let module = Module::load(&Device::new(0)?, ptx)?;
-    assert_eq!(module.kernel_names()?, ["_Z5scaleIdEvPT_", "_ZN4math3sumEPKfPi", "blur_f32"]);
-    for (name, words, blames_linkage) in [
-        ("sum", "`_ZN4math3sumEPKfPi` (math::sum(float const*, int*))", true),
-        ("scale", "`_Z5scaleIdEvPT_` (scale<double>(double*))", false),
-        ("blur_f16", "the module has `blur_f32`, ", false),
+    assert_eq!(
+        module.kernel_names()?,
+        ["_Z5scaleIdEvPT_", "_Z5scaleIiEvPT_", "_ZN4math3sumEPKfPi", "blur_f32"]
+    );
+    for (name, words) in [
+        // The stand-in has no code for these two, so its error shows which symbol was looked up.
+        ("sum", "looking for the kernel `_ZN4math3sumEPKfPi`"),
+        ("scale<int>", "looking for the kernel `_Z5scaleIiEvPT_`"),
+        ("scale", "several kernels have that name: `_Z5scaleIdEvPT_` (scale<double>(double*))"),
+        ("scale<float>", "the module has `_Z5scale"),
+        ("blur_f16", "the module has `blur_f32`, "),
     ] {
-        let error = failure(ErrorKind::NotFound, module.kernel(name));
-        assert_mentions(&error, &[name, words]);
-        assert_eq!(error.to_string().contains("extern \"C\""), blames_linkage, "{error}");
+        assert_mentions(&failure(ErrorKind::NotFound, module.kernel(name)), &[words]);
     }
+    // A name that the module lacks loads nothing, so a gate is not in its way.
+    let stream = cuda_rt::Stream::new(module.device())?;
+    let _gate = stream.gate()?;
+    failure(ErrorKind::NotFound, module.kernel("blur_f16"));
     Ok(())
 }
 
@@ -203,5 +218,16 @@ fn unreadable_foreign_and_oversized_files_are_refused() -> Outcome {
         assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
     }
     assert_eq!(driver::calls("cuModuleLoad"), 0);
+    Ok(())
+}
+
+/// Some drivers do so under WSL.
+#[cfg(target_os = "linux")]
+fn memory_is_shared_where_the_driver_claims_rdma_and_then_refuses_it() -> Outcome {
+    let stream = cuda_rt::Stream::new(&Device::new(0)?)?;
+    driver::fail("cuMemSetAccess", 1, cuda_sys::driver::CUresult::CUDA_ERROR_UNKNOWN);
+    let (buffer, _handle) = cuda_rt::ipc::buffer::<u32>(stream.device(), 3)?;
+    assert_eq!(driver::stop_failing().as_deref(), Some("cuMemSetAccess"));
+    assert_eq!(stream.download(&buffer)?, [0; 3]);
     Ok(())
 }

@@ -12,9 +12,16 @@ const ENTRY_HEADER_SIZE: u64 = 64;
 
 const KIND_PTX: u64 = 1;
 const KIND_CUBIN: u64 = 2;
+const KIND_LTO_IR: u64 = 8;
 
-/// Checks that every entry lies inside `bytes`, and gives the version of the newest PTX.
-pub(super) fn check(bytes: &[u8]) -> Result<Option<(u32, u32)>, String> {
+/// What a fatbin's entries have in common.
+pub(super) struct Summary {
+    pub(super) newest_ptx: Option<(u32, u32)>,
+    pub(super) is_lto_only: bool,
+}
+
+/// Checks that every entry lies inside `bytes`.
+pub(super) fn check(bytes: &[u8]) -> Result<Summary, String> {
     let header = region(bytes, 0, HEADER_SIZE, "the fatbin's header")?;
     let (version, header_len) = (field(header, 4, 2), field(header, 6, 2));
     if version != 1 || header_len < HEADER_SIZE {
@@ -22,18 +29,19 @@ pub(super) fn check(bytes: &[u8]) -> Result<Option<(u32, u32)>, String> {
         return Err(damaged(what));
     }
     let mut rest = region(bytes, header_len, field(header, 8, 8), "the fatbin's body")?;
-    let mut newest = None;
+    let mut summary = Summary { newest_ptx: None, is_lto_only: !rest.is_empty() };
     let mut index = 0;
     while !rest.is_empty() {
         let entry = entry(rest).map_err(|why| format!("in entry {index} of the fatbin, {why}"))?;
         if field(entry, 0, 2) == KIND_PTX {
             let version = (field(entry, 26, 2) as u32, field(entry, 24, 2) as u32);
-            newest = newest.max(Some(version));
+            summary.newest_ptx = summary.newest_ptx.max(Some(version));
         }
+        summary.is_lto_only &= field(entry, 0, 2) == KIND_LTO_IR;
         rest = &rest[entry.len()..];
         index += 1;
     }
-    Ok(newest)
+    Ok(summary)
 }
 
 /// Checks the entry that `bytes` starts with, and gives all of it.

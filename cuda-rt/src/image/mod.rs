@@ -26,6 +26,10 @@ use crate::text;
 /// The most bytes that an image, or an unpacked entry of a fatbin, may have.
 const LIMIT: usize = 1 << 30;
 
+/// The first bytes of LTO-IR and of a static library, which only a linker takes.
+pub(crate) const LTO_IR_MAGIC: &[u8] = b"\xed\x43\x4e\x7f";
+pub(crate) const LIBRARY_MAGIC: &[u8] = b"!<arch>\n";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
     Cubin,
@@ -37,6 +41,7 @@ pub(crate) enum Format {
 impl Format {
     /// What starts like no binary format is taken for PTX.
     pub(crate) fn of(bytes: &[u8]) -> Self {
+        let bytes = cubin::without_cupy_checksum(bytes);
         let binary = [
             (cubin::MAGIC, Self::Cubin),
             (fatbin::MAGIC, Self::Fatbin),
@@ -49,16 +54,16 @@ impl Format {
 /// An image that the driver can be given.
 pub(crate) struct Image {
     words: Vec<u64>,
-    #[cfg_attr(not(feature = "link"), expect(dead_code))]
     len: usize,
     ptx_version: Option<(u32, u32)>,
     symbols: Arc<Symbols>,
+    is_lto_only: bool,
 }
 
 impl Image {
     /// Checks and copies `bytes`, which may have any alignment.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
-        Self::check(bytes).map_err(|why| {
+        Self::check_loadable(bytes).map_err(|why| {
             let message = format!("the {}-byte image is refused: {why}", bytes.len());
             Error::new(ErrorKind::InvalidImage, "Module::load", message)
         })
@@ -75,7 +80,7 @@ impl Image {
             std::io::ErrorKind::FileTooLarge => refused(why.to_string()),
             _ => error(ErrorKind::Io, format!("cannot read {}: {why}", path.display())),
         })?;
-        Self::check(&bytes).map_err(refused)
+        Self::check_loadable(&bytes).map_err(refused)
     }
 
     /// The start of the image, valid while `self` lives.
@@ -100,12 +105,46 @@ impl Image {
         self.symbols.clone()
     }
 
+    /// Whether the image is a fatbin that holds nothing but LTO-IR.
+    #[cfg(feature = "link")]
+    pub(crate) fn is_lto_only(&self) -> bool {
+        self.is_lto_only
+    }
+
+    /// Like [`Self::check`], and refuses what only a linker takes.
+    fn check_loadable(bytes: &[u8]) -> Result<Self, String> {
+        let unlinked =
+            |what| format!("it is {what}, and must be linked first, with `nvrtc::Linker`");
+        if bytes.starts_with(LTO_IR_MAGIC) {
+            return Err(unlinked("LTO-IR"));
+        }
+        if bytes.starts_with(LIBRARY_MAGIC) {
+            return Err(unlinked("a static library"));
+        }
+        let image = Self::check(bytes)?;
+        if image.is_lto_only {
+            return Err(unlinked("a fatbin of nothing but LTO-IR"));
+        }
+        Ok(image)
+    }
+
     /// The error says why the image is refused.
     pub(crate) fn check(bytes: &[u8]) -> Result<Self, String> {
+        let bytes = cubin::without_cupy_checksum(bytes);
         match Format::of(bytes) {
             _ if bytes.len() > LIMIT => Err(text::over(LIMIT)),
-            Format::Cubin => Self::copy(bytes, None, cubin::check(bytes)?),
-            Format::Fatbin => Self::copy(bytes, fatbin::check(bytes)?, Symbols::default()),
+            Format::Cubin => {
+                // The copy ends with a zero.
+                let mut image = Self::copy(bytes, None, Symbols::default())?;
+                image.len += usize::from(cubin::lacks_last_zero(bytes));
+                let whole = &bytemuck::cast_slice(&image.words)[..image.len];
+                image.symbols = Arc::new(cubin::check(whole)?);
+                Ok(image)
+            }
+            Format::Fatbin => {
+                let fatbin::Summary { newest_ptx, is_lto_only } = fatbin::check(bytes)?;
+                Ok(Self { is_lto_only, ..Self::copy(bytes, newest_ptx, Symbols::default())? })
+            }
             Format::TileIr => {
                 tile_ir::check(bytes, Library::Driver.load().ok().and_then(|it| it.version()))?;
                 Self::copy(bytes, None, Symbols::default())
@@ -130,6 +169,12 @@ impl Image {
         words.try_reserve_exact(len).map_err(|_| "the host has too little memory to copy it")?;
         words.resize(len, 0);
         bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
-        Ok(Self { words, len: bytes.len(), ptx_version, symbols: Arc::new(symbols) })
+        Ok(Self {
+            words,
+            len: bytes.len(),
+            ptx_version,
+            symbols: Arc::new(symbols),
+            is_lto_only: false,
+        })
     }
 }

@@ -12,6 +12,14 @@ pub(crate) struct Symbols {
     pub(crate) exported: Names,
 }
 
+impl Symbols {
+    /// Whether the image is known to have kernels, and none with this symbol.
+    pub(crate) fn has_only_other_kernels(&self, symbol: &str) -> bool {
+        let Some(kernels) = &self.kernels else { return false };
+        kernels.iter().next().is_some() && kernels.iter().all(|kernel| kernel != symbol)
+    }
+}
+
 /// A list of names, kept in one allocation so that it is no larger than the image's own.
 #[derive(Debug, Default)]
 pub(crate) struct Names(String);

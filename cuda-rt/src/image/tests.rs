@@ -141,11 +141,34 @@ fn ptx_cut_inside_a_block_is_refused() {
 
 #[test]
 fn every_truncation_of_a_binary_image_is_refused() {
-    for bytes in [cubin(), fatbin()] {
+    // A cubin may lack its last zero.
+    for bytes in [&cubin()[..cubin().len() - 1], &fatbin()] {
         for len in 4..bytes.len() {
             assert_refused(&bytes[..len], "truncated");
         }
     }
+}
+
+#[test]
+fn a_cubin_as_cupy_saves_it_is_made_whole() {
+    let whole = cubin();
+    let short = &whole[..whole.len() - 1];
+    for saved in [short.to_vec(), [&[b'e'; 40], short].concat()] {
+        let image = Image::parse(&saved).unwrap();
+        assert_eq!(contents(&image)[..image.len], whole);
+    }
+    // Here the last byte belongs to a section, and might have had any value.
+    let with_table = cubin_with_table(0x7000_0002, 0, 8, &[0, 77]);
+    assert_refused(&with_table[..with_table.len() - 1], "truncated");
+}
+
+#[test]
+fn what_only_a_linker_takes_is_sent_there() {
+    let lto_only = with(fatbin(), &[(PACKED_PTX, 2, 8), (PLAIN_CUBIN, 2, 8)]);
+    for bytes in [&lto_only, LTO_IR_MAGIC, LIBRARY_MAGIC] {
+        assert_refused(bytes, "must be linked first");
+    }
+    assert!(Image::parse(&with(fatbin(), &[(PACKED_PTX, 2, 8)])).is_ok());
 }
 
 #[test]

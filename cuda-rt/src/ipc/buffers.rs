@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use cuda_sys::driver::CUmemAllocationHandleType;
+use cuda_sys::driver::{CUdeviceptr, CUmemAllocationHandleType};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::handle::{Handle, system_error};
 use crate::capture;
 use crate::device::{Device, DeviceAttribute as Attribute};
 use crate::error::{Error, ErrorKind, Result, driver};
-use crate::memory::virtual_range::{self, Chunk, VirtualRange};
+use crate::memory::virtual_range::{self, Chunk, Piece, VirtualRange};
 use crate::memory::{DeviceBuffer, size_of_elements, with_reclaim};
 use crate::track::Resource;
 
@@ -43,17 +43,16 @@ pub(super) fn export<T: Pod>(
     len: usize,
 ) -> Result<(DeviceBuffer<T>, Handle)> {
     let bytes = size_of_elements::<T>(call, len)?;
-    let range = reserve(device, call, bytes)?;
-    let _current = device.context().enter(call)?;
-    let mut properties = virtual_range::properties(device);
-    properties.requestedHandleTypes = AS_FD;
     let rdma = Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
-    properties.allocFlags.gpuDirectRDMACapable = (device.capability(rdma)? != 0).into();
-    let size = range.reserved();
-    let (piece, chunk) = with_reclaim(device, size, || {
-        let chunk = Chunk::create(device, call, size, &properties)?;
-        Ok((range.map_piece(call, 0, &chunk)?, chunk))
-    })?;
+    let claims_rdma = device.capability(rdma)? != 0;
+    let _current = device.context().enter(call)?;
+    // Under WSL some drivers claim RDMA, and then refuse to map the memory that asks for it.
+    let may_be_rdma = |error: &Error| !error.is_fatal() && error.kind() != ErrorKind::OutOfMemory;
+    let Exportable { address, piece, chunk } = match allocate(device, call, bytes, claims_rdma) {
+        Err(error) if claims_rdma && may_be_rdma(&error) => allocate(device, call, bytes, false),
+        outcome => outcome,
+    }?;
+    let size = piece.bytes;
 
     let mut fd: RawFd = -1;
     // SAFETY: for this type of handle the output is an `int`. On success it is a new descriptor.
@@ -64,13 +63,37 @@ pub(super) fn export<T: Pod>(
     fcntl_setfd(&fd, FdFlags::CLOEXEC).map_err(|code| system_error(call, code))?;
 
     // An importer sees the whole chunk, and may write it as soon as it has the handle.
-    let (address, resource) = (range.start(), Arc::new(Resource::owning(device, bytes, piece)));
+    let resource = Arc::new(Resource::owning(device, bytes, piece));
     let mut whole = DeviceBuffer::<u8>::new(resource.clone(), address, size);
     capture::eagerly(device, |internal| {
         internal.fill(&mut whole, 0)?;
         internal.record()?.wait_timeout(ZEROING_LIMIT)
     })?;
     Ok((DeviceBuffer::new(resource, address, len), Handle::new(fd, bytes)))
+}
+
+/// New memory that is mapped, and can be exported.
+struct Exportable {
+    address: CUdeviceptr,
+    piece: Piece,
+    chunk: Chunk,
+}
+
+fn allocate(
+    device: &Device,
+    call: &'static str,
+    bytes: usize,
+    for_rdma: bool,
+) -> Result<Exportable> {
+    let range = reserve(device, call, bytes)?;
+    let mut properties = virtual_range::properties(device);
+    properties.requestedHandleTypes = AS_FD;
+    properties.allocFlags.gpuDirectRDMACapable = for_rdma.into();
+    with_reclaim(device, range.reserved(), || {
+        let chunk = Chunk::create(device, call, range.reserved(), &properties)?;
+        let piece = range.map_piece(call, 0, &chunk)?;
+        Ok(Exportable { address: range.start(), piece, chunk })
+    })
 }
 
 fn reserve(device: &Device, call: &'static str, bytes: usize) -> Result<Arc<VirtualRange>> {

@@ -1,7 +1,8 @@
 //! Reading a kernel's mangled name, which follows the Itanium C++ ABI on every platform.
 //!
-//! A kernel is a free function that returns `void`, so a small part of that grammar serves. A
-//! library for the whole of it would take half as long to build as this crate.
+//! A kernel is a free function that returns `void`, so a small part of that grammar serves. Typed
+//! kernels rely on each parameter's type, so what is not understood is reported as unknown.
+//! `cpp_demangle` 0.6 gives only text, and prints the pack `T*...` of `int, float` as `int, float*`.
 
 /// The most bytes of a symbol, and of any type in it. Substitutions let a short symbol stand for a
 /// huge type.
@@ -13,7 +14,6 @@ const DEPTH_LIMIT: usize = 64;
 pub(super) struct Demangled {
     /// The `scale` of `math::scale<float>`.
     pub(super) identifier: String,
-    pub(super) is_template: bool,
     /// Such as `math::scale<float>`. `None` if it holds what is not read here, such as a lambda.
     pub(super) name: Option<String>,
     /// The types, such as `float const*`. `None` likewise.
@@ -29,8 +29,8 @@ impl Demangled {
         let mut parser = Parser { rest, ..Parser::default() };
         let name = parser.name(0);
         let parameters = name.as_ref().and_then(|_| parser.parameters());
-        let Parser { identifier, is_template, last_function, .. } = parser;
-        Some(Self { identifier: identifier?.into(), is_template, name, parameters, last_function })
+        let Parser { identifier, last_function, .. } = parser;
+        Some(Self { identifier: identifier?.into(), name, parameters, last_function })
     }
 
     /// As much as is known of `math::scale<float>(float*, int)`.

@@ -23,6 +23,7 @@ use crate::nvrtc::Origin;
 use crate::process::{Raw, lock};
 use crate::track::Resource;
 
+const LOOKUP: &str = "Module::kernel";
 const LOG_BYTES: usize = 16 << 10;
 
 /// Device code, loaded on one device. It stays loaded while any of its kernels or globals is in use.
@@ -126,30 +127,43 @@ impl Module {
         Self { raw, resource: Arc::new(resource), kernels: Arc::default(), symbols, origin: None }
     }
 
-    /// A kernel by its symbol: the plain name if it is `extern "C"`, or else the mangled one.
+    /// A kernel by its symbol, or by a C++ name that only one kernel of the module has, such as
+    /// `scale`, `math::scale` or `scale<float>`.
     ///
     /// The first lookup loads the kernel, which may wait for the device's work as [`Module::load`] does.
     ///
     /// # Errors
-    /// [`NotFound`](ErrorKind::NotFound), with the nearest names, and
+    /// [`NotFound`](ErrorKind::NotFound), with the nearest names, if no kernel or several have it.
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the name holds a NUL.
     /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) for a first lookup behind a gate of this thread.
     #[doc(alias = "cuModuleGetFunction")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        const CALL: &str = "Module::kernel";
-        let _current = self.resource.device.context().enter(CALL)?;
+        let _current = self.resource.device.context().enter(LOOKUP)?;
         if let Some(kernel) = lock(&self.kernels).get(name) {
             return Ok(kernel.clone());
         }
-        let (symbol, mut raw) = (c_name(CALL, name)?, null_mut());
+        let kernel = match self.load_kernel(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.kernel(&self.symbol_meant_by(name, error)?)?
+            }
+            outcome => outcome.map_err(|error| self.explain_lookup(error, name))?,
+        };
+        Ok(lock(&self.kernels).entry(name.to_owned()).or_insert(kernel).clone())
+    }
+
+    fn load_kernel(&self, symbol: &str) -> Result<Kernel> {
+        let c_symbol = c_name(LOOKUP, symbol)?;
+        // Asking the driver may wait for the device, which a misspelt name need not do.
+        if self.symbols.has_only_other_kernels(symbol) {
+            return Err(Error::new(ErrorKind::NotFound, LOOKUP, "there is no such name"));
+        }
+        let mut raw = null_mut();
         // SAFETY: the module is alive, and keeps the function alive.
         let load = || unsafe {
-            driver!(cuModuleGetFunction(&mut raw, self.raw.get(), symbol.as_ptr()))?;
-            Kernel::new(self.resource.clone(), raw, name)
+            driver!(cuModuleGetFunction(&mut raw, self.raw.get(), c_symbol.as_ptr()))?;
+            Kernel::new(self.resource.clone(), raw, symbol)
         };
-        let kernel = with_device_stalled(self.device().ordinal(), CALL, load)
-            .map_err(|error| self.explain_lookup(error, name))?;
-        Ok(lock(&self.kernels).entry(name.to_owned()).or_insert(kernel).clone())
+        with_device_stalled(self.device().ordinal(), LOOKUP, load)
     }
 
     /// A `__device__` or `__constant__` variable, as a buffer.

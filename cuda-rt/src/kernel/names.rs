@@ -13,6 +13,8 @@ use crate::image::Symbols;
 
 /// The most names that an error shows.
 const SHOWN: usize = 8;
+const MAY_BE_UNLINKED: &str = "the driver loads no kernel from code that lacks a symbol, so a fatbin \
+    that was compiled with `-rdc=true` must be linked first, with `nvrtc::Linker` or `nvcc -dlink`";
 const CALL: &str = "Module::kernel_names";
 
 impl Module {
@@ -58,18 +60,53 @@ impl Module {
         functions.into_iter().map(name_of).collect()
     }
 
-    /// Adds to the error of `cuModuleGetFunction` what the module has in place of `name`.
+    /// The symbol of the one kernel whose C++ name is `name`. `missing` is the error of loading
+    /// `name` as a symbol, and is returned with what the module has instead.
+    #[cold]
+    pub(super) fn symbol_meant_by(&self, name: &str, missing: Error) -> Result<String> {
+        let Ok(kernels) = self.kernel_names() else { return Err(looking_for(missing, name)) };
+        let is_listed = kernels.iter().any(|symbol| symbol == name);
+        if let ([symbol], false) = (&matches(name, &kernels)[..], is_listed) {
+            return Ok((*symbol).into());
+        }
+        // A fatbin's cubins are usually compressed, so we cannot see what they lack.
+        let is_opaque = self.symbols.kernels.is_none();
+        if is_opaque && (is_listed || kernels.is_empty()) {
+            return Err(looking_for(missing, name).with_detail(MAY_BE_UNLINKED));
+        }
+        if is_listed {
+            return Err(self.explain_lookup(missing, name));
+        }
+        Err(looking_for(missing, name).with_detail(alternatives(name, &kernels)))
+    }
+
+    /// Adds to the error of loading a kernel its name, and any symbols that the module lacks.
     #[cold]
     pub(super) fn explain_lookup(&self, error: Error, name: &str) -> Error {
-        let error = error.with_detail(format_args!("looking for the kernel `{name}`"));
-        let kernels = (error.kind() == ErrorKind::NotFound).then(|| self.kernel_names());
-        match kernels {
-            Some(Ok(kernels)) if !kernels.iter().any(|it| it == name) => {
-                error.with_detail(alternatives(name, &kernels))
-            }
-            _ => explain_unlinked(error, &self.symbols),
-        }
+        explain_unlinked(looking_for(error, name), &self.symbols)
     }
+}
+
+fn looking_for(error: Error, name: &str) -> Error {
+    error.with_detail(format_args!("looking for the kernel `{name}`"))
+}
+
+/// The mangled symbols among `kernels` that `name` is a C++ name of. It may leave out the leading
+/// namespaces, the template arguments or the parameters.
+fn matches<'a>(name: &str, kernels: &'a [String]) -> Vec<&'a str> {
+    let unspaced = |text: &str| text.replace(' ', "");
+    let wanted = unspaced(name);
+    let is_match = |symbol: &&str| {
+        let Some(demangled) = Demangled::new(symbol) else { return false };
+        let full_name = demangled.name.clone().unwrap_or_default();
+        let bare_name = full_name.split('<').next().unwrap_or_default();
+        [&demangled.identifier, bare_name, &full_name, &demangled.signature()].iter().any(|form| {
+            let form = unspaced(form);
+            let namespaces = form.strip_suffix(&wanted);
+            namespaces.is_some_and(|it| it.is_empty() || it.ends_with("::") && !it.contains('<'))
+        })
+    };
+    kernels.iter().map(String::as_str).filter(is_match).filter(|_| !wanted.is_empty()).collect()
 }
 
 /// Adds to a refusal by the driver the symbols that the image lacks, if there are any.
@@ -100,22 +137,14 @@ fn alternatives(name: &str, kernels: &[String]) -> String {
     }
     let symbols: Vec<_> =
         std::iter::from_fn(|| ranked.pop()).map(|(_, _, symbol)| symbol.0).collect();
-    let same_name = |symbol: &&str| Demangled::new(symbol).filter(|it| it.identifier == wanted);
-    let templates: Vec<_> = symbols.iter().map_while(same_name).map(|it| it.is_template).collect();
+    let namesakes = matches(name, kernels);
 
     if symbols.is_empty() {
         "the module has no kernels; a template needs `Program::name_expression` to make one".into()
-    } else if templates.is_empty() || name.starts_with("_Z") {
+    } else if namesakes.is_empty() {
         format!("the module has {}", list(&symbols))
     } else {
-        let cure = match templates.iter().all(|&it| it) {
-            true => "get it from `Compiled::lowered_name`",
-            false => "declare the kernel `extern \"C\"`",
-        };
-        format!(
-            "C++ has mangled its name to {}; look up that symbol, or {cure}",
-            list(&symbols[..templates.len()])
-        )
+        format!("several kernels have that name: {}; look one up by its symbol", list(&namesakes))
     }
 }
 
@@ -164,25 +193,26 @@ mod tests {
     }
 
     #[test]
-    fn extern_c_is_blamed_only_for_a_mangled_function_of_that_name() {
-        let kernels = ["_Z3addPf", "_Z3addPi", "_Z5scaleIfEvPT_", "_ZN4math3subEv", "plain"];
-        for (name, is_blamed) in [
-            ("add", true),
-            ("add(float*)", true),
-            ("sub", true),
-            ("math::sub", true),
-            ("ad", false),
-            ("_Z3addPd", false),
-            ("scale", false),
-            ("scale<float>", false),
-            ("math::plain", false),
+    fn a_cpp_name_matches_the_kernels_that_have_it() {
+        let kernels = ["_Z3addPf", "_Z3addPi", "_Z5scaleIN1n1AEEvPT_", "_ZN4math3subEv", "plain"];
+        let symbols = kernels.map(String::from);
+        for (name, expected) in [
+            ("add", &kernels[..2]),
+            ("add(float *)", &kernels[..1]),
+            ("scale", &kernels[2..3]),
+            ("scale<n::A>", &kernels[2..3]),
+            ("sub", &kernels[3..4]),
+            ("math::sub", &kernels[3..4]),
         ] {
-            assert_eq!(asking(name, &kernels).contains("extern \"C\""), is_blamed, "{name}");
+            assert_eq!(matches(name, &symbols), expected, "{name}");
         }
-        assert!(
-            asking("add", &kernels).contains("`_Z3addPf` (add(float*)), `_Z3addPi` (add(int*));")
-        );
-        assert!(asking("scale", &kernels).contains("lowered_name"));
+        for name in
+            ["", "ub", "th::sub", "other::sub", "scale<int>", "A>", "add(char*)", "n::plain"]
+        {
+            assert_eq!(matches(name, &symbols), [""; 0], "{name}");
+        }
+        let both = "that name: `_Z3addPf` (add(float*)), `_Z3addPi` (add(int*));";
+        assert!(asking("add", &kernels).contains(both));
         assert!(asking("scale", &[]).contains("no kernels"));
     }
 

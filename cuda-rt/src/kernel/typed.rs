@@ -84,7 +84,8 @@ impl Module {
     /// signatures, if they differ.
     pub fn typed_kernel<S: Signature>(&self, name: &str) -> Result<TypedKernel<S>> {
         let kernel = self.kernel(name)?;
-        let unchecked = check(&kernel, type_name::<S>(), &S::parameters(), self.actual(name))?;
+        let actual = self.actual(kernel.name());
+        let unchecked = check(&kernel, type_name::<S>(), &S::parameters(), actual)?;
         Ok(TypedKernel { kernel, unchecked: unchecked.into(), _signature: PhantomData })
     }
 

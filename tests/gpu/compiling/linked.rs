@@ -12,7 +12,7 @@ use cuda_tests::{Case, Outcome, cases};
 const CALLER: &str = r#"
     __device__ int step(int);
     extern "C" __global__ void apply(int *x) { *x = step(*x); }"#;
-const CALLEE: &str = "__device__ int step(int x) { return x + 7; }";
+pub const CALLEE: &str = "__device__ int step(int x) { return x + 7; }";
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -23,7 +23,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Launches `apply(int *x)`, which adds 7, from several threads: behind a gate, and then in a graph.
-fn assert_adds_seven(module: &Module) -> Outcome {
+pub fn assert_adds_seven(module: &Module) -> Outcome {
     let apply = module.typed_kernel::<fn(*mut i32)>("apply")?;
     assert!(apply.unchecked().is_empty(), "{apply:?}");
     let launch = |stream: &Stream, x: &mut DeviceBuffer<i32>| {

@@ -8,7 +8,7 @@ use std::f64::consts;
 use std::process::Command;
 use std::time::Duration;
 
-use cuda_rt::nvrtc::{Program, Target};
+use cuda_rt::nvrtc::{Linker, Program, Target};
 use cuda_rt::{Device, DeviceAttribute, ErrorKind, LaunchConfig, Module, Stream};
 use cuda_tests::{Case, Outcome, again, cases, role};
 
@@ -28,6 +28,7 @@ pub fn cases() -> Vec<Case> {
         the_arch_specific_target_runs_its_instructions.needs_hardware(hopper),
         a_cubin_and_ptx_list_their_kernels.plants_faults(),
         the_driver_lists_a_fatbins_kernels.needs_program("nvcc").plants_faults(),
+        a_fatbin_that_needs_linking_is_told_so_and_links.needs_program("nvcc").plants_faults(),
         unlinked_code_is_told_what_it_lacks.plants_faults(),
     ];
     let cases = [cases, linked::cases()].concat();
@@ -64,6 +65,7 @@ fn our_own_standard_headers_give_the_right_values() -> Outcome {
         &[PI, FRAC_PI_2, FRAC_PI_4, FRAC_1_PI, FRAC_2_PI, FRAC_2_SQRT_PI],
         &[E, LOG2_E, LOG10_E, LN_2, LN_10, SQRT_2, FRAC_1_SQRT_2],
         &[SQRT_2, 2.0, 0.5, 1.5, 2.0, 1.0],
+        &[4097.0 * 4097.0, 7.0, 12.0, 1.0, 1.0],
     ]
     .concat();
     assert_eq!(values(OWN, "own_headers", 2, expected.len())?, expected);
@@ -72,7 +74,7 @@ fn our_own_standard_headers_give_the_right_values() -> Outcome {
 
 fn forwarded_standard_headers_give_the_right_values() -> Outcome {
     let source = include_str!("../../src/device/forwarded.cu");
-    assert_eq!(values(source, "forwarded_headers", 2, 5)?, [2.0, 7.0, 12.0, 5.0, 15.0]);
+    assert_eq!(values(source, "forwarded_headers", 2, 7)?, [2.0, 7.0, 12.0, 5.0, 15.0, 5.0, 1.0]);
     Ok(())
 }
 
@@ -126,11 +128,8 @@ fn the_arch_specific_target_runs_its_instructions() -> Outcome {
 fn check_names(module: &Module, what: &str) -> Outcome {
     let names = module.kernel_names()?;
     assert_eq!(names, ["_ZN4math3sumEPKfPi", "blur_f32"], "{what}");
-    refused(
-        module.kernel("sum"),
-        ErrorKind::NotFound,
-        &["math::sum(float const*, int*)", "extern \"C\""],
-    );
+    assert_eq!(module.kernel("sum")?.name(), names[0], "{what}");
+    assert!(module.typed_kernel::<fn(*const f32, *mut i32)>("math::sum")?.unchecked().is_empty());
     let typo = refused(module.kernel("blur_f16"), ErrorKind::NotFound, &["has `blur_f32`, `_ZN4"]);
     assert!(!typo.to_string().contains("extern"), "{what}: {typo}");
     Ok(names.iter().try_for_each(|name| module.kernel(name).map(drop))?)
@@ -142,14 +141,38 @@ fn a_cubin_and_ptx_list_their_kernels() -> Outcome {
     check_names(&Module::load(&device, Program::new(NAMED).compile("compute_75")?)?, "PTX")
 }
 
-fn the_driver_lists_a_fatbins_kernels() -> Outcome {
-    let (device, folder) = (Device::new(0)?, tempfile::tempdir()?);
-    std::fs::write(folder.path().join("named.cu"), NAMED)?;
+/// The fatbin that nvcc makes of `source`. `code` is `sm`, `compute` or `lto`.
+fn fatbin(device: &Device, source: &str, code: &str, options: &[&str]) -> std::io::Result<Vec<u8>> {
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("source.cu"), source)?;
     let (major, minor) = device.compute_capability();
+    let target = format!("-gencode=arch=compute_{major}{minor},code={code}_{major}{minor}");
     let mut nvcc = Command::new("nvcc");
-    nvcc.args(["-fatbin", &format!("-arch=sm_{major}{minor}"), "named.cu"]).current_dir(&folder);
+    nvcc.args(["-fatbin", &target, "source.cu"]).args(options).current_dir(&folder);
     assert!(nvcc.status()?.success());
-    check_names(&Module::load_file(&device, folder.path().join("named.fatbin"))?, "a fatbin")
+    std::fs::read(folder.path().join("source.fatbin"))
+}
+
+fn the_driver_lists_a_fatbins_kernels() -> Outcome {
+    let device = Device::new(0)?;
+    check_names(&Module::load(&device, fatbin(&device, NAMED, "sm", &[])?)?, "a fatbin")
+}
+
+fn a_fatbin_that_needs_linking_is_told_so_and_links() -> Outcome {
+    let device = Device::new(0)?;
+    let caller = "__device__ int step(int); __global__ void apply(int *x) { *x = step(*x); }";
+    for code in ["sm", "compute", "lto"] {
+        let unlinked = fatbin(&device, caller, code, &["-rdc=true"])?;
+        let kernel = Module::load(&device, &unlinked).and_then(|module| module.kernel("apply"));
+        let message = kernel.err().ok_or(format!("{code} loaded unlinked"))?.to_string();
+        assert!(message.contains("must be linked first"), "{code}: {message}");
+
+        // SAFETY: nvcc has just written the bytes.
+        let linker = unsafe { Linker::new().trusted_image(&unlinked) };
+        let linked = linker.program(Program::new(linked::CALLEE)).link(&device)?;
+        linked::assert_adds_seven(&Module::load(&device, linked)?)?;
+    }
+    Ok(())
 }
 
 fn unlinked_code_is_told_what_it_lacks() -> Outcome {

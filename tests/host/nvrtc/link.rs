@@ -4,6 +4,7 @@ use cuda_rt::ErrorKind;
 use cuda_rt::nvrtc::{Compiled, Linker, Program};
 use cuda_tests::{Case, Outcome, cache, cases, saved_forms};
 
+use super::{assert_error, nvcc, nvcc_path};
 use crate::libraries::fetched;
 
 const CALLER: &str = r#"
@@ -29,8 +30,15 @@ pub fn cases() -> Vec<Case> {
             case.env("CUDA_SYS_NVJITLINK", &linker).needs_file(&linker)
         })
     };
-    let missing = cases![a_missing_library_is_an_error.env("CUDA_SYS_NVJITLINK", "no-such-file")];
-    [(12, 9), (13, 0)].into_iter().flat_map(on).chain(missing).collect()
+    let newest = fetched(13, "libnvJitLink.so.13");
+    let others = cases![
+        a_missing_library_is_an_error.env("CUDA_SYS_NVJITLINK", "no-such-file"),
+        nvccs_binaries_link_only_when_they_are_trusted
+            .env("CUDA_SYS_NVJITLINK", &newest)
+            .needs_file(&newest)
+            .needs_file(nvcc_path()),
+    ];
+    [(12, 9), (13, 0)].into_iter().flat_map(on).chain(others).collect()
 }
 
 fn caller() -> Program {
@@ -71,7 +79,9 @@ fn an_undefined_or_repeated_symbol_is_named() -> Outcome {
     let optimised = Linker::new().program(caller().option("-dlto"));
     let ptx = Program::new(CALLEE).option("-rdc=true").compile("compute_80")?;
     let in_ptx_too = Linker::new().image(ptx).program(Program::new(CALLEE));
-    for linker in [Linker::new().program(caller()), optimised, twice, in_ptx_too] {
+    let in_lto_too = Linker::new().program(Program::new(CALLEE).option("-dlto"));
+    let in_lto_too = in_lto_too.program(caller()).program(Program::new(CALLEE));
+    for linker in [Linker::new().program(caller()), optimised, twice, in_ptx_too, in_lto_too] {
         let error = linker.link("sm_90").unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Compile, "{error}");
         assert!(error.to_string().contains("_Z5twicei"), "{error}");
@@ -118,6 +128,12 @@ fn bad_inputs_are_refused() -> Outcome {
     let library = std::fs::read(cache().join("cuda/13.0/lib/libcudadevrt.a"))?;
     for (linker, target, kind, words) in [
         (Linker::new().image(whole), "sm_90", ErrorKind::InvalidImage, "-rdc=true"),
+        (
+            good.clone().image(Vec::from(cubin.as_ref())),
+            "sm_120",
+            ErrorKind::InvalidInput,
+            "trusted_image",
+        ),
         (good.clone().image(&library[..300_000]), "sm_90", ErrorKind::InvalidImage, "truncated"),
         (Linker::new().image(&cubin), "sm_250", ErrorKind::InvalidInput, "the target"),
         (Linker::new(), "sm_90", ErrorKind::InvalidInput, "nothing to link"),
@@ -140,5 +156,32 @@ fn a_missing_library_is_an_error() -> Outcome {
     let linker = Linker::new().image(".version 8.0\n.target sm_80\n");
     let error = linker.link("sm_90").unwrap_err();
     assert_eq!(error.kind(), ErrorKind::LibraryNotFound, "{error}");
+    Ok(())
+}
+
+fn nvccs_binaries_link_only_when_they_are_trusted() -> Outcome {
+    let kernel = "__device__ int twice(int); __global__ void apply(int *x) { *x = twice(*x); }";
+    let start = Linker::new().image(nvcc(kernel, &["-ptx", "-rdc=true", "-arch=sm_90"])?);
+    for options in [
+        &["-cubin", "-rdc=true", "-arch=sm_90"],
+        &["-fatbin", "-rdc=true", "-arch=sm_90"],
+        &["-fatbin", "-rdc=true", "-gencode=arch=compute_90,code=lto_90"],
+        &["-ltoir", "-dlto", "-arch=sm_90"],
+        &["-lib", "-rdc=true", "-arch=sm_90"],
+    ] {
+        let mut bytes = nvcc(CALLEE, options)?;
+        // SAFETY: nvcc has just written the bytes.
+        let linked = unsafe { start.clone().trusted_image(&bytes) }.link("sm_90")?;
+        assert!(holds(&linked, ".text._Z5twicei"), "{options:?}");
+
+        assert_error(
+            start.clone().image(&bytes).link("sm_90"),
+            ErrorKind::InvalidInput,
+            "trusted_image",
+        );
+        // In LTO-IR, this damage makes nvJitLink end the process.
+        bytes[12] ^= 0xff;
+        assert!(start.clone().image(&bytes).link("sm_90").is_err(), "{options:?}");
+    }
     Ok(())
 }

@@ -23,6 +23,30 @@ const SEGMENT_SIZE: usize = 56;
 /// In a 16-bit count or index: the real value is kept elsewhere, in a wider field.
 const EXTENDED: u64 = 0xffff;
 
+/// The length of the hexadecimal checksum that goes before a cubin in CuPy's kernel cache.
+const CUPY_CHECKSUM_SIZE: usize = 40;
+
+/// The cubin in a file of CuPy's kernel cache. Other bytes are returned as they are.
+pub(super) fn without_cupy_checksum(bytes: &[u8]) -> &[u8] {
+    match bytes.split_at_checked(CUPY_CHECKSUM_SIZE) {
+        Some((checksum, cubin))
+            if checksum.iter().all(u8::is_ascii_hexdigit) && cubin.starts_with(MAGIC) =>
+        {
+            cubin
+        }
+        _ => bytes,
+    }
+}
+
+/// Whether just the last byte of the section or segment table is missing. CuPy takes that byte for
+/// a string's NUL, and leaves it off. It is the top byte of a 64-bit size, so it is always zero.
+pub(super) fn lacks_last_zero(bytes: &[u8]) -> bool {
+    let Some(header) = bytes.get(..HEADER_SIZE as usize) else { return false };
+    let sections_end = field(header, 40, 8).checked_add(field(header, 60, 2) * SECTION_SIZE as u64);
+    let segments_end = field(header, 32, 8).checked_add(field(header, 56, 2) * SEGMENT_SIZE as u64);
+    [sections_end, segments_end].contains(&Some(bytes.len() as u64 + 1))
+}
+
 /// Checks that every index and offset of the cubin's tables leads to something inside `bytes`.
 pub(super) fn check(bytes: &[u8]) -> Result<Symbols, String> {
     let header = region(bytes, 0, HEADER_SIZE, "the cubin's header")?;

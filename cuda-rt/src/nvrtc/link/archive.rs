@@ -1,14 +1,14 @@
 //! The bounds of a static library's members, which nvJitLink believes.
 
-pub(super) const MAGIC: &[u8] = b"!<arch>\n";
+use crate::image::LIBRARY_MAGIC;
 
 const HEADER_SIZE: usize = 60;
 /// Where a member's header has its size, in decimal.
 const SIZE_FIELD: std::ops::Range<usize> = 48..58;
 
-/// `bytes` start with [`MAGIC`].
+/// `bytes` start with [`LIBRARY_MAGIC`].
 pub(super) fn check(bytes: &[u8]) -> Result<(), String> {
-    let mut at = MAGIC.len();
+    let mut at = LIBRARY_MAGIC.len();
     while at < bytes.len() {
         let end = || {
             let header = bytes.get(at..at + HEADER_SIZE)?;

@@ -13,13 +13,12 @@ use raw::Input;
 use rustc_hash::FxHashMap;
 
 use super::job::Output;
-use super::origin::Part;
+use super::origin::{Origin, Part};
 use super::{Compiled, Program, Target, options};
 use crate::error::{Error, ErrorKind, Result};
-use crate::image::{Format, Image};
+use crate::image::{Format, Image, LIBRARY_MAGIC, LTO_IR_MAGIC};
 
 const CALL: &str = "Linker::link";
-const LTO_IR_MAGIC: &[u8] = b"\xed\x43\x4e\x7f";
 /// The type in a relocatable cubin's header, and its place.
 const ET_REL: (usize, u8) = (16, 1);
 const DEVICE_RUNTIME: &str = if cfg!(windows) { "cudadevrt.lib" } else { "libcudadevrt.a" };
@@ -45,8 +44,15 @@ const DEVICE_RUNTIME: &str = if cfg!(windows) { "cudadevrt.lib" } else { "libcud
 #[must_use]
 pub struct Linker {
     programs: Vec<Program>,
-    images: Vec<Vec<u8>>,
+    images: Vec<AddedImage>,
     options: Vec<String>,
+}
+
+#[derive(Clone)]
+struct AddedImage {
+    bytes: Vec<u8>,
+    /// Whether the bytes are known to be a compiler's output, unchanged.
+    is_trusted: bool,
 }
 
 impl Linker {
@@ -62,14 +68,30 @@ impl Linker {
         self
     }
 
-    /// Adds PTX, LTO-IR, a cubin or fatbin that was compiled with `-rdc=true`, or a static library.
-    /// All but LTO-IR and libraries are checked as by [`Module::load`](crate::Module::load).
+    /// Adds PTX, or a [`Compiled`] (not a copy of its bytes) whose program had the option `-rdc=true`.
+    ///
+    /// Any other code goes to [`trusted_image`](Self::trusted_image).
     pub fn image(mut self, image: impl AsRef<[u8]>) -> Self {
-        self.images.push(image.as_ref().into());
+        let bytes = image.as_ref();
+        self.images
+            .push(AddedImage { bytes: bytes.into(), is_trusted: Origin::of(bytes).is_some() });
         self
     }
 
-    /// Adds one of nvJitLink's options, such as `-lineinfo`, or `-lto` for a fatbin of LTO-IR.
+    /// Adds a cubin or fatbin that was compiled with `-rdc=true`, LTO-IR, or a static library.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are what one of NVIDIA's tools wrote, unchanged. nvJitLink believes what they say,
+    /// and one wrong byte can make it crash or write out of bounds. The checks of
+    /// [`Module::load`](crate::Module::load) are made here too, but they do not find all such damage.
+    #[doc(alias = "nvJitLinkAddData", alias = "cuLinkAddData")]
+    pub unsafe fn trusted_image(mut self, image: impl AsRef<[u8]>) -> Self {
+        self.images.push(AddedImage { bytes: image.as_ref().into(), is_trusted: true });
+        self
+    }
+
+    /// Adds one of nvJitLink's options, such as `-lineinfo`.
     pub fn option(mut self, option: impl Into<String>) -> Self {
         self.options.push(option.into());
         self
@@ -84,7 +106,8 @@ impl Linker {
     ///
     /// Those of [`Program::compile`]. If the code does not link the kind is [`ErrorKind::Compile`],
     /// and the error names the symbol that is undefined or repeated. A repeat goes unnoticed in
-    /// a fatbin or a library, and between LTO-IR and other code.
+    /// a fatbin or a library. [`ErrorKind::InvalidInput`] if
+    /// [`image`](Self::image) was given what only [`trusted_image`](Self::trusted_image) takes.
     #[doc(alias = "nvJitLinkComplete", alias = "cuLinkComplete")]
     pub fn link(&self, target: impl Into<Target>) -> Result<Compiled> {
         self.link_for(&target.into())
@@ -95,15 +118,20 @@ impl Linker {
         let (mut inputs, mut parts) = (Vec::new(), Vec::new());
         let (mut names, mut log) = (BTreeMap::new(), String::new());
         for (at, image) in self.images.iter().enumerate() {
-            inputs.push(input(format!("image {at}"), image)?);
+            let input = input(format!("image {at}"), &image.bytes)?;
+            if !image.is_trusted && input.kind != InputType::NVJITLINK_INPUT_PTX {
+                let why = format!(
+                    "image {at} is neither PTX nor a `Compiled`. nvJitLink can crash on damage in \
+                     such code that no check finds, so add it with the unsafe `Linker::trusted_image`"
+                );
+                return Err(Error::invalid(CALL, why));
+            }
+            inputs.push(input);
         }
         for (at, program) in self.programs.iter().enumerate() {
             let mut job = program.job(target)?;
             job.output = Output::Object;
-            let is_set = |it: &String| {
-                matches!(options::name(it), "rdc" | "relocatable-device-code" | "dc" | "device-c")
-            };
-            if !job.options.iter().any(is_set) {
+            if !options::asks_for_relocatable(&job.options) {
                 job.options.push("-rdc=true".into());
             }
             let mut compiled = job.compile()?;
@@ -116,7 +144,7 @@ impl Linker {
 
         let mut options = self.options.clone();
         options.push(format!("-arch={architecture}"));
-        if inputs.iter().any(|input| input.kind == InputType::NVJITLINK_INPUT_LTOIR) {
+        if inputs.iter().any(|input| input.needs_lto) {
             options.push("-lto".into());
         }
         let cubin = raw::link(&options, &inputs).or_else(|error| {
@@ -158,11 +186,19 @@ fn is_architecture(name: &str) -> bool {
 fn input(name: String, bytes: &[u8]) -> Result<Input> {
     let refused =
         |why| Error::new(ErrorKind::InvalidImage, CALL, format!("{name} is refused: {why}"));
-    let unchecked =
-        |kind| Ok(Input { name: name.clone(), kind, bytes: bytes.into(), symbols: Arc::default() });
+    let unchecked = |kind| {
+        let needs_lto = kind == InputType::NVJITLINK_INPUT_LTOIR;
+        Ok(Input {
+            name: name.clone(),
+            kind,
+            bytes: bytes.into(),
+            symbols: Arc::default(),
+            needs_lto,
+        })
+    };
     let kind = match Format::of(bytes) {
         _ if bytes.starts_with(LTO_IR_MAGIC) => return unchecked(InputType::NVJITLINK_INPUT_LTOIR),
-        _ if bytes.starts_with(archive::MAGIC) => {
+        _ if bytes.starts_with(LIBRARY_MAGIC) => {
             archive::check(bytes).map_err(refused)?;
             return unchecked(InputType::NVJITLINK_INPUT_LIBRARY);
         }
@@ -173,10 +209,16 @@ fn input(name: String, bytes: &[u8]) -> Result<Input> {
     };
     let image = Image::check(bytes).map_err(refused)?;
     // nvJitLink would leave it out without a word.
-    if kind == InputType::NVJITLINK_INPUT_CUBIN && bytes[ET_REL.0] != ET_REL.1 {
+    if kind == InputType::NVJITLINK_INPUT_CUBIN && image.contents()[ET_REL.0] != ET_REL.1 {
         return Err(refused("it is not relocatable; compile it with `-rdc=true`".into()));
     }
-    Ok(Input { name, kind, bytes: image.contents().into(), symbols: image.symbols() })
+    Ok(Input {
+        name,
+        kind,
+        bytes: image.contents().into(),
+        symbols: image.symbols(),
+        needs_lto: image.is_lto_only(),
+    })
 }
 
 /// Of two definitions in cubins or PTX, nvJitLink keeps one, and only prints a complaint.
@@ -213,7 +255,7 @@ fn device_runtime(unlinked: Error) -> Result<Input> {
     let Some(file) = files.find(|file| file.is_file()) else {
         return Err(unlinked.with_kind(ErrorKind::LibraryNotFound).with_detail(format_args!(
             "this needs {DEVICE_RUNTIME}, which none of {roots:?} has; \
-             `pip install nvidia-cuda-runtime`, set CUDA_HOME, or add it with `Linker::image`"
+             `pip install nvidia-cuda-runtime`, set CUDA_HOME, or add it with `Linker::trusted_image`"
         )));
     };
     let name = file.display().to_string();

@@ -47,6 +47,8 @@ pub(super) struct Input {
     pub(super) kind: nvJitLinkInputType,
     pub(super) bytes: Vec<u8>,
     pub(super) symbols: Arc<Symbols>,
+    /// Whether it has no code but LTO-IR, and so needs the option `-lto`.
+    pub(super) needs_lto: bool,
 }
 
 struct Link(nvJitLinkHandle);
@@ -94,10 +96,15 @@ impl Link {
                 ))
             })?;
         }
+        // SAFETY: the link is live.
+        unsafe { nvjitlink!(nvJitLinkComplete(self.0)) }?;
+        // If LTO-IR and other code define one symbol, nvJitLink keeps either, and reports success.
+        if self.log().contains("Multiple definition") {
+            return Err(Error::new(ErrorKind::Compile, CALL, "a symbol is defined twice"));
+        }
         let mut len = 0;
         // SAFETY: the link is live, and the buffer has the size that it asks for.
         unsafe {
-            nvjitlink!(nvJitLinkComplete(self.0))?;
             nvjitlink!(nvJitLinkGetLinkedCubinSize(self.0, &mut len))?;
             let mut cubin = vec![0_u8; len];
             nvjitlink!(nvJitLinkGetLinkedCubin(self.0, cubin.as_mut_ptr().cast())).map(|()| cubin)
