@@ -19,6 +19,7 @@ const_assert_eq!(offset_of!(Params, operation), 0);
 
 const_assert_eq!(offset_of!(Params, waitValue.operation), 0);
 const_assert_eq!(offset_of!(Params, waitValue.address), 8);
+// `offset_of!` does not dereference, so it needs the hidden name of the anonymous union.
 const_assert_eq!(offset_of!(Params, waitValue.__bindgen_anon_1.value), 16);
 const_assert_eq!(offset_of!(Params, waitValue.__bindgen_anon_1.value64), 16);
 const_assert_eq!(offset_of!(Params, waitValue.flags), 24);

@@ -111,8 +111,48 @@ pub(crate) trait Refusal {
 }
 
 refuse_with_default!(());
+refuse_with_default!(bool);
 refuse_with_default!(u32);
+refuse_with_default!(u64);
 refuse_with_default!(usize);
+refuse_with_default!(f32);
+refuse_with_default!(f64);
+
+/// A signed count says "failed" with -1. Zero would mean the end of the file from `cuFileRead`.
+impl Refusal for isize {
+    fn because(_: Option<Unavailable>) -> Self {
+        -1
+    }
+}
+
+impl Refusal for i64 {
+    fn because(_: Option<Unavailable>) -> Self {
+        -1
+    }
+}
+
+/// OpenCL's status is a plain `int`.
+impl Refusal for i32 {
+    fn because(why: Option<Unavailable>) -> Self {
+        match why {
+            #[cfg(feature = "opencl")]
+            Some(Unavailable::Library(error)) if error.library() == Library::OpenCl => {
+                crate::opencl::CL_PLATFORM_NOT_FOUND_KHR
+            }
+            #[cfg(feature = "opencl")]
+            Some(Unavailable::Symbol { library: Library::OpenCl, .. }) => {
+                crate::opencl::CL_INVALID_OPERATION
+            }
+            _ => -1,
+        }
+    }
+}
+
+impl<T> Refusal for *mut T {
+    fn because(_: Option<Unavailable>) -> Self {
+        ptr::null_mut()
+    }
+}
 
 /// C code prints an error's name or text without looking, so this is never null.
 impl Refusal for *const c_char {
@@ -124,23 +164,6 @@ impl Refusal for *const c_char {
 impl Refusal for cudaChannelFormatDesc {
     fn because(_: Option<Unavailable>) -> Self {
         Self { f: cudaChannelFormatKind::cudaChannelFormatKindNone, ..Self::default() }
-    }
-}
-
-#[cfg(feature = "opencl")]
-impl Refusal for crate::opencl::cl_int {
-    fn because(why: Option<Unavailable>) -> Self {
-        match why {
-            Some(Unavailable::Library(_)) => crate::opencl::CL_PLATFORM_NOT_FOUND_KHR,
-            _ => crate::opencl::CL_INVALID_OPERATION,
-        }
-    }
-}
-
-#[cfg(feature = "opencl")]
-impl Refusal for crate::opencl::cl_event {
-    fn because(_: Option<Unavailable>) -> Self {
-        ptr::null_mut()
     }
 }
 

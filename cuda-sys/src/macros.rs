@@ -11,6 +11,7 @@ macro_rules! functions {
             #[since($since_major:literal, $since_minor:literal)]
             $(#[until($until_major:literal, $until_minor:literal)])?
             $(#[status($status:ident)])?
+            $(#[deprecated = $note:literal])?
             fn $name:ident($($parameter:ident: $type:ty),*) -> $returns:ty;
         )*
     ) => {
@@ -39,6 +40,7 @@ macro_rules! functions {
 
         $(
             #[doc = $doc]
+            $(#[deprecated = $note])?
             #[inline]
             pub unsafe fn $name($($parameter: $type),*) -> $returns {
                 let index = Index::$name as usize;
@@ -65,14 +67,18 @@ macro_rules! functions {
 
 /// Declares a C enum as an integer with constants, since a library may return any value.
 macro_rules! c_enum {
-    ($(#[$attribute:meta])* $name:ident($integer:ident) { $($constant:ident = $value:literal,)* }) => {
+    (
+        $(#[$attribute:meta])* $name:ident($integer:ident) {
+            $($(#[deprecated = $note:literal])? $constant:ident = $value:literal,)*
+        }
+    ) => {
         $(#[$attribute])*
         #[repr(transparent)]
         #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
         pub struct $name(pub $integer);
 
         impl $name {
-            $(pub const $constant: Self = Self($value);)*
+            $($(#[deprecated = $note])? pub const $constant: Self = Self($value);)*
         }
 
         impl core::fmt::Debug for $name {
@@ -100,7 +106,9 @@ pub(crate) fn write_enum(
 /// Declares the enum that a library's functions return.
 macro_rules! status {
     (
-        $name:ident($integer:ident) { $($constant:ident = $value:literal,)* }
+        $name:ident($integer:ident) {
+            $($(#[deprecated = $note:literal])? $constant:ident = $value:literal,)*
+        }
         library: $library:ident,
         success: $success:ident,
         no_library: $no_library:ident,
@@ -108,7 +116,7 @@ macro_rules! status {
     ) => {
         c_enum!(
             #[must_use = "the call may have failed; `result()` makes this a `Result`"]
-            $name($integer) { $($constant = $value,)* }
+            $name($integer) { $($(#[deprecated = $note])? $constant = $value,)* }
         );
 
         impl $name {
@@ -151,9 +159,48 @@ macro_rules! status {
     };
 }
 
-/// Lets the constants of an enum of bits be combined and tested.
+/// Makes a struct a status, when its field `$field` is one.
+#[allow(unused_macros, reason = "only some features have such a struct")]
+macro_rules! status_struct {
+    ($type:ident, $field:ident) => {
+        impl $type {
+            #[doc = concat!("`Ok` if `", stringify!($field), "` says that the call succeeded.")]
+            ///
+            /// # Errors
+            /// Every other status. The error does not keep the struct's other fields.
+            #[inline]
+            pub fn result(self) -> Result<(), $crate::StatusError> {
+                self.$field.result()
+            }
+        }
+
+        impl $crate::call::Refusal for $type {
+            #[inline]
+            fn because(why: Option<$crate::Unavailable>) -> Self {
+                Self { $field: $crate::call::Refusal::because(why), ..Self::ZEROED }
+            }
+        }
+    };
+}
+
+/// Lets the constants of an enum of bits be combined, tested, and passed as an integer.
 macro_rules! flags {
-    ($name:ident) => {
+    ($name:ident($integer:ident)) => {
+        impl From<$name> for $integer {
+            #[inline]
+            fn from(flags: $name) -> Self {
+                flags.0
+            }
+        }
+
+        /// Some functions take their flags in 64 bits.
+        impl From<$name> for u64 {
+            #[inline]
+            fn from(flags: $name) -> Self {
+                flags.0 as u32 as u64
+            }
+        }
+
         impl core::ops::BitOr for $name {
             type Output = Self;
             #[inline]
@@ -204,11 +251,17 @@ macro_rules! layout {
 
 macro_rules! zeroed_default {
     ($type:ident) => {
+        impl $type {
+            /// Every byte zero, as [`Default`] gives it, but usable in a `const`.
+            // SAFETY: zero is a valid number, `bool`, raw pointer and optional function pointer, and
+            // a C type is made of nothing else.
+            pub const ZEROED: Self = unsafe { core::mem::zeroed() };
+        }
+
         impl Default for $type {
             #[inline]
             fn default() -> Self {
-                // SAFETY: zero is a valid integer, raw pointer and optional function pointer, and
-                // a C type is made of nothing else.
+                // SAFETY: as for `ZEROED`.
                 unsafe { core::mem::zeroed() }
             }
         }
@@ -222,6 +275,46 @@ macro_rules! opaque_debug {
             #[inline]
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
                 f.write_str(concat!(stringify!($type), " { .. }"))
+            }
+        }
+    };
+}
+
+/// Makes the members of a struct's anonymous member fields of the struct, as they are in C.
+macro_rules! anonymous {
+    ($type:ident, $field:ident, $field_type:ty) => {
+        impl core::ops::Deref for $type {
+            type Target = $field_type;
+            #[inline]
+            fn deref(&self) -> &Self::Target {
+                &self.$field
+            }
+        }
+
+        impl core::ops::DerefMut for $type {
+            #[inline]
+            fn deref_mut(&mut self) -> &mut Self::Target {
+                &mut self.$field
+            }
+        }
+    };
+}
+
+/// Reaches a member of an anonymous member that `anonymous!` cannot serve.
+#[allow(unused_macros, reason = "only some features have such a member")]
+macro_rules! member {
+    ($type:ident, $offset:literal, $member:ident, $member_mut:ident, $member_type:ty) => {
+        impl $type {
+            /// The address of this member of an anonymous member. A packed struct may leave it unaligned.
+            #[inline]
+            pub const fn $member(&self) -> *const $member_type {
+                core::ptr::from_ref(self).wrapping_byte_add($offset).cast()
+            }
+
+            #[doc = concat!("As [`", stringify!($member), "`](Self::", stringify!($member), "), for writing.")]
+            #[inline]
+            pub const fn $member_mut(&mut self) -> *mut $member_type {
+                core::ptr::from_mut(self).wrapping_byte_add($offset).cast()
             }
         }
     };

@@ -16,3 +16,18 @@ pub struct __half([u8; 0]);
 #[repr(C)]
 #[derive(Debug)]
 pub struct __nv_bfloat16([u8; 0]);
+
+/// One end of an EGL stream, for both the driver and the runtime.
+#[repr(C)]
+#[derive(Debug)]
+pub struct CUeglStreamConnection_st([u8; 0]);
+
+/// C's wide character, which each target defines in its own way.
+#[cfg(windows)]
+pub type wchar_t = u16;
+/// C's wide character, which each target defines in its own way.
+#[cfg(all(not(windows), target_arch = "aarch64"))]
+pub type wchar_t = u32;
+/// C's wide character, which each target defines in its own way.
+#[cfg(all(not(windows), not(target_arch = "aarch64")))]
+pub type wchar_t = i32;

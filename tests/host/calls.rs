@@ -1,6 +1,7 @@
 //! What a raw call returns when its library, its symbol or its major is not there.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::transmute;
 use std::ptr::null_mut;
 
 use cuda_sys::driver::{self, CUresult};
@@ -36,7 +37,7 @@ pub fn cases() -> Vec<Case> {
         .chain(with(
             "CUDA_SYS_NVRTC",
             "13.0/lib/libnvrtc.so.13",
-            cases![a_removed_symbol_is_told_from_a_later_one],
+            cases![a_removed_symbol_is_told_from_a_later_one, any_exported_symbol_can_be_looked_up],
         ))
         .collect()
 }
@@ -125,5 +126,18 @@ fn a_removed_symbol_is_told_from_a_later_one() -> Outcome {
     assert!(later.contains("nvrtcGetTileIR needs CUDA 13.2") && later.contains("13.0"), "{later}");
     let removed = Library::Nvrtc.check("nvrtcGetNVVM").unwrap_err().to_string();
     assert!(removed.contains("does not export nvrtcGetNVVM, which CUDA 12.0 has"), "{removed}");
+    Ok(())
+}
+
+fn any_exported_symbol_can_be_looked_up() -> Outcome {
+    type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> nvrtcResult;
+    let library = Library::Nvrtc.load()?;
+    assert_eq!(library.symbol(c"nvrtcNoSuchFunction"), None);
+    let address = library.symbol(c"nvrtcVersion").ok_or("no symbol")?;
+    let (mut major, mut minor) = (0, 7);
+    // SAFETY: this is the signature in `nvrtc.h`, and the pointers are to live integers.
+    unsafe { transmute::<*mut c_void, GetVersion>(address.as_ptr())(&mut major, &mut minor) }
+        .result()?;
+    assert_eq!((major, minor), (13, 0));
     Ok(())
 }

@@ -3,6 +3,8 @@
 use std::any::TypeId;
 use std::collections::HashSet;
 use std::error::Error as _;
+use std::fs;
+use std::path::Path;
 
 use cuda_rt::{Error, ErrorCode, ErrorKind};
 use cuda_sys::driver::{self, CUevent_flags, CUresult, CUuuid};
@@ -13,6 +15,8 @@ pub fn cases() -> Vec<Case> {
     cases![
         an_enum_prints_its_name_or_its_number,
         flags_combine,
+        members_of_anonymous_unions_have_their_c_names,
+        the_reference_links_dates_and_lists_what_is_not_bound,
         plain_structs_compare,
         one_type_in_c_is_one_type_here,
         a_status_becomes_an_error_of_its_kind,
@@ -31,8 +35,47 @@ fn an_enum_prints_its_name_or_its_number() -> Outcome {
 fn flags_combine() -> Outcome {
     let mut flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC | CUevent_flags::CU_EVENT_DISABLE_TIMING;
     flags |= CUevent_flags::CU_EVENT_INTERPROCESS;
-    assert_eq!(flags.0, 7);
+    assert_eq!(u32::from(flags), 7);
+    assert_eq!(u64::from(driver::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD), 2);
     assert_eq!((flags & CUevent_flags::CU_EVENT_DISABLE_TIMING).0, 2);
+    Ok(())
+}
+
+fn members_of_anonymous_unions_have_their_c_names() -> Outcome {
+    const EMPTY: driver::CUstreamBatchMemOpParams = driver::CUstreamBatchMemOpParams::ZEROED;
+    let mut op = EMPTY;
+    // SAFETY: all 48 bytes are initialised, and every member is made of integers.
+    unsafe {
+        op.waitValue.value64 = 5 << 32 | 7;
+        assert_eq!(op.writeValue.value, 7);
+        assert_eq!(op.pad, [0, 0, 5 << 32 | 7, 0, 0, 0]);
+    }
+    let mut node = driver::CUgraphNodeParams::ZEROED;
+    node.conditional.size = 2;
+    // SAFETY: every byte is initialised.
+    assert_eq!(unsafe { node.conditional.size }, 2);
+    Ok(())
+}
+
+fn the_reference_links_dates_and_lists_what_is_not_bound() -> Outcome {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../cuda-sys/src/generated");
+    let read = |file: &str| fs::read_to_string(folder.join(file));
+    let declaration = |module: &str, name: &str| -> Result<String, Box<dyn std::error::Error>> {
+        let source = read(&format!("{module}/functions.rs"))?;
+        let found = source.split("\n\n").find(|text| text.contains(&format!("fn {name}(")));
+        Ok(found.ok_or(name)?.to_owned())
+    };
+    let link =
+        "(https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemAlloc)";
+    assert!(declaration("driver", "cuMemAlloc_v2")?.contains(link));
+    assert!(declaration("driver", "cuCtxCreate_v2")?.contains("[`cuCtxCreate_v4`] replaces it"));
+    assert!(declaration("nvjitlink", "nvJitLinkCreate")?.contains("Since CUDA 12.3."));
+    // This release is between two that the bindings are made from.
+    assert!(declaration("nccl", "ncclCommSplit")?.contains("Since NCCL 2.18."));
+    assert!(read("cufile/not_bound.md")?.contains("`IS_CUFILE_ERR`"));
+    assert!(
+        read("driver/records.rs")?.contains("pub struct CUipcMemHandle_st {\n    pub reserved:")
+    );
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::ffi::{CStr, CString};
 
+use cuda_sys::nvfatbin::*;
 use cuda_sys::nvjitlink::*;
 use cuda_sys::{Library, Version};
 
@@ -31,16 +32,16 @@ macro_rules! create {
 
 macro_rules! sources {
     ($($library:ident: $module:literal,)*) => {
-        /// Each library that has wheels of its own, its module, and the source of its functions.
-        pub const SEPARATE: &[(Library, &str, &str)] = &[$((
+        &[$((
             Library::$library,
             $module,
             include_str!(concat!("../../cuda-sys/src/generated/", $module, "/functions.rs")),
-        )),*];
+        )),*]
     };
 }
 
-sources! {
+/// Each library that has wheels of its own, its module, and the source of its functions.
+pub const SEPARATE: &[(Library, &str, &str)] = sources! {
     Cublas: "cublas",
     CublasLt: "cublaslt",
     Nccl: "nccl",
@@ -51,7 +52,18 @@ sources! {
     Cudnn: "cudnn",
     NvJitLink: "nvjitlink",
     Nvml: "nvml",
-}
+    NvFatbin: "nvfatbin",
+    Cufile: "cufile",
+    Cupti: "cupti",
+};
+
+/// The same for the graphics interop calls, which are in the driver and the runtime.
+pub const INTEROP: &[(Library, &str, &str)] = sources! {
+    Driver: "gl",
+    Driver: "egl",
+    Runtime: "gl_runtime",
+    Runtime: "egl_runtime",
+};
 
 /// Keeps NCCL off every network but the loopback, and has it say why it fails.
 const NCCL_SETTINGS: [(&str, &str); 7] = [
@@ -75,10 +87,11 @@ pub fn check_symbols(library: Library) -> Outcome {
     // NVML is part of the driver.
     let version = loaded.version().or_else(|| Library::Driver.load().ok()?.version());
     let version = version.ok_or("the library has no version")?;
-    let (.., source) = SEPARATE.iter().find(|it| it.0 == library).ok_or("no source is listed")?;
+    let sources = SEPARATE.iter().chain(INTEROP).filter(|it| it.0 == library);
+    let declarations = sources.flat_map(|(.., source)| source.split("\n\n"));
 
     let (mut resolved, mut of_others, mut missing) = (0, 0, Vec::new());
-    for declaration in source.split("\n\n").filter(|it| it.contains("#[since(")) {
+    for declaration in declarations.filter(|it| it.contains("#[since(")) {
         let between = |start, end| Some(declaration.split_once(start)?.1.split_once(end)?.0);
         let mark = |start| {
             let (major, minor) = between(start, ')')?.split_once(", ")?;
@@ -153,4 +166,18 @@ pub fn link(architecture: &str, parts: &[&str]) -> Result<Vec<u8>, Box<dyn Error
     };
     call!(nvJitLinkDestroy(&mut linker));
     outcome
+}
+
+/// Wraps a cubin for an architecture such as `80` in an uncompressed fatbin, with nvFatbin.
+pub fn fatbin(architecture: &str, cubin: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
+    let architecture = CString::new(architecture)?;
+    let mut builder = create!(nvFatbinCreate([c"-compress=false".as_ptr()].as_mut_ptr(), 1));
+    let (code, name) = (cubin.as_ptr().cast(), c"part".as_ptr());
+    call!(nvFatbinAddCubin(builder, code, cubin.len(), architecture.as_ptr(), name));
+    let mut size = 0;
+    call!(nvFatbinSize(builder, &mut size));
+    let mut fatbin = vec![0_u8; size];
+    call!(nvFatbinGet(builder, fatbin.as_mut_ptr().cast()));
+    call!(nvFatbinDestroy(&mut builder));
+    Ok(fatbin)
 }

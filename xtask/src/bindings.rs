@@ -161,6 +161,7 @@ fn version(function: &syn::ForeignItemFn, name: &str) -> syn::Result<Option<Vers
 
 /// Reads `Name(c_uint) { CONSTANT = 0, .. }`, and passes over what a status adds to that.
 fn c_enum(input: ParseStream<'_>) -> syn::Result<(Ident, Ident, Vec<syn::Variant>)> {
+    input.call(syn::Attribute::parse_outer)?;
     let name = input.parse()?;
     let (integer_type, constants);
     syn::parenthesized!(integer_type in input);

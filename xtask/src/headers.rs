@@ -41,8 +41,18 @@ pub struct Header {
     pub include: PathBuf,
     /// Further folders to search. The CUDA 12 wheels keep `crt/` in one of its own.
     pub siblings: Vec<PathBuf>,
-    /// Whether the bindings were made from this version, and so must have all that it declares.
-    pub is_pinned: bool,
+    pub role: Role,
+}
+
+/// What a header has to do with the bindings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// The bindings were made from it, and so must have all that it declares.
+    Source,
+    /// A release between two sources. It tells in which version each function came and went.
+    Between,
+    /// It is of a toolkit on this machine, and may be newer than the bindings.
+    Installed,
 }
 
 impl Header {
@@ -69,30 +79,46 @@ impl fmt::Display for Header {
 
 /// The flags with which clang compiles for `target`, using nothing from the host's system.
 pub fn freestanding_flags(target: &str) -> [String; 3] {
-    let stand_ins = root().join("xtask/include");
-    [format!("--target={target}"), "-nostdinc".to_owned(), format!("-I{}", stand_ins.display())]
+    [format!("--target={target}"), "-nostdinc".to_owned(), format!("-I{}", stand_ins().display())]
 }
 
-/// Fetches the headers pinned for `purposes`, and those of the separate libraries. Lists them by
-/// library, oldest first.
-pub fn pinned(purposes: &[Purpose]) -> Result<Vec<Header>> {
-    fetch::fetch(purposes)?;
+/// The folder of our own versions of the system's headers.
+pub fn stand_ins() -> PathBuf {
+    root().join("xtask/include")
+}
+
+/// Fetches every pinned header. Lists them by library, oldest first.
+pub fn pinned() -> Result<Vec<Header>> {
+    fetch::fetch(&[Purpose::Headers])?;
     fetch::headers::fetch(false)?;
+    listed()
+}
+
+/// Every pinned header, whether or not it has been fetched.
+pub fn listed() -> Result<Vec<Header>> {
     let pins = fetch::pins()?;
+    let toolkits = fetch::toolkit_versions(&pins);
+    let locked = fetch::headers::locked()?;
     let mut headers = Vec::new();
     for library in LIBRARIES {
         for wheel in library.wheels {
-            headers.push(in_wheel(library, wheel, &fetch::toolkit_versions(&pins))?);
+            headers.push(in_wheel(library, wheel, &toolkits)?);
+        }
+        for wheel in locked.keys() {
+            if library.is_in(wheel) && !library.wheels.contains(&wheel.as_str()) {
+                headers
+                    .push(Header { role: Role::Between, ..in_wheel(library, wheel, &toolkits)? });
+            }
         }
     }
-    for pin in pins.iter().filter(|pin| purposes.contains(&pin.purpose)) {
+    for pin in pins.iter().filter(|pin| pin.purpose == Purpose::Headers) {
         let mut add = |library, version, folder: PathBuf| {
             headers.push(Header {
                 library,
                 version,
                 include: folder.join("include"),
                 siblings: Vec::new(),
-                is_pinned: true,
+                role: Role::Source,
             });
         };
         let toolkit = fetch::toolkit_folder(pin.version);
@@ -130,6 +156,6 @@ pub fn in_wheel(library: &'static Library, wheel: &str, toolkits: &[Version]) ->
         version: wheel_version(wheel)?,
         include: fetch::headers::folder(wheel),
         siblings: toolkit.into_iter().chain(used.map(|it| fetch::headers::folder(it))).collect(),
-        is_pinned: true,
+        role: Role::Source,
     })
 }

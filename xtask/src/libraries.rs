@@ -11,19 +11,22 @@ pub struct Library {
     pub variant: &'static str,
     /// What its version numbers are versions of.
     pub product: &'static str,
+    /// Where its maker documents a function. `{name}` stands for the function, `{group}` for the page
+    /// of its Doxygen group, and `{header}` for the name of its header.
+    pub manual: &'static str,
     /// The headers to include. An installed toolkit may lack any but the first.
     pub headers: &'static [&'static str],
-    /// How the names of its other headers start, which those include.
+    /// How the paths of its other headers start, which those include.
     pub parts: &'static [&'static str],
     /// What the C compiler needs to read them.
     pub flags: &'static [&'static str],
     /// The module of another library whose types it uses, besides the runtime's.
     pub uses: Option<&'static str>,
     /// The enum that its functions return, and three of its constants: for success, for a missing
-    /// library, and for a missing symbol.
+    /// library, and for a missing symbol. If they return a struct, this is the enum in its first field.
     pub status: Option<[&'static str; 4]>,
     /// The wheels with its headers: the oldest and newest for each CUDA major. A library with none
-    /// is part of the toolkits in `xtask/wheels.txt`.
+    /// is part of the toolkits in `xtask/wheels.txt`. `xtask/headers.lock` lists those in between.
     pub wheels: &'static [&'static str],
     /// What precedes `MAJOR` and `MINOR` in the names of its version macros, if it has its own.
     pub version_macros: Option<&'static str>,
@@ -38,9 +41,22 @@ impl Library {
         !self.wheels.is_empty()
     }
 
+    /// Whether a wheel, given as `PACKAGE==RELEASE`, is some release of this library.
+    pub fn is_in(&self, wheel: &str) -> bool {
+        if self == NVRTC {
+            return wheel.starts_with("nvidia-cuda-nvrtc");
+        }
+        self.wheels.iter().any(|own| package_of(own) == package_of(wheel))
+    }
+
     pub fn used(&self) -> Option<&'static Self> {
         LIBRARIES.iter().find(|library| Some(library.module) == self.uses)
     }
+}
+
+/// The package of a wheel that is given as `PACKAGE==RELEASE`.
+pub fn package_of(wheel: &str) -> &str {
+    wheel.split_once("==").map_or(wheel, |(package, _)| package)
 }
 
 pub const DRIVER: &Library = &LIBRARIES[0];
@@ -52,6 +68,7 @@ const DEFAULT: Library = Library {
     module: "",
     variant: "",
     product: "CUDA",
+    manual: "",
     headers: &[],
     parts: &[],
     flags: &[],
@@ -70,10 +87,18 @@ const CUBLAS_WHEELS: &[&str] = &[
     "nvidia-cublas==13.11.0.59",
 ];
 
+/// The interop headers hardly change, and `headers.lock` has every release between these.
+const RUNTIME_WHEELS: &[&str] =
+    &["nvidia-cuda-runtime-cu12==12.0.146", "nvidia-cuda-runtime==13.5.76"];
+
+const DRIVER_MANUAL: &str = "https://docs.nvidia.com/cuda/cuda-driver-api/{group}";
+const RUNTIME_MANUAL: &str = "https://docs.nvidia.com/cuda/cuda-runtime-api/{group}";
+
 pub const LIBRARIES: &[Library] = &[
     Library {
         module: "driver",
         variant: "Driver",
+        manual: DRIVER_MANUAL,
         headers: &["cuda.h", "cudaProfiler.h"],
         status: Some([
             "CUresult",
@@ -86,6 +111,7 @@ pub const LIBRARIES: &[Library] = &[
     Library {
         module: "runtime",
         variant: "Runtime",
+        manual: RUNTIME_MANUAL,
         headers: &["cuda_runtime_api.h", "cuda_profiler_api.h", "library_types.h", "cuComplex.h"],
         status: Some([
             "cudaError_t",
@@ -98,6 +124,7 @@ pub const LIBRARIES: &[Library] = &[
     Library {
         module: "nvrtc",
         variant: "Nvrtc",
+        manual: "https://docs.nvidia.com/cuda/nvrtc/index.html",
         headers: &["nvrtc.h"],
         status: Some([
             "nvrtcResult",
@@ -111,6 +138,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "opencl",
         variant: "OpenCl",
         product: "OpenCL",
+        manual: "https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/{name}.html",
         headers: &["CL/cl_ext.h"],
         // Without SSE, cl_platform.h needs none of the compiler's own headers.
         flags: &["-DCL_TARGET_OPENCL_VERSION=300", "-U__SSE__", "-U__SSE2__", "-U__MMX__"],
@@ -120,6 +148,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "cublas",
         variant: "Cublas",
         product: "cuBLAS",
+        manual: "https://docs.nvidia.com/cuda/cublas/index.html",
         headers: &["cublas_v2.h", "cublasXt.h"],
         parts: &["cublas_api"],
         status: Some([
@@ -137,6 +166,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "cublaslt",
         variant: "CublasLt",
         product: "cuBLASLt",
+        manual: "https://docs.nvidia.com/cuda/cublas/index.html",
         headers: &["cublasLt.h"],
         uses: Some("cublas"),
         wheels: CUBLAS_WHEELS,
@@ -148,6 +178,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "nccl",
         variant: "Nccl",
         product: "NCCL",
+        manual: "https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html",
         headers: &["nccl.h"],
         status: Some(["ncclResult_t", "ncclSuccess", "ncclSystemError", "ncclInvalidUsage"]),
         wheels: &[
@@ -165,6 +196,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "curand",
         variant: "Curand",
         product: "cuRAND",
+        manual: "https://docs.nvidia.com/cuda/curand/{group}",
         headers: &["curand.h"],
         status: Some([
             "curandStatus_t",
@@ -186,6 +218,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "cufft",
         variant: "Cufft",
         product: "cuFFT",
+        manual: "https://docs.nvidia.com/cuda/cufft/index.html",
         headers: &["cufft.h", "cufftXt.h"],
         parts: &["cudalibxt"],
         status: Some(["cufftResult", "CUFFT_SUCCESS", "CUFFT_SETUP_FAILED", "CUFFT_NOT_SUPPORTED"]),
@@ -203,6 +236,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "cusolver",
         variant: "Cusolver",
         product: "cuSOLVER",
+        manual: "https://docs.nvidia.com/cuda/cusolver/index.html",
         headers: &["cusolverDn.h"],
         parts: &["cusolver_common"],
         uses: Some("cublas"),
@@ -226,6 +260,7 @@ pub const LIBRARIES: &[Library] = &[
         module: "cusparse",
         variant: "Cusparse",
         product: "cuSPARSE",
+        manual: "https://docs.nvidia.com/cuda/cusparse/index.html",
         headers: &["cusparse.h"],
         status: Some([
             "cusparseStatus_t",
@@ -247,8 +282,10 @@ pub const LIBRARIES: &[Library] = &[
         module: "cudnn",
         variant: "Cudnn",
         product: "cuDNN",
+        manual: "https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/{header}-library.html",
         headers: &["cudnn.h"],
         parts: &["cudnn_"],
+        flags: &["-DCUDNN_WARN_DEPRECATED"],
         status: Some([
             "cudnnStatus_t",
             "CUDNN_STATUS_SUCCESS",
@@ -268,6 +305,7 @@ pub const LIBRARIES: &[Library] = &[
     Library {
         module: "nvjitlink",
         variant: "NvJitLink",
+        manual: "https://docs.nvidia.com/cuda/nvjitlink/index.html",
         headers: &["nvJitLink.h"],
         // The plain names, which came in 12.3, are symbols in both majors.
         flags: &["-DNVJITLINK_NO_INLINE"],
@@ -288,6 +326,7 @@ pub const LIBRARIES: &[Library] = &[
     Library {
         module: "nvml",
         variant: "Nvml",
+        manual: "https://docs.nvidia.com/deploy/nvml-api/{group}",
         headers: &["nvml.h"],
         status: Some([
             "nvmlReturn_t",
@@ -301,6 +340,120 @@ pub const LIBRARIES: &[Library] = &[
             "nvidia-nvml-dev==13.0.39",
             "nvidia-nvml-dev==13.5.79",
         ],
+        ..DEFAULT
+    },
+    Library {
+        module: "nvfatbin",
+        variant: "NvFatbin",
+        manual: "https://docs.nvidia.com/cuda/nvfatbin/index.html",
+        headers: &["nvFatbin.h"],
+        status: Some([
+            "nvFatbinResult",
+            "NVFATBIN_SUCCESS",
+            "NVFATBIN_ERROR_INTERNAL",
+            "NVFATBIN_ERROR_INTERNAL",
+        ]),
+        wheels: &[
+            "nvidia-nvfatbin-cu12==12.4.99",
+            "nvidia-nvfatbin-cu12==12.9.82",
+            "nvidia-nvfatbin==13.0.39",
+            "nvidia-nvfatbin==13.5.76",
+        ],
+        ..DEFAULT
+    },
+    Library {
+        module: "cufile",
+        variant: "Cufile",
+        product: "cuFile",
+        manual: "https://docs.nvidia.com/gpudirect-storage/api-reference-guide/index.html",
+        headers: &["cufile.h"],
+        status: Some([
+            "CUfileOpError",
+            "CU_FILE_SUCCESS",
+            "CU_FILE_DRIVER_NOT_INITIALIZED",
+            "CU_FILE_DRIVER_VERSION_MISMATCH",
+        ]),
+        wheels: &[
+            "nvidia-cufile-cu12==1.11.1.6",
+            "nvidia-cufile-cu12==1.14.1.1",
+            "nvidia-cufile==1.15.0.42",
+            "nvidia-cufile==1.20.1.14",
+        ],
+        released: Version::new(1, 20),
+        on_windows: false,
+        ..DEFAULT
+    },
+    Library {
+        module: "cupti",
+        variant: "Cupti",
+        manual: "https://docs.nvidia.com/cupti/api/{group}",
+        headers: &[
+            "cupti_activity.h",
+            "cupti_version.h",
+            "cupti_driver_cbid.h",
+            "cupti_runtime_cbid.h",
+            "cupti_nvtx_cbid.h",
+            "cupti_target.h",
+            "cupti_profiler_target.h",
+            "cupti_profiler_host.h",
+            "cupti_range_profiler.h",
+            "cupti_pcsampling.h",
+            "cupti_pmsampling.h",
+            "cupti_sass_metrics.h",
+        ],
+        parts: &["cupti_"],
+        // CUPTI 13.1 uses `bool` without this.
+        flags: &["-include", "stdbool.h"],
+        status: Some([
+            "CUptiResult",
+            "CUPTI_SUCCESS",
+            "CUPTI_ERROR_NOT_INITIALIZED",
+            "CUPTI_ERROR_API_NOT_IMPLEMENTED",
+        ]),
+        wheels: &[
+            "nvidia-cuda-cupti-cu12==12.0.90",
+            "nvidia-cuda-cupti-cu12==12.9.79",
+            "nvidia-cuda-cupti==13.0.48",
+            "nvidia-cuda-cupti==13.5.76",
+        ],
+        // There its records are packed in another way, which the bindings do not describe.
+        on_windows: false,
+        ..DEFAULT
+    },
+    Library {
+        module: "gl",
+        variant: "Driver",
+        manual: DRIVER_MANUAL,
+        headers: &["cudaGL.h"],
+        wheels: RUNTIME_WHEELS,
+        ..DEFAULT
+    },
+    Library {
+        module: "egl",
+        variant: "Driver",
+        manual: DRIVER_MANUAL,
+        headers: &["cudaEGL.h"],
+        wheels: RUNTIME_WHEELS,
+        on_windows: false,
+        ..DEFAULT
+    },
+    Library {
+        module: "gl_runtime",
+        variant: "Runtime",
+        manual: RUNTIME_MANUAL,
+        headers: &["cuda_gl_interop.h"],
+        // On Arm the header leaves this to its user.
+        flags: &["-include", "GL/gl.h"],
+        wheels: RUNTIME_WHEELS,
+        ..DEFAULT
+    },
+    Library {
+        module: "egl_runtime",
+        variant: "Runtime",
+        manual: RUNTIME_MANUAL,
+        headers: &["cuda_egl_interop.h"],
+        wheels: RUNTIME_WHEELS,
+        on_windows: false,
         ..DEFAULT
     },
 ];

@@ -3,11 +3,14 @@
 mod api;
 mod bindings;
 mod bundle;
+mod compiler;
 mod fetch;
 mod headers;
+mod inventory;
 mod known;
 mod libraries;
 mod module;
+mod package;
 mod regen;
 mod semver;
 mod source;
@@ -26,6 +29,8 @@ enum Command {
     Bundle(bundle::Options),
     /// Download the pinned headers, and the libraries that the tests load, into .cache
     Fetch,
+    /// Make packages that can be published, under names with a prefix. Publishes nothing
+    Package(package::Options),
     /// Generate cuda-sys's bindings from the headers
     Regen(regen::Options),
     /// Hold the committed bindings against the C compiler, for every supported toolkit
@@ -51,6 +56,7 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Bundle(options) => bundle::run(&options),
         Command::Fetch => fetch::everything_for_tests(),
+        Command::Package(options) => package::run(&options),
         Command::Regen(options) => regen::run(&options),
         Command::Verify(options) => verify::run(&options),
         Command::Semver { revision } => semver::run(&revision),

@@ -42,5 +42,18 @@ pub fn in_parallel<'a, J: Sync, T: Send>(
 /// Every file in `folder` and the folders inside it.
 pub fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries: Vec<_> = WalkDir::new(folder).into_iter().collect::<Result<_, _>>()?;
-    Ok(entries.into_iter().filter(|it| it.file_type().is_file()).map(|it| it.into_path()).collect())
+    Ok(entries.into_iter().filter(|it| it.path().is_file()).map(|it| it.into_path()).collect())
+}
+
+/// Says that a test cannot run, past the test runner's capture, or fails it where it must run.
+#[cfg(test)]
+pub fn not_run(lacks: &str) {
+    use std::io::Write;
+
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    assert!(
+        std::env::var_os("CUDA_TESTS_REQUIRE").is_none_or(|value| value != "1"),
+        "needs {lacks}"
+    );
+    writeln!(std::io::stderr(), "not run: {test} needs {lacks}").unwrap();
 }

@@ -10,7 +10,7 @@ use std::path::{self, Path};
 use anyhow::{Context, Result, ensure};
 
 use crate::fetch;
-use crate::headers::{self, Header, Version};
+use crate::headers::{self, Header, Role, Version};
 use crate::libraries::{self, LIBRARIES, Library};
 use places::{Machine, Place};
 
@@ -37,6 +37,14 @@ pub fn headers(folder: Option<&Path>) -> Result<Vec<Header>> {
         "{root} is CUDA {version}; only CUDA 12 and 13 are supported"
     );
     eprintln!("using CUDA {version} in {root} (from {})", place.found_by);
+    for header in &headers {
+        let path = header.path();
+        ensure!(
+            header.version != Version::default(),
+            "{} does not give its version",
+            path.display()
+        );
+    }
     headers.retain(|header| !is_too_old(header));
     Ok(headers)
 }
@@ -66,21 +74,18 @@ fn headers_at(machine: &Machine, place: &Place, pinned: &[Version]) -> Option<Ve
     if let Some(wheels) = place.root.parent().filter(|parent| parent.ends_with("nvidia")) {
         folders.extend(places::matching(wheels, "*/include"));
     }
+    folders.push(place.root.join("extras/CUPTI/include"));
     let header = |library: &'static Library| {
         let include = folders.iter().find(|folder| folder.join(library.headers[0]).is_file())?;
         let version = match library.version_macros {
-            Some(prefix) => own_version(library, include, prefix)?,
+            // `headers` refuses a header whose version cannot be read.
+            Some(prefix) => own_version(library, include, prefix).unwrap_or_default(),
             None => toolkit,
         };
         // A separate library adds to its API in any patch release.
         let is_pinned = !library.is_separate() && pinned.contains(&version);
-        Some(Header {
-            library,
-            version,
-            include: include.clone(),
-            siblings: folders.clone(),
-            is_pinned,
-        })
+        let role = if is_pinned { Role::Source } else { Role::Installed };
+        Some(Header { library, version, include: include.clone(), siblings: folders.clone(), role })
     };
     header(libraries::DRIVER)?;
     Some(LIBRARIES.iter().filter(|it| *it != libraries::OPENCL).filter_map(header).collect())

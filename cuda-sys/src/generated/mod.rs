@@ -27,6 +27,20 @@ pub mod cudnn;
 pub mod nvjitlink;
 #[cfg(feature = "nvml")]
 pub mod nvml;
+#[cfg(feature = "nvfatbin")]
+pub mod nvfatbin;
+#[cfg(feature = "cufile")]
+pub mod cufile;
+#[cfg(feature = "cupti")]
+pub mod cupti;
+#[cfg(feature = "gl")]
+pub mod gl;
+#[cfg(feature = "egl")]
+pub mod egl;
+#[cfg(feature = "gl_runtime")]
+pub mod gl_runtime;
+#[cfg(feature = "egl_runtime")]
+pub mod egl_runtime;
 
 pub(crate) static TABLES: &[&crate::call::Table] = &[
     &driver::TABLE,
@@ -56,4 +70,18 @@ pub(crate) static TABLES: &[&crate::call::Table] = &[
     &nvjitlink::TABLE,
     #[cfg(feature = "nvml")]
     &nvml::TABLE,
+    #[cfg(feature = "nvfatbin")]
+    &nvfatbin::TABLE,
+    #[cfg(feature = "cufile")]
+    &cufile::TABLE,
+    #[cfg(feature = "cupti")]
+    &cupti::TABLE,
+    #[cfg(feature = "gl")]
+    &gl::TABLE,
+    #[cfg(feature = "egl")]
+    &egl::TABLE,
+    #[cfg(feature = "gl_runtime")]
+    &gl_runtime::TABLE,
+    #[cfg(feature = "egl_runtime")]
+    &egl_runtime::TABLE,
 ];

@@ -33,6 +33,9 @@ impl LoadError {
                 "Set {variable} to the full path of the library's file, or unset it to search."
             );
         }
+        if self.library.names(cfg!(windows)).is_empty() {
+            return format!("{} is supported only on Linux.", self.library);
+        }
         let install = match self.library.row().origin {
             Origin::DisplayDriver => {
                 "Install NVIDIA's display driver (a container must also be given the GPU, as with \
@@ -43,9 +46,6 @@ impl LoadError {
                 "Install a CUDA 12 or 13 toolkit, or `pip install nvidia-{wheel}` \
                  (`nvidia-{wheel}-cu12` for a CUDA 12 driver)"
             ),
-            Origin::Wheel(_) if self.library.names(cfg!(windows)).is_empty() => {
-                return format!("{} exists only for Linux.", self.library);
-            }
             Origin::Wheel(wheel) => format!(
                 "Run `pip install nvidia-{wheel}-cu13` (`nvidia-{wheel}-cu12` for a CUDA 12 driver)"
             ),

@@ -13,7 +13,7 @@ mod names;
 #[cfg_attr(unix, path = "os/unix.rs")]
 #[cfg_attr(windows, path = "os/windows.rs")]
 mod os;
-mod places;
+pub(crate) mod places;
 mod probe;
 mod search;
 mod table;
@@ -74,7 +74,7 @@ impl Library {
     /// What the library's version numbers are versions of.
     pub(crate) fn product(self) -> &'static str {
         match self.row().query {
-            Query::Property(..) | Query::Cudnn | Query::Nccl => self.row().name,
+            Query::Property(..) | Query::Cudnn | Query::Nccl | Query::Cufile => self.row().name,
             _ if self == Self::OpenCl => self.row().name,
             _ => "CUDA",
         }
@@ -105,7 +105,8 @@ impl Loaded {
 
     /// The version that the library reports; for the driver, the newest CUDA that it supports.
     ///
-    /// Only the runtime, NVRTC and nvJitLink are numbered as CUDA is: cuRAND 10.4 belongs to CUDA 13.
+    /// Only the runtime, NVRTC, nvJitLink, nvFatbin and CUPTI are numbered as CUDA is: cuRAND 10.4
+    /// belongs to CUDA 13.
     /// OpenCL and NVML have none.
     pub fn version(&self) -> Option<Version> {
         self.identity.version
@@ -127,8 +128,30 @@ impl Loaded {
         &self.skipped
     }
 
-    /// The address of an exported symbol.
-    pub(crate) fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
+    /// The address of any symbol that the library exports, whether or not it is bound. It stays
+    /// valid for the life of the process.
+    ///
+    /// Use it for a function that has no binding, or where C wants a pointer to a function: the
+    /// functions of this crate are Rust functions, which look up their symbol and then call it.
+    ///
+    /// ```
+    /// use std::ffi::{c_int, c_void};
+    /// use cuda_sys::{Library, driver::CUresult};
+    ///
+    /// type GetVersion = unsafe extern "C" fn(*mut c_int) -> CUresult;
+    ///
+    /// if let Ok(driver) = Library::Driver.load()
+    ///     && let Some(address) = driver.symbol(c"cuDriverGetVersion")
+    /// {
+    ///     // SAFETY: this is the signature in `cuda.h`.
+    ///     let get_version = unsafe { std::mem::transmute::<*mut c_void, GetVersion>(address.as_ptr()) };
+    ///     let mut version = 0;
+    ///     // SAFETY: the pointer is to a live integer.
+    ///     unsafe { get_version(&mut version) }.result()?;
+    /// }
+    /// # Ok::<(), cuda_sys::StatusError>(())
+    /// ```
+    pub fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
         os::symbol(&self.handle, name)
     }
 }

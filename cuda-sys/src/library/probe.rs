@@ -81,6 +81,18 @@ pub(super) fn identify(
             let parts = [code / 10000, code / 100 % 100, code % 100];
             (supported(library, parts, [2, 16, 0], 2)?, cuda_of_nccl(path))
         }
+        Query::Cufile => {
+            // SAFETY: as above.
+            let version = Version::decode(unsafe { cufile_number(function) }.map_err(refused)?);
+            let version = supported(library, [version.major, version.minor, 0], [1, 11, 0], 1)?;
+            let major = if version < Version::new(1, 15) { 12 } else { 13 };
+            (version, Some(Version::new(major, 0)))
+        }
+        Query::Cupti => {
+            // SAFETY: as above.
+            let version = cuda_of_cupti(unsafe { number(function) }.map_err(refused)?, path);
+            (version, Some(version))
+        }
     };
     match cuda {
         Some(cuda) if !matches!(cuda.major, 12 | 13) => Err(SkipReason::UnsupportedVersion(cuda)),
@@ -139,6 +151,19 @@ fn cuda_of_nccl(path: &Path) -> Option<Version> {
     })
 }
 
+/// The CUDA version of a version of CUPTI's API, as `cupti_version.h` lists them.
+fn cuda_of_cupti(api: u32, path: &Path) -> Version {
+    match api {
+        // CUDA 11.8 reports 18, and so do 12.0 and 12.1.
+        18 if path.to_string_lossy().contains(".so.11") => Version::new(11, 8),
+        ..18 => Version::new(11, 0),
+        18 | 19 => Version::new(12, 0),
+        20..=27 => Version::new(12, api - 18),
+        28..130000 => Version::new(12, 9),
+        _ => Version::new(api / 10000, api / 100 % 100),
+    }
+}
+
 fn checked<T>(status: c_int, output: T) -> Result<T, c_int> {
     if status == 0 { Ok(output) } else { Err(status) }
 }
@@ -150,6 +175,20 @@ unsafe fn number(function: Function) -> Result<u32, c_int> {
     let mut number = 0;
     // SAFETY: the caller gives the signature, and the pointer is to a live integer.
     checked(unsafe { transmute::<Function, Signature>(function)(&mut number) }, number)
+}
+
+/// # Safety
+/// `function` is a `CUfileError_t f(int *)`.
+unsafe fn cufile_number(function: Function) -> Result<u32, c_int> {
+    #[repr(C)]
+    struct Status {
+        own: c_int,
+        drivers: c_int,
+    }
+    type Signature = unsafe extern "C" fn(*mut u32) -> Status;
+    let mut number = 0;
+    // SAFETY: the caller gives the signature, and the pointer is to a live integer.
+    checked(unsafe { transmute::<Function, Signature>(function)(&mut number) }.own, number)
 }
 
 /// # Safety

@@ -49,6 +49,10 @@ pub(crate) enum Query {
     Cudnn,
     /// `f(int *)` writes NCCL's version, where 22809 is 2.28.9. Only its file tells the CUDA major.
     Nccl,
+    /// `f(int *)` writes cuFile's version, where 1150 is 1.15, and returns a struct.
+    Cufile,
+    /// `f(uint32_t *)` writes the version of CUPTI's API: a count in CUDA 12, and 130100 for 13.1.
+    Cupti,
 }
 
 const DEFAULT: Row = Row {
@@ -235,5 +239,33 @@ libraries! {
         linux: &["libnvidia-ml.so.1"],
         windows: &["nvml.dll"],
         landmark: c"nvmlInit_v2",
+    }
+    /// `libnvfatbin` 12.4 or later. `CUDA_SYS_NVFATBIN` overrides the search.
+    NvFatbin {
+        name: "nvFatbin",
+        variable: "CUDA_SYS_NVFATBIN",
+        linux: &["libnvfatbin.so.13", "libnvfatbin.so.12"],
+        windows: &["nvfatbin_130_0.dll", "nvfatbin_120_0.dll"],
+        origin: Origin::Toolkit("nvfatbin"),
+        landmark: c"nvFatbinVersion",
+        query: Query::Pair,
+    }
+    /// `libcufile` 1.11 or later, on Linux. `CUDA_SYS_CUFILE` overrides the search.
+    Cufile {
+        name: "cuFile",
+        variable: "CUDA_SYS_CUFILE",
+        linux: &["libcufile.so.0"],
+        origin: Origin::Toolkit("cufile"),
+        landmark: c"cuFileGetVersion",
+        query: Query::Cufile,
+    }
+    /// `libcupti` 12 or 13, on Linux. `CUDA_SYS_CUPTI` overrides the search.
+    Cupti {
+        name: "CUPTI",
+        variable: "CUDA_SYS_CUPTI",
+        linux: &["libcupti.so.13", "libcupti.so.12"],
+        origin: Origin::Toolkit("cuda-cupti"),
+        landmark: c"cuptiGetVersion",
+        query: Query::Cupti,
     }
 }

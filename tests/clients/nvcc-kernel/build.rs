@@ -10,7 +10,7 @@ fn main() {
     };
     // SAFETY: this script has no other thread.
     unsafe { env::set_var("NVCC", nvcc) };
-    let include = env::var_os("DEP_CUDA_SYS_TOOLKIT_INCLUDE").expect("cuda-sys sets it");
+    let include = env::var_os("DEP_CUDA_SYS_TOOLKIT_INCLUDE").expect("cuda-sys-toolkit sets it");
     cc::Build::new()
         .cuda(true)
         // cuda-sys links the shared libcudart. A second, static one would have its own last error.

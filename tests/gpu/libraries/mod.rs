@@ -1,26 +1,32 @@
-//! The safe libraries of cuda-rt. And for each of cuda-sys's ten, one computation and its symbols.
+//! The safe libraries of cuda-rt. And for each of cuda-sys's, one computation and its symbols.
 
 mod algebra;
 mod blas;
 mod checks;
 mod collectives;
 mod exit;
+#[cfg(target_os = "linux")]
+mod graphics;
 mod random;
 mod signal;
 mod system;
+#[cfg(target_os = "linux")]
+mod tools;
 mod transforms;
 
 use std::time::Duration;
 
 use cuda_rt::{Device, Stream};
 use cuda_sys::Library::{self, *};
-use cuda_tests::libraries::{SEPARATE, check_symbols, on_loopback};
+use cuda_tests::libraries::{INTEROP, SEPARATE, check_symbols, on_loopback};
 use cuda_tests::{Case, case};
 
 pub fn cases() -> Vec<Case> {
     use self::algebra::*;
     use self::signal::*;
     use self::system::*;
+    #[cfg(target_os = "linux")]
+    use self::{graphics::*, tools::*};
 
     let computations = [
         (Cublas, case!(cublas_multiplies_floats_and_halves)),
@@ -38,8 +44,22 @@ pub fn cases() -> Vec<Case> {
         (Nccl, on_loopback(case!(nccl_scales_and_reduces))),
         (NvJitLink, case!(nvjitlink_links_a_kernel_that_runs)),
         (Nvml, case!(nvml_describes_the_drivers_device)),
+        #[cfg(target_os = "linux")]
+        (NvFatbin, case!(nvfatbin_wraps_a_kernel_that_runs)),
+        #[cfg(target_os = "linux")]
+        (
+            Cufile,
+            case!(cufile_reads_a_file_into_device_memory_and_writes_it_back)
+                .env("CUFILE_LOGFILE_PATH", "/dev/null"),
+        ),
+        #[cfg(target_os = "linux")]
+        (Cupti, case!(cupti_records_a_memset)),
+        #[cfg(target_os = "linux")]
+        (Runtime, case!(cuda_fills_an_opengl_buffer).needs_hardware(has_egl)),
+        #[cfg(target_os = "linux")]
+        (Runtime, case!(cuda_connects_to_both_ends_of_an_egl_stream).needs_hardware(has_egl)),
     ];
-    let symbols = SEPARATE.iter().map(|&(library, module, _)| {
+    let symbols = SEPARATE.iter().chain(INTEROP).map(|&(library, module, _)| {
         let name = "every_symbol_resolves_or_is_another_versions";
         (
             library,

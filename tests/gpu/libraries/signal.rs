@@ -56,6 +56,7 @@ pub fn curand_agrees_with_its_host_generator() -> Outcome {
     Ok(())
 }
 
+#[allow(deprecated, reason = "the graph API would take a page for one convolution")]
 pub fn cudnn_convolves() -> Outcome {
     let stream = stream()?;
     let image: Vec<_> = (0..64).map(|i| (i * i % 11) as f32).collect();

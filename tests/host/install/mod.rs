@@ -1,4 +1,6 @@
-//! Depending on the crates from outside: as packages, by git, and with the `toolkit` feature.
+//! Depending on the crates from outside: by git, twice over, and with the `toolkit` feature.
+//!
+//! `xtask/tests/package.rs` does so from a registry.
 
 mod project;
 
@@ -12,6 +14,8 @@ use project::{Project, checkout, run};
 
 const PROGRAM: &str = r#"
 fn main() {
+    assert_eq!(same_commit::Device::count().is_ok(), cuda_rt::Device::count().is_ok());
+    assert_eq!(other_commit::Library::Driver.load().is_ok(), cuda_sys::Library::Driver.load().is_ok());
     match cuda_rt::Device::count() {
         Ok(count) => println!("{count} devices"),
         Err(error) => println!("{error}"),
@@ -21,9 +25,9 @@ fn main() {
 
 pub fn cases() -> Vec<Case> {
     let cases = cases![
-        the_packages_build_and_run_with_their_features.needs_program("tar"),
-        a_git_dependency_builds_and_runs.needs_program("git").needs(may_use_the_registry),
+        several_copies_by_git_share_a_build.needs_program("git").needs(may_use_the_registry),
         each_old_name_warns_and_names_its_successor,
+        what_a_header_deprecates_warns,
         each_misuse_fails_to_compile_for_its_own_reason,
         the_toolkit_feature_links_what_it_finds_and_tells_dependants
             .needs_program("pkg-config")
@@ -58,19 +62,12 @@ fn builds_and_runs(project: &Project) -> Outcome {
     Ok(())
 }
 
-/// cuda-rt's features. `half` has no file of its own to leave out, and its macros are slow to build.
-fn features() -> std::io::Result<Vec<String>> {
-    let manifest = std::fs::read_to_string(checkout().join("cuda-rt/Cargo.toml"))?;
-    let table = manifest.lines().skip_while(|&line| line != "[features]");
-    let entries = table.take_while(|line| !line.is_empty()).filter_map(|it| it.split_once(" = "));
-    let features = Vec::from_iter(entries.map(|it| it.0.to_owned()).filter(|it| it != "half"));
-    assert!(features.iter().any(|it| it == "nccl"), "{features:?}");
-    Ok(features)
-}
-
 /// What `cargo check` says of a program that uses the checkout, and whether it passed.
 fn check(source: &str) -> Result<(String, bool), Box<dyn std::error::Error>> {
-    let manifest = format!("cuda-rt.path = '{}/cuda-rt'", checkout().display());
+    let manifest = format!(
+        "cuda-rt.path = '{0}/cuda-rt'\ncuda-sys.path = '{0}/cuda-sys'",
+        checkout().display()
+    );
     let project = Project::new(&manifest, source)?;
     let mut cargo = project.cargo(&["check", "--offline", "--message-format=short"]);
     // One folder for all, so that cuda-rt is checked once.
@@ -79,39 +76,34 @@ fn check(source: &str) -> Result<(String, bool), Box<dyn std::error::Error>> {
     Ok((String::from_utf8(output.stderr)?, output.status.success()))
 }
 
-fn the_packages_build_and_run_with_their_features() -> Outcome {
-    let packages = tempfile::tempdir()?;
-    let (folder, version) = (packages.path().display(), env!("CARGO_PKG_VERSION"));
-    let features = features()?;
-    let manifest = format!(
-        "cuda-rt = {{ version = '{version}', features = {features:?} }}\n[patch.crates-io]\n\
-         cuda-rt.path = '{folder}/cuda-rt-{version}'\n\
-         cuda-sys.path = '{folder}/cuda-sys-{version}'"
-    );
-    let project = Project::new(&manifest, PROGRAM)?;
-    for name in ["cuda-sys", "cuda-rt"] {
-        let mut package = project.cargo(&["package", "--offline", "--allow-dirty", "-p", name]);
-        run(package.args(["--no-verify", "--exclude-lockfile"]).current_dir(checkout()))?;
-        let file = project.path(&format!("target/package/{name}-{version}.crate"));
-        run(Command::new("tar").arg("-xzf").arg(file).current_dir(packages.path()))?;
-    }
-    builds_and_runs(&project)
-}
-
-fn a_git_dependency_builds_and_runs() -> Outcome {
+fn several_copies_by_git_share_a_build() -> Outcome {
     // A snapshot of the files as they are now. Its place and date are fixed, so that Cargo's cache
     // gains a copy only when they change.
     let repository = Path::new(env!("CARGO_TARGET_TMPDIR")).join("snapshot.git");
     let _ = std::fs::remove_dir_all(&repository);
-    for arguments in [&["init", "-q"][..], &["add", "-A"], &["commit", "-qm", "Snapshot"]] {
+    for arguments in [
+        &["init", "-q"][..],
+        &["add", "-A"],
+        &["commit", "-qm", "Snapshot"],
+        &["tag", "earlier"],
+        &["commit", "-qm", "Later", "--allow-empty"],
+        &["tag", "later"],
+    ] {
         let mut git = Command::new("git");
         git.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", checkout()).current_dir(checkout());
         git.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|it| (it, "2020-01-01T00:00:00Z")));
         run(git.args(["-c", "user.name=tests", "-c", "user.email="]).args(arguments))?;
     }
-    let project =
-        Project::new(&format!("cuda-rt.git = 'file://{}'", repository.display()), PROGRAM)?;
+    // To Cargo each spelling of the source is another package, even at one commit.
+    let git = format!("git = 'file://{}'", repository.display());
+    let manifest = format!(
+        "cuda-rt = {{ {git} }}\n\
+         cuda-sys = {{ {git} }}\n\
+         same_commit = {{ package = 'cuda-rt', {git}, tag = 'later' }}\n\
+         other_commit = {{ package = 'cuda-sys', {git}, tag = 'earlier' }}"
+    );
+    let project = Project::new(&manifest, PROGRAM)?;
     project.allow("git")?;
     run(&mut project.cargo(&["fetch"]))?;
     builds_and_runs(&project)
@@ -135,6 +127,19 @@ fn each_old_name_warns_and_names_its_successor() -> Outcome {
         assert_eq!(log.matches(&format!("{old}`: use `{new}`")).count(), 2, "{log}");
     }
     assert_eq!(log.matches("deprecated").count(), 2 * names.len(), "{log}");
+    Ok(())
+}
+
+fn what_a_header_deprecates_warns() -> Outcome {
+    let source = "fn main() {
+        use cuda_sys::{driver, runtime};
+        _ = (driver::cuCtxAttach, runtime::v12::cudaThreadExit, driver::cuMemAlloc, runtime::cudaMalloc);
+    }";
+    let (log, has_passed) = check(source)?;
+    assert!(has_passed, "{log}");
+    assert!(log.contains("cuCtxAttach`: CUDA deprecates this"), "{log}");
+    assert!(log.contains("cudaThreadExit`: CUDA deprecates this"), "{log}");
+    assert_eq!(log.matches("use of deprecated").count(), 2, "{log}");
     Ok(())
 }
 
@@ -169,7 +174,8 @@ fn the_toolkit_feature_links_what_it_finds_and_tells_dependants() -> Outcome {
         print!("{linked}, {found_by}, {}, {}, {}", env!("VERSION"), env!("INCLUDE"), env!("LIB"));
     }"#;
     let manifest = format!(
-        "cuda-sys = {{ path = '{}/cuda-sys', features = ['toolkit'] }}",
+        "cuda-sys = {{ path = '{0}/cuda-sys', features = ['toolkit'] }}\n\
+         cuda-sys-toolkit.path = '{0}/cuda-sys/toolkit'",
         checkout().display()
     );
     let project = Project::new(&manifest, MAIN)?;

@@ -2,7 +2,7 @@
 
 pub mod parse;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use crate::headers::Version;
@@ -48,6 +48,8 @@ pub struct Record {
     /// The alignment that the header asks for, if it does.
     pub forced_align: Option<usize>,
     pub fields: Vec<Field>,
+    /// The fields of a packed record that lie where Rust would not put their types.
+    pub unaligned: BTreeSet<String>,
     /// Members of an anonymous union that is bound as one plain field, each with that field's name.
     pub overlays: Vec<(Field, String)>,
     pub layout: Layout,
@@ -191,6 +193,15 @@ impl Api {
         ty
     }
 
+    /// The alignment of `ty` on Linux.
+    pub fn align_of(&self, ty: &Type) -> usize {
+        match (self.resolve(ty), self.record(ty)) {
+            (_, Some(record)) => record.layout.align,
+            (Type::Array(element, _), _) => self.align_of(element),
+            _ => self.size_of(ty),
+        }
+    }
+
     /// The size of `ty` on Linux.
     pub fn size_of(&self, ty: &Type) -> usize {
         match self.resolve(ty) {
@@ -198,13 +209,21 @@ impl Api {
             Type::Pointer { .. } | Type::Callback { .. } => 8,
             Type::Unit => 0,
             named @ Type::Named(name) => match name.as_str() {
-                "c_char" | "c_schar" | "c_uchar" | "i8" | "u8" => 1,
+                "bool" | "c_char" | "c_schar" | "c_uchar" | "i8" | "u8" => 1,
                 "c_short" | "c_ushort" | "i16" | "u16" => 2,
                 "c_long" | "c_ulong" | "c_longlong" | "c_ulonglong" => 8,
                 "i64" | "u64" | "f64" | "isize" | "usize" => 8,
                 _ => self.record(named).map_or(4, |record| record.layout.size),
             },
         }
+    }
+}
+
+impl Record {
+    /// Whether a field only holds room for later versions. The one field of an opaque handle is
+    /// often called `reserved` too, but holds the handle's bytes.
+    pub fn is_reserved(&self, field: &str) -> bool {
+        self.fields.len() > 1 && crate::known::is_reserved(field)
     }
 }
 
@@ -231,6 +250,11 @@ impl Field {
     /// Whether this stands for a struct or union member that has no name in C.
     pub fn is_anonymous(&self) -> bool {
         self.name.starts_with("__bindgen_anon_")
+    }
+
+    /// Whether this is only the bytes that some bit-fields lie in.
+    pub fn holds_bit_fields(&self) -> bool {
+        self.name.starts_with("_bitfield_")
     }
 }
 

@@ -18,6 +18,10 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
             }
         }
         syn::Item::Struct(item) => {
+            if !item.generics.params.is_empty() {
+                // One of bindgen's helpers, which `Type::from_syn` sees through.
+                return Ok(());
+            }
             let first = item.fields.iter().next().context("a struct with no fields")?;
             let definition = match &first.ident {
                 None => Definition::Enum(Enum {
@@ -32,7 +36,7 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
         syn::Item::Union(item) => {
             define(&item.ident, record(&item.attrs, item.fields.named.iter(), true)?);
         }
-        syn::Item::Impl(block) => {
+        syn::Item::Impl(block) if block.generics.params.is_empty() => {
             let name = Type::from_syn(&block.self_ty)?.to_string();
             for item in &block.items {
                 if let syn::ImplItem::Const(constant) = item
@@ -52,7 +56,9 @@ pub fn add_item(api: &mut Api, item: &syn::Item, since: Version) -> Result<()> {
         }
         syn::Item::ForeignMod(block) => {
             for item in &block.items {
-                if let syn::ForeignItem::Fn(item) = item {
+                if let syn::ForeignItem::Fn(item) = item
+                    && item.sig.variadic.is_none()
+                {
                     api.functions.insert(item.sig.ident.to_string(), function(&item.sig, since)?);
                 }
             }
@@ -92,17 +98,36 @@ fn record<'a>(
                 let content;
                 syn::parenthesized!(content in meta.input);
                 record.forced_align = Some(content.parse::<syn::LitInt>()?.base10_parse()?);
-            } else if !meta.path.is_ident("C") {
-                return Err(meta.error("cannot bind a packed type"));
+            } else if meta.input.peek(syn::token::Paren) {
+                // The offsets say all that `packed(N)` does.
+                meta.input.parse::<syn::Expr>()?;
             }
             Ok(())
         })?;
     }
     for field in fields {
         let name = field.ident.as_ref().context("a field with no name")?.to_string();
-        record.fields.push(Field { name, ty: Type::from_syn(&field.ty)? });
+        if name.starts_with("_bitfield_align") || name.starts_with("_bindgen_align") {
+            continue;
+        }
+        let unaligned = argument_of(&field.ty, "Unaligned");
+        if unaligned.is_some() {
+            record.unaligned.insert(name.clone());
+        }
+        record.fields.push(Field { name, ty: Type::from_syn(unaligned.unwrap_or(&field.ty))? });
     }
     Ok(Definition::Record(record))
+}
+
+/// The `T` of `generic<T>`.
+fn argument_of<'a>(ty: &'a syn::Type, generic: &str) -> Option<&'a syn::Type> {
+    let syn::Type::Path(path) = ty else { return None };
+    let last = path.path.segments.last().filter(|last| last.ident == generic)?;
+    let syn::PathArguments::AngleBracketed(list) = &last.arguments else { return None };
+    match list.args.first()? {
+        syn::GenericArgument::Type(argument) => Some(argument),
+        _ => None,
+    }
 }
 
 /// The new name and the old in `use path::old as new`.
@@ -116,6 +141,13 @@ pub fn renaming(tree: &syn::UseTree) -> Option<(&syn::Ident, &syn::Ident)> {
 
 impl Type {
     pub fn from_syn(ty: &syn::Type) -> Result<Self> {
+        if let Some(inner) = argument_of(ty, "Option").or(argument_of(ty, "__BindgenBitfieldUnit"))
+        {
+            return Self::from_syn(inner);
+        }
+        if let Some(element) = argument_of(ty, "__IncompleteArrayField") {
+            return Ok(Self::Array(Box::new(Self::from_syn(element)?), 0));
+        }
         Ok(match ty {
             syn::Type::Ptr(pointer) => Self::Pointer {
                 mutable: pointer.mutability.is_some(),
@@ -135,12 +167,6 @@ impl Type {
                 let Some(last) = path.path.segments.last() else { bail!("an empty path") };
                 match &last.arguments {
                     syn::PathArguments::None => Self::Named(last.ident.to_string()),
-                    syn::PathArguments::AngleBracketed(generic) if last.ident == "Option" => {
-                        match generic.args.first() {
-                            Some(syn::GenericArgument::Type(inner)) => Self::from_syn(inner)?,
-                            _ => bail!("an Option of no type"),
-                        }
-                    }
                     _ => bail!("cannot bind the generic type {}", last.ident),
                 }
             }

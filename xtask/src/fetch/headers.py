@@ -1,102 +1,93 @@
-"""Unpacks wheels' C headers without downloading the rest of them, which can be 700 MB each.
+"""Unpacks the C headers of wheels.
 
 usage: headers.py FOLDER PACKAGE==RELEASE...
+       headers.py --releases PACKAGE
 
 Each wheel gets a folder PACKAGE-RELEASE, with its headers and, last, their hash in `sha256`.
 
-pip finds the wheels and makes the requests, so its index, proxy and credentials apply. Its command
-line cannot do this, so these are the internal calls that pip-tools also relies on.
+`pip download` is the stable way to get a wheel, but NVIDIA's are up to 700 MB each, and pip has no
+command that reads part of one. So `partial.py` tries that first, as a short cut only.
 """
 
 import hashlib
-import io
 import shutil
+import subprocess
 import sys
+import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import IO, Any
+from pathlib import Path, PurePosixPath
+from typing import IO
 
-from pip._internal.commands import create_command
-from pip._internal.models.target_python import TargetPython
+import partial
 
 # Headers are the same for every platform, so every host takes them from the same wheel.
-PLATFORMS = ["manylinux2014_x86_64"] + [f"manylinux_2_{n}_x86_64" for n in range(17, 40)]
+PLATFORMS = ["manylinux1_x86_64", "manylinux2010_x86_64", "manylinux2014_x86_64"]
+PLATFORMS += [f"manylinux_2_{minor}_x86_64" for minor in range(5, 40)]
 
 
-class RemoteFile(io.RawIOBase):
-    """A file that is read by HTTP range requests."""
-
-    def __init__(self, http: Any, url: str) -> None:
-        self.http, self.url, self.position = http, url, 0
-        self.size = int(self.request(0, 1).headers["Content-Range"].split("/")[1])
-
-    def request(self, start: int, end: int) -> Any:
-        headers = {
-            "Range": f"bytes={start}-{end - 1}",
-            "Accept-Encoding": "identity",
-            "Cache-Control": "no-cache, no-store",
-        }
-        response = self.http.get(self.url, headers=headers, stream=True)
-        response.raise_for_status()
-        if response.status_code != 206:
-            sys.exit("pip's index cannot serve part of a file; use one that takes range requests")
-        return response
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self.position + len(buffer), self.size)
-        data = self.request(self.position, end).content if self.position < end else b""
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
-
-
-def open_wheel(finder: Any, http: Any, package: str, release: str) -> IO[bytes]:
-    for candidate in finder.find_all_candidates(package):
-        link = candidate.link
-        if str(candidate.version) == release and link.is_wheel:
-            if link.is_file:
-                return open(link.file_path, "rb")
-            return io.BufferedReader(RemoteFile(http, link.url_without_fragment), 1 << 18)
-    sys.exit(f"pip finds no x86-64 Linux wheel of {package} {release}")
-
-
-def unpack(file: IO[bytes], folder: Path) -> None:
+def read_headers(file: IO[bytes]) -> dict[str, bytes]:
+    """Each header of a wheel, by its path inside the `include` folder."""
+    headers = {}
     with zipfile.ZipFile(file) as wheel:
-        members = [name for name in wheel.namelist() if Path(name).match("include/*.h")]
-        headers = {Path(name).name: wheel.read(name) for name in members}
+        for member in wheel.namelist():
+            _, _, name = f"/{member}".partition("/include/")
+            path = PurePosixPath(name)
+            if path.suffix == ".h" and not path.is_absolute() and ".." not in path.parts:
+                headers[name] = wheel.read(member)
+    return headers
+
+
+def pip(command: str, *arguments: str) -> str:
+    options = ["--only-binary=:all:", *(f"--platform={platform}" for platform in PLATFORMS)]
+    line = [sys.executable, "-m", "pip", command, *options, *arguments]
+    process = subprocess.run(line, capture_output=True, text=True)
+    if process.returncode != 0:
+        sys.exit(process.stderr)
+    return process.stdout
+
+
+def print_releases(package: str) -> None:
+    _, _, rest = pip("index", "versions", package).partition("Available versions: ")
+    print(rest.splitlines()[0].replace(",", ""))
+
+
+def download_headers(wheel: str) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        pip("download", "--no-deps", f"--dest={folder}", wheel)
+        with next(Path(folder).iterdir()).open("rb") as file:
+            return read_headers(file)
+
+
+def write_headers(headers: dict[str, bytes], folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
     digest = hashlib.sha256()
     for name, text in sorted(headers.items()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text)
         digest.update(f"{name} {len(text)}\n".encode() + text)
     (folder / "sha256").write_text(digest.hexdigest())
 
 
-def main(folder: str, *wheels: str) -> None:
-    pip: Any = create_command("download")
-    options, _ = pip.parse_args([])
-    http = pip._build_session(options)
-    finder = pip._build_package_finder(options, http, TargetPython(platforms=PLATFORMS))
+def unpack(folder: str, *wheels: str) -> None:
+    index = partial.Index(PLATFORMS)
 
     def fetch(wheel: str) -> None:
-        package, release = wheel.split("==")
-        unpack(open_wheel(finder, http, package, release), Path(folder, f"{package}-{release}"))
+        try:
+            headers = read_headers(index.open(wheel))
+        except Exception as error:
+            print(f"downloading all of {wheel}, as part cannot be read: {error}", file=sys.stderr)
+            headers = download_headers(wheel)
+        if not headers:
+            sys.exit(f"{wheel} has no header in an `include` folder; name a wheel that has them")
+        write_headers(headers, Path(folder, wheel.replace("==", "-")))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(fetch, wheels))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "--releases":
+        print_releases(sys.argv[2])
+    else:
+        unpack(*sys.argv[1:])

@@ -5,7 +5,7 @@ pub mod headers;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use xshell::{Shell, cmd};
 
 use crate::headers::Version;
@@ -15,7 +15,6 @@ use crate::support::{cache, files_under, in_parallel, root};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
     Headers,
-    ExtraHeaders,
     Libraries,
     Libclang,
 }
@@ -69,7 +68,7 @@ pub fn everything_for_tests() -> Result<()> {
     headers::fetch(false)?;
     if cfg!(target_os = "linux") {
         fetch(&[Purpose::Headers])?;
-        fetch(&[Purpose::Libraries])
+        fetch(&[Purpose::Libraries, Purpose::Libclang])
     } else {
         eprintln!("fetching headers only: the libraries are pinned for Linux");
         fetch(&[Purpose::Headers])
@@ -109,7 +108,6 @@ impl Pin {
         let mut words = line.split_whitespace();
         let purpose = match words.next()? {
             "headers" => Purpose::Headers,
-            "extra-headers" => Purpose::ExtraHeaders,
             "libraries" => Purpose::Libraries,
             "libclang" => Purpose::Libclang,
             _ => return None,
@@ -134,8 +132,8 @@ impl Pin {
             vec![libclang_folder()]
         } else if self.package.contains("opencl") {
             vec![opencl_folder()]
-        } else if !self.package.starts_with("nvidia-cuda-") {
-            // These have version numbers of their own.
+        } else if !self.package.starts_with("nvidia-cuda-") || self.package.contains("cupti") {
+            // These are no part of a toolkit's core, and most have version numbers of their own.
             vec![cache().join(format!("libraries/{}", cuda_major(&self.package)))]
         } else if self.is_crt() || self.package.contains("profiler") {
             // One copy serves a whole major.
@@ -166,8 +164,9 @@ impl Pin {
             let wanted = header.starts_with("crt/") == self.is_crt() && !name.ends_with(".py");
             return wanted.then(|| format!("include/{header}"));
         }
-        let is_library =
-            name.contains(".so") && !name.contains(".alt.") || name == "libcudadevrt.a";
+        // CUPTI's wheel also has large libraries for hardware counters, which no test loads.
+        let is_unused = name.contains(".alt.") || name.starts_with("libnvperf");
+        let is_library = name.contains(".so") && !is_unused || name == "libcudadevrt.a";
         (self.purpose == Purpose::Libraries && is_library).then(|| format!("lib/{name}"))
     }
 
@@ -178,11 +177,13 @@ impl Pin {
         let unpacked = scratch.path().join("unpacked");
         cmd!(sh, "{python} -m zipfile -e {wheel} {unpacked}").quiet().run()?;
 
+        let mut is_empty = true;
         for file in files_under(&unpacked)? {
             let member = file.strip_prefix(&unpacked)?.to_string_lossy().replace('\\', "/");
             let Some(place) = self.place(&member) else {
                 continue;
             };
+            is_empty = false;
             for folder in folders {
                 // A rename never changes a library under a process that has it mapped.
                 let partial = folder.join(format!("{place}.{}", std::process::id()));
@@ -191,6 +192,7 @@ impl Pin {
                 fs::rename(partial, folder.join(&place))?;
             }
         }
+        ensure!(!is_empty, "the wheel has none of the files that it is pinned for");
         for folder in folders {
             let (file, text) = self.stamp(folder);
             sh.write_file(file, text)?;
@@ -205,7 +207,7 @@ impl Pin {
         sh.write_file(&requirement, format!("{}=={}{hashes}\n", self.package, self.release))?;
         // Headers are the same for every platform, so every host takes them from the same wheel.
         let platform: &[&str] = match self.purpose {
-            Purpose::Headers | Purpose::ExtraHeaders => &["--platform", "manylinux2014_x86_64"],
+            Purpose::Headers => &["--platform", "manylinux2014_x86_64"],
             Purpose::Libraries | Purpose::Libclang => &[],
         };
         let kept = sh.create_dir(cache().join("wheels"))?;

@@ -115,7 +115,7 @@ fn entries(api: &Api) -> BTreeMap<String, Entry> {
                 for (field, at) in
                     record.fields.iter().map(|field| (field, &field.name)).chain(overlays)
                 {
-                    if !known::is_reserved(&field.name) {
+                    if !record.is_reserved(&field.name) {
                         let offset =
                             record.layout.offsets.get(at).map(|offset| format!("at {offset}"));
                         add(
@@ -155,9 +155,11 @@ mod tests {
 
     #[test]
     fn a_reserved_field_that_gains_a_name_is_an_addition() {
-        let old = driver(&[("records", "pub struct S { pub reserved: [c_int; 2] }")]);
-        let new =
-            driver(&[("records", "pub struct S { pub usage: c_int, pub reserved: [c_int; 1] }")]);
+        let old = driver(&[("records", "pub struct S { pub a: u8, pub reserved: [c_int; 2] }")]);
+        let new = driver(&[(
+            "records",
+            "pub struct S { pub a: u8, pub usage: c_int, pub reserved: [c_int; 1] }",
+        )]);
         let expected = "added   driver::S.usage: c_int\nAPI changes: 1, of which breaking: 0\n";
         assert_eq!(report(&old, &new), expected);
     }

@@ -36,18 +36,17 @@ pub fn public_modules() -> Result<String, fmt::Error> {
     for library @ Library { module, variant, .. } in separate() {
         writeln!(
             out,
-            "\n/// `{}`, the API of [`Library::{variant}`]. Needs the `{module}` feature.",
-            library.headers.join("` and `")
+            "\n/// The calls of [`Library::{variant}`] in `{}`. Needs the `{module}` feature.",
+            library.headers.join("`, `")
         )?;
-        if let Some([_, _, no_library, no_symbol]) = library
-            .used()
-            .and_then(|it| it.status)
-            .filter(|_| library.status.is_none())
-            .or(library.status)
-        {
+        // Interop calls return the status of the driver or the runtime, and cuBLASLt that of cuBLAS.
+        let same_file = LIBRARIES.iter().find(|other| other.variant == *variant);
+        let status = same_file.into_iter().chain(library.used()).find_map(|it| it.status);
+        if let Some([_, _, no_library, no_symbol]) = status {
             writeln!(out, "///\n/// With no library, a call returns `{no_library}`.")?;
             writeln!(out, "/// With no such symbol, it returns `{no_symbol}`.")?;
         }
+        writeln!(out, "#[doc = include_str!(\"{module}/not_bound.md\")]")?;
         writeln!(out, "#[cfg(feature = \"{module}\")]\npub mod {module} {{")?;
         writeln!(out, "    pub use crate::generated::{module}::*;\n}}")?;
     }

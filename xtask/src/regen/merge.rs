@@ -32,6 +32,9 @@ pub fn merge(library: &Library, apis: &[(Version, &Api)]) -> Result<Api> {
         }
         keep_renamed_tags(&mut merged, &older, &api);
         keep_plain_fields(&mut merged, &older);
+        if version <= library.released {
+            drop_replaced_nested_types(&mut merged, &older, &api);
+        }
         merged.constants.extend(api.constants.clone());
         for (name, function) in &api.functions {
             let mut function = function.clone();
@@ -45,12 +48,6 @@ pub fn merge(library: &Library, apis: &[(Version, &Api)]) -> Result<Api> {
                 function.since = old.since;
             }
             merged.functions.insert(name.clone(), function);
-        }
-    }
-    if library.is_separate() {
-        for (name, function) in &mut merged.functions {
-            let last = apis.iter().rposition(|(_, api)| api.functions.contains_key(name));
-            function.until = last.filter(|last| last + 1 < apis.len()).map(|last| apis[last].0);
         }
     }
     merged.renames = settled_renames(apis, library.released);
@@ -94,6 +91,23 @@ fn keep_renamed_tags(merged: &mut Api, older: &Api, newest: &Api) {
             && newest.types.contains_key(name)
         {
             merged.types.insert(tag.clone(), Definition::Alias(Type::named(name)));
+        }
+    }
+}
+
+/// When a header gives a name to a field's unnamed type, the name that we made up is not needed.
+fn drop_replaced_nested_types(merged: &mut Api, older: &Api, newest: &Api) {
+    for (name, definition) in &older.types {
+        if let (Definition::Record(old), Some(Definition::Record(new))) =
+            (definition, newest.types.get(name))
+        {
+            for field in &new.fields {
+                let made_up = format!("{name}_{}", field.name);
+                let was_nested = old.fields.iter().any(|was| was.ty.name() == Some(&made_up));
+                if was_nested && !newest.types.contains_key(&made_up) {
+                    merged.types.remove(&made_up);
+                }
+            }
         }
     }
 }

@@ -1,8 +1,11 @@
 //! `cargo xtask regen`: headers → bindgen → one API for all minors → Rust files.
 
 mod changes;
+mod comments;
 mod features;
+mod history;
 mod merge;
+mod packing;
 mod read;
 mod share;
 mod split;
@@ -22,11 +25,12 @@ use xshell::Shell;
 use crate::api::Api;
 use crate::bindings::{self, Bindings, Files};
 use crate::fetch::{self, Purpose};
-use crate::headers::{self, Header};
-use crate::libraries;
+use crate::headers::{self, Header, Role};
+use crate::libraries::{self, LIBRARIES};
 use crate::module::Module;
 use crate::support::{generated, in_parallel};
 use crate::toolkit;
+use history::{History, Release};
 
 /// The path of cuda-sys's manifest from `generated/`.
 const MANIFEST: &str = "../../Cargo.toml";
@@ -46,7 +50,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut installed = installed.transpose()?.unwrap_or_default();
     installed.retain(|header| !header.library.is_separate());
     fetch::headers::fetch(!options.check)?;
-    let mut headers = headers::pinned(&[Purpose::Headers])?;
+    let mut headers = headers::pinned()?;
     let key = |header: &Header| (header.library, header.version);
     headers.retain(|pinned| installed.iter().all(|header| key(header) != key(pinned)));
     headers.extend(installed);
@@ -90,7 +94,7 @@ fn use_pinned_libclang() -> Result<()> {
     let names = std::env::vars_os().map(|(name, _)| name);
     let extra: Vec<_> =
         names.filter(|name| name.to_string_lossy().starts_with("BINDGEN_")).collect();
-    // SAFETY: the only other threads are the pool's, which are idle.
+    // SAFETY: only libclang reads the environment without Rust's lock, and it has not started.
     unsafe {
         std::env::set_var("LIBCLANG_PATH", fetch::libclang_folder());
         for name in extra {
@@ -100,9 +104,12 @@ fn use_pinned_libclang() -> Result<()> {
     Ok(())
 }
 
-fn generate(headers: &[Header]) -> Result<Files> {
-    eprintln!("reading {} headers", headers.len());
-    let apis = in_parallel(headers, |header| {
+fn generate(all: &[Header]) -> Result<Files> {
+    eprintln!("reading {} headers", all.len());
+    let releases = in_parallel(all, Release::read)?;
+    let headers: Vec<_> =
+        all.iter().filter(|header| header.role != Role::Between).cloned().collect();
+    let apis = in_parallel(&headers, |header| {
         let newest = headers.iter().rfind(|other| Module::of(other) == Module::of(header));
         read::read(header, newest.is_some_and(|newest| std::ptr::eq(newest, header)))
     })?;
@@ -131,8 +138,16 @@ fn generate(headers: &[Header]) -> Result<Files> {
         let mut api = runtimes.remove(&module).map_or_else(|| merged(module), Ok)?;
         share::import_all(&mut api, module, &done);
         let shared = if module.major.is_some() { &done[&Module::RUNTIME] } else { &nothing };
-        files.extend(write::files(module, &api, shared)?);
+        let history = History::of(module, &releases);
+        history.date(&mut api);
+        files.extend(write::files(module, &api, shared, &history)?);
         done.insert(module, api);
+    }
+    for library in LIBRARIES.iter().filter(|library| *library != libraries::OPENCL) {
+        let own = done.iter().filter(|(module, _)| module.library == library);
+        let bound = own.fold(Api::default(), |bound, (_, api)| bound.with(api));
+        let list = History::of(Module::whole(library), &releases).not_bound(&bound);
+        files.insert(format!("{}/not_bound.md", library.module), list);
     }
     Ok(files)
 }

@@ -39,7 +39,7 @@ fn read_for(header: &Header, target: &str) -> Result<Api> {
             .header(source.write(more)?.to_string_lossy())
             .clang_args(&source.flags)
             .clang_args(freestanding_flags(target))
-            .clang_arg("-w")
+            .clang_args(["-w", "-ferror-limit=0"])
             .detect_include_paths(false)
             .formatter(bindgen::Formatter::None)
             .generate_comments(false)
@@ -64,7 +64,7 @@ fn read_for(header: &Header, target: &str) -> Result<Api> {
     }
     tidy::tidy(&mut api, &macros, library)?;
     if library.is_separate() {
-        values::add(&mut api, &macros, |more| {
+        values::add(&mut api, &macros, source.text.lines().count(), |more| {
             parse(builder(more)?.allowlist_var(format!("{}.*", values::PREFIX)), header.version)
         })?;
     }

@@ -6,8 +6,9 @@ use crate::api::{Api, Definition, Import};
 use crate::libraries;
 use crate::module::Module;
 
-/// The incomplete types of `cuda-sys/src/opaque.rs`, which belong to no library.
-const OPAQUE: [&str; 3] = ["FILE", "__half", "__nv_bfloat16"];
+/// The types of `cuda-sys/src/opaque.rs`, which belong to no library.
+const OPAQUE: [&str; 5] =
+    ["CUeglStreamConnection_st", "FILE", "__half", "__nv_bfloat16", "wchar_t"];
 
 /// Turns each type of `module`'s `api` that belongs to one of the `earlier` modules into an import.
 pub fn import_all(api: &mut Api, module: Module, earlier: &BTreeMap<Module, Api>) {
@@ -15,7 +16,7 @@ pub fn import_all(api: &mut Api, module: Module, earlier: &BTreeMap<Module, Api>
     let owners = if module.library == libraries::RUNTIME {
         vec![Module::DRIVER]
     } else if module.library.is_separate() {
-        [Module::RUNTIME, Module::RUNTIME_13].into_iter().chain(used).collect()
+        [Module::RUNTIME, Module::RUNTIME_13, Module::DRIVER].into_iter().chain(used).collect()
     } else {
         Vec::new()
     };

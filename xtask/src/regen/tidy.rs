@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 
+use super::packing;
 use super::read::Macros;
 use crate::api::{Api, Constant, Definition, Type, Value};
 use crate::known;
@@ -11,6 +12,11 @@ use crate::libraries;
 
 pub fn tidy(api: &mut Api, macros: &Macros, library: &libraries::Library) -> Result<()> {
     api.functions.retain(|name, _| known::is_bindable_function(name));
+    api.types.retain(|name, _| !known::is_unbound_type(name));
+    if !library.is_separate() {
+        // Our `stddef.h` has it, for other libraries.
+        api.types.remove("wchar_t");
+    }
     // `values` binds a separate library's constants.
     api.constants.retain(|name, _| !library.is_separate() && is_public(name));
     for (name, body) in macros {
@@ -22,17 +28,22 @@ pub fn tidy(api: &mut Api, macros: &Macros, library: &libraries::Library) -> Res
         }
     }
     api.renames.retain(|name, symbol| name != symbol);
-    for (name, since) in known::NVRTC_ARRIVALS {
-        if let Some(function) = api.functions.get_mut(*name) {
-            function.since = *since;
-        }
+    // cuFile declares a symbol, and then makes its name a macro for a later one.
+    api.functions.retain(|name, _| !api.renames.contains_key(name));
+    if !library.on_windows {
+        // The module still compiles there, and its layout asserts must hold with a 32-bit `long`.
+        api.replace_types(|name| match name {
+            "c_long" => Some(Type::named("i64")),
+            "c_ulong" => Some(Type::named("u64")),
+            _ => None,
+        });
     }
     if library == libraries::OPENCL {
         keep_opencl_events(api);
     }
     name_enums_after_typedefs(api, library);
     name_nested_records_after_fields(api);
-    place_anonymous_members(api);
+    packing::complete_layouts(api);
     Ok(())
 }
 
@@ -168,31 +179,6 @@ fn rename(api: &mut Api, names: &BTreeMap<String, String>) {
         }
     }
     api.replace_types(|name| names.get(name).map(|new| Type::named(new)));
-}
-
-/// libclang gives no offset for an anonymous member. It is the first aligned one that is free.
-fn place_anonymous_members(api: &mut Api) {
-    let mut places = Vec::new();
-    for (name, definition) in &api.types {
-        let Definition::Record(record) = definition else {
-            continue;
-        };
-        let mut end: usize = 0;
-        for field in &record.fields {
-            let offset = record.layout.offsets.get(&field.name).copied().unwrap_or_else(|| {
-                let align = api.record(&field.ty).map_or(1, |member| member.layout.align);
-                let offset = if record.is_union { 0 } else { end.next_multiple_of(align) };
-                places.push((name.clone(), field.name.clone(), offset));
-                offset
-            });
-            end = offset + api.size_of(&field.ty);
-        }
-    }
-    for (name, field, offset) in places {
-        if let Some(Definition::Record(record)) = api.types.get_mut(&name) {
-            record.layout.offsets.insert(field, offset);
-        }
-    }
 }
 
 pub fn note_windows_layouts(api: &mut Api, windows: Api) {

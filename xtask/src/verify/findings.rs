@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 
-use super::compiler::Compiler;
+use super::coverage;
 use super::questions::{Asker, Question, Questions};
-use crate::api::{Api, Aspect, Definition};
+use crate::api::{Api, Aspect};
 use crate::bindings::Bindings;
-use crate::headers::Header;
+use crate::compiler::Compiler;
+use crate::headers::{Header, Role};
 use crate::known;
 use crate::libraries;
 use crate::module::Module;
@@ -26,22 +27,29 @@ pub struct Examined<'a> {
 pub fn examine<'a>(
     bindings: &Bindings,
     header: &'a Header,
+    source: &Source,
     compiler: &'a Compiler,
     is_newest: bool,
 ) -> Result<Examined<'a>> {
     let context = || format!("{header} for {}", compiler.target);
-    let source = Source::new(header)?;
-    let questions = Asker {
+    let mut questions = Asker {
         header,
-        inventory: &compiler.inventory(&source).with_context(context)?,
+        inventory: &compiler.inventory(source).with_context(context)?,
         api: &bindings.0[&Module::of(header)],
         on_windows: compiler.is_for_windows(),
         is_newest,
         questions: Questions::default(),
     }
     .ask();
+    if header.role != Role::Between {
+        for name in std::mem::take(&mut questions.unbound_macros) {
+            if compiler.is_constant(source, &name)? {
+                questions.missing.push(name);
+            }
+        }
+    }
     let expressions = questions.asked.iter().map(|question| question.expression.as_str());
-    let answers = compiler.evaluate(&source, expressions).with_context(context)?;
+    let answers = compiler.evaluate(source, expressions).with_context(context)?;
     Ok(Examined { header, compiler, questions, answers, is_newest })
 }
 
@@ -83,14 +91,26 @@ impl Findings {
         let place = format!("{header} for {}", compiler.target);
         for item in &questions.missing {
             let remark = format!("{item}: in C, but not in the bindings");
-            if header.is_pinned { self.object(remark, &place) } else { self.note(remark, &place) }
+            match header.role {
+                Role::Source => self.object(remark, &place),
+                // It came and went between two sources. The module's docs list it as not bound.
+                Role::Between => {}
+                Role::Installed => self.note(remark, &place),
+            }
         }
+        for function in &questions.skipped {
+            self.object(format!("{function}: {}", coverage::NOT_COMPARED), &place);
+        }
+        let is_source = header.role == Role::Source;
         for (question, &answer) in questions.asked.iter().zip(answers) {
             let Question { item, aspect, expected, .. } = question;
             let is_name = matches!(aspect, Aspect::Symbol | Aspect::Type) && !item.contains('.');
             let name = || (Module::of(header), item.clone());
             if answer == *expected {
                 self.confirmed_names.extend(is_name.then(name));
+                continue;
+            }
+            if question.may_differ {
                 continue;
             }
             let is_known = known::difference(item).is_some_and(|known| known.aspect == *aspect);
@@ -106,7 +126,7 @@ impl Findings {
                 && self.confirmed_names.contains(&name())
             {
                 // A released name keeps its meaning when a later header moves it.
-            } else if !header.is_pinned && known::INTERIM_VALUES.contains(&(item, answer)) {
+            } else if !is_source && known::INTERIM_VALUES.contains(&(item, answer)) {
                 self.note(remark, &place);
             } else if header.version < known::RENUMBERED_IN
                 && [answer, *expected].iter().all(|&value| known::is_renumbered(item, value))
@@ -114,13 +134,13 @@ impl Findings {
                 // The bindings' docs warn of each.
             } else if is_known && answer < *expected && !examined.is_newest {
                 self.excused.insert(item.clone());
-            } else if !header.is_pinned && is_addition(question, answer, is_known, questions) {
+            } else if !is_source && is_addition(question, answer, is_known, questions) {
                 self.note(remark, &place);
             } else {
                 self.object(remark, &place);
             }
         }
-        if header.is_pinned && header.library != libraries::OPENCL {
+        if header.role != Role::Installed && header.library != libraries::OPENCL {
             self.judge_versions(examined, api, &place);
         }
     }
@@ -139,6 +159,11 @@ impl Findings {
                 true if version < since => format!("in C already, but marked as since {since}"),
                 true if version > until => format!("still in C, but marked as until {until}"),
                 false if version == since => format!("not in C yet, but marked as since {since}"),
+                false if function.until == Some(version) => {
+                    format!("not in C, but marked as until {until}")
+                }
+                // A release between two sources may lack a function for a while. Its docs say so.
+                false if header.role == Role::Between => continue,
                 false if header.library.is_separate() && (since..=until).contains(&version) => {
                     format!("not in C, but marked as in {since} to {until}")
                 }
@@ -151,11 +176,12 @@ impl Findings {
     /// Adds what shows only when `examined` covers every supported header: an item that is in none
     /// of them, a plain name that should be bound, and a known difference that explains too much.
     pub fn add_whole(&mut self, bindings: &Bindings, examined: &[Examined<'_>]) {
-        let mut declared: BTreeMap<_, BTreeSet<&String>> = BTreeMap::new();
+        for problem in coverage::unconfirmed(bindings, examined) {
+            self.object(problem, "every header");
+        }
         let mut agreed = BTreeSet::new();
         let mut excused = BTreeSet::new();
         for Examined { header, questions, answers, .. } in examined {
-            declared.entry(header.library).or_default().extend(&questions.declared);
             for (question, &answer) in questions.asked.iter().zip(answers) {
                 if self.excused.contains(&question.item) {
                     let set = if answer == question.expected { &mut agreed } else { &mut excused };
@@ -183,10 +209,6 @@ impl Findings {
         for (module, api) in &bindings.0 {
             let own: Vec<_> =
                 examined.iter().filter(|one| Module::of(one.header) == *module).collect();
-            let Some(first) = own.first() else { continue };
-            for item in items(api).filter(|item| !declared[&first.header.library].contains(item)) {
-                self.object(format!("{item}: in the bindings, but not in C"), "every header");
-            }
             let mut symbols: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
             for (name, symbol) in own.iter().flat_map(|one| &one.questions.symbols) {
                 symbols.entry(name).or_default().insert(symbol);
@@ -216,20 +238,4 @@ fn is_addition(question: &Question, answer: i64, is_known: bool, questions: &Que
         }
         _ => false,
     }
-}
-
-/// Every item of `api`, named as in [`Questions::declared`].
-fn items(api: &Api) -> impl Iterator<Item = String> {
-    let names = api.own_types().map(|(name, _)| name).chain(api.constants.keys());
-    let names = names.chain(api.functions.keys()).chain(api.renames.keys());
-    let members = api.own_types().flat_map(|(name, definition)| match definition {
-        Definition::Enum(definition) => {
-            definition.variants.iter().map(|(name, _)| name.clone()).collect()
-        }
-        Definition::Record(record) => {
-            record.fields.iter().map(|field| format!("{name}.{}", field.name)).collect()
-        }
-        Definition::Alias(_) | Definition::Opaque => Vec::new(),
-    });
-    names.cloned().chain(members)
 }

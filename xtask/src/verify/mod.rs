@@ -3,9 +3,8 @@
 //! The bindings' source is read into a model. rustc confirms the model, and a C compiler compares
 //! it with each header. Neither bindgen nor libclang takes part.
 
-mod compiler;
+mod coverage;
 mod findings;
-mod inventory;
 mod json;
 mod questions;
 mod rustc;
@@ -20,18 +19,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Result, ensure};
 
 use crate::bindings::{self, Bindings};
-use crate::fetch::Purpose;
-use crate::headers::{self, Header};
+use crate::compiler::Compiler;
+use crate::headers::{self, Header, Role};
+use crate::source::Source;
 use crate::support::in_parallel;
 use crate::toolkit;
-use compiler::Compiler;
 use findings::{Examined, Findings, Remarks};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// Check the nvrtc.h of every minor, not only the oldest and newest. Downloads 600 MB more
-    #[arg(long, conflicts_with = "toolkit")]
-    every_nvrtc: bool,
     /// Check against one installed toolkit instead, and download nothing. With no DIR, find one
     #[arg(long, value_name = "DIR")]
     toolkit: Option<Option<PathBuf>>,
@@ -46,8 +42,7 @@ pub fn run(options: &Options) -> Result<()> {
     compilers.insert(0, host);
     let headers = match &options.toolkit {
         Some(folder) => toolkit::headers(folder.as_deref())?,
-        None if options.every_nvrtc => headers::pinned(&[Purpose::Headers, Purpose::ExtraHeaders])?,
-        None => headers::pinned(&[Purpose::Headers])?,
+        None => headers::pinned()?,
     };
     let is_whole = options.toolkit.is_none();
     let bindings = Bindings::parse(&bindings::committed_files()?)?;
@@ -69,13 +64,21 @@ pub fn run(options: &Options) -> Result<()> {
     ensure!(
         findings.problems.is_empty(),
         "the bindings differ from the headers as listed above. Run `cargo xtask regen`; if a \
-         difference is one between minors and is harmless, list it in xtask/src/known.rs"
+         difference is one between minors and is harmless, list it in xtask/src/known/differences.rs"
     );
     if !options.json {
         summary::print(&examined, &compilers, &findings);
         println!("\nThe bindings match the headers.");
     }
     Ok(())
+}
+
+/// What is wrong with the bindings, by one header and the host's compiler.
+#[cfg(test)]
+pub fn problems_with(bindings: &Bindings, header: &Header) -> Result<Vec<String>> {
+    let compilers = [Compiler::host()?];
+    let examined = examine_all(bindings, std::slice::from_ref(header), &compilers, false)?;
+    Ok(Findings::of(bindings, &examined).problems.into_keys().collect())
 }
 
 fn print_remarks(prefix: &str, remarks: &Remarks) {
@@ -98,12 +101,17 @@ fn examine_all<'a>(
     let done = AtomicUsize::new(0);
     let examined = in_parallel(headers, |header| {
         let is_newest = is_whole && headers::is_newest(header, headers);
-        let examine = |compiler| findings::examine(bindings, header, compiler, is_newest);
-        let examined: Vec<_> = compilers
-            .iter()
-            .filter(|it| header.library.on_windows || !it.is_for_windows())
-            .map(examine)
-            .collect::<Result<_>>()?;
+        // A release between two others is read only for the first target, which is the host.
+        let compilers = if header.role == Role::Between { &compilers[..1] } else { compilers };
+        let mut examined = Vec::new();
+        for source in Source::every_form(header)? {
+            for compiler in compilers {
+                if header.library.on_windows || !compiler.is_for_windows() {
+                    examined
+                        .push(findings::examine(bindings, header, &source, compiler, is_newest)?);
+                }
+            }
+        }
         eprintln!("[{}/{}] {header}", done.fetch_add(1, Ordering::Relaxed) + 1, headers.len());
         Ok(examined)
     })?;

@@ -85,7 +85,9 @@ fn write_claims(out: &mut String, api: &Api) -> fmt::Result {
                     let offset =
                         layout.offsets.get(&field.name).map_or(-1, |&offset| offset as i64);
                     numbers.push((format!("offset_of!({name}, {})", field.name), offset));
-                    types.push(format!("|x: {name}| -> {} {{ x.{} }}", field.ty, field.name));
+                    let inner = if record.unaligned.contains(&field.name) { ".0" } else { "" };
+                    types
+                        .push(format!("|x: {name}| -> {} {{ x.{}{inner} }}", field.ty, field.name));
                 }
             }
             Definition::Opaque => {}
@@ -104,6 +106,11 @@ fn write_claims(out: &mut String, api: &Api) -> fmt::Result {
             numbers.push(match (api.resolve(ty), value) {
                 (Type::Pointer { .. }, &Value::Integer(value)) => {
                     (format!("unsafe {{ core::mem::transmute::<_, i64>({place}) }}"), value)
+                }
+                (_, &Value::Integer(value))
+                    if matches!(api.definition(ty), Some((_, Definition::Enum(_)))) =>
+                {
+                    (format!("{place}.0"), value)
                 }
                 (_, &Value::Integer(value)) => (place, value),
                 _ => (format!("{place} == {value}"), 1),

@@ -1,7 +1,7 @@
 //! Writes a Rust type of the bindings as the C type that it claims to be.
 
-use super::inventory::Inventory;
 use crate::api::{Api, Aspect, Definition, Import, Type};
+use crate::inventory::Inventory;
 use crate::known;
 
 #[derive(Clone, Copy)]
@@ -84,12 +84,23 @@ impl<'a> Speller<'a> {
         if tags.contains_key(name) || typedefs.contains_key(name) {
             return Some(self.name(name));
         }
+        if let Some(spelling) = self.inventory.mentioned_tags.get(name) {
+            return Some(spelling.clone());
+        }
         // Another module's header declares it, and is held against it there.
         match (self.api.imports.get(name), self.api.types.get(name)) {
             (Some(Import::From(_)), Some(Definition::Opaque)) => {
                 return Some(format!("struct {name}"));
             }
-            (Some(_), _) => return Some(name.to_owned()),
+            (Some(_), _) => {
+                let is_alias =
+                    |other: &&String| self.api.resolve(&Type::named(other)).name() == Some(name);
+                let mentioned =
+                    self.api.imports.keys().filter(|it| self.inventory.words.contains(*it));
+                return Some(
+                    mentioned.into_iter().find(is_alias).map_or(name, String::as_str).to_owned(),
+                );
+            }
             (None, _) => {}
         }
         let is_other_name = |(tag, _): &(&String, _)| {
@@ -103,6 +114,7 @@ impl<'a> Speller<'a> {
 fn primitive(name: &str) -> Option<&'static str> {
     Some(match name {
         "c_void" => "void",
+        "bool" => "_Bool",
         "c_char" => "char",
         "c_schar" | "i8" => "signed char",
         "c_uchar" | "u8" => "unsigned char",
@@ -117,6 +129,7 @@ fn primitive(name: &str) -> Option<&'static str> {
         "i64" => "__INT64_TYPE__",
         "u64" => "__UINT64_TYPE__",
         "usize" => "__SIZE_TYPE__",
+        "isize" => "__PTRDIFF_TYPE__",
         "f32" => "float",
         "f64" => "double",
         _ => return None,

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::compiler::Compiler;
 use super::findings::{Examined, Findings};
 use crate::api::Aspect;
+use crate::compiler::Compiler;
 use crate::known;
 use crate::libraries;
 use crate::module::Module;
@@ -12,28 +12,26 @@ use crate::module::Module;
 pub fn print(examined: &[Examined<'_>], compilers: &[Compiler], findings: &Findings) {
     print_differences(findings);
     println!(
-        "\n{:14}{:>10}{:>9}{:>8}{:>11}  headers",
+        "\n{:14}{:>10}{:>9}{:>8}{:>11}  versions",
         "module", "functions", "records", "fields", "constants"
     );
     for module in Module::all() {
         let own: Vec<_> = examined.iter().filter(|one| Module::of(one.header) == module).collect();
         let versions: BTreeSet<_> = own.iter().map(|one| one.header.version).collect();
-        let versions: Vec<_> = versions.iter().map(ToString::to_string).collect();
+        let (Some(first), Some(last)) = (versions.first(), versions.last()) else { continue };
         let count = |aspect| {
             let asked = own.iter().flat_map(|one| &one.questions.asked);
             let items =
                 asked.filter(|question| question.aspect == aspect).map(|question| &question.item);
             items.collect::<BTreeSet<_>>().len()
         };
-        if !own.is_empty() {
-            let [functions, records, fields, constants] =
-                [Aspect::Signature, Aspect::Alignment, Aspect::Offset, Aspect::Value].map(count);
-            println!(
-                "{:14}{functions:10}{records:9}{fields:8}{constants:11}  {}",
-                module.path(),
-                versions.join(" ")
-            );
-        }
+        let [functions, records, fields, constants] =
+            [Aspect::Signature, Aspect::Alignment, Aspect::Offset, Aspect::Value].map(count);
+        println!(
+            "{:14}{functions:10}{records:9}{fields:8}{constants:11}  {}, from {first} to {last}",
+            module.path(),
+            versions.len()
+        );
     }
     println!("\n{:27}{:>8}  compiler", "target", "checks");
     for compiler in compilers {

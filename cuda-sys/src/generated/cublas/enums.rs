@@ -97,7 +97,7 @@ c_enum!(cublasMath_t(c_uint) {
     CUBLAS_FP64_EMULATED_FIXEDPOINT_MATH = 8,
     CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16,
 });
-flags!(cublasMath_t);
+flags!(cublasMath_t(c_uint));
 
 c_enum!(cublasOperation_t(c_uint) {
     CUBLAS_OP_N = 0,

@@ -5,7 +5,7 @@ use super::*;
 functions! {
     in Cublas, None;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasAsumEx).
     #[since(12, 0)]
     fn cublasAsumEx(
         handle: cublasHandle_t,
@@ -18,7 +18,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasAsumEx_64).
     #[since(12, 0)]
     fn cublasAsumEx_64(
         handle: cublasHandle_t,
@@ -31,7 +31,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasAxpyEx).
     #[since(12, 0)]
     fn cublasAxpyEx(
         handle: cublasHandle_t,
@@ -47,7 +47,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasAxpyEx_64).
     #[since(12, 0)]
     fn cublasAxpyEx_64(
         handle: cublasHandle_t,
@@ -63,7 +63,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCaxpy).
     #[since(12, 0)]
     fn cublasCaxpy_v2(
         handle: cublasHandle_t,
@@ -75,7 +75,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCaxpy).
     #[since(12, 0)]
     fn cublasCaxpy_v2_64(
         handle: cublasHandle_t,
@@ -87,7 +87,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCcopy).
     #[since(12, 0)]
     fn cublasCcopy_v2(
         handle: cublasHandle_t,
@@ -98,7 +98,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCcopy).
     #[since(12, 0)]
     fn cublasCcopy_v2_64(
         handle: cublasHandle_t,
@@ -109,7 +109,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCdgmm).
     #[since(12, 0)]
     fn cublasCdgmm(
         handle: cublasHandle_t,
@@ -124,7 +124,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCdgmm_64).
     #[since(12, 0)]
     fn cublasCdgmm_64(
         handle: cublasHandle_t,
@@ -139,7 +139,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCdotc).
     #[since(12, 0)]
     fn cublasCdotc_v2(
         handle: cublasHandle_t,
@@ -151,7 +151,7 @@ functions! {
         result: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCdotc).
     #[since(12, 0)]
     fn cublasCdotc_v2_64(
         handle: cublasHandle_t,
@@ -163,7 +163,7 @@ functions! {
         result: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCdotu).
     #[since(12, 0)]
     fn cublasCdotu_v2(
         handle: cublasHandle_t,
@@ -175,7 +175,7 @@ functions! {
         result: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCdotu).
     #[since(12, 0)]
     fn cublasCdotu_v2_64(
         handle: cublasHandle_t,
@@ -187,7 +187,7 @@ functions! {
         result: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgbmv).
     #[since(12, 0)]
     fn cublasCgbmv_v2(
         handle: cublasHandle_t,
@@ -206,7 +206,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgbmv).
     #[since(12, 0)]
     fn cublasCgbmv_v2_64(
         handle: cublasHandle_t,
@@ -225,7 +225,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgeam).
     #[since(12, 0)]
     fn cublasCgeam(
         handle: cublasHandle_t,
@@ -243,7 +243,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgeam_64).
     #[since(12, 0)]
     fn cublasCgeam_64(
         handle: cublasHandle_t,
@@ -261,7 +261,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgelsBatched).
     #[since(12, 0)]
     fn cublasCgelsBatched(
         handle: cublasHandle_t,
@@ -278,7 +278,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3m).
     #[since(12, 0)]
     fn cublasCgemm3m(
         handle: cublasHandle_t,
@@ -297,7 +297,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3mBatched).
     #[since(12, 0)]
     fn cublasCgemm3mBatched(
         handle: cublasHandle_t,
@@ -317,7 +317,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3mBatched_64).
     #[since(12, 0)]
     fn cublasCgemm3mBatched_64(
         handle: cublasHandle_t,
@@ -337,7 +337,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3mEx).
     #[since(12, 0)]
     fn cublasCgemm3mEx(
         handle: cublasHandle_t,
@@ -359,7 +359,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3mEx_64).
     #[since(12, 0)]
     fn cublasCgemm3mEx_64(
         handle: cublasHandle_t,
@@ -381,7 +381,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3mStridedBatched).
     #[since(12, 0)]
     fn cublasCgemm3mStridedBatched(
         handle: cublasHandle_t,
@@ -404,7 +404,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3mStridedBatched_64).
     #[since(12, 0)]
     fn cublasCgemm3mStridedBatched_64(
         handle: cublasHandle_t,
@@ -427,7 +427,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm3m_64).
     #[since(12, 0)]
     fn cublasCgemm3m_64(
         handle: cublasHandle_t,
@@ -446,7 +446,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemmBatched).
     #[since(12, 0)]
     fn cublasCgemmBatched(
         handle: cublasHandle_t,
@@ -466,7 +466,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemmBatched_64).
     #[since(12, 0)]
     fn cublasCgemmBatched_64(
         handle: cublasHandle_t,
@@ -486,7 +486,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemmEx).
     #[since(12, 0)]
     fn cublasCgemmEx(
         handle: cublasHandle_t,
@@ -508,7 +508,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemmEx_64).
     #[since(12, 0)]
     fn cublasCgemmEx_64(
         handle: cublasHandle_t,
@@ -530,7 +530,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemmStridedBatched).
     #[since(12, 0)]
     fn cublasCgemmStridedBatched(
         handle: cublasHandle_t,
@@ -553,7 +553,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemmStridedBatched_64).
     #[since(12, 0)]
     fn cublasCgemmStridedBatched_64(
         handle: cublasHandle_t,
@@ -576,7 +576,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm).
     #[since(12, 0)]
     fn cublasCgemm_v2(
         handle: cublasHandle_t,
@@ -595,7 +595,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemm).
     #[since(12, 0)]
     fn cublasCgemm_v2_64(
         handle: cublasHandle_t,
@@ -614,7 +614,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemvBatched).
     #[since(12, 0)]
     fn cublasCgemvBatched(
         handle: cublasHandle_t,
@@ -632,7 +632,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemvBatched_64).
     #[since(12, 0)]
     fn cublasCgemvBatched_64(
         handle: cublasHandle_t,
@@ -650,7 +650,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemvStridedBatched).
     #[since(12, 0)]
     fn cublasCgemvStridedBatched(
         handle: cublasHandle_t,
@@ -671,7 +671,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasCgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -692,7 +692,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemv).
     #[since(12, 0)]
     fn cublasCgemv_v2(
         handle: cublasHandle_t,
@@ -709,7 +709,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgemv).
     #[since(12, 0)]
     fn cublasCgemv_v2_64(
         handle: cublasHandle_t,
@@ -726,7 +726,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgeqrfBatched).
     #[since(12, 0)]
     fn cublasCgeqrfBatched(
         handle: cublasHandle_t,
@@ -739,7 +739,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgerc).
     #[since(12, 0)]
     fn cublasCgerc_v2(
         handle: cublasHandle_t,
@@ -754,7 +754,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgerc).
     #[since(12, 0)]
     fn cublasCgerc_v2_64(
         handle: cublasHandle_t,
@@ -769,7 +769,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgeru).
     #[since(12, 0)]
     fn cublasCgeru_v2(
         handle: cublasHandle_t,
@@ -784,7 +784,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgeru).
     #[since(12, 0)]
     fn cublasCgeru_v2_64(
         handle: cublasHandle_t,
@@ -799,7 +799,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgetrfBatched).
     #[since(12, 0)]
     fn cublasCgetrfBatched(
         handle: cublasHandle_t,
@@ -811,7 +811,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgetriBatched).
     #[since(12, 0)]
     fn cublasCgetriBatched(
         handle: cublasHandle_t,
@@ -825,7 +825,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCgetrsBatched).
     #[since(12, 0)]
     fn cublasCgetrsBatched(
         handle: cublasHandle_t,
@@ -841,7 +841,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChbmv).
     #[since(12, 0)]
     fn cublasChbmv_v2(
         handle: cublasHandle_t,
@@ -858,7 +858,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChbmv).
     #[since(12, 0)]
     fn cublasChbmv_v2_64(
         handle: cublasHandle_t,
@@ -875,7 +875,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChemm).
     #[since(12, 0)]
     fn cublasChemm_v2(
         handle: cublasHandle_t,
@@ -893,7 +893,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChemm).
     #[since(12, 0)]
     fn cublasChemm_v2_64(
         handle: cublasHandle_t,
@@ -911,7 +911,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChemv).
     #[since(12, 0)]
     fn cublasChemv_v2(
         handle: cublasHandle_t,
@@ -927,7 +927,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChemv).
     #[since(12, 0)]
     fn cublasChemv_v2_64(
         handle: cublasHandle_t,
@@ -943,7 +943,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCher2).
     #[since(12, 0)]
     fn cublasCher2_v2(
         handle: cublasHandle_t,
@@ -958,7 +958,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCher2).
     #[since(12, 0)]
     fn cublasCher2_v2_64(
         handle: cublasHandle_t,
@@ -973,7 +973,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCher2k).
     #[since(12, 0)]
     fn cublasCher2k_v2(
         handle: cublasHandle_t,
@@ -991,7 +991,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCher2k).
     #[since(12, 0)]
     fn cublasCher2k_v2_64(
         handle: cublasHandle_t,
@@ -1009,7 +1009,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCher).
     #[since(12, 0)]
     fn cublasCher_v2(
         handle: cublasHandle_t,
@@ -1022,7 +1022,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCher).
     #[since(12, 0)]
     fn cublasCher_v2_64(
         handle: cublasHandle_t,
@@ -1035,7 +1035,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherk3mEx).
     #[since(12, 0)]
     fn cublasCherk3mEx(
         handle: cublasHandle_t,
@@ -1053,7 +1053,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherk3mEx_64).
     #[since(12, 0)]
     fn cublasCherk3mEx_64(
         handle: cublasHandle_t,
@@ -1071,7 +1071,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherkEx).
     #[since(12, 0)]
     fn cublasCherkEx(
         handle: cublasHandle_t,
@@ -1089,7 +1089,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherkEx_64).
     #[since(12, 0)]
     fn cublasCherkEx_64(
         handle: cublasHandle_t,
@@ -1107,7 +1107,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherk).
     #[since(12, 0)]
     fn cublasCherk_v2(
         handle: cublasHandle_t,
@@ -1123,7 +1123,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherk).
     #[since(12, 0)]
     fn cublasCherk_v2_64(
         handle: cublasHandle_t,
@@ -1139,7 +1139,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherkx).
     #[since(12, 0)]
     fn cublasCherkx(
         handle: cublasHandle_t,
@@ -1157,7 +1157,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCherkx_64).
     #[since(12, 0)]
     fn cublasCherkx_64(
         handle: cublasHandle_t,
@@ -1175,7 +1175,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChpmv).
     #[since(12, 0)]
     fn cublasChpmv_v2(
         handle: cublasHandle_t,
@@ -1190,7 +1190,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChpmv).
     #[since(12, 0)]
     fn cublasChpmv_v2_64(
         handle: cublasHandle_t,
@@ -1205,7 +1205,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChpr2).
     #[since(12, 0)]
     fn cublasChpr2_v2(
         handle: cublasHandle_t,
@@ -1219,7 +1219,7 @@ functions! {
         AP: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChpr2).
     #[since(12, 0)]
     fn cublasChpr2_v2_64(
         handle: cublasHandle_t,
@@ -1233,7 +1233,7 @@ functions! {
         AP: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChpr).
     #[since(12, 0)]
     fn cublasChpr_v2(
         handle: cublasHandle_t,
@@ -1245,7 +1245,7 @@ functions! {
         AP: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasChpr).
     #[since(12, 0)]
     fn cublasChpr_v2_64(
         handle: cublasHandle_t,
@@ -1257,7 +1257,7 @@ functions! {
         AP: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCmatinvBatched).
     #[since(12, 0)]
     fn cublasCmatinvBatched(
         handle: cublasHandle_t,
@@ -1270,7 +1270,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCopyEx).
     #[since(12, 0)]
     fn cublasCopyEx(
         handle: cublasHandle_t,
@@ -1283,7 +1283,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCopyEx_64).
     #[since(12, 0)]
     fn cublasCopyEx_64(
         handle: cublasHandle_t,
@@ -1296,11 +1296,11 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCreate).
     #[since(12, 0)]
     fn cublasCreate_v2(handle: *mut cublasHandle_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCrot).
     #[since(12, 0)]
     fn cublasCrot_v2(
         handle: cublasHandle_t,
@@ -1313,7 +1313,7 @@ functions! {
         s: *const cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCrot).
     #[since(12, 0)]
     fn cublasCrot_v2_64(
         handle: cublasHandle_t,
@@ -1326,7 +1326,7 @@ functions! {
         s: *const cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCrotg).
     #[since(12, 0)]
     fn cublasCrotg_v2(
         handle: cublasHandle_t,
@@ -1336,7 +1336,7 @@ functions! {
         s: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCscal).
     #[since(12, 0)]
     fn cublasCscal_v2(
         handle: cublasHandle_t,
@@ -1346,7 +1346,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCscal).
     #[since(12, 0)]
     fn cublasCscal_v2_64(
         handle: cublasHandle_t,
@@ -1356,7 +1356,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsrot).
     #[since(12, 0)]
     fn cublasCsrot_v2(
         handle: cublasHandle_t,
@@ -1369,7 +1369,7 @@ functions! {
         s: *const f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsrot).
     #[since(12, 0)]
     fn cublasCsrot_v2_64(
         handle: cublasHandle_t,
@@ -1382,7 +1382,7 @@ functions! {
         s: *const f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsscal).
     #[since(12, 0)]
     fn cublasCsscal_v2(
         handle: cublasHandle_t,
@@ -1392,7 +1392,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsscal).
     #[since(12, 0)]
     fn cublasCsscal_v2_64(
         handle: cublasHandle_t,
@@ -1402,7 +1402,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCswap).
     #[since(12, 0)]
     fn cublasCswap_v2(
         handle: cublasHandle_t,
@@ -1413,7 +1413,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCswap).
     #[since(12, 0)]
     fn cublasCswap_v2_64(
         handle: cublasHandle_t,
@@ -1424,7 +1424,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsymm).
     #[since(12, 0)]
     fn cublasCsymm_v2(
         handle: cublasHandle_t,
@@ -1442,7 +1442,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsymm).
     #[since(12, 0)]
     fn cublasCsymm_v2_64(
         handle: cublasHandle_t,
@@ -1460,7 +1460,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsymv).
     #[since(12, 0)]
     fn cublasCsymv_v2(
         handle: cublasHandle_t,
@@ -1476,7 +1476,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsymv).
     #[since(12, 0)]
     fn cublasCsymv_v2_64(
         handle: cublasHandle_t,
@@ -1492,7 +1492,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyr2).
     #[since(12, 0)]
     fn cublasCsyr2_v2(
         handle: cublasHandle_t,
@@ -1507,7 +1507,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyr2).
     #[since(12, 0)]
     fn cublasCsyr2_v2_64(
         handle: cublasHandle_t,
@@ -1522,7 +1522,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyr2k).
     #[since(12, 0)]
     fn cublasCsyr2k_v2(
         handle: cublasHandle_t,
@@ -1540,7 +1540,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyr2k).
     #[since(12, 0)]
     fn cublasCsyr2k_v2_64(
         handle: cublasHandle_t,
@@ -1558,7 +1558,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyr).
     #[since(12, 0)]
     fn cublasCsyr_v2(
         handle: cublasHandle_t,
@@ -1571,7 +1571,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyr).
     #[since(12, 0)]
     fn cublasCsyr_v2_64(
         handle: cublasHandle_t,
@@ -1584,7 +1584,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrk3mEx).
     #[since(12, 0)]
     fn cublasCsyrk3mEx(
         handle: cublasHandle_t,
@@ -1602,7 +1602,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrk3mEx_64).
     #[since(12, 0)]
     fn cublasCsyrk3mEx_64(
         handle: cublasHandle_t,
@@ -1620,7 +1620,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrkEx).
     #[since(12, 0)]
     fn cublasCsyrkEx(
         handle: cublasHandle_t,
@@ -1638,7 +1638,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrkEx_64).
     #[since(12, 0)]
     fn cublasCsyrkEx_64(
         handle: cublasHandle_t,
@@ -1656,7 +1656,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrk).
     #[since(12, 0)]
     fn cublasCsyrk_v2(
         handle: cublasHandle_t,
@@ -1672,7 +1672,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrk).
     #[since(12, 0)]
     fn cublasCsyrk_v2_64(
         handle: cublasHandle_t,
@@ -1688,7 +1688,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrkx).
     #[since(12, 0)]
     fn cublasCsyrkx(
         handle: cublasHandle_t,
@@ -1706,7 +1706,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCsyrkx_64).
     #[since(12, 0)]
     fn cublasCsyrkx_64(
         handle: cublasHandle_t,
@@ -1724,7 +1724,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtbmv).
     #[since(12, 0)]
     fn cublasCtbmv_v2(
         handle: cublasHandle_t,
@@ -1739,7 +1739,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtbmv).
     #[since(12, 0)]
     fn cublasCtbmv_v2_64(
         handle: cublasHandle_t,
@@ -1754,7 +1754,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtbsv).
     #[since(12, 0)]
     fn cublasCtbsv_v2(
         handle: cublasHandle_t,
@@ -1769,7 +1769,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtbsv).
     #[since(12, 0)]
     fn cublasCtbsv_v2_64(
         handle: cublasHandle_t,
@@ -1784,7 +1784,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtpmv).
     #[since(12, 0)]
     fn cublasCtpmv_v2(
         handle: cublasHandle_t,
@@ -1797,7 +1797,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtpmv).
     #[since(12, 0)]
     fn cublasCtpmv_v2_64(
         handle: cublasHandle_t,
@@ -1810,7 +1810,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtpsv).
     #[since(12, 0)]
     fn cublasCtpsv_v2(
         handle: cublasHandle_t,
@@ -1823,7 +1823,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtpsv).
     #[since(12, 0)]
     fn cublasCtpsv_v2_64(
         handle: cublasHandle_t,
@@ -1836,7 +1836,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtpttr).
     #[since(12, 0)]
     fn cublasCtpttr(
         handle: cublasHandle_t,
@@ -1847,7 +1847,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrmm).
     #[since(12, 0)]
     fn cublasCtrmm_v2(
         handle: cublasHandle_t,
@@ -1866,7 +1866,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrmm).
     #[since(12, 0)]
     fn cublasCtrmm_v2_64(
         handle: cublasHandle_t,
@@ -1885,7 +1885,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrmv).
     #[since(12, 0)]
     fn cublasCtrmv_v2(
         handle: cublasHandle_t,
@@ -1899,7 +1899,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrmv).
     #[since(12, 0)]
     fn cublasCtrmv_v2_64(
         handle: cublasHandle_t,
@@ -1913,7 +1913,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrsmBatched).
     #[since(12, 0)]
     fn cublasCtrsmBatched(
         handle: cublasHandle_t,
@@ -1931,7 +1931,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrsmBatched_64).
     #[since(12, 0)]
     fn cublasCtrsmBatched_64(
         handle: cublasHandle_t,
@@ -1949,7 +1949,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrsm).
     #[since(12, 0)]
     fn cublasCtrsm_v2(
         handle: cublasHandle_t,
@@ -1966,7 +1966,7 @@ functions! {
         ldb: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrsm).
     #[since(12, 0)]
     fn cublasCtrsm_v2_64(
         handle: cublasHandle_t,
@@ -1983,7 +1983,7 @@ functions! {
         ldb: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrsv).
     #[since(12, 0)]
     fn cublasCtrsv_v2(
         handle: cublasHandle_t,
@@ -1997,7 +1997,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrsv).
     #[since(12, 0)]
     fn cublasCtrsv_v2_64(
         handle: cublasHandle_t,
@@ -2011,7 +2011,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasCtrttp).
     #[since(12, 0)]
     fn cublasCtrttp(
         handle: cublasHandle_t,
@@ -2022,7 +2022,7 @@ functions! {
         AP: *mut cuComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDasum).
     #[since(12, 0)]
     fn cublasDasum_v2(
         handle: cublasHandle_t,
@@ -2032,7 +2032,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDasum).
     #[since(12, 0)]
     fn cublasDasum_v2_64(
         handle: cublasHandle_t,
@@ -2042,7 +2042,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDaxpy).
     #[since(12, 0)]
     fn cublasDaxpy_v2(
         handle: cublasHandle_t,
@@ -2054,7 +2054,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDaxpy).
     #[since(12, 0)]
     fn cublasDaxpy_v2_64(
         handle: cublasHandle_t,
@@ -2066,7 +2066,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDcopy).
     #[since(12, 0)]
     fn cublasDcopy_v2(
         handle: cublasHandle_t,
@@ -2077,7 +2077,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDcopy).
     #[since(12, 0)]
     fn cublasDcopy_v2_64(
         handle: cublasHandle_t,
@@ -2088,7 +2088,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDdgmm).
     #[since(12, 0)]
     fn cublasDdgmm(
         handle: cublasHandle_t,
@@ -2103,7 +2103,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDdgmm_64).
     #[since(12, 0)]
     fn cublasDdgmm_64(
         handle: cublasHandle_t,
@@ -2118,7 +2118,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDdot).
     #[since(12, 0)]
     fn cublasDdot_v2(
         handle: cublasHandle_t,
@@ -2130,7 +2130,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDdot).
     #[since(12, 0)]
     fn cublasDdot_v2_64(
         handle: cublasHandle_t,
@@ -2142,11 +2142,11 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDestroy).
     #[since(12, 0)]
     fn cublasDestroy_v2(handle: cublasHandle_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgbmv).
     #[since(12, 0)]
     fn cublasDgbmv_v2(
         handle: cublasHandle_t,
@@ -2165,7 +2165,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgbmv).
     #[since(12, 0)]
     fn cublasDgbmv_v2_64(
         handle: cublasHandle_t,
@@ -2184,7 +2184,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgeam).
     #[since(12, 0)]
     fn cublasDgeam(
         handle: cublasHandle_t,
@@ -2202,7 +2202,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgeam_64).
     #[since(12, 0)]
     fn cublasDgeam_64(
         handle: cublasHandle_t,
@@ -2220,7 +2220,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgelsBatched).
     #[since(12, 0)]
     fn cublasDgelsBatched(
         handle: cublasHandle_t,
@@ -2237,7 +2237,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemmBatched).
     #[since(12, 0)]
     fn cublasDgemmBatched(
         handle: cublasHandle_t,
@@ -2257,7 +2257,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemmBatched_64).
     #[since(12, 0)]
     fn cublasDgemmBatched_64(
         handle: cublasHandle_t,
@@ -2277,8 +2277,8 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuBLAS 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemmGroupedBatched).
+    #[since(12, 4)]
     fn cublasDgemmGroupedBatched(
         handle: cublasHandle_t,
         transa_array: *const cublasOperation_t,
@@ -2298,8 +2298,8 @@ functions! {
         group_size: *const c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuBLAS 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemmGroupedBatched_64).
+    #[since(12, 4)]
     fn cublasDgemmGroupedBatched_64(
         handle: cublasHandle_t,
         transa_array: *const cublasOperation_t,
@@ -2319,7 +2319,7 @@ functions! {
         group_size: *const i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemmStridedBatched).
     #[since(12, 0)]
     fn cublasDgemmStridedBatched(
         handle: cublasHandle_t,
@@ -2342,7 +2342,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemmStridedBatched_64).
     #[since(12, 0)]
     fn cublasDgemmStridedBatched_64(
         handle: cublasHandle_t,
@@ -2365,7 +2365,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemm).
     #[since(12, 0)]
     fn cublasDgemm_v2(
         handle: cublasHandle_t,
@@ -2384,7 +2384,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemm).
     #[since(12, 0)]
     fn cublasDgemm_v2_64(
         handle: cublasHandle_t,
@@ -2403,7 +2403,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemvBatched).
     #[since(12, 0)]
     fn cublasDgemvBatched(
         handle: cublasHandle_t,
@@ -2421,7 +2421,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemvBatched_64).
     #[since(12, 0)]
     fn cublasDgemvBatched_64(
         handle: cublasHandle_t,
@@ -2439,7 +2439,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemvStridedBatched).
     #[since(12, 0)]
     fn cublasDgemvStridedBatched(
         handle: cublasHandle_t,
@@ -2460,7 +2460,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasDgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -2481,7 +2481,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemv).
     #[since(12, 0)]
     fn cublasDgemv_v2(
         handle: cublasHandle_t,
@@ -2498,7 +2498,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgemv).
     #[since(12, 0)]
     fn cublasDgemv_v2_64(
         handle: cublasHandle_t,
@@ -2515,7 +2515,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgeqrfBatched).
     #[since(12, 0)]
     fn cublasDgeqrfBatched(
         handle: cublasHandle_t,
@@ -2528,7 +2528,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDger).
     #[since(12, 0)]
     fn cublasDger_v2(
         handle: cublasHandle_t,
@@ -2543,7 +2543,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDger).
     #[since(12, 0)]
     fn cublasDger_v2_64(
         handle: cublasHandle_t,
@@ -2558,7 +2558,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgetrfBatched).
     #[since(12, 0)]
     fn cublasDgetrfBatched(
         handle: cublasHandle_t,
@@ -2570,7 +2570,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgetriBatched).
     #[since(12, 0)]
     fn cublasDgetriBatched(
         handle: cublasHandle_t,
@@ -2584,7 +2584,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDgetrsBatched).
     #[since(12, 0)]
     fn cublasDgetrsBatched(
         handle: cublasHandle_t,
@@ -2600,7 +2600,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDmatinvBatched).
     #[since(12, 0)]
     fn cublasDmatinvBatched(
         handle: cublasHandle_t,
@@ -2613,7 +2613,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDnrm2).
     #[since(12, 0)]
     fn cublasDnrm2_v2(
         handle: cublasHandle_t,
@@ -2623,7 +2623,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDnrm2).
     #[since(12, 0)]
     fn cublasDnrm2_v2_64(
         handle: cublasHandle_t,
@@ -2633,7 +2633,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDotEx).
     #[since(12, 0)]
     fn cublasDotEx(
         handle: cublasHandle_t,
@@ -2649,7 +2649,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDotEx_64).
     #[since(12, 0)]
     fn cublasDotEx_64(
         handle: cublasHandle_t,
@@ -2665,7 +2665,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDotcEx).
     #[since(12, 0)]
     fn cublasDotcEx(
         handle: cublasHandle_t,
@@ -2681,7 +2681,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDotcEx_64).
     #[since(12, 0)]
     fn cublasDotcEx_64(
         handle: cublasHandle_t,
@@ -2697,7 +2697,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDrot).
     #[since(12, 0)]
     fn cublasDrot_v2(
         handle: cublasHandle_t,
@@ -2710,7 +2710,7 @@ functions! {
         s: *const f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDrot).
     #[since(12, 0)]
     fn cublasDrot_v2_64(
         handle: cublasHandle_t,
@@ -2723,7 +2723,7 @@ functions! {
         s: *const f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDrotg).
     #[since(12, 0)]
     fn cublasDrotg_v2(
         handle: cublasHandle_t,
@@ -2733,7 +2733,7 @@ functions! {
         s: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDrotm).
     #[since(12, 0)]
     fn cublasDrotm_v2(
         handle: cublasHandle_t,
@@ -2745,7 +2745,7 @@ functions! {
         param: *const f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDrotm).
     #[since(12, 0)]
     fn cublasDrotm_v2_64(
         handle: cublasHandle_t,
@@ -2757,7 +2757,7 @@ functions! {
         param: *const f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDrotmg).
     #[since(12, 0)]
     fn cublasDrotmg_v2(
         handle: cublasHandle_t,
@@ -2768,7 +2768,7 @@ functions! {
         param: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsbmv).
     #[since(12, 0)]
     fn cublasDsbmv_v2(
         handle: cublasHandle_t,
@@ -2785,7 +2785,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsbmv).
     #[since(12, 0)]
     fn cublasDsbmv_v2_64(
         handle: cublasHandle_t,
@@ -2802,7 +2802,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDscal).
     #[since(12, 0)]
     fn cublasDscal_v2(
         handle: cublasHandle_t,
@@ -2812,7 +2812,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDscal).
     #[since(12, 0)]
     fn cublasDscal_v2_64(
         handle: cublasHandle_t,
@@ -2822,7 +2822,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDspmv).
     #[since(12, 0)]
     fn cublasDspmv_v2(
         handle: cublasHandle_t,
@@ -2837,7 +2837,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDspmv).
     #[since(12, 0)]
     fn cublasDspmv_v2_64(
         handle: cublasHandle_t,
@@ -2852,7 +2852,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDspr2).
     #[since(12, 0)]
     fn cublasDspr2_v2(
         handle: cublasHandle_t,
@@ -2866,7 +2866,7 @@ functions! {
         AP: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDspr2).
     #[since(12, 0)]
     fn cublasDspr2_v2_64(
         handle: cublasHandle_t,
@@ -2880,7 +2880,7 @@ functions! {
         AP: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDspr).
     #[since(12, 0)]
     fn cublasDspr_v2(
         handle: cublasHandle_t,
@@ -2892,7 +2892,7 @@ functions! {
         AP: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDspr).
     #[since(12, 0)]
     fn cublasDspr_v2_64(
         handle: cublasHandle_t,
@@ -2904,7 +2904,7 @@ functions! {
         AP: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDswap).
     #[since(12, 0)]
     fn cublasDswap_v2(
         handle: cublasHandle_t,
@@ -2915,7 +2915,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDswap).
     #[since(12, 0)]
     fn cublasDswap_v2_64(
         handle: cublasHandle_t,
@@ -2926,7 +2926,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsymm).
     #[since(12, 0)]
     fn cublasDsymm_v2(
         handle: cublasHandle_t,
@@ -2944,7 +2944,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsymm).
     #[since(12, 0)]
     fn cublasDsymm_v2_64(
         handle: cublasHandle_t,
@@ -2962,7 +2962,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsymv).
     #[since(12, 0)]
     fn cublasDsymv_v2(
         handle: cublasHandle_t,
@@ -2978,7 +2978,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsymv).
     #[since(12, 0)]
     fn cublasDsymv_v2_64(
         handle: cublasHandle_t,
@@ -2994,7 +2994,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyr2).
     #[since(12, 0)]
     fn cublasDsyr2_v2(
         handle: cublasHandle_t,
@@ -3009,7 +3009,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyr2).
     #[since(12, 0)]
     fn cublasDsyr2_v2_64(
         handle: cublasHandle_t,
@@ -3024,7 +3024,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyr2k).
     #[since(12, 0)]
     fn cublasDsyr2k_v2(
         handle: cublasHandle_t,
@@ -3042,7 +3042,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyr2k).
     #[since(12, 0)]
     fn cublasDsyr2k_v2_64(
         handle: cublasHandle_t,
@@ -3060,7 +3060,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyr).
     #[since(12, 0)]
     fn cublasDsyr_v2(
         handle: cublasHandle_t,
@@ -3073,7 +3073,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyr).
     #[since(12, 0)]
     fn cublasDsyr_v2_64(
         handle: cublasHandle_t,
@@ -3086,7 +3086,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyrk).
     #[since(12, 0)]
     fn cublasDsyrk_v2(
         handle: cublasHandle_t,
@@ -3102,7 +3102,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyrk).
     #[since(12, 0)]
     fn cublasDsyrk_v2_64(
         handle: cublasHandle_t,
@@ -3118,7 +3118,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyrkx).
     #[since(12, 0)]
     fn cublasDsyrkx(
         handle: cublasHandle_t,
@@ -3136,7 +3136,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDsyrkx_64).
     #[since(12, 0)]
     fn cublasDsyrkx_64(
         handle: cublasHandle_t,
@@ -3154,7 +3154,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtbmv).
     #[since(12, 0)]
     fn cublasDtbmv_v2(
         handle: cublasHandle_t,
@@ -3169,7 +3169,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtbmv).
     #[since(12, 0)]
     fn cublasDtbmv_v2_64(
         handle: cublasHandle_t,
@@ -3184,7 +3184,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtbsv).
     #[since(12, 0)]
     fn cublasDtbsv_v2(
         handle: cublasHandle_t,
@@ -3199,7 +3199,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtbsv).
     #[since(12, 0)]
     fn cublasDtbsv_v2_64(
         handle: cublasHandle_t,
@@ -3214,7 +3214,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtpmv).
     #[since(12, 0)]
     fn cublasDtpmv_v2(
         handle: cublasHandle_t,
@@ -3227,7 +3227,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtpmv).
     #[since(12, 0)]
     fn cublasDtpmv_v2_64(
         handle: cublasHandle_t,
@@ -3240,7 +3240,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtpsv).
     #[since(12, 0)]
     fn cublasDtpsv_v2(
         handle: cublasHandle_t,
@@ -3253,7 +3253,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtpsv).
     #[since(12, 0)]
     fn cublasDtpsv_v2_64(
         handle: cublasHandle_t,
@@ -3266,7 +3266,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtpttr).
     #[since(12, 0)]
     fn cublasDtpttr(
         handle: cublasHandle_t,
@@ -3277,7 +3277,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrmm).
     #[since(12, 0)]
     fn cublasDtrmm_v2(
         handle: cublasHandle_t,
@@ -3296,7 +3296,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrmm).
     #[since(12, 0)]
     fn cublasDtrmm_v2_64(
         handle: cublasHandle_t,
@@ -3315,7 +3315,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrmv).
     #[since(12, 0)]
     fn cublasDtrmv_v2(
         handle: cublasHandle_t,
@@ -3329,7 +3329,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrmv).
     #[since(12, 0)]
     fn cublasDtrmv_v2_64(
         handle: cublasHandle_t,
@@ -3343,7 +3343,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrsmBatched).
     #[since(12, 0)]
     fn cublasDtrsmBatched(
         handle: cublasHandle_t,
@@ -3361,7 +3361,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrsmBatched_64).
     #[since(12, 0)]
     fn cublasDtrsmBatched_64(
         handle: cublasHandle_t,
@@ -3379,7 +3379,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrsm).
     #[since(12, 0)]
     fn cublasDtrsm_v2(
         handle: cublasHandle_t,
@@ -3396,7 +3396,7 @@ functions! {
         ldb: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrsm).
     #[since(12, 0)]
     fn cublasDtrsm_v2_64(
         handle: cublasHandle_t,
@@ -3413,7 +3413,7 @@ functions! {
         ldb: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrsv).
     #[since(12, 0)]
     fn cublasDtrsv_v2(
         handle: cublasHandle_t,
@@ -3427,7 +3427,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrsv).
     #[since(12, 0)]
     fn cublasDtrsv_v2_64(
         handle: cublasHandle_t,
@@ -3441,7 +3441,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDtrttp).
     #[since(12, 0)]
     fn cublasDtrttp(
         handle: cublasHandle_t,
@@ -3452,7 +3452,7 @@ functions! {
         AP: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDzasum).
     #[since(12, 0)]
     fn cublasDzasum_v2(
         handle: cublasHandle_t,
@@ -3462,7 +3462,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDzasum).
     #[since(12, 0)]
     fn cublasDzasum_v2_64(
         handle: cublasHandle_t,
@@ -3472,7 +3472,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDznrm2).
     #[since(12, 0)]
     fn cublasDznrm2_v2(
         handle: cublasHandle_t,
@@ -3482,7 +3482,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasDznrm2).
     #[since(12, 0)]
     fn cublasDznrm2_v2_64(
         handle: cublasHandle_t,
@@ -3492,7 +3492,7 @@ functions! {
         result: *mut f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmBatchedEx).
     #[since(12, 0)]
     fn cublasGemmBatchedEx(
         handle: cublasHandle_t,
@@ -3517,7 +3517,7 @@ functions! {
         algo: cublasGemmAlgo_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmBatchedEx_64).
     #[since(12, 0)]
     fn cublasGemmBatchedEx_64(
         handle: cublasHandle_t,
@@ -3542,7 +3542,7 @@ functions! {
         algo: cublasGemmAlgo_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmEx).
     #[since(12, 0)]
     fn cublasGemmEx(
         handle: cublasHandle_t,
@@ -3566,7 +3566,7 @@ functions! {
         algo: cublasGemmAlgo_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmEx_64).
     #[since(12, 0)]
     fn cublasGemmEx_64(
         handle: cublasHandle_t,
@@ -3590,8 +3590,8 @@ functions! {
         algo: cublasGemmAlgo_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuBLAS 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmGroupedBatchedEx).
+    #[since(12, 5)]
     fn cublasGemmGroupedBatchedEx(
         handle: cublasHandle_t,
         transa_array: *const cublasOperation_t,
@@ -3615,8 +3615,8 @@ functions! {
         computeType: cublasComputeType_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuBLAS 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmGroupedBatchedEx_64).
+    #[since(12, 5)]
     fn cublasGemmGroupedBatchedEx_64(
         handle: cublasHandle_t,
         transa_array: *const cublasOperation_t,
@@ -3640,7 +3640,7 @@ functions! {
         computeType: cublasComputeType_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmStridedBatchedEx).
     #[since(12, 0)]
     fn cublasGemmStridedBatchedEx(
         handle: cublasHandle_t,
@@ -3668,7 +3668,7 @@ functions! {
         algo: cublasGemmAlgo_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGemmStridedBatchedEx_64).
     #[since(12, 0)]
     fn cublasGemmStridedBatchedEx_64(
         handle: cublasHandle_t,
@@ -3696,65 +3696,65 @@ functions! {
         algo: cublasGemmAlgo_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetAtomicsMode).
     #[since(12, 0)]
     fn cublasGetAtomicsMode(handle: cublasHandle_t, mode: *mut cublasAtomicsMode_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetCudartVersion).
     #[since(12, 0)]
     fn cublasGetCudartVersion() -> usize;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetEmulationSpecialValuesSupport).
+    #[since(13, 1)]
     fn cublasGetEmulationSpecialValuesSupport(
         handle: cublasHandle_t,
         mask: *mut cudaEmulationSpecialValuesSupport
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
+    /// Since cuBLAS 12.9. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetEmulationStrategy).
     #[since(12, 9)]
     fn cublasGetEmulationStrategy(
         handle: cublasHandle_t,
         emulationStrategy: *mut cublasEmulationStrategy_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetFixedPointEmulationMantissaBitCountPointer).
+    #[since(13, 1)]
     fn cublasGetFixedPointEmulationMantissaBitCountPointer(
         handle: cublasHandle_t,
         mantissaBitCount: *mut *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetFixedPointEmulationMantissaBitOffset).
+    #[since(13, 1)]
     fn cublasGetFixedPointEmulationMantissaBitOffset(
         handle: cublasHandle_t,
         mantissaBitOffset: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetFixedPointEmulationMantissaControl).
+    #[since(13, 1)]
     fn cublasGetFixedPointEmulationMantissaControl(
         handle: cublasHandle_t,
         mantissaControl: *mut cudaEmulationMantissaControl
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetFixedPointEmulationMaxMantissaBitCount).
+    #[since(13, 1)]
     fn cublasGetFixedPointEmulationMaxMantissaBitCount(
         handle: cublasHandle_t,
         maxMantissaBitCount: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetLoggerCallback).
     #[since(12, 0)]
     fn cublasGetLoggerCallback(userCallback: *mut cublasLogCallback) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetMathMode).
     #[since(12, 0)]
     fn cublasGetMathMode(handle: cublasHandle_t, mode: *mut cublasMath_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetMatrix).
     #[since(12, 0)]
     fn cublasGetMatrix(
         rows: c_int,
@@ -3766,7 +3766,7 @@ functions! {
         ldb: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetMatrixAsync).
     #[since(12, 0)]
     fn cublasGetMatrixAsync(
         rows: c_int,
@@ -3779,7 +3779,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetMatrixAsync_64).
     #[since(12, 0)]
     fn cublasGetMatrixAsync_64(
         rows: i64,
@@ -3792,7 +3792,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetMatrix_64).
     #[since(12, 0)]
     fn cublasGetMatrix_64(
         rows: i64,
@@ -3804,34 +3804,34 @@ functions! {
         ldb: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetPointerMode).
     #[since(12, 0)]
     fn cublasGetPointerMode_v2(
         handle: cublasHandle_t,
         mode: *mut cublasPointerMode_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetProperty).
     #[since(12, 0)]
     fn cublasGetProperty(type_: libraryPropertyType, value: *mut c_int) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetSmCountTarget).
     #[since(12, 0)]
     fn cublasGetSmCountTarget(handle: cublasHandle_t, smCountTarget: *mut c_int) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetStatusName).
     #[since(12, 0)]
     fn cublasGetStatusName(status: cublasStatus_t) -> *const c_char;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetStatusString).
     #[since(12, 0)]
     fn cublasGetStatusString(status: cublasStatus_t) -> *const c_char;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetStream).
     #[since(12, 0)]
     fn cublasGetStream_v2(handle: cublasHandle_t, streamId: *mut cudaStream_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetVector).
     #[since(12, 0)]
     fn cublasGetVector(
         n: c_int,
@@ -3842,7 +3842,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetVectorAsync).
     #[since(12, 0)]
     fn cublasGetVectorAsync(
         n: c_int,
@@ -3854,7 +3854,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetVectorAsync_64).
     #[since(12, 0)]
     fn cublasGetVectorAsync_64(
         n: i64,
@@ -3866,7 +3866,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetVector_64).
     #[since(12, 0)]
     fn cublasGetVector_64(
         n: i64,
@@ -3877,11 +3877,11 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasGetVersion).
     #[since(12, 0)]
     fn cublasGetVersion_v2(handle: cublasHandle_t, version: *mut c_int) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSHgemvBatched).
     #[since(12, 0)]
     fn cublasHSHgemvBatched(
         handle: cublasHandle_t,
@@ -3899,7 +3899,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSHgemvBatched_64).
     #[since(12, 0)]
     fn cublasHSHgemvBatched_64(
         handle: cublasHandle_t,
@@ -3917,7 +3917,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSHgemvStridedBatched).
     #[since(12, 0)]
     fn cublasHSHgemvStridedBatched(
         handle: cublasHandle_t,
@@ -3938,7 +3938,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSHgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasHSHgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -3959,7 +3959,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSSgemvBatched).
     #[since(12, 0)]
     fn cublasHSSgemvBatched(
         handle: cublasHandle_t,
@@ -3977,7 +3977,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSSgemvBatched_64).
     #[since(12, 0)]
     fn cublasHSSgemvBatched_64(
         handle: cublasHandle_t,
@@ -3995,7 +3995,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSSgemvStridedBatched).
     #[since(12, 0)]
     fn cublasHSSgemvStridedBatched(
         handle: cublasHandle_t,
@@ -4016,7 +4016,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHSSgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasHSSgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -4037,7 +4037,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHgemm).
     #[since(12, 0)]
     fn cublasHgemm(
         handle: cublasHandle_t,
@@ -4056,7 +4056,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHgemmBatched).
     #[since(12, 0)]
     fn cublasHgemmBatched(
         handle: cublasHandle_t,
@@ -4076,7 +4076,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHgemmBatched_64).
     #[since(12, 0)]
     fn cublasHgemmBatched_64(
         handle: cublasHandle_t,
@@ -4096,7 +4096,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHgemmStridedBatched).
     #[since(12, 0)]
     fn cublasHgemmStridedBatched(
         handle: cublasHandle_t,
@@ -4119,7 +4119,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHgemmStridedBatched_64).
     #[since(12, 0)]
     fn cublasHgemmStridedBatched_64(
         handle: cublasHandle_t,
@@ -4142,7 +4142,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasHgemm_64).
     #[since(12, 0)]
     fn cublasHgemm_64(
         handle: cublasHandle_t,
@@ -4161,7 +4161,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIamaxEx).
     #[since(12, 0)]
     fn cublasIamaxEx(
         handle: cublasHandle_t,
@@ -4172,7 +4172,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIamaxEx_64).
     #[since(12, 0)]
     fn cublasIamaxEx_64(
         handle: cublasHandle_t,
@@ -4183,7 +4183,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIaminEx).
     #[since(12, 0)]
     fn cublasIaminEx(
         handle: cublasHandle_t,
@@ -4194,7 +4194,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIaminEx_64).
     #[since(12, 0)]
     fn cublasIaminEx_64(
         handle: cublasHandle_t,
@@ -4205,7 +4205,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIcamax).
     #[since(12, 0)]
     fn cublasIcamax_v2(
         handle: cublasHandle_t,
@@ -4215,7 +4215,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIcamax).
     #[since(12, 0)]
     fn cublasIcamax_v2_64(
         handle: cublasHandle_t,
@@ -4225,7 +4225,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIcamin).
     #[since(12, 0)]
     fn cublasIcamin_v2(
         handle: cublasHandle_t,
@@ -4235,7 +4235,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIcamin).
     #[since(12, 0)]
     fn cublasIcamin_v2_64(
         handle: cublasHandle_t,
@@ -4245,7 +4245,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIdamax).
     #[since(12, 0)]
     fn cublasIdamax_v2(
         handle: cublasHandle_t,
@@ -4255,7 +4255,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIdamax).
     #[since(12, 0)]
     fn cublasIdamax_v2_64(
         handle: cublasHandle_t,
@@ -4265,7 +4265,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIdamin).
     #[since(12, 0)]
     fn cublasIdamin_v2(
         handle: cublasHandle_t,
@@ -4275,7 +4275,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIdamin).
     #[since(12, 0)]
     fn cublasIdamin_v2_64(
         handle: cublasHandle_t,
@@ -4285,7 +4285,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIsamax).
     #[since(12, 0)]
     fn cublasIsamax_v2(
         handle: cublasHandle_t,
@@ -4295,7 +4295,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIsamax).
     #[since(12, 0)]
     fn cublasIsamax_v2_64(
         handle: cublasHandle_t,
@@ -4305,7 +4305,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIsamin).
     #[since(12, 0)]
     fn cublasIsamin_v2(
         handle: cublasHandle_t,
@@ -4315,7 +4315,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIsamin).
     #[since(12, 0)]
     fn cublasIsamin_v2_64(
         handle: cublasHandle_t,
@@ -4325,7 +4325,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIzamax).
     #[since(12, 0)]
     fn cublasIzamax_v2(
         handle: cublasHandle_t,
@@ -4335,7 +4335,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIzamax).
     #[since(12, 0)]
     fn cublasIzamax_v2_64(
         handle: cublasHandle_t,
@@ -4345,7 +4345,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIzamin).
     #[since(12, 0)]
     fn cublasIzamin_v2(
         handle: cublasHandle_t,
@@ -4355,7 +4355,7 @@ functions! {
         result: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasIzamin).
     #[since(12, 0)]
     fn cublasIzamin_v2_64(
         handle: cublasHandle_t,
@@ -4365,7 +4365,7 @@ functions! {
         result: *mut i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLoggerConfigure).
     #[since(12, 0)]
     fn cublasLoggerConfigure(
         logIsOn: c_int,
@@ -4374,7 +4374,7 @@ functions! {
         logFileName: *const c_char
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasNrm2Ex).
     #[since(12, 0)]
     fn cublasNrm2Ex(
         handle: cublasHandle_t,
@@ -4387,7 +4387,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasNrm2Ex_64).
     #[since(12, 0)]
     fn cublasNrm2Ex_64(
         handle: cublasHandle_t,
@@ -4400,7 +4400,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasRotEx).
     #[since(12, 0)]
     fn cublasRotEx(
         handle: cublasHandle_t,
@@ -4417,7 +4417,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasRotEx_64).
     #[since(12, 0)]
     fn cublasRotEx_64(
         handle: cublasHandle_t,
@@ -4434,7 +4434,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasRotgEx).
     #[since(12, 0)]
     fn cublasRotgEx(
         handle: cublasHandle_t,
@@ -4447,7 +4447,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasRotmEx).
     #[since(12, 0)]
     fn cublasRotmEx(
         handle: cublasHandle_t,
@@ -4463,7 +4463,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasRotmEx_64).
     #[since(12, 0)]
     fn cublasRotmEx_64(
         handle: cublasHandle_t,
@@ -4479,7 +4479,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasRotmgEx).
     #[since(12, 0)]
     fn cublasRotmgEx(
         handle: cublasHandle_t,
@@ -4496,7 +4496,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSasum).
     #[since(12, 0)]
     fn cublasSasum_v2(
         handle: cublasHandle_t,
@@ -4506,7 +4506,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSasum).
     #[since(12, 0)]
     fn cublasSasum_v2_64(
         handle: cublasHandle_t,
@@ -4516,7 +4516,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSaxpy).
     #[since(12, 0)]
     fn cublasSaxpy_v2(
         handle: cublasHandle_t,
@@ -4528,7 +4528,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSaxpy).
     #[since(12, 0)]
     fn cublasSaxpy_v2_64(
         handle: cublasHandle_t,
@@ -4540,7 +4540,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScalEx).
     #[since(12, 0)]
     fn cublasScalEx(
         handle: cublasHandle_t,
@@ -4553,7 +4553,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScalEx_64).
     #[since(12, 0)]
     fn cublasScalEx_64(
         handle: cublasHandle_t,
@@ -4566,7 +4566,7 @@ functions! {
         executionType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScasum).
     #[since(12, 0)]
     fn cublasScasum_v2(
         handle: cublasHandle_t,
@@ -4576,7 +4576,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScasum).
     #[since(12, 0)]
     fn cublasScasum_v2_64(
         handle: cublasHandle_t,
@@ -4586,7 +4586,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScnrm2).
     #[since(12, 0)]
     fn cublasScnrm2_v2(
         handle: cublasHandle_t,
@@ -4596,7 +4596,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScnrm2).
     #[since(12, 0)]
     fn cublasScnrm2_v2_64(
         handle: cublasHandle_t,
@@ -4606,7 +4606,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScopy).
     #[since(12, 0)]
     fn cublasScopy_v2(
         handle: cublasHandle_t,
@@ -4617,7 +4617,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasScopy).
     #[since(12, 0)]
     fn cublasScopy_v2_64(
         handle: cublasHandle_t,
@@ -4628,7 +4628,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSdgmm).
     #[since(12, 0)]
     fn cublasSdgmm(
         handle: cublasHandle_t,
@@ -4643,7 +4643,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSdgmm_64).
     #[since(12, 0)]
     fn cublasSdgmm_64(
         handle: cublasHandle_t,
@@ -4658,7 +4658,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSdot).
     #[since(12, 0)]
     fn cublasSdot_v2(
         handle: cublasHandle_t,
@@ -4670,7 +4670,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSdot).
     #[since(12, 0)]
     fn cublasSdot_v2_64(
         handle: cublasHandle_t,
@@ -4682,61 +4682,61 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetAtomicsMode).
     #[since(12, 0)]
     fn cublasSetAtomicsMode(handle: cublasHandle_t, mode: cublasAtomicsMode_t) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetEmulationSpecialValuesSupport).
+    #[since(13, 1)]
     fn cublasSetEmulationSpecialValuesSupport(
         handle: cublasHandle_t,
         mask: cudaEmulationSpecialValuesSupport
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
+    /// Since cuBLAS 12.9. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetEmulationStrategy).
     #[since(12, 9)]
     fn cublasSetEmulationStrategy(
         handle: cublasHandle_t,
         emulationStrategy: cublasEmulationStrategy_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetFixedPointEmulationMantissaBitCountPointer).
+    #[since(13, 1)]
     fn cublasSetFixedPointEmulationMantissaBitCountPointer(
         handle: cublasHandle_t,
         mantissaBitCount: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetFixedPointEmulationMantissaBitOffset).
+    #[since(13, 1)]
     fn cublasSetFixedPointEmulationMantissaBitOffset(
         handle: cublasHandle_t,
         mantissaBitOffset: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetFixedPointEmulationMantissaControl).
+    #[since(13, 1)]
     fn cublasSetFixedPointEmulationMantissaControl(
         handle: cublasHandle_t,
         mantissaControl: cudaEmulationMantissaControl
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLAS 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetFixedPointEmulationMaxMantissaBitCount).
+    #[since(13, 1)]
     fn cublasSetFixedPointEmulationMaxMantissaBitCount(
         handle: cublasHandle_t,
         maxMantissaBitCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetLoggerCallback).
     #[since(12, 0)]
     fn cublasSetLoggerCallback(userCallback: cublasLogCallback) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetMathMode).
     #[since(12, 0)]
     fn cublasSetMathMode(handle: cublasHandle_t, mode: cublasMath_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetMatrix).
     #[since(12, 0)]
     fn cublasSetMatrix(
         rows: c_int,
@@ -4748,7 +4748,7 @@ functions! {
         ldb: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetMatrixAsync).
     #[since(12, 0)]
     fn cublasSetMatrixAsync(
         rows: c_int,
@@ -4761,7 +4761,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetMatrixAsync_64).
     #[since(12, 0)]
     fn cublasSetMatrixAsync_64(
         rows: i64,
@@ -4774,7 +4774,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetMatrix_64).
     #[since(12, 0)]
     fn cublasSetMatrix_64(
         rows: i64,
@@ -4786,19 +4786,19 @@ functions! {
         ldb: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetPointerMode).
     #[since(12, 0)]
     fn cublasSetPointerMode_v2(handle: cublasHandle_t, mode: cublasPointerMode_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetSmCountTarget).
     #[since(12, 0)]
     fn cublasSetSmCountTarget(handle: cublasHandle_t, smCountTarget: c_int) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetStream).
     #[since(12, 0)]
     fn cublasSetStream_v2(handle: cublasHandle_t, streamId: cudaStream_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetVector).
     #[since(12, 0)]
     fn cublasSetVector(
         n: c_int,
@@ -4809,7 +4809,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetVectorAsync).
     #[since(12, 0)]
     fn cublasSetVectorAsync(
         n: c_int,
@@ -4821,7 +4821,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetVectorAsync_64).
     #[since(12, 0)]
     fn cublasSetVectorAsync_64(
         n: i64,
@@ -4833,7 +4833,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetVector_64).
     #[since(12, 0)]
     fn cublasSetVector_64(
         n: i64,
@@ -4844,7 +4844,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSetWorkspace).
     #[since(12, 0)]
     fn cublasSetWorkspace_v2(
         handle: cublasHandle_t,
@@ -4852,7 +4852,7 @@ functions! {
         workspaceSizeInBytes: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgbmv).
     #[since(12, 0)]
     fn cublasSgbmv_v2(
         handle: cublasHandle_t,
@@ -4871,7 +4871,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgbmv).
     #[since(12, 0)]
     fn cublasSgbmv_v2_64(
         handle: cublasHandle_t,
@@ -4890,7 +4890,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgeam).
     #[since(12, 0)]
     fn cublasSgeam(
         handle: cublasHandle_t,
@@ -4908,7 +4908,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgeam_64).
     #[since(12, 0)]
     fn cublasSgeam_64(
         handle: cublasHandle_t,
@@ -4926,7 +4926,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgelsBatched).
     #[since(12, 0)]
     fn cublasSgelsBatched(
         handle: cublasHandle_t,
@@ -4943,7 +4943,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmBatched).
     #[since(12, 0)]
     fn cublasSgemmBatched(
         handle: cublasHandle_t,
@@ -4963,7 +4963,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmBatched_64).
     #[since(12, 0)]
     fn cublasSgemmBatched_64(
         handle: cublasHandle_t,
@@ -4983,7 +4983,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmEx).
     #[since(12, 0)]
     fn cublasSgemmEx(
         handle: cublasHandle_t,
@@ -5005,7 +5005,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmEx_64).
     #[since(12, 0)]
     fn cublasSgemmEx_64(
         handle: cublasHandle_t,
@@ -5027,8 +5027,8 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuBLAS 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmGroupedBatched).
+    #[since(12, 4)]
     fn cublasSgemmGroupedBatched(
         handle: cublasHandle_t,
         transa_array: *const cublasOperation_t,
@@ -5048,8 +5048,8 @@ functions! {
         group_size: *const c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuBLAS 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmGroupedBatched_64).
+    #[since(12, 4)]
     fn cublasSgemmGroupedBatched_64(
         handle: cublasHandle_t,
         transa_array: *const cublasOperation_t,
@@ -5069,7 +5069,7 @@ functions! {
         group_size: *const i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmStridedBatched).
     #[since(12, 0)]
     fn cublasSgemmStridedBatched(
         handle: cublasHandle_t,
@@ -5092,7 +5092,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemmStridedBatched_64).
     #[since(12, 0)]
     fn cublasSgemmStridedBatched_64(
         handle: cublasHandle_t,
@@ -5115,7 +5115,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemm).
     #[since(12, 0)]
     fn cublasSgemm_v2(
         handle: cublasHandle_t,
@@ -5134,7 +5134,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemm).
     #[since(12, 0)]
     fn cublasSgemm_v2_64(
         handle: cublasHandle_t,
@@ -5153,7 +5153,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemvBatched).
     #[since(12, 0)]
     fn cublasSgemvBatched(
         handle: cublasHandle_t,
@@ -5171,7 +5171,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemvBatched_64).
     #[since(12, 0)]
     fn cublasSgemvBatched_64(
         handle: cublasHandle_t,
@@ -5189,7 +5189,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemvStridedBatched).
     #[since(12, 0)]
     fn cublasSgemvStridedBatched(
         handle: cublasHandle_t,
@@ -5210,7 +5210,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasSgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -5231,7 +5231,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemv).
     #[since(12, 0)]
     fn cublasSgemv_v2(
         handle: cublasHandle_t,
@@ -5248,7 +5248,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgemv).
     #[since(12, 0)]
     fn cublasSgemv_v2_64(
         handle: cublasHandle_t,
@@ -5265,7 +5265,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgeqrfBatched).
     #[since(12, 0)]
     fn cublasSgeqrfBatched(
         handle: cublasHandle_t,
@@ -5278,7 +5278,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSger).
     #[since(12, 0)]
     fn cublasSger_v2(
         handle: cublasHandle_t,
@@ -5293,7 +5293,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSger).
     #[since(12, 0)]
     fn cublasSger_v2_64(
         handle: cublasHandle_t,
@@ -5308,7 +5308,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgetrfBatched).
     #[since(12, 0)]
     fn cublasSgetrfBatched(
         handle: cublasHandle_t,
@@ -5320,7 +5320,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgetriBatched).
     #[since(12, 0)]
     fn cublasSgetriBatched(
         handle: cublasHandle_t,
@@ -5334,7 +5334,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSgetrsBatched).
     #[since(12, 0)]
     fn cublasSgetrsBatched(
         handle: cublasHandle_t,
@@ -5350,7 +5350,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSmatinvBatched).
     #[since(12, 0)]
     fn cublasSmatinvBatched(
         handle: cublasHandle_t,
@@ -5363,7 +5363,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSnrm2).
     #[since(12, 0)]
     fn cublasSnrm2_v2(
         handle: cublasHandle_t,
@@ -5373,7 +5373,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSnrm2).
     #[since(12, 0)]
     fn cublasSnrm2_v2_64(
         handle: cublasHandle_t,
@@ -5383,7 +5383,7 @@ functions! {
         result: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSrot).
     #[since(12, 0)]
     fn cublasSrot_v2(
         handle: cublasHandle_t,
@@ -5396,7 +5396,7 @@ functions! {
         s: *const f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSrot).
     #[since(12, 0)]
     fn cublasSrot_v2_64(
         handle: cublasHandle_t,
@@ -5409,7 +5409,7 @@ functions! {
         s: *const f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSrotg).
     #[since(12, 0)]
     fn cublasSrotg_v2(
         handle: cublasHandle_t,
@@ -5419,7 +5419,7 @@ functions! {
         s: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSrotm).
     #[since(12, 0)]
     fn cublasSrotm_v2(
         handle: cublasHandle_t,
@@ -5431,7 +5431,7 @@ functions! {
         param: *const f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSrotm).
     #[since(12, 0)]
     fn cublasSrotm_v2_64(
         handle: cublasHandle_t,
@@ -5443,7 +5443,7 @@ functions! {
         param: *const f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSrotmg).
     #[since(12, 0)]
     fn cublasSrotmg_v2(
         handle: cublasHandle_t,
@@ -5454,7 +5454,7 @@ functions! {
         param: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsbmv).
     #[since(12, 0)]
     fn cublasSsbmv_v2(
         handle: cublasHandle_t,
@@ -5471,7 +5471,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsbmv).
     #[since(12, 0)]
     fn cublasSsbmv_v2_64(
         handle: cublasHandle_t,
@@ -5488,7 +5488,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSscal).
     #[since(12, 0)]
     fn cublasSscal_v2(
         handle: cublasHandle_t,
@@ -5498,7 +5498,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSscal).
     #[since(12, 0)]
     fn cublasSscal_v2_64(
         handle: cublasHandle_t,
@@ -5508,7 +5508,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSspmv).
     #[since(12, 0)]
     fn cublasSspmv_v2(
         handle: cublasHandle_t,
@@ -5523,7 +5523,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSspmv).
     #[since(12, 0)]
     fn cublasSspmv_v2_64(
         handle: cublasHandle_t,
@@ -5538,7 +5538,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSspr2).
     #[since(12, 0)]
     fn cublasSspr2_v2(
         handle: cublasHandle_t,
@@ -5552,7 +5552,7 @@ functions! {
         AP: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSspr2).
     #[since(12, 0)]
     fn cublasSspr2_v2_64(
         handle: cublasHandle_t,
@@ -5566,7 +5566,7 @@ functions! {
         AP: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSspr).
     #[since(12, 0)]
     fn cublasSspr_v2(
         handle: cublasHandle_t,
@@ -5578,7 +5578,7 @@ functions! {
         AP: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSspr).
     #[since(12, 0)]
     fn cublasSspr_v2_64(
         handle: cublasHandle_t,
@@ -5590,7 +5590,7 @@ functions! {
         AP: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSswap).
     #[since(12, 0)]
     fn cublasSswap_v2(
         handle: cublasHandle_t,
@@ -5601,7 +5601,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSswap).
     #[since(12, 0)]
     fn cublasSswap_v2_64(
         handle: cublasHandle_t,
@@ -5612,7 +5612,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsymm).
     #[since(12, 0)]
     fn cublasSsymm_v2(
         handle: cublasHandle_t,
@@ -5630,7 +5630,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsymm).
     #[since(12, 0)]
     fn cublasSsymm_v2_64(
         handle: cublasHandle_t,
@@ -5648,7 +5648,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsymv).
     #[since(12, 0)]
     fn cublasSsymv_v2(
         handle: cublasHandle_t,
@@ -5664,7 +5664,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsymv).
     #[since(12, 0)]
     fn cublasSsymv_v2_64(
         handle: cublasHandle_t,
@@ -5680,7 +5680,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyr2).
     #[since(12, 0)]
     fn cublasSsyr2_v2(
         handle: cublasHandle_t,
@@ -5695,7 +5695,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyr2).
     #[since(12, 0)]
     fn cublasSsyr2_v2_64(
         handle: cublasHandle_t,
@@ -5710,7 +5710,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyr2k).
     #[since(12, 0)]
     fn cublasSsyr2k_v2(
         handle: cublasHandle_t,
@@ -5728,7 +5728,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyr2k).
     #[since(12, 0)]
     fn cublasSsyr2k_v2_64(
         handle: cublasHandle_t,
@@ -5746,7 +5746,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyr).
     #[since(12, 0)]
     fn cublasSsyr_v2(
         handle: cublasHandle_t,
@@ -5759,7 +5759,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyr).
     #[since(12, 0)]
     fn cublasSsyr_v2_64(
         handle: cublasHandle_t,
@@ -5772,7 +5772,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyrk).
     #[since(12, 0)]
     fn cublasSsyrk_v2(
         handle: cublasHandle_t,
@@ -5788,7 +5788,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyrk).
     #[since(12, 0)]
     fn cublasSsyrk_v2_64(
         handle: cublasHandle_t,
@@ -5804,7 +5804,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyrkx).
     #[since(12, 0)]
     fn cublasSsyrkx(
         handle: cublasHandle_t,
@@ -5822,7 +5822,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSsyrkx_64).
     #[since(12, 0)]
     fn cublasSsyrkx_64(
         handle: cublasHandle_t,
@@ -5840,7 +5840,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStbmv).
     #[since(12, 0)]
     fn cublasStbmv_v2(
         handle: cublasHandle_t,
@@ -5855,7 +5855,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStbmv).
     #[since(12, 0)]
     fn cublasStbmv_v2_64(
         handle: cublasHandle_t,
@@ -5870,7 +5870,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStbsv).
     #[since(12, 0)]
     fn cublasStbsv_v2(
         handle: cublasHandle_t,
@@ -5885,7 +5885,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStbsv).
     #[since(12, 0)]
     fn cublasStbsv_v2_64(
         handle: cublasHandle_t,
@@ -5900,7 +5900,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStpmv).
     #[since(12, 0)]
     fn cublasStpmv_v2(
         handle: cublasHandle_t,
@@ -5913,7 +5913,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStpmv).
     #[since(12, 0)]
     fn cublasStpmv_v2_64(
         handle: cublasHandle_t,
@@ -5926,7 +5926,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStpsv).
     #[since(12, 0)]
     fn cublasStpsv_v2(
         handle: cublasHandle_t,
@@ -5939,7 +5939,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStpsv).
     #[since(12, 0)]
     fn cublasStpsv_v2_64(
         handle: cublasHandle_t,
@@ -5952,7 +5952,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStpttr).
     #[since(12, 0)]
     fn cublasStpttr(
         handle: cublasHandle_t,
@@ -5963,7 +5963,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrmm).
     #[since(12, 0)]
     fn cublasStrmm_v2(
         handle: cublasHandle_t,
@@ -5982,7 +5982,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrmm).
     #[since(12, 0)]
     fn cublasStrmm_v2_64(
         handle: cublasHandle_t,
@@ -6001,7 +6001,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrmv).
     #[since(12, 0)]
     fn cublasStrmv_v2(
         handle: cublasHandle_t,
@@ -6015,7 +6015,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrmv).
     #[since(12, 0)]
     fn cublasStrmv_v2_64(
         handle: cublasHandle_t,
@@ -6029,7 +6029,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrsmBatched).
     #[since(12, 0)]
     fn cublasStrsmBatched(
         handle: cublasHandle_t,
@@ -6047,7 +6047,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrsmBatched_64).
     #[since(12, 0)]
     fn cublasStrsmBatched_64(
         handle: cublasHandle_t,
@@ -6065,7 +6065,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrsm).
     #[since(12, 0)]
     fn cublasStrsm_v2(
         handle: cublasHandle_t,
@@ -6082,7 +6082,7 @@ functions! {
         ldb: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrsm).
     #[since(12, 0)]
     fn cublasStrsm_v2_64(
         handle: cublasHandle_t,
@@ -6099,7 +6099,7 @@ functions! {
         ldb: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrsv).
     #[since(12, 0)]
     fn cublasStrsv_v2(
         handle: cublasHandle_t,
@@ -6113,7 +6113,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrsv).
     #[since(12, 0)]
     fn cublasStrsv_v2_64(
         handle: cublasHandle_t,
@@ -6127,7 +6127,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasStrttp).
     #[since(12, 0)]
     fn cublasStrttp(
         handle: cublasHandle_t,
@@ -6138,7 +6138,7 @@ functions! {
         AP: *mut f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSwapEx).
     #[since(12, 0)]
     fn cublasSwapEx(
         handle: cublasHandle_t,
@@ -6151,7 +6151,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasSwapEx_64).
     #[since(12, 0)]
     fn cublasSwapEx_64(
         handle: cublasHandle_t,
@@ -6164,7 +6164,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSSgemvBatched).
     #[since(12, 0)]
     fn cublasTSSgemvBatched(
         handle: cublasHandle_t,
@@ -6182,7 +6182,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSSgemvBatched_64).
     #[since(12, 0)]
     fn cublasTSSgemvBatched_64(
         handle: cublasHandle_t,
@@ -6200,7 +6200,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSSgemvStridedBatched).
     #[since(12, 0)]
     fn cublasTSSgemvStridedBatched(
         handle: cublasHandle_t,
@@ -6221,7 +6221,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSSgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasTSSgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -6242,7 +6242,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSTgemvBatched).
     #[since(12, 0)]
     fn cublasTSTgemvBatched(
         handle: cublasHandle_t,
@@ -6260,7 +6260,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSTgemvBatched_64).
     #[since(12, 0)]
     fn cublasTSTgemvBatched_64(
         handle: cublasHandle_t,
@@ -6278,7 +6278,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSTgemvStridedBatched).
     #[since(12, 0)]
     fn cublasTSTgemvStridedBatched(
         handle: cublasHandle_t,
@@ -6299,7 +6299,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasTSTgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasTSTgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -6320,7 +6320,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasUint8gemmBias).
     #[since(12, 0)]
     fn cublasUint8gemmBias(
         handle: cublasHandle_t,
@@ -6343,11 +6343,11 @@ functions! {
         C_shift: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXerbla).
     #[since(12, 0)]
     fn cublasXerbla(srName: *const c_char, info: c_int) -> ();
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCgemm).
     #[since(12, 0)]
     fn cublasXtCgemm(
         handle: cublasXtHandle_t,
@@ -6366,7 +6366,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtChemm).
     #[since(12, 0)]
     fn cublasXtChemm(
         handle: cublasXtHandle_t,
@@ -6384,7 +6384,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCher2k).
     #[since(12, 0)]
     fn cublasXtCher2k(
         handle: cublasXtHandle_t,
@@ -6402,7 +6402,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCherk).
     #[since(12, 0)]
     fn cublasXtCherk(
         handle: cublasXtHandle_t,
@@ -6418,7 +6418,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCherkx).
     #[since(12, 0)]
     fn cublasXtCherkx(
         handle: cublasXtHandle_t,
@@ -6436,11 +6436,11 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCreate).
     #[since(12, 0)]
     fn cublasXtCreate(handle: *mut cublasXtHandle_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCspmm).
     #[since(12, 0)]
     fn cublasXtCspmm(
         handle: cublasXtHandle_t,
@@ -6457,7 +6457,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCsymm).
     #[since(12, 0)]
     fn cublasXtCsymm(
         handle: cublasXtHandle_t,
@@ -6475,7 +6475,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCsyr2k).
     #[since(12, 0)]
     fn cublasXtCsyr2k(
         handle: cublasXtHandle_t,
@@ -6493,7 +6493,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCsyrk).
     #[since(12, 0)]
     fn cublasXtCsyrk(
         handle: cublasXtHandle_t,
@@ -6509,7 +6509,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCsyrkx).
     #[since(12, 0)]
     fn cublasXtCsyrkx(
         handle: cublasXtHandle_t,
@@ -6527,7 +6527,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCtrmm).
     #[since(12, 0)]
     fn cublasXtCtrmm(
         handle: cublasXtHandle_t,
@@ -6546,7 +6546,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtCtrsm).
     #[since(12, 0)]
     fn cublasXtCtrsm(
         handle: cublasXtHandle_t,
@@ -6563,11 +6563,11 @@ functions! {
         ldb: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDestroy).
     #[since(12, 0)]
     fn cublasXtDestroy(handle: cublasXtHandle_t) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDeviceSelect).
     #[since(12, 0)]
     fn cublasXtDeviceSelect(
         handle: cublasXtHandle_t,
@@ -6575,7 +6575,7 @@ functions! {
         deviceId: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDgemm).
     #[since(12, 0)]
     fn cublasXtDgemm(
         handle: cublasXtHandle_t,
@@ -6594,7 +6594,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDspmm).
     #[since(12, 0)]
     fn cublasXtDspmm(
         handle: cublasXtHandle_t,
@@ -6611,7 +6611,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDsymm).
     #[since(12, 0)]
     fn cublasXtDsymm(
         handle: cublasXtHandle_t,
@@ -6629,7 +6629,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDsyr2k).
     #[since(12, 0)]
     fn cublasXtDsyr2k(
         handle: cublasXtHandle_t,
@@ -6647,7 +6647,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDsyrk).
     #[since(12, 0)]
     fn cublasXtDsyrk(
         handle: cublasXtHandle_t,
@@ -6663,7 +6663,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDsyrkx).
     #[since(12, 0)]
     fn cublasXtDsyrkx(
         handle: cublasXtHandle_t,
@@ -6681,7 +6681,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDtrmm).
     #[since(12, 0)]
     fn cublasXtDtrmm(
         handle: cublasXtHandle_t,
@@ -6700,7 +6700,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtDtrsm).
     #[since(12, 0)]
     fn cublasXtDtrsm(
         handle: cublasXtHandle_t,
@@ -6717,11 +6717,11 @@ functions! {
         ldb: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtGetBlockDim).
     #[since(12, 0)]
     fn cublasXtGetBlockDim(handle: cublasXtHandle_t, blockDim: *mut c_int) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtGetNumBoards).
     #[since(12, 0)]
     fn cublasXtGetNumBoards(
         nbDevices: c_int,
@@ -6729,22 +6729,22 @@ functions! {
         nbBoards: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtGetPinningMemMode).
     #[since(12, 0)]
     fn cublasXtGetPinningMemMode(
         handle: cublasXtHandle_t,
         mode: *mut cublasXtPinnedMemMode_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtMaxBoards).
     #[since(12, 0)]
     fn cublasXtMaxBoards(nbGpuBoards: *mut c_int) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSetBlockDim).
     #[since(12, 0)]
     fn cublasXtSetBlockDim(handle: cublasXtHandle_t, blockDim: c_int) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSetCpuRatio).
     #[since(12, 0)]
     fn cublasXtSetCpuRatio(
         handle: cublasXtHandle_t,
@@ -6753,7 +6753,7 @@ functions! {
         ratio: f32
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSetCpuRoutine).
     #[since(12, 0)]
     fn cublasXtSetCpuRoutine(
         handle: cublasXtHandle_t,
@@ -6762,14 +6762,14 @@ functions! {
         blasFunctor: *mut c_void
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSetPinningMemMode).
     #[since(12, 0)]
     fn cublasXtSetPinningMemMode(
         handle: cublasXtHandle_t,
         mode: cublasXtPinnedMemMode_t
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSgemm).
     #[since(12, 0)]
     fn cublasXtSgemm(
         handle: cublasXtHandle_t,
@@ -6788,7 +6788,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSspmm).
     #[since(12, 0)]
     fn cublasXtSspmm(
         handle: cublasXtHandle_t,
@@ -6805,7 +6805,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSsymm).
     #[since(12, 0)]
     fn cublasXtSsymm(
         handle: cublasXtHandle_t,
@@ -6823,7 +6823,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSsyr2k).
     #[since(12, 0)]
     fn cublasXtSsyr2k(
         handle: cublasXtHandle_t,
@@ -6841,7 +6841,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSsyrk).
     #[since(12, 0)]
     fn cublasXtSsyrk(
         handle: cublasXtHandle_t,
@@ -6857,7 +6857,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtSsyrkx).
     #[since(12, 0)]
     fn cublasXtSsyrkx(
         handle: cublasXtHandle_t,
@@ -6875,7 +6875,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtStrmm).
     #[since(12, 0)]
     fn cublasXtStrmm(
         handle: cublasXtHandle_t,
@@ -6894,7 +6894,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtStrsm).
     #[since(12, 0)]
     fn cublasXtStrsm(
         handle: cublasXtHandle_t,
@@ -6911,7 +6911,7 @@ functions! {
         ldb: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZgemm).
     #[since(12, 0)]
     fn cublasXtZgemm(
         handle: cublasXtHandle_t,
@@ -6930,7 +6930,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZhemm).
     #[since(12, 0)]
     fn cublasXtZhemm(
         handle: cublasXtHandle_t,
@@ -6948,7 +6948,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZher2k).
     #[since(12, 0)]
     fn cublasXtZher2k(
         handle: cublasXtHandle_t,
@@ -6966,7 +6966,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZherk).
     #[since(12, 0)]
     fn cublasXtZherk(
         handle: cublasXtHandle_t,
@@ -6982,7 +6982,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZherkx).
     #[since(12, 0)]
     fn cublasXtZherkx(
         handle: cublasXtHandle_t,
@@ -7000,7 +7000,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZspmm).
     #[since(12, 0)]
     fn cublasXtZspmm(
         handle: cublasXtHandle_t,
@@ -7017,7 +7017,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZsymm).
     #[since(12, 0)]
     fn cublasXtZsymm(
         handle: cublasXtHandle_t,
@@ -7035,7 +7035,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZsyr2k).
     #[since(12, 0)]
     fn cublasXtZsyr2k(
         handle: cublasXtHandle_t,
@@ -7053,7 +7053,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZsyrk).
     #[since(12, 0)]
     fn cublasXtZsyrk(
         handle: cublasXtHandle_t,
@@ -7069,7 +7069,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZsyrkx).
     #[since(12, 0)]
     fn cublasXtZsyrkx(
         handle: cublasXtHandle_t,
@@ -7087,7 +7087,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZtrmm).
     #[since(12, 0)]
     fn cublasXtZtrmm(
         handle: cublasXtHandle_t,
@@ -7106,7 +7106,7 @@ functions! {
         ldc: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasXtZtrsm).
     #[since(12, 0)]
     fn cublasXtZtrsm(
         handle: cublasXtHandle_t,
@@ -7123,7 +7123,7 @@ functions! {
         ldb: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZaxpy).
     #[since(12, 0)]
     fn cublasZaxpy_v2(
         handle: cublasHandle_t,
@@ -7135,7 +7135,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZaxpy).
     #[since(12, 0)]
     fn cublasZaxpy_v2_64(
         handle: cublasHandle_t,
@@ -7147,7 +7147,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZcopy).
     #[since(12, 0)]
     fn cublasZcopy_v2(
         handle: cublasHandle_t,
@@ -7158,7 +7158,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZcopy).
     #[since(12, 0)]
     fn cublasZcopy_v2_64(
         handle: cublasHandle_t,
@@ -7169,7 +7169,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdgmm).
     #[since(12, 0)]
     fn cublasZdgmm(
         handle: cublasHandle_t,
@@ -7184,7 +7184,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdgmm_64).
     #[since(12, 0)]
     fn cublasZdgmm_64(
         handle: cublasHandle_t,
@@ -7199,7 +7199,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdotc).
     #[since(12, 0)]
     fn cublasZdotc_v2(
         handle: cublasHandle_t,
@@ -7211,7 +7211,7 @@ functions! {
         result: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdotc).
     #[since(12, 0)]
     fn cublasZdotc_v2_64(
         handle: cublasHandle_t,
@@ -7223,7 +7223,7 @@ functions! {
         result: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdotu).
     #[since(12, 0)]
     fn cublasZdotu_v2(
         handle: cublasHandle_t,
@@ -7235,7 +7235,7 @@ functions! {
         result: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdotu).
     #[since(12, 0)]
     fn cublasZdotu_v2_64(
         handle: cublasHandle_t,
@@ -7247,7 +7247,7 @@ functions! {
         result: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdrot).
     #[since(12, 0)]
     fn cublasZdrot_v2(
         handle: cublasHandle_t,
@@ -7260,7 +7260,7 @@ functions! {
         s: *const f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdrot).
     #[since(12, 0)]
     fn cublasZdrot_v2_64(
         handle: cublasHandle_t,
@@ -7273,7 +7273,7 @@ functions! {
         s: *const f64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdscal).
     #[since(12, 0)]
     fn cublasZdscal_v2(
         handle: cublasHandle_t,
@@ -7283,7 +7283,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZdscal).
     #[since(12, 0)]
     fn cublasZdscal_v2_64(
         handle: cublasHandle_t,
@@ -7293,7 +7293,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgbmv).
     #[since(12, 0)]
     fn cublasZgbmv_v2(
         handle: cublasHandle_t,
@@ -7312,7 +7312,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgbmv).
     #[since(12, 0)]
     fn cublasZgbmv_v2_64(
         handle: cublasHandle_t,
@@ -7331,7 +7331,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgeam).
     #[since(12, 0)]
     fn cublasZgeam(
         handle: cublasHandle_t,
@@ -7349,7 +7349,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgeam_64).
     #[since(12, 0)]
     fn cublasZgeam_64(
         handle: cublasHandle_t,
@@ -7367,7 +7367,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgelsBatched).
     #[since(12, 0)]
     fn cublasZgelsBatched(
         handle: cublasHandle_t,
@@ -7384,7 +7384,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemm3m).
     #[since(12, 0)]
     fn cublasZgemm3m(
         handle: cublasHandle_t,
@@ -7403,7 +7403,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemm3m_64).
     #[since(12, 0)]
     fn cublasZgemm3m_64(
         handle: cublasHandle_t,
@@ -7422,7 +7422,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemmBatched).
     #[since(12, 0)]
     fn cublasZgemmBatched(
         handle: cublasHandle_t,
@@ -7442,7 +7442,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemmBatched_64).
     #[since(12, 0)]
     fn cublasZgemmBatched_64(
         handle: cublasHandle_t,
@@ -7462,7 +7462,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemmStridedBatched).
     #[since(12, 0)]
     fn cublasZgemmStridedBatched(
         handle: cublasHandle_t,
@@ -7485,7 +7485,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemmStridedBatched_64).
     #[since(12, 0)]
     fn cublasZgemmStridedBatched_64(
         handle: cublasHandle_t,
@@ -7508,7 +7508,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemm).
     #[since(12, 0)]
     fn cublasZgemm_v2(
         handle: cublasHandle_t,
@@ -7527,7 +7527,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemm).
     #[since(12, 0)]
     fn cublasZgemm_v2_64(
         handle: cublasHandle_t,
@@ -7546,7 +7546,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemvBatched).
     #[since(12, 0)]
     fn cublasZgemvBatched(
         handle: cublasHandle_t,
@@ -7564,7 +7564,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemvBatched_64).
     #[since(12, 0)]
     fn cublasZgemvBatched_64(
         handle: cublasHandle_t,
@@ -7582,7 +7582,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemvStridedBatched).
     #[since(12, 0)]
     fn cublasZgemvStridedBatched(
         handle: cublasHandle_t,
@@ -7603,7 +7603,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemvStridedBatched_64).
     #[since(12, 0)]
     fn cublasZgemvStridedBatched_64(
         handle: cublasHandle_t,
@@ -7624,7 +7624,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemv).
     #[since(12, 0)]
     fn cublasZgemv_v2(
         handle: cublasHandle_t,
@@ -7641,7 +7641,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgemv).
     #[since(12, 0)]
     fn cublasZgemv_v2_64(
         handle: cublasHandle_t,
@@ -7658,7 +7658,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgeqrfBatched).
     #[since(12, 0)]
     fn cublasZgeqrfBatched(
         handle: cublasHandle_t,
@@ -7671,7 +7671,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgerc).
     #[since(12, 0)]
     fn cublasZgerc_v2(
         handle: cublasHandle_t,
@@ -7686,7 +7686,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgerc).
     #[since(12, 0)]
     fn cublasZgerc_v2_64(
         handle: cublasHandle_t,
@@ -7701,7 +7701,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgeru).
     #[since(12, 0)]
     fn cublasZgeru_v2(
         handle: cublasHandle_t,
@@ -7716,7 +7716,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgeru).
     #[since(12, 0)]
     fn cublasZgeru_v2_64(
         handle: cublasHandle_t,
@@ -7731,7 +7731,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgetrfBatched).
     #[since(12, 0)]
     fn cublasZgetrfBatched(
         handle: cublasHandle_t,
@@ -7743,7 +7743,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgetriBatched).
     #[since(12, 0)]
     fn cublasZgetriBatched(
         handle: cublasHandle_t,
@@ -7757,7 +7757,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZgetrsBatched).
     #[since(12, 0)]
     fn cublasZgetrsBatched(
         handle: cublasHandle_t,
@@ -7773,7 +7773,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhbmv).
     #[since(12, 0)]
     fn cublasZhbmv_v2(
         handle: cublasHandle_t,
@@ -7790,7 +7790,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhbmv).
     #[since(12, 0)]
     fn cublasZhbmv_v2_64(
         handle: cublasHandle_t,
@@ -7807,7 +7807,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhemm).
     #[since(12, 0)]
     fn cublasZhemm_v2(
         handle: cublasHandle_t,
@@ -7825,7 +7825,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhemm).
     #[since(12, 0)]
     fn cublasZhemm_v2_64(
         handle: cublasHandle_t,
@@ -7843,7 +7843,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhemv).
     #[since(12, 0)]
     fn cublasZhemv_v2(
         handle: cublasHandle_t,
@@ -7859,7 +7859,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhemv).
     #[since(12, 0)]
     fn cublasZhemv_v2_64(
         handle: cublasHandle_t,
@@ -7875,7 +7875,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZher2).
     #[since(12, 0)]
     fn cublasZher2_v2(
         handle: cublasHandle_t,
@@ -7890,7 +7890,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZher2).
     #[since(12, 0)]
     fn cublasZher2_v2_64(
         handle: cublasHandle_t,
@@ -7905,7 +7905,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZher2k).
     #[since(12, 0)]
     fn cublasZher2k_v2(
         handle: cublasHandle_t,
@@ -7923,7 +7923,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZher2k).
     #[since(12, 0)]
     fn cublasZher2k_v2_64(
         handle: cublasHandle_t,
@@ -7941,7 +7941,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZher).
     #[since(12, 0)]
     fn cublasZher_v2(
         handle: cublasHandle_t,
@@ -7954,7 +7954,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZher).
     #[since(12, 0)]
     fn cublasZher_v2_64(
         handle: cublasHandle_t,
@@ -7967,7 +7967,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZherk).
     #[since(12, 0)]
     fn cublasZherk_v2(
         handle: cublasHandle_t,
@@ -7983,7 +7983,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZherk).
     #[since(12, 0)]
     fn cublasZherk_v2_64(
         handle: cublasHandle_t,
@@ -7999,7 +7999,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZherkx).
     #[since(12, 0)]
     fn cublasZherkx(
         handle: cublasHandle_t,
@@ -8017,7 +8017,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZherkx_64).
     #[since(12, 0)]
     fn cublasZherkx_64(
         handle: cublasHandle_t,
@@ -8035,7 +8035,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhpmv).
     #[since(12, 0)]
     fn cublasZhpmv_v2(
         handle: cublasHandle_t,
@@ -8050,7 +8050,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhpmv).
     #[since(12, 0)]
     fn cublasZhpmv_v2_64(
         handle: cublasHandle_t,
@@ -8065,7 +8065,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhpr2).
     #[since(12, 0)]
     fn cublasZhpr2_v2(
         handle: cublasHandle_t,
@@ -8079,7 +8079,7 @@ functions! {
         AP: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhpr2).
     #[since(12, 0)]
     fn cublasZhpr2_v2_64(
         handle: cublasHandle_t,
@@ -8093,7 +8093,7 @@ functions! {
         AP: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhpr).
     #[since(12, 0)]
     fn cublasZhpr_v2(
         handle: cublasHandle_t,
@@ -8105,7 +8105,7 @@ functions! {
         AP: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZhpr).
     #[since(12, 0)]
     fn cublasZhpr_v2_64(
         handle: cublasHandle_t,
@@ -8117,7 +8117,7 @@ functions! {
         AP: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZmatinvBatched).
     #[since(12, 0)]
     fn cublasZmatinvBatched(
         handle: cublasHandle_t,
@@ -8130,7 +8130,7 @@ functions! {
         batchSize: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZrot).
     #[since(12, 0)]
     fn cublasZrot_v2(
         handle: cublasHandle_t,
@@ -8143,7 +8143,7 @@ functions! {
         s: *const cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZrot).
     #[since(12, 0)]
     fn cublasZrot_v2_64(
         handle: cublasHandle_t,
@@ -8156,7 +8156,7 @@ functions! {
         s: *const cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZrotg).
     #[since(12, 0)]
     fn cublasZrotg_v2(
         handle: cublasHandle_t,
@@ -8166,7 +8166,7 @@ functions! {
         s: *mut cuDoubleComplex
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZscal).
     #[since(12, 0)]
     fn cublasZscal_v2(
         handle: cublasHandle_t,
@@ -8176,7 +8176,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZscal).
     #[since(12, 0)]
     fn cublasZscal_v2_64(
         handle: cublasHandle_t,
@@ -8186,7 +8186,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZswap).
     #[since(12, 0)]
     fn cublasZswap_v2(
         handle: cublasHandle_t,
@@ -8197,7 +8197,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZswap).
     #[since(12, 0)]
     fn cublasZswap_v2_64(
         handle: cublasHandle_t,
@@ -8208,7 +8208,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsymm).
     #[since(12, 0)]
     fn cublasZsymm_v2(
         handle: cublasHandle_t,
@@ -8226,7 +8226,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsymm).
     #[since(12, 0)]
     fn cublasZsymm_v2_64(
         handle: cublasHandle_t,
@@ -8244,7 +8244,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsymv).
     #[since(12, 0)]
     fn cublasZsymv_v2(
         handle: cublasHandle_t,
@@ -8260,7 +8260,7 @@ functions! {
         incy: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsymv).
     #[since(12, 0)]
     fn cublasZsymv_v2_64(
         handle: cublasHandle_t,
@@ -8276,7 +8276,7 @@ functions! {
         incy: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyr2).
     #[since(12, 0)]
     fn cublasZsyr2_v2(
         handle: cublasHandle_t,
@@ -8291,7 +8291,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyr2).
     #[since(12, 0)]
     fn cublasZsyr2_v2_64(
         handle: cublasHandle_t,
@@ -8306,7 +8306,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyr2k).
     #[since(12, 0)]
     fn cublasZsyr2k_v2(
         handle: cublasHandle_t,
@@ -8324,7 +8324,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyr2k).
     #[since(12, 0)]
     fn cublasZsyr2k_v2_64(
         handle: cublasHandle_t,
@@ -8342,7 +8342,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyr).
     #[since(12, 0)]
     fn cublasZsyr_v2(
         handle: cublasHandle_t,
@@ -8355,7 +8355,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyr).
     #[since(12, 0)]
     fn cublasZsyr_v2_64(
         handle: cublasHandle_t,
@@ -8368,7 +8368,7 @@ functions! {
         lda: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyrk).
     #[since(12, 0)]
     fn cublasZsyrk_v2(
         handle: cublasHandle_t,
@@ -8384,7 +8384,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyrk).
     #[since(12, 0)]
     fn cublasZsyrk_v2_64(
         handle: cublasHandle_t,
@@ -8400,7 +8400,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyrkx).
     #[since(12, 0)]
     fn cublasZsyrkx(
         handle: cublasHandle_t,
@@ -8418,7 +8418,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZsyrkx_64).
     #[since(12, 0)]
     fn cublasZsyrkx_64(
         handle: cublasHandle_t,
@@ -8436,7 +8436,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtbmv).
     #[since(12, 0)]
     fn cublasZtbmv_v2(
         handle: cublasHandle_t,
@@ -8451,7 +8451,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtbmv).
     #[since(12, 0)]
     fn cublasZtbmv_v2_64(
         handle: cublasHandle_t,
@@ -8466,7 +8466,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtbsv).
     #[since(12, 0)]
     fn cublasZtbsv_v2(
         handle: cublasHandle_t,
@@ -8481,7 +8481,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtbsv).
     #[since(12, 0)]
     fn cublasZtbsv_v2_64(
         handle: cublasHandle_t,
@@ -8496,7 +8496,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtpmv).
     #[since(12, 0)]
     fn cublasZtpmv_v2(
         handle: cublasHandle_t,
@@ -8509,7 +8509,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtpmv).
     #[since(12, 0)]
     fn cublasZtpmv_v2_64(
         handle: cublasHandle_t,
@@ -8522,7 +8522,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtpsv).
     #[since(12, 0)]
     fn cublasZtpsv_v2(
         handle: cublasHandle_t,
@@ -8535,7 +8535,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtpsv).
     #[since(12, 0)]
     fn cublasZtpsv_v2_64(
         handle: cublasHandle_t,
@@ -8548,7 +8548,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtpttr).
     #[since(12, 0)]
     fn cublasZtpttr(
         handle: cublasHandle_t,
@@ -8559,7 +8559,7 @@ functions! {
         lda: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrmm).
     #[since(12, 0)]
     fn cublasZtrmm_v2(
         handle: cublasHandle_t,
@@ -8578,7 +8578,7 @@ functions! {
         ldc: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrmm).
     #[since(12, 0)]
     fn cublasZtrmm_v2_64(
         handle: cublasHandle_t,
@@ -8597,7 +8597,7 @@ functions! {
         ldc: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrmv).
     #[since(12, 0)]
     fn cublasZtrmv_v2(
         handle: cublasHandle_t,
@@ -8611,7 +8611,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrmv).
     #[since(12, 0)]
     fn cublasZtrmv_v2_64(
         handle: cublasHandle_t,
@@ -8625,7 +8625,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrsmBatched).
     #[since(12, 0)]
     fn cublasZtrsmBatched(
         handle: cublasHandle_t,
@@ -8643,7 +8643,7 @@ functions! {
         batchCount: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrsmBatched_64).
     #[since(12, 0)]
     fn cublasZtrsmBatched_64(
         handle: cublasHandle_t,
@@ -8661,7 +8661,7 @@ functions! {
         batchCount: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrsm).
     #[since(12, 0)]
     fn cublasZtrsm_v2(
         handle: cublasHandle_t,
@@ -8678,7 +8678,7 @@ functions! {
         ldb: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrsm).
     #[since(12, 0)]
     fn cublasZtrsm_v2_64(
         handle: cublasHandle_t,
@@ -8695,7 +8695,7 @@ functions! {
         ldb: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrsv).
     #[since(12, 0)]
     fn cublasZtrsv_v2(
         handle: cublasHandle_t,
@@ -8709,7 +8709,7 @@ functions! {
         incx: c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrsv).
     #[since(12, 0)]
     fn cublasZtrsv_v2_64(
         handle: cublasHandle_t,
@@ -8723,7 +8723,7 @@ functions! {
         incx: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLAS 12.0 and later.
+    /// Since cuBLAS 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasZtrttp).
     #[since(12, 0)]
     fn cublasZtrttp(
         handle: cublasHandle_t,

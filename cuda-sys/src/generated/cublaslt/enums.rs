@@ -142,7 +142,7 @@ c_enum!(cublasLtMatmulBatchInvarianceFlags_t(c_uint) {
     CUBLASLT_BATCH_INVARIANCE_AUTO = 8,
     CUBLASLT_BATCH_INVARIANCE_UNSET = 32768,
 });
-flags!(cublasLtMatmulBatchInvarianceFlags_t);
+flags!(cublasLtMatmulBatchInvarianceFlags_t(c_uint));
 
 c_enum!(cublasLtMatmulDescAttributes_t(c_uint) {
     CUBLASLT_MATMUL_DESC_COMPUTE_TYPE = 0,
@@ -970,7 +970,7 @@ c_enum!(cublasLtPointerModeMask_t(c_uint) {
     CUBLASLT_POINTER_MODE_MASK_ALPHA_DEVICE_VECTOR_BETA_ZERO = 8,
     CUBLASLT_POINTER_MODE_MASK_ALPHA_DEVICE_VECTOR_BETA_HOST = 16,
 });
-flags!(cublasLtPointerModeMask_t);
+flags!(cublasLtPointerModeMask_t(c_uint));
 
 c_enum!(cublasLtPointerMode_t(c_uint) {
     CUBLASLT_POINTER_MODE_HOST = 0,
@@ -987,4 +987,4 @@ c_enum!(cublasLtReductionScheme_t(c_uint) {
     CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE = 4,
     CUBLASLT_REDUCTION_SCHEME_MASK = 7,
 });
-flags!(cublasLtReductionScheme_t);
+flags!(cublasLtReductionScheme_t(c_uint));

@@ -5,24 +5,24 @@ use super::*;
 functions! {
     in CublasLt, None;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtCreate).
     #[since(12, 0)]
     fn cublasLtCreate(lightHandle: *mut cublasLtHandle_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtDestroy).
     #[since(12, 0)]
     fn cublasLtDestroy(lightHandle: cublasLtHandle_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtEmulationDescCreate).
+    #[since(13, 1)]
     fn cublasLtEmulationDescCreate(emulationDesc: *mut cublasLtEmulationDesc_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtEmulationDescDestroy).
+    #[since(13, 1)]
     fn cublasLtEmulationDescDestroy(emulationDesc: cublasLtEmulationDesc_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtEmulationDescGetAttribute).
+    #[since(13, 1)]
     fn cublasLtEmulationDescGetAttribute(
         emulationDesc: cublasLtEmulationDesc_t,
         attr: cublasLtEmulationDescAttributes_t,
@@ -31,15 +31,15 @@ functions! {
         sizeWritten: *mut usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtEmulationDescInit_internal).
+    #[since(13, 1)]
     fn cublasLtEmulationDescInit_internal(
         emulationDesc: cublasLtEmulationDesc_t,
         size: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtEmulationDescSetAttribute).
+    #[since(13, 1)]
     fn cublasLtEmulationDescSetAttribute(
         emulationDesc: cublasLtEmulationDesc_t,
         attr: cublasLtEmulationDescAttributes_t,
@@ -47,28 +47,28 @@ functions! {
         sizeInBytes: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtGetCudartVersion).
     #[since(12, 0)]
     fn cublasLtGetCudartVersion() -> usize;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtGetProperty).
     #[since(12, 0)]
     fn cublasLtGetProperty(type_: libraryPropertyType, value: *mut c_int) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtGetStatusName).
     #[since(12, 0)]
     fn cublasLtGetStatusName(status: cublasStatus_t) -> *const c_char;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtGetStatusString).
     #[since(12, 0)]
     fn cublasLtGetStatusString(status: cublasStatus_t) -> *const c_char;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtGetVersion).
     #[since(12, 0)]
     fn cublasLtGetVersion() -> usize;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtGroupedMatrixLayoutCreate).
+    #[since(13, 2)]
     fn cublasLtGroupedMatrixLayoutCreate(
         matLayout: *mut cublasLtMatrixLayout_t,
         type_: cudaDataType,
@@ -78,8 +78,8 @@ functions! {
         ld_array: *const c_void
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtGroupedMatrixLayoutInit_internal).
+    #[since(13, 2)]
     fn cublasLtGroupedMatrixLayoutInit_internal(
         matLayout: cublasLtMatrixLayout_t,
         size: usize,
@@ -90,39 +90,39 @@ functions! {
         ld_array: *const c_void
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtHeuristicsCacheGetCapacity).
     #[since(12, 0)]
     fn cublasLtHeuristicsCacheGetCapacity(capacity: *mut usize) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtHeuristicsCacheSetCapacity).
     #[since(12, 0)]
     fn cublasLtHeuristicsCacheSetCapacity(capacity: usize) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtLoggerForceDisable).
     #[since(12, 0)]
     fn cublasLtLoggerForceDisable() -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtLoggerOpenFile).
     #[since(12, 0)]
     fn cublasLtLoggerOpenFile(logFile: *const c_char) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtLoggerSetCallback).
     #[since(12, 0)]
     fn cublasLtLoggerSetCallback(callback: cublasLtLoggerCallback_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtLoggerSetFile).
     #[since(12, 0)]
     fn cublasLtLoggerSetFile(file: *mut FILE) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtLoggerSetLevel).
     #[since(12, 0)]
     fn cublasLtLoggerSetLevel(level: c_int) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtLoggerSetMask).
     #[since(12, 0)]
     fn cublasLtLoggerSetMask(mask: c_int) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmul).
     #[since(12, 0)]
     fn cublasLtMatmul(
         lightHandle: cublasLtHandle_t,
@@ -143,7 +143,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoCapGetAttribute).
     #[since(12, 0)]
     fn cublasLtMatmulAlgoCapGetAttribute(
         algo: *const cublasLtMatmulAlgo_t,
@@ -153,7 +153,7 @@ functions! {
         sizeWritten: *mut usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoCheck).
     #[since(12, 0)]
     fn cublasLtMatmulAlgoCheck(
         lightHandle: cublasLtHandle_t,
@@ -166,8 +166,8 @@ functions! {
         result: *mut cublasLtMatmulHeuristicResult_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoCheckForStream).
+    #[since(13, 5)]
     fn cublasLtMatmulAlgoCheckForStream(
         lightHandle: cublasLtHandle_t,
         operationDesc: cublasLtMatmulDesc_t,
@@ -180,7 +180,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoConfigGetAttribute).
     #[since(12, 0)]
     fn cublasLtMatmulAlgoConfigGetAttribute(
         algo: *const cublasLtMatmulAlgo_t,
@@ -190,7 +190,7 @@ functions! {
         sizeWritten: *mut usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoConfigSetAttribute).
     #[since(12, 0)]
     fn cublasLtMatmulAlgoConfigSetAttribute(
         algo: *mut cublasLtMatmulAlgo_t,
@@ -199,7 +199,7 @@ functions! {
         sizeInBytes: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoGetHeuristic).
     #[since(12, 0)]
     fn cublasLtMatmulAlgoGetHeuristic(
         lightHandle: cublasLtHandle_t,
@@ -214,8 +214,8 @@ functions! {
         returnAlgoCount: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 13.11 and later.
-    #[since(13, 11)]
+    /// Since cuBLASLt 13.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoGetHeuristicForStream).
+    #[since(13, 5)]
     fn cublasLtMatmulAlgoGetHeuristicForStream(
         lightHandle: cublasLtHandle_t,
         operationDesc: cublasLtMatmulDesc_t,
@@ -230,7 +230,7 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoGetIds).
     #[since(12, 0)]
     fn cublasLtMatmulAlgoGetIds(
         lightHandle: cublasLtHandle_t,
@@ -245,7 +245,7 @@ functions! {
         returnAlgoCount: *mut c_int
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulAlgoInit).
     #[since(12, 0)]
     fn cublasLtMatmulAlgoInit(
         lightHandle: cublasLtHandle_t,
@@ -259,7 +259,7 @@ functions! {
         algo: *mut cublasLtMatmulAlgo_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulDescCreate).
     #[since(12, 0)]
     fn cublasLtMatmulDescCreate(
         matmulDesc: *mut cublasLtMatmulDesc_t,
@@ -267,11 +267,11 @@ functions! {
         scaleType: cudaDataType_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulDescDestroy).
     #[since(12, 0)]
     fn cublasLtMatmulDescDestroy(matmulDesc: cublasLtMatmulDesc_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulDescGetAttribute).
     #[since(12, 0)]
     fn cublasLtMatmulDescGetAttribute(
         matmulDesc: cublasLtMatmulDesc_t,
@@ -281,7 +281,7 @@ functions! {
         sizeWritten: *mut usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulDescInit_internal).
     #[since(12, 0)]
     fn cublasLtMatmulDescInit_internal(
         matmulDesc: cublasLtMatmulDesc_t,
@@ -290,7 +290,7 @@ functions! {
         scaleType: cudaDataType_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulDescSetAttribute).
     #[since(12, 0)]
     fn cublasLtMatmulDescSetAttribute(
         matmulDesc: cublasLtMatmulDesc_t,
@@ -299,15 +299,15 @@ functions! {
         sizeInBytes: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulPreferenceCreate).
     #[since(12, 0)]
     fn cublasLtMatmulPreferenceCreate(pref: *mut cublasLtMatmulPreference_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulPreferenceDestroy).
     #[since(12, 0)]
     fn cublasLtMatmulPreferenceDestroy(pref: cublasLtMatmulPreference_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulPreferenceGetAttribute).
     #[since(12, 0)]
     fn cublasLtMatmulPreferenceGetAttribute(
         pref: cublasLtMatmulPreference_t,
@@ -317,14 +317,14 @@ functions! {
         sizeWritten: *mut usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulPreferenceInit_internal).
     #[since(12, 0)]
     fn cublasLtMatmulPreferenceInit_internal(
         pref: cublasLtMatmulPreference_t,
         size: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatmulPreferenceSetAttribute).
     #[since(12, 0)]
     fn cublasLtMatmulPreferenceSetAttribute(
         pref: cublasLtMatmulPreference_t,
@@ -333,7 +333,7 @@ functions! {
         sizeInBytes: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixLayoutCreate).
     #[since(12, 0)]
     fn cublasLtMatrixLayoutCreate(
         matLayout: *mut cublasLtMatrixLayout_t,
@@ -343,11 +343,11 @@ functions! {
         ld: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixLayoutDestroy).
     #[since(12, 0)]
     fn cublasLtMatrixLayoutDestroy(matLayout: cublasLtMatrixLayout_t) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixLayoutGetAttribute).
     #[since(12, 0)]
     fn cublasLtMatrixLayoutGetAttribute(
         matLayout: cublasLtMatrixLayout_t,
@@ -357,7 +357,7 @@ functions! {
         sizeWritten: *mut usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixLayoutInit_internal).
     #[since(12, 0)]
     fn cublasLtMatrixLayoutInit_internal(
         matLayout: cublasLtMatrixLayout_t,
@@ -368,7 +368,7 @@ functions! {
         ld: i64
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixLayoutSetAttribute).
     #[since(12, 0)]
     fn cublasLtMatrixLayoutSetAttribute(
         matLayout: cublasLtMatrixLayout_t,
@@ -377,7 +377,7 @@ functions! {
         sizeInBytes: usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixTransform).
     #[since(12, 0)]
     fn cublasLtMatrixTransform(
         lightHandle: cublasLtHandle_t,
@@ -393,20 +393,20 @@ functions! {
         stream: cudaStream_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixTransformDescCreate).
     #[since(12, 0)]
     fn cublasLtMatrixTransformDescCreate(
         transformDesc: *mut cublasLtMatrixTransformDesc_t,
         scaleType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixTransformDescDestroy).
     #[since(12, 0)]
     fn cublasLtMatrixTransformDescDestroy(
         transformDesc: cublasLtMatrixTransformDesc_t
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixTransformDescGetAttribute).
     #[since(12, 0)]
     fn cublasLtMatrixTransformDescGetAttribute(
         transformDesc: cublasLtMatrixTransformDesc_t,
@@ -416,7 +416,7 @@ functions! {
         sizeWritten: *mut usize
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixTransformDescInit_internal).
     #[since(12, 0)]
     fn cublasLtMatrixTransformDescInit_internal(
         transformDesc: cublasLtMatrixTransformDesc_t,
@@ -424,7 +424,7 @@ functions! {
         scaleType: cudaDataType
     ) -> cublasStatus_t;
 
-    /// In cuBLASLt 12.0 and later.
+    /// Since cuBLASLt 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cublas/index.html#:~:text=cublasLtMatrixTransformDescSetAttribute).
     #[since(12, 0)]
     fn cublasLtMatrixTransformDescSetAttribute(
         transformDesc: cublasLtMatrixTransformDesc_t,

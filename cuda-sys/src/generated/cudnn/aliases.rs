@@ -2,30 +2,45 @@
 
 use super::*;
 
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnActivationDescriptor_t = *mut cudnnActivationStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnAttnDescriptor_t = *mut cudnnAttnStruct;
 pub type cudnnBackendDescriptor_t = *mut c_void;
 pub type cudnnCTCLossDescriptor_t = *mut cudnnCTCLossStruct;
 pub type cudnnCallback_t = Option<unsafe extern "C" fn(cudnnSeverity_t, *mut c_void, *const cudnnDebug_t, *const c_char)>;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnConvolutionBwdDataAlgoPerf_t = cudnnConvolutionBwdDataAlgoPerfStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnConvolutionBwdFilterAlgoPerf_t = cudnnConvolutionBwdFilterAlgoPerfStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnConvolutionDescriptor_t = *mut cudnnConvolutionStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnConvolutionFwdAlgoPerf_t = cudnnConvolutionFwdAlgoPerfStruct;
 pub type cudnnDebug_t = cudnnDebugStruct;
 pub type cudnnDropoutDescriptor_t = *mut cudnnDropoutStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnFilterDescriptor_t = *mut cudnnFilterStruct;
 pub type cudnnFraction_t = cudnnFractionStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnFusedOpsConstParamPack_t = *mut cudnnFusedOpsConstParamStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnFusedOpsPlan_t = *mut cudnnFusedOpsPlanStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnFusedOpsVariantParamPack_t = *mut cudnnFusedOpsVariantParamStruct;
 pub type cudnnHandle_t = *mut cudnnContext;
 pub type cudnnLRNDescriptor_t = *mut cudnnLRNStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnOpTensorDescriptor_t = *mut cudnnOpTensorStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnPoolingDescriptor_t = *mut cudnnPoolingStruct;
 pub type cudnnRNNDataDescriptor_t = *mut cudnnRNNDataStruct;
 pub type cudnnRNNDescriptor_t = *mut cudnnRNNStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnReduceTensorDescriptor_t = *mut cudnnReduceTensorStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnSeqDataDescriptor_t = *mut cudnnSeqDataStruct;
 pub type cudnnSpatialTransformerDescriptor_t = *mut cudnnSpatialTransformerStruct;
 pub type cudnnTensorDescriptor_t = *mut cudnnTensorStruct;
+#[deprecated = "cuDNN deprecates this"]
 pub type cudnnTensorTransformDescriptor_t = *mut cudnnTensorTransformStruct;

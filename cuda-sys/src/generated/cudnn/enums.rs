@@ -2,7 +2,7 @@
 
 use super::*;
 
-c_enum!(cudnnActivationMode_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnActivationMode_t(c_uint) {
     CUDNN_ACTIVATION_SIGMOID = 0,
     CUDNN_ACTIVATION_RELU = 1,
     CUDNN_ACTIVATION_TANH = 2,
@@ -15,6 +15,7 @@ c_enum!(cudnnActivationMode_t(c_uint) {
 c_enum!(cudnnBackendAttributeName_t(c_uint) {
     CUDNN_ATTR_POINTWISE_MODE = 0,
     CUDNN_ATTR_POINTWISE_MATH_PREC = 1,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_POINTWISE_NAN_PROPAGATION = 2,
     CUDNN_ATTR_POINTWISE_RELU_LOWER_CLIP = 3,
     CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP = 4,
@@ -41,6 +42,7 @@ c_enum!(cudnnBackendAttributeName_t(c_uint) {
     CUDNN_ATTR_ENGINECFG_KNOB_CHOICES = 302,
     CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE = 303,
     CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED = 304,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_EXECUTION_PLAN_HANDLE = 400,
     CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG = 401,
     CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE = 402,
@@ -105,6 +107,7 @@ c_enum!(cudnnBackendAttributeName_t(c_uint) {
     CUDNN_ATTR_OPERATION_BN_FINALIZE_ACCUM_COUNT_DESC = 794,
     CUDNN_ATTR_OPERATION_BN_FINALIZE_EPSILON_DESC = 795,
     CUDNN_ATTR_OPERATION_BN_FINALIZE_EXP_AVERATE_FACTOR_DESC = 796,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATIONGRAPH_HANDLE = 800,
     CUDNN_ATTR_OPERATIONGRAPH_OPS = 801,
     CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT = 802,
@@ -154,6 +157,7 @@ c_enum!(cudnnBackendAttributeName_t(c_uint) {
     CUDNN_ATTR_OPERATION_MATMUL_BDESC = 1521,
     CUDNN_ATTR_OPERATION_MATMUL_CDESC = 1522,
     CUDNN_ATTR_OPERATION_MATMUL_DESC = 1523,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_MATMUL_IRREGULARLY_STRIDED_BATCH_COUNT = 1524,
     CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC = 1525,
     CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC = 1526,
@@ -178,11 +182,14 @@ c_enum!(cudnnBackendAttributeName_t(c_uint) {
     CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_EQ_BIAS = 1630,
     CUDNN_ATTR_OPERATION_REDUCTION_DIMS = 1640,
     CUDNN_ATTR_OPERATION_REDUCTION_IDENTITY_VALUES = 1641,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_REDUCTION_INIT_VALUES = 1641,
     CUDNN_ATTR_OPERATION_REDUCTION_SUBGRAPH = 1642,
     CUDNN_ATTR_OPERATION_REDUCTION_SUBGRAPH_LHS_UIDS = 1643,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_REDUCTION_SUBGRAPH_ACCUMULATOR_UIDS = 1643,
     CUDNN_ATTR_OPERATION_REDUCTION_SUBGRAPH_RHS_UIDS = 1644,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_REDUCTION_SUBGRAPH_CURRENT_UIDS = 1644,
     CUDNN_ATTR_OPERATION_REDUCTION_SUBGRAPH_OUTPUT_UIDS = 1645,
     CUDNN_ATTR_OPERATION_REDUCTION_SUBGRAPH_COMPUTE_TYPES = 1646,
@@ -199,13 +206,17 @@ c_enum!(cudnnBackendAttributeName_t(c_uint) {
     CUDNN_ATTR_OPERATION_RESAMPLE_FWD_XDESC = 1710,
     CUDNN_ATTR_OPERATION_RESAMPLE_FWD_YDESC = 1711,
     CUDNN_ATTR_OPERATION_RESAMPLE_FWD_IDXDESC = 1712,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_RESAMPLE_FWD_ALPHA = 1713,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_RESAMPLE_FWD_BETA = 1714,
     CUDNN_ATTR_OPERATION_RESAMPLE_FWD_DESC = 1716,
     CUDNN_ATTR_OPERATION_RESAMPLE_BWD_DXDESC = 1720,
     CUDNN_ATTR_OPERATION_RESAMPLE_BWD_DYDESC = 1721,
     CUDNN_ATTR_OPERATION_RESAMPLE_BWD_IDXDESC = 1722,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_RESAMPLE_BWD_ALPHA = 1723,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ATTR_OPERATION_RESAMPLE_BWD_BETA = 1724,
     CUDNN_ATTR_OPERATION_RESAMPLE_BWD_DESC = 1725,
     CUDNN_ATTR_OPERATION_RESAMPLE_BWD_XDESC = 1726,
@@ -414,6 +425,7 @@ c_enum!(cudnnBackendAttributeType_t(c_uint) {
     CUDNN_TYPE_CONVOLUTION_MODE = 7,
     CUDNN_TYPE_HEUR_MODE = 8,
     CUDNN_TYPE_KNOB_TYPE = 9,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_TYPE_NAN_PROPOGATION = 10,
     CUDNN_TYPE_NUMERICAL_NOTE = 11,
     CUDNN_TYPE_LAYOUT_TYPE = 12,
@@ -512,38 +524,53 @@ c_enum!(cudnnBackendHeurMode_t(c_uint) {
 });
 
 c_enum!(cudnnBackendKnobType_t(c_uint) {
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_SPLIT_K = 0,
     CUDNN_KNOB_TYPE_SWIZZLE = 1,
     CUDNN_KNOB_TYPE_TILE_SIZE = 2,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_USE_TEX = 3,
     CUDNN_KNOB_TYPE_EDGE = 4,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_KBLOCK = 5,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_LDGA = 6,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_LDGB = 7,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_CHUNK_K = 8,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_SPLIT_H = 9,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_WINO_TILE = 10,
     CUDNN_KNOB_TYPE_MULTIPLY = 11,
     CUDNN_KNOB_TYPE_SPLIT_K_BUF = 12,
     CUDNN_KNOB_TYPE_TILEK = 13,
     CUDNN_KNOB_TYPE_STAGES = 14,
     CUDNN_KNOB_TYPE_REDUCTION_MODE = 15,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_CTA_SPLIT_K_MODE = 16,
     CUDNN_KNOB_TYPE_SPLIT_K_SLC = 17,
     CUDNN_KNOB_TYPE_IDX_MODE = 18,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_SLICED = 19,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_SPLIT_RS = 20,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_SINGLEBUFFER = 21,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_LDGC = 22,
     CUDNN_KNOB_TYPE_SPECFILT = 23,
     CUDNN_KNOB_TYPE_KERNEL_CFG = 24,
     CUDNN_KNOB_TYPE_WORKSPACE = 25,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_TILE_CGA = 26,
     CUDNN_KNOB_TYPE_TILE_CGA_M = 27,
     CUDNN_KNOB_TYPE_TILE_CGA_N = 28,
     CUDNN_KNOB_TYPE_BLOCK_SIZE = 29,
     CUDNN_KNOB_TYPE_OCCUPANCY = 30,
     CUDNN_KNOB_TYPE_ARRAY_SIZE_PER_THREAD = 31,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_KNOB_TYPE_NUM_C_PER_BLOCK = 32,
     CUDNN_KNOB_TYPE_SPLIT_COLS = 33,
     CUDNN_KNOB_TYPE_TILE_ROWS = 34,
@@ -631,13 +658,13 @@ c_enum!(cudnnBackendTensorReordering_t(c_uint) {
     CUDNN_TENSOR_REORDERING_F8_128x4 = 3,
 });
 
-c_enum!(cudnnBatchNormMode_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnBatchNormMode_t(c_uint) {
     CUDNN_BATCHNORM_PER_ACTIVATION = 0,
     CUDNN_BATCHNORM_SPATIAL = 1,
     CUDNN_BATCHNORM_SPATIAL_PERSISTENT = 2,
 });
 
-c_enum!(cudnnBatchNormOps_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnBatchNormOps_t(c_uint) {
     CUDNN_BATCHNORM_OPS_BN = 0,
     CUDNN_BATCHNORM_OPS_BN_ACTIVATION = 1,
     CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION = 2,
@@ -712,9 +739,12 @@ c_enum!(cudnnDataType_t(c_uint) {
     CUDNN_DATA_HALF = 2,
     CUDNN_DATA_INT8 = 3,
     CUDNN_DATA_INT32 = 4,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_DATA_INT8x4 = 5,
     CUDNN_DATA_UINT8 = 6,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_DATA_UINT8x4 = 7,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_DATA_INT8x32 = 8,
     CUDNN_DATA_BFLOAT16 = 9,
     CUDNN_DATA_INT64 = 10,
@@ -763,7 +793,7 @@ c_enum!(cudnnForwardMode_t(c_uint) {
     CUDNN_FWD_MODE_TRAINING = 1,
 });
 
-c_enum!(cudnnFusedOpsConstParamLabel_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnFusedOpsConstParamLabel_t(c_uint) {
     CUDNN_PARAM_XDESC = 0,
     CUDNN_PARAM_XDATA_PLACEHOLDER = 1,
     CUDNN_PARAM_BN_MODE = 2,
@@ -805,13 +835,13 @@ c_enum!(cudnnFusedOpsConstParamLabel_t(c_uint) {
     CUDNN_PARAM_BN_DBIAS_PLACEHOLDER = 38,
 });
 
-c_enum!(cudnnFusedOpsPointerPlaceHolder_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnFusedOpsPointerPlaceHolder_t(c_uint) {
     CUDNN_PTR_NULL = 0,
     CUDNN_PTR_ELEM_ALIGNED = 1,
     CUDNN_PTR_16B_ALIGNED = 2,
 });
 
-c_enum!(cudnnFusedOpsVariantParamLabel_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnFusedOpsVariantParamLabel_t(c_uint) {
     CUDNN_PTR_XDATA = 0,
     CUDNN_PTR_BN_EQSCALE = 1,
     CUDNN_PTR_BN_EQBIAS = 2,
@@ -842,7 +872,7 @@ c_enum!(cudnnFusedOpsVariantParamLabel_t(c_uint) {
     CUDNN_SCALAR_DOUBLE_BN_EPSILON = 103,
 });
 
-c_enum!(cudnnFusedOps_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnFusedOps_t(c_uint) {
     CUDNN_FUSED_SCALE_BIAS_ACTIVATION_CONV_BNSTATS = 0,
     CUDNN_FUSED_SCALE_BIAS_ACTIVATION_WGRAD = 1,
     CUDNN_FUSED_BN_FINALIZE_STATISTICS_TRAINING = 2,
@@ -873,7 +903,7 @@ c_enum!(cudnnGnnAggOp_t(c_uint) {
     CUDNN_GNN_AGG_MIN = 3,
 });
 
-c_enum!(cudnnIndicesType_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnIndicesType_t(c_uint) {
     CUDNN_32BIT_INDICES = 0,
     CUDNN_64BIT_INDICES = 1,
     CUDNN_16BIT_INDICES = 2,
@@ -914,21 +944,23 @@ c_enum!(cudnnMultiHeadAttnWeightKind_t(c_uint) {
 });
 
 c_enum!(cudnnNanPropagation_t(c_uint) {
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_NOT_PROPAGATE_NAN = 0,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_PROPAGATE_NAN = 1,
 });
 
-c_enum!(cudnnNormAlgo_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnNormAlgo_t(c_uint) {
     CUDNN_NORM_ALGO_STANDARD = 0,
     CUDNN_NORM_ALGO_PERSIST = 1,
 });
 
-c_enum!(cudnnNormMode_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnNormMode_t(c_uint) {
     CUDNN_NORM_PER_ACTIVATION = 0,
     CUDNN_NORM_PER_CHANNEL = 1,
 });
 
-c_enum!(cudnnNormOps_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnNormOps_t(c_uint) {
     CUDNN_NORM_OPS_NORM = 0,
     CUDNN_NORM_OPS_NORM_ACTIVATION = 1,
     CUDNN_NORM_OPS_NORM_ADD_ACTIVATION = 2,
@@ -1004,7 +1036,7 @@ c_enum!(cudnnPointwiseMode_t(c_uint) {
     CUDNN_POINTWISE_BINARY_SELECT = 601,
 });
 
-c_enum!(cudnnPoolingMode_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnPoolingMode_t(c_uint) {
     CUDNN_POOLING_MAX = 0,
     CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING = 1,
     CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING = 2,
@@ -1049,7 +1081,7 @@ c_enum!(cudnnRNNMode_t(c_uint) {
     CUDNN_GRU = 3,
 });
 
-c_enum!(cudnnReduceTensorIndices_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnReduceTensorIndices_t(c_uint) {
     CUDNN_REDUCE_TENSOR_NO_INDICES = 0,
     CUDNN_REDUCE_TENSOR_FLATTENED_INDICES = 1,
 });
@@ -1066,7 +1098,7 @@ c_enum!(cudnnReduceTensorOp_t(c_uint) {
     CUDNN_REDUCE_TENSOR_MUL_NO_ZEROS = 8,
 });
 
-c_enum!(cudnnReorderType_t(c_uint) {
+c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnReorderType_t(c_uint) {
     CUDNN_DEFAULT_REORDER = 0,
     CUDNN_NO_REORDER = 1,
 });
@@ -1124,6 +1156,7 @@ status!(cudnnStatus_t(c_uint) {
     CUDNN_STATUS_SUCCESS = 0,
     CUDNN_STATUS_NOT_INITIALIZED = 1001,
     CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH = 1002,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_STATUS_VERSION_MISMATCH = 1002,
     CUDNN_STATUS_SERIALIZATION_VERSION_MISMATCH = 1003,
     CUDNN_STATUS_DEPRECATED = 1004,
@@ -1132,6 +1165,7 @@ status!(cudnnStatus_t(c_uint) {
     CUDNN_STATUS_RUNTIME_FP_OVERFLOW = 1007,
     CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED = 1008,
     CUDNN_STATUS_BAD_PARAM = 2000,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_STATUS_INVALID_VALUE = 2001,
     CUDNN_STATUS_BAD_PARAM_NULL_POINTER = 2002,
     CUDNN_STATUS_BAD_PARAM_MISALIGNED_POINTER = 2003,
@@ -1152,8 +1186,10 @@ status!(cudnnStatus_t(c_uint) {
     CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER = 3005,
     CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDART = 3006,
     CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH = 3007,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_STATUS_ARCH_MISMATCH = 3007,
     CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING = 3008,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_STATUS_RUNTIME_PREREQUISITE_MISSING = 3008,
     CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE = 3009,
     CUDNN_STATUS_NOT_SUPPORTED_SHARED_MEMORY_INSUFFICIENT = 3010,
@@ -1165,10 +1201,12 @@ status!(cudnnStatus_t(c_uint) {
     CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED = 4001,
     CUDNN_STATUS_INTERNAL_ERROR_UNEXPECTED_VALUE = 4002,
     CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED = 4003,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_STATUS_ALLOC_FAILED = 4003,
     CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED = 4004,
     CUDNN_STATUS_INTERNAL_ERROR_BAD_LAUNCH_PARAM = 4005,
     CUDNN_STATUS_INTERNAL_ERROR_TEXTURE_CREATION_FAILED = 4006,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_STATUS_MAPPING_ERROR = 4006,
     CUDNN_STATUS_EXECUTION_FAILED = 5000,
     CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER = 5001,

@@ -5,8 +5,9 @@ use super::*;
 functions! {
     in Cudnn, None;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnActivationBackward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnActivationBackward(
         handle: cudnnHandle_t,
         activationDesc: cudnnActivationDescriptor_t,
@@ -22,8 +23,9 @@ functions! {
         dx: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnActivationForward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnActivationForward(
         handle: cudnnHandle_t,
         activationDesc: cudnnActivationDescriptor_t,
@@ -35,8 +37,9 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnAddTensor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnAddTensor(
         handle: cudnnHandle_t,
         alpha: *const c_void,
@@ -47,12 +50,12 @@ functions! {
         C: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnAdvVersionCheck).
     #[since(9, 0)]
     fn cudnnAdvVersionCheck() -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.24. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnB2BCausalConv1dBackward).
+    #[since(9, 24)]
     fn cudnnB2BCausalConv1dBackward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -74,8 +77,8 @@ functions! {
         dwDataType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.24. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnB2BCausalConv1dForward).
+    #[since(9, 24)]
     fn cudnnB2BCausalConv1dForward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -92,18 +95,18 @@ functions! {
         dataType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendCreateDescriptor).
     #[since(9, 0)]
     fn cudnnBackendCreateDescriptor(
         descriptorType: cudnnBackendDescriptorType_t,
         descriptor: *mut cudnnBackendDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendDestroyDescriptor).
     #[since(9, 0)]
     fn cudnnBackendDestroyDescriptor(descriptor: cudnnBackendDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendExecute).
     #[since(9, 0)]
     fn cudnnBackendExecute(
         handle: cudnnHandle_t,
@@ -111,11 +114,11 @@ functions! {
         variantPack: cudnnBackendDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendFinalize).
     #[since(9, 0)]
     fn cudnnBackendFinalize(descriptor: cudnnBackendDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendGetAttribute).
     #[since(9, 0)]
     fn cudnnBackendGetAttribute(
         descriptor: cudnnBackendDescriptor_t,
@@ -126,12 +129,13 @@ functions! {
         arrayOfElements: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendInitialize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnBackendInitialize(descriptor: cudnnBackendDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.12 and later.
-    #[since(9, 12)]
+    /// Since cuDNN 9.5. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendPopulateCudaGraph).
+    #[since(9, 5)]
     fn cudnnBackendPopulateCudaGraph(
         handle: cudnnHandle_t,
         executionPlan: cudnnBackendDescriptor_t,
@@ -139,7 +143,7 @@ functions! {
         graph: cudaGraph_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendSetAttribute).
     #[since(9, 0)]
     fn cudnnBackendSetAttribute(
         descriptor: cudnnBackendDescriptor_t,
@@ -149,8 +153,8 @@ functions! {
         arrayOfElements: *const c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.12 and later.
-    #[since(9, 12)]
+    /// Since cuDNN 9.5. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnBackendUpdateCudaGraph).
+    #[since(9, 5)]
     fn cudnnBackendUpdateCudaGraph(
         handle: cudnnHandle_t,
         executionPlan: cudnnBackendDescriptor_t,
@@ -158,8 +162,9 @@ functions! {
         graph: cudaGraph_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnBatchNormalizationBackward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnBatchNormalizationBackward(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -182,8 +187,9 @@ functions! {
         savedInvVariance: *const c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnBatchNormalizationBackwardEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnBatchNormalizationBackwardEx(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -217,8 +223,9 @@ functions! {
         reserveSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnBatchNormalizationForwardInference).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnBatchNormalizationForwardInference(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -236,8 +243,9 @@ functions! {
         epsilon: f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnBatchNormalizationForwardTraining).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnBatchNormalizationForwardTraining(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -258,8 +266,9 @@ functions! {
         resultSaveInvVariance: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnBatchNormalizationForwardTrainingEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnBatchNormalizationForwardTrainingEx(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -288,7 +297,7 @@ functions! {
         reserveSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnBuildRNNDynamic).
     #[since(9, 0)]
     fn cudnnBuildRNNDynamic(
         handle: cudnnHandle_t,
@@ -296,7 +305,7 @@ functions! {
         miniBatch: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnCTCLoss_v8`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnCTCLoss).
     #[since(9, 0)]
     fn cudnnCTCLoss(
         handle: cudnnHandle_t,
@@ -314,7 +323,7 @@ functions! {
         workSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnCTCLoss).
     #[since(9, 0)]
     fn cudnnCTCLoss_v8(
         handle: cudnnHandle_t,
@@ -332,8 +341,8 @@ functions! {
         workspace: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.22. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnCausalConv1dBackward).
+    #[since(9, 22)]
     fn cudnnCausalConv1dBackward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -352,8 +361,8 @@ functions! {
         activation: cudnnCausalConv1dActivation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.22. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnCausalConv1dForward).
+    #[since(9, 22)]
     fn cudnnCausalConv1dForward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -368,8 +377,8 @@ functions! {
         activation: cudnnCausalConv1dActivation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.24. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnCausalConv1dNwhBackward).
+    #[since(9, 24)]
     fn cudnnCausalConv1dNwhBackward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -388,8 +397,8 @@ functions! {
         activation: cudnnCausalConv1dActivation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.24. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnCausalConv1dNwhForward).
+    #[since(9, 24)]
     fn cudnnCausalConv1dNwhForward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -404,12 +413,13 @@ functions! {
         activation: cudnnCausalConv1dActivation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnCnnVersionCheck).
     #[since(9, 0)]
     fn cudnnCnnVersionCheck() -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnConvolutionBackwardBias).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnConvolutionBackwardBias(
         handle: cudnnHandle_t,
         alpha: *const c_void,
@@ -420,8 +430,9 @@ functions! {
         db: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnConvolutionBackwardData).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnConvolutionBackwardData(
         handle: cudnnHandle_t,
         alpha: *const c_void,
@@ -438,8 +449,9 @@ functions! {
         dx: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnConvolutionBackwardFilter).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnConvolutionBackwardFilter(
         handle: cudnnHandle_t,
         alpha: *const c_void,
@@ -456,8 +468,9 @@ functions! {
         dw: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnConvolutionBiasActivationForward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnConvolutionBiasActivationForward(
         handle: cudnnHandle_t,
         alpha1: *const c_void,
@@ -479,8 +492,9 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnConvolutionForward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnConvolutionForward(
         handle: cudnnHandle_t,
         alpha: *const c_void,
@@ -497,110 +511,124 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnCreate).
     #[since(9, 0)]
     fn cudnnCreate(handle: *mut cudnnHandle_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateActivationDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateActivationDescriptor(
         activationDesc: *mut cudnnActivationDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnCreateAttnDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateAttnDescriptor(attnDesc: *mut cudnnAttnDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnCreateCTCLossDescriptor).
     #[since(9, 0)]
     fn cudnnCreateCTCLossDescriptor(ctcLossDesc: *mut cudnnCTCLossDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnCreateConvolutionDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateConvolutionDescriptor(convDesc: *mut cudnnConvolutionDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateDropoutDescriptor).
     #[since(9, 0)]
     fn cudnnCreateDropoutDescriptor(dropoutDesc: *mut cudnnDropoutDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateFilterDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateFilterDescriptor(filterDesc: *mut cudnnFilterDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnCreateFusedOpsConstParamPack).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateFusedOpsConstParamPack(
         constPack: *mut cudnnFusedOpsConstParamPack_t,
         ops: cudnnFusedOps_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnCreateFusedOpsPlan).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateFusedOpsPlan(plan: *mut cudnnFusedOpsPlan_t, ops: cudnnFusedOps_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnCreateFusedOpsVariantParamPack).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateFusedOpsVariantParamPack(
         varPack: *mut cudnnFusedOpsVariantParamPack_t,
         ops: cudnnFusedOps_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateLRNDescriptor).
     #[since(9, 0)]
     fn cudnnCreateLRNDescriptor(normDesc: *mut cudnnLRNDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateOpTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateOpTensorDescriptor(opTensorDesc: *mut cudnnOpTensorDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreatePoolingDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreatePoolingDescriptor(poolingDesc: *mut cudnnPoolingDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnCreateRNNDataDescriptor).
     #[since(9, 0)]
     fn cudnnCreateRNNDataDescriptor(rnnDataDesc: *mut cudnnRNNDataDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnCreateRNNDescriptor).
     #[since(9, 0)]
     fn cudnnCreateRNNDescriptor(rnnDesc: *mut cudnnRNNDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateReduceTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateReduceTensorDescriptor(
         reduceTensorDesc: *mut cudnnReduceTensorDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnCreateSeqDataDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateSeqDataDescriptor(seqDataDesc: *mut cudnnSeqDataDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateSpatialTransformerDescriptor).
     #[since(9, 0)]
     fn cudnnCreateSpatialTransformerDescriptor(
         stDesc: *mut cudnnSpatialTransformerDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateTensorDescriptor).
     #[since(9, 0)]
     fn cudnnCreateTensorDescriptor(tensorDesc: *mut cudnnTensorDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnCreateTensorTransformDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnCreateTensorTransformDescriptor(
         transformDesc: *mut cudnnTensorTransformDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDeriveBNTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDeriveBNTensorDescriptor(
         derivedBnDesc: cudnnTensorDescriptor_t,
         xDesc: cudnnTensorDescriptor_t,
         mode: cudnnBatchNormMode_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDeriveNormTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDeriveNormTensorDescriptor(
         derivedNormScaleBiasDesc: cudnnTensorDescriptor_t,
         derivedNormMeanVarDesc: cudnnTensorDescriptor_t,
@@ -609,95 +637,107 @@ functions! {
         groupCnt: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnDestroy).
     #[since(9, 0)]
     fn cudnnDestroy(handle: cudnnHandle_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyActivationDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyActivationDescriptor(activationDesc: cudnnActivationDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnDestroyAttnDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyAttnDescriptor(attnDesc: cudnnAttnDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnDestroyCTCLossDescriptor).
     #[since(9, 0)]
     fn cudnnDestroyCTCLossDescriptor(ctcLossDesc: cudnnCTCLossDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnDestroyConvolutionDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyConvolutionDescriptor(convDesc: cudnnConvolutionDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyDropoutDescriptor).
     #[since(9, 0)]
     fn cudnnDestroyDropoutDescriptor(dropoutDesc: cudnnDropoutDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyFilterDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyFilterDescriptor(filterDesc: cudnnFilterDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnDestroyFusedOpsConstParamPack).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyFusedOpsConstParamPack(constPack: cudnnFusedOpsConstParamPack_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnDestroyFusedOpsPlan).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyFusedOpsPlan(plan: cudnnFusedOpsPlan_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnDestroyFusedOpsVariantParamPack).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyFusedOpsVariantParamPack(
         varPack: cudnnFusedOpsVariantParamPack_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyLRNDescriptor).
     #[since(9, 0)]
     fn cudnnDestroyLRNDescriptor(lrnDesc: cudnnLRNDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyOpTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyOpTensorDescriptor(opTensorDesc: cudnnOpTensorDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyPoolingDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyPoolingDescriptor(poolingDesc: cudnnPoolingDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnDestroyRNNDataDescriptor).
     #[since(9, 0)]
     fn cudnnDestroyRNNDataDescriptor(rnnDataDesc: cudnnRNNDataDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnDestroyRNNDescriptor).
     #[since(9, 0)]
     fn cudnnDestroyRNNDescriptor(rnnDesc: cudnnRNNDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyReduceTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyReduceTensorDescriptor(
         reduceTensorDesc: cudnnReduceTensorDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnDestroySeqDataDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroySeqDataDescriptor(seqDataDesc: cudnnSeqDataDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroySpatialTransformerDescriptor).
     #[since(9, 0)]
     fn cudnnDestroySpatialTransformerDescriptor(
         stDesc: cudnnSpatialTransformerDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyTensorDescriptor).
     #[since(9, 0)]
     fn cudnnDestroyTensorDescriptor(tensorDesc: cudnnTensorDescriptor_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDestroyTensorTransformDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnDestroyTensorTransformDescriptor(
         transformDesc: cudnnTensorTransformDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDivisiveNormalizationBackward).
     #[since(9, 0)]
     fn cudnnDivisiveNormalizationBackward(
         handle: cudnnHandle_t,
@@ -716,7 +756,7 @@ functions! {
         dMeans: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDivisiveNormalizationForward).
     #[since(9, 0)]
     fn cudnnDivisiveNormalizationForward(
         handle: cudnnHandle_t,
@@ -733,7 +773,7 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDropoutBackward).
     #[since(9, 0)]
     fn cudnnDropoutBackward(
         handle: cudnnHandle_t,
@@ -746,7 +786,7 @@ functions! {
         reserveSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDropoutForward).
     #[since(9, 0)]
     fn cudnnDropoutForward(
         handle: cudnnHandle_t,
@@ -759,19 +799,19 @@ functions! {
         reserveSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDropoutGetReserveSpaceSize).
     #[since(9, 0)]
     fn cudnnDropoutGetReserveSpaceSize(
         xdesc: cudnnTensorDescriptor_t,
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnDropoutGetStatesSize).
     #[since(9, 0)]
     fn cudnnDropoutGetStatesSize(handle: cudnnHandle_t, sizeInBytes: *mut usize) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.26. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnFFTCausalConv1dBackward).
+    #[since(9, 26)]
     fn cudnnFFTCausalConv1dBackward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -786,8 +826,8 @@ functions! {
         dataType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.26. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnFFTCausalConv1dForward).
+    #[since(9, 26)]
     fn cudnnFFTCausalConv1dForward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -800,8 +840,9 @@ functions! {
         dataType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnFindConvolutionBackwardDataAlgorithm).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnFindConvolutionBackwardDataAlgorithm(
         handle: cudnnHandle_t,
         wDesc: cudnnFilterDescriptor_t,
@@ -813,8 +854,9 @@ functions! {
         perfResults: *mut cudnnConvolutionBwdDataAlgoPerf_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnFindConvolutionBackwardDataAlgorithmEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnFindConvolutionBackwardDataAlgorithmEx(
         handle: cudnnHandle_t,
         wDesc: cudnnFilterDescriptor_t,
@@ -831,8 +873,9 @@ functions! {
         workSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnFindConvolutionBackwardFilterAlgorithm).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnFindConvolutionBackwardFilterAlgorithm(
         handle: cudnnHandle_t,
         xDesc: cudnnTensorDescriptor_t,
@@ -844,8 +887,9 @@ functions! {
         perfResults: *mut cudnnConvolutionBwdFilterAlgoPerf_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnFindConvolutionBackwardFilterAlgorithmEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnFindConvolutionBackwardFilterAlgorithmEx(
         handle: cudnnHandle_t,
         xDesc: cudnnTensorDescriptor_t,
@@ -862,8 +906,9 @@ functions! {
         workSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnFindConvolutionForwardAlgorithm).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnFindConvolutionForwardAlgorithm(
         handle: cudnnHandle_t,
         xDesc: cudnnTensorDescriptor_t,
@@ -875,8 +920,9 @@ functions! {
         perfResults: *mut cudnnConvolutionFwdAlgoPerf_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnFindConvolutionForwardAlgorithmEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnFindConvolutionForwardAlgorithmEx(
         handle: cudnnHandle_t,
         xDesc: cudnnTensorDescriptor_t,
@@ -893,16 +939,18 @@ functions! {
         workSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnFusedOpsExecute).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnFusedOpsExecute(
         handle: cudnnHandle_t,
         plan: cudnnFusedOpsPlan_t,
         varPack: cudnnFusedOpsVariantParamPack_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetActivationDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetActivationDescriptor(
         activationDesc: cudnnActivationDescriptor_t,
         mode: *mut cudnnActivationMode_t,
@@ -910,15 +958,17 @@ functions! {
         coef: *mut f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetActivationDescriptorSwishBeta).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetActivationDescriptorSwishBeta(
         activationDesc: cudnnActivationDescriptor_t,
         swish_beta: *mut f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetAttnDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetAttnDescriptor(
         attnDesc: cudnnAttnDescriptor_t,
         attnMode: *mut c_uint,
@@ -942,8 +992,9 @@ functions! {
         maxBeamSize: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetBatchNormalizationBackwardExWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetBatchNormalizationBackwardExWorkspaceSize(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -958,8 +1009,9 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -972,8 +1024,9 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetBatchNormalizationTrainingExReserveSpaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
         handle: cudnnHandle_t,
         mode: cudnnBatchNormMode_t,
@@ -983,15 +1036,17 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnGetCTCLossDescriptor_v9`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetCTCLossDescriptor).
     #[since(9, 0)]
+    #[deprecated = "use `cudnnGetCTCLossDescriptor_v9`"]
     fn cudnnGetCTCLossDescriptor(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
         compType: *mut cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetCTCLossDescriptorEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetCTCLossDescriptorEx(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
         compType: *mut cudnnDataType_t,
@@ -999,8 +1054,9 @@ functions! {
         gradMode: *mut cudnnNanPropagation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnGetCTCLossDescriptor_v9`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetCTCLossDescriptor).
     #[since(9, 0)]
+    #[deprecated = "use `cudnnGetCTCLossDescriptor_v9`"]
     fn cudnnGetCTCLossDescriptor_v8(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
         compType: *mut cudnnDataType_t,
@@ -1009,7 +1065,7 @@ functions! {
         maxLabelLength: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetCTCLossDescriptor).
     #[since(9, 0)]
     fn cudnnGetCTCLossDescriptor_v9(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
@@ -1019,7 +1075,7 @@ functions! {
         maxLabelLength: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnGetCTCLossWorkspaceSize_v8`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetCTCLossWorkspaceSize).
     #[since(9, 0)]
     fn cudnnGetCTCLossWorkspaceSize(
         handle: cudnnHandle_t,
@@ -1033,7 +1089,7 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetCTCLossWorkspaceSize).
     #[since(9, 0)]
     fn cudnnGetCTCLossWorkspaceSize_v8(
         handle: cudnnHandle_t,
@@ -1044,7 +1100,7 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetCallback).
     #[since(9, 0)]
     fn cudnnGetCallback(
         mask: *mut c_uint,
@@ -1052,8 +1108,9 @@ functions! {
         fptr: *mut cudnnCallback_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolution2dDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolution2dDescriptor(
         convDesc: cudnnConvolutionDescriptor_t,
         pad_h: *mut c_int,
@@ -1066,8 +1123,9 @@ functions! {
         computeType: *mut cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolution2dForwardOutputDim).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolution2dForwardOutputDim(
         convDesc: cudnnConvolutionDescriptor_t,
         inputTensorDesc: cudnnTensorDescriptor_t,
@@ -1078,15 +1136,17 @@ functions! {
         w: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionBackwardDataAlgorithmMaxCount).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionBackwardDataAlgorithmMaxCount(
         handle: cudnnHandle_t,
         count: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionBackwardDataAlgorithm).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionBackwardDataAlgorithm_v7(
         handle: cudnnHandle_t,
         filterDesc: cudnnFilterDescriptor_t,
@@ -1098,8 +1158,9 @@ functions! {
         perfResults: *mut cudnnConvolutionBwdDataAlgoPerf_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionBackwardDataWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionBackwardDataWorkspaceSize(
         handle: cudnnHandle_t,
         wDesc: cudnnFilterDescriptor_t,
@@ -1110,15 +1171,17 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionBackwardFilterAlgorithmMaxCount).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionBackwardFilterAlgorithmMaxCount(
         handle: cudnnHandle_t,
         count: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionBackwardFilterAlgorithm).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionBackwardFilterAlgorithm_v7(
         handle: cudnnHandle_t,
         srcDesc: cudnnTensorDescriptor_t,
@@ -1130,8 +1193,9 @@ functions! {
         perfResults: *mut cudnnConvolutionBwdFilterAlgoPerf_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionBackwardFilterWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionBackwardFilterWorkspaceSize(
         handle: cudnnHandle_t,
         xDesc: cudnnTensorDescriptor_t,
@@ -1142,15 +1206,17 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionForwardAlgorithmMaxCount).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionForwardAlgorithmMaxCount(
         handle: cudnnHandle_t,
         count: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionForwardAlgorithm).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionForwardAlgorithm_v7(
         handle: cudnnHandle_t,
         srcDesc: cudnnTensorDescriptor_t,
@@ -1162,8 +1228,9 @@ functions! {
         perfResults: *mut cudnnConvolutionFwdAlgoPerf_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionForwardWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionForwardWorkspaceSize(
         handle: cudnnHandle_t,
         xDesc: cudnnTensorDescriptor_t,
@@ -1174,22 +1241,25 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionGroupCount).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionGroupCount(
         convDesc: cudnnConvolutionDescriptor_t,
         groupCount: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionMathType).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionMathType(
         convDesc: cudnnConvolutionDescriptor_t,
         mathType: *mut cudnnMathType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionNdDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionNdDescriptor(
         convDesc: cudnnConvolutionDescriptor_t,
         arrayLengthRequested: c_int,
@@ -1201,8 +1271,9 @@ functions! {
         computeType: *mut cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionNdForwardOutputDim).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionNdForwardOutputDim(
         convDesc: cudnnConvolutionDescriptor_t,
         inputTensorDesc: cudnnTensorDescriptor_t,
@@ -1211,18 +1282,19 @@ functions! {
         tensorOuputDimA: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetConvolutionReorderType).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetConvolutionReorderType(
         convDesc: cudnnConvolutionDescriptor_t,
         reorderType: *mut cudnnReorderType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetCudartVersion).
     #[since(9, 0)]
     fn cudnnGetCudartVersion() -> usize;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetDropoutDescriptor).
     #[since(9, 0)]
     fn cudnnGetDropoutDescriptor(
         dropoutDesc: cudnnDropoutDescriptor_t,
@@ -1232,12 +1304,12 @@ functions! {
         seed: *mut c_ulonglong
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetErrorString).
     #[since(9, 0)]
     fn cudnnGetErrorString(status: cudnnStatus_t) -> *const c_char;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.23. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetExecutionPlanWorkspaceSize).
+    #[since(9, 23)]
     fn cudnnGetExecutionPlanWorkspaceSize(
         handle: cudnnHandle_t,
         executionPlan: cudnnBackendDescriptor_t,
@@ -1245,8 +1317,9 @@ functions! {
         workspaceSizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetFilter4dDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetFilter4dDescriptor(
         filterDesc: cudnnFilterDescriptor_t,
         dataType: *mut cudnnDataType_t,
@@ -1257,8 +1330,9 @@ functions! {
         w: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetFilterNdDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetFilterNdDescriptor(
         filterDesc: cudnnFilterDescriptor_t,
         nbDimsRequested: c_int,
@@ -1268,15 +1342,17 @@ functions! {
         filterDimA: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetFilterSizeInBytes).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetFilterSizeInBytes(
         filterDesc: cudnnFilterDescriptor_t,
         size: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetFoldedConvBackwardDataDescriptors).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetFoldedConvBackwardDataDescriptors(
         handle: cudnnHandle_t,
         filterDesc: cudnnFilterDescriptor_t,
@@ -1294,8 +1370,9 @@ functions! {
         gradUnfoldTransDesc: cudnnTensorTransformDescriptor_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetFusedOpsConstParamPackAttribute).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetFusedOpsConstParamPackAttribute(
         constPack: cudnnFusedOpsConstParamPack_t,
         paramLabel: cudnnFusedOpsConstParamLabel_t,
@@ -1303,15 +1380,16 @@ functions! {
         isNULL: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnGetFusedOpsVariantParamPackAttribute).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetFusedOpsVariantParamPackAttribute(
         varPack: cudnnFusedOpsVariantParamPack_t,
         paramLabel: cudnnFusedOpsVariantParamLabel_t,
         ptr: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetLRNDescriptor).
     #[since(9, 0)]
     fn cudnnGetLRNDescriptor(
         normDesc: cudnnLRNDescriptor_t,
@@ -1321,16 +1399,17 @@ functions! {
         lrnK: *mut f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetLastErrorString).
     #[since(9, 0)]
     fn cudnnGetLastErrorString(message: *mut c_char, max_size: usize) -> ();
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetMaxDeviceVersion).
     #[since(9, 0)]
     fn cudnnGetMaxDeviceVersion() -> usize;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetMultiHeadAttnBuffers).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetMultiHeadAttnBuffers(
         handle: cudnnHandle_t,
         attnDesc: cudnnAttnDescriptor_t,
@@ -1339,8 +1418,9 @@ functions! {
         reserveSpaceSizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetMultiHeadAttnWeights).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetMultiHeadAttnWeights(
         handle: cudnnHandle_t,
         attnDesc: cudnnAttnDescriptor_t,
@@ -1351,8 +1431,9 @@ functions! {
         wAddr: *mut *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetNormalizationBackwardWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetNormalizationBackwardWorkspaceSize(
         handle: cudnnHandle_t,
         mode: cudnnNormMode_t,
@@ -1370,8 +1451,9 @@ functions! {
         groupCnt: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetNormalizationForwardTrainingWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetNormalizationForwardTrainingWorkspaceSize(
         handle: cudnnHandle_t,
         mode: cudnnNormMode_t,
@@ -1387,8 +1469,9 @@ functions! {
         groupCnt: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetNormalizationTrainingReserveSpaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetNormalizationTrainingReserveSpaceSize(
         handle: cudnnHandle_t,
         mode: cudnnNormMode_t,
@@ -1400,8 +1483,9 @@ functions! {
         groupCnt: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetOpTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetOpTensorDescriptor(
         opTensorDesc: cudnnOpTensorDescriptor_t,
         opTensorOp: *mut cudnnOpTensorOp_t,
@@ -1409,8 +1493,9 @@ functions! {
         opTensorNanOpt: *mut cudnnNanPropagation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetPooling2dDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetPooling2dDescriptor(
         poolingDesc: cudnnPoolingDescriptor_t,
         mode: *mut cudnnPoolingMode_t,
@@ -1423,8 +1508,9 @@ functions! {
         horizontalStride: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetPooling2dForwardOutputDim).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetPooling2dForwardOutputDim(
         poolingDesc: cudnnPoolingDescriptor_t,
         inputTensorDesc: cudnnTensorDescriptor_t,
@@ -1434,8 +1520,9 @@ functions! {
         w: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetPoolingNdDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetPoolingNdDescriptor(
         poolingDesc: cudnnPoolingDescriptor_t,
         nbDimsRequested: c_int,
@@ -1447,8 +1534,9 @@ functions! {
         strideA: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetPoolingNdForwardOutputDim).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetPoolingNdForwardOutputDim(
         poolingDesc: cudnnPoolingDescriptor_t,
         inputTensorDesc: cudnnTensorDescriptor_t,
@@ -1456,11 +1544,11 @@ functions! {
         outputTensorDimA: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetProperty).
     #[since(9, 0)]
     fn cudnnGetProperty(type_: libraryPropertyType, value: *mut c_int) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetRNNDataDescriptor).
     #[since(9, 0)]
     fn cudnnGetRNNDataDescriptor(
         rnnDataDesc: cudnnRNNDataDescriptor_t,
@@ -1474,7 +1562,7 @@ functions! {
         paddingFill: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetRNNDescriptor).
     #[since(9, 0)]
     fn cudnnGetRNNDescriptor_v8(
         rnnDesc: cudnnRNNDescriptor_t,
@@ -1494,7 +1582,7 @@ functions! {
         auxFlags: *mut u32
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetRNNTempSpaceSizes).
     #[since(9, 0)]
     fn cudnnGetRNNTempSpaceSizes(
         handle: cudnnHandle_t,
@@ -1505,7 +1593,7 @@ functions! {
         reserveSpaceSize: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetRNNWeightParams).
     #[since(9, 0)]
     fn cudnnGetRNNWeightParams(
         handle: cudnnHandle_t,
@@ -1520,7 +1608,7 @@ functions! {
         bAddr: *mut *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetRNNWeightSpaceSize).
     #[since(9, 0)]
     fn cudnnGetRNNWeightSpaceSize(
         handle: cudnnHandle_t,
@@ -1528,8 +1616,9 @@ functions! {
         weightSpaceSize: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetReduceTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetReduceTensorDescriptor(
         reduceTensorDesc: cudnnReduceTensorDescriptor_t,
         reduceTensorOp: *mut cudnnReduceTensorOp_t,
@@ -1539,8 +1628,9 @@ functions! {
         reduceTensorIndicesType: *mut cudnnIndicesType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetReductionIndicesSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetReductionIndicesSize(
         handle: cudnnHandle_t,
         reduceTensorDesc: cudnnReduceTensorDescriptor_t,
@@ -1549,8 +1639,9 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetReductionWorkspaceSize).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetReductionWorkspaceSize(
         handle: cudnnHandle_t,
         reduceTensorDesc: cudnnReduceTensorDescriptor_t,
@@ -1559,8 +1650,9 @@ functions! {
         sizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnGetSeqDataDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetSeqDataDescriptor(
         seqDataDesc: cudnnSeqDataDescriptor_t,
         dataType: *mut cudnnDataType_t,
@@ -1574,11 +1666,11 @@ functions! {
         paddingFill: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetStream).
     #[since(9, 0)]
     fn cudnnGetStream(handle: cudnnHandle_t, streamId: *mut cudaStream_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetTensor4dDescriptor).
     #[since(9, 0)]
     fn cudnnGetTensor4dDescriptor(
         tensorDesc: cudnnTensorDescriptor_t,
@@ -1593,7 +1685,7 @@ functions! {
         wStride: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetTensorNdDescriptor).
     #[since(9, 0)]
     fn cudnnGetTensorNdDescriptor(
         tensorDesc: cudnnTensorDescriptor_t,
@@ -1604,15 +1696,16 @@ functions! {
         strideA: *mut c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetTensorSizeInBytes).
     #[since(9, 0)]
     fn cudnnGetTensorSizeInBytes(
         tensorDesc: cudnnTensorDescriptor_t,
         size: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnGetTensorTransformDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnGetTensorTransformDescriptor(
         transformDesc: cudnnTensorTransformDescriptor_t,
         nbDimsRequested: u32,
@@ -1623,11 +1716,11 @@ functions! {
         direction: *mut cudnnFoldingDirection_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGetVersion).
     #[since(9, 0)]
     fn cudnnGetVersion() -> usize;
 
-    /// In cuDNN 9.29 and later.
+    /// Since cuDNN 9.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnAggHgBasisPostBackward).
     #[since(9, 29)]
     fn cudnnGnnAggHgBasisPostBackward(
         stream: cudaStream_t,
@@ -1645,7 +1738,7 @@ functions! {
         normByEdgeType: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
+    /// Since cuDNN 9.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnAggHgBasisPostForward).
     #[since(9, 29)]
     fn cudnnGnnAggHgBasisPostForward(
         stream: cudaStream_t,
@@ -1661,8 +1754,8 @@ functions! {
         normByEdgeType: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.26. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnAggSimpleBackward).
+    #[since(9, 26)]
     fn cudnnGnnAggSimpleBackward(
         stream: cudaStream_t,
         graph: *const cudnnGnnCscGraph_t,
@@ -1678,8 +1771,8 @@ functions! {
         aggOp: cudnnGnnAggOp_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.26. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnAggSimpleForward).
+    #[since(9, 26)]
     fn cudnnGnnAggSimpleForward(
         stream: cudaStream_t,
         graph: *const cudnnGnnCscGraph_t,
@@ -1695,8 +1788,8 @@ functions! {
         aggOp: cudnnGnnAggOp_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnMhaGatBackward).
+    #[since(9, 28)]
     fn cudnnGnnMhaGatBackward(
         stream: cudaStream_t,
         graph: *const cudnnGnnCscGraph_t,
@@ -1723,8 +1816,8 @@ functions! {
         gradWeightType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnMhaGatForward).
+    #[since(9, 28)]
     fn cudnnGnnMhaGatForward(
         stream: cudaStream_t,
         graph: *const cudnnGnnCscGraph_t,
@@ -1741,8 +1834,8 @@ functions! {
         dataType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnMhaGatV2Backward).
+    #[since(9, 28)]
     fn cudnnGnnMhaGatV2Backward(
         stream: cudaStream_t,
         graph: *const cudnnGnnCscGraph_t,
@@ -1768,8 +1861,8 @@ functions! {
         gradType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnMhaGatV2Forward).
+    #[since(9, 28)]
     fn cudnnGnnMhaGatV2Forward(
         stream: cudaStream_t,
         graph: *const cudnnGnnCscGraph_t,
@@ -1786,7 +1879,7 @@ functions! {
         dataType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
+    /// Since cuDNN 9.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnMhaSimpleBackward).
     #[since(9, 29)]
     fn cudnnGnnMhaSimpleBackward(
         stream: cudaStream_t,
@@ -1815,7 +1908,7 @@ functions! {
         gradType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
+    /// Since cuDNN 9.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-gnn-ops-library.html#:~:text=cudnnGnnMhaSimpleForward).
     #[since(9, 29)]
     fn cudnnGnnMhaSimpleForward(
         stream: cudaStream_t,
@@ -1835,12 +1928,13 @@ functions! {
         dataType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnGraphVersionCheck).
     #[since(9, 0)]
     fn cudnnGraphVersionCheck() -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnIm2Col).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnIm2Col(
         handle: cudnnHandle_t,
         xDesc: cudnnTensorDescriptor_t,
@@ -1850,8 +1944,9 @@ functions! {
         colBuffer: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnInitTransformDest).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnInitTransformDest(
         transformDesc: cudnnTensorTransformDescriptor_t,
         srcDesc: cudnnTensorDescriptor_t,
@@ -1859,7 +1954,7 @@ functions! {
         destSizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnLRNCrossChannelBackward).
     #[since(9, 0)]
     fn cudnnLRNCrossChannelBackward(
         handle: cudnnHandle_t,
@@ -1877,7 +1972,7 @@ functions! {
         dx: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnLRNCrossChannelForward).
     #[since(9, 0)]
     fn cudnnLRNCrossChannelForward(
         handle: cudnnHandle_t,
@@ -1891,8 +1986,8 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.26. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnLongFFTCausalConv1dBackward).
+    #[since(9, 26)]
     fn cudnnLongFFTCausalConv1dBackward(
         stream: cudaStream_t,
         dy: *const c_void,
@@ -1909,8 +2004,8 @@ functions! {
         reserveSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.26. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnLongFFTCausalConv1dForward).
+    #[since(9, 26)]
     fn cudnnLongFFTCausalConv1dForward(
         stream: cudaStream_t,
         x: *const c_void,
@@ -1927,8 +2022,8 @@ functions! {
         reserveSpaceSizeInBytes: usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.26. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnLongFFTCausalConv1dGetBufferSizes).
+    #[since(9, 26)]
     fn cudnnLongFFTCausalConv1dGetBufferSizes(
         batch: c_int,
         dim: c_int,
@@ -1939,8 +2034,9 @@ functions! {
         reserveSpaceSizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnMakeFusedOpsPlan).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnMakeFusedOpsPlan(
         handle: cudnnHandle_t,
         plan: cudnnFusedOpsPlan_t,
@@ -1948,8 +2044,9 @@ functions! {
         workspaceSizeInBytes: *mut usize
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnMultiHeadAttnBackwardData).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnMultiHeadAttnBackwardData(
         handle: cudnnHandle_t,
         attnDesc: cudnnAttnDescriptor_t,
@@ -1976,8 +2073,9 @@ functions! {
         reserveSpace: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnMultiHeadAttnBackwardWeights).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnMultiHeadAttnBackwardWeights(
         handle: cudnnHandle_t,
         attnDesc: cudnnAttnDescriptor_t,
@@ -1999,8 +2097,9 @@ functions! {
         reserveSpace: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnMultiHeadAttnForward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnMultiHeadAttnForward(
         handle: cudnnHandle_t,
         attnDesc: cudnnAttnDescriptor_t,
@@ -2026,8 +2125,9 @@ functions! {
         reserveSpace: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnNormalizationBackward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnNormalizationBackward(
         handle: cudnnHandle_t,
         mode: cudnnNormMode_t,
@@ -2064,8 +2164,9 @@ functions! {
         groupCnt: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnNormalizationForwardInference).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnNormalizationForwardInference(
         handle: cudnnHandle_t,
         mode: cudnnNormMode_t,
@@ -2090,8 +2191,9 @@ functions! {
         groupCnt: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnNormalizationForwardTraining).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnNormalizationForwardTraining(
         handle: cudnnHandle_t,
         mode: cudnnNormMode_t,
@@ -2123,8 +2225,9 @@ functions! {
         groupCnt: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnOpTensor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnOpTensor(
         handle: cudnnHandle_t,
         opTensorDesc: cudnnOpTensorDescriptor_t,
@@ -2139,12 +2242,13 @@ functions! {
         C: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnOpsVersionCheck).
     #[since(9, 0)]
     fn cudnnOpsVersionCheck() -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnPoolingBackward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnPoolingBackward(
         handle: cudnnHandle_t,
         poolingDesc: cudnnPoolingDescriptor_t,
@@ -2160,8 +2264,9 @@ functions! {
         dx: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnPoolingForward).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnPoolingForward(
         handle: cudnnHandle_t,
         poolingDesc: cudnnPoolingDescriptor_t,
@@ -2173,8 +2278,9 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnQueryRuntimeError).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnQueryRuntimeError(
         handle: cudnnHandle_t,
         rstatus: *mut cudnnStatus_t,
@@ -2182,7 +2288,7 @@ functions! {
         tag: *mut cudnnRuntimeTag_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnRNNBackwardData).
     #[since(9, 0)]
     fn cudnnRNNBackwardData_v8(
         handle: cudnnHandle_t,
@@ -2209,7 +2315,7 @@ functions! {
         reserveSpace: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnRNNBackwardWeights).
     #[since(9, 0)]
     fn cudnnRNNBackwardWeights_v8(
         handle: cudnnHandle_t,
@@ -2230,7 +2336,7 @@ functions! {
         reserveSpace: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnRNNForward).
     #[since(9, 0)]
     fn cudnnRNNForward(
         handle: cudnnHandle_t,
@@ -2255,8 +2361,9 @@ functions! {
         reserveSpace: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnRNNGetClip_v9`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnRNNGetClip).
     #[since(9, 0)]
+    #[deprecated = "use `cudnnRNNGetClip_v9`"]
     fn cudnnRNNGetClip_v8(
         rnnDesc: cudnnRNNDescriptor_t,
         clipMode: *mut cudnnRNNClipMode_t,
@@ -2265,7 +2372,7 @@ functions! {
         rclip: *mut f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnRNNGetClip).
     #[since(9, 0)]
     fn cudnnRNNGetClip_v9(
         rnnDesc: cudnnRNNDescriptor_t,
@@ -2274,8 +2381,9 @@ functions! {
         rclip: *mut f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnRNNSetClip_v9`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnRNNSetClip).
     #[since(9, 0)]
+    #[deprecated = "use `cudnnRNNSetClip_v9`"]
     fn cudnnRNNSetClip_v8(
         rnnDesc: cudnnRNNDescriptor_t,
         clipMode: cudnnRNNClipMode_t,
@@ -2284,7 +2392,7 @@ functions! {
         rclip: f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnRNNSetClip).
     #[since(9, 0)]
     fn cudnnRNNSetClip_v9(
         rnnDesc: cudnnRNNDescriptor_t,
@@ -2293,8 +2401,9 @@ functions! {
         rclip: f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnReduceTensor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnReduceTensor(
         handle: cudnnHandle_t,
         reduceTensorDesc: cudnnReduceTensorDescriptor_t,
@@ -2310,8 +2419,9 @@ functions! {
         C: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnReorderFilterAndBias).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnReorderFilterAndBias(
         handle: cudnnHandle_t,
         filterDesc: cudnnFilterDescriptor_t,
@@ -2323,7 +2433,7 @@ functions! {
         reorderedBiasData: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnRestoreDropoutDescriptor).
     #[since(9, 0)]
     fn cudnnRestoreDropoutDescriptor(
         dropoutDesc: cudnnDropoutDescriptor_t,
@@ -2334,8 +2444,9 @@ functions! {
         seed: c_ulonglong
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnScaleTensor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnScaleTensor(
         handle: cudnnHandle_t,
         yDesc: cudnnTensorDescriptor_t,
@@ -2343,8 +2454,9 @@ functions! {
         alpha: *const c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetActivationDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetActivationDescriptor(
         activationDesc: cudnnActivationDescriptor_t,
         mode: cudnnActivationMode_t,
@@ -2352,15 +2464,17 @@ functions! {
         coef: f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetActivationDescriptorSwishBeta).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetActivationDescriptorSwishBeta(
         activationDesc: cudnnActivationDescriptor_t,
         swish_beta: f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetAttnDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetAttnDescriptor(
         attnDesc: cudnnAttnDescriptor_t,
         attnMode: c_uint,
@@ -2384,15 +2498,17 @@ functions! {
         maxBeamSize: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnSetCTCLossDescriptor_v9`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetCTCLossDescriptor).
     #[since(9, 0)]
+    #[deprecated = "use `cudnnSetCTCLossDescriptor_v9`"]
     fn cudnnSetCTCLossDescriptor(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
         compType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetCTCLossDescriptorEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetCTCLossDescriptorEx(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
         compType: cudnnDataType_t,
@@ -2400,8 +2516,9 @@ functions! {
         gradMode: cudnnNanPropagation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. From 9.0, [`cudnnSetCTCLossDescriptor_v9`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetCTCLossDescriptor).
     #[since(9, 0)]
+    #[deprecated = "use `cudnnSetCTCLossDescriptor_v9`"]
     fn cudnnSetCTCLossDescriptor_v8(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
         compType: cudnnDataType_t,
@@ -2410,7 +2527,7 @@ functions! {
         maxLabelLength: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetCTCLossDescriptor).
     #[since(9, 0)]
     fn cudnnSetCTCLossDescriptor_v9(
         ctcLossDesc: cudnnCTCLossDescriptor_t,
@@ -2420,12 +2537,13 @@ functions! {
         maxLabelLength: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnSetCallback).
     #[since(9, 0)]
     fn cudnnSetCallback(mask: c_uint, udata: *mut c_void, fptr: cudnnCallback_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnSetConvolution2dDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetConvolution2dDescriptor(
         convDesc: cudnnConvolutionDescriptor_t,
         pad_h: c_int,
@@ -2438,22 +2556,25 @@ functions! {
         computeType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnSetConvolutionGroupCount).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetConvolutionGroupCount(
         convDesc: cudnnConvolutionDescriptor_t,
         groupCount: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnSetConvolutionMathType).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetConvolutionMathType(
         convDesc: cudnnConvolutionDescriptor_t,
         mathType: cudnnMathType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnSetConvolutionNdDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetConvolutionNdDescriptor(
         convDesc: cudnnConvolutionDescriptor_t,
         arrayLength: c_int,
@@ -2464,14 +2585,15 @@ functions! {
         computeType: cudnnDataType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnSetConvolutionReorderType).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetConvolutionReorderType(
         convDesc: cudnnConvolutionDescriptor_t,
         reorderType: cudnnReorderType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetDropoutDescriptor).
     #[since(9, 0)]
     fn cudnnSetDropoutDescriptor(
         dropoutDesc: cudnnDropoutDescriptor_t,
@@ -2482,8 +2604,9 @@ functions! {
         seed: c_ulonglong
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetFilter4dDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetFilter4dDescriptor(
         filterDesc: cudnnFilterDescriptor_t,
         dataType: cudnnDataType_t,
@@ -2494,8 +2617,9 @@ functions! {
         w: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetFilterNdDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetFilterNdDescriptor(
         filterDesc: cudnnFilterDescriptor_t,
         dataType: cudnnDataType_t,
@@ -2504,23 +2628,25 @@ functions! {
         filterDimA: *const c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnSetFusedOpsConstParamPackAttribute).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetFusedOpsConstParamPackAttribute(
         constPack: cudnnFusedOpsConstParamPack_t,
         paramLabel: cudnnFusedOpsConstParamLabel_t,
         param: *const c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-cnn-library.html#:~:text=cudnnSetFusedOpsVariantParamPackAttribute).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetFusedOpsVariantParamPackAttribute(
         varPack: cudnnFusedOpsVariantParamPack_t,
         paramLabel: cudnnFusedOpsVariantParamLabel_t,
         ptr: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetLRNDescriptor).
     #[since(9, 0)]
     fn cudnnSetLRNDescriptor(
         normDesc: cudnnLRNDescriptor_t,
@@ -2530,8 +2656,9 @@ functions! {
         lrnK: f64
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetOpTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetOpTensorDescriptor(
         opTensorDesc: cudnnOpTensorDescriptor_t,
         opTensorOp: cudnnOpTensorOp_t,
@@ -2539,8 +2666,9 @@ functions! {
         opTensorNanOpt: cudnnNanPropagation_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetPooling2dDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetPooling2dDescriptor(
         poolingDesc: cudnnPoolingDescriptor_t,
         mode: cudnnPoolingMode_t,
@@ -2553,8 +2681,9 @@ functions! {
         horizontalStride: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetPoolingNdDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetPoolingNdDescriptor(
         poolingDesc: cudnnPoolingDescriptor_t,
         mode: cudnnPoolingMode_t,
@@ -2565,7 +2694,7 @@ functions! {
         strideA: *const c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetRNNDataDescriptor).
     #[since(9, 0)]
     fn cudnnSetRNNDataDescriptor(
         rnnDataDesc: cudnnRNNDataDescriptor_t,
@@ -2578,7 +2707,7 @@ functions! {
         paddingFill: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetRNNDescriptor).
     #[since(9, 0)]
     fn cudnnSetRNNDescriptor_v8(
         rnnDesc: cudnnRNNDescriptor_t,
@@ -2598,8 +2727,9 @@ functions! {
         auxFlags: u32
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetReduceTensorDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetReduceTensorDescriptor(
         reduceTensorDesc: cudnnReduceTensorDescriptor_t,
         reduceTensorOp: cudnnReduceTensorOp_t,
@@ -2609,8 +2739,9 @@ functions! {
         reduceTensorIndicesType: cudnnIndicesType_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-adv-library.html#:~:text=cudnnSetSeqDataDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetSeqDataDescriptor(
         seqDataDesc: cudnnSeqDataDescriptor_t,
         dataType: cudnnDataType_t,
@@ -2622,7 +2753,7 @@ functions! {
         paddingFill: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetSpatialTransformerNdDescriptor).
     #[since(9, 0)]
     fn cudnnSetSpatialTransformerNdDescriptor(
         stDesc: cudnnSpatialTransformerDescriptor_t,
@@ -2632,11 +2763,11 @@ functions! {
         dimA: *const c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-graph-library.html#:~:text=cudnnSetStream).
     #[since(9, 0)]
     fn cudnnSetStream(handle: cudnnHandle_t, streamId: cudaStream_t) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetTensor).
     #[since(9, 0)]
     fn cudnnSetTensor(
         handle: cudnnHandle_t,
@@ -2645,7 +2776,7 @@ functions! {
         valuePtr: *const c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetTensor4dDescriptor).
     #[since(9, 0)]
     fn cudnnSetTensor4dDescriptor(
         tensorDesc: cudnnTensorDescriptor_t,
@@ -2657,7 +2788,7 @@ functions! {
         w: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetTensor4dDescriptorEx).
     #[since(9, 0)]
     fn cudnnSetTensor4dDescriptorEx(
         tensorDesc: cudnnTensorDescriptor_t,
@@ -2672,7 +2803,7 @@ functions! {
         wStride: c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetTensorNdDescriptor).
     #[since(9, 0)]
     fn cudnnSetTensorNdDescriptor(
         tensorDesc: cudnnTensorDescriptor_t,
@@ -2682,7 +2813,7 @@ functions! {
         strideA: *const c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetTensorNdDescriptorEx).
     #[since(9, 0)]
     fn cudnnSetTensorNdDescriptorEx(
         tensorDesc: cudnnTensorDescriptor_t,
@@ -2692,8 +2823,9 @@ functions! {
         dimA: *const c_int
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSetTensorTransformDescriptor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnSetTensorTransformDescriptor(
         transformDesc: cudnnTensorTransformDescriptor_t,
         nbDims: u32,
@@ -2704,7 +2836,7 @@ functions! {
         direction: cudnnFoldingDirection_t
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSoftmaxBackward).
     #[since(9, 0)]
     fn cudnnSoftmaxBackward(
         handle: cudnnHandle_t,
@@ -2720,7 +2852,7 @@ functions! {
         dx: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSoftmaxForward).
     #[since(9, 0)]
     fn cudnnSoftmaxForward(
         handle: cudnnHandle_t,
@@ -2734,7 +2866,7 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSpatialTfGridGeneratorBackward).
     #[since(9, 0)]
     fn cudnnSpatialTfGridGeneratorBackward(
         handle: cudnnHandle_t,
@@ -2743,7 +2875,7 @@ functions! {
         dtheta: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSpatialTfGridGeneratorForward).
     #[since(9, 0)]
     fn cudnnSpatialTfGridGeneratorForward(
         handle: cudnnHandle_t,
@@ -2752,7 +2884,7 @@ functions! {
         grid: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSpatialTfSamplerBackward).
     #[since(9, 0)]
     fn cudnnSpatialTfSamplerBackward(
         handle: cudnnHandle_t,
@@ -2771,7 +2903,7 @@ functions! {
         dgrid: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnSpatialTfSamplerForward).
     #[since(9, 0)]
     fn cudnnSpatialTfSamplerForward(
         handle: cudnnHandle_t,
@@ -2785,12 +2917,13 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.29 and later.
-    #[since(9, 29)]
+    /// Since cuDNN 9.22. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-subquadratic-ops-library.html#:~:text=cudnnSubquadraticOpsVersionCheck).
+    #[since(9, 22)]
     fn cudnnSubquadraticOpsVersionCheck() -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnTransformFilter).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnTransformFilter(
         handle: cudnnHandle_t,
         transDesc: cudnnTensorTransformDescriptor_t,
@@ -2802,8 +2935,9 @@ functions! {
         destData: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnTransformTensor).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnTransformTensor(
         handle: cudnnHandle_t,
         alpha: *const c_void,
@@ -2814,8 +2948,9 @@ functions! {
         y: *mut c_void
     ) -> cudnnStatus_t;
 
-    /// In cuDNN 9.0 and later.
+    /// Since cuDNN 9.0. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/cudnn/backend/latest/api/cudnn-ops-library.html#:~:text=cudnnTransformTensorEx).
     #[since(9, 0)]
+    #[deprecated = "cuDNN deprecates this"]
     fn cudnnTransformTensorEx(
         handle: cudnnHandle_t,
         transDesc: cudnnTensorTransformDescriptor_t,

@@ -5,15 +5,15 @@ use super::*;
 functions! {
     in Cufft, None;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftCreate).
     #[since(11, 0)]
     fn cufftCreate(handle: *mut cufftHandle) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftDestroy).
     #[since(11, 0)]
     fn cufftDestroy(plan: cufftHandle) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftEstimate1d).
     #[since(11, 0)]
     fn cufftEstimate1d(
         nx: c_int,
@@ -22,11 +22,11 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftEstimate2d).
     #[since(11, 0)]
     fn cufftEstimate2d(nx: c_int, ny: c_int, type_: cufftType, workSize: *mut usize) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftEstimate3d).
     #[since(11, 0)]
     fn cufftEstimate3d(
         nx: c_int,
@@ -36,7 +36,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftEstimateMany).
     #[since(11, 0)]
     fn cufftEstimateMany(
         rank: c_int,
@@ -52,7 +52,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftExecC2C).
     #[since(11, 0)]
     fn cufftExecC2C(
         plan: cufftHandle,
@@ -61,7 +61,7 @@ functions! {
         direction: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftExecC2R).
     #[since(11, 0)]
     fn cufftExecC2R(
         plan: cufftHandle,
@@ -69,7 +69,7 @@ functions! {
         odata: *mut cufftReal
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftExecD2Z).
     #[since(11, 0)]
     fn cufftExecD2Z(
         plan: cufftHandle,
@@ -77,7 +77,7 @@ functions! {
         odata: *mut cufftDoubleComplex
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftExecR2C).
     #[since(11, 0)]
     fn cufftExecR2C(
         plan: cufftHandle,
@@ -85,7 +85,7 @@ functions! {
         odata: *mut cufftComplex
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftExecZ2D).
     #[since(11, 0)]
     fn cufftExecZ2D(
         plan: cufftHandle,
@@ -93,7 +93,7 @@ functions! {
         odata: *mut cufftDoubleReal
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftExecZ2Z).
     #[since(11, 0)]
     fn cufftExecZ2Z(
         plan: cufftHandle,
@@ -102,23 +102,23 @@ functions! {
         direction: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.4 and later.
-    #[since(11, 4)]
+    /// Since cuFFT 11.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetPlanPropertyInt64).
+    #[since(11, 2)]
     fn cufftGetPlanPropertyInt64(
         plan: cufftHandle,
         property: cufftProperty,
         returnPtrValue: *mut c_longlong
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetProperty).
     #[since(11, 0)]
     fn cufftGetProperty(type_: libraryPropertyType, value: *mut c_int) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetSize).
     #[since(11, 0)]
     fn cufftGetSize(handle: cufftHandle, workSize: *mut usize) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetSize1d).
     #[since(11, 0)]
     fn cufftGetSize1d(
         handle: cufftHandle,
@@ -128,7 +128,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetSize2d).
     #[since(11, 0)]
     fn cufftGetSize2d(
         handle: cufftHandle,
@@ -138,7 +138,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetSize3d).
     #[since(11, 0)]
     fn cufftGetSize3d(
         handle: cufftHandle,
@@ -149,7 +149,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetSizeMany).
     #[since(11, 0)]
     fn cufftGetSizeMany(
         handle: cufftHandle,
@@ -166,7 +166,7 @@ functions! {
         workArea: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetSizeMany64).
     #[since(11, 0)]
     fn cufftGetSizeMany64(
         plan: cufftHandle,
@@ -183,11 +183,11 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftGetVersion).
     #[since(11, 0)]
     fn cufftGetVersion(version: *mut c_int) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftMakePlan1d).
     #[since(11, 0)]
     fn cufftMakePlan1d(
         plan: cufftHandle,
@@ -197,7 +197,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftMakePlan2d).
     #[since(11, 0)]
     fn cufftMakePlan2d(
         plan: cufftHandle,
@@ -207,7 +207,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftMakePlan3d).
     #[since(11, 0)]
     fn cufftMakePlan3d(
         plan: cufftHandle,
@@ -218,7 +218,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftMakePlanMany).
     #[since(11, 0)]
     fn cufftMakePlanMany(
         plan: cufftHandle,
@@ -235,7 +235,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftMakePlanMany64).
     #[since(11, 0)]
     fn cufftMakePlanMany64(
         plan: cufftHandle,
@@ -252,7 +252,7 @@ functions! {
         workSize: *mut usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftPlan1d).
     #[since(11, 0)]
     fn cufftPlan1d(
         plan: *mut cufftHandle,
@@ -261,11 +261,11 @@ functions! {
         batch: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftPlan2d).
     #[since(11, 0)]
     fn cufftPlan2d(plan: *mut cufftHandle, nx: c_int, ny: c_int, type_: cufftType) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftPlan3d).
     #[since(11, 0)]
     fn cufftPlan3d(
         plan: *mut cufftHandle,
@@ -275,7 +275,7 @@ functions! {
         type_: cufftType
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftPlanMany).
     #[since(11, 0)]
     fn cufftPlanMany(
         plan: *mut cufftHandle,
@@ -291,35 +291,35 @@ functions! {
         batch: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.4 and later.
-    #[since(11, 4)]
+    /// Since cuFFT 11.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftResetPlanProperty).
+    #[since(11, 2)]
     fn cufftResetPlanProperty(plan: cufftHandle, property: cufftProperty) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftSetAutoAllocation).
     #[since(11, 0)]
     fn cufftSetAutoAllocation(plan: cufftHandle, autoAllocate: c_int) -> cufftResult;
 
-    /// In cuFFT 11.4 and later.
-    #[since(11, 4)]
+    /// Since cuFFT 11.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftSetPlanPropertyInt64).
+    #[since(11, 2)]
     fn cufftSetPlanPropertyInt64(
         plan: cufftHandle,
         property: cufftProperty,
         inputValueInt: c_longlong
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftSetStream).
     #[since(11, 0)]
     fn cufftSetStream(plan: cufftHandle, stream: cudaStream_t) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftSetWorkArea).
     #[since(11, 0)]
     fn cufftSetWorkArea(plan: cufftHandle, workArea: *mut c_void) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtClearCallback).
     #[since(11, 0)]
     fn cufftXtClearCallback(plan: cufftHandle, cbType: cufftXtCallbackType) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExec).
     #[since(11, 0)]
     fn cufftXtExec(
         plan: cufftHandle,
@@ -328,7 +328,7 @@ functions! {
         direction: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExecDescriptor).
     #[since(11, 0)]
     fn cufftXtExecDescriptor(
         plan: cufftHandle,
@@ -337,7 +337,7 @@ functions! {
         direction: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExecDescriptorC2C).
     #[since(11, 0)]
     fn cufftXtExecDescriptorC2C(
         plan: cufftHandle,
@@ -346,7 +346,7 @@ functions! {
         direction: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExecDescriptorC2R).
     #[since(11, 0)]
     fn cufftXtExecDescriptorC2R(
         plan: cufftHandle,
@@ -354,7 +354,7 @@ functions! {
         output: *mut cudaLibXtDesc
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExecDescriptorD2Z).
     #[since(11, 0)]
     fn cufftXtExecDescriptorD2Z(
         plan: cufftHandle,
@@ -362,7 +362,7 @@ functions! {
         output: *mut cudaLibXtDesc
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExecDescriptorR2C).
     #[since(11, 0)]
     fn cufftXtExecDescriptorR2C(
         plan: cufftHandle,
@@ -370,7 +370,7 @@ functions! {
         output: *mut cudaLibXtDesc
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExecDescriptorZ2D).
     #[since(11, 0)]
     fn cufftXtExecDescriptorZ2D(
         plan: cufftHandle,
@@ -378,7 +378,7 @@ functions! {
         output: *mut cudaLibXtDesc
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtExecDescriptorZ2Z).
     #[since(11, 0)]
     fn cufftXtExecDescriptorZ2Z(
         plan: cufftHandle,
@@ -387,11 +387,11 @@ functions! {
         direction: c_int
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtFree).
     #[since(11, 0)]
     fn cufftXtFree(descriptor: *mut cudaLibXtDesc) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtGetSizeMany).
     #[since(11, 0)]
     fn cufftXtGetSizeMany(
         plan: cufftHandle,
@@ -410,7 +410,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtMakePlanMany).
     #[since(11, 0)]
     fn cufftXtMakePlanMany(
         plan: cufftHandle,
@@ -429,7 +429,7 @@ functions! {
         executiontype: cudaDataType
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtMalloc).
     #[since(11, 0)]
     fn cufftXtMalloc(
         plan: cufftHandle,
@@ -437,7 +437,7 @@ functions! {
         format: cufftXtSubFormat
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtMemcpy).
     #[since(11, 0)]
     fn cufftXtMemcpy(
         plan: cufftHandle,
@@ -446,7 +446,7 @@ functions! {
         type_: cufftXtCopyType
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtQueryPlan).
     #[since(11, 0)]
     fn cufftXtQueryPlan(
         plan: cufftHandle,
@@ -454,7 +454,7 @@ functions! {
         queryType: cufftXtQueryType
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtSetCallback).
     #[since(11, 0)]
     fn cufftXtSetCallback(
         plan: cufftHandle,
@@ -463,7 +463,7 @@ functions! {
         caller_info: *mut *mut c_void
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtSetCallbackSharedSize).
     #[since(11, 0)]
     fn cufftXtSetCallbackSharedSize(
         plan: cufftHandle,
@@ -471,12 +471,12 @@ functions! {
         sharedSize: usize
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtSetGPUs).
     #[since(11, 0)]
     fn cufftXtSetGPUs(handle: cufftHandle, nGPUs: c_int, whichGPUs: *mut c_int) -> cufftResult;
 
-    /// In cuFFT 12.0 and later.
-    #[since(12, 0)]
+    /// Since cuFFT 11.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtSetJITCallback).
+    #[since(11, 3)]
     fn cufftXtSetJITCallback(
         plan: cufftHandle,
         lto_callback_symbol_name: *const c_char,
@@ -486,11 +486,11 @@ functions! {
         caller_info: *mut *mut c_void
     ) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtSetWorkArea).
     #[since(11, 0)]
     fn cufftXtSetWorkArea(plan: cufftHandle, workArea: *mut *mut c_void) -> cufftResult;
 
-    /// In cuFFT 11.0 and later.
+    /// Since cuFFT 11.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cufft/index.html#:~:text=cufftXtSetWorkAreaPolicy).
     #[since(11, 0)]
     fn cufftXtSetWorkAreaPolicy(
         plan: cufftHandle,

@@ -5,38 +5,38 @@ use super::*;
 functions! {
     in Curand, None;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandCreateGenerator).
     #[since(10, 3)]
     fn curandCreateGenerator(
         generator: *mut curandGenerator_t,
         rng_type: curandRngType_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandCreateGeneratorHost).
     #[since(10, 3)]
     fn curandCreateGeneratorHost(
         generator: *mut curandGenerator_t,
         rng_type: curandRngType_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandCreatePoissonDistribution).
     #[since(10, 3)]
     fn curandCreatePoissonDistribution(
         lambda: f64,
         discrete_distribution: *mut curandDiscreteDistribution_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandDestroyDistribution).
     #[since(10, 3)]
     fn curandDestroyDistribution(
         discrete_distribution: curandDiscreteDistribution_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandDestroyGenerator).
     #[since(10, 3)]
     fn curandDestroyGenerator(generator: curandGenerator_t) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerate).
     #[since(10, 3)]
     fn curandGenerate(
         generator: curandGenerator_t,
@@ -44,7 +44,7 @@ functions! {
         num: usize
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateLogNormal).
     #[since(10, 3)]
     fn curandGenerateLogNormal(
         generator: curandGenerator_t,
@@ -54,7 +54,7 @@ functions! {
         stddev: f32
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateLogNormalDouble).
     #[since(10, 3)]
     fn curandGenerateLogNormalDouble(
         generator: curandGenerator_t,
@@ -64,7 +64,7 @@ functions! {
         stddev: f64
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateLongLong).
     #[since(10, 3)]
     fn curandGenerateLongLong(
         generator: curandGenerator_t,
@@ -72,7 +72,7 @@ functions! {
         num: usize
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateNormal).
     #[since(10, 3)]
     fn curandGenerateNormal(
         generator: curandGenerator_t,
@@ -82,7 +82,7 @@ functions! {
         stddev: f32
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateNormalDouble).
     #[since(10, 3)]
     fn curandGenerateNormalDouble(
         generator: curandGenerator_t,
@@ -92,7 +92,7 @@ functions! {
         stddev: f64
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGeneratePoisson).
     #[since(10, 3)]
     fn curandGeneratePoisson(
         generator: curandGenerator_t,
@@ -101,7 +101,7 @@ functions! {
         lambda: f64
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGeneratePoissonMethod).
     #[since(10, 3)]
     fn curandGeneratePoissonMethod(
         generator: curandGenerator_t,
@@ -111,11 +111,11 @@ functions! {
         method: curandMethod_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateSeeds).
     #[since(10, 3)]
     fn curandGenerateSeeds(generator: curandGenerator_t) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateUniform).
     #[since(10, 3)]
     fn curandGenerateUniform(
         generator: curandGenerator_t,
@@ -123,7 +123,7 @@ functions! {
         num: usize
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGenerateUniformDouble).
     #[since(10, 3)]
     fn curandGenerateUniformDouble(
         generator: curandGenerator_t,
@@ -131,62 +131,62 @@ functions! {
         num: usize
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGetDirectionVectors32).
     #[since(10, 3)]
     fn curandGetDirectionVectors32(
         vectors: *mut *mut curandDirectionVectors32_t,
         set: curandDirectionVectorSet_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGetDirectionVectors64).
     #[since(10, 3)]
     fn curandGetDirectionVectors64(
         vectors: *mut *mut curandDirectionVectors64_t,
         set: curandDirectionVectorSet_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGetProperty).
     #[since(10, 3)]
     fn curandGetProperty(type_: libraryPropertyType, value: *mut c_int) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGetScrambleConstants32).
     #[since(10, 3)]
     fn curandGetScrambleConstants32(constants: *mut *mut c_uint) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGetScrambleConstants64).
     #[since(10, 3)]
     fn curandGetScrambleConstants64(constants: *mut *mut c_ulonglong) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandGetVersion).
     #[since(10, 3)]
     fn curandGetVersion(version: *mut c_int) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandSetGeneratorOffset).
     #[since(10, 3)]
     fn curandSetGeneratorOffset(generator: curandGenerator_t, offset: c_ulonglong) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandSetGeneratorOrdering).
     #[since(10, 3)]
     fn curandSetGeneratorOrdering(
         generator: curandGenerator_t,
         order: curandOrdering_t
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandSetPseudoRandomGeneratorSeed).
     #[since(10, 3)]
     fn curandSetPseudoRandomGeneratorSeed(
         generator: curandGenerator_t,
         seed: c_ulonglong
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandSetQuasiRandomGeneratorDimensions).
     #[since(10, 3)]
     fn curandSetQuasiRandomGeneratorDimensions(
         generator: curandGenerator_t,
         num_dimensions: c_uint
     ) -> curandStatus_t;
 
-    /// In cuRAND 10.3 and later.
+    /// Since cuRAND 10.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/curand/group__HOST.html#:~:text=curandSetStream).
     #[since(10, 3)]
     fn curandSetStream(generator: curandGenerator_t, stream: cudaStream_t) -> curandStatus_t;
 }

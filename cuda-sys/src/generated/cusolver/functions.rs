@@ -5,7 +5,7 @@ use super::*;
 functions! {
     in Cusolver, None;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCCgels).
     #[since(11, 4)]
     fn cusolverDnCCgels(
         handle: cusolverDnHandle_t,
@@ -24,7 +24,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCCgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCCgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -41,7 +41,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCCgesv).
     #[since(11, 4)]
     fn cusolverDnCCgesv(
         handle: cusolverDnHandle_t,
@@ -60,7 +60,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCCgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCCgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -77,7 +77,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCEgels).
     #[since(11, 4)]
     fn cusolverDnCEgels(
         handle: cusolverDnHandle_t,
@@ -96,7 +96,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCEgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCEgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -113,7 +113,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCEgesv).
     #[since(11, 4)]
     fn cusolverDnCEgesv(
         handle: cusolverDnHandle_t,
@@ -132,7 +132,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCEgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCEgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -149,7 +149,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCKgels).
     #[since(11, 4)]
     fn cusolverDnCKgels(
         handle: cusolverDnHandle_t,
@@ -168,7 +168,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCKgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCKgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -185,7 +185,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCKgesv).
     #[since(11, 4)]
     fn cusolverDnCKgesv(
         handle: cusolverDnHandle_t,
@@ -204,7 +204,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCKgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCKgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -221,7 +221,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCYgels).
     #[since(11, 4)]
     fn cusolverDnCYgels(
         handle: cusolverDnHandle_t,
@@ -240,7 +240,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCYgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCYgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -257,7 +257,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCYgesv).
     #[since(11, 4)]
     fn cusolverDnCYgesv(
         handle: cusolverDnHandle_t,
@@ -276,7 +276,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCYgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCYgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -293,7 +293,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgebrd).
     #[since(11, 4)]
     fn cusolverDnCgebrd(
         handle: cusolverDnHandle_t,
@@ -310,7 +310,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgebrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCgebrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -319,7 +319,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgeqrf).
     #[since(11, 4)]
     fn cusolverDnCgeqrf(
         handle: cusolverDnHandle_t,
@@ -333,7 +333,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgeqrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCgeqrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -344,7 +344,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvd).
     #[since(11, 4)]
     fn cusolverDnCgesvd(
         handle: cusolverDnHandle_t,
@@ -365,7 +365,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCgesvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -374,7 +374,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvdaStridedBatched).
     #[since(11, 4)]
     fn cusolverDnCgesvdaStridedBatched(
         handle: cusolverDnHandle_t,
@@ -400,7 +400,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvdaStridedBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCgesvdaStridedBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -423,7 +423,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvdj).
     #[since(11, 4)]
     fn cusolverDnCgesvdj(
         handle: cusolverDnHandle_t,
@@ -444,7 +444,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvdjBatched).
     #[since(11, 4)]
     fn cusolverDnCgesvdjBatched(
         handle: cusolverDnHandle_t,
@@ -465,7 +465,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvdjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCgesvdjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -484,7 +484,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgesvdj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCgesvdj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -503,7 +503,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgetrf).
     #[since(11, 4)]
     fn cusolverDnCgetrf(
         handle: cusolverDnHandle_t,
@@ -516,7 +516,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgetrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCgetrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -527,7 +527,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCgetrs).
     #[since(11, 4)]
     fn cusolverDnCgetrs(
         handle: cusolverDnHandle_t,
@@ -542,7 +542,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevd).
     #[since(11, 4)]
     fn cusolverDnCheevd(
         handle: cusolverDnHandle_t,
@@ -557,7 +557,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCheevd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -570,7 +570,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevdx).
     #[since(11, 4)]
     fn cusolverDnCheevdx(
         handle: cusolverDnHandle_t,
@@ -591,7 +591,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCheevdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -610,7 +610,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevj).
     #[since(11, 4)]
     fn cusolverDnCheevj(
         handle: cusolverDnHandle_t,
@@ -626,7 +626,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevjBatched).
     #[since(11, 4)]
     fn cusolverDnCheevjBatched(
         handle: cusolverDnHandle_t,
@@ -643,7 +643,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCheevjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -658,7 +658,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCheevj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCheevj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -672,7 +672,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChegvd).
     #[since(11, 4)]
     fn cusolverDnChegvd(
         handle: cusolverDnHandle_t,
@@ -690,7 +690,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChegvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnChegvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -706,7 +706,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChegvdx).
     #[since(11, 4)]
     fn cusolverDnChegvdx(
         handle: cusolverDnHandle_t,
@@ -730,7 +730,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChegvdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnChegvdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -752,7 +752,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChegvj).
     #[since(11, 4)]
     fn cusolverDnChegvj(
         handle: cusolverDnHandle_t,
@@ -771,7 +771,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChegvj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnChegvj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -788,7 +788,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChetrd).
     #[since(11, 4)]
     fn cusolverDnChetrd(
         handle: cusolverDnHandle_t,
@@ -804,7 +804,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnChetrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnChetrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -818,7 +818,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnClaswp).
     #[since(11, 4)]
     fn cusolverDnClaswp(
         handle: cusolverDnHandle_t,
@@ -831,7 +831,7 @@ functions! {
         incx: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnClauum).
     #[since(11, 4)]
     fn cusolverDnClauum(
         handle: cusolverDnHandle_t,
@@ -844,7 +844,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnClauum_bufferSize).
     #[since(11, 4)]
     fn cusolverDnClauum_bufferSize(
         handle: cusolverDnHandle_t,
@@ -855,7 +855,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCpotrf).
     #[since(11, 4)]
     fn cusolverDnCpotrf(
         handle: cusolverDnHandle_t,
@@ -868,7 +868,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCpotrfBatched).
     #[since(11, 4)]
     fn cusolverDnCpotrfBatched(
         handle: cusolverDnHandle_t,
@@ -880,7 +880,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCpotrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCpotrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -891,7 +891,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCpotri).
     #[since(11, 4)]
     fn cusolverDnCpotri(
         handle: cusolverDnHandle_t,
@@ -904,7 +904,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCpotri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCpotri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -915,7 +915,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCpotrs).
     #[since(11, 4)]
     fn cusolverDnCpotrs(
         handle: cusolverDnHandle_t,
@@ -929,7 +929,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCpotrsBatched).
     #[since(11, 4)]
     fn cusolverDnCpotrsBatched(
         handle: cusolverDnHandle_t,
@@ -944,23 +944,23 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCreate).
     #[since(11, 4)]
     fn cusolverDnCreate(handle: *mut cusolverDnHandle_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCreateGesvdjInfo).
     #[since(11, 4)]
     fn cusolverDnCreateGesvdjInfo(info: *mut gesvdjInfo_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCreateParams).
     #[since(11, 4)]
     fn cusolverDnCreateParams(params: *mut cusolverDnParams_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCreateSyevjInfo).
     #[since(11, 4)]
     fn cusolverDnCreateSyevjInfo(info: *mut syevjInfo_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCsytrf).
     #[since(11, 4)]
     fn cusolverDnCsytrf(
         handle: cusolverDnHandle_t,
@@ -974,7 +974,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCsytrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCsytrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -984,7 +984,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCsytri).
     #[since(11, 4)]
     fn cusolverDnCsytri(
         handle: cusolverDnHandle_t,
@@ -998,7 +998,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCsytri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCsytri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1010,7 +1010,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCungbr).
     #[since(11, 4)]
     fn cusolverDnCungbr(
         handle: cusolverDnHandle_t,
@@ -1026,7 +1026,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCungbr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCungbr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1040,7 +1040,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCungqr).
     #[since(11, 4)]
     fn cusolverDnCungqr(
         handle: cusolverDnHandle_t,
@@ -1055,7 +1055,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCungqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCungqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1068,7 +1068,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCungtr).
     #[since(11, 4)]
     fn cusolverDnCungtr(
         handle: cusolverDnHandle_t,
@@ -1082,7 +1082,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCungtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCungtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1094,7 +1094,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCunmqr).
     #[since(11, 4)]
     fn cusolverDnCunmqr(
         handle: cusolverDnHandle_t,
@@ -1113,7 +1113,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCunmqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCunmqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1130,7 +1130,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCunmtr).
     #[since(11, 4)]
     fn cusolverDnCunmtr(
         handle: cusolverDnHandle_t,
@@ -1149,7 +1149,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnCunmtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnCunmtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1166,7 +1166,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDBgels).
     #[since(11, 4)]
     fn cusolverDnDBgels(
         handle: cusolverDnHandle_t,
@@ -1185,7 +1185,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDBgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDBgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1202,7 +1202,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDBgesv).
     #[since(11, 4)]
     fn cusolverDnDBgesv(
         handle: cusolverDnHandle_t,
@@ -1221,7 +1221,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDBgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDBgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1238,7 +1238,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDDgels).
     #[since(11, 4)]
     fn cusolverDnDDgels(
         handle: cusolverDnHandle_t,
@@ -1257,7 +1257,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDDgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDDgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1274,7 +1274,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDDgesv).
     #[since(11, 4)]
     fn cusolverDnDDgesv(
         handle: cusolverDnHandle_t,
@@ -1293,7 +1293,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDDgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDDgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1310,7 +1310,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDHgels).
     #[since(11, 4)]
     fn cusolverDnDHgels(
         handle: cusolverDnHandle_t,
@@ -1329,7 +1329,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDHgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDHgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1346,7 +1346,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDHgesv).
     #[since(11, 4)]
     fn cusolverDnDHgesv(
         handle: cusolverDnHandle_t,
@@ -1365,7 +1365,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDHgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDHgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1382,7 +1382,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDSgels).
     #[since(11, 4)]
     fn cusolverDnDSgels(
         handle: cusolverDnHandle_t,
@@ -1401,7 +1401,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDSgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDSgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1418,7 +1418,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDSgesv).
     #[since(11, 4)]
     fn cusolverDnDSgesv(
         handle: cusolverDnHandle_t,
@@ -1437,7 +1437,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDSgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDSgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1454,7 +1454,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDXgels).
     #[since(11, 4)]
     fn cusolverDnDXgels(
         handle: cusolverDnHandle_t,
@@ -1473,7 +1473,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDXgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDXgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1490,7 +1490,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDXgesv).
     #[since(11, 4)]
     fn cusolverDnDXgesv(
         handle: cusolverDnHandle_t,
@@ -1509,7 +1509,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDXgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDXgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1526,23 +1526,23 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDestroy).
     #[since(11, 4)]
     fn cusolverDnDestroy(handle: cusolverDnHandle_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDestroyGesvdjInfo).
     #[since(11, 4)]
     fn cusolverDnDestroyGesvdjInfo(info: gesvdjInfo_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDestroyParams).
     #[since(11, 4)]
     fn cusolverDnDestroyParams(params: cusolverDnParams_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDestroySyevjInfo).
     #[since(11, 4)]
     fn cusolverDnDestroySyevjInfo(info: syevjInfo_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgebrd).
     #[since(11, 4)]
     fn cusolverDnDgebrd(
         handle: cusolverDnHandle_t,
@@ -1559,7 +1559,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgebrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDgebrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1568,7 +1568,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgeqrf).
     #[since(11, 4)]
     fn cusolverDnDgeqrf(
         handle: cusolverDnHandle_t,
@@ -1582,7 +1582,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgeqrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDgeqrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1593,7 +1593,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvd).
     #[since(11, 4)]
     fn cusolverDnDgesvd(
         handle: cusolverDnHandle_t,
@@ -1614,7 +1614,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDgesvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1623,7 +1623,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvdaStridedBatched).
     #[since(11, 4)]
     fn cusolverDnDgesvdaStridedBatched(
         handle: cusolverDnHandle_t,
@@ -1649,7 +1649,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvdaStridedBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDgesvdaStridedBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1672,7 +1672,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvdj).
     #[since(11, 4)]
     fn cusolverDnDgesvdj(
         handle: cusolverDnHandle_t,
@@ -1693,7 +1693,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvdjBatched).
     #[since(11, 4)]
     fn cusolverDnDgesvdjBatched(
         handle: cusolverDnHandle_t,
@@ -1714,7 +1714,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvdjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDgesvdjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1733,7 +1733,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgesvdj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDgesvdj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1752,7 +1752,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgetrf).
     #[since(11, 4)]
     fn cusolverDnDgetrf(
         handle: cusolverDnHandle_t,
@@ -1765,7 +1765,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgetrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDgetrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1776,7 +1776,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDgetrs).
     #[since(11, 4)]
     fn cusolverDnDgetrs(
         handle: cusolverDnHandle_t,
@@ -1791,7 +1791,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDlaswp).
     #[since(11, 4)]
     fn cusolverDnDlaswp(
         handle: cusolverDnHandle_t,
@@ -1804,7 +1804,7 @@ functions! {
         incx: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDlauum).
     #[since(11, 4)]
     fn cusolverDnDlauum(
         handle: cusolverDnHandle_t,
@@ -1817,7 +1817,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDlauum_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDlauum_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1828,7 +1828,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDorgbr).
     #[since(11, 4)]
     fn cusolverDnDorgbr(
         handle: cusolverDnHandle_t,
@@ -1844,7 +1844,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDorgbr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDorgbr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1858,7 +1858,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDorgqr).
     #[since(11, 4)]
     fn cusolverDnDorgqr(
         handle: cusolverDnHandle_t,
@@ -1873,7 +1873,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDorgqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDorgqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1886,7 +1886,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDorgtr).
     #[since(11, 4)]
     fn cusolverDnDorgtr(
         handle: cusolverDnHandle_t,
@@ -1900,7 +1900,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDorgtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDorgtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1912,7 +1912,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDormqr).
     #[since(11, 4)]
     fn cusolverDnDormqr(
         handle: cusolverDnHandle_t,
@@ -1931,7 +1931,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDormqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDormqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1948,7 +1948,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDormtr).
     #[since(11, 4)]
     fn cusolverDnDormtr(
         handle: cusolverDnHandle_t,
@@ -1967,7 +1967,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDormtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDormtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -1984,7 +1984,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDpotrf).
     #[since(11, 4)]
     fn cusolverDnDpotrf(
         handle: cusolverDnHandle_t,
@@ -1997,7 +1997,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDpotrfBatched).
     #[since(11, 4)]
     fn cusolverDnDpotrfBatched(
         handle: cusolverDnHandle_t,
@@ -2009,7 +2009,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDpotrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDpotrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2020,7 +2020,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDpotri).
     #[since(11, 4)]
     fn cusolverDnDpotri(
         handle: cusolverDnHandle_t,
@@ -2033,7 +2033,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDpotri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDpotri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2044,7 +2044,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDpotrs).
     #[since(11, 4)]
     fn cusolverDnDpotrs(
         handle: cusolverDnHandle_t,
@@ -2058,7 +2058,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDpotrsBatched).
     #[since(11, 4)]
     fn cusolverDnDpotrsBatched(
         handle: cusolverDnHandle_t,
@@ -2073,7 +2073,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevd).
     #[since(11, 4)]
     fn cusolverDnDsyevd(
         handle: cusolverDnHandle_t,
@@ -2088,7 +2088,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsyevd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2101,7 +2101,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevdx).
     #[since(11, 4)]
     fn cusolverDnDsyevdx(
         handle: cusolverDnHandle_t,
@@ -2122,7 +2122,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsyevdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2141,7 +2141,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevj).
     #[since(11, 4)]
     fn cusolverDnDsyevj(
         handle: cusolverDnHandle_t,
@@ -2157,7 +2157,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevjBatched).
     #[since(11, 4)]
     fn cusolverDnDsyevjBatched(
         handle: cusolverDnHandle_t,
@@ -2174,7 +2174,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsyevjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2189,7 +2189,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsyevj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsyevj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2203,7 +2203,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsygvd).
     #[since(11, 4)]
     fn cusolverDnDsygvd(
         handle: cusolverDnHandle_t,
@@ -2221,7 +2221,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsygvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsygvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2237,7 +2237,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsygvdx).
     #[since(11, 4)]
     fn cusolverDnDsygvdx(
         handle: cusolverDnHandle_t,
@@ -2261,7 +2261,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsygvdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsygvdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2283,7 +2283,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsygvj).
     #[since(11, 4)]
     fn cusolverDnDsygvj(
         handle: cusolverDnHandle_t,
@@ -2302,7 +2302,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsygvj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsygvj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2319,7 +2319,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsytrd).
     #[since(11, 4)]
     fn cusolverDnDsytrd(
         handle: cusolverDnHandle_t,
@@ -2335,7 +2335,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsytrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsytrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2349,7 +2349,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsytrf).
     #[since(11, 4)]
     fn cusolverDnDsytrf(
         handle: cusolverDnHandle_t,
@@ -2363,7 +2363,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsytrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsytrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2373,7 +2373,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsytri).
     #[since(11, 4)]
     fn cusolverDnDsytri(
         handle: cusolverDnHandle_t,
@@ -2387,7 +2387,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnDsytri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnDsytri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2399,9 +2399,10 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGeqrf).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXgeqrf`"]
     fn cusolverDnGeqrf(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2418,9 +2419,10 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGeqrf_bufferSize).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXgeqrf_bufferSize`"]
     fn cusolverDnGeqrf_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2435,9 +2437,10 @@ functions! {
         workspaceInBytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGesvd).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXgesvd`"]
     fn cusolverDnGesvd(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2462,9 +2465,10 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGesvd_bufferSize).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXgesvd_bufferSize`"]
     fn cusolverDnGesvd_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2487,62 +2491,63 @@ functions! {
         workspaceInBytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
-    #[since(11, 7)]
+    /// Since cuSOLVER 11.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetDeterministicMode).
+    #[since(11, 5)]
     fn cusolverDnGetDeterministicMode(
         handle: cusolverDnHandle_t,
         mode: *mut cusolverDeterministicMode_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetEmulationSpecialValuesSupport).
+    #[since(12, 1)]
     fn cusolverDnGetEmulationSpecialValuesSupport(
         handle: cusolverDnHandle_t,
         mask: *mut cudaEmulationSpecialValuesSupport_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.0 and later.
+    /// Since cuSOLVER 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetEmulationStrategy).
     #[since(12, 0)]
     fn cusolverDnGetEmulationStrategy(
         handle: cusolverDnHandle_t,
         strategy: *mut cudaEmulationStrategy_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetFixedPointEmulationMantissaBitOffset).
+    #[since(12, 1)]
     fn cusolverDnGetFixedPointEmulationMantissaBitOffset(
         handle: cusolverDnHandle_t,
         mantissaBitOffset: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetFixedPointEmulationMantissaControl).
+    #[since(12, 1)]
     fn cusolverDnGetFixedPointEmulationMantissaControl(
         handle: cusolverDnHandle_t,
         control: *mut cudaEmulationMantissaControl_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetFixedPointEmulationMaxMantissaBitCount).
+    #[since(12, 1)]
     fn cusolverDnGetFixedPointEmulationMaxMantissaBitCount(
         handle: cusolverDnHandle_t,
         mantissaBitCount: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.0 and later.
+    /// Since cuSOLVER 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetMathMode).
     #[since(12, 0)]
     fn cusolverDnGetMathMode(
         handle: cusolverDnHandle_t,
         mode: *mut cusolverMathMode_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetStream).
     #[since(11, 4)]
     fn cusolverDnGetStream(handle: cusolverDnHandle_t, streamId: *mut cudaStream_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetrf).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXgetrf`"]
     fn cusolverDnGetrf(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2558,9 +2563,10 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetrf_bufferSize).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXgetrf_bufferSize`"]
     fn cusolverDnGetrf_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2573,9 +2579,10 @@ functions! {
         workspaceInBytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnGetrs).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXgetrs`"]
     fn cusolverDnGetrs(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2592,105 +2599,105 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSInfosCreate).
     #[since(11, 4)]
     fn cusolverDnIRSInfosCreate(infos_ptr: *mut cusolverDnIRSInfos_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSInfosDestroy).
     #[since(11, 4)]
     fn cusolverDnIRSInfosDestroy(infos: cusolverDnIRSInfos_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSInfosGetMaxIters).
     #[since(11, 4)]
     fn cusolverDnIRSInfosGetMaxIters(
         infos: cusolverDnIRSInfos_t,
         maxiters: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSInfosGetNiters).
     #[since(11, 4)]
     fn cusolverDnIRSInfosGetNiters(
         infos: cusolverDnIRSInfos_t,
         niters: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSInfosGetOuterNiters).
     #[since(11, 4)]
     fn cusolverDnIRSInfosGetOuterNiters(
         infos: cusolverDnIRSInfos_t,
         outer_niters: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSInfosGetResidualHistory).
     #[since(11, 4)]
     fn cusolverDnIRSInfosGetResidualHistory(
         infos: cusolverDnIRSInfos_t,
         residual_history: *mut *mut c_void
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSInfosRequestResidual).
     #[since(11, 4)]
     fn cusolverDnIRSInfosRequestResidual(infos: cusolverDnIRSInfos_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsCreate).
     #[since(11, 4)]
     fn cusolverDnIRSParamsCreate(params_ptr: *mut cusolverDnIRSParams_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsDestroy).
     #[since(11, 4)]
     fn cusolverDnIRSParamsDestroy(params: cusolverDnIRSParams_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsDisableFallback).
     #[since(11, 4)]
     fn cusolverDnIRSParamsDisableFallback(params: cusolverDnIRSParams_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsEnableFallback).
     #[since(11, 4)]
     fn cusolverDnIRSParamsEnableFallback(params: cusolverDnIRSParams_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsGetMaxIters).
     #[since(11, 4)]
     fn cusolverDnIRSParamsGetMaxIters(
         params: cusolverDnIRSParams_t,
         maxiters: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetMaxIters).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetMaxIters(
         params: cusolverDnIRSParams_t,
         maxiters: cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetMaxItersInner).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetMaxItersInner(
         params: cusolverDnIRSParams_t,
         maxiters_inner: cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetRefinementSolver).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetRefinementSolver(
         params: cusolverDnIRSParams_t,
         refinement_solver: cusolverIRSRefinement_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetSolverLowestPrecision).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetSolverLowestPrecision(
         params: cusolverDnIRSParams_t,
         solver_lowest_precision: cusolverPrecType_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetSolverMainPrecision).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetSolverMainPrecision(
         params: cusolverDnIRSParams_t,
         solver_main_precision: cusolverPrecType_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetSolverPrecisions).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetSolverPrecisions(
         params: cusolverDnIRSParams_t,
@@ -2698,15 +2705,15 @@ functions! {
         solver_lowest_precision: cusolverPrecType_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetTol).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetTol(params: cusolverDnIRSParams_t, val: f64) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSParamsSetTolInner).
     #[since(11, 4)]
     fn cusolverDnIRSParamsSetTolInner(params: cusolverDnIRSParams_t, val: f64) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSXgels).
     #[since(11, 4)]
     fn cusolverDnIRSXgels(
         handle: cusolverDnHandle_t,
@@ -2727,7 +2734,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSXgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnIRSXgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2738,7 +2745,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSXgesv).
     #[since(11, 4)]
     fn cusolverDnIRSXgesv(
         handle: cusolverDnHandle_t,
@@ -2758,7 +2765,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnIRSXgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnIRSXgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2768,9 +2775,10 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnPotrf).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXpotrf`"]
     fn cusolverDnPotrf(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2785,9 +2793,10 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnPotrf_bufferSize).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXpotrf_bufferSize`"]
     fn cusolverDnPotrf_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2800,9 +2809,10 @@ functions! {
         workspaceInBytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnPotrs).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXpotrs`"]
     fn cusolverDnPotrs(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -2818,7 +2828,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSBgels).
     #[since(11, 4)]
     fn cusolverDnSBgels(
         handle: cusolverDnHandle_t,
@@ -2837,7 +2847,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSBgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSBgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2854,7 +2864,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSBgesv).
     #[since(11, 4)]
     fn cusolverDnSBgesv(
         handle: cusolverDnHandle_t,
@@ -2873,7 +2883,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSBgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSBgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2890,7 +2900,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSHgels).
     #[since(11, 4)]
     fn cusolverDnSHgels(
         handle: cusolverDnHandle_t,
@@ -2909,7 +2919,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSHgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSHgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2926,7 +2936,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSHgesv).
     #[since(11, 4)]
     fn cusolverDnSHgesv(
         handle: cusolverDnHandle_t,
@@ -2945,7 +2955,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSHgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSHgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2962,7 +2972,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSSgels).
     #[since(11, 4)]
     fn cusolverDnSSgels(
         handle: cusolverDnHandle_t,
@@ -2981,7 +2991,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSSgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSSgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -2998,7 +3008,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSSgesv).
     #[since(11, 4)]
     fn cusolverDnSSgesv(
         handle: cusolverDnHandle_t,
@@ -3017,7 +3027,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSSgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSSgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3034,7 +3044,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSXgels).
     #[since(11, 4)]
     fn cusolverDnSXgels(
         handle: cusolverDnHandle_t,
@@ -3053,7 +3063,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSXgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSXgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3070,7 +3080,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSXgesv).
     #[since(11, 4)]
     fn cusolverDnSXgesv(
         handle: cusolverDnHandle_t,
@@ -3089,7 +3099,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSXgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSXgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3106,7 +3116,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetAdvOptions).
     #[since(11, 4)]
     fn cusolverDnSetAdvOptions(
         params: cusolverDnParams_t,
@@ -3114,57 +3124,57 @@ functions! {
         algo: cusolverAlgMode_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
-    #[since(11, 7)]
+    /// Since cuSOLVER 11.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetDeterministicMode).
+    #[since(11, 5)]
     fn cusolverDnSetDeterministicMode(
         handle: cusolverDnHandle_t,
         mode: cusolverDeterministicMode_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetEmulationSpecialValuesSupport).
+    #[since(12, 1)]
     fn cusolverDnSetEmulationSpecialValuesSupport(
         handle: cusolverDnHandle_t,
         mask: cudaEmulationSpecialValuesSupport_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.0 and later.
+    /// Since cuSOLVER 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetEmulationStrategy).
     #[since(12, 0)]
     fn cusolverDnSetEmulationStrategy(
         handle: cusolverDnHandle_t,
         strategy: cudaEmulationStrategy_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetFixedPointEmulationMantissaBitOffset).
+    #[since(12, 1)]
     fn cusolverDnSetFixedPointEmulationMantissaBitOffset(
         handle: cusolverDnHandle_t,
         mantissaBitOffset: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetFixedPointEmulationMantissaControl).
+    #[since(12, 1)]
     fn cusolverDnSetFixedPointEmulationMantissaControl(
         handle: cusolverDnHandle_t,
         control: cudaEmulationMantissaControl_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetFixedPointEmulationMaxMantissaBitCount).
+    #[since(12, 1)]
     fn cusolverDnSetFixedPointEmulationMaxMantissaBitCount(
         handle: cusolverDnHandle_t,
         mantissaBitCount: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.0 and later.
+    /// Since cuSOLVER 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetMathMode).
     #[since(12, 0)]
     fn cusolverDnSetMathMode(handle: cusolverDnHandle_t, mode: cusolverMathMode_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSetStream).
     #[since(11, 4)]
     fn cusolverDnSetStream(handle: cusolverDnHandle_t, streamId: cudaStream_t) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgebrd).
     #[since(11, 4)]
     fn cusolverDnSgebrd(
         handle: cusolverDnHandle_t,
@@ -3181,7 +3191,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgebrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSgebrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3190,7 +3200,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgeqrf).
     #[since(11, 4)]
     fn cusolverDnSgeqrf(
         handle: cusolverDnHandle_t,
@@ -3204,7 +3214,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgeqrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSgeqrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3215,7 +3225,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvd).
     #[since(11, 4)]
     fn cusolverDnSgesvd(
         handle: cusolverDnHandle_t,
@@ -3236,7 +3246,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSgesvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3245,7 +3255,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvdaStridedBatched).
     #[since(11, 4)]
     fn cusolverDnSgesvdaStridedBatched(
         handle: cusolverDnHandle_t,
@@ -3271,7 +3281,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvdaStridedBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSgesvdaStridedBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3294,7 +3304,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvdj).
     #[since(11, 4)]
     fn cusolverDnSgesvdj(
         handle: cusolverDnHandle_t,
@@ -3315,7 +3325,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvdjBatched).
     #[since(11, 4)]
     fn cusolverDnSgesvdjBatched(
         handle: cusolverDnHandle_t,
@@ -3336,7 +3346,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvdjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSgesvdjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3355,7 +3365,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgesvdj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSgesvdj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3374,7 +3384,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgetrf).
     #[since(11, 4)]
     fn cusolverDnSgetrf(
         handle: cusolverDnHandle_t,
@@ -3387,7 +3397,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgetrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSgetrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3398,7 +3408,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSgetrs).
     #[since(11, 4)]
     fn cusolverDnSgetrs(
         handle: cusolverDnHandle_t,
@@ -3413,7 +3423,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSlaswp).
     #[since(11, 4)]
     fn cusolverDnSlaswp(
         handle: cusolverDnHandle_t,
@@ -3426,7 +3436,7 @@ functions! {
         incx: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSlauum).
     #[since(11, 4)]
     fn cusolverDnSlauum(
         handle: cusolverDnHandle_t,
@@ -3439,7 +3449,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSlauum_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSlauum_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3450,7 +3460,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSorgbr).
     #[since(11, 4)]
     fn cusolverDnSorgbr(
         handle: cusolverDnHandle_t,
@@ -3466,7 +3476,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSorgbr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSorgbr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3480,7 +3490,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSorgqr).
     #[since(11, 4)]
     fn cusolverDnSorgqr(
         handle: cusolverDnHandle_t,
@@ -3495,7 +3505,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSorgqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSorgqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3508,7 +3518,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSorgtr).
     #[since(11, 4)]
     fn cusolverDnSorgtr(
         handle: cusolverDnHandle_t,
@@ -3522,7 +3532,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSorgtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSorgtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3534,7 +3544,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSormqr).
     #[since(11, 4)]
     fn cusolverDnSormqr(
         handle: cusolverDnHandle_t,
@@ -3553,7 +3563,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSormqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSormqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3570,7 +3580,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSormtr).
     #[since(11, 4)]
     fn cusolverDnSormtr(
         handle: cusolverDnHandle_t,
@@ -3589,7 +3599,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSormtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSormtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3606,7 +3616,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSpotrf).
     #[since(11, 4)]
     fn cusolverDnSpotrf(
         handle: cusolverDnHandle_t,
@@ -3619,7 +3629,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSpotrfBatched).
     #[since(11, 4)]
     fn cusolverDnSpotrfBatched(
         handle: cusolverDnHandle_t,
@@ -3631,7 +3641,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSpotrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSpotrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3642,7 +3652,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSpotri).
     #[since(11, 4)]
     fn cusolverDnSpotri(
         handle: cusolverDnHandle_t,
@@ -3655,7 +3665,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSpotri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSpotri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3666,7 +3676,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSpotrs).
     #[since(11, 4)]
     fn cusolverDnSpotrs(
         handle: cusolverDnHandle_t,
@@ -3680,7 +3690,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSpotrsBatched).
     #[since(11, 4)]
     fn cusolverDnSpotrsBatched(
         handle: cusolverDnHandle_t,
@@ -3695,7 +3705,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevd).
     #[since(11, 4)]
     fn cusolverDnSsyevd(
         handle: cusolverDnHandle_t,
@@ -3710,7 +3720,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsyevd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3723,7 +3733,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevdx).
     #[since(11, 4)]
     fn cusolverDnSsyevdx(
         handle: cusolverDnHandle_t,
@@ -3744,7 +3754,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsyevdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3763,7 +3773,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevj).
     #[since(11, 4)]
     fn cusolverDnSsyevj(
         handle: cusolverDnHandle_t,
@@ -3779,7 +3789,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevjBatched).
     #[since(11, 4)]
     fn cusolverDnSsyevjBatched(
         handle: cusolverDnHandle_t,
@@ -3796,7 +3806,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsyevjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3811,7 +3821,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsyevj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsyevj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3825,7 +3835,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsygvd).
     #[since(11, 4)]
     fn cusolverDnSsygvd(
         handle: cusolverDnHandle_t,
@@ -3843,7 +3853,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsygvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsygvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3859,7 +3869,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsygvdx).
     #[since(11, 4)]
     fn cusolverDnSsygvdx(
         handle: cusolverDnHandle_t,
@@ -3883,7 +3893,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsygvdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsygvdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3905,7 +3915,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsygvj).
     #[since(11, 4)]
     fn cusolverDnSsygvj(
         handle: cusolverDnHandle_t,
@@ -3924,7 +3934,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsygvj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsygvj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3941,7 +3951,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsytrd).
     #[since(11, 4)]
     fn cusolverDnSsytrd(
         handle: cusolverDnHandle_t,
@@ -3957,7 +3967,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsytrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsytrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3971,7 +3981,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsytrf).
     #[since(11, 4)]
     fn cusolverDnSsytrf(
         handle: cusolverDnHandle_t,
@@ -3985,7 +3995,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsytrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsytrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -3995,7 +4005,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsytri).
     #[since(11, 4)]
     fn cusolverDnSsytri(
         handle: cusolverDnHandle_t,
@@ -4009,7 +4019,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSsytri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnSsytri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4021,9 +4031,10 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSyevd).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXsyevd`"]
     fn cusolverDnSyevd(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4041,9 +4052,10 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSyevd_bufferSize).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXsyevd_bufferSize`"]
     fn cusolverDnSyevd_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4059,9 +4071,10 @@ functions! {
         workspaceInBytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSyevdx).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXsyevdx`"]
     fn cusolverDnSyevdx(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4085,9 +4098,10 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 to 11.7.
+    /// In cuSOLVER 11.4 to 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnSyevdx_bufferSize).
     #[since(11, 4)]
     #[until(11, 7)]
+    #[deprecated = "use `cusolverDnXsyevdx_bufferSize`"]
     fn cusolverDnSyevdx_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4109,7 +4123,7 @@ functions! {
         workspaceInBytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
+    /// Since cuSOLVER 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgeev).
     #[since(11, 7)]
     fn cusolverDnXgeev(
         handle: cusolverDnHandle_t,
@@ -4136,7 +4150,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
+    /// Since cuSOLVER 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgeev_bufferSize).
     #[since(11, 7)]
     fn cusolverDnXgeev_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4160,7 +4174,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgeqrf).
     #[since(11, 4)]
     fn cusolverDnXgeqrf(
         handle: cusolverDnHandle_t,
@@ -4180,7 +4194,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgeqrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXgeqrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4197,7 +4211,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvd).
     #[since(11, 4)]
     fn cusolverDnXgesvd(
         handle: cusolverDnHandle_t,
@@ -4225,7 +4239,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXgesvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4250,7 +4264,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdjGetResidual).
     #[since(11, 4)]
     fn cusolverDnXgesvdjGetResidual(
         handle: cusolverDnHandle_t,
@@ -4258,7 +4272,7 @@ functions! {
         residual: *mut f64
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdjGetSweeps).
     #[since(11, 4)]
     fn cusolverDnXgesvdjGetSweeps(
         handle: cusolverDnHandle_t,
@@ -4266,19 +4280,19 @@ functions! {
         executed_sweeps: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdjSetMaxSweeps).
     #[since(11, 4)]
     fn cusolverDnXgesvdjSetMaxSweeps(info: gesvdjInfo_t, max_sweeps: c_int) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdjSetSortEig).
     #[since(11, 4)]
     fn cusolverDnXgesvdjSetSortEig(info: gesvdjInfo_t, sort_svd: c_int) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdjSetTolerance).
     #[since(11, 4)]
     fn cusolverDnXgesvdjSetTolerance(info: gesvdjInfo_t, tolerance: f64) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdp).
     #[since(11, 4)]
     fn cusolverDnXgesvdp(
         handle: cusolverDnHandle_t,
@@ -4307,7 +4321,7 @@ functions! {
         h_err_sigma: *mut f64
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdp_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXgesvdp_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4332,7 +4346,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdr).
     #[since(11, 4)]
     fn cusolverDnXgesvdr(
         handle: cusolverDnHandle_t,
@@ -4363,7 +4377,7 @@ functions! {
         d_info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgesvdr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXgesvdr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4391,7 +4405,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgetrf).
     #[since(11, 4)]
     fn cusolverDnXgetrf(
         handle: cusolverDnHandle_t,
@@ -4410,7 +4424,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgetrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXgetrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4425,7 +4439,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXgetrs).
     #[since(11, 4)]
     fn cusolverDnXgetrs(
         handle: cusolverDnHandle_t,
@@ -4443,8 +4457,8 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXhetrf).
+    #[since(12, 3)]
     fn cusolverDnXhetrf(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4462,8 +4476,8 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXhetrf_bufferSize).
+    #[since(12, 3)]
     fn cusolverDnXhetrf_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4478,8 +4492,8 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXhetrs).
+    #[since(12, 3)]
     fn cusolverDnXhetrs(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4500,8 +4514,8 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXhetrs_bufferSize).
+    #[since(12, 3)]
     fn cusolverDnXhetrs_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4519,8 +4533,8 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
-    #[since(11, 7)]
+    /// Since cuSOLVER 11.6. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXlarft).
+    #[since(11, 6)]
     fn cusolverDnXlarft(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4543,8 +4557,8 @@ functions! {
         workspaceInBytesOnHost: usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
-    #[since(11, 7)]
+    /// Since cuSOLVER 11.6. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXlarft_bufferSize).
+    #[since(11, 6)]
     fn cusolverDnXlarft_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4565,8 +4579,8 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXpolar).
+    #[since(12, 2)]
     fn cusolverDnXpolar(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4590,8 +4604,8 @@ functions! {
         d_info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXpolar_bufferSize).
+    #[since(12, 2)]
     fn cusolverDnXpolar_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4609,7 +4623,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXpotrf).
     #[since(11, 4)]
     fn cusolverDnXpotrf(
         handle: cusolverDnHandle_t,
@@ -4627,7 +4641,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXpotrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXpotrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4642,7 +4656,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXpotrs).
     #[since(11, 4)]
     fn cusolverDnXpotrs(
         handle: cusolverDnHandle_t,
@@ -4659,8 +4673,8 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXstedc).
+    #[since(12, 2)]
     fn cusolverDnXstedc(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4680,8 +4694,8 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXstedc_bufferSize).
+    #[since(12, 2)]
     fn cusolverDnXstedc_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4698,7 +4712,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
+    /// Since cuSOLVER 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevBatched).
     #[since(11, 7)]
     fn cusolverDnXsyevBatched(
         handle: cusolverDnHandle_t,
@@ -4720,7 +4734,7 @@ functions! {
         batchSize: i64
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.7 and later.
+    /// Since cuSOLVER 11.7. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevBatched_bufferSize).
     #[since(11, 7)]
     fn cusolverDnXsyevBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4739,7 +4753,7 @@ functions! {
         batchSize: i64
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevd).
     #[since(11, 4)]
     fn cusolverDnXsyevd(
         handle: cusolverDnHandle_t,
@@ -4760,7 +4774,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXsyevd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4778,7 +4792,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevdx).
     #[since(11, 4)]
     fn cusolverDnXsyevdx(
         handle: cusolverDnHandle_t,
@@ -4805,7 +4819,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXsyevdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4829,7 +4843,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevjGetResidual).
     #[since(11, 4)]
     fn cusolverDnXsyevjGetResidual(
         handle: cusolverDnHandle_t,
@@ -4837,7 +4851,7 @@ functions! {
         residual: *mut f64
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevjGetSweeps).
     #[since(11, 4)]
     fn cusolverDnXsyevjGetSweeps(
         handle: cusolverDnHandle_t,
@@ -4845,19 +4859,19 @@ functions! {
         executed_sweeps: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevjSetMaxSweeps).
     #[since(11, 4)]
     fn cusolverDnXsyevjSetMaxSweeps(info: syevjInfo_t, max_sweeps: c_int) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevjSetSortEig).
     #[since(11, 4)]
     fn cusolverDnXsyevjSetSortEig(info: syevjInfo_t, sort_eig: c_int) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsyevjSetTolerance).
     #[since(11, 4)]
     fn cusolverDnXsyevjSetTolerance(info: syevjInfo_t, tolerance: f64) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
+    /// Since cuSOLVER 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsygvStridedBatched).
     #[since(12, 4)]
     fn cusolverDnXsygvStridedBatched(
         handle: cusolverDnHandle_t,
@@ -4886,7 +4900,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
+    /// Since cuSOLVER 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsygvStridedBatched_bufferSize).
     #[since(12, 4)]
     fn cusolverDnXsygvStridedBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -4912,8 +4926,8 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsygvd).
+    #[since(12, 1)]
     fn cusolverDnXsygvd(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4937,8 +4951,8 @@ functions! {
         d_info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsygvd_bufferSize).
+    #[since(12, 1)]
     fn cusolverDnXsygvd_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4959,8 +4973,8 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsygvdx).
+    #[since(12, 1)]
     fn cusolverDnXsygvdx(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -4990,8 +5004,8 @@ functions! {
         d_info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsygvdx_bufferSize).
+    #[since(12, 1)]
     fn cusolverDnXsygvdx_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -5017,8 +5031,8 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsytrf).
+    #[since(12, 3)]
     fn cusolverDnXsytrf(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -5036,8 +5050,8 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 12.4 and later.
-    #[since(12, 4)]
+    /// Since cuSOLVER 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsytrf_bufferSize).
+    #[since(12, 3)]
     fn cusolverDnXsytrf_bufferSize(
         handle: cusolverDnHandle_t,
         params: cusolverDnParams_t,
@@ -5052,7 +5066,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsytrs).
     #[since(11, 4)]
     fn cusolverDnXsytrs(
         handle: cusolverDnHandle_t,
@@ -5073,7 +5087,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXsytrs_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXsytrs_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5091,7 +5105,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXtrtri).
     #[since(11, 4)]
     fn cusolverDnXtrtri(
         handle: cusolverDnHandle_t,
@@ -5108,7 +5122,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnXtrtri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnXtrtri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5122,7 +5136,7 @@ functions! {
         workspaceInBytesOnHost: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZCgels).
     #[since(11, 4)]
     fn cusolverDnZCgels(
         handle: cusolverDnHandle_t,
@@ -5141,7 +5155,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZCgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZCgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5158,7 +5172,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZCgesv).
     #[since(11, 4)]
     fn cusolverDnZCgesv(
         handle: cusolverDnHandle_t,
@@ -5177,7 +5191,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZCgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZCgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5194,7 +5208,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZEgels).
     #[since(11, 4)]
     fn cusolverDnZEgels(
         handle: cusolverDnHandle_t,
@@ -5213,7 +5227,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZEgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZEgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5230,7 +5244,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZEgesv).
     #[since(11, 4)]
     fn cusolverDnZEgesv(
         handle: cusolverDnHandle_t,
@@ -5249,7 +5263,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZEgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZEgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5266,7 +5280,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZKgels).
     #[since(11, 4)]
     fn cusolverDnZKgels(
         handle: cusolverDnHandle_t,
@@ -5285,7 +5299,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZKgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZKgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5302,7 +5316,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZKgesv).
     #[since(11, 4)]
     fn cusolverDnZKgesv(
         handle: cusolverDnHandle_t,
@@ -5321,7 +5335,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZKgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZKgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5338,7 +5352,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZYgels).
     #[since(11, 4)]
     fn cusolverDnZYgels(
         handle: cusolverDnHandle_t,
@@ -5357,7 +5371,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZYgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZYgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5374,7 +5388,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZYgesv).
     #[since(11, 4)]
     fn cusolverDnZYgesv(
         handle: cusolverDnHandle_t,
@@ -5393,7 +5407,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZYgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZYgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5410,7 +5424,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZZgels).
     #[since(11, 4)]
     fn cusolverDnZZgels(
         handle: cusolverDnHandle_t,
@@ -5429,7 +5443,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZZgels_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZZgels_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5446,7 +5460,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZZgesv).
     #[since(11, 4)]
     fn cusolverDnZZgesv(
         handle: cusolverDnHandle_t,
@@ -5465,7 +5479,7 @@ functions! {
         d_info: *mut cusolver_int_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZZgesv_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZZgesv_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5482,7 +5496,7 @@ functions! {
         lwork_bytes: *mut usize
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgebrd).
     #[since(11, 4)]
     fn cusolverDnZgebrd(
         handle: cusolverDnHandle_t,
@@ -5499,7 +5513,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgebrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZgebrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5508,7 +5522,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgeqrf).
     #[since(11, 4)]
     fn cusolverDnZgeqrf(
         handle: cusolverDnHandle_t,
@@ -5522,7 +5536,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgeqrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZgeqrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5533,7 +5547,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvd).
     #[since(11, 4)]
     fn cusolverDnZgesvd(
         handle: cusolverDnHandle_t,
@@ -5554,7 +5568,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZgesvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5563,7 +5577,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvdaStridedBatched).
     #[since(11, 4)]
     fn cusolverDnZgesvdaStridedBatched(
         handle: cusolverDnHandle_t,
@@ -5589,7 +5603,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvdaStridedBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZgesvdaStridedBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5612,7 +5626,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvdj).
     #[since(11, 4)]
     fn cusolverDnZgesvdj(
         handle: cusolverDnHandle_t,
@@ -5633,7 +5647,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvdjBatched).
     #[since(11, 4)]
     fn cusolverDnZgesvdjBatched(
         handle: cusolverDnHandle_t,
@@ -5654,7 +5668,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvdjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZgesvdjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5673,7 +5687,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgesvdj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZgesvdj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5692,7 +5706,7 @@ functions! {
         params: gesvdjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgetrf).
     #[since(11, 4)]
     fn cusolverDnZgetrf(
         handle: cusolverDnHandle_t,
@@ -5705,7 +5719,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgetrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZgetrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5716,7 +5730,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZgetrs).
     #[since(11, 4)]
     fn cusolverDnZgetrs(
         handle: cusolverDnHandle_t,
@@ -5731,7 +5745,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevd).
     #[since(11, 4)]
     fn cusolverDnZheevd(
         handle: cusolverDnHandle_t,
@@ -5746,7 +5760,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZheevd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5759,7 +5773,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevdx).
     #[since(11, 4)]
     fn cusolverDnZheevdx(
         handle: cusolverDnHandle_t,
@@ -5780,7 +5794,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZheevdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5799,7 +5813,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevj).
     #[since(11, 4)]
     fn cusolverDnZheevj(
         handle: cusolverDnHandle_t,
@@ -5815,7 +5829,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevjBatched).
     #[since(11, 4)]
     fn cusolverDnZheevjBatched(
         handle: cusolverDnHandle_t,
@@ -5832,7 +5846,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevjBatched_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZheevjBatched_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5847,7 +5861,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZheevj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZheevj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5861,7 +5875,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhegvd).
     #[since(11, 4)]
     fn cusolverDnZhegvd(
         handle: cusolverDnHandle_t,
@@ -5879,7 +5893,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhegvd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZhegvd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5895,7 +5909,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhegvdx).
     #[since(11, 4)]
     fn cusolverDnZhegvdx(
         handle: cusolverDnHandle_t,
@@ -5919,7 +5933,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhegvdx_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZhegvdx_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5941,7 +5955,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhegvj).
     #[since(11, 4)]
     fn cusolverDnZhegvj(
         handle: cusolverDnHandle_t,
@@ -5960,7 +5974,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhegvj_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZhegvj_bufferSize(
         handle: cusolverDnHandle_t,
@@ -5977,7 +5991,7 @@ functions! {
         params: syevjInfo_t
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhetrd).
     #[since(11, 4)]
     fn cusolverDnZhetrd(
         handle: cusolverDnHandle_t,
@@ -5993,7 +6007,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZhetrd_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZhetrd_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6007,7 +6021,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZlaswp).
     #[since(11, 4)]
     fn cusolverDnZlaswp(
         handle: cusolverDnHandle_t,
@@ -6020,7 +6034,7 @@ functions! {
         incx: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZlauum).
     #[since(11, 4)]
     fn cusolverDnZlauum(
         handle: cusolverDnHandle_t,
@@ -6033,7 +6047,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZlauum_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZlauum_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6044,7 +6058,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZpotrf).
     #[since(11, 4)]
     fn cusolverDnZpotrf(
         handle: cusolverDnHandle_t,
@@ -6057,7 +6071,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZpotrfBatched).
     #[since(11, 4)]
     fn cusolverDnZpotrfBatched(
         handle: cusolverDnHandle_t,
@@ -6069,7 +6083,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZpotrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZpotrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6080,7 +6094,7 @@ functions! {
         Lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZpotri).
     #[since(11, 4)]
     fn cusolverDnZpotri(
         handle: cusolverDnHandle_t,
@@ -6093,7 +6107,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZpotri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZpotri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6104,7 +6118,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZpotrs).
     #[since(11, 4)]
     fn cusolverDnZpotrs(
         handle: cusolverDnHandle_t,
@@ -6118,7 +6132,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZpotrsBatched).
     #[since(11, 4)]
     fn cusolverDnZpotrsBatched(
         handle: cusolverDnHandle_t,
@@ -6133,7 +6147,7 @@ functions! {
         batchSize: c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZsytrf).
     #[since(11, 4)]
     fn cusolverDnZsytrf(
         handle: cusolverDnHandle_t,
@@ -6147,7 +6161,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZsytrf_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZsytrf_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6157,7 +6171,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZsytri).
     #[since(11, 4)]
     fn cusolverDnZsytri(
         handle: cusolverDnHandle_t,
@@ -6171,7 +6185,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZsytri_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZsytri_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6183,7 +6197,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZungbr).
     #[since(11, 4)]
     fn cusolverDnZungbr(
         handle: cusolverDnHandle_t,
@@ -6199,7 +6213,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZungbr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZungbr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6213,7 +6227,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZungqr).
     #[since(11, 4)]
     fn cusolverDnZungqr(
         handle: cusolverDnHandle_t,
@@ -6228,7 +6242,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZungqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZungqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6241,7 +6255,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZungtr).
     #[since(11, 4)]
     fn cusolverDnZungtr(
         handle: cusolverDnHandle_t,
@@ -6255,7 +6269,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZungtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZungtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6267,7 +6281,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZunmqr).
     #[since(11, 4)]
     fn cusolverDnZunmqr(
         handle: cusolverDnHandle_t,
@@ -6286,7 +6300,7 @@ functions! {
         devInfo: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZunmqr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZunmqr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6303,7 +6317,7 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZunmtr).
     #[since(11, 4)]
     fn cusolverDnZunmtr(
         handle: cusolverDnHandle_t,
@@ -6322,7 +6336,7 @@ functions! {
         info: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverDnZunmtr_bufferSize).
     #[since(11, 4)]
     fn cusolverDnZunmtr_bufferSize(
         handle: cusolverDnHandle_t,
@@ -6339,11 +6353,11 @@ functions! {
         lwork: *mut c_int
     ) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverGetProperty).
     #[since(11, 4)]
     fn cusolverGetProperty(type_: libraryPropertyType, value: *mut c_int) -> cusolverStatus_t;
 
-    /// In cuSOLVER 11.4 and later.
+    /// Since cuSOLVER 11.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusolver/index.html#:~:text=cusolverGetVersion).
     #[since(11, 4)]
     fn cusolverGetVersion(version: *mut c_int) -> cusolverStatus_t;
 }

@@ -2,13 +2,21 @@
 
 use super::*;
 
+#[deprecated = "cuSPARSE deprecates this"]
 pub type bsric02Info_t = *mut bsric02Info;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type bsrilu02Info_t = *mut bsrilu02Info;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type bsrsm2Info_t = *mut bsrsm2Info;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type bsrsv2Info_t = *mut bsrsv2Info;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type csric02Info_t = *mut csric02Info;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type csrilu02Info_t = *mut csrilu02Info;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type csru2csrInfo_t = *mut csru2csrInfo;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type cusparseColorInfo_t = *mut cusparseColorInfo;
 pub type cusparseConstDnMatDescr_t = *const cusparseDnMatDescr;
 pub type cusparseConstDnVecDescr_t = *const cusparseDnVecDescr;
@@ -21,9 +29,11 @@ pub type cusparseLoggerCallback_t = Option<unsafe extern "C" fn(c_int, *const c_
 pub type cusparseMatDescr_t = *mut cusparseMatDescr;
 pub type cusparseSpGEAMDescr_t = *mut cusparseSpGEAMDescr;
 pub type cusparseSpGEMMDescr_t = *mut cusparseSpGEMMDescr;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type cusparseSpMMOpPlan_t = *mut cusparseSpMMOpPlan;
 pub type cusparseSpMatDescr_t = *mut cusparseSpMatDescr;
 pub type cusparseSpSMDescr_t = *mut cusparseSpSMDescr;
 pub type cusparseSpSVDescr_t = *mut cusparseSpSVDescr;
 pub type cusparseSpVecDescr_t = *mut cusparseSpVecDescr;
+#[deprecated = "cuSPARSE deprecates this"]
 pub type pruneInfo_t = *mut pruneInfo;

@@ -7,7 +7,7 @@ c_enum!(cusparseAction_t(c_uint) {
     CUSPARSE_ACTION_NUMERIC = 1,
 });
 
-c_enum!(cusparseColorAlg_t(c_uint) {
+c_enum!(#[deprecated = "cuSPARSE deprecates this"] cusparseColorAlg_t(c_uint) {
     CUSPARSE_COLOR_ALG0 = 0,
     CUSPARSE_COLOR_ALG1 = 1,
 });
@@ -83,7 +83,7 @@ c_enum!(cusparseSDDMMAlg_t(c_uint) {
     CUSPARSE_SDDMM_ALG_DEFAULT = 0,
 });
 
-c_enum!(cusparseSolvePolicy_t(c_uint) {
+c_enum!(#[deprecated = "cuSPARSE deprecates this"] cusparseSolvePolicy_t(c_uint) {
     CUSPARSE_SOLVE_POLICY_NO_LEVEL = 0,
     CUSPARSE_SOLVE_POLICY_USE_LEVEL = 1,
 });
@@ -115,7 +115,7 @@ c_enum!(cusparseSpMMAlg_t(c_uint) {
     CUSPARSE_SPMM_BSR_ALG1 = 14,
 });
 
-c_enum!(cusparseSpMMOpAlg_t(c_uint) {
+c_enum!(#[deprecated = "cuSPARSE deprecates this"] cusparseSpMMOpAlg_t(c_uint) {
     CUSPARSE_SPMM_OP_ALG_DEFAULT = 0,
 });
 

@@ -5,8 +5,9 @@ use super::*;
 functions! {
     in Cusparse, None;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseAxpby).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseAxpby(
         handle: cusparseHandle_t,
         alpha: *const c_void,
@@ -15,7 +16,7 @@ functions! {
         vecY: cusparseDnVecDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseBlockedEllGet).
     #[since(12, 0)]
     fn cusparseBlockedEllGet(
         spMatDescr: cusparseSpMatDescr_t,
@@ -30,8 +31,8 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseBsrSetStridedBatch).
+    #[since(12, 1)]
     fn cusparseBsrSetStridedBatch(
         spMatDescr: cusparseSpMatDescr_t,
         batchCount: c_int,
@@ -40,8 +41,9 @@ functions! {
         ValuesBatchStride: i64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -58,8 +60,9 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsric02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -75,8 +78,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsric02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -92,8 +96,9 @@ functions! {
         pInputBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsric02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -108,8 +113,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrilu02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -125,8 +131,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrilu02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -142,8 +149,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrilu02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -158,8 +166,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: bsrilu02Info_t,
@@ -168,8 +177,9 @@ functions! {
         boost_val: *mut cuComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrmm).
     #[since(12, 0)]
+    #[deprecated = "use `cusparseSpMM`"]
     fn cusparseCbsrmm(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -192,8 +202,9 @@ functions! {
         ldc: c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -212,8 +223,9 @@ functions! {
         y: *mut cuComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrsm2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrsm2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -232,8 +244,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrsm2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrsm2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -251,8 +264,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrsm2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrsm2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -276,8 +290,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrsv2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrsv2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -294,8 +309,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrsv2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrsv2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -311,8 +327,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrsv2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrsv2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -332,8 +349,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCbsrxmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCbsrxmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -355,8 +373,9 @@ functions! {
         y: *mut cuComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsr2bsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsr2bsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -373,8 +392,9 @@ functions! {
         bsrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsr2csr_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsr2csr_compress(
         handle: cusparseHandle_t,
         m: c_int,
@@ -391,8 +411,9 @@ functions! {
         tol: cuComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsr2csru).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsr2csru(
         handle: cusparseHandle_t,
         m: c_int,
@@ -406,7 +427,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsr2gebsr).
     #[since(12, 0)]
     fn cusparseCcsr2gebsr(
         handle: cusparseHandle_t,
@@ -426,7 +447,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsr2gebsr_bufferSize).
     #[since(12, 0)]
     fn cusparseCcsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
@@ -442,8 +463,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsrcolor).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsrcolor(
         handle: cusparseHandle_t,
         m: c_int,
@@ -459,7 +481,7 @@ functions! {
         info: cusparseColorInfo_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsrgeam2).
     #[since(12, 0)]
     fn cusparseCcsrgeam2(
         handle: cusparseHandle_t,
@@ -484,7 +506,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsrgeam2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseCcsrgeam2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -509,8 +531,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsric02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -524,8 +547,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsric02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -539,8 +563,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsric02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -553,8 +578,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsrilu02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -568,8 +594,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsrilu02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -583,8 +610,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsrilu02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -597,8 +625,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: csrilu02Info_t,
@@ -607,8 +636,9 @@ functions! {
         boost_val: *mut cuComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsru2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsru2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -622,8 +652,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCcsru2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCcsru2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -636,8 +667,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgebsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCgebsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -655,7 +687,7 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgebsr2gebsc).
     #[since(12, 0)]
     fn cusparseCgebsr2gebsc(
         handle: cusparseHandle_t,
@@ -675,7 +707,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgebsr2gebsc_bufferSize).
     #[since(12, 0)]
     fn cusparseCgebsr2gebsc_bufferSize(
         handle: cusparseHandle_t,
@@ -690,8 +722,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgebsr2gebsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCgebsr2gebsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -713,8 +746,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgebsr2gebsr_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCgebsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -732,8 +766,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgemvi).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCgemvi(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -751,8 +786,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgemvi_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCgemvi_bufferSize(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -762,7 +798,7 @@ functions! {
         pBufferSize: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgpsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseCgpsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -778,7 +814,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgpsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseCgpsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -794,7 +830,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsv2).
     #[since(12, 0)]
     fn cusparseCgtsv2(
         handle: cusparseHandle_t,
@@ -808,7 +844,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsv2StridedBatch).
     #[since(12, 0)]
     fn cusparseCgtsv2StridedBatch(
         handle: cusparseHandle_t,
@@ -822,7 +858,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsv2StridedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseCgtsv2StridedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -836,7 +872,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsv2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseCgtsv2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -850,7 +886,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsv2_nopivot).
     #[since(12, 0)]
     fn cusparseCgtsv2_nopivot(
         handle: cusparseHandle_t,
@@ -864,7 +900,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsv2_nopivot_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseCgtsv2_nopivot_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -878,7 +914,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseCgtsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -892,7 +928,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCgtsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseCgtsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -906,7 +942,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCnnz).
     #[since(12, 0)]
     fn cusparseCnnz(
         handle: cusparseHandle_t,
@@ -920,8 +956,9 @@ functions! {
         nnzTotalDevHostPtr: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCnnz_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCnnz_compress(
         handle: cusparseHandle_t,
         m: c_int,
@@ -933,7 +970,7 @@ functions! {
         tol: cuComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstBlockedEllGet).
     #[since(12, 0)]
     fn cusparseConstBlockedEllGet(
         spMatDescr: cusparseConstSpMatDescr_t,
@@ -948,7 +985,7 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstCooGet).
     #[since(12, 0)]
     fn cusparseConstCooGet(
         spMatDescr: cusparseConstSpMatDescr_t,
@@ -963,7 +1000,7 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstCscGet).
     #[since(12, 0)]
     fn cusparseConstCscGet(
         spMatDescr: cusparseConstSpMatDescr_t,
@@ -979,7 +1016,7 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstCsrGet).
     #[since(12, 0)]
     fn cusparseConstCsrGet(
         spMatDescr: cusparseConstSpMatDescr_t,
@@ -995,7 +1032,7 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstDnMatGet).
     #[since(12, 0)]
     fn cusparseConstDnMatGet(
         dnMatDescr: cusparseConstDnMatDescr_t,
@@ -1007,14 +1044,14 @@ functions! {
         order: *mut cusparseOrder_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstDnMatGetValues).
     #[since(12, 0)]
     fn cusparseConstDnMatGetValues(
         dnMatDescr: cusparseConstDnMatDescr_t,
         values: *mut *const c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstDnVecGet).
     #[since(12, 0)]
     fn cusparseConstDnVecGet(
         dnVecDescr: cusparseConstDnVecDescr_t,
@@ -1023,21 +1060,21 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstDnVecGetValues).
     #[since(12, 0)]
     fn cusparseConstDnVecGetValues(
         dnVecDescr: cusparseConstDnVecDescr_t,
         values: *mut *const c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstSpMatGetValues).
     #[since(12, 0)]
     fn cusparseConstSpMatGetValues(
         spMatDescr: cusparseConstSpMatDescr_t,
         values: *mut *const c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstSpVecGet).
     #[since(12, 0)]
     fn cusparseConstSpVecGet(
         spVecDescr: cusparseConstSpVecDescr_t,
@@ -1050,14 +1087,14 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseConstSpVecGetValues).
     #[since(12, 0)]
     fn cusparseConstSpVecGetValues(
         spVecDescr: cusparseConstSpVecDescr_t,
         values: *mut *const c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCooGet).
     #[since(12, 0)]
     fn cusparseCooGet(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1072,7 +1109,7 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCooSetPointers).
     #[since(12, 0)]
     fn cusparseCooSetPointers(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1081,7 +1118,7 @@ functions! {
         cooValues: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCooSetStridedBatch).
     #[since(12, 0)]
     fn cusparseCooSetStridedBatch(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1089,11 +1126,11 @@ functions! {
         batchStride: i64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreate).
     #[since(12, 0)]
     fn cusparseCreate(handle: *mut cusparseHandle_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateBlockedEll).
     #[since(12, 0)]
     fn cusparseCreateBlockedEll(
         spMatDescr: *mut cusparseSpMatDescr_t,
@@ -1108,8 +1145,8 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateBsr).
+    #[since(12, 1)]
     fn cusparseCreateBsr(
         spMatDescr: *mut cusparseSpMatDescr_t,
         brows: i64,
@@ -1127,27 +1164,32 @@ functions! {
         order: cusparseOrder_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateBsric02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateBsric02Info(info: *mut bsric02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateBsrilu02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateBsrilu02Info(info: *mut bsrilu02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateBsrsm2Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateBsrsm2Info(info: *mut bsrsm2Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateBsrsv2Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateBsrsv2Info(info: *mut bsrsv2Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateColorInfo).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateColorInfo(info: *mut cusparseColorInfo_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstBlockedEll).
     #[since(12, 0)]
     fn cusparseCreateConstBlockedEll(
         spMatDescr: *mut cusparseConstSpMatDescr_t,
@@ -1162,8 +1204,8 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstBsr).
+    #[since(12, 1)]
     fn cusparseCreateConstBsr(
         spMatDescr: *mut cusparseConstSpMatDescr_t,
         brows: i64,
@@ -1181,7 +1223,7 @@ functions! {
         order: cusparseOrder_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstCoo).
     #[since(12, 0)]
     fn cusparseCreateConstCoo(
         spMatDescr: *mut cusparseConstSpMatDescr_t,
@@ -1196,7 +1238,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstCsc).
     #[since(12, 0)]
     fn cusparseCreateConstCsc(
         spMatDescr: *mut cusparseConstSpMatDescr_t,
@@ -1212,7 +1254,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstCsr).
     #[since(12, 0)]
     fn cusparseCreateConstCsr(
         spMatDescr: *mut cusparseConstSpMatDescr_t,
@@ -1228,7 +1270,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstDnMat).
     #[since(12, 0)]
     fn cusparseCreateConstDnMat(
         dnMatDescr: *mut cusparseConstDnMatDescr_t,
@@ -1240,7 +1282,7 @@ functions! {
         order: cusparseOrder_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstDnVec).
     #[since(12, 0)]
     fn cusparseCreateConstDnVec(
         dnVecDescr: *mut cusparseConstDnVecDescr_t,
@@ -1249,8 +1291,8 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstSlicedEll).
+    #[since(12, 1)]
     fn cusparseCreateConstSlicedEll(
         spMatDescr: *mut cusparseConstSpMatDescr_t,
         rows: i64,
@@ -1267,7 +1309,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateConstSpVec).
     #[since(12, 0)]
     fn cusparseCreateConstSpVec(
         spVecDescr: *mut cusparseConstSpVecDescr_t,
@@ -1280,7 +1322,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateCoo).
     #[since(12, 0)]
     fn cusparseCreateCoo(
         spMatDescr: *mut cusparseSpMatDescr_t,
@@ -1295,7 +1337,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateCsc).
     #[since(12, 0)]
     fn cusparseCreateCsc(
         spMatDescr: *mut cusparseSpMatDescr_t,
@@ -1311,7 +1353,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateCsr).
     #[since(12, 0)]
     fn cusparseCreateCsr(
         spMatDescr: *mut cusparseSpMatDescr_t,
@@ -1327,19 +1369,22 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateCsric02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateCsric02Info(info: *mut csric02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateCsrilu02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateCsrilu02Info(info: *mut csrilu02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateCsru2csrInfo).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateCsru2csrInfo(info: *mut csru2csrInfo_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateDnMat).
     #[since(12, 0)]
     fn cusparseCreateDnMat(
         dnMatDescr: *mut cusparseDnMatDescr_t,
@@ -1351,7 +1396,7 @@ functions! {
         order: cusparseOrder_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateDnVec).
     #[since(12, 0)]
     fn cusparseCreateDnVec(
         dnVecDescr: *mut cusparseDnVecDescr_t,
@@ -1360,24 +1405,26 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateIdentityPermutation).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreateIdentityPermutation(
         handle: cusparseHandle_t,
         n: c_int,
         p: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateMatDescr).
     #[since(12, 0)]
     fn cusparseCreateMatDescr(descrA: *mut cusparseMatDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreatePruneInfo).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseCreatePruneInfo(info: *mut pruneInfo_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateSlicedEll).
+    #[since(12, 1)]
     fn cusparseCreateSlicedEll(
         spMatDescr: *mut cusparseSpMatDescr_t,
         rows: i64,
@@ -1394,7 +1441,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCreateSpVec).
     #[since(12, 0)]
     fn cusparseCreateSpVec(
         spVecDescr: *mut cusparseSpVecDescr_t,
@@ -1407,7 +1454,7 @@ functions! {
         valueType: cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCscGet).
     #[since(12, 0)]
     fn cusparseCscGet(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1423,7 +1470,7 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCscSetPointers).
     #[since(12, 0)]
     fn cusparseCscSetPointers(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1432,7 +1479,7 @@ functions! {
         cscValues: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCsr2cscEx2).
     #[since(12, 0)]
     fn cusparseCsr2cscEx2(
         handle: cusparseHandle_t,
@@ -1452,7 +1499,7 @@ functions! {
         buffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCsr2cscEx2_bufferSize).
     #[since(12, 0)]
     fn cusparseCsr2cscEx2_bufferSize(
         handle: cusparseHandle_t,
@@ -1472,7 +1519,7 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCsrGet).
     #[since(12, 0)]
     fn cusparseCsrGet(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1488,7 +1535,7 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCsrSetPointers).
     #[since(12, 0)]
     fn cusparseCsrSetPointers(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1497,7 +1544,7 @@ functions! {
         csrValues: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseCsrSetStridedBatch).
     #[since(12, 0)]
     fn cusparseCsrSetStridedBatch(
         spMatDescr: cusparseSpMatDescr_t,
@@ -1506,8 +1553,9 @@ functions! {
         columnsValuesBatchStride: i64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1524,8 +1572,9 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsric02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1541,8 +1590,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsric02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1558,8 +1608,9 @@ functions! {
         pInputBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsric02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1574,8 +1625,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrilu02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1591,8 +1643,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrilu02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1608,8 +1661,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrilu02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1624,8 +1678,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: bsrilu02Info_t,
@@ -1634,8 +1689,9 @@ functions! {
         boost_val: *mut f64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrmm).
     #[since(12, 0)]
+    #[deprecated = "use `cusparseSpMM`"]
     fn cusparseDbsrmm(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1658,8 +1714,9 @@ functions! {
         ldc: c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1678,8 +1735,9 @@ functions! {
         y: *mut f64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrsm2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrsm2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1698,8 +1756,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrsm2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrsm2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1717,8 +1776,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrsm2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrsm2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1742,8 +1802,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrsv2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrsv2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1760,8 +1821,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrsv2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrsv2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1777,8 +1839,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrsv2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrsv2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1798,8 +1861,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDbsrxmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDbsrxmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1821,8 +1885,9 @@ functions! {
         y: *mut f64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsr2bsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsr2bsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -1839,8 +1904,9 @@ functions! {
         bsrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsr2csr_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsr2csr_compress(
         handle: cusparseHandle_t,
         m: c_int,
@@ -1857,8 +1923,9 @@ functions! {
         tol: f64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsr2csru).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsr2csru(
         handle: cusparseHandle_t,
         m: c_int,
@@ -1872,7 +1939,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsr2gebsr).
     #[since(12, 0)]
     fn cusparseDcsr2gebsr(
         handle: cusparseHandle_t,
@@ -1892,7 +1959,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsr2gebsr_bufferSize).
     #[since(12, 0)]
     fn cusparseDcsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
@@ -1908,8 +1975,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsrcolor).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsrcolor(
         handle: cusparseHandle_t,
         m: c_int,
@@ -1925,7 +1993,7 @@ functions! {
         info: cusparseColorInfo_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsrgeam2).
     #[since(12, 0)]
     fn cusparseDcsrgeam2(
         handle: cusparseHandle_t,
@@ -1950,7 +2018,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsrgeam2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseDcsrgeam2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -1975,8 +2043,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsric02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -1990,8 +2059,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsric02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2005,8 +2075,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsric02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2019,8 +2090,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsrilu02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2034,8 +2106,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsrilu02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2049,8 +2122,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsrilu02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2063,8 +2137,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: csrilu02Info_t,
@@ -2073,8 +2148,9 @@ functions! {
         boost_val: *mut f64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsru2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsru2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2088,8 +2164,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDcsru2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDcsru2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2102,7 +2179,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDenseToSparse_analysis).
     #[since(12, 0)]
     fn cusparseDenseToSparse_analysis(
         handle: cusparseHandle_t,
@@ -2112,7 +2189,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDenseToSparse_bufferSize).
     #[since(12, 0)]
     fn cusparseDenseToSparse_bufferSize(
         handle: cusparseHandle_t,
@@ -2122,7 +2199,7 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDenseToSparse_convert).
     #[since(12, 0)]
     fn cusparseDenseToSparse_convert(
         handle: cusparseHandle_t,
@@ -2132,68 +2209,78 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroy).
     #[since(12, 0)]
     fn cusparseDestroy(handle: cusparseHandle_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyBsric02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyBsric02Info(info: bsric02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyBsrilu02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyBsrilu02Info(info: bsrilu02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyBsrsm2Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyBsrsm2Info(info: bsrsm2Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyBsrsv2Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyBsrsv2Info(info: bsrsv2Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyColorInfo).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyColorInfo(info: cusparseColorInfo_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyCsric02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyCsric02Info(info: csric02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyCsrilu02Info).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyCsrilu02Info(info: csrilu02Info_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyCsru2csrInfo).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyCsru2csrInfo(info: csru2csrInfo_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyDnMat).
     #[since(12, 0)]
     fn cusparseDestroyDnMat(dnMatDescr: cusparseConstDnMatDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyDnVec).
     #[since(12, 0)]
     fn cusparseDestroyDnVec(dnVecDescr: cusparseConstDnVecDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyMatDescr).
     #[since(12, 0)]
     fn cusparseDestroyMatDescr(descrA: cusparseMatDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroyPruneInfo).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDestroyPruneInfo(info: pruneInfo_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroySpMat).
     #[since(12, 0)]
     fn cusparseDestroySpMat(spMatDescr: cusparseConstSpMatDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDestroySpVec).
     #[since(12, 0)]
     fn cusparseDestroySpVec(spVecDescr: cusparseConstSpVecDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgebsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDgebsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -2211,7 +2298,7 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgebsr2gebsc).
     #[since(12, 0)]
     fn cusparseDgebsr2gebsc(
         handle: cusparseHandle_t,
@@ -2231,7 +2318,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgebsr2gebsc_bufferSize).
     #[since(12, 0)]
     fn cusparseDgebsr2gebsc_bufferSize(
         handle: cusparseHandle_t,
@@ -2246,8 +2333,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgebsr2gebsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDgebsr2gebsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -2269,8 +2357,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgebsr2gebsr_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDgebsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -2288,8 +2377,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgemvi).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDgemvi(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -2307,8 +2397,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgemvi_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDgemvi_bufferSize(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -2318,7 +2409,7 @@ functions! {
         pBufferSize: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgpsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseDgpsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -2334,7 +2425,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgpsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseDgpsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -2350,7 +2441,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsv2).
     #[since(12, 0)]
     fn cusparseDgtsv2(
         handle: cusparseHandle_t,
@@ -2364,7 +2455,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsv2StridedBatch).
     #[since(12, 0)]
     fn cusparseDgtsv2StridedBatch(
         handle: cusparseHandle_t,
@@ -2378,7 +2469,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsv2StridedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseDgtsv2StridedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -2392,7 +2483,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsv2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseDgtsv2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -2406,7 +2497,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsv2_nopivot).
     #[since(12, 0)]
     fn cusparseDgtsv2_nopivot(
         handle: cusparseHandle_t,
@@ -2420,7 +2511,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsv2_nopivot_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseDgtsv2_nopivot_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -2434,7 +2525,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseDgtsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -2448,7 +2539,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDgtsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseDgtsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -2462,7 +2553,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnMatGet).
     #[since(12, 0)]
     fn cusparseDnMatGet(
         dnMatDescr: cusparseDnMatDescr_t,
@@ -2474,7 +2565,7 @@ functions! {
         order: *mut cusparseOrder_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnMatGetStridedBatch).
     #[since(12, 0)]
     fn cusparseDnMatGetStridedBatch(
         dnMatDescr: cusparseConstDnMatDescr_t,
@@ -2482,14 +2573,14 @@ functions! {
         batchStride: *mut i64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnMatGetValues).
     #[since(12, 0)]
     fn cusparseDnMatGetValues(
         dnMatDescr: cusparseDnMatDescr_t,
         values: *mut *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnMatSetStridedBatch).
     #[since(12, 0)]
     fn cusparseDnMatSetStridedBatch(
         dnMatDescr: cusparseDnMatDescr_t,
@@ -2497,11 +2588,11 @@ functions! {
         batchStride: i64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnMatSetValues).
     #[since(12, 0)]
     fn cusparseDnMatSetValues(dnMatDescr: cusparseDnMatDescr_t, values: *mut c_void) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnVecGet).
     #[since(12, 0)]
     fn cusparseDnVecGet(
         dnVecDescr: cusparseDnVecDescr_t,
@@ -2510,18 +2601,18 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnVecGetValues).
     #[since(12, 0)]
     fn cusparseDnVecGetValues(
         dnVecDescr: cusparseDnVecDescr_t,
         values: *mut *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnVecSetValues).
     #[since(12, 0)]
     fn cusparseDnVecSetValues(dnVecDescr: cusparseDnVecDescr_t, values: *mut c_void) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnnz).
     #[since(12, 0)]
     fn cusparseDnnz(
         handle: cusparseHandle_t,
@@ -2535,8 +2626,9 @@ functions! {
         nnzTotalDevHostPtr: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDnnz_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDnnz_compress(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2548,8 +2640,9 @@ functions! {
         tol: f64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneCsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneCsr2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2567,8 +2660,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneCsr2csrByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneCsr2csrByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2587,8 +2681,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneCsr2csrByPercentage_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneCsr2csrByPercentage_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2607,8 +2702,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneCsr2csrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneCsr2csrNnz(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2625,8 +2721,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneCsr2csrNnzByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneCsr2csrNnzByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2644,8 +2741,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneCsr2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneCsr2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2663,8 +2761,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneDense2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneDense2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2679,8 +2778,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneDense2csrByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneDense2csrByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2696,8 +2796,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneDense2csrByPercentage_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneDense2csrByPercentage_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2713,8 +2814,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneDense2csrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneDense2csrNnz(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2728,8 +2830,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneDense2csrNnzByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneDense2csrNnzByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2744,8 +2847,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseDpruneDense2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseDpruneDense2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2760,7 +2864,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGather).
     #[since(12, 0)]
     fn cusparseGather(
         handle: cusparseHandle_t,
@@ -2768,56 +2872,57 @@ functions! {
         vecX: cusparseSpVecDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0.
+    /// Only in cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetColorAlgs).
     #[since(12, 0)]
     #[until(12, 0)]
     fn cusparseGetColorAlgs(info: cusparseColorInfo_t, alg: *mut cusparseColorAlg_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetErrorName).
     #[since(12, 0)]
     fn cusparseGetErrorName(status: cusparseStatus_t) -> *const c_char;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetErrorString).
     #[since(12, 0)]
     fn cusparseGetErrorString(status: cusparseStatus_t) -> *const c_char;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetMatDiagType).
     #[since(12, 0)]
     fn cusparseGetMatDiagType(descrA: cusparseMatDescr_t) -> cusparseDiagType_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetMatFillMode).
     #[since(12, 0)]
     fn cusparseGetMatFillMode(descrA: cusparseMatDescr_t) -> cusparseFillMode_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetMatIndexBase).
     #[since(12, 0)]
     fn cusparseGetMatIndexBase(descrA: cusparseMatDescr_t) -> cusparseIndexBase_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetMatType).
     #[since(12, 0)]
     fn cusparseGetMatType(descrA: cusparseMatDescr_t) -> cusparseMatrixType_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetPointerMode).
     #[since(12, 0)]
     fn cusparseGetPointerMode(
         handle: cusparseHandle_t,
         mode: *mut cusparsePointerMode_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetProperty).
     #[since(12, 0)]
     fn cusparseGetProperty(type_: libraryPropertyType, value: *mut c_int) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetStream).
     #[since(12, 0)]
     fn cusparseGetStream(handle: cusparseHandle_t, streamId: *mut cudaStream_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseGetVersion).
     #[since(12, 0)]
     fn cusparseGetVersion(handle: cusparseHandle_t, version: *mut c_int) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneCsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneCsr2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2835,8 +2940,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneCsr2csrByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneCsr2csrByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2855,8 +2961,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneCsr2csrByPercentage_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneCsr2csrByPercentage_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2875,8 +2982,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneCsr2csrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneCsr2csrNnz(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2893,8 +3001,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneCsr2csrNnzByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneCsr2csrNnzByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2912,8 +3021,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneCsr2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneCsr2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2931,8 +3041,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneDense2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneDense2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2947,8 +3058,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneDense2csrByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneDense2csrByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2964,8 +3076,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneDense2csrByPercentage_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneDense2csrByPercentage_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2981,8 +3094,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneDense2csrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneDense2csrNnz(
         handle: cusparseHandle_t,
         m: c_int,
@@ -2996,8 +3110,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneDense2csrNnzByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneDense2csrNnzByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3012,8 +3127,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseHpruneDense2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseHpruneDense2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3028,32 +3144,33 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseLoggerForceDisable).
     #[since(12, 0)]
     fn cusparseLoggerForceDisable() -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseLoggerOpenFile).
     #[since(12, 0)]
     fn cusparseLoggerOpenFile(logFile: *const c_char) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseLoggerSetCallback).
     #[since(12, 0)]
     fn cusparseLoggerSetCallback(callback: cusparseLoggerCallback_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseLoggerSetFile).
     #[since(12, 0)]
     fn cusparseLoggerSetFile(file: *mut FILE) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseLoggerSetLevel).
     #[since(12, 0)]
     fn cusparseLoggerSetLevel(level: c_int) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseLoggerSetMask).
     #[since(12, 0)]
     fn cusparseLoggerSetMask(mask: c_int) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseRot).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseRot(
         handle: cusparseHandle_t,
         c_coeff: *const c_void,
@@ -3062,7 +3179,7 @@ functions! {
         vecY: cusparseDnVecDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSDDMM).
     #[since(12, 0)]
     fn cusparseSDDMM(
         handle: cusparseHandle_t,
@@ -3078,7 +3195,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSDDMM_bufferSize).
     #[since(12, 0)]
     fn cusparseSDDMM_bufferSize(
         handle: cusparseHandle_t,
@@ -3094,7 +3211,7 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSDDMM_preprocess).
     #[since(12, 0)]
     fn cusparseSDDMM_preprocess(
         handle: cusparseHandle_t,
@@ -3110,8 +3227,9 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3128,8 +3246,9 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsric02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3145,8 +3264,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsric02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3162,8 +3282,9 @@ functions! {
         pInputBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsric02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3178,8 +3299,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrilu02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3195,8 +3317,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrilu02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3212,8 +3335,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrilu02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3228,8 +3352,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: bsrilu02Info_t,
@@ -3238,8 +3363,9 @@ functions! {
         boost_val: *mut f32
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrmm).
     #[since(12, 0)]
+    #[deprecated = "use `cusparseSpMM`"]
     fn cusparseSbsrmm(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3262,8 +3388,9 @@ functions! {
         ldc: c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3282,8 +3409,9 @@ functions! {
         y: *mut f32
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrsm2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrsm2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3302,8 +3430,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrsm2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrsm2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3321,8 +3450,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrsm2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrsm2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3346,8 +3476,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrsv2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrsv2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3364,8 +3495,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrsv2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrsv2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3381,8 +3513,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrsv2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrsv2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3402,8 +3535,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSbsrxmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSbsrxmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3425,7 +3559,7 @@ functions! {
         y: *mut f32
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScatter).
     #[since(12, 0)]
     fn cusparseScatter(
         handle: cusparseHandle_t,
@@ -3433,8 +3567,9 @@ functions! {
         vecY: cusparseDnVecDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsr2bsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsr2bsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3451,8 +3586,9 @@ functions! {
         bsrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsr2csr_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsr2csr_compress(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3469,8 +3605,9 @@ functions! {
         tol: f32
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsr2csru).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsr2csru(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3484,7 +3621,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsr2gebsr).
     #[since(12, 0)]
     fn cusparseScsr2gebsr(
         handle: cusparseHandle_t,
@@ -3504,7 +3641,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsr2gebsr_bufferSize).
     #[since(12, 0)]
     fn cusparseScsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
@@ -3520,8 +3657,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsrcolor).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsrcolor(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3537,7 +3675,7 @@ functions! {
         info: cusparseColorInfo_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsrgeam2).
     #[since(12, 0)]
     fn cusparseScsrgeam2(
         handle: cusparseHandle_t,
@@ -3562,7 +3700,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsrgeam2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseScsrgeam2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -3587,8 +3725,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsric02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3602,8 +3741,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsric02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3617,8 +3757,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsric02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3631,8 +3772,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsrilu02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3646,8 +3788,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsrilu02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3661,8 +3804,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsrilu02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3675,8 +3819,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: csrilu02Info_t,
@@ -3685,8 +3830,9 @@ functions! {
         boost_val: *mut f32
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsru2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsru2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3700,8 +3846,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseScsru2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseScsru2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -3714,46 +3861,47 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0.
+    /// Only in cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSetColorAlgs).
     #[since(12, 0)]
     #[until(12, 0)]
     fn cusparseSetColorAlgs(info: cusparseColorInfo_t, alg: cusparseColorAlg_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSetMatDiagType).
     #[since(12, 0)]
     fn cusparseSetMatDiagType(
         descrA: cusparseMatDescr_t,
         diagType: cusparseDiagType_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSetMatFillMode).
     #[since(12, 0)]
     fn cusparseSetMatFillMode(
         descrA: cusparseMatDescr_t,
         fillMode: cusparseFillMode_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSetMatIndexBase).
     #[since(12, 0)]
     fn cusparseSetMatIndexBase(
         descrA: cusparseMatDescr_t,
         base: cusparseIndexBase_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSetMatType).
     #[since(12, 0)]
     fn cusparseSetMatType(descrA: cusparseMatDescr_t, type_: cusparseMatrixType_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSetPointerMode).
     #[since(12, 0)]
     fn cusparseSetPointerMode(handle: cusparseHandle_t, mode: cusparsePointerMode_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSetStream).
     #[since(12, 0)]
     fn cusparseSetStream(handle: cusparseHandle_t, streamId: cudaStream_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgebsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSgebsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3771,7 +3919,7 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgebsr2gebsc).
     #[since(12, 0)]
     fn cusparseSgebsr2gebsc(
         handle: cusparseHandle_t,
@@ -3791,7 +3939,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgebsr2gebsc_bufferSize).
     #[since(12, 0)]
     fn cusparseSgebsr2gebsc_bufferSize(
         handle: cusparseHandle_t,
@@ -3806,8 +3954,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgebsr2gebsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSgebsr2gebsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3829,8 +3978,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgebsr2gebsr_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSgebsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -3848,8 +3998,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgemvi).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSgemvi(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -3867,8 +4018,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgemvi_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSgemvi_bufferSize(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -3878,7 +4030,7 @@ functions! {
         pBufferSize: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgpsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseSgpsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -3894,7 +4046,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgpsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseSgpsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -3910,7 +4062,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsv2).
     #[since(12, 0)]
     fn cusparseSgtsv2(
         handle: cusparseHandle_t,
@@ -3924,7 +4076,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsv2StridedBatch).
     #[since(12, 0)]
     fn cusparseSgtsv2StridedBatch(
         handle: cusparseHandle_t,
@@ -3938,7 +4090,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsv2StridedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseSgtsv2StridedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -3952,7 +4104,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsv2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseSgtsv2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -3966,7 +4118,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsv2_nopivot).
     #[since(12, 0)]
     fn cusparseSgtsv2_nopivot(
         handle: cusparseHandle_t,
@@ -3980,7 +4132,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsv2_nopivot_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseSgtsv2_nopivot_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -3994,7 +4146,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseSgtsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -4008,7 +4160,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSgtsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseSgtsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -4022,7 +4174,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSnnz).
     #[since(12, 0)]
     fn cusparseSnnz(
         handle: cusparseHandle_t,
@@ -4036,8 +4188,9 @@ functions! {
         nnzTotalDevHostPtr: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSnnz_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSnnz_compress(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4049,8 +4202,8 @@ functions! {
         tol: f32
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuSPARSE 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEAM).
+    #[since(12, 8)]
     fn cusparseSpGEAM(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4066,8 +4219,8 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuSPARSE 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEAM_bufferSize).
+    #[since(12, 8)]
     fn cusparseSpGEAM_bufferSize(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4083,16 +4236,16 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuSPARSE 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEAM_createDescr).
+    #[since(12, 8)]
     fn cusparseSpGEAM_createDescr(descr: *mut cusparseSpGEAMDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuSPARSE 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEAM_destroyDescr).
+    #[since(12, 8)]
     fn cusparseSpGEAM_destroyDescr(descr: cusparseSpGEAMDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.9 and later.
-    #[since(12, 9)]
+    /// Since cuSPARSE 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEAM_nnz).
+    #[since(12, 8)]
     fn cusparseSpGEAM_nnz(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4108,7 +4261,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMM_compute).
     #[since(12, 0)]
     fn cusparseSpGEMM_compute(
         handle: cusparseHandle_t,
@@ -4126,7 +4279,7 @@ functions! {
         externalBuffer2: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMM_copy).
     #[since(12, 0)]
     fn cusparseSpGEMM_copy(
         handle: cusparseHandle_t,
@@ -4142,15 +4295,15 @@ functions! {
         spgemmDescr: cusparseSpGEMMDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMM_createDescr).
     #[since(12, 0)]
     fn cusparseSpGEMM_createDescr(descr: *mut cusparseSpGEMMDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMM_destroyDescr).
     #[since(12, 0)]
     fn cusparseSpGEMM_destroyDescr(descr: cusparseSpGEMMDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMM_estimateMemory).
     #[since(12, 0)]
     fn cusparseSpGEMM_estimateMemory(
         handle: cusparseHandle_t,
@@ -4170,14 +4323,14 @@ functions! {
         bufferSize2: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMM_getNumProducts).
     #[since(12, 0)]
     fn cusparseSpGEMM_getNumProducts(
         spgemmDescr: cusparseSpGEMMDescr_t,
         num_prods: *mut i64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMM_workEstimation).
     #[since(12, 0)]
     fn cusparseSpGEMM_workEstimation(
         handle: cusparseHandle_t,
@@ -4195,8 +4348,9 @@ functions! {
         externalBuffer1: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMMreuse_compute).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpGEMMreuse_compute(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4211,8 +4365,9 @@ functions! {
         spgemmDescr: cusparseSpGEMMDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMMreuse_copy).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpGEMMreuse_copy(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4226,8 +4381,9 @@ functions! {
         externalBuffer5: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMMreuse_nnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpGEMMreuse_nnz(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4245,8 +4401,9 @@ functions! {
         externalBuffer4: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpGEMMreuse_workEstimation).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpGEMMreuse_workEstimation(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4260,7 +4417,7 @@ functions! {
         externalBuffer1: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMM).
     #[since(12, 0)]
     fn cusparseSpMM(
         handle: cusparseHandle_t,
@@ -4276,12 +4433,14 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMMOp).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpMMOp(plan: cusparseSpMMOpPlan_t, externalBuffer: *mut c_void) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMMOp_createPlan).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpMMOp_createPlan(
         handle: cusparseHandle_t,
         plan: *mut cusparseSpMMOpPlan_t,
@@ -4301,11 +4460,12 @@ functions! {
         SpMMWorkspaceSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMMOp_destroyPlan).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpMMOp_destroyPlan(plan: cusparseSpMMOpPlan_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMM_bufferSize).
     #[since(12, 0)]
     fn cusparseSpMM_bufferSize(
         handle: cusparseHandle_t,
@@ -4321,7 +4481,7 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMM_preprocess).
     #[since(12, 0)]
     fn cusparseSpMM_preprocess(
         handle: cusparseHandle_t,
@@ -4337,7 +4497,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMV).
     #[since(12, 0)]
     fn cusparseSpMV(
         handle: cusparseHandle_t,
@@ -4352,7 +4512,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMV_bufferSize).
     #[since(12, 0)]
     fn cusparseSpMV_bufferSize(
         handle: cusparseHandle_t,
@@ -4367,8 +4527,8 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMV_preprocess).
+    #[since(12, 3)]
     fn cusparseSpMV_preprocess(
         handle: cusparseHandle_t,
         opA: cusparseOperation_t,
@@ -4382,7 +4542,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatGetAttribute).
     #[since(12, 0)]
     fn cusparseSpMatGetAttribute(
         spMatDescr: cusparseConstSpMatDescr_t,
@@ -4391,21 +4551,21 @@ functions! {
         dataSize: usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatGetFormat).
     #[since(12, 0)]
     fn cusparseSpMatGetFormat(
         spMatDescr: cusparseConstSpMatDescr_t,
         format: *mut cusparseFormat_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatGetIndexBase).
     #[since(12, 0)]
     fn cusparseSpMatGetIndexBase(
         spMatDescr: cusparseConstSpMatDescr_t,
         idxBase: *mut cusparseIndexBase_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatGetSize).
     #[since(12, 0)]
     fn cusparseSpMatGetSize(
         spMatDescr: cusparseConstSpMatDescr_t,
@@ -4414,21 +4574,21 @@ functions! {
         nnz: *mut i64
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatGetStridedBatch).
     #[since(12, 0)]
     fn cusparseSpMatGetStridedBatch(
         spMatDescr: cusparseConstSpMatDescr_t,
         batchCount: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatGetValues).
     #[since(12, 0)]
     fn cusparseSpMatGetValues(
         spMatDescr: cusparseSpMatDescr_t,
         values: *mut *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatSetAttribute).
     #[since(12, 0)]
     fn cusparseSpMatSetAttribute(
         spMatDescr: cusparseSpMatDescr_t,
@@ -4437,11 +4597,11 @@ functions! {
         dataSize: usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpMatSetValues).
     #[since(12, 0)]
     fn cusparseSpMatSetValues(spMatDescr: cusparseSpMatDescr_t, values: *mut c_void) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSM_analysis).
     #[since(12, 0)]
     fn cusparseSpSM_analysis(
         handle: cusparseHandle_t,
@@ -4457,7 +4617,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSM_bufferSize).
     #[since(12, 0)]
     fn cusparseSpSM_bufferSize(
         handle: cusparseHandle_t,
@@ -4473,15 +4633,15 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSM_createDescr).
     #[since(12, 0)]
     fn cusparseSpSM_createDescr(descr: *mut cusparseSpSMDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSM_destroyDescr).
     #[since(12, 0)]
     fn cusparseSpSM_destroyDescr(descr: cusparseSpSMDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSM_solve).
     #[since(12, 0)]
     fn cusparseSpSM_solve(
         handle: cusparseHandle_t,
@@ -4496,8 +4656,8 @@ functions! {
         spsmDescr: cusparseSpSMDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSM_updateMatrix).
+    #[since(12, 3)]
     fn cusparseSpSM_updateMatrix(
         handle: cusparseHandle_t,
         spsmDescr: cusparseSpSMDescr_t,
@@ -4505,7 +4665,7 @@ functions! {
         updatePart: cusparseSpSMUpdate_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSV_analysis).
     #[since(12, 0)]
     fn cusparseSpSV_analysis(
         handle: cusparseHandle_t,
@@ -4520,7 +4680,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSV_bufferSize).
     #[since(12, 0)]
     fn cusparseSpSV_bufferSize(
         handle: cusparseHandle_t,
@@ -4535,15 +4695,15 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSV_createDescr).
     #[since(12, 0)]
     fn cusparseSpSV_createDescr(descr: *mut cusparseSpSVDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSV_destroyDescr).
     #[since(12, 0)]
     fn cusparseSpSV_destroyDescr(descr: cusparseSpSVDescr_t) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSV_solve).
     #[since(12, 0)]
     fn cusparseSpSV_solve(
         handle: cusparseHandle_t,
@@ -4557,8 +4717,8 @@ functions! {
         spsvDescr: cusparseSpSVDescr_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.5 and later.
-    #[since(12, 5)]
+    /// Since cuSPARSE 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpSV_updateMatrix).
+    #[since(12, 1)]
     fn cusparseSpSV_updateMatrix(
         handle: cusparseHandle_t,
         spsvDescr: cusparseSpSVDescr_t,
@@ -4566,8 +4726,9 @@ functions! {
         updatePart: cusparseSpSVUpdate_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpVV).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpVV(
         handle: cusparseHandle_t,
         opX: cusparseOperation_t,
@@ -4578,8 +4739,9 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpVV_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpVV_bufferSize(
         handle: cusparseHandle_t,
         opX: cusparseOperation_t,
@@ -4590,7 +4752,7 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpVecGet).
     #[since(12, 0)]
     fn cusparseSpVecGet(
         spVecDescr: cusparseSpVecDescr_t,
@@ -4603,25 +4765,25 @@ functions! {
         valueType: *mut cudaDataType
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpVecGetIndexBase).
     #[since(12, 0)]
     fn cusparseSpVecGetIndexBase(
         spVecDescr: cusparseConstSpVecDescr_t,
         idxBase: *mut cusparseIndexBase_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpVecGetValues).
     #[since(12, 0)]
     fn cusparseSpVecGetValues(
         spVecDescr: cusparseSpVecDescr_t,
         values: *mut *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpVecSetValues).
     #[since(12, 0)]
     fn cusparseSpVecSetValues(spVecDescr: cusparseSpVecDescr_t, values: *mut c_void) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSparseToDense).
     #[since(12, 0)]
     fn cusparseSparseToDense(
         handle: cusparseHandle_t,
@@ -4631,7 +4793,7 @@ functions! {
         externalBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSparseToDense_bufferSize).
     #[since(12, 0)]
     fn cusparseSparseToDense_bufferSize(
         handle: cusparseHandle_t,
@@ -4641,8 +4803,9 @@ functions! {
         bufferSize: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneCsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneCsr2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4660,8 +4823,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneCsr2csrByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneCsr2csrByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4680,8 +4844,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneCsr2csrByPercentage_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneCsr2csrByPercentage_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4700,8 +4865,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneCsr2csrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneCsr2csrNnz(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4718,8 +4884,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneCsr2csrNnzByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneCsr2csrNnzByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4737,8 +4904,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneCsr2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneCsr2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4756,8 +4924,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneDense2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneDense2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4772,8 +4941,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneDense2csrByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneDense2csrByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4789,8 +4959,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneDense2csrByPercentage_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneDense2csrByPercentage_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4806,8 +4977,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneDense2csrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneDense2csrNnz(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4821,8 +4993,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneDense2csrNnzByPercentage).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneDense2csrNnzByPercentage(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4837,8 +5010,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseSpruneDense2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseSpruneDense2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -4853,39 +5027,43 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXbsric02_zeroPivot).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXbsric02_zeroPivot(
         handle: cusparseHandle_t,
         info: bsric02Info_t,
         position: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXbsrilu02_zeroPivot).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXbsrilu02_zeroPivot(
         handle: cusparseHandle_t,
         info: bsrilu02Info_t,
         position: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXbsrsm2_zeroPivot).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXbsrsm2_zeroPivot(
         handle: cusparseHandle_t,
         info: bsrsm2Info_t,
         position: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXbsrsv2_zeroPivot).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXbsrsv2_zeroPivot(
         handle: cusparseHandle_t,
         info: bsrsv2Info_t,
         position: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcoo2csr).
     #[since(12, 0)]
     fn cusparseXcoo2csr(
         handle: cusparseHandle_t,
@@ -4896,7 +5074,7 @@ functions! {
         idxBase: cusparseIndexBase_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcoosortByColumn).
     #[since(12, 0)]
     fn cusparseXcoosortByColumn(
         handle: cusparseHandle_t,
@@ -4909,7 +5087,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcoosortByRow).
     #[since(12, 0)]
     fn cusparseXcoosortByRow(
         handle: cusparseHandle_t,
@@ -4922,7 +5100,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcoosort_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseXcoosort_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -4934,7 +5112,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcscsort).
     #[since(12, 0)]
     fn cusparseXcscsort(
         handle: cusparseHandle_t,
@@ -4948,7 +5126,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcscsort_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseXcscsort_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -4960,8 +5138,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsr2bsrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXcsr2bsrNnz(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -4976,7 +5155,7 @@ functions! {
         nnzTotalDevHostPtr: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsr2coo).
     #[since(12, 0)]
     fn cusparseXcsr2coo(
         handle: cusparseHandle_t,
@@ -4987,7 +5166,7 @@ functions! {
         idxBase: cusparseIndexBase_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsr2gebsrNnz).
     #[since(12, 0)]
     fn cusparseXcsr2gebsrNnz(
         handle: cusparseHandle_t,
@@ -5005,7 +5184,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsrgeam2Nnz).
     #[since(12, 0)]
     fn cusparseXcsrgeam2Nnz(
         handle: cusparseHandle_t,
@@ -5025,23 +5204,25 @@ functions! {
         workspace: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsric02_zeroPivot).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXcsric02_zeroPivot(
         handle: cusparseHandle_t,
         info: csric02Info_t,
         position: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsrilu02_zeroPivot).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXcsrilu02_zeroPivot(
         handle: cusparseHandle_t,
         info: csrilu02Info_t,
         position: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsrsort).
     #[since(12, 0)]
     fn cusparseXcsrsort(
         handle: cusparseHandle_t,
@@ -5055,7 +5236,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXcsrsort_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseXcsrsort_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -5067,8 +5248,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseXgebsr2gebsrNnz).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseXgebsr2gebsrNnz(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5088,8 +5270,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5106,8 +5289,9 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsric02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5123,8 +5307,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsric02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5140,8 +5325,9 @@ functions! {
         pInputBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsric02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5156,8 +5342,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrilu02(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5173,8 +5360,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrilu02_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5190,8 +5378,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrilu02_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5206,8 +5395,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: bsrilu02Info_t,
@@ -5216,8 +5406,9 @@ functions! {
         boost_val: *mut cuDoubleComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrmm).
     #[since(12, 0)]
+    #[deprecated = "use `cusparseSpMM`"]
     fn cusparseZbsrmm(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5240,8 +5431,9 @@ functions! {
         ldc: c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5260,8 +5452,9 @@ functions! {
         y: *mut cuDoubleComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrsm2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrsm2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5280,8 +5473,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrsm2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrsm2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5299,8 +5493,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrsm2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrsm2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5324,8 +5519,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrsv2_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrsv2_analysis(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5342,8 +5538,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrsv2_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrsv2_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5359,8 +5556,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrsv2_solve).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrsv2_solve(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5380,8 +5578,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZbsrxmv).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZbsrxmv(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5403,8 +5602,9 @@ functions! {
         y: *mut cuDoubleComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsr2bsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsr2bsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5421,8 +5621,9 @@ functions! {
         bsrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsr2csr_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsr2csr_compress(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5439,8 +5640,9 @@ functions! {
         tol: cuDoubleComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsr2csru).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsr2csru(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5454,7 +5656,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsr2gebsr).
     #[since(12, 0)]
     fn cusparseZcsr2gebsr(
         handle: cusparseHandle_t,
@@ -5474,7 +5676,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsr2gebsr_bufferSize).
     #[since(12, 0)]
     fn cusparseZcsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
@@ -5490,8 +5692,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsrcolor).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsrcolor(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5507,7 +5710,7 @@ functions! {
         info: cusparseColorInfo_t
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsrgeam2).
     #[since(12, 0)]
     fn cusparseZcsrgeam2(
         handle: cusparseHandle_t,
@@ -5532,7 +5735,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsrgeam2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseZcsrgeam2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -5557,8 +5760,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsric02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsric02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5572,8 +5776,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsric02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsric02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5587,8 +5792,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsric02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsric02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5601,8 +5807,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsrilu02).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsrilu02(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5616,8 +5823,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsrilu02_analysis).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsrilu02_analysis(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5631,8 +5839,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsrilu02_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsrilu02_bufferSize(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5645,8 +5854,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsrilu02_numericBoost).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsrilu02_numericBoost(
         handle: cusparseHandle_t,
         info: csrilu02Info_t,
@@ -5655,8 +5865,9 @@ functions! {
         boost_val: *mut cuDoubleComplex
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsru2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsru2csr(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5670,8 +5881,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZcsru2csr_bufferSizeExt).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZcsru2csr_bufferSizeExt(
         handle: cusparseHandle_t,
         m: c_int,
@@ -5684,8 +5896,9 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgebsr2csr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZgebsr2csr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5703,7 +5916,7 @@ functions! {
         csrSortedColIndC: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgebsr2gebsc).
     #[since(12, 0)]
     fn cusparseZgebsr2gebsc(
         handle: cusparseHandle_t,
@@ -5723,7 +5936,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgebsr2gebsc_bufferSize).
     #[since(12, 0)]
     fn cusparseZgebsr2gebsc_bufferSize(
         handle: cusparseHandle_t,
@@ -5738,8 +5951,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgebsr2gebsr).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZgebsr2gebsr(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5761,8 +5975,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgebsr2gebsr_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZgebsr2gebsr_bufferSize(
         handle: cusparseHandle_t,
         dirA: cusparseDirection_t,
@@ -5780,8 +5995,9 @@ functions! {
         pBufferSizeInBytes: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgemvi).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZgemvi(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -5799,8 +6015,9 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgemvi_bufferSize).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZgemvi_bufferSize(
         handle: cusparseHandle_t,
         transA: cusparseOperation_t,
@@ -5810,7 +6027,7 @@ functions! {
         pBufferSize: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgpsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseZgpsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -5826,7 +6043,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgpsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseZgpsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -5842,7 +6059,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsv2).
     #[since(12, 0)]
     fn cusparseZgtsv2(
         handle: cusparseHandle_t,
@@ -5856,7 +6073,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsv2StridedBatch).
     #[since(12, 0)]
     fn cusparseZgtsv2StridedBatch(
         handle: cusparseHandle_t,
@@ -5870,7 +6087,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsv2StridedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseZgtsv2StridedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -5884,7 +6101,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsv2_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseZgtsv2_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -5898,7 +6115,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsv2_nopivot).
     #[since(12, 0)]
     fn cusparseZgtsv2_nopivot(
         handle: cusparseHandle_t,
@@ -5912,7 +6129,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsv2_nopivot_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseZgtsv2_nopivot_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -5926,7 +6143,7 @@ functions! {
         bufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsvInterleavedBatch).
     #[since(12, 0)]
     fn cusparseZgtsvInterleavedBatch(
         handle: cusparseHandle_t,
@@ -5940,7 +6157,7 @@ functions! {
         pBuffer: *mut c_void
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZgtsvInterleavedBatch_bufferSizeExt).
     #[since(12, 0)]
     fn cusparseZgtsvInterleavedBatch_bufferSizeExt(
         handle: cusparseHandle_t,
@@ -5954,7 +6171,7 @@ functions! {
         pBufferSizeInBytes: *mut usize
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZnnz).
     #[since(12, 0)]
     fn cusparseZnnz(
         handle: cusparseHandle_t,
@@ -5968,8 +6185,9 @@ functions! {
         nnzTotalDevHostPtr: *mut c_int
     ) -> cusparseStatus_t;
 
-    /// In cuSPARSE 12.0 and later.
+    /// Since cuSPARSE 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cusparse/index.html#:~:text=cusparseZnnz_compress).
     #[since(12, 0)]
+    #[deprecated = "cuSPARSE deprecates this"]
     fn cusparseZnnz_compress(
         handle: cusparseHandle_t,
         m: c_int,

@@ -17,14 +17,14 @@ c_enum!(CUCoredumpGenerationFlags(c_int) {
     CU_COREDUMP_LIGHTWEIGHT_FLAGS = 303,
     CU_COREDUMP_NO_ERRBAR_AT_EXIT = 1073741824,
 });
-flags!(CUCoredumpGenerationFlags);
+flags!(CUCoredumpGenerationFlags(c_int));
 
 c_enum!(CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS(c_uint) {
     CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE = 0,
     CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READ = 1,
     CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE = 3,
 });
-flags!(CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS);
+flags!(CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS(c_uint));
 
 c_enum!(CUGPUDirectRDMAWritesOrdering(c_uint) {
     CU_GPU_DIRECT_RDMA_WRITES_ORDERING_NONE = 0,
@@ -158,7 +158,7 @@ c_enum!(CUatomicOperationCapability(c_uint) {
     CU_ATOMIC_CAPABILITY_SCALAR_128 = 32,
     CU_ATOMIC_CAPABILITY_VECTOR_32x4 = 64,
 });
-flags!(CUatomicOperationCapability);
+flags!(CUatomicOperationCapability(c_uint));
 
 c_enum!(CUcigDataType(c_uint) {
     CIG_DATA_TYPE_D3D12_COMMAND_QUEUE = 1,
@@ -210,7 +210,7 @@ c_enum!(CUctx_flags(c_uint) {
     CU_CTX_SYNC_MEMOPS = 128,
     CU_CTX_FLAGS_MASK = 255,
 });
-flags!(CUctx_flags);
+flags!(CUctx_flags(c_uint));
 
 c_enum!(CUdevResourceType(c_uint) {
     CU_DEV_RESOURCE_TYPE_INVALID = 0,
@@ -225,19 +225,19 @@ c_enum!(CUdevSmResourceGroup_flags(c_uint) {
     CU_DEV_SM_RESOURCE_GROUP_LOCALITY_DOMAIN_ID = 2,
     CU_DEV_SM_RESOURCE_GROUP_LOCALITY_DOMAIN_SUPPLEMENTAL_SMS = 4,
 });
-flags!(CUdevSmResourceGroup_flags);
+flags!(CUdevSmResourceGroup_flags(c_uint));
 
 c_enum!(CUdevSmResourceSplitByCount_flags(c_uint) {
     CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING = 1,
     CU_DEV_SM_RESOURCE_SPLIT_MAX_POTENTIAL_CLUSTER_SIZE = 2,
 });
-flags!(CUdevSmResourceSplitByCount_flags);
+flags!(CUdevSmResourceSplitByCount_flags(c_uint));
 
 c_enum!(CUdevSmResourceSplit_flags(c_uint) {
     CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING = 1,
     CU_DEV_SM_RESOURCE_SPLIT_MAX_POTENTIAL_CLUSTER_SIZE = 2,
 });
-flags!(CUdevSmResourceSplit_flags);
+flags!(CUdevSmResourceSplit_flags(c_uint));
 
 c_enum!(CUdevWorkqueueConfigScope(c_uint) {
     CU_WORKQUEUE_SCOPE_DEVICE_CTX = 0,
@@ -440,7 +440,7 @@ c_enum!(CUdriverProcAddress_flags(c_uint) {
     CU_GET_PROC_ADDRESS_LEGACY_STREAM = 1,
     CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2,
 });
-flags!(CUdriverProcAddress_flags);
+flags!(CUdriverProcAddress_flags(c_uint));
 
 c_enum!(CUevent_flags(c_uint) {
     CU_EVENT_DEFAULT = 0,
@@ -448,13 +448,13 @@ c_enum!(CUevent_flags(c_uint) {
     CU_EVENT_DISABLE_TIMING = 2,
     CU_EVENT_INTERPROCESS = 4,
 });
-flags!(CUevent_flags);
+flags!(CUevent_flags(c_uint));
 
 c_enum!(CUevent_record_flags(c_uint) {
     CU_EVENT_RECORD_DEFAULT = 0,
     CU_EVENT_RECORD_EXTERNAL = 1,
 });
-flags!(CUevent_record_flags);
+flags!(CUevent_record_flags(c_uint));
 
 c_enum!(CUevent_sched_flags(c_uint) {
     CU_EVENT_SCHED_AUTO = 0,
@@ -462,13 +462,13 @@ c_enum!(CUevent_sched_flags(c_uint) {
     CU_EVENT_SCHED_YIELD = 2,
     CU_EVENT_SCHED_BLOCKING_SYNC = 4,
 });
-flags!(CUevent_sched_flags);
+flags!(CUevent_sched_flags(c_uint));
 
 c_enum!(CUevent_wait_flags(c_uint) {
     CU_EVENT_WAIT_DEFAULT = 0,
     CU_EVENT_WAIT_EXTERNAL = 1,
 });
-flags!(CUevent_wait_flags);
+flags!(CUevent_wait_flags(c_uint));
 
 c_enum!(CUexecAffinityType(c_uint) {
     CU_EXEC_AFFINITY_TYPE_SM_COUNT = 0,
@@ -515,7 +515,7 @@ c_enum!(CUflushGPUDirectRDMAWritesOptions(c_uint) {
     CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST = 1,
     CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS = 2,
 });
-flags!(CUflushGPUDirectRDMAWritesOptions);
+flags!(CUflushGPUDirectRDMAWritesOptions(c_uint));
 
 c_enum!(CUflushGPUDirectRDMAWritesScope(c_uint) {
     CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100,
@@ -593,7 +593,7 @@ c_enum!(CUgraphDebugDot_flags(c_uint) {
     CU_GRAPH_DEBUG_DOT_FLAGS_MEMCPY_BATCH_NODE_PARAMS = 65536,
     CU_GRAPH_DEBUG_DOT_FLAGS_FABRIC_CPY_BATCH_NODE_PARAMS = 131072,
 });
-flags!(CUgraphDebugDot_flags);
+flags!(CUgraphDebugDot_flags(c_uint));
 
 c_enum!(CUgraphDependencyType(c_uint) {
     CU_GRAPH_DEPENDENCY_TYPE_DEFAULT = 0,
@@ -627,7 +627,7 @@ c_enum!(CUgraphInstantiate_flags(c_uint) {
     CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH = 4,
     CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY = 8,
 });
-flags!(CUgraphInstantiate_flags);
+flags!(CUgraphInstantiate_flags(c_uint));
 
 c_enum!(CUgraphMem_attribute(c_uint) {
     CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT = 0,
@@ -668,7 +668,7 @@ c_enum!(CUgraphicsMapResourceFlags(c_uint) {
     CU_GRAPHICS_MAP_RESOURCE_FLAGS_READ_ONLY = 1,
     CU_GRAPHICS_MAP_RESOURCE_FLAGS_WRITE_DISCARD = 2,
 });
-flags!(CUgraphicsMapResourceFlags);
+flags!(CUgraphicsMapResourceFlags(c_uint));
 
 c_enum!(CUgraphicsRegisterFlags(c_uint) {
     CU_GRAPHICS_REGISTER_FLAGS_NONE = 0,
@@ -677,13 +677,13 @@ c_enum!(CUgraphicsRegisterFlags(c_uint) {
     CU_GRAPHICS_REGISTER_FLAGS_SURFACE_LDST = 4,
     CU_GRAPHICS_REGISTER_FLAGS_TEXTURE_GATHER = 8,
 });
-flags!(CUgraphicsRegisterFlags);
+flags!(CUgraphicsRegisterFlags(c_uint));
 
 c_enum!(CUgreenCtxCreate_flags(c_uint) {
     CU_GREEN_CTX_NONE = 0,
     CU_GREEN_CTX_DEFAULT_STREAM = 1,
 });
-flags!(CUgreenCtxCreate_flags);
+flags!(CUgreenCtxCreate_flags(c_uint));
 
 c_enum!(CUhostTaskSyncMode(c_uint) {
     CU_HOST_TASK_BLOCKING = 0,
@@ -693,7 +693,7 @@ c_enum!(CUhostTaskSyncMode(c_uint) {
 c_enum!(CUipcMem_flags(c_uint) {
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
 });
-flags!(CUipcMem_flags);
+flags!(CUipcMem_flags(c_uint));
 
 c_enum!(CUjitInputType(c_uint) {
     CU_JIT_INPUT_CUBIN = 0,
@@ -876,7 +876,7 @@ c_enum!(CUlogicalEndpointFlag(c_uint) {
     CU_LOGICAL_ENDPOINT_FLAG_NONE = 0,
     CU_LOGICAL_ENDPOINT_FLAG_COUNTED_OPS = 1,
 });
-flags!(CUlogicalEndpointFlag);
+flags!(CUlogicalEndpointFlag(c_uint));
 
 c_enum!(CUlogicalEndpointIpcHandleType(c_uint) {
     CU_LOGICAL_ENDPOINT_IPC_HANDLE_TYPE_NONE = 0,
@@ -895,7 +895,7 @@ c_enum!(CUmemAccess_flags(c_uint) {
     CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
     CU_MEM_ACCESS_FLAGS_PROT_MAX = 2147483647,
 });
-flags!(CUmemAccess_flags);
+flags!(CUmemAccess_flags(c_uint));
 
 c_enum!(CUmemAllocationCompType(c_uint) {
     CU_MEM_ALLOCATION_COMP_NONE = 0,
@@ -906,7 +906,7 @@ c_enum!(CUmemAllocationGranularity_flags(c_uint) {
     CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0,
     CU_MEM_ALLOC_GRANULARITY_RECOMMENDED = 1,
 });
-flags!(CUmemAllocationGranularity_flags);
+flags!(CUmemAllocationGranularity_flags(c_uint));
 
 c_enum!(CUmemAllocationHandleType(c_uint) {
     CU_MEM_HANDLE_TYPE_NONE = 0,
@@ -916,7 +916,7 @@ c_enum!(CUmemAllocationHandleType(c_uint) {
     CU_MEM_HANDLE_TYPE_FABRIC = 8,
     CU_MEM_HANDLE_TYPE_MAX = 2147483647,
 });
-flags!(CUmemAllocationHandleType);
+flags!(CUmemAllocationHandleType(c_uint));
 
 c_enum!(CUmemAllocationType(c_uint) {
     CU_MEM_ALLOCATION_TYPE_INVALID = 0,
@@ -930,7 +930,7 @@ c_enum!(CUmemAttach_flags(c_uint) {
     CU_MEM_ATTACH_HOST = 2,
     CU_MEM_ATTACH_SINGLE = 4,
 });
-flags!(CUmemAttach_flags);
+flags!(CUmemAttach_flags(c_uint));
 
 c_enum!(CUmemDecompressAlgorithm(c_uint) {
     CU_MEM_DECOMPRESS_UNSUPPORTED = 0,
@@ -981,7 +981,7 @@ c_enum!(CUmemPool_attribute(c_uint) {
 c_enum!(CUmemRangeFlags(c_uint) {
     CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE = 1,
 });
-flags!(CUmemRangeFlags);
+flags!(CUmemRangeFlags(c_uint));
 
 c_enum!(CUmemRangeHandleType(c_uint) {
     CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1,
@@ -1018,7 +1018,7 @@ c_enum!(CUmemcpyFlags(c_uint) {
     CU_MEMCPY_FLAG_DEFAULT = 0,
     CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE = 1,
 });
-flags!(CUmemcpyFlags);
+flags!(CUmemcpyFlags(c_uint));
 
 c_enum!(CUmemcpySrcAccessOrder(c_uint) {
     CU_MEMCPY_SRC_ACCESS_ORDER_INVALID = 0,
@@ -1044,13 +1044,13 @@ c_enum!(CUmulticastGranularity_flags(c_uint) {
     CU_MULTICAST_GRANULARITY_MINIMUM = 0,
     CU_MULTICAST_GRANULARITY_RECOMMENDED = 1,
 });
-flags!(CUmulticastGranularity_flags);
+flags!(CUmulticastGranularity_flags(c_uint));
 
 c_enum!(CUoccupancy_flags(c_uint) {
     CU_OCCUPANCY_DEFAULT = 0,
     CU_OCCUPANCY_DISABLE_CACHING_OVERRIDE = 1,
 });
-flags!(CUoccupancy_flags);
+flags!(CUoccupancy_flags(c_uint));
 
 c_enum!(CUoutput_mode(c_uint) {
     CU_OUT_KEY_VALUE_PAIR = 0,
@@ -1312,13 +1312,13 @@ c_enum!(CUstreamMemoryBarrier_flags(c_uint) {
     CU_STREAM_MEMORY_BARRIER_TYPE_SYS = 0,
     CU_STREAM_MEMORY_BARRIER_TYPE_GPU = 1,
 });
-flags!(CUstreamMemoryBarrier_flags);
+flags!(CUstreamMemoryBarrier_flags(c_uint));
 
 c_enum!(CUstreamUpdateCaptureDependencies_flags(c_uint) {
     CU_STREAM_ADD_CAPTURE_DEPENDENCIES = 0,
     CU_STREAM_SET_CAPTURE_DEPENDENCIES = 1,
 });
-flags!(CUstreamUpdateCaptureDependencies_flags);
+flags!(CUstreamUpdateCaptureDependencies_flags(c_uint));
 
 c_enum!(CUstreamWaitValue_flags(c_uint) {
     CU_STREAM_WAIT_VALUE_GEQ = 0,
@@ -1327,19 +1327,19 @@ c_enum!(CUstreamWaitValue_flags(c_uint) {
     CU_STREAM_WAIT_VALUE_NOR = 3,
     CU_STREAM_WAIT_VALUE_FLUSH = 1073741824,
 });
-flags!(CUstreamWaitValue_flags);
+flags!(CUstreamWaitValue_flags(c_uint));
 
 c_enum!(CUstreamWriteValue_flags(c_uint) {
     CU_STREAM_WRITE_VALUE_DEFAULT = 0,
     CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER = 1,
 });
-flags!(CUstreamWriteValue_flags);
+flags!(CUstreamWriteValue_flags(c_uint));
 
 c_enum!(CUstream_flags(c_uint) {
     CU_STREAM_DEFAULT = 0,
     CU_STREAM_NON_BLOCKING = 1,
 });
-flags!(CUstream_flags);
+flags!(CUstream_flags(c_uint));
 
 c_enum!(CUsynchronizationPolicy(c_uint) {
     CU_SYNC_POLICY_AUTO = 1,
@@ -1409,12 +1409,12 @@ c_enum!(CUtensorMapSwizzle(c_uint) {
 c_enum!(CUuserObjectRetain_flags(c_uint) {
     CU_GRAPH_USER_OBJECT_MOVE = 1,
 });
-flags!(CUuserObjectRetain_flags);
+flags!(CUuserObjectRetain_flags(c_uint));
 
 c_enum!(CUuserObject_flags(c_uint) {
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1,
 });
-flags!(CUuserObject_flags);
+flags!(CUuserObject_flags(c_uint));
 
 c_enum!(cl_context_flags(c_uint) {
     NVCL_CTX_SCHED_AUTO = 0,
@@ -1422,7 +1422,7 @@ c_enum!(cl_context_flags(c_uint) {
     NVCL_CTX_SCHED_YIELD = 2,
     NVCL_CTX_SCHED_BLOCKING_SYNC = 4,
 });
-flags!(cl_context_flags);
+flags!(cl_context_flags(c_uint));
 
 c_enum!(cl_event_flags(c_uint) {
     NVCL_EVENT_SCHED_AUTO = 0,
@@ -1430,4 +1430,4 @@ c_enum!(cl_event_flags(c_uint) {
     NVCL_EVENT_SCHED_YIELD = 2,
     NVCL_EVENT_SCHED_BLOCKING_SYNC = 4,
 });
-flags!(cl_event_flags);
+flags!(cl_event_flags(c_uint));

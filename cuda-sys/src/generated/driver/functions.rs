@@ -5,39 +5,39 @@ use super::*;
 functions! {
     in Driver, None;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArray3DCreate).
     #[since(12, 0)]
     fn cuArray3DCreate_v2(
         pHandle: *mut CUarray,
         pAllocateArray: *const CUDA_ARRAY3D_DESCRIPTOR
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArray3DGetDescriptor).
     #[since(12, 0)]
     fn cuArray3DGetDescriptor_v2(
         pArrayDescriptor: *mut CUDA_ARRAY3D_DESCRIPTOR,
         hArray: CUarray
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArrayCreate).
     #[since(12, 0)]
     fn cuArrayCreate_v2(
         pHandle: *mut CUarray,
         pAllocateArray: *const CUDA_ARRAY_DESCRIPTOR
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArrayDestroy).
     #[since(12, 0)]
     fn cuArrayDestroy(hArray: CUarray) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArrayGetDescriptor).
     #[since(12, 0)]
     fn cuArrayGetDescriptor_v2(
         pArrayDescriptor: *mut CUDA_ARRAY_DESCRIPTOR,
         hArray: CUarray
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArrayGetMemoryRequirements).
     #[since(12, 0)]
     fn cuArrayGetMemoryRequirements(
         memoryRequirements: *mut CUDA_ARRAY_MEMORY_REQUIREMENTS,
@@ -45,57 +45,57 @@ functions! {
         device: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArrayGetPlane).
     #[since(12, 0)]
     fn cuArrayGetPlane(pPlaneArray: *mut CUarray, hArray: CUarray, planeIdx: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuArrayGetSparseProperties).
     #[since(12, 0)]
     fn cuArrayGetSparseProperties(
         sparseProperties: *mut CUDA_ARRAY_SPARSE_PROPERTIES,
         array: CUarray
     ) -> CUresult;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CHECKPOINT.html#:~:text=cuCheckpointOperationComplete).
     #[since(13, 4)]
     fn cuCheckpointOperationComplete(handle: CUcheckpointOperationHandle) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CHECKPOINT.html#:~:text=cuCheckpointProcessCheckpoint).
     #[since(12, 8)]
     fn cuCheckpointProcessCheckpoint(
         pid: c_int,
         args: *mut CUcheckpointCheckpointArgs
     ) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CHECKPOINT.html#:~:text=cuCheckpointProcessGetRestoreThreadId).
     #[since(12, 8)]
     fn cuCheckpointProcessGetRestoreThreadId(pid: c_int, tid: *mut c_int) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CHECKPOINT.html#:~:text=cuCheckpointProcessGetState).
     #[since(12, 8)]
     fn cuCheckpointProcessGetState(pid: c_int, state: *mut CUprocessState) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CHECKPOINT.html#:~:text=cuCheckpointProcessLock).
     #[since(12, 8)]
     fn cuCheckpointProcessLock(pid: c_int, args: *mut CUcheckpointLockArgs) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CHECKPOINT.html#:~:text=cuCheckpointProcessRestore).
     #[since(12, 8)]
     fn cuCheckpointProcessRestore(pid: c_int, args: *mut CUcheckpointRestoreArgs) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CHECKPOINT.html#:~:text=cuCheckpointProcessUnlock).
     #[since(12, 8)]
     fn cuCheckpointProcessUnlock(pid: c_int, args: *mut CUcheckpointUnlockArgs) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpDeregisterCompleteCallback).
     #[since(13, 2)]
     fn cuCoredumpDeregisterCompleteCallback(callback: CUcoredumpCallbackHandle) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpDeregisterStartCallback).
     #[since(13, 2)]
     fn cuCoredumpDeregisterStartCallback(callback: CUcoredumpCallbackHandle) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpGetAttribute).
     #[since(12, 1)]
     fn cuCoredumpGetAttribute(
         attrib: CUcoredumpSettings,
@@ -103,7 +103,7 @@ functions! {
         size: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpGetAttributeGlobal).
     #[since(12, 1)]
     fn cuCoredumpGetAttributeGlobal(
         attrib: CUcoredumpSettings,
@@ -111,7 +111,7 @@ functions! {
         size: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpRegisterCompleteCallback).
     #[since(13, 2)]
     fn cuCoredumpRegisterCompleteCallback(
         callback: CUcoredumpStatusCallback,
@@ -119,7 +119,7 @@ functions! {
         callbackOut: *mut CUcoredumpCallbackHandle
     ) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpRegisterStartCallback).
     #[since(13, 2)]
     fn cuCoredumpRegisterStartCallback(
         callback: CUcoredumpStatusCallback,
@@ -127,7 +127,7 @@ functions! {
         callbackOut: *mut CUcoredumpCallbackHandle
     ) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpSetAttribute).
     #[since(12, 1)]
     fn cuCoredumpSetAttribute(
         attrib: CUcoredumpSettings,
@@ -135,7 +135,7 @@ functions! {
         size: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__COREDUMP.html#:~:text=cuCoredumpSetAttributeGlobal).
     #[since(12, 1)]
     fn cuCoredumpSetAttributeGlobal(
         attrib: CUcoredumpSettings,
@@ -143,15 +143,16 @@ functions! {
         size: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX__DEPRECATED.html#:~:text=cuCtxAttach).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuCtxAttach(pctx: *mut CUcontext, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.5, [`cuCtxCreate_v4`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxCreate).
     #[since(12, 0)]
     fn cuCtxCreate_v2(pctx: *mut CUcontext, flags: c_uint, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.5, [`cuCtxCreate_v4`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxCreate).
     #[since(12, 0)]
     fn cuCtxCreate_v3(
         pctx: *mut CUcontext,
@@ -161,7 +162,7 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.5.
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxCreate).
     #[since(12, 5)]
     fn cuCtxCreate_v4(
         pctx: *mut CUcontext,
@@ -170,39 +171,40 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxDestroy).
     #[since(12, 0)]
     fn cuCtxDestroy_v2(ctx: CUcontext) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX__DEPRECATED.html#:~:text=cuCtxDetach).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuCtxDetach(ctx: CUcontext) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PEER__ACCESS.html#:~:text=cuCtxDisablePeerAccess).
     #[since(12, 0)]
     fn cuCtxDisablePeerAccess(peerContext: CUcontext) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PEER__ACCESS.html#:~:text=cuCtxEnablePeerAccess).
     #[since(12, 0)]
     fn cuCtxEnablePeerAccess(peerContext: CUcontext, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuCtxFromGreenCtx).
     #[since(12, 4)]
     fn cuCtxFromGreenCtx(pContext: *mut CUcontext, hCtx: CUgreenCtx) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetApiVersion).
     #[since(12, 0)]
     fn cuCtxGetApiVersion(ctx: CUcontext, version: *mut c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetCacheConfig).
     #[since(12, 0)]
     fn cuCtxGetCacheConfig(pconfig: *mut CUfunc_cache) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetCurrent).
     #[since(12, 0)]
     fn cuCtxGetCurrent(pctx: *mut CUcontext) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuCtxGetDevResource).
     #[since(12, 4)]
     fn cuCtxGetDevResource(
         hCtx: CUcontext,
@@ -210,101 +212,103 @@ functions! {
         type_: CUdevResourceType
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 13.0, [`cuCtxGetDevice_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetDevice).
     #[since(12, 0)]
     fn cuCtxGetDevice(device: *mut CUdevice) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetDevice).
     #[since(13, 0)]
     fn cuCtxGetDevice_v2(device: *mut CUdevice, ctx: CUcontext) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetExecAffinity).
     #[since(12, 0)]
     fn cuCtxGetExecAffinity(
         pExecAffinity: *mut CUexecAffinityParam,
         type_: CUexecAffinityType
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetFlags).
     #[since(12, 0)]
     fn cuCtxGetFlags(flags: *mut c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetId).
     #[since(12, 0)]
     fn cuCtxGetId(ctx: CUcontext, ctxId: *mut c_ulonglong) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetLimit).
     #[since(12, 0)]
     fn cuCtxGetLimit(pvalue: *mut usize, limit: CUlimit) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX__DEPRECATED.html#:~:text=cuCtxGetSharedMemConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuCtxGetSharedMemConfig(pConfig: *mut CUsharedconfig) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxGetStreamPriorityRange).
     #[since(12, 0)]
     fn cuCtxGetStreamPriorityRange(
         leastPriority: *mut c_int,
         greatestPriority: *mut c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxPopCurrent).
     #[since(12, 0)]
     fn cuCtxPopCurrent_v2(pctx: *mut CUcontext) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxPushCurrent).
     #[since(12, 0)]
     fn cuCtxPushCurrent_v2(ctx: CUcontext) -> CUresult;
 
-    /// Since CUDA 12.5.
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxRecordEvent).
     #[since(12, 5)]
     fn cuCtxRecordEvent(hCtx: CUcontext, hEvent: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxResetPersistingL2Cache).
     #[since(12, 0)]
     fn cuCtxResetPersistingL2Cache() -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxSetCacheConfig).
     #[since(12, 0)]
     fn cuCtxSetCacheConfig(config: CUfunc_cache) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxSetCurrent).
     #[since(12, 0)]
     fn cuCtxSetCurrent(ctx: CUcontext) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxSetFlags).
     #[since(12, 1)]
     fn cuCtxSetFlags(flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxSetLimit).
     #[since(12, 0)]
     fn cuCtxSetLimit(limit: CUlimit, value: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX__DEPRECATED.html#:~:text=cuCtxSetSharedMemConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuCtxSetSharedMemConfig(config: CUsharedconfig) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 13.0, [`cuCtxSynchronize_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxSynchronize).
     #[since(12, 0)]
     fn cuCtxSynchronize() -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxSynchronize).
     #[since(13, 0)]
     fn cuCtxSynchronize_v2(ctx: CUcontext) -> CUresult;
 
-    /// Since CUDA 12.5.
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CTX.html#:~:text=cuCtxWaitEvent).
     #[since(12, 5)]
     fn cuCtxWaitEvent(hCtx: CUcontext, hEvent: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuDestroyExternalMemory).
     #[since(12, 0)]
     fn cuDestroyExternalMemory(extMem: CUexternalMemory) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuDestroyExternalSemaphore).
     #[since(12, 0)]
     fn cuDestroyExternalSemaphore(extSem: CUexternalSemaphore) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuDevResourceGenerateDesc).
     #[since(12, 4)]
     fn cuDevResourceGenerateDesc(
         phDesc: *mut CUdevResourceDesc,
@@ -312,7 +316,7 @@ functions! {
         nbResources: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuDevSmResourceSplit).
     #[since(13, 1)]
     fn cuDevSmResourceSplit(
         result: *mut CUdevResource,
@@ -323,7 +327,7 @@ functions! {
         groupParams: *mut CU_DEV_SM_RESOURCE_GROUP_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuDevSmResourceSplitByCount).
     #[since(12, 4)]
     fn cuDevSmResourceSplitByCount(
         result: *mut CUdevResource,
@@ -334,7 +338,7 @@ functions! {
         minCount: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PEER__ACCESS.html#:~:text=cuDeviceCanAccessPeer).
     #[since(12, 0)]
     fn cuDeviceCanAccessPeer(
         canAccessPeer: *mut c_int,
@@ -342,19 +346,20 @@ functions! {
         peerDev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE__DEPRECATED.html#:~:text=cuDeviceComputeCapability).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuDeviceComputeCapability(
         major: *mut c_int,
         minor: *mut c_int,
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGet).
     #[since(12, 0)]
     fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetAttribute).
     #[since(12, 0)]
     fn cuDeviceGetAttribute(
         pi: *mut c_int,
@@ -362,15 +367,15 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuDeviceGetByPCIBusId).
     #[since(12, 0)]
     fn cuDeviceGetByPCIBusId(dev: *mut CUdevice, pciBusId: *const c_char) -> CUresult;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CLIQUE.html#:~:text=cuDeviceGetCliqueCount).
     #[since(13, 4)]
     fn cuDeviceGetCliqueCount(count: *mut usize, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CLIQUE.html#:~:text=cuDeviceGetCliqueInfo).
     #[since(13, 4)]
     fn cuDeviceGetCliqueInfo(
         cliqueInfo: *mut CUcliqueInfo,
@@ -378,15 +383,15 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetCount).
     #[since(12, 0)]
     fn cuDeviceGetCount(count: *mut c_int) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetDefaultMemPool).
     #[since(12, 0)]
     fn cuDeviceGetDefaultMemPool(pool_out: *mut CUmemoryPool, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuDeviceGetDevResource).
     #[since(12, 4)]
     fn cuDeviceGetDevResource(
         device: CUdevice,
@@ -394,7 +399,7 @@ functions! {
         type_: CUdevResourceType
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetExecAffinitySupport).
     #[since(12, 0)]
     fn cuDeviceGetExecAffinitySupport(
         pi: *mut c_int,
@@ -402,11 +407,11 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__CLIQUE.html#:~:text=cuDeviceGetFabricClusterUuid).
     #[since(13, 4)]
     fn cuDeviceGetFabricClusterUuid(uuid: *mut CUuuid, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuDeviceGetGraphMemAttribute).
     #[since(12, 0)]
     fn cuDeviceGetGraphMemAttribute(
         device: CUdevice,
@@ -414,7 +419,7 @@ functions! {
         value: *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetHostAtomicCapabilities).
     #[since(13, 0)]
     fn cuDeviceGetHostAtomicCapabilities(
         capabilities: *mut c_uint,
@@ -423,7 +428,7 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetLuid).
     #[since(12, 0)]
     fn cuDeviceGetLuid(
         luid: *mut c_char,
@@ -431,15 +436,15 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetMemPool).
     #[since(12, 0)]
     fn cuDeviceGetMemPool(pool: *mut CUmemoryPool, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetName).
     #[since(12, 0)]
     fn cuDeviceGetName(name: *mut c_char, len: c_int, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetNvSciSyncAttributes).
     #[since(12, 0)]
     fn cuDeviceGetNvSciSyncAttributes(
         nvSciSyncAttrList: *mut c_void,
@@ -447,7 +452,7 @@ functions! {
         flags: c_int
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PEER__ACCESS.html#:~:text=cuDeviceGetP2PAtomicCapabilities).
     #[since(13, 0)]
     fn cuDeviceGetP2PAtomicCapabilities(
         capabilities: *mut c_uint,
@@ -457,7 +462,7 @@ functions! {
         dstDevice: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PEER__ACCESS.html#:~:text=cuDeviceGetP2PAttribute).
     #[since(12, 0)]
     fn cuDeviceGetP2PAttribute(
         value: *mut c_int,
@@ -466,15 +471,16 @@ functions! {
         dstDevice: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuDeviceGetPCIBusId).
     #[since(12, 0)]
     fn cuDeviceGetPCIBusId(pciBusId: *mut c_char, len: c_int, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE__DEPRECATED.html#:~:text=cuDeviceGetProperties).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuDeviceGetProperties(prop: *mut CUdevprop, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetTexture1DLinearMaxWidth).
     #[since(12, 0)]
     fn cuDeviceGetTexture1DLinearMaxWidth(
         maxWidthInElements: *mut usize,
@@ -483,19 +489,19 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.0, [`cuDeviceGetUuid_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetUuid).
     #[since(12, 0)]
     fn cuDeviceGetUuid(uuid: *mut CUuuid, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceGetUuid).
     #[since(12, 0)]
     fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuDeviceGraphMemTrim).
     #[since(12, 0)]
     fn cuDeviceGraphMemTrim(device: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PRIMARY__CTX.html#:~:text=cuDevicePrimaryCtxGetState).
     #[since(12, 0)]
     fn cuDevicePrimaryCtxGetState(
         dev: CUdevice,
@@ -503,23 +509,23 @@ functions! {
         active: *mut c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PRIMARY__CTX.html#:~:text=cuDevicePrimaryCtxRelease).
     #[since(12, 0)]
     fn cuDevicePrimaryCtxRelease_v2(dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PRIMARY__CTX.html#:~:text=cuDevicePrimaryCtxReset).
     #[since(12, 0)]
     fn cuDevicePrimaryCtxReset_v2(dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PRIMARY__CTX.html#:~:text=cuDevicePrimaryCtxRetain).
     #[since(12, 0)]
     fn cuDevicePrimaryCtxRetain(pctx: *mut CUcontext, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PRIMARY__CTX.html#:~:text=cuDevicePrimaryCtxSetFlags).
     #[since(12, 0)]
     fn cuDevicePrimaryCtxSetFlags_v2(dev: CUdevice, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuDeviceRegisterAsyncNotification).
     #[since(12, 4)]
     fn cuDeviceRegisterAsyncNotification(
         device: CUdevice,
@@ -528,7 +534,7 @@ functions! {
         callback: *mut CUasyncCallbackHandle
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuDeviceSetGraphMemAttribute).
     #[since(12, 0)]
     fn cuDeviceSetGraphMemAttribute(
         device: CUdevice,
@@ -536,38 +542,38 @@ functions! {
         value: *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceSetMemPool).
     #[since(12, 0)]
     fn cuDeviceSetMemPool(dev: CUdevice, pool: CUmemoryPool) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuDeviceTotalMem).
     #[since(12, 0)]
     fn cuDeviceTotalMem_v2(bytes: *mut usize, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuDeviceUnregisterAsyncNotification).
     #[since(12, 4)]
     fn cuDeviceUnregisterAsyncNotification(
         device: CUdevice,
         callback: CUasyncCallbackHandle
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VERSION.html#:~:text=cuDriverGetVersion).
     #[since(12, 0)]
     fn cuDriverGetVersion(driverVersion: *mut c_int) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventCreate).
     #[since(12, 0)]
     fn cuEventCreate(phEvent: *mut CUevent, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventDestroy).
     #[since(12, 0)]
     fn cuEventDestroy_v2(hEvent: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.8, [`cuEventElapsedTime_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventElapsedTime).
     #[since(12, 0)]
     fn cuEventElapsedTime(pMilliseconds: *mut f32, hStart: CUevent, hEnd: CUevent) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventElapsedTime).
     #[since(12, 8)]
     fn cuEventElapsedTime_v2(
         pMilliseconds: *mut f32,
@@ -575,23 +581,23 @@ functions! {
         hEnd: CUevent
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventQuery).
     #[since(12, 0)]
     fn cuEventQuery(hEvent: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventRecord).
     #[since(12, 0)]
     fn cuEventRecord(hEvent: CUevent, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventRecordWithFlags).
     #[since(12, 0)]
     fn cuEventRecordWithFlags(hEvent: CUevent, hStream: CUstream, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EVENT.html#:~:text=cuEventSynchronize).
     #[since(12, 0)]
     fn cuEventSynchronize(hEvent: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuExternalMemoryGetMappedBuffer).
     #[since(12, 0)]
     fn cuExternalMemoryGetMappedBuffer(
         devPtr: *mut CUdeviceptr,
@@ -599,7 +605,7 @@ functions! {
         bufferDesc: *const CUDA_EXTERNAL_MEMORY_BUFFER_DESC
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuExternalMemoryGetMappedMipmappedArray).
     #[since(12, 0)]
     fn cuExternalMemoryGetMappedMipmappedArray(
         mipmap: *mut CUmipmappedArray,
@@ -607,7 +613,7 @@ functions! {
         mipmapDesc: *const CUDA_EXTERNAL_MEMORY_MIPMAPPED_ARRAY_DESC
     ) -> CUresult;
 
-    /// Since CUDA 13.5.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__FABRIC__COPY.html#:~:text=cuFabricCpyBatchAsync).
     #[since(13, 5)]
     fn cuFabricCpyBatchAsync(
         numOps: usize,
@@ -616,14 +622,14 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DEVICE.html#:~:text=cuFlushGPUDirectRDMAWrites).
     #[since(12, 0)]
     fn cuFlushGPUDirectRDMAWrites(
         target: CUflushGPUDirectRDMAWritesTarget,
         scope: CUflushGPUDirectRDMAWritesScope
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncGetAttribute).
     #[since(12, 0)]
     fn cuFuncGetAttribute(
         pi: *mut c_int,
@@ -631,19 +637,19 @@ functions! {
         hfunc: CUfunction
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncGetModule).
     #[since(12, 0)]
     fn cuFuncGetModule(hmod: *mut CUmodule, hfunc: CUfunction) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncGetName).
     #[since(12, 3)]
     fn cuFuncGetName(name: *mut *const c_char, hfunc: CUfunction) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncGetParamCount).
     #[since(13, 2)]
     fn cuFuncGetParamCount(func: CUfunction, paramCount: *mut usize) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncGetParamInfo).
     #[since(12, 4)]
     fn cuFuncGetParamInfo(
         func: CUfunction,
@@ -652,15 +658,15 @@ functions! {
         paramSize: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncIsLoaded).
     #[since(12, 4)]
     fn cuFuncIsLoaded(state: *mut CUfunctionLoadingState, function: CUfunction) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncLoad).
     #[since(12, 4)]
     fn cuFuncLoad(function: CUfunction) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncSetAttribute).
     #[since(12, 0)]
     fn cuFuncSetAttribute(
         hfunc: CUfunction,
@@ -668,38 +674,41 @@ functions! {
         value: c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuFuncSetBlockShape).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuFuncSetBlockShape(hfunc: CUfunction, x: c_int, y: c_int, z: c_int) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuFuncSetCacheConfig).
     #[since(12, 0)]
     fn cuFuncSetCacheConfig(hfunc: CUfunction, config: CUfunc_cache) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuFuncSetSharedMemConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuFuncSetSharedMemConfig(hfunc: CUfunction, config: CUsharedconfig) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuFuncSetSharedSize).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuFuncSetSharedSize(hfunc: CUfunction, bytes: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__ERROR.html#:~:text=cuGetErrorName).
     #[since(12, 0)]
     fn cuGetErrorName(error: CUresult, pStr: *mut *const c_char) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__ERROR.html#:~:text=cuGetErrorString).
     #[since(12, 0)]
     fn cuGetErrorString(error: CUresult, pStr: *mut *const c_char) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/index.html#:~:text=cuGetExportTable).
     #[since(12, 0)]
     fn cuGetExportTable(
         ppExportTable: *mut *const c_void,
         pExportTableId: *const CUuuid
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__DRIVER__ENTRY__POINT.html#:~:text=cuGetProcAddress).
     #[since(12, 0)]
     fn cuGetProcAddress_v2(
         symbol: *const c_char,
@@ -709,7 +718,7 @@ functions! {
         symbolStatus: *mut CUdriverProcAddressQueryResult
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddBatchMemOpNode).
     #[since(12, 0)]
     fn cuGraphAddBatchMemOpNode(
         phGraphNode: *mut CUgraphNode,
@@ -719,7 +728,7 @@ functions! {
         nodeParams: *const CUDA_BATCH_MEM_OP_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddChildGraphNode).
     #[since(12, 0)]
     fn cuGraphAddChildGraphNode(
         phGraphNode: *mut CUgraphNode,
@@ -729,7 +738,7 @@ functions! {
         childGraph: CUgraph
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cuGraphAddDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddDependencies).
     #[since(12, 0)]
     fn cuGraphAddDependencies(
         hGraph: CUgraph,
@@ -738,7 +747,7 @@ functions! {
         numDependencies: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddDependencies).
     #[since(12, 3)]
     fn cuGraphAddDependencies_v2(
         hGraph: CUgraph,
@@ -748,7 +757,7 @@ functions! {
         numDependencies: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddEmptyNode).
     #[since(12, 0)]
     fn cuGraphAddEmptyNode(
         phGraphNode: *mut CUgraphNode,
@@ -757,7 +766,7 @@ functions! {
         numDependencies: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddEventRecordNode).
     #[since(12, 0)]
     fn cuGraphAddEventRecordNode(
         phGraphNode: *mut CUgraphNode,
@@ -767,7 +776,7 @@ functions! {
         event: CUevent
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddEventWaitNode).
     #[since(12, 0)]
     fn cuGraphAddEventWaitNode(
         phGraphNode: *mut CUgraphNode,
@@ -777,7 +786,7 @@ functions! {
         event: CUevent
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddExternalSemaphoresSignalNode).
     #[since(12, 0)]
     fn cuGraphAddExternalSemaphoresSignalNode(
         phGraphNode: *mut CUgraphNode,
@@ -787,7 +796,7 @@ functions! {
         nodeParams: *const CUDA_EXT_SEM_SIGNAL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddExternalSemaphoresWaitNode).
     #[since(12, 0)]
     fn cuGraphAddExternalSemaphoresWaitNode(
         phGraphNode: *mut CUgraphNode,
@@ -797,7 +806,7 @@ functions! {
         nodeParams: *const CUDA_EXT_SEM_WAIT_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddHostNode).
     #[since(12, 0)]
     fn cuGraphAddHostNode(
         phGraphNode: *mut CUgraphNode,
@@ -807,7 +816,7 @@ functions! {
         nodeParams: *const CUDA_HOST_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddKernelNode).
     #[since(12, 0)]
     fn cuGraphAddKernelNode_v2(
         phGraphNode: *mut CUgraphNode,
@@ -817,7 +826,7 @@ functions! {
         nodeParams: *const CUDA_KERNEL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddMemAllocNode).
     #[since(12, 0)]
     fn cuGraphAddMemAllocNode(
         phGraphNode: *mut CUgraphNode,
@@ -827,7 +836,7 @@ functions! {
         nodeParams: *mut CUDA_MEM_ALLOC_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddMemFreeNode).
     #[since(12, 0)]
     fn cuGraphAddMemFreeNode(
         phGraphNode: *mut CUgraphNode,
@@ -837,7 +846,7 @@ functions! {
         dptr: CUdeviceptr
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddMemcpyNode).
     #[since(12, 0)]
     fn cuGraphAddMemcpyNode(
         phGraphNode: *mut CUgraphNode,
@@ -848,7 +857,7 @@ functions! {
         ctx: CUcontext
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddMemsetNode).
     #[since(12, 0)]
     fn cuGraphAddMemsetNode(
         phGraphNode: *mut CUgraphNode,
@@ -859,7 +868,7 @@ functions! {
         ctx: CUcontext
     ) -> CUresult;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. From 13.4, [`cuGraphAddNode_v3`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddNode).
     #[since(12, 2)]
     fn cuGraphAddNode(
         phGraphNode: *mut CUgraphNode,
@@ -869,7 +878,7 @@ functions! {
         nodeParams: *mut CUgraphNodeParams
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. From 13.4, [`cuGraphAddNode_v3`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddNode).
     #[since(12, 3)]
     fn cuGraphAddNode_v2(
         phGraphNode: *mut CUgraphNode,
@@ -880,7 +889,7 @@ functions! {
         nodeParams: *mut CUgraphNodeParams
     ) -> CUresult;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphAddNode).
     #[since(13, 4)]
     fn cuGraphAddNode_v3(
         phGraphNode: *mut CUgraphNode,
@@ -891,29 +900,29 @@ functions! {
         nodeParams: *mut CUgraphNodeParams
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphBatchMemOpNodeGetParams).
     #[since(12, 0)]
     fn cuGraphBatchMemOpNodeGetParams(
         hNode: CUgraphNode,
         nodeParams_out: *mut CUDA_BATCH_MEM_OP_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphBatchMemOpNodeSetParams).
     #[since(12, 0)]
     fn cuGraphBatchMemOpNodeSetParams(
         hNode: CUgraphNode,
         nodeParams: *const CUDA_BATCH_MEM_OP_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphChildGraphNodeGetGraph).
     #[since(12, 0)]
     fn cuGraphChildGraphNodeGetGraph(hNode: CUgraphNode, phGraph: *mut CUgraph) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphClone).
     #[since(12, 0)]
     fn cuGraphClone(phGraphClone: *mut CUgraph, originalGraph: CUgraph) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphConditionalHandleCreate).
     #[since(12, 3)]
     fn cuGraphConditionalHandleCreate(
         pHandle_out: *mut CUgraphConditionalHandle,
@@ -923,39 +932,39 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphCreate).
     #[since(12, 0)]
     fn cuGraphCreate(phGraph: *mut CUgraph, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphDebugDotPrint).
     #[since(12, 0)]
     fn cuGraphDebugDotPrint(hGraph: CUgraph, path: *const c_char, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphDestroy).
     #[since(12, 0)]
     fn cuGraphDestroy(hGraph: CUgraph) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphDestroyNode).
     #[since(12, 0)]
     fn cuGraphDestroyNode(hNode: CUgraphNode) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphEventRecordNodeGetEvent).
     #[since(12, 0)]
     fn cuGraphEventRecordNodeGetEvent(hNode: CUgraphNode, event_out: *mut CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphEventRecordNodeSetEvent).
     #[since(12, 0)]
     fn cuGraphEventRecordNodeSetEvent(hNode: CUgraphNode, event: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphEventWaitNodeGetEvent).
     #[since(12, 0)]
     fn cuGraphEventWaitNodeGetEvent(hNode: CUgraphNode, event_out: *mut CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphEventWaitNodeSetEvent).
     #[since(12, 0)]
     fn cuGraphEventWaitNodeSetEvent(hNode: CUgraphNode, event: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecBatchMemOpNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecBatchMemOpNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -963,7 +972,7 @@ functions! {
         nodeParams: *const CUDA_BATCH_MEM_OP_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecChildGraphNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecChildGraphNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -971,11 +980,11 @@ functions! {
         childGraph: CUgraph
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecDestroy).
     #[since(12, 0)]
     fn cuGraphExecDestroy(hGraphExec: CUgraphExec) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecEventRecordNodeSetEvent).
     #[since(12, 0)]
     fn cuGraphExecEventRecordNodeSetEvent(
         hGraphExec: CUgraphExec,
@@ -983,7 +992,7 @@ functions! {
         event: CUevent
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecEventWaitNodeSetEvent).
     #[since(12, 0)]
     fn cuGraphExecEventWaitNodeSetEvent(
         hGraphExec: CUgraphExec,
@@ -991,7 +1000,7 @@ functions! {
         event: CUevent
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecExternalSemaphoresSignalNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecExternalSemaphoresSignalNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -999,7 +1008,7 @@ functions! {
         nodeParams: *const CUDA_EXT_SEM_SIGNAL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecExternalSemaphoresWaitNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecExternalSemaphoresWaitNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -1007,15 +1016,15 @@ functions! {
         nodeParams: *const CUDA_EXT_SEM_WAIT_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecGetFlags).
     #[since(12, 0)]
     fn cuGraphExecGetFlags(hGraphExec: CUgraphExec, flags: *mut cuuint64_t) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecGetId).
     #[since(13, 1)]
     fn cuGraphExecGetId(hGraphExec: CUgraphExec, graphId: *mut c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecHostNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecHostNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -1023,7 +1032,7 @@ functions! {
         nodeParams: *const CUDA_HOST_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecKernelNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecKernelNodeSetParams_v2(
         hGraphExec: CUgraphExec,
@@ -1031,7 +1040,7 @@ functions! {
         nodeParams: *const CUDA_KERNEL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecMemcpyNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecMemcpyNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -1040,7 +1049,7 @@ functions! {
         ctx: CUcontext
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecMemsetNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExecMemsetNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -1049,7 +1058,7 @@ functions! {
         ctx: CUcontext
     ) -> CUresult;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecNodeSetParams).
     #[since(12, 2)]
     fn cuGraphExecNodeSetParams(
         hGraphExec: CUgraphExec,
@@ -1057,7 +1066,7 @@ functions! {
         nodeParams: *mut CUgraphNodeParams
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExecUpdate).
     #[since(12, 0)]
     fn cuGraphExecUpdate_v2(
         hGraphExec: CUgraphExec,
@@ -1065,35 +1074,35 @@ functions! {
         resultInfo: *mut CUgraphExecUpdateResultInfo
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExternalSemaphoresSignalNodeGetParams).
     #[since(12, 0)]
     fn cuGraphExternalSemaphoresSignalNodeGetParams(
         hNode: CUgraphNode,
         params_out: *mut CUDA_EXT_SEM_SIGNAL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExternalSemaphoresSignalNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExternalSemaphoresSignalNodeSetParams(
         hNode: CUgraphNode,
         nodeParams: *const CUDA_EXT_SEM_SIGNAL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExternalSemaphoresWaitNodeGetParams).
     #[since(12, 0)]
     fn cuGraphExternalSemaphoresWaitNodeGetParams(
         hNode: CUgraphNode,
         params_out: *mut CUDA_EXT_SEM_WAIT_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphExternalSemaphoresWaitNodeSetParams).
     #[since(12, 0)]
     fn cuGraphExternalSemaphoresWaitNodeSetParams(
         hNode: CUgraphNode,
         nodeParams: *const CUDA_EXT_SEM_WAIT_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cuGraphGetEdges_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphGetEdges).
     #[since(12, 0)]
     fn cuGraphGetEdges(
         hGraph: CUgraph,
@@ -1102,7 +1111,7 @@ functions! {
         numEdges: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphGetEdges).
     #[since(12, 3)]
     fn cuGraphGetEdges_v2(
         hGraph: CUgraph,
@@ -1112,11 +1121,11 @@ functions! {
         numEdges: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphGetId).
     #[since(13, 1)]
     fn cuGraphGetId(hGraph: CUgraph, graphId: *mut c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphGetNodes).
     #[since(12, 0)]
     fn cuGraphGetNodes(
         hGraph: CUgraph,
@@ -1124,7 +1133,7 @@ functions! {
         numNodes: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphGetRootNodes).
     #[since(12, 0)]
     fn cuGraphGetRootNodes(
         hGraph: CUgraph,
@@ -1132,21 +1141,21 @@ functions! {
         numRootNodes: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphHostNodeGetParams).
     #[since(12, 0)]
     fn cuGraphHostNodeGetParams(
         hNode: CUgraphNode,
         nodeParams: *mut CUDA_HOST_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphHostNodeSetParams).
     #[since(12, 0)]
     fn cuGraphHostNodeSetParams(
         hNode: CUgraphNode,
         nodeParams: *const CUDA_HOST_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphInstantiateWithFlags).
     #[since(12, 0)]
     fn cuGraphInstantiateWithFlags(
         phGraphExec: *mut CUgraphExec,
@@ -1154,7 +1163,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphInstantiateWithParams).
     #[since(12, 0)]
     fn cuGraphInstantiateWithParams(
         phGraphExec: *mut CUgraphExec,
@@ -1162,11 +1171,11 @@ functions! {
         instantiateParams: *mut CUDA_GRAPH_INSTANTIATE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphKernelNodeCopyAttributes).
     #[since(12, 0)]
     fn cuGraphKernelNodeCopyAttributes(dst: CUgraphNode, src: CUgraphNode) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphKernelNodeGetAttribute).
     #[since(12, 0)]
     fn cuGraphKernelNodeGetAttribute(
         hNode: CUgraphNode,
@@ -1174,14 +1183,14 @@ functions! {
         value_out: *mut CUkernelNodeAttrValue
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphKernelNodeGetParams).
     #[since(12, 0)]
     fn cuGraphKernelNodeGetParams_v2(
         hNode: CUgraphNode,
         nodeParams: *mut CUDA_KERNEL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphKernelNodeSetAttribute).
     #[since(12, 0)]
     fn cuGraphKernelNodeSetAttribute(
         hNode: CUgraphNode,
@@ -1189,57 +1198,57 @@ functions! {
         value: *const CUkernelNodeAttrValue
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphKernelNodeSetParams).
     #[since(12, 0)]
     fn cuGraphKernelNodeSetParams_v2(
         hNode: CUgraphNode,
         nodeParams: *const CUDA_KERNEL_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphLaunch).
     #[since(12, 0)]
     fn cuGraphLaunch(hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphMemAllocNodeGetParams).
     #[since(12, 0)]
     fn cuGraphMemAllocNodeGetParams(
         hNode: CUgraphNode,
         params_out: *mut CUDA_MEM_ALLOC_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphMemFreeNodeGetParams).
     #[since(12, 0)]
     fn cuGraphMemFreeNodeGetParams(hNode: CUgraphNode, dptr_out: *mut CUdeviceptr) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphMemcpyNodeGetParams).
     #[since(12, 0)]
     fn cuGraphMemcpyNodeGetParams(
         hNode: CUgraphNode,
         nodeParams: *mut CUDA_MEMCPY3D
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphMemcpyNodeSetParams).
     #[since(12, 0)]
     fn cuGraphMemcpyNodeSetParams(
         hNode: CUgraphNode,
         nodeParams: *const CUDA_MEMCPY3D
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphMemsetNodeGetParams).
     #[since(12, 0)]
     fn cuGraphMemsetNodeGetParams(
         hNode: CUgraphNode,
         nodeParams: *mut CUDA_MEMSET_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphMemsetNodeSetParams).
     #[since(12, 0)]
     fn cuGraphMemsetNodeSetParams(
         hNode: CUgraphNode,
         nodeParams: *const CUDA_MEMSET_NODE_PARAMS
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeFindInClone).
     #[since(12, 0)]
     fn cuGraphNodeFindInClone(
         phNode: *mut CUgraphNode,
@@ -1247,11 +1256,11 @@ functions! {
         hClonedGraph: CUgraph
     ) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetContainingGraph).
     #[since(13, 1)]
     fn cuGraphNodeGetContainingGraph(hNode: CUgraphNode, phGraph: *mut CUgraph) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cuGraphNodeGetDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetDependencies).
     #[since(12, 0)]
     fn cuGraphNodeGetDependencies(
         hNode: CUgraphNode,
@@ -1259,7 +1268,7 @@ functions! {
         numDependencies: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetDependencies).
     #[since(12, 3)]
     fn cuGraphNodeGetDependencies_v2(
         hNode: CUgraphNode,
@@ -1268,7 +1277,7 @@ functions! {
         numDependencies: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cuGraphNodeGetDependentNodes_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetDependentNodes).
     #[since(12, 0)]
     fn cuGraphNodeGetDependentNodes(
         hNode: CUgraphNode,
@@ -1276,7 +1285,7 @@ functions! {
         numDependentNodes: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetDependentNodes).
     #[since(12, 3)]
     fn cuGraphNodeGetDependentNodes_v2(
         hNode: CUgraphNode,
@@ -1285,7 +1294,7 @@ functions! {
         numDependentNodes: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetEnabled).
     #[since(12, 0)]
     fn cuGraphNodeGetEnabled(
         hGraphExec: CUgraphExec,
@@ -1293,23 +1302,23 @@ functions! {
         isEnabled: *mut c_uint
     ) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetLocalId).
     #[since(13, 1)]
     fn cuGraphNodeGetLocalId(hNode: CUgraphNode, nodeId: *mut c_uint) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetParams).
     #[since(13, 2)]
     fn cuGraphNodeGetParams(hNode: CUgraphNode, nodeParams: *mut CUgraphNodeParams) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetToolsId).
     #[since(13, 1)]
     fn cuGraphNodeGetToolsId(hNode: CUgraphNode, toolsNodeId: *mut c_ulonglong) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeGetType).
     #[since(12, 0)]
     fn cuGraphNodeGetType(hNode: CUgraphNode, type_: *mut CUgraphNodeType) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeSetEnabled).
     #[since(12, 0)]
     fn cuGraphNodeSetEnabled(
         hGraphExec: CUgraphExec,
@@ -1317,22 +1326,22 @@ functions! {
         isEnabled: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. From 13.4, [`cuGraphNodeSetParams_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeSetParams).
     #[since(12, 2)]
     fn cuGraphNodeSetParams(hNode: CUgraphNode, nodeParams: *mut CUgraphNodeParams) -> CUresult;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphNodeSetParams).
     #[since(13, 4)]
     fn cuGraphNodeSetParams_v2(
         hNode: CUgraphNode,
         nodeParams: *mut CUgraphNodeParams
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphReleaseUserObject).
     #[since(12, 0)]
     fn cuGraphReleaseUserObject(graph: CUgraph, object: CUuserObject, count: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cuGraphRemoveDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphRemoveDependencies).
     #[since(12, 0)]
     fn cuGraphRemoveDependencies(
         hGraph: CUgraph,
@@ -1341,7 +1350,7 @@ functions! {
         numDependencies: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphRemoveDependencies).
     #[since(12, 3)]
     fn cuGraphRemoveDependencies_v2(
         hGraph: CUgraph,
@@ -1351,7 +1360,7 @@ functions! {
         numDependencies: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphRetainUserObject).
     #[since(12, 0)]
     fn cuGraphRetainUserObject(
         graph: CUgraph,
@@ -1360,11 +1369,11 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuGraphUpload).
     #[since(12, 0)]
     fn cuGraphUpload(hGraphExec: CUgraphExec, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPHICS.html#:~:text=cuGraphicsMapResources).
     #[since(12, 0)]
     fn cuGraphicsMapResources(
         count: c_uint,
@@ -1372,14 +1381,14 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPHICS.html#:~:text=cuGraphicsResourceGetMappedMipmappedArray).
     #[since(12, 0)]
     fn cuGraphicsResourceGetMappedMipmappedArray(
         pMipmappedArray: *mut CUmipmappedArray,
         resource: CUgraphicsResource
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPHICS.html#:~:text=cuGraphicsResourceGetMappedPointer).
     #[since(12, 0)]
     fn cuGraphicsResourceGetMappedPointer_v2(
         pDevPtr: *mut CUdeviceptr,
@@ -1387,11 +1396,11 @@ functions! {
         resource: CUgraphicsResource
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPHICS.html#:~:text=cuGraphicsResourceSetMapFlags).
     #[since(12, 0)]
     fn cuGraphicsResourceSetMapFlags_v2(resource: CUgraphicsResource, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPHICS.html#:~:text=cuGraphicsSubResourceGetMappedArray).
     #[since(12, 0)]
     fn cuGraphicsSubResourceGetMappedArray(
         pArray: *mut CUarray,
@@ -1400,7 +1409,7 @@ functions! {
         mipLevel: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPHICS.html#:~:text=cuGraphicsUnmapResources).
     #[since(12, 0)]
     fn cuGraphicsUnmapResources(
         count: c_uint,
@@ -1408,11 +1417,11 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPHICS.html#:~:text=cuGraphicsUnregisterResource).
     #[since(12, 0)]
     fn cuGraphicsUnregisterResource(resource: CUgraphicsResource) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuGreenCtxCreate).
     #[since(12, 4)]
     fn cuGreenCtxCreate(
         phCtx: *mut CUgreenCtx,
@@ -1421,11 +1430,11 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuGreenCtxDestroy).
     #[since(12, 4)]
     fn cuGreenCtxDestroy(hCtx: CUgreenCtx) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuGreenCtxGetDevResource).
     #[since(12, 4)]
     fn cuGreenCtxGetDevResource(
         hCtx: CUgreenCtx,
@@ -1433,15 +1442,15 @@ functions! {
         type_: CUdevResourceType
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuGreenCtxGetId).
     #[since(13, 0)]
     fn cuGreenCtxGetId(greenCtx: CUgreenCtx, greenCtxId: *mut c_ulonglong) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuGreenCtxRecordEvent).
     #[since(12, 4)]
     fn cuGreenCtxRecordEvent(hCtx: CUgreenCtx, hEvent: CUevent) -> CUresult;
 
-    /// Since CUDA 12.5.
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuGreenCtxStreamCreate).
     #[since(12, 5)]
     fn cuGreenCtxStreamCreate(
         phStream: *mut CUstream,
@@ -1450,45 +1459,45 @@ functions! {
         priority: c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuGreenCtxWaitEvent).
     #[since(12, 4)]
     fn cuGreenCtxWaitEvent(hCtx: CUgreenCtx, hEvent: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuImportExternalMemory).
     #[since(12, 0)]
     fn cuImportExternalMemory(
         extMem_out: *mut CUexternalMemory,
         memHandleDesc: *const CUDA_EXTERNAL_MEMORY_HANDLE_DESC
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuImportExternalSemaphore).
     #[since(12, 0)]
     fn cuImportExternalSemaphore(
         extSem_out: *mut CUexternalSemaphore,
         semHandleDesc: *const CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__INITIALIZE.html#:~:text=cuInit).
     #[since(12, 0)]
     fn cuInit(Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuIpcCloseMemHandle).
     #[since(12, 0)]
     fn cuIpcCloseMemHandle(dptr: CUdeviceptr) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuIpcGetEventHandle).
     #[since(12, 0)]
     fn cuIpcGetEventHandle(pHandle: *mut CUipcEventHandle, event: CUevent) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuIpcGetMemHandle).
     #[since(12, 0)]
     fn cuIpcGetMemHandle(pHandle: *mut CUipcMemHandle, dptr: CUdeviceptr) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuIpcOpenEventHandle).
     #[since(12, 0)]
     fn cuIpcOpenEventHandle(phEvent: *mut CUevent, handle: CUipcEventHandle) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuIpcOpenMemHandle).
     #[since(12, 0)]
     fn cuIpcOpenMemHandle_v2(
         pdptr: *mut CUdeviceptr,
@@ -1496,7 +1505,7 @@ functions! {
         Flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelGetAttribute).
     #[since(12, 0)]
     fn cuKernelGetAttribute(
         pi: *mut c_int,
@@ -1505,23 +1514,23 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelGetFunction).
     #[since(12, 0)]
     fn cuKernelGetFunction(pFunc: *mut CUfunction, kernel: CUkernel) -> CUresult;
 
-    /// Since CUDA 12.5.
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelGetLibrary).
     #[since(12, 5)]
     fn cuKernelGetLibrary(pLib: *mut CUlibrary, kernel: CUkernel) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelGetName).
     #[since(12, 3)]
     fn cuKernelGetName(name: *mut *const c_char, hfunc: CUkernel) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelGetParamCount).
     #[since(13, 2)]
     fn cuKernelGetParamCount(kernel: CUkernel, paramCount: *mut usize) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelGetParamInfo).
     #[since(12, 4)]
     fn cuKernelGetParamInfo(
         kernel: CUkernel,
@@ -1530,7 +1539,7 @@ functions! {
         paramSize: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelSetAttribute).
     #[since(12, 0)]
     fn cuKernelSetAttribute(
         attrib: CUfunction_attribute,
@@ -1539,15 +1548,16 @@ functions! {
         dev: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuKernelSetCacheConfig).
     #[since(12, 0)]
     fn cuKernelSetCacheConfig(kernel: CUkernel, config: CUfunc_cache, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuLaunch).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuLaunch(f: CUfunction) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuLaunchCooperativeKernel).
     #[since(12, 0)]
     fn cuLaunchCooperativeKernel(
         f: CUfunction,
@@ -1562,20 +1572,23 @@ functions! {
         kernelParams: *mut *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuLaunchCooperativeKernelMultiDevice).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuLaunchCooperativeKernelMultiDevice(
         launchParamsList: *mut CUDA_LAUNCH_PARAMS,
         numDevices: c_uint,
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuLaunchGrid).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuLaunchGrid(f: CUfunction, grid_width: c_int, grid_height: c_int) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuLaunchGridAsync).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuLaunchGridAsync(
         f: CUfunction,
         grid_width: c_int,
@@ -1583,11 +1596,11 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 13.2, [`cuLaunchHostFunc_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuLaunchHostFunc).
     #[since(12, 0)]
     fn cuLaunchHostFunc(hStream: CUstream, fn_: CUhostFn, userData: *mut c_void) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuLaunchHostFunc).
     #[since(13, 2)]
     fn cuLaunchHostFunc_v2(
         hStream: CUstream,
@@ -1596,7 +1609,7 @@ functions! {
         syncMode: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuLaunchKernel).
     #[since(12, 0)]
     fn cuLaunchKernel(
         f: CUfunction,
@@ -1612,7 +1625,7 @@ functions! {
         extra: *mut *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC.html#:~:text=cuLaunchKernelEx).
     #[since(12, 0)]
     fn cuLaunchKernelEx(
         config: *const CUlaunchConfig,
@@ -1621,7 +1634,7 @@ functions! {
         extra: *mut *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryEnumerateKernels).
     #[since(12, 4)]
     fn cuLibraryEnumerateKernels(
         kernels: *mut CUkernel,
@@ -1629,7 +1642,7 @@ functions! {
         lib: CUlibrary
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryGetGlobal).
     #[since(12, 0)]
     fn cuLibraryGetGlobal(
         dptr: *mut CUdeviceptr,
@@ -1638,7 +1651,7 @@ functions! {
         name: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryGetKernel).
     #[since(12, 0)]
     fn cuLibraryGetKernel(
         pKernel: *mut CUkernel,
@@ -1646,11 +1659,11 @@ functions! {
         name: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryGetKernelCount).
     #[since(12, 4)]
     fn cuLibraryGetKernelCount(count: *mut c_uint, lib: CUlibrary) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryGetManaged).
     #[since(12, 0)]
     fn cuLibraryGetManaged(
         dptr: *mut CUdeviceptr,
@@ -1659,11 +1672,11 @@ functions! {
         name: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryGetModule).
     #[since(12, 0)]
     fn cuLibraryGetModule(pMod: *mut CUmodule, library: CUlibrary) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryGetUnifiedFunction).
     #[since(12, 0)]
     fn cuLibraryGetUnifiedFunction(
         fptr: *mut *mut c_void,
@@ -1671,7 +1684,7 @@ functions! {
         symbol: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryLoadData).
     #[since(12, 0)]
     fn cuLibraryLoadData(
         library: *mut CUlibrary,
@@ -1684,7 +1697,7 @@ functions! {
         numLibraryOptions: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryLoadFromFile).
     #[since(12, 0)]
     fn cuLibraryLoadFromFile(
         library: *mut CUlibrary,
@@ -1697,11 +1710,11 @@ functions! {
         numLibraryOptions: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LIBRARY.html#:~:text=cuLibraryUnload).
     #[since(12, 0)]
     fn cuLibraryUnload(library: CUlibrary) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuLinkAddData).
     #[since(12, 0)]
     fn cuLinkAddData_v2(
         state: CUlinkState,
@@ -1714,7 +1727,7 @@ functions! {
         optionValues: *mut *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuLinkAddFile).
     #[since(12, 0)]
     fn cuLinkAddFile_v2(
         state: CUlinkState,
@@ -1725,7 +1738,7 @@ functions! {
         optionValues: *mut *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuLinkComplete).
     #[since(12, 0)]
     fn cuLinkComplete(
         state: CUlinkState,
@@ -1733,7 +1746,7 @@ functions! {
         sizeOut: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuLinkCreate).
     #[since(12, 0)]
     fn cuLinkCreate_v2(
         numOptions: c_uint,
@@ -1742,15 +1755,15 @@ functions! {
         stateOut: *mut CUlinkState
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuLinkDestroy).
     #[since(12, 0)]
     fn cuLinkDestroy(state: CUlinkState) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointAddDevice).
     #[since(13, 3)]
     fn cuLogicalEndpointAddDevice(leId: CUlogicalEndpointId, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointBindAddr).
     #[since(13, 3)]
     fn cuLogicalEndpointBindAddr(
         leId: CUlogicalEndpointId,
@@ -1761,7 +1774,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointBindMem).
     #[since(13, 3)]
     fn cuLogicalEndpointBindMem(
         leId: CUlogicalEndpointId,
@@ -1773,18 +1786,18 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointCreate).
     #[since(13, 3)]
     fn cuLogicalEndpointCreate(
         leId: CUlogicalEndpointId,
         prop: *const CUlogicalEndpointProp
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointDestroy).
     #[since(13, 3)]
     fn cuLogicalEndpointDestroy(leId: CUlogicalEndpointId) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointExport).
     #[since(13, 3)]
     fn cuLogicalEndpointExport(
         handle: *mut c_void,
@@ -1792,7 +1805,7 @@ functions! {
         handleType: CUlogicalEndpointIpcHandleType
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointGetLimits).
     #[since(13, 3)]
     fn cuLogicalEndpointGetLimits(
         bindAlignment: *mut cuuint64_t,
@@ -1800,18 +1813,18 @@ functions! {
         prop: *const CUlogicalEndpointProp
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointIdRelease).
     #[since(13, 3)]
     fn cuLogicalEndpointIdRelease(baseLeId: CUlogicalEndpointId, count: cuuint32_t) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointIdReserve).
     #[since(13, 3)]
     fn cuLogicalEndpointIdReserve(
         baseLeId: *mut CUlogicalEndpointId,
         count: cuuint32_t
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointImport).
     #[since(13, 3)]
     fn cuLogicalEndpointImport(
         leId: CUlogicalEndpointId,
@@ -1819,7 +1832,7 @@ functions! {
         handleType: CUlogicalEndpointIpcHandleType
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointQuery).
     #[since(13, 3)]
     fn cuLogicalEndpointQuery(
         leId: CUlogicalEndpointId,
@@ -1827,7 +1840,7 @@ functions! {
         queryStatus: *mut c_int
     ) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGICAL__ENDPOINT.html#:~:text=cuLogicalEndpointUnbind).
     #[since(13, 3)]
     fn cuLogicalEndpointUnbind(
         leId: CUlogicalEndpointId,
@@ -1836,11 +1849,11 @@ functions! {
         size: cuuint64_t
     ) -> CUresult;
 
-    /// Since CUDA 12.9.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGS.html#:~:text=cuLogsCurrent).
     #[since(12, 9)]
     fn cuLogsCurrent(iterator_out: *mut CUlogIterator, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.9.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGS.html#:~:text=cuLogsDumpToFile).
     #[since(12, 9)]
     fn cuLogsDumpToFile(
         iterator: *mut CUlogIterator,
@@ -1848,7 +1861,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.9.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGS.html#:~:text=cuLogsDumpToMemory).
     #[since(12, 9)]
     fn cuLogsDumpToMemory(
         iterator: *mut CUlogIterator,
@@ -1857,7 +1870,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.9.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGS.html#:~:text=cuLogsRegisterCallback).
     #[since(12, 9)]
     fn cuLogsRegisterCallback(
         callbackFunc: CUlogsCallback,
@@ -1865,15 +1878,15 @@ functions! {
         callback_out: *mut CUlogsCallbackHandle
     ) -> CUresult;
 
-    /// Since CUDA 12.9.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__LOGS.html#:~:text=cuLogsUnregisterCallback).
     #[since(12, 9)]
     fn cuLogsUnregisterCallback(callback: CUlogsCallbackHandle) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemAddressFree).
     #[since(12, 0)]
     fn cuMemAddressFree(ptr: CUdeviceptr, size: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemAddressReserve).
     #[since(12, 0)]
     fn cuMemAddressReserve(
         ptr: *mut CUdeviceptr,
@@ -1883,7 +1896,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.2, [`cuMemAdvise_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemAdvise).
     #[since(12, 0)]
     fn cuMemAdvise(
         devPtr: CUdeviceptr,
@@ -1892,7 +1905,7 @@ functions! {
         device: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemAdvise).
     #[since(12, 2)]
     fn cuMemAdvise_v2(
         devPtr: CUdeviceptr,
@@ -1901,11 +1914,11 @@ functions! {
         location: CUmemLocation
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemAllocAsync).
     #[since(12, 0)]
     fn cuMemAllocAsync(dptr: *mut CUdeviceptr, bytesize: usize, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemAllocFromPoolAsync).
     #[since(12, 0)]
     fn cuMemAllocFromPoolAsync(
         dptr: *mut CUdeviceptr,
@@ -1914,15 +1927,15 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemAllocHost).
     #[since(12, 0)]
     fn cuMemAllocHost_v2(pp: *mut *mut c_void, bytesize: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemAllocManaged).
     #[since(12, 0)]
     fn cuMemAllocManaged(dptr: *mut CUdeviceptr, bytesize: usize, flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemAllocPitch).
     #[since(12, 0)]
     fn cuMemAllocPitch_v2(
         dptr: *mut CUdeviceptr,
@@ -1932,11 +1945,11 @@ functions! {
         ElementSizeBytes: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemAlloc).
     #[since(12, 0)]
     fn cuMemAlloc_v2(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemBatchDecompressAsync).
     #[since(12, 8)]
     fn cuMemBatchDecompressAsync(
         paramsArray: *mut CUmemDecompressParams,
@@ -1946,7 +1959,7 @@ functions! {
         stream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemCreate).
     #[since(12, 0)]
     fn cuMemCreate(
         handle: *mut CUmemGenericAllocationHandle,
@@ -1955,7 +1968,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemDiscardAndPrefetchBatchAsync).
     #[since(13, 0)]
     fn cuMemDiscardAndPrefetchBatchAsync(
         dptrs: *mut CUdeviceptr,
@@ -1968,7 +1981,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemDiscardBatchAsync).
     #[since(13, 0)]
     fn cuMemDiscardBatchAsync(
         dptrs: *mut CUdeviceptr,
@@ -1978,7 +1991,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemExportToShareableHandle).
     #[since(12, 0)]
     fn cuMemExportToShareableHandle(
         shareableHandle: *mut c_void,
@@ -1987,19 +2000,19 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemFreeAsync).
     #[since(12, 0)]
     fn cuMemFreeAsync(dptr: CUdeviceptr, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemFreeHost).
     #[since(12, 0)]
     fn cuMemFreeHost(p: *mut c_void) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemFree).
     #[since(12, 0)]
     fn cuMemFree_v2(dptr: CUdeviceptr) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemGetAccess).
     #[since(12, 0)]
     fn cuMemGetAccess(
         flags: *mut c_ulonglong,
@@ -2007,7 +2020,7 @@ functions! {
         ptr: CUdeviceptr
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemGetAddressRange).
     #[since(12, 0)]
     fn cuMemGetAddressRange_v2(
         pbase: *mut CUdeviceptr,
@@ -2015,7 +2028,7 @@ functions! {
         dptr: CUdeviceptr
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemGetAllocationGranularity).
     #[since(12, 0)]
     fn cuMemGetAllocationGranularity(
         granularity: *mut usize,
@@ -2023,14 +2036,14 @@ functions! {
         option: CUmemAllocationGranularity_flags
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemGetAllocationPropertiesFromHandle).
     #[since(12, 0)]
     fn cuMemGetAllocationPropertiesFromHandle(
         prop: *mut CUmemAllocationProp,
         handle: CUmemGenericAllocationHandle
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemGetDefaultMemPool).
     #[since(13, 0)]
     fn cuMemGetDefaultMemPool(
         pool_out: *mut CUmemoryPool,
@@ -2038,7 +2051,7 @@ functions! {
         type_: CUmemAllocationType
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemGetHandleForAddressRange).
     #[since(12, 0)]
     fn cuMemGetHandleForAddressRange(
         handle: *mut c_void,
@@ -2048,11 +2061,11 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemGetInfo).
     #[since(12, 0)]
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> CUresult;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemGetLocationInfo).
     #[since(13, 4)]
     fn cuMemGetLocationInfo(
         ptr: CUdeviceptr,
@@ -2062,7 +2075,7 @@ functions! {
         location_out: *mut CUmemLocation
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemGetMemPool).
     #[since(13, 0)]
     fn cuMemGetMemPool(
         pool: *mut CUmemoryPool,
@@ -2070,11 +2083,11 @@ functions! {
         type_: CUmemAllocationType
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemHostAlloc).
     #[since(12, 0)]
     fn cuMemHostAlloc(pp: *mut *mut c_void, bytesize: usize, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemHostGetDevicePointer).
     #[since(12, 0)]
     fn cuMemHostGetDevicePointer_v2(
         pdptr: *mut CUdeviceptr,
@@ -2082,19 +2095,19 @@ functions! {
         Flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemHostGetFlags).
     #[since(12, 0)]
     fn cuMemHostGetFlags(pFlags: *mut c_uint, p: *mut c_void) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemHostRegister).
     #[since(12, 0)]
     fn cuMemHostRegister_v2(p: *mut c_void, bytesize: usize, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemHostUnregister).
     #[since(12, 0)]
     fn cuMemHostUnregister(p: *mut c_void) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemImportFromShareableHandle).
     #[since(12, 0)]
     fn cuMemImportFromShareableHandle(
         handle: *mut CUmemGenericAllocationHandle,
@@ -2102,7 +2115,7 @@ functions! {
         shHandleType: CUmemAllocationHandleType
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemMap).
     #[since(12, 0)]
     fn cuMemMap(
         ptr: CUdeviceptr,
@@ -2112,7 +2125,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemMapArrayAsync).
     #[since(12, 0)]
     fn cuMemMapArrayAsync(
         mapInfoList: *mut CUarrayMapInfo,
@@ -2120,22 +2133,22 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolCreate).
     #[since(12, 0)]
     fn cuMemPoolCreate(pool: *mut CUmemoryPool, poolProps: *const CUmemPoolProps) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolDestroy).
     #[since(12, 0)]
     fn cuMemPoolDestroy(pool: CUmemoryPool) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolExportPointer).
     #[since(12, 0)]
     fn cuMemPoolExportPointer(
         shareData_out: *mut CUmemPoolPtrExportData,
         ptr: CUdeviceptr
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolExportToShareableHandle).
     #[since(12, 0)]
     fn cuMemPoolExportToShareableHandle(
         handle_out: *mut c_void,
@@ -2144,7 +2157,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolGetAccess).
     #[since(12, 0)]
     fn cuMemPoolGetAccess(
         flags: *mut CUmemAccess_flags,
@@ -2152,7 +2165,7 @@ functions! {
         location: *mut CUmemLocation
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolGetAttribute).
     #[since(12, 0)]
     fn cuMemPoolGetAttribute(
         pool: CUmemoryPool,
@@ -2160,7 +2173,7 @@ functions! {
         value: *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolImportFromShareableHandle).
     #[since(12, 0)]
     fn cuMemPoolImportFromShareableHandle(
         pool_out: *mut CUmemoryPool,
@@ -2169,7 +2182,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolImportPointer).
     #[since(12, 0)]
     fn cuMemPoolImportPointer(
         ptr_out: *mut CUdeviceptr,
@@ -2177,7 +2190,7 @@ functions! {
         shareData: *mut CUmemPoolPtrExportData
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolSetAccess).
     #[since(12, 0)]
     fn cuMemPoolSetAccess(
         pool: CUmemoryPool,
@@ -2185,7 +2198,7 @@ functions! {
         count: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolSetAttribute).
     #[since(12, 0)]
     fn cuMemPoolSetAttribute(
         pool: CUmemoryPool,
@@ -2193,11 +2206,11 @@ functions! {
         value: *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemPoolTrimTo).
     #[since(12, 0)]
     fn cuMemPoolTrimTo(pool: CUmemoryPool, minBytesToKeep: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.2, [`cuMemPrefetchAsync_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemPrefetchAsync).
     #[since(12, 0)]
     fn cuMemPrefetchAsync(
         devPtr: CUdeviceptr,
@@ -2206,7 +2219,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemPrefetchAsync).
     #[since(12, 2)]
     fn cuMemPrefetchAsync_v2(
         devPtr: CUdeviceptr,
@@ -2216,7 +2229,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemPrefetchBatchAsync).
     #[since(13, 0)]
     fn cuMemPrefetchBatchAsync(
         dptrs: *mut CUdeviceptr,
@@ -2229,7 +2242,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemRangeGetAttribute).
     #[since(12, 0)]
     fn cuMemRangeGetAttribute(
         data: *mut c_void,
@@ -2239,7 +2252,7 @@ functions! {
         count: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuMemRangeGetAttributes).
     #[since(12, 0)]
     fn cuMemRangeGetAttributes(
         data: *mut *mut c_void,
@@ -2250,18 +2263,18 @@ functions! {
         count: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemRelease).
     #[since(12, 0)]
     fn cuMemRelease(handle: CUmemGenericAllocationHandle) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemRetainAllocationHandle).
     #[since(12, 0)]
     fn cuMemRetainAllocationHandle(
         handle: *mut CUmemGenericAllocationHandle,
         addr: *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemSetAccess).
     #[since(12, 0)]
     fn cuMemSetAccess(
         ptr: CUdeviceptr,
@@ -2270,7 +2283,7 @@ functions! {
         count: usize
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MALLOC__ASYNC.html#:~:text=cuMemSetMemPool).
     #[since(13, 0)]
     fn cuMemSetMemPool(
         location: *mut CUmemLocation,
@@ -2278,31 +2291,31 @@ functions! {
         pool: CUmemoryPool
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__VA.html#:~:text=cuMemUnmap).
     #[since(12, 0)]
     fn cuMemUnmap(ptr: CUdeviceptr, size: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy).
     #[since(12, 0)]
     fn cuMemcpy(dst: CUdeviceptr, src: CUdeviceptr, ByteCount: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy2DAsync).
     #[since(12, 0)]
     fn cuMemcpy2DAsync_v2(pCopy: *const CUDA_MEMCPY2D, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy2DUnaligned).
     #[since(12, 0)]
     fn cuMemcpy2DUnaligned_v2(pCopy: *const CUDA_MEMCPY2D) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy2D).
     #[since(12, 0)]
     fn cuMemcpy2D_v2(pCopy: *const CUDA_MEMCPY2D) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy3DAsync).
     #[since(12, 0)]
     fn cuMemcpy3DAsync_v2(pCopy: *const CUDA_MEMCPY3D, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. From 13.0, [`cuMemcpy3DBatchAsync_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy3DBatchAsync).
     #[since(12, 8)]
     fn cuMemcpy3DBatchAsync(
         numOps: usize,
@@ -2312,7 +2325,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy3DBatchAsync).
     #[since(13, 0)]
     fn cuMemcpy3DBatchAsync_v2(
         numOps: usize,
@@ -2321,15 +2334,15 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy3DPeer).
     #[since(12, 0)]
     fn cuMemcpy3DPeer(pCopy: *const CUDA_MEMCPY3D_PEER) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy3DPeerAsync).
     #[since(12, 0)]
     fn cuMemcpy3DPeerAsync(pCopy: *const CUDA_MEMCPY3D_PEER, hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy3DWithAttributesAsync).
     #[since(13, 2)]
     fn cuMemcpy3DWithAttributesAsync(
         op: *mut CUDA_MEMCPY3D_BATCH_OP,
@@ -2337,11 +2350,11 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpy3D).
     #[since(12, 0)]
     fn cuMemcpy3D_v2(pCopy: *const CUDA_MEMCPY3D) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyAsync).
     #[since(12, 0)]
     fn cuMemcpyAsync(
         dst: CUdeviceptr,
@@ -2350,7 +2363,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyAtoA).
     #[since(12, 0)]
     fn cuMemcpyAtoA_v2(
         dstArray: CUarray,
@@ -2360,7 +2373,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyAtoD).
     #[since(12, 0)]
     fn cuMemcpyAtoD_v2(
         dstDevice: CUdeviceptr,
@@ -2369,7 +2382,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyAtoHAsync).
     #[since(12, 0)]
     fn cuMemcpyAtoHAsync_v2(
         dstHost: *mut c_void,
@@ -2379,7 +2392,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyAtoH).
     #[since(12, 0)]
     fn cuMemcpyAtoH_v2(
         dstHost: *mut c_void,
@@ -2388,7 +2401,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. From 13.0, [`cuMemcpyBatchAsync_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyBatchAsync).
     #[since(12, 8)]
     fn cuMemcpyBatchAsync(
         dsts: *mut CUdeviceptr,
@@ -2402,7 +2415,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyBatchAsync).
     #[since(13, 0)]
     fn cuMemcpyBatchAsync_v2(
         dsts: *mut CUdeviceptr,
@@ -2415,7 +2428,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyDtoA).
     #[since(12, 0)]
     fn cuMemcpyDtoA_v2(
         dstArray: CUarray,
@@ -2424,7 +2437,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyDtoDAsync).
     #[since(12, 0)]
     fn cuMemcpyDtoDAsync_v2(
         dstDevice: CUdeviceptr,
@@ -2433,7 +2446,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyDtoD).
     #[since(12, 0)]
     fn cuMemcpyDtoD_v2(
         dstDevice: CUdeviceptr,
@@ -2441,7 +2454,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyDtoHAsync).
     #[since(12, 0)]
     fn cuMemcpyDtoHAsync_v2(
         dstHost: *mut c_void,
@@ -2450,7 +2463,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyDtoH).
     #[since(12, 0)]
     fn cuMemcpyDtoH_v2(
         dstHost: *mut c_void,
@@ -2458,7 +2471,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyHtoAAsync).
     #[since(12, 0)]
     fn cuMemcpyHtoAAsync_v2(
         dstArray: CUarray,
@@ -2468,7 +2481,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyHtoA).
     #[since(12, 0)]
     fn cuMemcpyHtoA_v2(
         dstArray: CUarray,
@@ -2477,7 +2490,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyHtoDAsync).
     #[since(12, 0)]
     fn cuMemcpyHtoDAsync_v2(
         dstDevice: CUdeviceptr,
@@ -2486,7 +2499,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyHtoD).
     #[since(12, 0)]
     fn cuMemcpyHtoD_v2(
         dstDevice: CUdeviceptr,
@@ -2494,7 +2507,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyPeer).
     #[since(12, 0)]
     fn cuMemcpyPeer(
         dstDevice: CUdeviceptr,
@@ -2504,7 +2517,7 @@ functions! {
         ByteCount: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyPeerAsync).
     #[since(12, 0)]
     fn cuMemcpyPeerAsync(
         dstDevice: CUdeviceptr,
@@ -2515,7 +2528,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemcpyWithAttributesAsync).
     #[since(13, 2)]
     fn cuMemcpyWithAttributesAsync(
         dst: CUdeviceptr,
@@ -2525,7 +2538,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD16Async).
     #[since(12, 0)]
     fn cuMemsetD16Async(
         dstDevice: CUdeviceptr,
@@ -2534,11 +2547,11 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD16).
     #[since(12, 0)]
     fn cuMemsetD16_v2(dstDevice: CUdeviceptr, us: c_ushort, N: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD2D16Async).
     #[since(12, 0)]
     fn cuMemsetD2D16Async(
         dstDevice: CUdeviceptr,
@@ -2549,7 +2562,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD2D16).
     #[since(12, 0)]
     fn cuMemsetD2D16_v2(
         dstDevice: CUdeviceptr,
@@ -2559,7 +2572,7 @@ functions! {
         Height: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD2D32Async).
     #[since(12, 0)]
     fn cuMemsetD2D32Async(
         dstDevice: CUdeviceptr,
@@ -2570,7 +2583,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD2D32).
     #[since(12, 0)]
     fn cuMemsetD2D32_v2(
         dstDevice: CUdeviceptr,
@@ -2580,7 +2593,7 @@ functions! {
         Height: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD2D8Async).
     #[since(12, 0)]
     fn cuMemsetD2D8Async(
         dstDevice: CUdeviceptr,
@@ -2591,7 +2604,7 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD2D8).
     #[since(12, 0)]
     fn cuMemsetD2D8_v2(
         dstDevice: CUdeviceptr,
@@ -2601,7 +2614,7 @@ functions! {
         Height: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD32Async).
     #[since(12, 0)]
     fn cuMemsetD32Async(
         dstDevice: CUdeviceptr,
@@ -2610,11 +2623,11 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD32).
     #[since(12, 0)]
     fn cuMemsetD32_v2(dstDevice: CUdeviceptr, ui: c_uint, N: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD8Async).
     #[since(12, 0)]
     fn cuMemsetD8Async(
         dstDevice: CUdeviceptr,
@@ -2623,11 +2636,11 @@ functions! {
         hStream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMemsetD8).
     #[since(12, 0)]
     fn cuMemsetD8_v2(dstDevice: CUdeviceptr, uc: c_uchar, N: usize) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMipmappedArrayCreate).
     #[since(12, 0)]
     fn cuMipmappedArrayCreate(
         pHandle: *mut CUmipmappedArray,
@@ -2635,11 +2648,11 @@ functions! {
         numMipmapLevels: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMipmappedArrayDestroy).
     #[since(12, 0)]
     fn cuMipmappedArrayDestroy(hMipmappedArray: CUmipmappedArray) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMipmappedArrayGetLevel).
     #[since(12, 0)]
     fn cuMipmappedArrayGetLevel(
         pLevelArray: *mut CUarray,
@@ -2647,7 +2660,7 @@ functions! {
         level: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMipmappedArrayGetMemoryRequirements).
     #[since(12, 0)]
     fn cuMipmappedArrayGetMemoryRequirements(
         memoryRequirements: *mut CUDA_ARRAY_MEMORY_REQUIREMENTS,
@@ -2655,14 +2668,14 @@ functions! {
         device: CUdevice
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEM.html#:~:text=cuMipmappedArrayGetSparseProperties).
     #[since(12, 0)]
     fn cuMipmappedArrayGetSparseProperties(
         sparseProperties: *mut CUDA_ARRAY_SPARSE_PROPERTIES,
         mipmap: CUmipmappedArray
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleEnumerateFunctions).
     #[since(12, 4)]
     fn cuModuleEnumerateFunctions(
         functions: *mut CUfunction,
@@ -2670,7 +2683,7 @@ functions! {
         mod_: CUmodule
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleGetFunction).
     #[since(12, 0)]
     fn cuModuleGetFunction(
         hfunc: *mut CUfunction,
@@ -2678,11 +2691,11 @@ functions! {
         name: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleGetFunctionCount).
     #[since(12, 4)]
     fn cuModuleGetFunctionCount(count: *mut c_uint, mod_: CUmodule) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleGetGlobal).
     #[since(12, 0)]
     fn cuModuleGetGlobal_v2(
         dptr: *mut CUdeviceptr,
@@ -2691,35 +2704,37 @@ functions! {
         name: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleGetLoadingMode).
     #[since(12, 0)]
     fn cuModuleGetLoadingMode(mode: *mut CUmoduleLoadingMode) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE__DEPRECATED.html#:~:text=cuModuleGetSurfRef).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuModuleGetSurfRef(
         pSurfRef: *mut CUsurfref,
         hmod: CUmodule,
         name: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE__DEPRECATED.html#:~:text=cuModuleGetTexRef).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuModuleGetTexRef(
         pTexRef: *mut CUtexref,
         hmod: CUmodule,
         name: *const c_char
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleLoad).
     #[since(12, 0)]
     fn cuModuleLoad(module: *mut CUmodule, fname: *const c_char) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleLoadData).
     #[since(12, 0)]
     fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleLoadDataEx).
     #[since(12, 0)]
     fn cuModuleLoadDataEx(
         module: *mut CUmodule,
@@ -2729,19 +2744,19 @@ functions! {
         optionValues: *mut *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleLoadFatBinary).
     #[since(12, 0)]
     fn cuModuleLoadFatBinary(module: *mut CUmodule, fatCubin: *const c_void) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MODULE.html#:~:text=cuModuleUnload).
     #[since(12, 0)]
     fn cuModuleUnload(hmod: CUmodule) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastAddDevice).
     #[since(12, 1)]
     fn cuMulticastAddDevice(mcHandle: CUmemGenericAllocationHandle, dev: CUdevice) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. From 13.1, [`cuMulticastBindAddr_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastBindAddr).
     #[since(12, 1)]
     fn cuMulticastBindAddr(
         mcHandle: CUmemGenericAllocationHandle,
@@ -2751,7 +2766,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastBindAddr).
     #[since(13, 1)]
     fn cuMulticastBindAddr_v2(
         mcHandle: CUmemGenericAllocationHandle,
@@ -2762,7 +2777,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. From 13.1, [`cuMulticastBindMem_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastBindMem).
     #[since(12, 1)]
     fn cuMulticastBindMem(
         mcHandle: CUmemGenericAllocationHandle,
@@ -2773,7 +2788,7 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastBindMem).
     #[since(13, 1)]
     fn cuMulticastBindMem_v2(
         mcHandle: CUmemGenericAllocationHandle,
@@ -2785,14 +2800,14 @@ functions! {
         flags: c_ulonglong
     ) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastCreate).
     #[since(12, 1)]
     fn cuMulticastCreate(
         mcHandle: *mut CUmemGenericAllocationHandle,
         prop: *const CUmulticastObjectProp
     ) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastGetGranularity).
     #[since(12, 1)]
     fn cuMulticastGetGranularity(
         granularity: *mut usize,
@@ -2800,7 +2815,7 @@ functions! {
         option: CUmulticastGranularity_flags
     ) -> CUresult;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MULTICAST.html#:~:text=cuMulticastUnbind).
     #[since(12, 1)]
     fn cuMulticastUnbind(
         mcHandle: CUmemGenericAllocationHandle,
@@ -2809,7 +2824,7 @@ functions! {
         size: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__OCCUPANCY.html#:~:text=cuOccupancyAvailableDynamicSMemPerBlock).
     #[since(12, 0)]
     fn cuOccupancyAvailableDynamicSMemPerBlock(
         dynamicSmemSize: *mut usize,
@@ -2818,7 +2833,7 @@ functions! {
         blockSize: c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__OCCUPANCY.html#:~:text=cuOccupancyMaxActiveBlocksPerMultiprocessor).
     #[since(12, 0)]
     fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
         numBlocks: *mut c_int,
@@ -2827,7 +2842,7 @@ functions! {
         dynamicSMemSize: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__OCCUPANCY.html#:~:text=cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags).
     #[since(12, 0)]
     fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
         numBlocks: *mut c_int,
@@ -2837,7 +2852,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__OCCUPANCY.html#:~:text=cuOccupancyMaxActiveClusters).
     #[since(12, 0)]
     fn cuOccupancyMaxActiveClusters(
         numClusters: *mut c_int,
@@ -2845,7 +2860,7 @@ functions! {
         config: *const CUlaunchConfig
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__OCCUPANCY.html#:~:text=cuOccupancyMaxPotentialBlockSize).
     #[since(12, 0)]
     fn cuOccupancyMaxPotentialBlockSize(
         minGridSize: *mut c_int,
@@ -2856,7 +2871,7 @@ functions! {
         blockSizeLimit: c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__OCCUPANCY.html#:~:text=cuOccupancyMaxPotentialBlockSizeWithFlags).
     #[since(12, 0)]
     fn cuOccupancyMaxPotentialBlockSizeWithFlags(
         minGridSize: *mut c_int,
@@ -2868,7 +2883,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__OCCUPANCY.html#:~:text=cuOccupancyMaxPotentialClusterSize).
     #[since(12, 0)]
     fn cuOccupancyMaxPotentialClusterSize(
         clusterSize: *mut c_int,
@@ -2876,24 +2891,29 @@ functions! {
         config: *const CUlaunchConfig
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuParamSetSize).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuParamSetSize(hfunc: CUfunction, numbytes: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuParamSetTexRef).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuParamSetTexRef(hfunc: CUfunction, texunit: c_int, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuParamSetf).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuParamSetf(hfunc: CUfunction, offset: c_int, value: f32) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuParamSeti).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuParamSeti(hfunc: CUfunction, offset: c_int, value: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXEC__DEPRECATED.html#:~:text=cuParamSetv).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuParamSetv(
         hfunc: CUfunction,
         offset: c_int,
@@ -2901,7 +2921,7 @@ functions! {
         numbytes: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuPointerGetAttribute).
     #[since(12, 0)]
     fn cuPointerGetAttribute(
         data: *mut c_void,
@@ -2909,7 +2929,7 @@ functions! {
         ptr: CUdeviceptr
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuPointerGetAttributes).
     #[since(12, 0)]
     fn cuPointerGetAttributes(
         numAttributes: c_uint,
@@ -2918,7 +2938,7 @@ functions! {
         ptr: CUdeviceptr
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__UNIFIED.html#:~:text=cuPointerSetAttribute).
     #[since(12, 0)]
     fn cuPointerSetAttribute(
         value: *const c_void,
@@ -2926,23 +2946,24 @@ functions! {
         ptr: CUdeviceptr
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PROFILER__DEPRECATED.html#:~:text=cuProfilerInitialize).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuProfilerInitialize(
         configFile: *const c_char,
         outputFile: *const c_char,
         outputMode: CUoutput_mode
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PROFILER.html#:~:text=cuProfilerStart).
     #[since(12, 0)]
     fn cuProfilerStart() -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__PROFILER.html#:~:text=cuProfilerStop).
     #[since(12, 0)]
     fn cuProfilerStop() -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuSignalExternalSemaphoresAsync).
     #[since(12, 0)]
     fn cuSignalExternalSemaphoresAsync(
         extSemArray: *const CUexternalSemaphore,
@@ -2951,7 +2972,7 @@ functions! {
         stream: CUstream
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamAddCallback).
     #[since(12, 0)]
     fn cuStreamAddCallback(
         hStream: CUstream,
@@ -2960,7 +2981,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamAttachMemAsync).
     #[since(12, 0)]
     fn cuStreamAttachMemAsync(
         hStream: CUstream,
@@ -2969,7 +2990,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEMOP.html#:~:text=cuStreamBatchMemOp).
     #[since(12, 0)]
     fn cuStreamBatchMemOp_v2(
         stream: CUstream,
@@ -2978,14 +2999,14 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamBeginCaptureToCig).
     #[since(13, 2)]
     fn cuStreamBeginCaptureToCig(
         hStream: CUstream,
         streamCigCaptureParams: *mut CUstreamCigCaptureParams
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamBeginCaptureToGraph).
     #[since(12, 3)]
     fn cuStreamBeginCaptureToGraph(
         hStream: CUstream,
@@ -2996,11 +3017,11 @@ functions! {
         mode: CUstreamCaptureMode
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamBeginCapture).
     #[since(12, 0)]
     fn cuStreamBeginCapture_v2(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamBeginRecaptureToGraph).
     #[since(13, 3)]
     fn cuStreamBeginRecaptureToGraph(
         hStream: CUstream,
@@ -3010,15 +3031,15 @@ functions! {
         userData: *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamCopyAttributes).
     #[since(12, 0)]
     fn cuStreamCopyAttributes(dst: CUstream, src: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamCreate).
     #[since(12, 0)]
     fn cuStreamCreate(phStream: *mut CUstream, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamCreateWithPriority).
     #[since(12, 0)]
     fn cuStreamCreateWithPriority(
         phStream: *mut CUstream,
@@ -3026,19 +3047,19 @@ functions! {
         priority: c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamDestroy).
     #[since(12, 0)]
     fn cuStreamDestroy_v2(hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamEndCapture).
     #[since(12, 0)]
     fn cuStreamEndCapture(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamEndCaptureToCig).
     #[since(13, 2)]
     fn cuStreamEndCaptureToCig(hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetAttribute).
     #[since(12, 0)]
     fn cuStreamGetAttribute(
         hStream: CUstream,
@@ -3046,7 +3067,7 @@ functions! {
         value_out: *mut CUstreamAttrValue
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cuStreamGetCaptureInfo_v3`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetCaptureInfo).
     #[since(12, 0)]
     fn cuStreamGetCaptureInfo_v2(
         hStream: CUstream,
@@ -3057,7 +3078,7 @@ functions! {
         numDependencies_out: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetCaptureInfo).
     #[since(12, 3)]
     fn cuStreamGetCaptureInfo_v3(
         hStream: CUstream,
@@ -3069,11 +3090,11 @@ functions! {
         numDependencies_out: *mut usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.5, [`cuStreamGetCtx_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetCtx).
     #[since(12, 0)]
     fn cuStreamGetCtx(hStream: CUstream, pctx: *mut CUcontext) -> CUresult;
 
-    /// Since CUDA 12.5.
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetCtx).
     #[since(12, 5)]
     fn cuStreamGetCtx_v2(
         hStream: CUstream,
@@ -3081,7 +3102,7 @@ functions! {
         pGreenCtx: *mut CUgreenCtx
     ) -> CUresult;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuStreamGetDevResource).
     #[since(13, 1)]
     fn cuStreamGetDevResource(
         hStream: CUstream,
@@ -3089,38 +3110,38 @@ functions! {
         type_: CUdevResourceType
     ) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetDevice).
     #[since(12, 8)]
     fn cuStreamGetDevice(hStream: CUstream, device: *mut CUdevice) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetFlags).
     #[since(12, 0)]
     fn cuStreamGetFlags(hStream: CUstream, flags: *mut c_uint) -> CUresult;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GREEN__CONTEXTS.html#:~:text=cuStreamGetGreenCtx).
     #[since(12, 4)]
     fn cuStreamGetGreenCtx(hStream: CUstream, phCtx: *mut CUgreenCtx) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetId).
     #[since(12, 0)]
     fn cuStreamGetId(hStream: CUstream, streamId: *mut c_ulonglong) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamGetPriority).
     #[since(12, 0)]
     fn cuStreamGetPriority(hStream: CUstream, priority: *mut c_int) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamIsCapturing).
     #[since(12, 0)]
     fn cuStreamIsCapturing(
         hStream: CUstream,
         captureStatus: *mut CUstreamCaptureStatus
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamQuery).
     #[since(12, 0)]
     fn cuStreamQuery(hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamSetAttribute).
     #[since(12, 0)]
     fn cuStreamSetAttribute(
         hStream: CUstream,
@@ -3128,11 +3149,11 @@ functions! {
         value: *const CUstreamAttrValue
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamSynchronize).
     #[since(12, 0)]
     fn cuStreamSynchronize(hStream: CUstream) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cuStreamUpdateCaptureDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamUpdateCaptureDependencies).
     #[since(12, 0)]
     fn cuStreamUpdateCaptureDependencies(
         hStream: CUstream,
@@ -3141,7 +3162,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamUpdateCaptureDependencies).
     #[since(12, 3)]
     fn cuStreamUpdateCaptureDependencies_v2(
         hStream: CUstream,
@@ -3151,11 +3172,11 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuStreamWaitEvent).
     #[since(12, 0)]
     fn cuStreamWaitEvent(hStream: CUstream, hEvent: CUevent, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEMOP.html#:~:text=cuStreamWaitValue32).
     #[since(12, 0)]
     fn cuStreamWaitValue32_v2(
         stream: CUstream,
@@ -3164,7 +3185,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEMOP.html#:~:text=cuStreamWaitValue64).
     #[since(12, 0)]
     fn cuStreamWaitValue64_v2(
         stream: CUstream,
@@ -3173,7 +3194,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEMOP.html#:~:text=cuStreamWriteValue32).
     #[since(12, 0)]
     fn cuStreamWriteValue32_v2(
         stream: CUstream,
@@ -3182,7 +3203,7 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__MEMOP.html#:~:text=cuStreamWriteValue64).
     #[since(12, 0)]
     fn cuStreamWriteValue64_v2(
         stream: CUstream,
@@ -3191,33 +3212,35 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__SURFOBJECT.html#:~:text=cuSurfObjectCreate).
     #[since(12, 0)]
     fn cuSurfObjectCreate(
         pSurfObject: *mut CUsurfObject,
         pResDesc: *const CUDA_RESOURCE_DESC
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__SURFOBJECT.html#:~:text=cuSurfObjectDestroy).
     #[since(12, 0)]
     fn cuSurfObjectDestroy(surfObject: CUsurfObject) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__SURFOBJECT.html#:~:text=cuSurfObjectGetResourceDesc).
     #[since(12, 0)]
     fn cuSurfObjectGetResourceDesc(
         pResDesc: *mut CUDA_RESOURCE_DESC,
         surfObject: CUsurfObject
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__SURFREF__DEPRECATED.html#:~:text=cuSurfRefGetArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuSurfRefGetArray(phArray: *mut CUarray, hSurfRef: CUsurfref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__SURFREF__DEPRECATED.html#:~:text=cuSurfRefSetArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuSurfRefSetArray(hSurfRef: CUsurfref, hArray: CUarray, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TENSOR__MEMORY.html#:~:text=cuTensorMapEncodeIm2col).
     #[since(12, 0)]
     fn cuTensorMapEncodeIm2col(
         tensorMap: *mut CUtensorMap,
@@ -3237,7 +3260,7 @@ functions! {
         oobFill: CUtensorMapFloatOOBfill
     ) -> CUresult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TENSOR__MEMORY.html#:~:text=cuTensorMapEncodeIm2colWide).
     #[since(12, 8)]
     fn cuTensorMapEncodeIm2colWide(
         tensorMap: *mut CUtensorMap,
@@ -3258,7 +3281,7 @@ functions! {
         oobFill: CUtensorMapFloatOOBfill
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TENSOR__MEMORY.html#:~:text=cuTensorMapEncodeTiled).
     #[since(12, 0)]
     fn cuTensorMapEncodeTiled(
         tensorMap: *mut CUtensorMap,
@@ -3275,14 +3298,14 @@ functions! {
         oobFill: CUtensorMapFloatOOBfill
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TENSOR__MEMORY.html#:~:text=cuTensorMapReplaceAddress).
     #[since(12, 0)]
     fn cuTensorMapReplaceAddress(
         tensorMap: *mut CUtensorMap,
         globalAddress: *mut c_void
     ) -> CUresult;
 
-    /// Since CUDA 13.5.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TENSOR__MEMORY.html#:~:text=cuTensorMapSetAllocationClass).
     #[since(13, 5)]
     fn cuTensorMapSetAllocationClass(
         tensorMap: *mut CUtensorMap,
@@ -3290,7 +3313,7 @@ functions! {
         outAllocClass: *mut CUtensorMapAllocClass
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXOBJECT.html#:~:text=cuTexObjectCreate).
     #[since(12, 0)]
     fn cuTexObjectCreate(
         pTexObject: *mut CUtexObject,
@@ -3299,104 +3322,119 @@ functions! {
         pResViewDesc: *const CUDA_RESOURCE_VIEW_DESC
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXOBJECT.html#:~:text=cuTexObjectDestroy).
     #[since(12, 0)]
     fn cuTexObjectDestroy(texObject: CUtexObject) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXOBJECT.html#:~:text=cuTexObjectGetResourceDesc).
     #[since(12, 0)]
     fn cuTexObjectGetResourceDesc(
         pResDesc: *mut CUDA_RESOURCE_DESC,
         texObject: CUtexObject
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXOBJECT.html#:~:text=cuTexObjectGetResourceViewDesc).
     #[since(12, 0)]
     fn cuTexObjectGetResourceViewDesc(
         pResViewDesc: *mut CUDA_RESOURCE_VIEW_DESC,
         texObject: CUtexObject
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXOBJECT.html#:~:text=cuTexObjectGetTextureDesc).
     #[since(12, 0)]
     fn cuTexObjectGetTextureDesc(
         pTexDesc: *mut CUDA_TEXTURE_DESC,
         texObject: CUtexObject
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefCreate).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefCreate(pTexRef: *mut CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefDestroy).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefDestroy(hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetAddressMode).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetAddressMode(
         pam: *mut CUaddress_mode,
         hTexRef: CUtexref,
         dim: c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetAddress).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetAddress_v2(pdptr: *mut CUdeviceptr, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetArray(phArray: *mut CUarray, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetBorderColor).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetBorderColor(pBorderColor: *mut f32, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetFilterMode).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetFilterMode(pfm: *mut CUfilter_mode, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetFlags).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetFlags(pFlags: *mut c_uint, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetFormat).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetFormat(
         pFormat: *mut CUarray_format,
         pNumChannels: *mut c_int,
         hTexRef: CUtexref
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetMaxAnisotropy).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetMaxAnisotropy(pmaxAniso: *mut c_int, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetMipmapFilterMode).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetMipmapFilterMode(pfm: *mut CUfilter_mode, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetMipmapLevelBias).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetMipmapLevelBias(pbias: *mut f32, hTexRef: CUtexref) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetMipmapLevelClamp).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetMipmapLevelClamp(
         pminMipmapLevelClamp: *mut f32,
         pmaxMipmapLevelClamp: *mut f32,
         hTexRef: CUtexref
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefGetMipmappedArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefGetMipmappedArray(
         phMipmappedArray: *mut CUmipmappedArray,
         hTexRef: CUtexref
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetAddress2D).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetAddress2D_v3(
         hTexRef: CUtexref,
         desc: *const CUDA_ARRAY_DESCRIPTOR,
@@ -3404,12 +3442,14 @@ functions! {
         Pitch: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetAddressMode).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetAddressMode(hTexRef: CUtexref, dim: c_int, am: CUaddress_mode) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetAddress).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetAddress_v2(
         ByteOffset: *mut usize,
         hTexRef: CUtexref,
@@ -3417,63 +3457,73 @@ functions! {
         bytes: usize
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetArray(hTexRef: CUtexref, hArray: CUarray, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetBorderColor).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetBorderColor(hTexRef: CUtexref, pBorderColor: *mut f32) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetFilterMode).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetFilterMode(hTexRef: CUtexref, fm: CUfilter_mode) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetFlags).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetFlags(hTexRef: CUtexref, Flags: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetFormat).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetFormat(
         hTexRef: CUtexref,
         fmt: CUarray_format,
         NumPackedComponents: c_int
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetMaxAnisotropy).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetMaxAnisotropy(hTexRef: CUtexref, maxAniso: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetMipmapFilterMode).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetMipmapFilterMode(hTexRef: CUtexref, fm: CUfilter_mode) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetMipmapLevelBias).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetMipmapLevelBias(hTexRef: CUtexref, bias: f32) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetMipmapLevelClamp).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetMipmapLevelClamp(
         hTexRef: CUtexref,
         minMipmapLevelClamp: f32,
         maxMipmapLevelClamp: f32
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__TEXREF__DEPRECATED.html#:~:text=cuTexRefSetMipmappedArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cuTexRefSetMipmappedArray(
         hTexRef: CUtexref,
         hMipmappedArray: CUmipmappedArray,
         Flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__STREAM.html#:~:text=cuThreadExchangeStreamCaptureMode).
     #[since(12, 0)]
     fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuUserObjectCreate).
     #[since(12, 0)]
     fn cuUserObjectCreate(
         object_out: *mut CUuserObject,
@@ -3483,15 +3533,15 @@ functions! {
         flags: c_uint
     ) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuUserObjectRelease).
     #[since(12, 0)]
     fn cuUserObjectRelease(object: CUuserObject, count: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__GRAPH.html#:~:text=cuUserObjectRetain).
     #[since(12, 0)]
     fn cuUserObjectRetain(object: CUuserObject, count: c_uint) -> CUresult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-driver-api/group__CUDA__EXTRES__INTEROP.html#:~:text=cuWaitExternalSemaphoresAsync).
     #[since(12, 0)]
     fn cuWaitExternalSemaphoresAsync(
         extSemArray: *const CUexternalSemaphore,

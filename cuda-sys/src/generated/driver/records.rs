@@ -98,9 +98,11 @@ zeroed_default!(CUDA_CONDITIONAL_NODE_PARAMS);
 #[derive(Clone, Copy, Debug)]
 pub struct CUDA_EVENT_RECORD_NODE_PARAMS_st {
     pub event: CUevent,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUDA_EVENT_RECORD_NODE_PARAMS_st_anon_1,
 }
 zeroed_default!(CUDA_EVENT_RECORD_NODE_PARAMS_st);
+anonymous!(CUDA_EVENT_RECORD_NODE_PARAMS_st, __bindgen_anon_1, CUDA_EVENT_RECORD_NODE_PARAMS_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -305,9 +307,11 @@ pub struct CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2_st {
     pub extSemArray: *mut CUexternalSemaphore,
     pub paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS,
     pub numExtSems: c_uint,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2_st_anon_1,
 }
 zeroed_default!(CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2_st);
+anonymous!(CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2_st, __bindgen_anon_1, CUDA_EXT_SEM_SIGNAL_NODE_PARAMS_v2_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -333,9 +337,11 @@ pub struct CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2_st {
     pub extSemArray: *mut CUexternalSemaphore,
     pub paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS,
     pub numExtSems: c_uint,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2_st_anon_1,
 }
 zeroed_default!(CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2_st);
+anonymous!(CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2_st, __bindgen_anon_1, CUDA_EXT_SEM_WAIT_NODE_PARAMS_v2_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -362,9 +368,11 @@ pub struct CUDA_FABRIC_CPY_BATCH_NODE_PARAMS_V1_st {
     pub numOps: usize,
     pub opList: *mut CUDA_FABRIC_COPY_BATCH_OP,
     pub flags: c_ulonglong,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUDA_FABRIC_CPY_BATCH_NODE_PARAMS_V1_st_anon_1,
 }
 zeroed_default!(CUDA_FABRIC_CPY_BATCH_NODE_PARAMS_V1_st);
+anonymous!(CUDA_FABRIC_CPY_BATCH_NODE_PARAMS_V1_st, __bindgen_anon_1, CUDA_FABRIC_CPY_BATCH_NODE_PARAMS_V1_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -399,9 +407,11 @@ pub struct CUDA_HOST_NODE_PARAMS_v2_st {
     pub fn_: CUhostFn,
     pub userData: *mut c_void,
     pub syncMode: c_uint,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUDA_HOST_NODE_PARAMS_v2_st_anon_1,
 }
 zeroed_default!(CUDA_HOST_NODE_PARAMS_v2_st);
+anonymous!(CUDA_HOST_NODE_PARAMS_v2_st, __bindgen_anon_1, CUDA_HOST_NODE_PARAMS_v2_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -587,9 +597,11 @@ pub struct CUDA_MEMCPY_BATCH_NODE_PARAMS_V1_st {
     pub attrs: *mut CUmemcpyAttributes,
     pub attrsIdxs: *mut usize,
     pub numAttrs: usize,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUDA_MEMCPY_BATCH_NODE_PARAMS_V1_st_anon_1,
 }
 zeroed_default!(CUDA_MEMCPY_BATCH_NODE_PARAMS_V1_st);
+anonymous!(CUDA_MEMCPY_BATCH_NODE_PARAMS_V1_st, __bindgen_anon_1, CUDA_MEMCPY_BATCH_NODE_PARAMS_V1_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -734,7 +746,6 @@ zeroed_default!(CUDA_RESOURCE_DESC_st_res_pitch2D);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUDA_RESOURCE_DESC_st_res_reserved {
-    #[doc(hidden)]
     pub reserved: [c_int; 32],
 }
 zeroed_default!(CUDA_RESOURCE_DESC_st_res_reserved);
@@ -966,7 +977,6 @@ zeroed_default!(CUcheckpointRestoreArgs_st);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CUcheckpointUnlockArgs_st {
-    #[doc(hidden)]
     pub reserved: [cuuint64_t; 8],
 }
 zeroed_default!(CUcheckpointUnlockArgs_st);
@@ -1020,10 +1030,12 @@ pub struct CUdevResource_st {
     pub type_: CUdevResourceType,
     #[doc(hidden)]
     pub _internal_padding: [c_uchar; 92],
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUdevResource_st_anon_1,
     pub nextResource: *mut CUdevResource_st,
 }
 zeroed_default!(CUdevResource_st);
+anonymous!(CUdevResource_st, __bindgen_anon_1, CUdevResource_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -1060,7 +1072,6 @@ zeroed_default!(CUdevWorkqueueConfigResource_st);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUdevWorkqueueResource_st {
-    #[doc(hidden)]
     pub reserved: [c_uchar; 40],
 }
 zeroed_default!(CUdevWorkqueueResource_st);
@@ -1208,11 +1219,13 @@ pub struct CUgraphNodeParams_st {
     pub type_: CUgraphNodeType,
     #[doc(hidden)]
     pub reserved0: [c_int; 3],
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUgraphNodeParams_st_anon_1,
     #[doc(hidden)]
     pub reserved2: c_longlong,
 }
 zeroed_default!(CUgraphNodeParams_st);
+anonymous!(CUgraphNodeParams_st, __bindgen_anon_1, CUgraphNodeParams_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -1266,7 +1279,6 @@ pub struct CUgreenCtx_st {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUipcEventHandle_st {
-    #[doc(hidden)]
     pub reserved: [c_char; 64],
 }
 zeroed_default!(CUipcEventHandle_st);
@@ -1274,7 +1286,6 @@ zeroed_default!(CUipcEventHandle_st);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUipcMemHandle_st {
-    #[doc(hidden)]
     pub reserved: [c_char; 64],
 }
 zeroed_default!(CUipcMemHandle_st);
@@ -1419,12 +1430,14 @@ zeroed_default!(CUlogicalEndpointFabricHandle_st);
 #[derive(Clone, Copy, Debug)]
 pub struct CUlogicalEndpointProp_struct {
     pub type_: CUlogicalEndpointType,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUlogicalEndpointProp_struct_anon_1,
     pub size: c_ulonglong,
     pub ipcHandleTypes: c_uint,
     pub flags: c_uint,
 }
 zeroed_default!(CUlogicalEndpointProp_struct);
+anonymous!(CUlogicalEndpointProp_struct, __bindgen_anon_1, CUlogicalEndpointProp_struct_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -1547,7 +1560,6 @@ zeroed_default!(CUmemPoolProps_st);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CUmemPoolPtrExportData_st {
-    #[doc(hidden)]
     pub reserved: [c_uchar; 64],
 }
 zeroed_default!(CUmemPoolPtrExportData_st);
@@ -1691,11 +1703,13 @@ zeroed_default!(CUstreamMemOpMemoryBarrierParams_st);
 pub struct CUstreamMemOpWaitValueParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub address: CUdeviceptr,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUstreamMemOpWaitValueParams_st_anon_1,
     pub flags: c_uint,
     pub alias: CUdeviceptr,
 }
 zeroed_default!(CUstreamMemOpWaitValueParams_st);
+anonymous!(CUstreamMemOpWaitValueParams_st, __bindgen_anon_1, CUstreamMemOpWaitValueParams_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -1711,11 +1725,13 @@ opaque_debug!(CUstreamMemOpWaitValueParams_st_anon_1);
 pub struct CUstreamMemOpWriteValueParams_st {
     pub operation: CUstreamBatchMemOpType,
     pub address: CUdeviceptr,
+    #[doc(hidden)]
     pub __bindgen_anon_1: CUstreamMemOpWriteValueParams_st_anon_1,
     pub flags: c_uint,
     pub alias: CUdeviceptr,
 }
 zeroed_default!(CUstreamMemOpWriteValueParams_st);
+anonymous!(CUstreamMemOpWriteValueParams_st, __bindgen_anon_1, CUstreamMemOpWriteValueParams_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]

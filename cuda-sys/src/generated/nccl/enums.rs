@@ -49,7 +49,7 @@ c_enum!(ncclNvlsHostMode_t(c_int) {
     ncclNvlsHostModeDisableSymmetricMultimem = 2,
     ncclNvlsHostModeDisable = 2147483647,
 });
-flags!(ncclNvlsHostMode_t);
+flags!(ncclNvlsHostMode_t(c_int));
 
 c_enum!(ncclRedOp_dummy_t(c_uint) {
     ncclNumOps_dummy = 5,

@@ -5,7 +5,7 @@ use super::*;
 functions! {
     in Nccl, None;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclAllGather).
     #[since(2, 16)]
     fn ncclAllGather(
         sendbuff: *const c_void,
@@ -16,8 +16,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclAllGatherConfig).
+    #[since(2, 31)]
     fn ncclAllGatherConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -28,7 +28,7 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclAllReduce).
     #[since(2, 16)]
     fn ncclAllReduce(
         sendbuff: *const c_void,
@@ -40,8 +40,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclAllReduceConfig).
+    #[since(2, 31)]
     fn ncclAllReduceConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -53,8 +53,8 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclAlltoAll).
+    #[since(2, 28)]
     fn ncclAlltoAll(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -64,8 +64,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclAlltoAllConfig).
+    #[since(2, 31)]
     fn ncclAlltoAllConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -76,7 +76,7 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclBcast).
     #[since(2, 16)]
     fn ncclBcast(
         buff: *mut c_void,
@@ -87,7 +87,7 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclBroadcast).
     #[since(2, 16)]
     fn ncclBroadcast(
         sendbuff: *const c_void,
@@ -99,8 +99,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclBroadcastConfig).
+    #[since(2, 31)]
     fn ncclBroadcastConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -112,40 +112,40 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommAbort).
     #[since(2, 16)]
     fn ncclCommAbort(comm: ncclComm_t) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommCount).
     #[since(2, 16)]
     fn ncclCommCount(comm: ncclComm_t, count: *mut c_int) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommCuDevice).
     #[since(2, 16)]
     fn ncclCommCuDevice(comm: ncclComm_t, device: *mut c_int) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
-    #[since(2, 27)]
+    /// Since NCCL 2.19. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommDeregister).
+    #[since(2, 19)]
     fn ncclCommDeregister(comm: ncclComm_t, handle: *mut c_void) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommDestroy).
     #[since(2, 16)]
     fn ncclCommDestroy(comm: ncclComm_t) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommFinalize).
     #[since(2, 16)]
     fn ncclCommFinalize(comm: ncclComm_t) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommGetAsyncError).
     #[since(2, 16)]
     fn ncclCommGetAsyncError(comm: ncclComm_t, asyncError: *mut ncclResult_t) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommGetUniqueId).
+    #[since(2, 29)]
     fn ncclCommGetUniqueId(comm: ncclComm_t, uniqueId: *mut ncclUniqueId) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommGrow).
+    #[since(2, 29)]
     fn ncclCommGrow(
         comm: ncclComm_t,
         nRanks: c_int,
@@ -155,11 +155,11 @@ functions! {
         config: *mut ncclConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommInitAll).
     #[since(2, 16)]
     fn ncclCommInitAll(comm: *mut ncclComm_t, ndev: c_int, devlist: *const c_int) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommInitRank).
     #[since(2, 16)]
     fn ncclCommInitRank(
         comm: *mut ncclComm_t,
@@ -168,7 +168,7 @@ functions! {
         rank: c_int
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommInitRankConfig).
     #[since(2, 16)]
     fn ncclCommInitRankConfig(
         comm: *mut ncclComm_t,
@@ -178,8 +178,8 @@ functions! {
         config: *mut ncclConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
-    #[since(2, 27)]
+    /// Since NCCL 2.23. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommInitRankScalable).
+    #[since(2, 23)]
     fn ncclCommInitRankScalable(
         newcomm: *mut ncclComm_t,
         nranks: c_int,
@@ -189,12 +189,12 @@ functions! {
         config: *mut ncclConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommMemStats).
+    #[since(2, 29)]
     fn ncclCommMemStats(comm: ncclComm_t, stat: ncclCommMemStat_t, value: *mut u64) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
-    #[since(2, 27)]
+    /// Since NCCL 2.19. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommRegister).
+    #[since(2, 19)]
     fn ncclCommRegister(
         comm: ncclComm_t,
         buff: *mut c_void,
@@ -202,15 +202,15 @@ functions! {
         handle: *mut *mut c_void
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommResume).
+    #[since(2, 29)]
     fn ncclCommResume(comm: ncclComm_t) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommRevoke).
+    #[since(2, 28)]
     fn ncclCommRevoke(comm: ncclComm_t, revokeFlags: c_int) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
+    /// Since NCCL 2.27. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommShrink).
     #[since(2, 27)]
     fn ncclCommShrink(
         comm: ncclComm_t,
@@ -221,8 +221,8 @@ functions! {
         shrinkFlags: c_int
     ) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
-    #[since(2, 27)]
+    /// Since NCCL 2.18. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommSplit).
+    #[since(2, 18)]
     fn ncclCommSplit(
         comm: ncclComm_t,
         color: c_int,
@@ -231,19 +231,19 @@ functions! {
         config: *mut ncclConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommSuspend).
+    #[since(2, 29)]
     fn ncclCommSuspend(comm: ncclComm_t, flags: c_int) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommUserRank).
     #[since(2, 16)]
     fn ncclCommUserRank(comm: ncclComm_t, rank: *mut c_int) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
+    /// Since NCCL 2.27. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommWindowDeregister).
     #[since(2, 27)]
     fn ncclCommWindowDeregister(comm: ncclComm_t, win: ncclWindow_t) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
+    /// Since NCCL 2.27. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclCommWindowRegister).
     #[since(2, 27)]
     fn ncclCommWindowRegister(
         comm: ncclComm_t,
@@ -253,8 +253,8 @@ functions! {
         winFlags: c_int
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGather).
+    #[since(2, 28)]
     fn ncclGather(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -265,8 +265,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGatherConfig).
+    #[since(2, 31)]
     fn ncclGatherConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -278,52 +278,52 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGetErrorString).
     #[since(2, 16)]
     fn ncclGetErrorString(result: ncclResult_t) -> *const c_char;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGetLastError).
     #[since(2, 16)]
     fn ncclGetLastError(comm: ncclComm_t) -> *const c_char;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGetUniqueId).
     #[since(2, 16)]
     fn ncclGetUniqueId(uniqueId: *mut ncclUniqueId) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGetVersion).
     #[since(2, 16)]
     fn ncclGetVersion(version: *mut c_int) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGroupEnd).
     #[since(2, 16)]
     fn ncclGroupEnd() -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
-    #[since(2, 27)]
+    /// Since NCCL 2.22. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGroupSimulateEnd).
+    #[since(2, 22)]
     fn ncclGroupSimulateEnd(simInfo: *mut ncclSimInfo_t) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclGroupStart).
     #[since(2, 16)]
     fn ncclGroupStart() -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
-    #[since(2, 27)]
+    /// Since NCCL 2.19. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclMemAlloc).
+    #[since(2, 19)]
     fn ncclMemAlloc(ptr: *mut *mut c_void, size: usize) -> ncclResult_t;
 
-    /// In NCCL 2.27 and later.
-    #[since(2, 27)]
+    /// Since NCCL 2.19. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclMemFree).
+    #[since(2, 19)]
     fn ncclMemFree(ptr: *mut c_void) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamBind).
+    #[since(2, 30)]
     fn ncclParamBind(out: *mut ncclParamHandle_t, key: *const c_char) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamDumpAll).
+    #[since(2, 30)]
     fn ncclParamDumpAll() -> ();
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGet).
+    #[since(2, 30)]
     fn ncclParamGet(
         h: ncclParamHandle_t,
         out: *mut c_void,
@@ -331,59 +331,59 @@ functions! {
         len: *mut c_int
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetAllParameterKeys).
+    #[since(2, 30)]
     fn ncclParamGetAllParameterKeys(
         table: *mut *mut *const c_char,
         tableLen: *mut c_int
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetI16).
+    #[since(2, 30)]
     fn ncclParamGetI16(h: ncclParamHandle_t, out: *mut i16) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetI32).
+    #[since(2, 30)]
     fn ncclParamGetI32(h: ncclParamHandle_t, out: *mut i32) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetI64).
+    #[since(2, 30)]
     fn ncclParamGetI64(h: ncclParamHandle_t, out: *mut i64) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetI8).
+    #[since(2, 30)]
     fn ncclParamGetI8(h: ncclParamHandle_t, out: *mut i8) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetParameter).
+    #[since(2, 30)]
     fn ncclParamGetParameter(
         key: *const c_char,
         value: *mut *const c_char,
         valueLen: *mut c_int
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetStr).
+    #[since(2, 30)]
     fn ncclParamGetStr(h: ncclParamHandle_t, out: *mut *const c_char) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetU16).
+    #[since(2, 30)]
     fn ncclParamGetU16(h: ncclParamHandle_t, out: *mut u16) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetU32).
+    #[since(2, 30)]
     fn ncclParamGetU32(h: ncclParamHandle_t, out: *mut u32) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetU64).
+    #[since(2, 30)]
     fn ncclParamGetU64(h: ncclParamHandle_t, out: *mut u64) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.30. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclParamGetU8).
+    #[since(2, 30)]
     fn ncclParamGetU8(h: ncclParamHandle_t, out: *mut u8) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclPutSignal).
+    #[since(2, 29)]
     fn ncclPutSignal(
         localbuff: *const c_void,
         count: usize,
@@ -398,7 +398,7 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclRecv).
     #[since(2, 16)]
     fn ncclRecv(
         recvbuff: *mut c_void,
@@ -409,7 +409,7 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclRedOpCreatePreMulSum).
     #[since(2, 16)]
     fn ncclRedOpCreatePreMulSum(
         op: *mut ncclRedOp_t,
@@ -419,11 +419,11 @@ functions! {
         comm: ncclComm_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclRedOpDestroy).
     #[since(2, 16)]
     fn ncclRedOpDestroy(op: ncclRedOp_t, comm: ncclComm_t) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclReduce).
     #[since(2, 16)]
     fn ncclReduce(
         sendbuff: *const c_void,
@@ -436,8 +436,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclReduceConfig).
+    #[since(2, 31)]
     fn ncclReduceConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -450,7 +450,7 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclReduceScatter).
     #[since(2, 16)]
     fn ncclReduceScatter(
         sendbuff: *const c_void,
@@ -462,8 +462,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclReduceScatterConfig).
+    #[since(2, 31)]
     fn ncclReduceScatterConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -475,13 +475,13 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.27.
-    #[since(2, 27)]
-    #[until(2, 27)]
+    /// In NCCL 2.24 to 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclResetDebugInit).
+    #[since(2, 24)]
+    #[until(2, 29)]
     fn ncclResetDebugInit() -> ();
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.28. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclScatter).
+    #[since(2, 28)]
     fn ncclScatter(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -492,8 +492,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.31. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclScatterConfig).
+    #[since(2, 31)]
     fn ncclScatterConfig(
         sendbuff: *const c_void,
         recvbuff: *mut c_void,
@@ -505,7 +505,7 @@ functions! {
         config: *const ncclCollConfig_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.16 and later.
+    /// Since NCCL 2.16. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclSend).
     #[since(2, 16)]
     fn ncclSend(
         sendbuff: *const c_void,
@@ -516,12 +516,12 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
+    /// Since NCCL 2.32. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclSetEncryption).
     #[since(2, 32)]
     fn ncclSetEncryption(config: *const ncclEncryptionConfig_t) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclSignal).
+    #[since(2, 29)]
     fn ncclSignal(
         peer: c_int,
         sigIdx: c_int,
@@ -531,8 +531,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclWaitSignal).
+    #[since(2, 29)]
     fn ncclWaitSignal(
         nDesc: c_int,
         signalDescs: *mut ncclWaitSignalDesc_t,
@@ -540,8 +540,8 @@ functions! {
         stream: cudaStream_t
     ) -> ncclResult_t;
 
-    /// In NCCL 2.32 and later.
-    #[since(2, 32)]
+    /// Since NCCL 2.29. [NVIDIA's documentation](https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/api.html#:~:text=ncclWinGetUserPtr).
+    #[since(2, 29)]
     fn ncclWinGetUserPtr(
         comm: ncclComm_t,
         win: ncclWindow_t,

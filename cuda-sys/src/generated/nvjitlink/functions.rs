@@ -5,8 +5,8 @@ use super::*;
 functions! {
     in NvJitLink, None;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkAddData).
+    #[since(12, 3)]
     fn nvJitLinkAddData(
         handle: nvJitLinkHandle,
         inputType: nvJitLinkInputType,
@@ -15,71 +15,71 @@ functions! {
         name: *const c_char
     ) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkAddFile).
+    #[since(12, 3)]
     fn nvJitLinkAddFile(
         handle: nvJitLinkHandle,
         inputType: nvJitLinkInputType,
         fileName: *const c_char
     ) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkComplete).
+    #[since(12, 3)]
     fn nvJitLinkComplete(handle: nvJitLinkHandle) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkCreate).
+    #[since(12, 3)]
     fn nvJitLinkCreate(
         handle: *mut nvJitLinkHandle,
         numOptions: u32,
         options: *mut *const c_char
     ) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkDestroy).
+    #[since(12, 3)]
     fn nvJitLinkDestroy(handle: *mut nvJitLinkHandle) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetErrorLog).
+    #[since(12, 3)]
     fn nvJitLinkGetErrorLog(handle: nvJitLinkHandle, log: *mut c_char) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetErrorLogSize).
+    #[since(12, 3)]
     fn nvJitLinkGetErrorLogSize(handle: nvJitLinkHandle, size: *mut usize) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetInfoLog).
+    #[since(12, 3)]
     fn nvJitLinkGetInfoLog(handle: nvJitLinkHandle, log: *mut c_char) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetInfoLogSize).
+    #[since(12, 3)]
     fn nvJitLinkGetInfoLogSize(handle: nvJitLinkHandle, size: *mut usize) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetLinkedCubin).
+    #[since(12, 3)]
     fn nvJitLinkGetLinkedCubin(handle: nvJitLinkHandle, cubin: *mut c_void) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetLinkedCubinSize).
+    #[since(12, 3)]
     fn nvJitLinkGetLinkedCubinSize(handle: nvJitLinkHandle, size: *mut usize) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetLinkedLTOIR).
+    #[since(13, 3)]
     fn nvJitLinkGetLinkedLTOIR(handle: nvJitLinkHandle, ltoir: *mut c_void) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetLinkedLTOIRSize).
+    #[since(13, 3)]
     fn nvJitLinkGetLinkedLTOIRSize(handle: nvJitLinkHandle, size: *mut usize) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetLinkedPtx).
+    #[since(12, 3)]
     fn nvJitLinkGetLinkedPtx(handle: nvJitLinkHandle, ptx: *mut c_char) -> nvJitLinkResult;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkGetLinkedPtxSize).
+    #[since(12, 3)]
     fn nvJitLinkGetLinkedPtxSize(handle: nvJitLinkHandle, size: *mut usize) -> nvJitLinkResult;
 
-    /// In CUDA 12.3 and later.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvjitlink/index.html#:~:text=nvJitLinkVersion).
     #[since(12, 3)]
     fn nvJitLinkVersion(major: *mut c_uint, minor: *mut c_uint) -> nvJitLinkResult;
 }

@@ -5,43 +5,43 @@ use super::*;
 functions! {
     in Nvml, None;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlComputeInstanceDestroy).
     #[since(12, 0)]
     fn nvmlComputeInstanceDestroy(computeInstance: nvmlComputeInstance_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlComputeInstanceGetInfo).
     #[since(12, 0)]
     fn nvmlComputeInstanceGetInfo_v2(
         computeInstance: nvmlComputeInstance_t,
         info: *mut nvmlComputeInstanceInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0.
+    /// In CUDA 12.0 to 12.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDevice.html#:~:text=nvmlDeviceCcuGetStreamState).
     #[since(12, 0)]
-    #[until(12, 0)]
+    #[until(12, 1)]
     fn nvmlDeviceCcuGetStreamState(device: nvmlDevice_t, state: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0.
+    /// In CUDA 12.0 to 12.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDevice.html#:~:text=nvmlDeviceCcuSetStreamState).
     #[since(12, 0)]
-    #[until(12, 0)]
+    #[until(12, 1)]
     fn nvmlDeviceCcuSetStreamState(device: nvmlDevice_t, state: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAccountingStats.html#:~:text=nvmlDeviceClearAccountingPids).
     #[since(12, 0)]
     fn nvmlDeviceClearAccountingPids(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceClearCpuAffinity).
     #[since(12, 0)]
     fn nvmlDeviceClearCpuAffinity(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceClearEccErrorCounts).
     #[since(12, 0)]
     fn nvmlDeviceClearEccErrorCounts(
         device: nvmlDevice_t,
         counterType: nvmlEccCounterType_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlFieldValueQueries.html#:~:text=nvmlDeviceClearFieldValues).
     #[since(12, 0)]
     fn nvmlDeviceClearFieldValues(
         device: nvmlDevice_t,
@@ -49,7 +49,7 @@ functions! {
         values: *mut nvmlFieldValue_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceCreateGpuInstance).
     #[since(12, 0)]
     fn nvmlDeviceCreateGpuInstance(
         device: nvmlDevice_t,
@@ -57,7 +57,7 @@ functions! {
         gpuInstance: *mut nvmlGpuInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceCreateGpuInstanceWithPlacement).
     #[since(12, 0)]
     fn nvmlDeviceCreateGpuInstanceWithPlacement(
         device: nvmlDevice_t,
@@ -66,12 +66,13 @@ functions! {
         gpuInstance: *mut nvmlGpuInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlZPI.html#:~:text=nvmlDeviceDiscoverGpus).
     #[since(12, 0)]
     fn nvmlDeviceDiscoverGpus(pciInfo: *mut nvmlPciInfo_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceFreezeNvLinkUtilizationCounter).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceFreezeNvLinkUtilizationCounter(
         device: nvmlDevice_t,
         link: c_uint,
@@ -79,7 +80,7 @@ functions! {
         freeze: nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetAPIRestriction).
     #[since(12, 0)]
     fn nvmlDeviceGetAPIRestriction(
         device: nvmlDevice_t,
@@ -87,21 +88,21 @@ functions! {
         isRestricted: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAccountingStats.html#:~:text=nvmlDeviceGetAccountingBufferSize).
     #[since(12, 0)]
     fn nvmlDeviceGetAccountingBufferSize(
         device: nvmlDevice_t,
         bufferSize: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAccountingStats.html#:~:text=nvmlDeviceGetAccountingMode).
     #[since(12, 0)]
     fn nvmlDeviceGetAccountingMode(
         device: nvmlDevice_t,
         mode: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAccountingStats.html#:~:text=nvmlDeviceGetAccountingPids).
     #[since(12, 0)]
     fn nvmlDeviceGetAccountingPids(
         device: nvmlDevice_t,
@@ -109,7 +110,7 @@ functions! {
         pids: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 13.3, [`nvmlDeviceGetAccountingStats_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAccountingStats.html#:~:text=nvmlDeviceGetAccountingStats).
     #[since(12, 0)]
     fn nvmlDeviceGetAccountingStats(
         device: nvmlDevice_t,
@@ -117,14 +118,14 @@ functions! {
         stats: *mut nvmlAccountingStats_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAccountingStats.html#:~:text=nvmlDeviceGetAccountingStats).
+    #[since(13, 3)]
     fn nvmlDeviceGetAccountingStats_v2(
         device: nvmlDevice_t,
         stats: *mut nvmlAccountingStats_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlDeviceGetActiveVgpus).
     #[since(12, 0)]
     fn nvmlDeviceGetActiveVgpus(
         device: nvmlDevice_t,
@@ -132,50 +133,51 @@ functions! {
         vgpuInstances: *mut nvmlVgpuInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetAdaptiveClockInfoStatus).
     #[since(12, 0)]
     fn nvmlDeviceGetAdaptiveClockInfoStatus(
         device: nvmlDevice_t,
         adaptiveClockStatus: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetAdaptiveTgpModeInfo).
+    #[since(13, 4)]
     fn nvmlDeviceGetAdaptiveTgpModeInfo_v1(
         device: nvmlDevice_t,
         info: *mut nvmlAdaptiveTgpModeInfo_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceGetAddressingMode).
     #[since(13, 0)]
     fn nvmlDeviceGetAddressingMode(
         device: nvmlDevice_t,
         mode: *mut nvmlDeviceAddressingMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetApplicationsClock).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetApplicationsClock(
         device: nvmlDevice_t,
         clockType: nvmlClockType_t,
         clockMHz: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetArchitecture).
     #[since(12, 0)]
     fn nvmlDeviceGetArchitecture(
         device: nvmlDevice_t,
         arch: *mut nvmlDeviceArchitecture_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetAttributes).
     #[since(12, 0)]
     fn nvmlDeviceGetAttributes_v2(
         device: nvmlDevice_t,
         attributes: *mut nvmlDeviceAttributes_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetAutoBoostedClocksEnabled).
     #[since(12, 0)]
     fn nvmlDeviceGetAutoBoostedClocksEnabled(
         device: nvmlDevice_t,
@@ -183,32 +185,32 @@ functions! {
         defaultIsEnabled: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBAR1MemoryInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetBAR1MemoryInfo(
         device: nvmlDevice_t,
         bar1Memory: *mut nvmlBAR1Memory_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBBXTimeData).
+    #[since(13, 3)]
     fn nvmlDeviceGetBBXTimeData_v1(
         device: nvmlDevice_t,
         timeData: *mut nvmlBBXTimeData_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBankRemapperStatus).
+    #[since(13, 4)]
     fn nvmlDeviceGetBankRemapperStatus_v1(
         device: nvmlDevice_t,
         pBankRemapperStatus: *mut nvmlEccBankRemapperStatus_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBoardId).
     #[since(12, 0)]
     fn nvmlDeviceGetBoardId(device: nvmlDevice_t, boardId: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBoardPartNumber).
     #[since(12, 0)]
     fn nvmlDeviceGetBoardPartNumber(
         device: nvmlDevice_t,
@@ -216,43 +218,43 @@ functions! {
         length: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBrand).
     #[since(12, 0)]
     fn nvmlDeviceGetBrand(device: nvmlDevice_t, type_: *mut nvmlBrandType_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBridgeChipInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetBridgeChipInfo(
         device: nvmlDevice_t,
         bridgeHierarchy: *mut nvmlBridgeChipHierarchy_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetBusType).
     #[since(12, 0)]
     fn nvmlDeviceGetBusType(device: nvmlDevice_t, type_: *mut nvmlBusType_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetC2cModeInfoV).
+    #[since(12, 3)]
     fn nvmlDeviceGetC2cModeInfoV(
         device: nvmlDevice_t,
         c2cModeInfo: *mut nvmlC2cModeInfo_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetCapabilities).
+    #[since(12, 5)]
     fn nvmlDeviceGetCapabilities(
         device: nvmlDevice_t,
         caps: *mut nvmlDeviceCapabilities_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetClkMonStatus).
     #[since(12, 0)]
     fn nvmlDeviceGetClkMonStatus(
         device: nvmlDevice_t,
         status: *mut nvmlClkMonStatus_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetClock).
     #[since(12, 0)]
     fn nvmlDeviceGetClock(
         device: nvmlDevice_t,
@@ -261,7 +263,7 @@ functions! {
         clockMHz: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetClockInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetClockInfo(
         device: nvmlDevice_t,
@@ -269,19 +271,19 @@ functions! {
         clock: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetClockOffsets).
+    #[since(12, 5)]
     fn nvmlDeviceGetClockOffsets(device: nvmlDevice_t, info: *mut nvmlClockOffset_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetComputeInstanceId).
     #[since(12, 0)]
     fn nvmlDeviceGetComputeInstanceId(device: nvmlDevice_t, id: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetComputeMode).
     #[since(12, 0)]
     fn nvmlDeviceGetComputeMode(device: nvmlDevice_t, mode: *mut nvmlComputeMode_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetComputeRunningProcesses).
     #[since(12, 0)]
     fn nvmlDeviceGetComputeRunningProcesses_v3(
         device: nvmlDevice_t,
@@ -289,46 +291,46 @@ functions! {
         infos: *mut nvmlProcessInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetConfComputeGpuAttestationReport).
+    #[since(12, 2)]
     fn nvmlDeviceGetConfComputeGpuAttestationReport(
         device: nvmlDevice_t,
         gpuAtstReport: *mut nvmlConfComputeGpuAttestationReport_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetConfComputeGpuCertificate).
+    #[since(12, 2)]
     fn nvmlDeviceGetConfComputeGpuCertificate(
         device: nvmlDevice_t,
         gpuCert: *mut nvmlConfComputeGpuCertificate_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetConfComputeMemSizeInfo).
+    #[since(12, 2)]
     fn nvmlDeviceGetConfComputeMemSizeInfo(
         device: nvmlDevice_t,
         memInfo: *mut nvmlConfComputeMemSizeInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetConfComputeProtectedMemoryUsage).
+    #[since(12, 2)]
     fn nvmlDeviceGetConfComputeProtectedMemoryUsage(
         device: nvmlDevice_t,
         memory: *mut nvmlMemory_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetCoolerInfo).
+    #[since(12, 8)]
     fn nvmlDeviceGetCoolerInfo(
         device: nvmlDevice_t,
         coolerInfo: *mut nvmlCoolerInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetCount).
     #[since(12, 0)]
     fn nvmlDeviceGetCount_v2(deviceCount: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceGetCpuAffinity).
     #[since(12, 0)]
     fn nvmlDeviceGetCpuAffinity(
         device: nvmlDevice_t,
@@ -336,7 +338,7 @@ functions! {
         cpuSet: *mut c_ulong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceGetCpuAffinityWithinScope).
     #[since(12, 0)]
     fn nvmlDeviceGetCpuAffinityWithinScope(
         device: nvmlDevice_t,
@@ -345,7 +347,7 @@ functions! {
         scope: nvmlAffinityScope_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlDeviceGetCreatableVgpus).
     #[since(12, 0)]
     fn nvmlDeviceGetCreatableVgpus(
         device: nvmlDevice_t,
@@ -353,7 +355,7 @@ functions! {
         vgpuTypeIds: *mut nvmlVgpuTypeId_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetCudaComputeCapability).
     #[since(12, 0)]
     fn nvmlDeviceGetCudaComputeCapability(
         device: nvmlDevice_t,
@@ -361,42 +363,43 @@ functions! {
         minor: *mut c_int
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetCurrPcieLinkGeneration).
     #[since(12, 0)]
     fn nvmlDeviceGetCurrPcieLinkGeneration(
         device: nvmlDevice_t,
         currLinkGen: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetCurrPcieLinkWidth).
     #[since(12, 0)]
     fn nvmlDeviceGetCurrPcieLinkWidth(
         device: nvmlDevice_t,
         currLinkWidth: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetCurrentClockFreqs).
+    #[since(12, 8)]
     fn nvmlDeviceGetCurrentClockFreqs(
         device: nvmlDevice_t,
         currentClockFreqs: *mut nvmlDeviceCurrentClockFreqs_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetCurrentClocksEventReasons).
+    #[since(12, 2)]
     fn nvmlDeviceGetCurrentClocksEventReasons(
         device: nvmlDevice_t,
         clocksEventReasons: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetCurrentClocksThrottleReasons).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetCurrentClocksThrottleReasons(
         device: nvmlDevice_t,
         clocksThrottleReasons: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDecoderUtilization).
     #[since(12, 0)]
     fn nvmlDeviceGetDecoderUtilization(
         device: nvmlDevice_t,
@@ -404,23 +407,25 @@ functions! {
         samplingPeriodUs: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDefaultApplicationsClock).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetDefaultApplicationsClock(
         device: nvmlDevice_t,
         clockType: nvmlClockType_t,
         clockMHz: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDefaultEccMode).
     #[since(12, 0)]
     fn nvmlDeviceGetDefaultEccMode(
         device: nvmlDevice_t,
         defaultMode: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDetailedEccErrors).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetDetailedEccErrors(
         device: nvmlDevice_t,
         errorType: nvmlMemoryErrorType_t,
@@ -428,60 +433,60 @@ functions! {
         eccCounts: *mut nvmlEccErrorCounts_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetDeviceHandleFromMigDeviceHandle).
     #[since(12, 0)]
     fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(
         migDevice: nvmlDevice_t,
         device: *mut nvmlDevice_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDisplayActive).
     #[since(12, 0)]
     fn nvmlDeviceGetDisplayActive(
         device: nvmlDevice_t,
         isActive: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDisplayMode).
     #[since(12, 0)]
     fn nvmlDeviceGetDisplayMode(
         device: nvmlDevice_t,
         display: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDramEncryptionMode).
+    #[since(12, 8)]
     fn nvmlDeviceGetDramEncryptionMode(
         device: nvmlDevice_t,
         current: *mut nvmlDramEncryptionInfo_t,
         pending: *mut nvmlDramEncryptionInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0.
+    /// In CUDA 12.0 to 12.4. From 12.5, [`nvmlDeviceGetDriverModel_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDriverModel).
     #[since(12, 0)]
-    #[until(12, 0)]
+    #[until(12, 4)]
     fn nvmlDeviceGetDriverModel(
         device: nvmlDevice_t,
         current: *mut nvmlDriverModel_t,
         pending: *mut nvmlDriverModel_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetDriverModel).
+    #[since(12, 5)]
     fn nvmlDeviceGetDriverModel_v2(
         device: nvmlDevice_t,
         current: *mut nvmlDriverModel_t,
         pending: *mut nvmlDriverModel_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetDynamicPstatesInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetDynamicPstatesInfo(
         device: nvmlDevice_t,
         pDynamicPstatesInfo: *mut nvmlGpuDynamicPstatesInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetEccMode).
     #[since(12, 0)]
     fn nvmlDeviceGetEccMode(
         device: nvmlDevice_t,
@@ -489,7 +494,7 @@ functions! {
         pending: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetEncoderCapacity).
     #[since(12, 0)]
     fn nvmlDeviceGetEncoderCapacity(
         device: nvmlDevice_t,
@@ -497,7 +502,7 @@ functions! {
         encoderCapacity: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetEncoderSessions).
     #[since(12, 0)]
     fn nvmlDeviceGetEncoderSessions(
         device: nvmlDevice_t,
@@ -505,7 +510,7 @@ functions! {
         sessionInfos: *mut nvmlEncoderSessionInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetEncoderStats).
     #[since(12, 0)]
     fn nvmlDeviceGetEncoderStats(
         device: nvmlDevice_t,
@@ -514,7 +519,7 @@ functions! {
         averageLatency: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetEncoderUtilization).
     #[since(12, 0)]
     fn nvmlDeviceGetEncoderUtilization(
         device: nvmlDevice_t,
@@ -522,11 +527,11 @@ functions! {
         samplingPeriodUs: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetEnforcedPowerLimit).
     #[since(12, 0)]
     fn nvmlDeviceGetEnforcedPowerLimit(device: nvmlDevice_t, limit: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetFBCSessions).
     #[since(12, 0)]
     fn nvmlDeviceGetFBCSessions(
         device: nvmlDevice_t,
@@ -534,11 +539,11 @@ functions! {
         sessionInfo: *mut nvmlFBCSessionInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetFBCStats).
     #[since(12, 0)]
     fn nvmlDeviceGetFBCStats(device: nvmlDevice_t, fbcStats: *mut nvmlFBCStats_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetFanControlPolicy).
     #[since(12, 0)]
     fn nvmlDeviceGetFanControlPolicy_v2(
         device: nvmlDevice_t,
@@ -546,18 +551,18 @@ functions! {
         policy: *mut nvmlFanControlPolicy_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 12.0, [`nvmlDeviceGetFanSpeed_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetFanSpeed).
     #[since(12, 0)]
     fn nvmlDeviceGetFanSpeed(device: nvmlDevice_t, speed: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetFanSpeedRPM).
+    #[since(12, 8)]
     fn nvmlDeviceGetFanSpeedRPM(
         device: nvmlDevice_t,
         fanSpeed: *mut nvmlFanSpeedInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetFanSpeed).
     #[since(12, 0)]
     fn nvmlDeviceGetFanSpeed_v2(
         device: nvmlDevice_t,
@@ -565,7 +570,7 @@ functions! {
         speed: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlFieldValueQueries.html#:~:text=nvmlDeviceGetFieldValues).
     #[since(12, 0)]
     fn nvmlDeviceGetFieldValues(
         device: nvmlDevice_t,
@@ -573,7 +578,7 @@ functions! {
         values: *mut nvmlFieldValue_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpcClkMinMaxVfOffset).
     #[since(12, 0)]
     fn nvmlDeviceGetGpcClkMinMaxVfOffset(
         device: nvmlDevice_t,
@@ -581,39 +586,40 @@ functions! {
         maxOffset: *mut c_int
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpcClkVfOffset).
     #[since(12, 0)]
     fn nvmlDeviceGetGpcClkVfOffset(device: nvmlDevice_t, offset: *mut c_int) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 13.5, [`nvmlDeviceGetGpuFabricInfo_v5`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpuFabricInfo).
     #[since(12, 0)]
+    #[deprecated = "use `nvmlDeviceGetGpuFabricInfo_v5`"]
     fn nvmlDeviceGetGpuFabricInfo(
         device: nvmlDevice_t,
         gpuFabricInfo: *mut nvmlGpuFabricInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpuFabricInfoV).
+    #[since(12, 4)]
     fn nvmlDeviceGetGpuFabricInfoV(
         device: nvmlDevice_t,
         gpuFabricInfo: *mut nvmlGpuFabricInfoV_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. From 13.5, [`nvmlDeviceGetGpuFabricInfo_v5`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpuFabricInfo).
+    #[since(13, 4)]
     fn nvmlDeviceGetGpuFabricInfo_v4(
         device: nvmlDevice_t,
         gpuFabricInfo: *mut nvmlGpuFabricInfo_v4_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpuFabricInfo).
     #[since(13, 5)]
     fn nvmlDeviceGetGpuFabricInfo_v5(
         device: nvmlDevice_t,
         gpuFabricInfo: *mut nvmlGpuFabricInfo_v5_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetGpuInstanceById).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuInstanceById(
         device: nvmlDevice_t,
@@ -621,11 +627,11 @@ functions! {
         gpuInstance: *mut nvmlGpuInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetGpuInstanceId).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuInstanceId(device: nvmlDevice_t, id: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetGpuInstancePossiblePlacements).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuInstancePossiblePlacements_v2(
         device: nvmlDevice_t,
@@ -634,7 +640,7 @@ functions! {
         count: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetGpuInstanceProfileInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuInstanceProfileInfo(
         device: nvmlDevice_t,
@@ -642,7 +648,7 @@ functions! {
         info: *mut nvmlGpuInstanceProfileInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetGpuInstanceProfileInfoByIdV).
     #[since(13, 0)]
     fn nvmlDeviceGetGpuInstanceProfileInfoByIdV(
         device: nvmlDevice_t,
@@ -650,7 +656,7 @@ functions! {
         info: *mut nvmlGpuInstanceProfileInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetGpuInstanceProfileInfoV).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuInstanceProfileInfoV(
         device: nvmlDevice_t,
@@ -658,7 +664,7 @@ functions! {
         info: *mut nvmlGpuInstanceProfileInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetGpuInstanceRemainingCapacity).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuInstanceRemainingCapacity(
         device: nvmlDevice_t,
@@ -666,7 +672,7 @@ functions! {
         count: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetGpuInstances).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuInstances(
         device: nvmlDevice_t,
@@ -675,14 +681,14 @@ functions! {
         count: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpuMaxPcieLinkGeneration).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuMaxPcieLinkGeneration(
         device: nvmlDevice_t,
         maxLinkGenDevice: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpuOperationMode).
     #[since(12, 0)]
     fn nvmlDeviceGetGpuOperationMode(
         device: nvmlDevice_t,
@@ -690,14 +696,14 @@ functions! {
         pending: *mut nvmlGpuOperationMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGpuUptime).
     #[since(13, 5)]
     fn nvmlDeviceGetGpuUptime_v1(
         device: nvmlDevice_t,
         uptime: *mut nvmlGpuUptime_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetGraphicsRunningProcesses).
     #[since(12, 0)]
     fn nvmlDeviceGetGraphicsRunningProcesses_v3(
         device: nvmlDevice_t,
@@ -705,14 +711,14 @@ functions! {
         infos: *mut nvmlProcessInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetGridLicensableFeatures).
     #[since(12, 0)]
     fn nvmlDeviceGetGridLicensableFeatures_v4(
         device: nvmlDevice_t,
         pGridLicensableFeatures: *mut nvmlGridLicensableFeatures_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGspFirmwareMode).
     #[since(12, 0)]
     fn nvmlDeviceGetGspFirmwareMode(
         device: nvmlDevice_t,
@@ -720,62 +726,63 @@ functions! {
         defaultMode: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetGspFirmwareVersion).
     #[since(12, 0)]
     fn nvmlDeviceGetGspFirmwareVersion(device: nvmlDevice_t, version: *mut c_char) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetHandleByIndex).
     #[since(12, 0)]
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, device: *mut nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetHandleByPciBusId).
     #[since(12, 0)]
     fn nvmlDeviceGetHandleByPciBusId_v2(
         pciBusId: *const c_char,
         device: *mut nvmlDevice_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetHandleBySerial).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetHandleBySerial(serial: *const c_char, device: *mut nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetHandleByUUID).
     #[since(12, 0)]
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: *mut nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetHandleByUUIDV).
     #[since(12, 9)]
     fn nvmlDeviceGetHandleByUUIDV(
         uuid: *const nvmlUUID_t,
         device: *mut nvmlDevice_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceGetHostVgpuMode).
     #[since(12, 0)]
     fn nvmlDeviceGetHostVgpuMode(
         device: nvmlDevice_t,
         pHostVgpuMode: *mut nvmlHostVgpuMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetHostname).
+    #[since(13, 1)]
     fn nvmlDeviceGetHostname_v1(
         device: nvmlDevice_t,
         hostname: *mut nvmlHostname_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetIndex).
     #[since(12, 0)]
     fn nvmlDeviceGetIndex(device: nvmlDevice_t, index: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetInforomConfigurationChecksum).
     #[since(12, 0)]
     fn nvmlDeviceGetInforomConfigurationChecksum(
         device: nvmlDevice_t,
         checksum: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetInforomImageVersion).
     #[since(12, 0)]
     fn nvmlDeviceGetInforomImageVersion(
         device: nvmlDevice_t,
@@ -783,7 +790,7 @@ functions! {
         length: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetInforomVersion).
     #[since(12, 0)]
     fn nvmlDeviceGetInforomVersion(
         device: nvmlDevice_t,
@@ -792,27 +799,27 @@ functions! {
         length: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetIrqNum).
     #[since(12, 0)]
     fn nvmlDeviceGetIrqNum(device: nvmlDevice_t, irqNum: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetJpgUtilization).
+    #[since(12, 2)]
     fn nvmlDeviceGetJpgUtilization(
         device: nvmlDevice_t,
         utilization: *mut c_uint,
         samplingPeriodUs: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetLastBBXFlushTime).
+    #[since(12, 3)]
     fn nvmlDeviceGetLastBBXFlushTime(
         device: nvmlDevice_t,
         timestamp: *mut c_ulonglong,
         durationUs: *mut c_ulong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetMPSComputeRunningProcesses).
     #[since(12, 0)]
     fn nvmlDeviceGetMPSComputeRunningProcesses_v3(
         device: nvmlDevice_t,
@@ -820,14 +827,14 @@ functions! {
         infos: *mut nvmlProcessInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMarginTemperature).
+    #[since(12, 8)]
     fn nvmlDeviceGetMarginTemperature(
         device: nvmlDevice_t,
         marginTempInfo: *mut nvmlMarginTemperature_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMaxClockInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetMaxClockInfo(
         device: nvmlDevice_t,
@@ -835,7 +842,7 @@ functions! {
         clock: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMaxCustomerBoostClock).
     #[since(12, 0)]
     fn nvmlDeviceGetMaxCustomerBoostClock(
         device: nvmlDevice_t,
@@ -843,25 +850,25 @@ functions! {
         clockMHz: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetMaxMigDeviceCount).
     #[since(12, 0)]
     fn nvmlDeviceGetMaxMigDeviceCount(device: nvmlDevice_t, count: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMaxPcieLinkGeneration).
     #[since(12, 0)]
     fn nvmlDeviceGetMaxPcieLinkGeneration(
         device: nvmlDevice_t,
         maxLinkGen: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMaxPcieLinkWidth).
     #[since(12, 0)]
     fn nvmlDeviceGetMaxPcieLinkWidth(
         device: nvmlDevice_t,
         maxLinkWidth: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMemClkMinMaxVfOffset).
     #[since(12, 0)]
     fn nvmlDeviceGetMemClkMinMaxVfOffset(
         device: nvmlDevice_t,
@@ -869,11 +876,11 @@ functions! {
         maxOffset: *mut c_int
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMemClkVfOffset).
     #[since(12, 0)]
     fn nvmlDeviceGetMemClkVfOffset(device: nvmlDevice_t, offset: *mut c_int) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceGetMemoryAffinity).
     #[since(12, 0)]
     fn nvmlDeviceGetMemoryAffinity(
         device: nvmlDevice_t,
@@ -882,11 +889,11 @@ functions! {
         scope: nvmlAffinityScope_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMemoryBusWidth).
     #[since(12, 0)]
     fn nvmlDeviceGetMemoryBusWidth(device: nvmlDevice_t, busWidth: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMemoryErrorCounter).
     #[since(12, 0)]
     fn nvmlDeviceGetMemoryErrorCounter(
         device: nvmlDevice_t,
@@ -896,25 +903,25 @@ functions! {
         count: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 12.0, [`nvmlDeviceGetMemoryInfo_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMemoryInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetMemoryInfo(device: nvmlDevice_t, memory: *mut nvmlMemory_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMemoryInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetMemoryInfo_v2(
         device: nvmlDevice_t,
         memory: *mut nvmlMemory_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMemoryLimits).
+    #[since(13, 4)]
     fn nvmlDeviceGetMemoryLimits_v1(
         device: nvmlDevice_t,
         limits: *mut nvmlGetMemoryLimits_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetMigDeviceHandleByIndex).
     #[since(12, 0)]
     fn nvmlDeviceGetMigDeviceHandleByIndex(
         device: nvmlDevice_t,
@@ -922,7 +929,7 @@ functions! {
         migDevice: *mut nvmlDevice_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceGetMigMode).
     #[since(12, 0)]
     fn nvmlDeviceGetMigMode(
         device: nvmlDevice_t,
@@ -930,7 +937,7 @@ functions! {
         pendingMode: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMinMaxClockOfPState).
     #[since(12, 0)]
     fn nvmlDeviceGetMinMaxClockOfPState(
         device: nvmlDevice_t,
@@ -940,7 +947,7 @@ functions! {
         maxClockMHz: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMinMaxFanSpeed).
     #[since(12, 0)]
     fn nvmlDeviceGetMinMaxFanSpeed(
         device: nvmlDevice_t,
@@ -948,35 +955,35 @@ functions! {
         maxSpeed: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMinorNumber).
     #[since(12, 0)]
     fn nvmlDeviceGetMinorNumber(device: nvmlDevice_t, minorNumber: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetModuleId).
+    #[since(12, 2)]
     fn nvmlDeviceGetModuleId(device: nvmlDevice_t, moduleId: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetMultiGpuBoard).
     #[since(12, 0)]
     fn nvmlDeviceGetMultiGpuBoard(device: nvmlDevice_t, multiGpuBool: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetName).
     #[since(12, 0)]
     fn nvmlDeviceGetName(device: nvmlDevice_t, name: *mut c_char, length: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetNumFans).
     #[since(12, 0)]
     fn nvmlDeviceGetNumFans(device: nvmlDevice_t, numFans: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetNumGpuCores).
     #[since(12, 0)]
     fn nvmlDeviceGetNumGpuCores(device: nvmlDevice_t, numCores: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceGetNumaNodeId).
+    #[since(12, 4)]
     fn nvmlDeviceGetNumaNodeId(device: nvmlDevice_t, node: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkCapability).
     #[since(12, 0)]
     fn nvmlDeviceGetNvLinkCapability(
         device: nvmlDevice_t,
@@ -985,7 +992,7 @@ functions! {
         capResult: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkErrorCounter).
     #[since(12, 0)]
     fn nvmlDeviceGetNvLinkErrorCounter(
         device: nvmlDevice_t,
@@ -994,18 +1001,18 @@ functions! {
         counterValue: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. From 13.5, [`nvmlDeviceGetNvLinkInfo_v3`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkInfo).
     #[since(13, 0)]
     fn nvmlDeviceGetNvLinkInfo(device: nvmlDevice_t, info: *mut nvmlNvLinkInfo_t) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkInfo).
     #[since(13, 5)]
     fn nvmlDeviceGetNvLinkInfo_v3(
         device: nvmlDevice_t,
         info: *mut nvmlNvLinkInfo_v3_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkRemoteDeviceType).
     #[since(12, 0)]
     fn nvmlDeviceGetNvLinkRemoteDeviceType(
         device: nvmlDevice_t,
@@ -1013,7 +1020,7 @@ functions! {
         pNvLinkDeviceType: *mut nvmlIntNvLinkDeviceType_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetNvLinkRemotePciInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetNvLinkRemotePciInfo_v2(
         device: nvmlDevice_t,
@@ -1021,7 +1028,7 @@ functions! {
         pci: *mut nvmlPciInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkState).
     #[since(12, 0)]
     fn nvmlDeviceGetNvLinkState(
         device: nvmlDevice_t,
@@ -1029,15 +1036,16 @@ functions! {
         isActive: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkTelemetrySamples).
+    #[since(13, 4)]
     fn nvmlDeviceGetNvLinkTelemetrySamples_v1(
         device: nvmlDevice_t,
         samples: *mut nvmlNvlinkTelemetrySamples_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkUtilizationControl).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetNvLinkUtilizationControl(
         device: nvmlDevice_t,
         link: c_uint,
@@ -1045,8 +1053,9 @@ functions! {
         control: *mut nvmlNvLinkUtilizationControl_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkUtilizationCounter).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetNvLinkUtilizationCounter(
         device: nvmlDevice_t,
         link: c_uint,
@@ -1055,7 +1064,7 @@ functions! {
         txcounter: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvLinkVersion).
     #[since(12, 0)]
     fn nvmlDeviceGetNvLinkVersion(
         device: nvmlDevice_t,
@@ -1063,43 +1072,43 @@ functions! {
         version: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvlinkBwMode).
+    #[since(12, 8)]
     fn nvmlDeviceGetNvlinkBwMode(
         device: nvmlDevice_t,
         getBwMode: *mut nvmlNvlinkGetBwMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvlinkNvlePrivateInfo).
     #[since(13, 5)]
     fn nvmlDeviceGetNvlinkNvlePrivateInfo_v1(
         device: nvmlDevice_t,
         privateInfo: *mut nvmlNvlinkNvlePrivateInfo_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvlinkRemapTableInfo).
     #[since(13, 5)]
     fn nvmlDeviceGetNvlinkRemapTableInfo_v1(
         device: nvmlDevice_t,
         remapTableInfo: *mut nvmlNvlinkGetRemapTableInfo_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceGetNvlinkSupportedBwModes).
+    #[since(12, 8)]
     fn nvmlDeviceGetNvlinkSupportedBwModes(
         device: nvmlDevice_t,
         supportedBwMode: *mut nvmlNvlinkSupportedBwModes_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetOfaUtilization).
+    #[since(12, 2)]
     fn nvmlDeviceGetOfaUtilization(
         device: nvmlDevice_t,
         utilization: *mut c_uint,
         samplingPeriodUs: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetP2PStatus).
     #[since(12, 0)]
     fn nvmlDeviceGetP2PStatus(
         device1: nvmlDevice_t,
@@ -1108,27 +1117,27 @@ functions! {
         p2pStatus: *mut nvmlGpuP2PStatus_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPciInfoExt).
+    #[since(12, 4)]
     fn nvmlDeviceGetPciInfoExt(device: nvmlDevice_t, pci: *mut nvmlPciInfoExt_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceGetPciInfo).
     #[since(12, 0)]
     fn nvmlDeviceGetPciInfo_v3(device: nvmlDevice_t, pci: *mut nvmlPciInfo_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPcieLinkMaxSpeed).
     #[since(12, 0)]
     fn nvmlDeviceGetPcieLinkMaxSpeed(device: nvmlDevice_t, maxSpeed: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPcieReplayCounter).
     #[since(12, 0)]
     fn nvmlDeviceGetPcieReplayCounter(device: nvmlDevice_t, value: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPcieSpeed).
     #[since(12, 0)]
     fn nvmlDeviceGetPcieSpeed(device: nvmlDevice_t, pcieSpeed: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPcieThroughput).
     #[since(12, 0)]
     fn nvmlDeviceGetPcieThroughput(
         device: nvmlDevice_t,
@@ -1136,32 +1145,32 @@ functions! {
         value: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPdi).
     #[since(13, 0)]
     fn nvmlDeviceGetPdi(device: nvmlDevice_t, pdi: *mut nvmlPdi_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPerformanceModes).
+    #[since(12, 8)]
     fn nvmlDeviceGetPerformanceModes(
         device: nvmlDevice_t,
         perfModes: *mut nvmlDevicePerfModes_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPerformanceState).
     #[since(12, 0)]
     fn nvmlDeviceGetPerformanceState(
         device: nvmlDevice_t,
         pState: *mut nvmlPstates_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPersistenceMode).
     #[since(12, 0)]
     fn nvmlDeviceGetPersistenceMode(
         device: nvmlDevice_t,
         mode: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlDeviceGetPgpuMetadataString).
     #[since(12, 0)]
     fn nvmlDeviceGetPgpuMetadataString(
         device: nvmlDevice_t,
@@ -1169,25 +1178,25 @@ functions! {
         bufferSize: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPlatformInfo).
+    #[since(12, 8)]
     fn nvmlDeviceGetPlatformInfo(
         device: nvmlDevice_t,
         platformInfo: *mut nvmlPlatformInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerManagementDefaultLimit).
     #[since(12, 0)]
     fn nvmlDeviceGetPowerManagementDefaultLimit(
         device: nvmlDevice_t,
         defaultLimit: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerManagementLimit).
     #[since(12, 0)]
     fn nvmlDeviceGetPowerManagementLimit(device: nvmlDevice_t, limit: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerManagementLimitConstraints).
     #[since(12, 0)]
     fn nvmlDeviceGetPowerManagementLimitConstraints(
         device: nvmlDevice_t,
@@ -1195,36 +1204,38 @@ functions! {
         maxLimit: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerManagementMode).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetPowerManagementMode(
         device: nvmlDevice_t,
         mode: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerMizerMode).
     #[since(13, 0)]
     fn nvmlDeviceGetPowerMizerMode_v1(
         device: nvmlDevice_t,
         powerMizerMode: *mut nvmlDevicePowerMizerModes_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerSource).
     #[since(12, 0)]
     fn nvmlDeviceGetPowerSource(
         device: nvmlDevice_t,
         powerSource: *mut nvmlPowerSource_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerState).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetPowerState(device: nvmlDevice_t, pState: *mut nvmlPstates_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetPowerUsage).
     #[since(12, 0)]
     fn nvmlDeviceGetPowerUsage(device: nvmlDevice_t, power: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetProcessUtilization).
     #[since(12, 0)]
     fn nvmlDeviceGetProcessUtilization(
         device: nvmlDevice_t,
@@ -1233,14 +1244,14 @@ functions! {
         lastSeenTimeStamp: c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetProcessesUtilizationInfo).
+    #[since(12, 4)]
     fn nvmlDeviceGetProcessesUtilizationInfo(
         device: nvmlDevice_t,
         procesesUtilInfo: *mut nvmlProcessesUtilizationInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 13.2, [`nvmlDeviceGetRemappedRows_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetRemappedRows).
     #[since(12, 0)]
     fn nvmlDeviceGetRemappedRows(
         device: nvmlDevice_t,
@@ -1250,21 +1261,21 @@ functions! {
         failureOccurred: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetRemappedRows).
+    #[since(13, 2)]
     fn nvmlDeviceGetRemappedRows_v2(
         device: nvmlDevice_t,
         info: *mut nvmlRemappedRowsInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceGetRepairStatus).
     #[since(13, 0)]
     fn nvmlDeviceGetRepairStatus(
         device: nvmlDevice_t,
         repairStatus: *mut nvmlRepairStatus_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 12.0, [`nvmlDeviceGetRetiredPages_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetRetiredPages).
     #[since(12, 0)]
     fn nvmlDeviceGetRetiredPages(
         device: nvmlDevice_t,
@@ -1273,14 +1284,14 @@ functions! {
         addresses: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetRetiredPagesPendingStatus).
     #[since(12, 0)]
     fn nvmlDeviceGetRetiredPagesPendingStatus(
         device: nvmlDevice_t,
         isPending: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetRetiredPages).
     #[since(12, 0)]
     fn nvmlDeviceGetRetiredPages_v2(
         device: nvmlDevice_t,
@@ -1290,21 +1301,21 @@ functions! {
         timestamps: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetRowRemapperHistogram).
     #[since(12, 0)]
     fn nvmlDeviceGetRowRemapperHistogram(
         device: nvmlDevice_t,
         values: *mut nvmlRowRemapperHistogramValues_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetRunningProcessDetailList).
+    #[since(12, 2)]
     fn nvmlDeviceGetRunningProcessDetailList(
         device: nvmlDevice_t,
         plist: *mut nvmlProcessDetailList_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSamples).
     #[since(12, 0)]
     fn nvmlDeviceGetSamples(
         device: nvmlDevice_t,
@@ -1315,7 +1326,7 @@ functions! {
         samples: *mut nvmlSample_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSerial).
     #[since(12, 0)]
     fn nvmlDeviceGetSerial(
         device: nvmlDevice_t,
@@ -1323,42 +1334,43 @@ functions! {
         length: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSramEccErrorStatus).
+    #[since(12, 4)]
     fn nvmlDeviceGetSramEccErrorStatus(
         device: nvmlDevice_t,
         status: *mut nvmlEccSramErrorStatus_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSramUniqueUncorrectedEccErrorCounts).
     #[since(13, 0)]
     fn nvmlDeviceGetSramUniqueUncorrectedEccErrorCounts(
         device: nvmlDevice_t,
         errorCounts: *mut nvmlEccSramUniqueUncorrectedErrorCounts_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSupportedClocksEventReasons).
+    #[since(12, 2)]
     fn nvmlDeviceGetSupportedClocksEventReasons(
         device: nvmlDevice_t,
         supportedClocksEventReasons: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSupportedClocksThrottleReasons).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetSupportedClocksThrottleReasons(
         device: nvmlDevice_t,
         supportedClocksThrottleReasons: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlDeviceGetSupportedEventTypes).
     #[since(12, 0)]
     fn nvmlDeviceGetSupportedEventTypes(
         device: nvmlDevice_t,
         eventTypes: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSupportedGraphicsClocks).
     #[since(12, 0)]
     fn nvmlDeviceGetSupportedGraphicsClocks(
         device: nvmlDevice_t,
@@ -1367,7 +1379,7 @@ functions! {
         clocksMHz: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSupportedMemoryClocks).
     #[since(12, 0)]
     fn nvmlDeviceGetSupportedMemoryClocks(
         device: nvmlDevice_t,
@@ -1375,7 +1387,7 @@ functions! {
         clocksMHz: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetSupportedPerformanceStates).
     #[since(12, 0)]
     fn nvmlDeviceGetSupportedPerformanceStates(
         device: nvmlDevice_t,
@@ -1383,7 +1395,7 @@ functions! {
         size: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlDeviceGetSupportedVgpus).
     #[since(12, 0)]
     fn nvmlDeviceGetSupportedVgpus(
         device: nvmlDevice_t,
@@ -1391,7 +1403,7 @@ functions! {
         vgpuTypeIds: *mut nvmlVgpuTypeId_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTargetFanSpeed).
     #[since(12, 0)]
     fn nvmlDeviceGetTargetFanSpeed(
         device: nvmlDevice_t,
@@ -1399,15 +1411,16 @@ functions! {
         targetSpeed: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTemperature).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetTemperature(
         device: nvmlDevice_t,
         sensorType: nvmlTemperatureSensors_t,
         temp: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTemperatureThreshold).
     #[since(12, 0)]
     fn nvmlDeviceGetTemperatureThreshold(
         device: nvmlDevice_t,
@@ -1415,14 +1428,14 @@ functions! {
         temp: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTemperatureV).
+    #[since(12, 8)]
     fn nvmlDeviceGetTemperatureV(
         device: nvmlDevice_t,
         temperature: *mut nvmlTemperature_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetThermalSettings).
     #[since(12, 0)]
     fn nvmlDeviceGetThermalSettings(
         device: nvmlDevice_t,
@@ -1430,7 +1443,7 @@ functions! {
         pThermalSettings: *mut nvmlGpuThermalSettings_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTopologyCommonAncestor).
     #[since(12, 0)]
     fn nvmlDeviceGetTopologyCommonAncestor(
         device1: nvmlDevice_t,
@@ -1438,7 +1451,7 @@ functions! {
         pathInfo: *mut nvmlGpuTopologyLevel_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTopologyNearestGpus).
     #[since(12, 0)]
     fn nvmlDeviceGetTopologyNearestGpus(
         device: nvmlDevice_t,
@@ -1447,7 +1460,7 @@ functions! {
         deviceArray: *mut nvmlDevice_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTotalEccErrors).
     #[since(12, 0)]
     fn nvmlDeviceGetTotalEccErrors(
         device: nvmlDevice_t,
@@ -1456,32 +1469,32 @@ functions! {
         eccCounts: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetTotalEnergyConsumption).
     #[since(12, 0)]
     fn nvmlDeviceGetTotalEnergyConsumption(
         device: nvmlDevice_t,
         energy: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetUUID).
     #[since(12, 0)]
     fn nvmlDeviceGetUUID(device: nvmlDevice_t, uuid: *mut c_char, length: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceGetUnrepairableMemoryFlag).
+    #[since(13, 1)]
     fn nvmlDeviceGetUnrepairableMemoryFlag_v1(
         device: nvmlDevice_t,
         unrepairableMemoryStatus: *mut nvmlUnrepairableMemoryStatus_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetUtilizationRates).
     #[since(12, 0)]
     fn nvmlDeviceGetUtilizationRates(
         device: nvmlDevice_t,
         utilization: *mut nvmlUtilization_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetVbiosVersion).
     #[since(12, 0)]
     fn nvmlDeviceGetVbiosVersion(
         device: nvmlDevice_t,
@@ -1489,7 +1502,7 @@ functions! {
         length: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlDeviceGetVgpuCapabilities).
     #[since(12, 0)]
     fn nvmlDeviceGetVgpuCapabilities(
         device: nvmlDevice_t,
@@ -1497,21 +1510,21 @@ functions! {
         capResult: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceGetVgpuHeterogeneousMode).
+    #[since(12, 4)]
     fn nvmlDeviceGetVgpuHeterogeneousMode(
         device: nvmlDevice_t,
         pHeterogeneousMode: *mut nvmlVgpuHeterogeneousMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlDeviceGetVgpuInstancesUtilizationInfo).
+    #[since(12, 4)]
     fn nvmlDeviceGetVgpuInstancesUtilizationInfo(
         device: nvmlDevice_t,
         vgpuUtilInfo: *mut nvmlVgpuInstancesUtilizationInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlDeviceGetVgpuMetadata).
     #[since(12, 0)]
     fn nvmlDeviceGetVgpuMetadata(
         device: nvmlDevice_t,
@@ -1519,7 +1532,7 @@ functions! {
         bufferSize: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlDeviceGetVgpuProcessUtilization).
     #[since(12, 0)]
     fn nvmlDeviceGetVgpuProcessUtilization(
         device: nvmlDevice_t,
@@ -1528,65 +1541,67 @@ functions! {
         utilizationSamples: *mut nvmlVgpuProcessUtilizationSample_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlDeviceGetVgpuProcessesUtilizationInfo).
+    #[since(12, 4)]
     fn nvmlDeviceGetVgpuProcessesUtilizationInfo(
         device: nvmlDevice_t,
         vgpuProcUtilInfo: *mut nvmlVgpuProcessesUtilizationInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. Not in 12.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlDeviceGetVgpuSchedulerCapabilities).
     #[since(12, 0)]
     fn nvmlDeviceGetVgpuSchedulerCapabilities(
         device: nvmlDevice_t,
         pCapabilities: *mut nvmlVgpuSchedulerCapabilities_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. Not in 12.1. From 13.2, [`nvmlDeviceGetVgpuSchedulerLog_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlDeviceGetVgpuSchedulerLog).
     #[since(12, 0)]
+    #[deprecated = "use `nvmlDeviceGetVgpuSchedulerLog_v2`"]
     fn nvmlDeviceGetVgpuSchedulerLog(
         device: nvmlDevice_t,
         pSchedulerLog: *mut nvmlVgpuSchedulerLog_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlDeviceGetVgpuSchedulerLog).
+    #[since(13, 2)]
     fn nvmlDeviceGetVgpuSchedulerLog_v2(
         device: nvmlDevice_t,
         pSchedulerLogInfo: *mut nvmlVgpuSchedulerLogInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. Not in 12.1. From 13.2, [`nvmlDeviceGetVgpuSchedulerState_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlDeviceGetVgpuSchedulerState).
     #[since(12, 0)]
+    #[deprecated = "use `nvmlDeviceGetVgpuSchedulerState_v2`"]
     fn nvmlDeviceGetVgpuSchedulerState(
         device: nvmlDevice_t,
         pSchedulerState: *mut nvmlVgpuSchedulerGetState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlDeviceGetVgpuSchedulerState).
+    #[since(13, 2)]
     fn nvmlDeviceGetVgpuSchedulerState_v2(
         device: nvmlDevice_t,
         pSchedulerStateInfo: *mut nvmlVgpuSchedulerStateInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceGetVgpuTypeCreatablePlacements).
+    #[since(12, 4)]
     fn nvmlDeviceGetVgpuTypeCreatablePlacements(
         device: nvmlDevice_t,
         vgpuTypeId: nvmlVgpuTypeId_t,
         pPlacementList: *mut nvmlVgpuPlacementList_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceGetVgpuTypeSupportedPlacements).
+    #[since(12, 4)]
     fn nvmlDeviceGetVgpuTypeSupportedPlacements(
         device: nvmlDevice_t,
         vgpuTypeId: nvmlVgpuTypeId_t,
         pPlacementList: *mut nvmlVgpuPlacementList_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlDeviceGetVgpuUtilization).
     #[since(12, 0)]
     fn nvmlDeviceGetVgpuUtilization(
         device: nvmlDevice_t,
@@ -1596,40 +1611,41 @@ functions! {
         utilizationSamples: *mut nvmlVgpuInstanceUtilizationSample_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceGetViolationStatus).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceGetViolationStatus(
         device: nvmlDevice_t,
         perfPolicyType: nvmlPerfPolicyType_t,
         violTime: *mut nvmlViolationTime_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceGetVirtualizationMode).
     #[since(12, 0)]
     fn nvmlDeviceGetVirtualizationMode(
         device: nvmlDevice_t,
         pVirtualMode: *mut nvmlGpuVirtualizationMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceIsMigDeviceHandle).
     #[since(12, 0)]
     fn nvmlDeviceIsMigDeviceHandle(device: nvmlDevice_t, isMigDevice: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceLockNvlinkRemapTable).
     #[since(13, 5)]
     fn nvmlDeviceLockNvlinkRemapTable_v1(
         device: nvmlDevice_t,
         remapTableLockInfo: *mut nvmlNvlinkLockRemapTable_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlZPI.html#:~:text=nvmlDeviceModifyDrainState).
     #[since(12, 0)]
     fn nvmlDeviceModifyDrainState(
         pciInfo: *mut nvmlPciInfo_t,
         newState: nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceOnSameBoard).
     #[since(12, 0)]
     fn nvmlDeviceOnSameBoard(
         device1: nvmlDevice_t,
@@ -1637,53 +1653,53 @@ functions! {
         onSameBoard: *mut c_int
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDevicePerfMetricsGetSamples).
+    #[since(13, 4)]
     fn nvmlDevicePerfMetricsGetSamples_v1(
         device: nvmlDevice_t,
         samples: *mut nvmlPerfMetricsSamples_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerSmoothing.html#:~:text=nvmlDevicePowerSmoothingActivatePresetProfile).
+    #[since(12, 8)]
     fn nvmlDevicePowerSmoothingActivatePresetProfile(
         device: nvmlDevice_t,
         profile: *mut nvmlPowerSmoothingProfile_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerSmoothing.html#:~:text=nvmlDevicePowerSmoothingSetState).
+    #[since(12, 8)]
     fn nvmlDevicePowerSmoothingSetState(
         device: nvmlDevice_t,
         state: *mut nvmlPowerSmoothingState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerSmoothing.html#:~:text=nvmlDevicePowerSmoothingUpdatePresetProfileParam).
+    #[since(12, 8)]
     fn nvmlDevicePowerSmoothingUpdatePresetProfileParam(
         device: nvmlDevice_t,
         profile: *mut nvmlPowerSmoothingProfile_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlZPI.html#:~:text=nvmlDeviceQueryDrainState).
     #[since(12, 0)]
     fn nvmlDeviceQueryDrainState(
         pciInfo: *mut nvmlPciInfo_t,
         currentState: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGPUPRMAccess.html#:~:text=nvmlDeviceReadPRMCounters).
+    #[since(13, 1)]
     fn nvmlDeviceReadPRMCounters_v1(
         device: nvmlDevice_t,
         counterList: *mut nvmlPRMCounterList_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGPUPRMAccess.html#:~:text=nvmlDeviceReadWritePRM).
     #[since(13, 0)]
     fn nvmlDeviceReadWritePRM_v1(device: nvmlDevice_t, buffer: *mut nvmlPRMTLV_v1_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlDeviceRegisterEvents).
     #[since(12, 0)]
     fn nvmlDeviceRegisterEvents(
         device: nvmlDevice_t,
@@ -1691,7 +1707,7 @@ functions! {
         set: nvmlEventSet_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlDeviceRemoveGpu).
     #[since(12, 0)]
     fn nvmlDeviceRemoveGpu_v2(
         pciInfo: *mut nvmlPciInfo_t,
@@ -1699,31 +1715,33 @@ functions! {
         linkState: nvmlPcieLinkState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceResetApplicationsClocks).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceResetApplicationsClocks(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceResetGpuLockedClocks).
     #[since(12, 0)]
     fn nvmlDeviceResetGpuLockedClocks(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceResetMemoryLockedClocks).
     #[since(12, 0)]
     fn nvmlDeviceResetMemoryLockedClocks(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceResetNvLinkErrorCounters).
     #[since(12, 0)]
     fn nvmlDeviceResetNvLinkErrorCounters(device: nvmlDevice_t, link: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceResetNvLinkUtilizationCounter).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceResetNvLinkUtilizationCounter(
         device: nvmlDevice_t,
         link: c_uint,
         counter: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetAPIRestriction).
     #[since(12, 0)]
     fn nvmlDeviceSetAPIRestriction(
         device: nvmlDevice_t,
@@ -1731,52 +1749,53 @@ functions! {
         isRestricted: nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAccountingStats.html#:~:text=nvmlDeviceSetAccountingMode).
     #[since(12, 0)]
     fn nvmlDeviceSetAccountingMode(device: nvmlDevice_t, mode: nvmlEnableState_t) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetAdaptiveTgpMode).
+    #[since(13, 4)]
     fn nvmlDeviceSetAdaptiveTgpMode_v1(
         device: nvmlDevice_t,
         mode: nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetApplicationsClocks).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceSetApplicationsClocks(
         device: nvmlDevice_t,
         memClockMHz: c_uint,
         graphicsClockMHz: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetAutoBoostedClocksEnabled).
     #[since(12, 0)]
     fn nvmlDeviceSetAutoBoostedClocksEnabled(
         device: nvmlDevice_t,
         enabled: nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetClockOffsets).
+    #[since(12, 5)]
     fn nvmlDeviceSetClockOffsets(device: nvmlDevice_t, info: *mut nvmlClockOffset_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetComputeMode).
     #[since(12, 0)]
     fn nvmlDeviceSetComputeMode(device: nvmlDevice_t, mode: nvmlComputeMode_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetConfComputeUnprotectedMemSize).
+    #[since(12, 2)]
     fn nvmlDeviceSetConfComputeUnprotectedMemSize(
         device: nvmlDevice_t,
         sizeKiB: c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlAffinity.html#:~:text=nvmlDeviceSetCpuAffinity).
     #[since(12, 0)]
     fn nvmlDeviceSetCpuAffinity(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetDefaultAutoBoostedClocksEnabled).
     #[since(12, 0)]
     fn nvmlDeviceSetDefaultAutoBoostedClocksEnabled(
         device: nvmlDevice_t,
@@ -1784,18 +1803,18 @@ functions! {
         flags: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetDefaultFanSpeed).
     #[since(12, 0)]
     fn nvmlDeviceSetDefaultFanSpeed_v2(device: nvmlDevice_t, fan: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetDramEncryptionMode).
+    #[since(12, 8)]
     fn nvmlDeviceSetDramEncryptionMode(
         device: nvmlDevice_t,
         dramEncryption: *const nvmlDramEncryptionInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetDriverModel).
     #[since(12, 0)]
     fn nvmlDeviceSetDriverModel(
         device: nvmlDevice_t,
@@ -1803,11 +1822,11 @@ functions! {
         flags: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetEccMode).
     #[since(12, 0)]
     fn nvmlDeviceSetEccMode(device: nvmlDevice_t, ecc: nvmlEnableState_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetFanControlPolicy).
     #[since(12, 0)]
     fn nvmlDeviceSetFanControlPolicy(
         device: nvmlDevice_t,
@@ -1815,15 +1834,16 @@ functions! {
         policy: nvmlFanControlPolicy_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetFanSpeed).
     #[since(12, 0)]
     fn nvmlDeviceSetFanSpeed_v2(device: nvmlDevice_t, fan: c_uint, speed: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetGpcClkVfOffset).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceSetGpcClkVfOffset(device: nvmlDevice_t, offset: c_int) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetGpuLockedClocks).
     #[since(12, 0)]
     fn nvmlDeviceSetGpuLockedClocks(
         device: nvmlDevice_t,
@@ -1831,32 +1851,33 @@ functions! {
         maxGpuClockMHz: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetGpuOperationMode).
     #[since(12, 0)]
     fn nvmlDeviceSetGpuOperationMode(
         device: nvmlDevice_t,
         mode: nvmlGpuOperationMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetHostname).
+    #[since(13, 1)]
     fn nvmlDeviceSetHostname_v1(
         device: nvmlDevice_t,
         hostname: *mut nvmlHostname_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetMemClkVfOffset).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceSetMemClkVfOffset(device: nvmlDevice_t, offset: c_int) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetMemoryLimits).
+    #[since(13, 4)]
     fn nvmlDeviceSetMemoryLimits_v1(
         device: nvmlDevice_t,
         limits: *mut nvmlSetMemoryLimits_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetMemoryLockedClocks).
     #[since(12, 0)]
     fn nvmlDeviceSetMemoryLockedClocks(
         device: nvmlDevice_t,
@@ -1864,7 +1885,7 @@ functions! {
         maxMemClockMHz: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlDeviceSetMigMode).
     #[since(12, 0)]
     fn nvmlDeviceSetMigMode(
         device: nvmlDevice_t,
@@ -1872,15 +1893,16 @@ functions! {
         activationStatus: *mut nvmlReturn_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceSetNvLinkDeviceLowPowerThreshold).
     #[since(12, 0)]
     fn nvmlDeviceSetNvLinkDeviceLowPowerThreshold(
         device: nvmlDevice_t,
         info: *mut nvmlNvLinkPowerThres_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceSetNvLinkUtilizationControl).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceSetNvLinkUtilizationControl(
         device: nvmlDevice_t,
         link: c_uint,
@@ -1889,57 +1911,57 @@ functions! {
         reset: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceSetNvlinkBwMode).
+    #[since(12, 8)]
     fn nvmlDeviceSetNvlinkBwMode(
         device: nvmlDevice_t,
         setBwMode: *mut nvmlNvlinkSetBwMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceSetNvlinkBwModeAsync).
+    #[since(13, 4)]
     fn nvmlDeviceSetNvlinkBwModeAsync_v1(
         device: nvmlDevice_t,
         setBwModeAsync: *mut nvmlNvlinkSetBwModeAsync_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceSetNvlinkNvleReady).
     #[since(13, 5)]
     fn nvmlDeviceSetNvlinkNvleReady_v1(
         device: nvmlDevice_t,
         setNvleReady: *mut nvmlNvlinkSetNvleReady_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetPersistenceMode).
     #[since(12, 0)]
     fn nvmlDeviceSetPersistenceMode(device: nvmlDevice_t, mode: nvmlEnableState_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 12.2, [`nvmlDeviceSetPowerManagementLimit_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetPowerManagementLimit).
     #[since(12, 0)]
     fn nvmlDeviceSetPowerManagementLimit(device: nvmlDevice_t, limit: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetPowerManagementLimit).
+    #[since(12, 2)]
     fn nvmlDeviceSetPowerManagementLimit_v2(
         device: nvmlDevice_t,
         powerValue: *mut nvmlPowerValue_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.0 and later.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceSetPowerMizerMode).
     #[since(13, 0)]
     fn nvmlDeviceSetPowerMizerMode_v1(
         device: nvmlDevice_t,
         powerMizerMode: *mut nvmlDevicePowerMizerModes_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetRusdSettings).
+    #[since(13, 1)]
     fn nvmlDeviceSetRusdSettings_v1(
         device: nvmlDevice_t,
         settings: *mut nvmlRusdSettings_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceCommands.html#:~:text=nvmlDeviceSetTemperatureThreshold).
     #[since(12, 0)]
     fn nvmlDeviceSetTemperatureThreshold(
         device: nvmlDevice_t,
@@ -1947,140 +1969,143 @@ functions! {
         temp: *mut c_int
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceSetVgpuCapabilities).
+    #[since(12, 4)]
     fn nvmlDeviceSetVgpuCapabilities(
         device: nvmlDevice_t,
         capability: nvmlDeviceVgpuCapability_t,
         state: nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceSetVgpuHeterogeneousMode).
+    #[since(12, 4)]
     fn nvmlDeviceSetVgpuHeterogeneousMode(
         device: nvmlDevice_t,
         pHeterogeneousMode: *const nvmlVgpuHeterogeneousMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. Not in 12.1. From 13.2, [`nvmlDeviceSetVgpuSchedulerState_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlDeviceSetVgpuSchedulerState).
     #[since(12, 0)]
+    #[deprecated = "use `nvmlDeviceSetVgpuSchedulerState_v2`"]
     fn nvmlDeviceSetVgpuSchedulerState(
         device: nvmlDevice_t,
         pSchedulerState: *mut nvmlVgpuSchedulerSetState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlDeviceSetVgpuSchedulerState).
+    #[since(13, 2)]
     fn nvmlDeviceSetVgpuSchedulerState_v2(
         device: nvmlDevice_t,
         pSchedulerState: *mut nvmlVgpuSchedulerState_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceSetVirtualizationMode).
     #[since(12, 0)]
     fn nvmlDeviceSetVirtualizationMode(
         device: nvmlDevice_t,
         virtualMode: nvmlGpuVirtualizationMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlDeviceSetupNvlinkNvleEncryptionKey).
     #[since(13, 5)]
     fn nvmlDeviceSetupNvlinkNvleEncryptionKey_v1(
         device: nvmlDevice_t,
         encryptionKey: *mut nvmlNvlinkSetupNvleEncryptionKey_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlDeviceValidateInforom).
     #[since(12, 0)]
     fn nvmlDeviceValidateInforom(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlDeviceVgpuForceGspUnload).
+    #[since(13, 2)]
     fn nvmlDeviceVgpuForceGspUnload(device: nvmlDevice_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerProfiles.html#:~:text=nvmlDeviceWorkloadPowerProfileClearRequestedProfiles).
+    #[since(12, 8)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceWorkloadPowerProfileClearRequestedProfiles(
         device: nvmlDevice_t,
         requestedProfiles: *mut nvmlWorkloadPowerProfileRequestedProfiles_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerProfiles.html#:~:text=nvmlDeviceWorkloadPowerProfileGetCurrentProfiles).
+    #[since(12, 8)]
     fn nvmlDeviceWorkloadPowerProfileGetCurrentProfiles(
         device: nvmlDevice_t,
         currentProfiles: *mut nvmlWorkloadPowerProfileCurrentProfiles_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerProfiles.html#:~:text=nvmlDeviceWorkloadPowerProfileGetProfilesInfo).
+    #[since(12, 8)]
     fn nvmlDeviceWorkloadPowerProfileGetProfilesInfo(
         device: nvmlDevice_t,
         profilesInfo: *mut nvmlWorkloadPowerProfileProfilesInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerProfiles.html#:~:text=nvmlDeviceWorkloadPowerProfileSetRequestedProfiles).
+    #[since(12, 8)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlDeviceWorkloadPowerProfileSetRequestedProfiles(
         device: nvmlDevice_t,
         requestedProfiles: *mut nvmlWorkloadPowerProfileRequestedProfiles_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlPowerProfiles.html#:~:text=nvmlDeviceWorkloadPowerProfileUpdateProfiles).
+    #[since(13, 1)]
     fn nvmlDeviceWorkloadPowerProfileUpdateProfiles_v1(
         device: nvmlDevice_t,
         updateProfiles: *mut nvmlWorkloadPowerProfileUpdateProfiles_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlErrorReporting.html#:~:text=nvmlErrorString).
     #[since(12, 0)]
     fn nvmlErrorString(result: nvmlReturn_t) -> *const c_char;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetCreate).
     #[since(12, 0)]
     fn nvmlEventSetCreate(set: *mut nvmlEventSet_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetFree).
     #[since(12, 0)]
     fn nvmlEventSetFree(set: nvmlEventSet_t) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetGetContextCount).
+    #[since(13, 4)]
     fn nvmlEventSetGetContextCount_v1(
         set: nvmlEventSet_t,
         params: *mut nvmlEventSetGetContextCount_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetGetContextData).
+    #[since(13, 4)]
     fn nvmlEventSetGetContextData_v1(
         set: nvmlEventSet_t,
         params: *mut nvmlEventSetGetContextData_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetGetContextInfo).
+    #[since(13, 4)]
     fn nvmlEventSetGetContextInfo_v1(
         set: nvmlEventSet_t,
         params: *mut nvmlEventSetGetContextInfo_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetGetGpuOperationalEventContextLegacyXid).
+    #[since(13, 4)]
     fn nvmlEventSetGetGpuOperationalEventContextLegacyXid_v1(
         set: nvmlEventSet_t,
         params: *mut nvmlEventSetGetGpuOperationalEventContextLegacyXid_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetRegisterGpuOperationalEvents).
+    #[since(13, 4)]
     fn nvmlEventSetRegisterGpuOperationalEvents_v1(
         eventSet: nvmlEventSet_t,
         config: *const nvmlGpuOperationalEventConfig_v1_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 13.4, [`nvmlEventSetWait_v3`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlEventSetWait).
     #[since(12, 0)]
     fn nvmlEventSetWait_v2(
         set: nvmlEventSet_t,
@@ -2088,22 +2113,22 @@ functions! {
         timeoutms: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlEventSetWait).
+    #[since(13, 4)]
     fn nvmlEventSetWait_v3(set: nvmlEventSet_t, params: *mut nvmlEventSetWait_v3_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlExcludedGpuQueries.html#:~:text=nvmlGetExcludedDeviceCount).
     #[since(12, 0)]
     fn nvmlGetExcludedDeviceCount(deviceCount: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlExcludedGpuQueries.html#:~:text=nvmlGetExcludedDeviceInfoByIndex).
     #[since(12, 0)]
     fn nvmlGetExcludedDeviceInfoByIndex(
         index: c_uint,
         info: *mut nvmlExcludedDeviceInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlGetVgpuCompatibility).
     #[since(12, 0)]
     fn nvmlGetVgpuCompatibility(
         vgpuMetadata: *mut nvmlVgpuMetadata_t,
@@ -2111,25 +2136,25 @@ functions! {
         compatibilityInfo: *mut nvmlVgpuPgpuCompatibility_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGetVgpuDriverCapabilities).
     #[since(12, 0)]
     fn nvmlGetVgpuDriverCapabilities(
         capability: nvmlVgpuDriverCapability_t,
         capResult: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlGetVgpuVersion).
     #[since(12, 0)]
     fn nvmlGetVgpuVersion(
         supported: *mut nvmlVgpuVersion_t,
         current: *mut nvmlVgpuVersion_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmMetricsGet).
     #[since(12, 0)]
     fn nvmlGpmMetricsGet(metricsGet: *mut nvmlGpmMetricsGet_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmMigSampleGet).
     #[since(12, 0)]
     fn nvmlGpmMigSampleGet(
         device: nvmlDevice_t,
@@ -2137,34 +2162,34 @@ functions! {
         gpmSample: nvmlGpmSample_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmQueryDeviceSupport).
     #[since(12, 0)]
     fn nvmlGpmQueryDeviceSupport(
         device: nvmlDevice_t,
         gpmSupport: *mut nvmlGpmSupport_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmQueryIfStreamingEnabled).
+    #[since(12, 2)]
     fn nvmlGpmQueryIfStreamingEnabled(device: nvmlDevice_t, state: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmSampleAlloc).
     #[since(12, 0)]
     fn nvmlGpmSampleAlloc(gpmSample: *mut nvmlGpmSample_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmSampleFree).
     #[since(12, 0)]
     fn nvmlGpmSampleFree(gpmSample: nvmlGpmSample_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmSampleGet).
     #[since(12, 0)]
     fn nvmlGpmSampleGet(device: nvmlDevice_t, gpmSample: nvmlGpmSample_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlGpmFunctions.html#:~:text=nvmlGpmSetStreamingEnabled).
+    #[since(12, 2)]
     fn nvmlGpmSetStreamingEnabled(device: nvmlDevice_t, state: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceCreateComputeInstance).
     #[since(12, 0)]
     fn nvmlGpuInstanceCreateComputeInstance(
         gpuInstance: nvmlGpuInstance_t,
@@ -2172,7 +2197,7 @@ functions! {
         computeInstance: *mut nvmlComputeInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceCreateComputeInstanceWithPlacement).
     #[since(12, 0)]
     fn nvmlGpuInstanceCreateComputeInstanceWithPlacement(
         gpuInstance: nvmlGpuInstance_t,
@@ -2181,18 +2206,18 @@ functions! {
         computeInstance: *mut nvmlComputeInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceDestroy).
     #[since(12, 0)]
     fn nvmlGpuInstanceDestroy(gpuInstance: nvmlGpuInstance_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetActiveVgpus).
     #[since(12, 9)]
     fn nvmlGpuInstanceGetActiveVgpus(
         gpuInstance: nvmlGpuInstance_t,
         pVgpuInstanceInfo: *mut nvmlActiveVgpuInstanceInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceGetComputeInstanceById).
     #[since(12, 0)]
     fn nvmlGpuInstanceGetComputeInstanceById(
         gpuInstance: nvmlGpuInstance_t,
@@ -2200,7 +2225,7 @@ functions! {
         computeInstance: *mut nvmlComputeInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceGetComputeInstancePossiblePlacements).
     #[since(12, 0)]
     fn nvmlGpuInstanceGetComputeInstancePossiblePlacements(
         gpuInstance: nvmlGpuInstance_t,
@@ -2209,7 +2234,7 @@ functions! {
         count: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceGetComputeInstanceProfileInfo).
     #[since(12, 0)]
     fn nvmlGpuInstanceGetComputeInstanceProfileInfo(
         gpuInstance: nvmlGpuInstance_t,
@@ -2218,7 +2243,7 @@ functions! {
         info: *mut nvmlComputeInstanceProfileInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceGetComputeInstanceProfileInfoV).
     #[since(12, 0)]
     fn nvmlGpuInstanceGetComputeInstanceProfileInfoV(
         gpuInstance: nvmlGpuInstance_t,
@@ -2227,7 +2252,7 @@ functions! {
         info: *mut nvmlComputeInstanceProfileInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceGetComputeInstanceRemainingCapacity).
     #[since(12, 0)]
     fn nvmlGpuInstanceGetComputeInstanceRemainingCapacity(
         gpuInstance: nvmlGpuInstance_t,
@@ -2235,7 +2260,7 @@ functions! {
         count: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceGetComputeInstances).
     #[since(12, 0)]
     fn nvmlGpuInstanceGetComputeInstances(
         gpuInstance: nvmlGpuInstance_t,
@@ -2244,186 +2269,189 @@ functions! {
         count: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetCreatableVgpus).
     #[since(12, 9)]
     fn nvmlGpuInstanceGetCreatableVgpus(
         gpuInstance: nvmlGpuInstance_t,
         pVgpus: *mut nvmlVgpuTypeIdInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlMultiInstanceGPU.html#:~:text=nvmlGpuInstanceGetInfo).
     #[since(12, 0)]
     fn nvmlGpuInstanceGetInfo(
         gpuInstance: nvmlGpuInstance_t,
         info: *mut nvmlGpuInstanceInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetVgpuHeterogeneousMode).
     #[since(12, 9)]
     fn nvmlGpuInstanceGetVgpuHeterogeneousMode(
         gpuInstance: nvmlGpuInstance_t,
         pHeterogeneousMode: *mut nvmlVgpuHeterogeneousMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. From 13.2, [`nvmlGpuInstanceGetVgpuSchedulerLog_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetVgpuSchedulerLog).
     #[since(12, 9)]
+    #[deprecated = "use `nvmlGpuInstanceGetVgpuSchedulerLog_v2`"]
     fn nvmlGpuInstanceGetVgpuSchedulerLog(
         gpuInstance: nvmlGpuInstance_t,
         pSchedulerLogInfo: *mut nvmlVgpuSchedulerLogInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetVgpuSchedulerLog).
+    #[since(13, 2)]
     fn nvmlGpuInstanceGetVgpuSchedulerLog_v2(
         gpuInstance: nvmlGpuInstance_t,
         pSchedulerLogInfo: *mut nvmlVgpuSchedulerLogInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. From 13.2, [`nvmlGpuInstanceGetVgpuSchedulerState_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetVgpuSchedulerState).
     #[since(12, 9)]
+    #[deprecated = "use `nvmlGpuInstanceGetVgpuSchedulerState_v2`"]
     fn nvmlGpuInstanceGetVgpuSchedulerState(
         gpuInstance: nvmlGpuInstance_t,
         pSchedulerStateInfo: *mut nvmlVgpuSchedulerStateInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetVgpuSchedulerState).
+    #[since(13, 2)]
     fn nvmlGpuInstanceGetVgpuSchedulerState_v2(
         gpuInstance: nvmlGpuInstance_t,
         pSchedulerStateInfo: *mut nvmlVgpuSchedulerStateInfo_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceGetVgpuTypeCreatablePlacements).
     #[since(12, 9)]
     fn nvmlGpuInstanceGetVgpuTypeCreatablePlacements(
         gpuInstance: nvmlGpuInstance_t,
         pCreatablePlacementInfo: *mut nvmlVgpuCreatablePlacementInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceSetVgpuHeterogeneousMode).
     #[since(12, 9)]
     fn nvmlGpuInstanceSetVgpuHeterogeneousMode(
         gpuInstance: nvmlGpuInstance_t,
         pHeterogeneousMode: *const nvmlVgpuHeterogeneousMode_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. From 13.2, [`nvmlGpuInstanceSetVgpuSchedulerState_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceSetVgpuSchedulerState).
     #[since(12, 9)]
+    #[deprecated = "use `nvmlGpuInstanceSetVgpuSchedulerState_v2`"]
     fn nvmlGpuInstanceSetVgpuSchedulerState(
         gpuInstance: nvmlGpuInstance_t,
         pScheduler: *mut nvmlVgpuSchedulerState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlGpuInstanceSetVgpuSchedulerState).
+    #[since(13, 2)]
     fn nvmlGpuInstanceSetVgpuSchedulerState_v2(
         gpuInstance: nvmlGpuInstance_t,
         pSchedulerState: *mut nvmlVgpuSchedulerState_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlInitializationAndCleanup.html#:~:text=nvmlInitWithFlags).
     #[since(12, 0)]
     fn nvmlInitWithFlags(flags: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlInit).
     #[since(12, 0)]
     fn nvmlInit_v2() -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlSetVgpuVersion).
     #[since(12, 0)]
     fn nvmlSetVgpuVersion(vgpuVersion: *mut nvmlVgpuVersion_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlInitializationAndCleanup.html#:~:text=nvmlShutdown).
     #[since(12, 0)]
     fn nvmlShutdown() -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlSystemEventSetCreate).
     #[since(12, 9)]
     fn nvmlSystemEventSetCreate(request: *mut nvmlSystemEventSetCreateRequest_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlSystemEventSetFree).
     #[since(12, 9)]
     fn nvmlSystemEventSetFree(request: *mut nvmlSystemEventSetFreeRequest_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlSystemEventSetWait).
     #[since(12, 9)]
     fn nvmlSystemEventSetWait(request: *mut nvmlSystemEventSetWaitRequest_t) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
-    #[since(13, 5)]
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetCPER).
+    #[since(13, 3)]
     fn nvmlSystemGetCPER_v1(cper: *mut nvmlGetCPER_v1_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemGetConfComputeCapabilities).
+    #[since(12, 2)]
     fn nvmlSystemGetConfComputeCapabilities(
         capabilities: *mut nvmlConfComputeSystemCaps_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemGetConfComputeGpusReadyState).
+    #[since(12, 2)]
     fn nvmlSystemGetConfComputeGpusReadyState(isAcceptingWork: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemGetConfComputeKeyRotationThresholdInfo).
+    #[since(12, 4)]
     fn nvmlSystemGetConfComputeKeyRotationThresholdInfo(
         pKeyRotationThrInfo: *mut nvmlConfComputeGetKeyRotationThresholdInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. From 13.5, [`nvmlSystemGetConfComputeSettings_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemGetConfComputeSettings).
+    #[since(12, 4)]
     fn nvmlSystemGetConfComputeSettings(
         settings: *mut nvmlSystemConfComputeSettings_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 13.5 and later.
+    /// Since CUDA 13.5. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemGetConfComputeSettings).
     #[since(13, 5)]
     fn nvmlSystemGetConfComputeSettings_v2(
         settings: *mut nvmlSystemConfComputeSettings_v2_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemGetConfComputeState).
+    #[since(12, 2)]
     fn nvmlSystemGetConfComputeState(state: *mut nvmlConfComputeSystemState_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. From 12.0, [`nvmlSystemGetCudaDriverVersion_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetCudaDriverVersion).
     #[since(12, 0)]
     fn nvmlSystemGetCudaDriverVersion(cudaDriverVersion: *mut c_int) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetCudaDriverVersion).
     #[since(12, 0)]
     fn nvmlSystemGetCudaDriverVersion_v2(cudaDriverVersion: *mut c_int) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.6. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetDriverBranch).
+    #[since(12, 6)]
     fn nvmlSystemGetDriverBranch(
         branchInfo: *mut nvmlSystemDriverBranchInfo_t,
         length: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetDriverVersion).
     #[since(12, 0)]
     fn nvmlSystemGetDriverVersion(version: *mut c_char, length: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetHicVersion).
     #[since(12, 0)]
     fn nvmlSystemGetHicVersion(
         hwbcCount: *mut c_uint,
         hwbcEntries: *mut nvmlHwbcEntry_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetNVMLVersion).
     #[since(12, 0)]
     fn nvmlSystemGetNVMLVersion(version: *mut c_char, length: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlSystemGetNvlinkBwMode).
+    #[since(12, 2)]
     fn nvmlSystemGetNvlinkBwMode(nvlinkBwMode: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetProcessName).
     #[since(12, 0)]
     fn nvmlSystemGetProcessName(pid: c_uint, name: *mut c_char, length: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlSystemQueries.html#:~:text=nvmlSystemGetTopologyGpuSet).
     #[since(12, 0)]
     fn nvmlSystemGetTopologyGpuSet(
         cpuNumber: c_uint,
@@ -2431,29 +2459,29 @@ functions! {
         deviceArray: *mut nvmlDevice_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlEvents.html#:~:text=nvmlSystemRegisterEvents).
     #[since(12, 9)]
     fn nvmlSystemRegisterEvents(request: *mut nvmlSystemRegisterEventRequest_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemSetConfComputeGpusReadyState).
+    #[since(12, 2)]
     fn nvmlSystemSetConfComputeGpusReadyState(isAcceptingWork: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlDeviceQueries.html#:~:text=nvmlSystemSetConfComputeKeyRotationThresholdInfo).
+    #[since(12, 4)]
     fn nvmlSystemSetConfComputeKeyRotationThresholdInfo(
         pKeyRotationThrInfo: *mut nvmlConfComputeSetKeyRotationThresholdInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__NvLink.html#:~:text=nvmlSystemSetNvlinkBwMode).
+    #[since(12, 2)]
     fn nvmlSystemSetNvlinkBwMode(nvlinkBwMode: c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetCount).
     #[since(12, 0)]
     fn nvmlUnitGetCount(unitCount: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetDevices).
     #[since(12, 0)]
     fn nvmlUnitGetDevices(
         unit: nvmlUnit_t,
@@ -2461,49 +2489,49 @@ functions! {
         devices: *mut nvmlDevice_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetFanSpeedInfo).
     #[since(12, 0)]
     fn nvmlUnitGetFanSpeedInfo(
         unit: nvmlUnit_t,
         fanSpeeds: *mut nvmlUnitFanSpeeds_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetHandleByIndex).
     #[since(12, 0)]
     fn nvmlUnitGetHandleByIndex(index: c_uint, unit: *mut nvmlUnit_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetLedState).
     #[since(12, 0)]
     fn nvmlUnitGetLedState(unit: nvmlUnit_t, state: *mut nvmlLedState_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetPsuInfo).
     #[since(12, 0)]
     fn nvmlUnitGetPsuInfo(unit: nvmlUnit_t, psu: *mut nvmlPSUInfo_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetTemperature).
     #[since(12, 0)]
     fn nvmlUnitGetTemperature(unit: nvmlUnit_t, type_: c_uint, temp: *mut c_uint) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitQueries.html#:~:text=nvmlUnitGetUnitInfo).
     #[since(12, 0)]
     fn nvmlUnitGetUnitInfo(unit: nvmlUnit_t, info: *mut nvmlUnitInfo_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUnitCommands.html#:~:text=nvmlUnitSetLedState).
     #[since(12, 0)]
     fn nvmlUnitSetLedState(unit: nvmlUnit_t, color: nvmlLedColor_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlVgpuInstanceClearAccountingPids).
     #[since(12, 0)]
     fn nvmlVgpuInstanceClearAccountingPids(vgpuInstance: nvmlVgpuInstance_t) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlVgpuInstanceGetAccountingMode).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetAccountingMode(
         vgpuInstance: nvmlVgpuInstance_t,
         mode: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlVgpuInstanceGetAccountingPids).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetAccountingPids(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2511,7 +2539,7 @@ functions! {
         pids: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlUtil.html#:~:text=nvmlVgpuInstanceGetAccountingStats).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetAccountingStats(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2519,21 +2547,21 @@ functions! {
         stats: *mut nvmlAccountingStats_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetEccMode).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetEccMode(
         vgpuInstance: nvmlVgpuInstance_t,
         eccMode: *mut nvmlEnableState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetEncoderCapacity).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetEncoderCapacity(
         vgpuInstance: nvmlVgpuInstance_t,
         encoderCapacity: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetEncoderSessions).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetEncoderSessions(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2541,7 +2569,7 @@ functions! {
         sessionInfo: *mut nvmlEncoderSessionInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetEncoderStats).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetEncoderStats(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2550,7 +2578,7 @@ functions! {
         averageLatency: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetFBCSessions).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetFBCSessions(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2558,35 +2586,35 @@ functions! {
         sessionInfo: *mut nvmlFBCSessionInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetFBCStats).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetFBCStats(
         vgpuInstance: nvmlVgpuInstance_t,
         fbcStats: *mut nvmlFBCStats_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetFbUsage).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetFbUsage(
         vgpuInstance: nvmlVgpuInstance_t,
         fbUsage: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetFrameRateLimit).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetFrameRateLimit(
         vgpuInstance: nvmlVgpuInstance_t,
         frameRateLimit: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetGpuInstanceId).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetGpuInstanceId(
         vgpuInstance: nvmlVgpuInstance_t,
         gpuInstanceId: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetGpuPciId).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetGpuPciId(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2594,21 +2622,22 @@ functions! {
         length: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/index.html#:~:text=nvmlVgpuInstanceGetLicenseInfo).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetLicenseInfo_v2(
         vgpuInstance: nvmlVgpuInstance_t,
         licenseInfo: *mut nvmlVgpuLicenseInfo_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetLicenseStatus).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn nvmlVgpuInstanceGetLicenseStatus(
         vgpuInstance: nvmlVgpuInstance_t,
         licensed: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetMdevUUID).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetMdevUUID(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2616,7 +2645,7 @@ functions! {
         size: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpuMigration.html#:~:text=nvmlVgpuInstanceGetMetadata).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetMetadata(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2624,28 +2653,28 @@ functions! {
         bufferSize: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlVgpuInstanceGetPlacementId).
+    #[since(12, 4)]
     fn nvmlVgpuInstanceGetPlacementId(
         vgpuInstance: nvmlVgpuInstance_t,
         pPlacement: *mut nvmlVgpuPlacementId_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlVgpuInstanceGetRuntimeStateSize).
+    #[since(12, 8)]
     fn nvmlVgpuInstanceGetRuntimeStateSize(
         vgpuInstance: nvmlVgpuInstance_t,
         pState: *mut nvmlVgpuRuntimeState_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetType).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetType(
         vgpuInstance: nvmlVgpuInstance_t,
         vgpuTypeId: *mut nvmlVgpuTypeId_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetUUID).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetUUID(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2653,7 +2682,7 @@ functions! {
         size: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetVmDriverVersion).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetVmDriverVersion(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2661,7 +2690,7 @@ functions! {
         length: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceGetVmID).
     #[since(12, 0)]
     fn nvmlVgpuInstanceGetVmID(
         vgpuInstance: nvmlVgpuInstance_t,
@@ -2670,21 +2699,21 @@ functions! {
         vmIdType: *mut nvmlVgpuVmIdType_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuInstanceSetEncoderCapacity).
     #[since(12, 0)]
     fn nvmlVgpuInstanceSetEncoderCapacity(
         vgpuInstance: nvmlVgpuInstance_t,
         encoderCapacity: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.6. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetBAR1Info).
+    #[since(12, 6)]
     fn nvmlVgpuTypeGetBAR1Info(
         vgpuTypeId: nvmlVgpuTypeId_t,
         bar1Info: *mut nvmlVgpuTypeBar1Info_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetCapabilities).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetCapabilities(
         vgpuTypeId: nvmlVgpuTypeId_t,
@@ -2692,7 +2721,7 @@ functions! {
         capResult: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetClass).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetClass(
         vgpuTypeId: nvmlVgpuTypeId_t,
@@ -2700,7 +2729,7 @@ functions! {
         size: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetDeviceID).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetDeviceID(
         vgpuTypeId: nvmlVgpuTypeId_t,
@@ -2708,42 +2737,42 @@ functions! {
         subsystemID: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlVgpuTypeGetFbReservation).
+    #[since(12, 4)]
     fn nvmlVgpuTypeGetFbReservation(
         vgpuTypeId: nvmlVgpuTypeId_t,
         fbReservation: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetFrameRateLimit).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetFrameRateLimit(
         vgpuTypeId: nvmlVgpuTypeId_t,
         frameRateLimit: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetFramebufferSize).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetFramebufferSize(
         vgpuTypeId: nvmlVgpuTypeId_t,
         fbSize: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetGpuInstanceProfileId).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetGpuInstanceProfileId(
         vgpuTypeId: nvmlVgpuTypeId_t,
         gpuInstanceProfileId: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
-    #[since(12, 9)]
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVirtualGpuQueries.html#:~:text=nvmlVgpuTypeGetGspHeapSize).
+    #[since(12, 4)]
     fn nvmlVgpuTypeGetGspHeapSize(
         vgpuTypeId: nvmlVgpuTypeId_t,
         gspHeapSize: *mut c_ulonglong
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetLicense).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetLicense(
         vgpuTypeId: nvmlVgpuTypeId_t,
@@ -2751,7 +2780,7 @@ functions! {
         size: c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetMaxInstances).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetMaxInstances(
         device: nvmlDevice_t,
@@ -2759,20 +2788,20 @@ functions! {
         vgpuInstanceCount: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.9 and later.
+    /// Since CUDA 12.9. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetMaxInstancesPerGpuInstance).
     #[since(12, 9)]
     fn nvmlVgpuTypeGetMaxInstancesPerGpuInstance(
         pMaxInstance: *mut nvmlVgpuTypeMaxInstance_t
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetMaxInstancesPerVm).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetMaxInstancesPerVm(
         vgpuTypeId: nvmlVgpuTypeId_t,
         vgpuInstanceCountPerVm: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetName).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetName(
         vgpuTypeId: nvmlVgpuTypeId_t,
@@ -2780,14 +2809,14 @@ functions! {
         size: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetNumDisplayHeads).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetNumDisplayHeads(
         vgpuTypeId: nvmlVgpuTypeId_t,
         numDisplayHeads: *mut c_uint
     ) -> nvmlReturn_t;
 
-    /// In CUDA 12.0 and later.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/deploy/nvml-api/group__nvmlVgpu.html#:~:text=nvmlVgpuTypeGetResolution).
     #[since(12, 0)]
     fn nvmlVgpuTypeGetResolution(
         vgpuTypeId: nvmlVgpuTypeId_t,

@@ -1143,9 +1143,11 @@ zeroed_default!(nvmlPRMCounter_v1_t);
 pub struct nvmlPRMTLV_v1_t {
     pub dataSize: c_uint,
     pub status: c_uint,
+    #[doc(hidden)]
     pub __bindgen_anon_1: nvmlPRMTLV_v1_t_anon_1,
 }
 zeroed_default!(nvmlPRMTLV_v1_t);
+anonymous!(nvmlPRMTLV_v1_t, __bindgen_anon_1, nvmlPRMTLV_v1_t_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]

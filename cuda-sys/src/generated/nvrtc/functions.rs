@@ -5,11 +5,11 @@ use super::*;
 functions! {
     in Nvrtc, None;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcAddNameExpression).
     #[since(12, 0)]
     fn nvrtcAddNameExpression(prog: nvrtcProgram, name_expression: *const c_char) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcCompileProgram).
     #[since(12, 0)]
     fn nvrtcCompileProgram(
         prog: nvrtcProgram,
@@ -17,7 +17,7 @@ functions! {
         options: *const *const c_char
     ) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcCreateProgram).
     #[since(12, 0)]
     fn nvrtcCreateProgram(
         prog: *mut nvrtcProgram,
@@ -28,38 +28,38 @@ functions! {
         includeNames: *const *const c_char
     ) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcDestroyProgram).
     #[since(12, 0)]
     fn nvrtcDestroyProgram(prog: *mut nvrtcProgram) -> nvrtcResult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetBundledHeadersInfo).
     #[since(13, 3)]
     fn nvrtcGetBundledHeadersInfo(
         info: *mut nvrtcBundledHeadersInfo,
         errorLog: *mut *const c_char
     ) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetCUBIN).
     #[since(12, 0)]
     fn nvrtcGetCUBIN(prog: nvrtcProgram, cubin: *mut c_char) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetCUBINSize).
     #[since(12, 0)]
     fn nvrtcGetCUBINSize(prog: nvrtcProgram, cubinSizeRet: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetErrorString).
     #[since(12, 0)]
     fn nvrtcGetErrorString(result: nvrtcResult) -> *const c_char;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetLTOIR).
     #[since(12, 0)]
     fn nvrtcGetLTOIR(prog: nvrtcProgram, LTOIR: *mut c_char) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetLTOIRSize).
     #[since(12, 0)]
     fn nvrtcGetLTOIRSize(prog: nvrtcProgram, LTOIRSizeRet: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetLoweredName).
     #[since(12, 0)]
     fn nvrtcGetLoweredName(
         prog: nvrtcProgram,
@@ -67,67 +67,69 @@ functions! {
         lowered_name: *mut *const c_char
     ) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetNVVM).
     #[since(12, 0)]
+    #[deprecated = "use `nvrtcGetLTOIR`"]
     fn nvrtcGetNVVM(prog: nvrtcProgram, nvvm: *mut c_char) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetNVVMSize).
     #[since(12, 0)]
+    #[deprecated = "use `nvrtcGetLTOIRSize`"]
     fn nvrtcGetNVVMSize(prog: nvrtcProgram, nvvmSizeRet: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetNumSupportedArchs).
     #[since(12, 0)]
     fn nvrtcGetNumSupportedArchs(numArchs: *mut c_int) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetOptiXIR).
     #[since(12, 0)]
     fn nvrtcGetOptiXIR(prog: nvrtcProgram, optixir: *mut c_char) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetOptiXIRSize).
     #[since(12, 0)]
     fn nvrtcGetOptiXIRSize(prog: nvrtcProgram, optixirSizeRet: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetPCHCreateStatus).
     #[since(12, 8)]
     fn nvrtcGetPCHCreateStatus(prog: nvrtcProgram) -> nvrtcResult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetPCHHeapSize).
     #[since(12, 8)]
     fn nvrtcGetPCHHeapSize(ret: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetPCHHeapSizeRequired).
     #[since(12, 8)]
     fn nvrtcGetPCHHeapSizeRequired(prog: nvrtcProgram, size: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetPTX).
     #[since(12, 0)]
     fn nvrtcGetPTX(prog: nvrtcProgram, ptx: *mut c_char) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetPTXSize).
     #[since(12, 0)]
     fn nvrtcGetPTXSize(prog: nvrtcProgram, ptxSizeRet: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetProgramLog).
     #[since(12, 0)]
     fn nvrtcGetProgramLog(prog: nvrtcProgram, log: *mut c_char) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetProgramLogSize).
     #[since(12, 0)]
     fn nvrtcGetProgramLogSize(prog: nvrtcProgram, logSizeRet: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetSupportedArchs).
     #[since(12, 0)]
     fn nvrtcGetSupportedArchs(supportedArchs: *mut c_int) -> nvrtcResult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetTileIR).
     #[since(13, 2)]
     fn nvrtcGetTileIR(prog: nvrtcProgram, TileIR: *mut c_char) -> nvrtcResult;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcGetTileIRSize).
     #[since(13, 2)]
     fn nvrtcGetTileIRSize(prog: nvrtcProgram, TileIRSizeRet: *mut usize) -> nvrtcResult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcInstallBundledHeaders).
     #[since(13, 3)]
     fn nvrtcInstallBundledHeaders(
         installPath: *const c_char,
@@ -135,14 +137,14 @@ functions! {
         errorLog: *mut *const c_char
     ) -> nvrtcResult;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcRemoveBundledHeaders).
     #[since(13, 3)]
     fn nvrtcRemoveBundledHeaders(
         installPath: *const c_char,
         errorLog: *mut *const c_char
     ) -> nvrtcResult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcSetFlowCallback).
     #[since(12, 8)]
     fn nvrtcSetFlowCallback(
         prog: nvrtcProgram,
@@ -150,11 +152,11 @@ functions! {
         payload: *mut c_void
     ) -> nvrtcResult;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcSetPCHHeapSize).
     #[since(12, 8)]
     fn nvrtcSetPCHHeapSize(size: usize) -> nvrtcResult;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/nvrtc/index.html#:~:text=nvrtcVersion).
     #[since(12, 0)]
     fn nvrtcVersion(major: *mut c_int, minor: *mut c_int) -> nvrtcResult;
 }

@@ -5,20 +5,20 @@ use super::*;
 functions! {
     in OpenCl, None;
 
-    /// Since OpenCL 1.1.
+    /// Since OpenCL 1.1. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clCreateUserEvent.html#:~:text=clCreateUserEvent).
     #[since(1, 1)]
     #[status(errcode_ret)]
     fn clCreateUserEvent(context: cl_context, errcode_ret: *mut cl_int) -> cl_event;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clFinish.html#:~:text=clFinish).
     #[since(1, 0)]
     fn clFinish(command_queue: cl_command_queue) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clFlush.html#:~:text=clFlush).
     #[since(1, 0)]
     fn clFlush(command_queue: cl_command_queue) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clGetEventInfo.html#:~:text=clGetEventInfo).
     #[since(1, 0)]
     fn clGetEventInfo(
         event: cl_event,
@@ -28,7 +28,7 @@ functions! {
         param_value_size_ret: *mut usize
     ) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clGetEventProfilingInfo.html#:~:text=clGetEventProfilingInfo).
     #[since(1, 0)]
     fn clGetEventProfilingInfo(
         event: cl_event,
@@ -38,23 +38,23 @@ functions! {
         param_value_size_ret: *mut usize
     ) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clReleaseCommandQueue.html#:~:text=clReleaseCommandQueue).
     #[since(1, 0)]
     fn clReleaseCommandQueue(command_queue: cl_command_queue) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clReleaseEvent.html#:~:text=clReleaseEvent).
     #[since(1, 0)]
     fn clReleaseEvent(event: cl_event) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clRetainCommandQueue.html#:~:text=clRetainCommandQueue).
     #[since(1, 0)]
     fn clRetainCommandQueue(command_queue: cl_command_queue) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clRetainEvent.html#:~:text=clRetainEvent).
     #[since(1, 0)]
     fn clRetainEvent(event: cl_event) -> cl_int;
 
-    /// Since OpenCL 1.1.
+    /// Since OpenCL 1.1. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clSetEventCallback.html#:~:text=clSetEventCallback).
     #[since(1, 1)]
     fn clSetEventCallback(
         event: cl_event,
@@ -63,11 +63,11 @@ functions! {
         user_data: *mut c_void
     ) -> cl_int;
 
-    /// Since OpenCL 1.1.
+    /// Since OpenCL 1.1. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clSetUserEventStatus.html#:~:text=clSetUserEventStatus).
     #[since(1, 1)]
     fn clSetUserEventStatus(event: cl_event, execution_status: cl_int) -> cl_int;
 
-    /// Since OpenCL 1.0.
+    /// Since OpenCL 1.0. [Khronos's documentation](https://registry.khronos.org/OpenCL/sdk/3.0/docs/man/html/clWaitForEvents.html#:~:text=clWaitForEvents).
     #[since(1, 0)]
     fn clWaitForEvents(num_events: cl_uint, event_list: *const cl_event) -> cl_int;
 }

@@ -464,7 +464,7 @@ c_enum!(cudaFlushGPUDirectRDMAWritesOptions(c_uint) {
     cudaFlushGPUDirectRDMAWritesOptionHost = 1,
     cudaFlushGPUDirectRDMAWritesOptionMemOps = 2,
 });
-flags!(cudaFlushGPUDirectRDMAWritesOptions);
+flags!(cudaFlushGPUDirectRDMAWritesOptions(c_uint));
 
 c_enum!(cudaFlushGPUDirectRDMAWritesScope(c_uint) {
     cudaFlushGPUDirectRDMAWritesToOwner = 100,
@@ -506,7 +506,7 @@ c_enum!(cudaGetDriverEntryPointFlags(c_uint) {
     cudaEnableLegacyStream = 1,
     cudaEnablePerThreadDefaultStream = 2,
 });
-flags!(cudaGetDriverEntryPointFlags);
+flags!(cudaGetDriverEntryPointFlags(c_uint));
 
 c_enum!(cudaGraphChildGraphNodeOwnership(c_int) {
     cudaGraphChildGraphOwnershipInvalid = -1,
@@ -517,7 +517,7 @@ c_enum!(cudaGraphChildGraphNodeOwnership(c_int) {
 c_enum!(cudaGraphConditionalHandleFlags(c_uint) {
     cudaGraphCondAssignDefault = 1,
 });
-flags!(cudaGraphConditionalHandleFlags);
+flags!(cudaGraphConditionalHandleFlags(c_uint));
 
 c_enum!(cudaGraphConditionalNodeType(c_uint) {
     cudaGraphCondTypeIf = 0,
@@ -539,7 +539,7 @@ c_enum!(cudaGraphDebugDotFlags(c_uint) {
     cudaGraphDebugDotFlagsConditionalNodeParams = 32768,
     cudaGraphDebugDotFlagsMemcpyBatchNodeParams = 65536,
 });
-flags!(cudaGraphDebugDotFlags);
+flags!(cudaGraphDebugDotFlags(c_uint));
 
 c_enum!(cudaGraphDependencyType(c_uint) {
     cudaGraphDependencyTypeDefault = 0,
@@ -564,7 +564,7 @@ c_enum!(cudaGraphInstantiateFlags(c_uint) {
     cudaGraphInstantiateFlagDeviceLaunch = 4,
     cudaGraphInstantiateFlagUseNodePriority = 8,
 });
-flags!(cudaGraphInstantiateFlags);
+flags!(cudaGraphInstantiateFlags(c_uint));
 
 c_enum!(cudaGraphInstantiateResult(c_uint) {
     cudaGraphInstantiateSuccess = 0,
@@ -623,7 +623,7 @@ c_enum!(cudaGraphicsMapFlags(c_uint) {
     cudaGraphicsMapFlagsReadOnly = 1,
     cudaGraphicsMapFlagsWriteDiscard = 2,
 });
-flags!(cudaGraphicsMapFlags);
+flags!(cudaGraphicsMapFlags(c_uint));
 
 c_enum!(cudaGraphicsRegisterFlags(c_uint) {
     cudaGraphicsRegisterFlagsNone = 0,
@@ -632,7 +632,7 @@ c_enum!(cudaGraphicsRegisterFlags(c_uint) {
     cudaGraphicsRegisterFlagsSurfaceLoadStore = 4,
     cudaGraphicsRegisterFlagsTextureGather = 8,
 });
-flags!(cudaGraphicsRegisterFlags);
+flags!(cudaGraphicsRegisterFlags(c_uint));
 
 c_enum!(cudaJitOption(c_uint) {
     cudaJitMaxRegisters = 0,
@@ -733,7 +733,7 @@ c_enum!(cudaMemAccessFlags(c_uint) {
     cudaMemAccessFlagsProtRead = 1,
     cudaMemAccessFlagsProtReadWrite = 3,
 });
-flags!(cudaMemAccessFlags);
+flags!(cudaMemAccessFlags(c_uint));
 
 c_enum!(cudaMemAllocationHandleType(c_uint) {
     cudaMemHandleTypeNone = 0,
@@ -742,7 +742,7 @@ c_enum!(cudaMemAllocationHandleType(c_uint) {
     cudaMemHandleTypeWin32Kmt = 4,
     cudaMemHandleTypeFabric = 8,
 });
-flags!(cudaMemAllocationHandleType);
+flags!(cudaMemAllocationHandleType(c_uint));
 
 c_enum!(cudaMemAllocationType(c_uint) {
     cudaMemAllocationTypeInvalid = 0,
@@ -801,7 +801,7 @@ c_enum!(cudaMemcpyFlags(c_uint) {
     cudaMemcpyFlagDefault = 0,
     cudaMemcpyFlagPreferOverlapWithCompute = 1,
 });
-flags!(cudaMemcpyFlags);
+flags!(cudaMemcpyFlags(c_uint));
 
 c_enum!(cudaMemcpyKind(c_uint) {
     cudaMemcpyHostToHost = 0,
@@ -923,7 +923,7 @@ c_enum!(cudaStreamUpdateCaptureDependenciesFlags(c_uint) {
     cudaStreamAddCaptureDependencies = 0,
     cudaStreamSetCaptureDependencies = 1,
 });
-flags!(cudaStreamUpdateCaptureDependenciesFlags);
+flags!(cudaStreamUpdateCaptureDependenciesFlags(c_uint));
 
 c_enum!(cudaSurfaceBoundaryMode(c_uint) {
     cudaBoundaryModeZero = 0,
@@ -963,12 +963,12 @@ c_enum!(cudaTextureReadMode(c_uint) {
 c_enum!(cudaUserObjectFlags(c_uint) {
     cudaUserObjectNoDestructorSync = 1,
 });
-flags!(cudaUserObjectFlags);
+flags!(cudaUserObjectFlags(c_uint));
 
 c_enum!(cudaUserObjectRetainFlags(c_uint) {
     cudaGraphUserObjectMove = 1,
 });
-flags!(cudaUserObjectRetainFlags);
+flags!(cudaUserObjectRetainFlags(c_uint));
 
 c_enum!(libraryPropertyType_t(c_uint) {
     MAJOR_VERSION = 0,

@@ -5,7 +5,7 @@ use super::*;
 functions! {
     in Runtime, None;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaArrayGetInfo).
     #[since(12, 0)]
     fn cudaArrayGetInfo(
         desc: *mut cudaChannelFormatDesc,
@@ -14,7 +14,7 @@ functions! {
         array: cudaArray_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaArrayGetMemoryRequirements).
     #[since(12, 0)]
     fn cudaArrayGetMemoryRequirements(
         memoryRequirements: *mut cudaArrayMemoryRequirements,
@@ -22,7 +22,7 @@ functions! {
         device: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaArrayGetPlane).
     #[since(12, 0)]
     fn cudaArrayGetPlane(
         pPlaneArray: *mut cudaArray_t,
@@ -30,14 +30,14 @@ functions! {
         planeIdx: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaArrayGetSparseProperties).
     #[since(12, 0)]
     fn cudaArrayGetSparseProperties(
         sparseProperties: *mut cudaArraySparseProperties,
         array: cudaArray_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaCreateChannelDesc).
     #[since(12, 0)]
     fn cudaCreateChannelDesc(
         x: c_int,
@@ -47,27 +47,27 @@ functions! {
         f: cudaChannelFormatKind
     ) -> cudaChannelFormatDesc;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaCtxResetPersistingL2Cache).
     #[since(12, 0)]
     fn cudaCtxResetPersistingL2Cache() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaDestroyExternalMemory).
     #[since(12, 0)]
     fn cudaDestroyExternalMemory(extMem: cudaExternalMemory_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaDestroyExternalSemaphore).
     #[since(12, 0)]
     fn cudaDestroyExternalSemaphore(extSem: cudaExternalSemaphore_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__SURFACE__OBJECT.html#:~:text=cudaDestroySurfaceObject).
     #[since(12, 0)]
     fn cudaDestroySurfaceObject(surfObject: cudaSurfaceObject_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaDestroyTextureObject).
     #[since(12, 0)]
     fn cudaDestroyTextureObject(texObject: cudaTextureObject_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__PEER.html#:~:text=cudaDeviceCanAccessPeer).
     #[since(12, 0)]
     fn cudaDeviceCanAccessPeer(
         canAccessPeer: *mut c_int,
@@ -75,22 +75,22 @@ functions! {
         peerDevice: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__PEER.html#:~:text=cudaDeviceDisablePeerAccess).
     #[since(12, 0)]
     fn cudaDeviceDisablePeerAccess(peerDevice: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__PEER.html#:~:text=cudaDeviceEnablePeerAccess).
     #[since(12, 0)]
     fn cudaDeviceEnablePeerAccess(peerDevice: c_int, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceFlushGPUDirectRDMAWrites).
     #[since(12, 0)]
     fn cudaDeviceFlushGPUDirectRDMAWrites(
         target: cudaFlushGPUDirectRDMAWritesTarget,
         scope: cudaFlushGPUDirectRDMAWritesScope
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetAttribute).
     #[since(12, 0)]
     fn cudaDeviceGetAttribute(
         value: *mut c_int,
@@ -98,19 +98,19 @@ functions! {
         device: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetByPCIBusId).
     #[since(12, 0)]
     fn cudaDeviceGetByPCIBusId(device: *mut c_int, pciBusId: *const c_char) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetCacheConfig).
     #[since(12, 0)]
     fn cudaDeviceGetCacheConfig(pCacheConfig: *mut cudaFuncCache) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetDefaultMemPool).
     #[since(12, 0)]
     fn cudaDeviceGetDefaultMemPool(memPool: *mut cudaMemPool_t, device: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaDeviceGetGraphMemAttribute).
     #[since(12, 0)]
     fn cudaDeviceGetGraphMemAttribute(
         device: c_int,
@@ -118,15 +118,15 @@ functions! {
         value: *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetLimit).
     #[since(12, 0)]
     fn cudaDeviceGetLimit(pValue: *mut usize, limit: cudaLimit) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetMemPool).
     #[since(12, 0)]
     fn cudaDeviceGetMemPool(memPool: *mut cudaMemPool_t, device: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetNvSciSyncAttributes).
     #[since(12, 0)]
     fn cudaDeviceGetNvSciSyncAttributes(
         nvSciSyncAttrList: *mut c_void,
@@ -134,7 +134,7 @@ functions! {
         flags: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetP2PAttribute).
     #[since(12, 0)]
     fn cudaDeviceGetP2PAttribute(
         value: *mut c_int,
@@ -143,22 +143,23 @@ functions! {
         dstDevice: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetPCIBusId).
     #[since(12, 0)]
     fn cudaDeviceGetPCIBusId(pciBusId: *mut c_char, len: c_int, device: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE__DEPRECATED.html#:~:text=cudaDeviceGetSharedMemConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaDeviceGetSharedMemConfig(pConfig: *mut cudaSharedMemConfig) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetStreamPriorityRange).
     #[since(12, 0)]
     fn cudaDeviceGetStreamPriorityRange(
         leastPriority: *mut c_int,
         greatestPriority: *mut c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetTexture1DLinearMaxWidth).
     #[since(12, 0)]
     fn cudaDeviceGetTexture1DLinearMaxWidth(
         maxWidthInElements: *mut usize,
@@ -166,11 +167,11 @@ functions! {
         device: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaDeviceGraphMemTrim).
     #[since(12, 0)]
     fn cudaDeviceGraphMemTrim(device: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceRegisterAsyncNotification).
     #[since(12, 4)]
     fn cudaDeviceRegisterAsyncNotification(
         device: c_int,
@@ -179,15 +180,15 @@ functions! {
         callback: *mut cudaAsyncCallbackHandle_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceReset).
     #[since(12, 0)]
     fn cudaDeviceReset() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceSetCacheConfig).
     #[since(12, 0)]
     fn cudaDeviceSetCacheConfig(cacheConfig: cudaFuncCache) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaDeviceSetGraphMemAttribute).
     #[since(12, 0)]
     fn cudaDeviceSetGraphMemAttribute(
         device: c_int,
@@ -195,58 +196,59 @@ functions! {
         value: *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceSetLimit).
     #[since(12, 0)]
     fn cudaDeviceSetLimit(limit: cudaLimit, value: usize) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceSetMemPool).
     #[since(12, 0)]
     fn cudaDeviceSetMemPool(device: c_int, memPool: cudaMemPool_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE__DEPRECATED.html#:~:text=cudaDeviceSetSharedMemConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaDeviceSetSharedMemConfig(config: cudaSharedMemConfig) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceSynchronize).
     #[since(12, 0)]
     fn cudaDeviceSynchronize() -> cudaError_t;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceUnregisterAsyncNotification).
     #[since(12, 4)]
     fn cudaDeviceUnregisterAsyncNotification(
         device: c_int,
         callback: cudaAsyncCallbackHandle_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART____VERSION.html#:~:text=cudaDriverGetVersion).
     #[since(12, 0)]
     fn cudaDriverGetVersion(driverVersion: *mut c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventCreate).
     #[since(12, 0)]
     fn cudaEventCreate(event: *mut cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventCreateWithFlags).
     #[since(12, 0)]
     fn cudaEventCreateWithFlags(event: *mut cudaEvent_t, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventDestroy).
     #[since(12, 0)]
     fn cudaEventDestroy(event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventElapsedTime).
     #[since(12, 0)]
     fn cudaEventElapsedTime(ms: *mut f32, start: cudaEvent_t, end: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventQuery).
     #[since(12, 0)]
     fn cudaEventQuery(event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventRecord).
     #[since(12, 0)]
     fn cudaEventRecord(event: cudaEvent_t, stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventRecordWithFlags).
     #[since(12, 0)]
     fn cudaEventRecordWithFlags(
         event: cudaEvent_t,
@@ -254,39 +256,39 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventSynchronize).
     #[since(12, 0)]
     fn cudaEventSynchronize(event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaFree).
     #[since(12, 0)]
     fn cudaFree(devPtr: *mut c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaFreeArray).
     #[since(12, 0)]
     fn cudaFreeArray(array: cudaArray_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaFreeAsync).
     #[since(12, 0)]
     fn cudaFreeAsync(devPtr: *mut c_void, hStream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaFreeHost).
     #[since(12, 0)]
     fn cudaFreeHost(ptr: *mut c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaFreeMipmappedArray).
     #[since(12, 0)]
     fn cudaFreeMipmappedArray(mipmappedArray: cudaMipmappedArray_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaFuncGetAttributes).
     #[since(12, 0)]
     fn cudaFuncGetAttributes(attr: *mut cudaFuncAttributes, func: *const c_void) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaFuncGetName).
     #[since(12, 3)]
     fn cudaFuncGetName(name: *mut *const c_char, func: *const c_void) -> cudaError_t;
 
-    /// Since CUDA 12.4.
+    /// Since CUDA 12.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaFuncGetParamInfo).
     #[since(12, 4)]
     fn cudaFuncGetParamInfo(
         func: *const c_void,
@@ -295,7 +297,7 @@ functions! {
         paramSize: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaFuncSetAttribute).
     #[since(12, 0)]
     fn cudaFuncSetAttribute(
         func: *const c_void,
@@ -303,35 +305,37 @@ functions! {
         value: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaFuncSetCacheConfig).
     #[since(12, 0)]
     fn cudaFuncSetCacheConfig(func: *const c_void, cacheConfig: cudaFuncCache) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__DEPRECATED.html#:~:text=cudaFuncSetSharedMemConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaFuncSetSharedMemConfig(func: *const c_void, config: cudaSharedMemConfig) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaGetChannelDesc).
     #[since(12, 0)]
     fn cudaGetChannelDesc(
         desc: *mut cudaChannelFormatDesc,
         array: cudaArray_const_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaGetDevice).
     #[since(12, 0)]
     fn cudaGetDevice(device: *mut c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaGetDeviceCount).
     #[since(12, 0)]
     fn cudaGetDeviceCount(count: *mut c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaGetDeviceFlags).
     #[since(12, 0)]
     fn cudaGetDeviceFlags(flags: *mut c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DRIVER__ENTRY__POINT.html#:~:text=cudaGetDriverEntryPoint).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaGetDriverEntryPoint(
         symbol: *const c_char,
         funcPtr: *mut *mut c_void,
@@ -339,7 +343,7 @@ functions! {
         driverStatus: *mut cudaDriverEntryPointQueryResult
     ) -> cudaError_t;
 
-    /// Since CUDA 12.5.
+    /// Since CUDA 12.5. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DRIVER__ENTRY__POINT.html#:~:text=cudaGetDriverEntryPointByVersion).
     #[since(12, 5)]
     fn cudaGetDriverEntryPointByVersion(
         symbol: *const c_char,
@@ -349,37 +353,37 @@ functions! {
         driverStatus: *mut cudaDriverEntryPointQueryResult
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__ERROR.html#:~:text=cudaGetErrorName).
     #[since(12, 0)]
     fn cudaGetErrorName(error: cudaError_t) -> *const c_char;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__ERROR.html#:~:text=cudaGetErrorString).
     #[since(12, 0)]
     fn cudaGetErrorString(error: cudaError_t) -> *const c_char;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/index.html#:~:text=cudaGetExportTable).
     #[since(12, 0)]
     fn cudaGetExportTable(
         ppExportTable: *mut *const c_void,
         pExportTableId: *const cudaUUID_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DRIVER.html#:~:text=cudaGetFuncBySymbol).
     #[since(12, 0)]
     fn cudaGetFuncBySymbol(
         functionPtr: *mut cudaFunction_t,
         symbolPtr: *const c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.1.
+    /// Since CUDA 12.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DRIVER.html#:~:text=cudaGetKernel).
     #[since(12, 1)]
     fn cudaGetKernel(kernelPtr: *mut cudaKernel_t, entryFuncAddr: *const c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__ERROR.html#:~:text=cudaGetLastError).
     #[since(12, 0)]
     fn cudaGetLastError() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaGetMipmappedArrayLevel).
     #[since(12, 0)]
     fn cudaGetMipmappedArrayLevel(
         levelArray: *mut cudaArray_t,
@@ -387,22 +391,22 @@ functions! {
         level: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaGetSymbolAddress).
     #[since(12, 0)]
     fn cudaGetSymbolAddress(devPtr: *mut *mut c_void, symbol: *const c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaGetSymbolSize).
     #[since(12, 0)]
     fn cudaGetSymbolSize(size: *mut usize, symbol: *const c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaGetTextureObjectTextureDesc).
     #[since(12, 0)]
     fn cudaGetTextureObjectTextureDesc(
         pTexDesc: *mut cudaTextureDesc,
         texObject: cudaTextureObject_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddChildGraphNode).
     #[since(12, 0)]
     fn cudaGraphAddChildGraphNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -412,7 +416,7 @@ functions! {
         childGraph: cudaGraph_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddEmptyNode).
     #[since(12, 0)]
     fn cudaGraphAddEmptyNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -421,7 +425,7 @@ functions! {
         numDependencies: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddEventRecordNode).
     #[since(12, 0)]
     fn cudaGraphAddEventRecordNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -431,7 +435,7 @@ functions! {
         event: cudaEvent_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddEventWaitNode).
     #[since(12, 0)]
     fn cudaGraphAddEventWaitNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -441,7 +445,7 @@ functions! {
         event: cudaEvent_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddExternalSemaphoresSignalNode).
     #[since(12, 0)]
     fn cudaGraphAddExternalSemaphoresSignalNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -451,7 +455,7 @@ functions! {
         nodeParams: *const cudaExternalSemaphoreSignalNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddExternalSemaphoresWaitNode).
     #[since(12, 0)]
     fn cudaGraphAddExternalSemaphoresWaitNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -461,7 +465,7 @@ functions! {
         nodeParams: *const cudaExternalSemaphoreWaitNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddHostNode).
     #[since(12, 0)]
     fn cudaGraphAddHostNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -471,7 +475,7 @@ functions! {
         pNodeParams: *const cudaHostNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddKernelNode).
     #[since(12, 0)]
     fn cudaGraphAddKernelNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -481,7 +485,7 @@ functions! {
         pNodeParams: *const cudaKernelNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddMemAllocNode).
     #[since(12, 0)]
     fn cudaGraphAddMemAllocNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -491,7 +495,7 @@ functions! {
         nodeParams: *mut cudaMemAllocNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddMemFreeNode).
     #[since(12, 0)]
     fn cudaGraphAddMemFreeNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -501,7 +505,7 @@ functions! {
         dptr: *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddMemcpyNode).
     #[since(12, 0)]
     fn cudaGraphAddMemcpyNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -511,7 +515,7 @@ functions! {
         pCopyParams: *const cudaMemcpy3DParms
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddMemcpyNode1D).
     #[since(12, 0)]
     fn cudaGraphAddMemcpyNode1D(
         pGraphNode: *mut cudaGraphNode_t,
@@ -524,7 +528,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddMemcpyNodeFromSymbol).
     #[since(12, 0)]
     fn cudaGraphAddMemcpyNodeFromSymbol(
         pGraphNode: *mut cudaGraphNode_t,
@@ -538,7 +542,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddMemcpyNodeToSymbol).
     #[since(12, 0)]
     fn cudaGraphAddMemcpyNodeToSymbol(
         pGraphNode: *mut cudaGraphNode_t,
@@ -552,7 +556,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddMemsetNode).
     #[since(12, 0)]
     fn cudaGraphAddMemsetNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -562,18 +566,18 @@ functions! {
         pMemsetParams: *const cudaMemsetParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphChildGraphNodeGetGraph).
     #[since(12, 0)]
     fn cudaGraphChildGraphNodeGetGraph(
         node: cudaGraphNode_t,
         pGraph: *mut cudaGraph_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphClone).
     #[since(12, 0)]
     fn cudaGraphClone(pGraphClone: *mut cudaGraph_t, originalGraph: cudaGraph_t) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphConditionalHandleCreate).
     #[since(12, 3)]
     fn cudaGraphConditionalHandleCreate(
         pHandle_out: *mut cudaGraphConditionalHandle,
@@ -582,11 +586,11 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphCreate).
     #[since(12, 0)]
     fn cudaGraphCreate(pGraph: *mut cudaGraph_t, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphDebugDotPrint).
     #[since(12, 0)]
     fn cudaGraphDebugDotPrint(
         graph: cudaGraph_t,
@@ -594,37 +598,37 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphDestroy).
     #[since(12, 0)]
     fn cudaGraphDestroy(graph: cudaGraph_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphDestroyNode).
     #[since(12, 0)]
     fn cudaGraphDestroyNode(node: cudaGraphNode_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphEventRecordNodeGetEvent).
     #[since(12, 0)]
     fn cudaGraphEventRecordNodeGetEvent(
         node: cudaGraphNode_t,
         event_out: *mut cudaEvent_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphEventRecordNodeSetEvent).
     #[since(12, 0)]
     fn cudaGraphEventRecordNodeSetEvent(node: cudaGraphNode_t, event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphEventWaitNodeGetEvent).
     #[since(12, 0)]
     fn cudaGraphEventWaitNodeGetEvent(
         node: cudaGraphNode_t,
         event_out: *mut cudaEvent_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphEventWaitNodeSetEvent).
     #[since(12, 0)]
     fn cudaGraphEventWaitNodeSetEvent(node: cudaGraphNode_t, event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecChildGraphNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExecChildGraphNodeSetParams(
         hGraphExec: cudaGraphExec_t,
@@ -632,11 +636,11 @@ functions! {
         childGraph: cudaGraph_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecDestroy).
     #[since(12, 0)]
     fn cudaGraphExecDestroy(graphExec: cudaGraphExec_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecEventRecordNodeSetEvent).
     #[since(12, 0)]
     fn cudaGraphExecEventRecordNodeSetEvent(
         hGraphExec: cudaGraphExec_t,
@@ -644,7 +648,7 @@ functions! {
         event: cudaEvent_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecEventWaitNodeSetEvent).
     #[since(12, 0)]
     fn cudaGraphExecEventWaitNodeSetEvent(
         hGraphExec: cudaGraphExec_t,
@@ -652,7 +656,7 @@ functions! {
         event: cudaEvent_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecExternalSemaphoresSignalNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExecExternalSemaphoresSignalNodeSetParams(
         hGraphExec: cudaGraphExec_t,
@@ -660,7 +664,7 @@ functions! {
         nodeParams: *const cudaExternalSemaphoreSignalNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecExternalSemaphoresWaitNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExecExternalSemaphoresWaitNodeSetParams(
         hGraphExec: cudaGraphExec_t,
@@ -668,11 +672,11 @@ functions! {
         nodeParams: *const cudaExternalSemaphoreWaitNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecGetFlags).
     #[since(12, 0)]
     fn cudaGraphExecGetFlags(graphExec: cudaGraphExec_t, flags: *mut c_ulonglong) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecHostNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExecHostNodeSetParams(
         hGraphExec: cudaGraphExec_t,
@@ -680,7 +684,7 @@ functions! {
         pNodeParams: *const cudaHostNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecKernelNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExecKernelNodeSetParams(
         hGraphExec: cudaGraphExec_t,
@@ -688,7 +692,7 @@ functions! {
         pNodeParams: *const cudaKernelNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecMemcpyNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExecMemcpyNodeSetParams(
         hGraphExec: cudaGraphExec_t,
@@ -696,7 +700,7 @@ functions! {
         pNodeParams: *const cudaMemcpy3DParms
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecMemcpyNodeSetParams1D).
     #[since(12, 0)]
     fn cudaGraphExecMemcpyNodeSetParams1D(
         hGraphExec: cudaGraphExec_t,
@@ -707,7 +711,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecMemcpyNodeSetParamsFromSymbol).
     #[since(12, 0)]
     fn cudaGraphExecMemcpyNodeSetParamsFromSymbol(
         hGraphExec: cudaGraphExec_t,
@@ -719,7 +723,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecMemcpyNodeSetParamsToSymbol).
     #[since(12, 0)]
     fn cudaGraphExecMemcpyNodeSetParamsToSymbol(
         hGraphExec: cudaGraphExec_t,
@@ -731,7 +735,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecMemsetNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExecMemsetNodeSetParams(
         hGraphExec: cudaGraphExec_t,
@@ -739,7 +743,7 @@ functions! {
         pNodeParams: *const cudaMemsetParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecUpdate).
     #[since(12, 0)]
     fn cudaGraphExecUpdate(
         hGraphExec: cudaGraphExec_t,
@@ -747,35 +751,35 @@ functions! {
         resultInfo: *mut cudaGraphExecUpdateResultInfo
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExternalSemaphoresSignalNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphExternalSemaphoresSignalNodeGetParams(
         hNode: cudaGraphNode_t,
         params_out: *mut cudaExternalSemaphoreSignalNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExternalSemaphoresSignalNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExternalSemaphoresSignalNodeSetParams(
         hNode: cudaGraphNode_t,
         nodeParams: *const cudaExternalSemaphoreSignalNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExternalSemaphoresWaitNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphExternalSemaphoresWaitNodeGetParams(
         hNode: cudaGraphNode_t,
         params_out: *mut cudaExternalSemaphoreWaitNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExternalSemaphoresWaitNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphExternalSemaphoresWaitNodeSetParams(
         hNode: cudaGraphNode_t,
         nodeParams: *const cudaExternalSemaphoreWaitNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphGetNodes).
     #[since(12, 0)]
     fn cudaGraphGetNodes(
         graph: cudaGraph_t,
@@ -783,7 +787,7 @@ functions! {
         numNodes: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphGetRootNodes).
     #[since(12, 0)]
     fn cudaGraphGetRootNodes(
         graph: cudaGraph_t,
@@ -791,21 +795,21 @@ functions! {
         pNumRootNodes: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphHostNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphHostNodeGetParams(
         node: cudaGraphNode_t,
         pNodeParams: *mut cudaHostNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphHostNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphHostNodeSetParams(
         node: cudaGraphNode_t,
         pNodeParams: *const cudaHostNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphInstantiate).
     #[since(12, 0)]
     fn cudaGraphInstantiate(
         pGraphExec: *mut cudaGraphExec_t,
@@ -813,7 +817,7 @@ functions! {
         flags: c_ulonglong
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphInstantiateWithFlags).
     #[since(12, 0)]
     fn cudaGraphInstantiateWithFlags(
         pGraphExec: *mut cudaGraphExec_t,
@@ -821,7 +825,7 @@ functions! {
         flags: c_ulonglong
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphInstantiateWithParams).
     #[since(12, 0)]
     fn cudaGraphInstantiateWithParams(
         pGraphExec: *mut cudaGraphExec_t,
@@ -829,14 +833,14 @@ functions! {
         instantiateParams: *mut cudaGraphInstantiateParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphKernelNodeCopyAttributes).
     #[since(12, 0)]
     fn cudaGraphKernelNodeCopyAttributes(
         hDst: cudaGraphNode_t,
         hSrc: cudaGraphNode_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphKernelNodeGetAttribute).
     #[since(12, 0)]
     fn cudaGraphKernelNodeGetAttribute(
         hNode: cudaGraphNode_t,
@@ -844,14 +848,14 @@ functions! {
         value_out: *mut cudaLaunchAttributeValue
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphKernelNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphKernelNodeGetParams(
         node: cudaGraphNode_t,
         pNodeParams: *mut cudaKernelNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphKernelNodeSetAttribute).
     #[since(12, 0)]
     fn cudaGraphKernelNodeSetAttribute(
         hNode: cudaGraphNode_t,
@@ -859,43 +863,43 @@ functions! {
         value: *const cudaLaunchAttributeValue
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphKernelNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphKernelNodeSetParams(
         node: cudaGraphNode_t,
         pNodeParams: *const cudaKernelNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphLaunch).
     #[since(12, 0)]
     fn cudaGraphLaunch(graphExec: cudaGraphExec_t, stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemAllocNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphMemAllocNodeGetParams(
         node: cudaGraphNode_t,
         params_out: *mut cudaMemAllocNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemFreeNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphMemFreeNodeGetParams(node: cudaGraphNode_t, dptr_out: *mut c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemcpyNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphMemcpyNodeGetParams(
         node: cudaGraphNode_t,
         pNodeParams: *mut cudaMemcpy3DParms
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemcpyNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphMemcpyNodeSetParams(
         node: cudaGraphNode_t,
         pNodeParams: *const cudaMemcpy3DParms
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemcpyNodeSetParams1D).
     #[since(12, 0)]
     fn cudaGraphMemcpyNodeSetParams1D(
         node: cudaGraphNode_t,
@@ -905,7 +909,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemcpyNodeSetParamsFromSymbol).
     #[since(12, 0)]
     fn cudaGraphMemcpyNodeSetParamsFromSymbol(
         node: cudaGraphNode_t,
@@ -916,7 +920,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemcpyNodeSetParamsToSymbol).
     #[since(12, 0)]
     fn cudaGraphMemcpyNodeSetParamsToSymbol(
         node: cudaGraphNode_t,
@@ -927,21 +931,21 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemsetNodeGetParams).
     #[since(12, 0)]
     fn cudaGraphMemsetNodeGetParams(
         node: cudaGraphNode_t,
         pNodeParams: *mut cudaMemsetParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphMemsetNodeSetParams).
     #[since(12, 0)]
     fn cudaGraphMemsetNodeSetParams(
         node: cudaGraphNode_t,
         pNodeParams: *const cudaMemsetParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeFindInClone).
     #[since(12, 0)]
     fn cudaGraphNodeFindInClone(
         pNode: *mut cudaGraphNode_t,
@@ -949,7 +953,7 @@ functions! {
         clonedGraph: cudaGraph_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetEnabled).
     #[since(12, 0)]
     fn cudaGraphNodeGetEnabled(
         hGraphExec: cudaGraphExec_t,
@@ -957,11 +961,11 @@ functions! {
         isEnabled: *mut c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetType).
     #[since(12, 0)]
     fn cudaGraphNodeGetType(node: cudaGraphNode_t, pType: *mut cudaGraphNodeType) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeSetEnabled).
     #[since(12, 0)]
     fn cudaGraphNodeSetEnabled(
         hGraphExec: cudaGraphExec_t,
@@ -969,7 +973,7 @@ functions! {
         isEnabled: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphReleaseUserObject).
     #[since(12, 0)]
     fn cudaGraphReleaseUserObject(
         graph: cudaGraph_t,
@@ -977,7 +981,7 @@ functions! {
         count: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphRetainUserObject).
     #[since(12, 0)]
     fn cudaGraphRetainUserObject(
         graph: cudaGraph_t,
@@ -986,11 +990,11 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphUpload).
     #[since(12, 0)]
     fn cudaGraphUpload(graphExec: cudaGraphExec_t, stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__INTEROP.html#:~:text=cudaGraphicsMapResources).
     #[since(12, 0)]
     fn cudaGraphicsMapResources(
         count: c_int,
@@ -998,14 +1002,14 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__INTEROP.html#:~:text=cudaGraphicsResourceGetMappedMipmappedArray).
     #[since(12, 0)]
     fn cudaGraphicsResourceGetMappedMipmappedArray(
         mipmappedArray: *mut cudaMipmappedArray_t,
         resource: cudaGraphicsResource_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__INTEROP.html#:~:text=cudaGraphicsResourceGetMappedPointer).
     #[since(12, 0)]
     fn cudaGraphicsResourceGetMappedPointer(
         devPtr: *mut *mut c_void,
@@ -1013,14 +1017,14 @@ functions! {
         resource: cudaGraphicsResource_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__INTEROP.html#:~:text=cudaGraphicsResourceSetMapFlags).
     #[since(12, 0)]
     fn cudaGraphicsResourceSetMapFlags(
         resource: cudaGraphicsResource_t,
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__INTEROP.html#:~:text=cudaGraphicsSubResourceGetMappedArray).
     #[since(12, 0)]
     fn cudaGraphicsSubResourceGetMappedArray(
         array: *mut cudaArray_t,
@@ -1029,7 +1033,7 @@ functions! {
         mipLevel: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__INTEROP.html#:~:text=cudaGraphicsUnmapResources).
     #[since(12, 0)]
     fn cudaGraphicsUnmapResources(
         count: c_int,
@@ -1037,15 +1041,15 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__INTEROP.html#:~:text=cudaGraphicsUnregisterResource).
     #[since(12, 0)]
     fn cudaGraphicsUnregisterResource(resource: cudaGraphicsResource_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaHostAlloc).
     #[since(12, 0)]
     fn cudaHostAlloc(pHost: *mut *mut c_void, size: usize, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaHostGetDevicePointer).
     #[since(12, 0)]
     fn cudaHostGetDevicePointer(
         pDevice: *mut *mut c_void,
@@ -1053,39 +1057,39 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaHostGetFlags).
     #[since(12, 0)]
     fn cudaHostGetFlags(pFlags: *mut c_uint, pHost: *mut c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaHostRegister).
     #[since(12, 0)]
     fn cudaHostRegister(ptr: *mut c_void, size: usize, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaHostUnregister).
     #[since(12, 0)]
     fn cudaHostUnregister(ptr: *mut c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaInitDevice).
     #[since(12, 0)]
     fn cudaInitDevice(device: c_int, deviceFlags: c_uint, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaIpcCloseMemHandle).
     #[since(12, 0)]
     fn cudaIpcCloseMemHandle(devPtr: *mut c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaIpcGetEventHandle).
     #[since(12, 0)]
     fn cudaIpcGetEventHandle(handle: *mut cudaIpcEventHandle_t, event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaIpcGetMemHandle).
     #[since(12, 0)]
     fn cudaIpcGetMemHandle(handle: *mut cudaIpcMemHandle_t, devPtr: *mut c_void) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaIpcOpenEventHandle).
     #[since(12, 0)]
     fn cudaIpcOpenEventHandle(event: *mut cudaEvent_t, handle: cudaIpcEventHandle_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaIpcOpenMemHandle).
     #[since(12, 0)]
     fn cudaIpcOpenMemHandle(
         devPtr: *mut *mut c_void,
@@ -1093,7 +1097,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaKernelSetAttributeForDevice).
     #[since(12, 8)]
     fn cudaKernelSetAttributeForDevice(
         kernel: cudaKernel_t,
@@ -1102,7 +1106,7 @@ functions! {
         device: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaLaunchCooperativeKernel).
     #[since(12, 0)]
     fn cudaLaunchCooperativeKernel(
         func: *const c_void,
@@ -1113,7 +1117,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaLaunchHostFunc).
     #[since(12, 0)]
     fn cudaLaunchHostFunc(
         stream: cudaStream_t,
@@ -1121,7 +1125,7 @@ functions! {
         userData: *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaLaunchKernel).
     #[since(12, 0)]
     fn cudaLaunchKernel(
         func: *const c_void,
@@ -1132,7 +1136,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaLaunchKernelExC).
     #[since(12, 0)]
     fn cudaLaunchKernelExC(
         config: *const cudaLaunchConfig_t,
@@ -1140,7 +1144,7 @@ functions! {
         args: *mut *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryEnumerateKernels).
     #[since(12, 8)]
     fn cudaLibraryEnumerateKernels(
         kernels: *mut cudaKernel_t,
@@ -1148,7 +1152,7 @@ functions! {
         lib: cudaLibrary_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryGetGlobal).
     #[since(12, 8)]
     fn cudaLibraryGetGlobal(
         dptr: *mut *mut c_void,
@@ -1157,7 +1161,7 @@ functions! {
         name: *const c_char
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryGetKernel).
     #[since(12, 8)]
     fn cudaLibraryGetKernel(
         pKernel: *mut cudaKernel_t,
@@ -1165,11 +1169,11 @@ functions! {
         name: *const c_char
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryGetKernelCount).
     #[since(12, 8)]
     fn cudaLibraryGetKernelCount(count: *mut c_uint, lib: cudaLibrary_t) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryGetManaged).
     #[since(12, 8)]
     fn cudaLibraryGetManaged(
         dptr: *mut *mut c_void,
@@ -1178,7 +1182,7 @@ functions! {
         name: *const c_char
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryGetUnifiedFunction).
     #[since(12, 8)]
     fn cudaLibraryGetUnifiedFunction(
         fptr: *mut *mut c_void,
@@ -1186,7 +1190,7 @@ functions! {
         symbol: *const c_char
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryLoadData).
     #[since(12, 8)]
     fn cudaLibraryLoadData(
         library: *mut cudaLibrary_t,
@@ -1199,7 +1203,7 @@ functions! {
         numLibraryOptions: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryLoadFromFile).
     #[since(12, 8)]
     fn cudaLibraryLoadFromFile(
         library: *mut cudaLibrary_t,
@@ -1212,19 +1216,19 @@ functions! {
         numLibraryOptions: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LIBRARY.html#:~:text=cudaLibraryUnload).
     #[since(12, 8)]
     fn cudaLibraryUnload(library: cudaLibrary_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMalloc).
     #[since(12, 0)]
     fn cudaMalloc(devPtr: *mut *mut c_void, size: usize) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMalloc3D).
     #[since(12, 0)]
     fn cudaMalloc3D(pitchedDevPtr: *mut cudaPitchedPtr, extent: cudaExtent) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMalloc3DArray).
     #[since(12, 0)]
     fn cudaMalloc3DArray(
         array: *mut cudaArray_t,
@@ -1233,7 +1237,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMallocArray).
     #[since(12, 0)]
     fn cudaMallocArray(
         array: *mut cudaArray_t,
@@ -1243,11 +1247,11 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMallocAsync).
     #[since(12, 0)]
     fn cudaMallocAsync(devPtr: *mut *mut c_void, size: usize, hStream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMallocFromPoolAsync).
     #[since(12, 0)]
     fn cudaMallocFromPoolAsync(
         ptr: *mut *mut c_void,
@@ -1256,15 +1260,15 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMallocHost).
     #[since(12, 0)]
     fn cudaMallocHost(ptr: *mut *mut c_void, size: usize) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMallocManaged).
     #[since(12, 0)]
     fn cudaMallocManaged(devPtr: *mut *mut c_void, size: usize, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMallocMipmappedArray).
     #[since(12, 0)]
     fn cudaMallocMipmappedArray(
         mipmappedArray: *mut cudaMipmappedArray_t,
@@ -1274,7 +1278,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMallocPitch).
     #[since(12, 0)]
     fn cudaMallocPitch(
         devPtr: *mut *mut c_void,
@@ -1283,29 +1287,29 @@ functions! {
         height: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemGetInfo).
     #[since(12, 0)]
     fn cudaMemGetInfo(free: *mut usize, total: *mut usize) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolCreate).
     #[since(12, 0)]
     fn cudaMemPoolCreate(
         memPool: *mut cudaMemPool_t,
         poolProps: *const cudaMemPoolProps
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolDestroy).
     #[since(12, 0)]
     fn cudaMemPoolDestroy(memPool: cudaMemPool_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolExportPointer).
     #[since(12, 0)]
     fn cudaMemPoolExportPointer(
         exportData: *mut cudaMemPoolPtrExportData,
         ptr: *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolExportToShareableHandle).
     #[since(12, 0)]
     fn cudaMemPoolExportToShareableHandle(
         shareableHandle: *mut c_void,
@@ -1314,7 +1318,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolGetAccess).
     #[since(12, 0)]
     fn cudaMemPoolGetAccess(
         flags: *mut cudaMemAccessFlags,
@@ -1322,7 +1326,7 @@ functions! {
         location: *mut cudaMemLocation
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolGetAttribute).
     #[since(12, 0)]
     fn cudaMemPoolGetAttribute(
         memPool: cudaMemPool_t,
@@ -1330,7 +1334,7 @@ functions! {
         value: *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolImportFromShareableHandle).
     #[since(12, 0)]
     fn cudaMemPoolImportFromShareableHandle(
         memPool: *mut cudaMemPool_t,
@@ -1339,7 +1343,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolImportPointer).
     #[since(12, 0)]
     fn cudaMemPoolImportPointer(
         ptr: *mut *mut c_void,
@@ -1347,7 +1351,7 @@ functions! {
         exportData: *mut cudaMemPoolPtrExportData
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolSetAccess).
     #[since(12, 0)]
     fn cudaMemPoolSetAccess(
         memPool: cudaMemPool_t,
@@ -1355,7 +1359,7 @@ functions! {
         count: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolSetAttribute).
     #[since(12, 0)]
     fn cudaMemPoolSetAttribute(
         memPool: cudaMemPool_t,
@@ -1363,11 +1367,11 @@ functions! {
         value: *mut c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemPoolTrimTo).
     #[since(12, 0)]
     fn cudaMemPoolTrimTo(memPool: cudaMemPool_t, minBytesToKeep: usize) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemRangeGetAttribute).
     #[since(12, 0)]
     fn cudaMemRangeGetAttribute(
         data: *mut c_void,
@@ -1377,7 +1381,7 @@ functions! {
         count: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemRangeGetAttributes).
     #[since(12, 0)]
     fn cudaMemRangeGetAttributes(
         data: *mut *mut c_void,
@@ -1388,7 +1392,7 @@ functions! {
         count: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy).
     #[since(12, 0)]
     fn cudaMemcpy(
         dst: *mut c_void,
@@ -1397,7 +1401,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy2D).
     #[since(12, 0)]
     fn cudaMemcpy2D(
         dst: *mut c_void,
@@ -1409,7 +1413,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy2DArrayToArray).
     #[since(12, 0)]
     fn cudaMemcpy2DArrayToArray(
         dst: cudaArray_t,
@@ -1423,7 +1427,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy2DAsync).
     #[since(12, 0)]
     fn cudaMemcpy2DAsync(
         dst: *mut c_void,
@@ -1436,7 +1440,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy2DFromArray).
     #[since(12, 0)]
     fn cudaMemcpy2DFromArray(
         dst: *mut c_void,
@@ -1449,7 +1453,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy2DFromArrayAsync).
     #[since(12, 0)]
     fn cudaMemcpy2DFromArrayAsync(
         dst: *mut c_void,
@@ -1463,7 +1467,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy2DToArray).
     #[since(12, 0)]
     fn cudaMemcpy2DToArray(
         dst: cudaArray_t,
@@ -1476,7 +1480,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy2DToArrayAsync).
     #[since(12, 0)]
     fn cudaMemcpy2DToArrayAsync(
         dst: cudaArray_t,
@@ -1490,24 +1494,25 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy3D).
     #[since(12, 0)]
     fn cudaMemcpy3D(p: *const cudaMemcpy3DParms) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy3DAsync).
     #[since(12, 0)]
     fn cudaMemcpy3DAsync(p: *const cudaMemcpy3DParms, stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy3DPeer).
     #[since(12, 0)]
     fn cudaMemcpy3DPeer(p: *const cudaMemcpy3DPeerParms) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy3DPeerAsync).
     #[since(12, 0)]
     fn cudaMemcpy3DPeerAsync(p: *const cudaMemcpy3DPeerParms, stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__DEPRECATED.html#:~:text=cudaMemcpyArrayToArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaMemcpyArrayToArray(
         dst: cudaArray_t,
         wOffsetDst: usize,
@@ -1519,7 +1524,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyAsync).
     #[since(12, 0)]
     fn cudaMemcpyAsync(
         dst: *mut c_void,
@@ -1529,8 +1534,9 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__DEPRECATED.html#:~:text=cudaMemcpyFromArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaMemcpyFromArray(
         dst: *mut c_void,
         src: cudaArray_const_t,
@@ -1540,8 +1546,9 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__DEPRECATED.html#:~:text=cudaMemcpyFromArrayAsync).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaMemcpyFromArrayAsync(
         dst: *mut c_void,
         src: cudaArray_const_t,
@@ -1552,7 +1559,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyFromSymbol).
     #[since(12, 0)]
     fn cudaMemcpyFromSymbol(
         dst: *mut c_void,
@@ -1562,7 +1569,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyFromSymbolAsync).
     #[since(12, 0)]
     fn cudaMemcpyFromSymbolAsync(
         dst: *mut c_void,
@@ -1573,7 +1580,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyPeer).
     #[since(12, 0)]
     fn cudaMemcpyPeer(
         dst: *mut c_void,
@@ -1583,7 +1590,7 @@ functions! {
         count: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyPeerAsync).
     #[since(12, 0)]
     fn cudaMemcpyPeerAsync(
         dst: *mut c_void,
@@ -1594,8 +1601,9 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__DEPRECATED.html#:~:text=cudaMemcpyToArray).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaMemcpyToArray(
         dst: cudaArray_t,
         wOffset: usize,
@@ -1605,8 +1613,9 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__DEPRECATED.html#:~:text=cudaMemcpyToArrayAsync).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaMemcpyToArrayAsync(
         dst: cudaArray_t,
         wOffset: usize,
@@ -1617,7 +1626,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyToSymbol).
     #[since(12, 0)]
     fn cudaMemcpyToSymbol(
         symbol: *const c_void,
@@ -1627,7 +1636,7 @@ functions! {
         kind: cudaMemcpyKind
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyToSymbolAsync).
     #[since(12, 0)]
     fn cudaMemcpyToSymbolAsync(
         symbol: *const c_void,
@@ -1638,11 +1647,11 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemset).
     #[since(12, 0)]
     fn cudaMemset(devPtr: *mut c_void, value: c_int, count: usize) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemset2D).
     #[since(12, 0)]
     fn cudaMemset2D(
         devPtr: *mut c_void,
@@ -1652,7 +1661,7 @@ functions! {
         height: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemset2DAsync).
     #[since(12, 0)]
     fn cudaMemset2DAsync(
         devPtr: *mut c_void,
@@ -1663,11 +1672,11 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemset3D).
     #[since(12, 0)]
     fn cudaMemset3D(pitchedDevPtr: cudaPitchedPtr, value: c_int, extent: cudaExtent) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemset3DAsync).
     #[since(12, 0)]
     fn cudaMemset3DAsync(
         pitchedDevPtr: cudaPitchedPtr,
@@ -1676,7 +1685,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemsetAsync).
     #[since(12, 0)]
     fn cudaMemsetAsync(
         devPtr: *mut c_void,
@@ -1685,7 +1694,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMipmappedArrayGetMemoryRequirements).
     #[since(12, 0)]
     fn cudaMipmappedArrayGetMemoryRequirements(
         memoryRequirements: *mut cudaArrayMemoryRequirements,
@@ -1693,14 +1702,14 @@ functions! {
         device: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMipmappedArrayGetSparseProperties).
     #[since(12, 0)]
     fn cudaMipmappedArrayGetSparseProperties(
         sparseProperties: *mut cudaArraySparseProperties,
         mipmap: cudaMipmappedArray_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__OCCUPANCY.html#:~:text=cudaOccupancyAvailableDynamicSMemPerBlock).
     #[since(12, 0)]
     fn cudaOccupancyAvailableDynamicSMemPerBlock(
         dynamicSmemSize: *mut usize,
@@ -1709,7 +1718,7 @@ functions! {
         blockSize: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__OCCUPANCY.html#:~:text=cudaOccupancyMaxActiveBlocksPerMultiprocessor).
     #[since(12, 0)]
     fn cudaOccupancyMaxActiveBlocksPerMultiprocessor(
         numBlocks: *mut c_int,
@@ -1718,7 +1727,7 @@ functions! {
         dynamicSMemSize: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__OCCUPANCY.html#:~:text=cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags).
     #[since(12, 0)]
     fn cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
         numBlocks: *mut c_int,
@@ -1728,7 +1737,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__OCCUPANCY.html#:~:text=cudaOccupancyMaxActiveClusters).
     #[since(12, 0)]
     fn cudaOccupancyMaxActiveClusters(
         numClusters: *mut c_int,
@@ -1736,7 +1745,7 @@ functions! {
         launchConfig: *const cudaLaunchConfig_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__OCCUPANCY.html#:~:text=cudaOccupancyMaxPotentialClusterSize).
     #[since(12, 0)]
     fn cudaOccupancyMaxPotentialClusterSize(
         clusterSize: *mut c_int,
@@ -1744,35 +1753,35 @@ functions! {
         launchConfig: *const cudaLaunchConfig_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__ERROR.html#:~:text=cudaPeekAtLastError).
     #[since(12, 0)]
     fn cudaPeekAtLastError() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__PROFILER.html#:~:text=cudaProfilerStart).
     #[since(12, 0)]
     fn cudaProfilerStart() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__PROFILER.html#:~:text=cudaProfilerStop).
     #[since(12, 0)]
     fn cudaProfilerStop() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART____VERSION.html#:~:text=cudaRuntimeGetVersion).
     #[since(12, 0)]
     fn cudaRuntimeGetVersion(runtimeVersion: *mut c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaSetDevice).
     #[since(12, 0)]
     fn cudaSetDevice(device: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaSetDeviceFlags).
     #[since(12, 0)]
     fn cudaSetDeviceFlags(flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaSetValidDevices).
     #[since(12, 0)]
     fn cudaSetValidDevices(device_arr: *mut c_int, len: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamAddCallback).
     #[since(12, 0)]
     fn cudaStreamAddCallback(
         stream: cudaStream_t,
@@ -1781,7 +1790,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamAttachMemAsync).
     #[since(12, 0)]
     fn cudaStreamAttachMemAsync(
         stream: cudaStream_t,
@@ -1790,11 +1799,11 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamBeginCapture).
     #[since(12, 0)]
     fn cudaStreamBeginCapture(stream: cudaStream_t, mode: cudaStreamCaptureMode) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamBeginCaptureToGraph).
     #[since(12, 3)]
     fn cudaStreamBeginCaptureToGraph(
         stream: cudaStream_t,
@@ -1805,19 +1814,19 @@ functions! {
         mode: cudaStreamCaptureMode
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamCopyAttributes).
     #[since(12, 0)]
     fn cudaStreamCopyAttributes(dst: cudaStream_t, src: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamCreate).
     #[since(12, 0)]
     fn cudaStreamCreate(pStream: *mut cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamCreateWithFlags).
     #[since(12, 0)]
     fn cudaStreamCreateWithFlags(pStream: *mut cudaStream_t, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamCreateWithPriority).
     #[since(12, 0)]
     fn cudaStreamCreateWithPriority(
         pStream: *mut cudaStream_t,
@@ -1825,15 +1834,15 @@ functions! {
         priority: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamDestroy).
     #[since(12, 0)]
     fn cudaStreamDestroy(stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamEndCapture).
     #[since(12, 0)]
     fn cudaStreamEndCapture(stream: cudaStream_t, pGraph: *mut cudaGraph_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetAttribute).
     #[since(12, 0)]
     fn cudaStreamGetAttribute(
         hStream: cudaStream_t,
@@ -1841,34 +1850,34 @@ functions! {
         value_out: *mut cudaLaunchAttributeValue
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetDevice).
     #[since(12, 8)]
     fn cudaStreamGetDevice(hStream: cudaStream_t, device: *mut c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetFlags).
     #[since(12, 0)]
     fn cudaStreamGetFlags(hStream: cudaStream_t, flags: *mut c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetId).
     #[since(12, 0)]
     fn cudaStreamGetId(hStream: cudaStream_t, streamId: *mut c_ulonglong) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetPriority).
     #[since(12, 0)]
     fn cudaStreamGetPriority(hStream: cudaStream_t, priority: *mut c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamIsCapturing).
     #[since(12, 0)]
     fn cudaStreamIsCapturing(
         stream: cudaStream_t,
         pCaptureStatus: *mut cudaStreamCaptureStatus
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamQuery).
     #[since(12, 0)]
     fn cudaStreamQuery(stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamSetAttribute).
     #[since(12, 0)]
     fn cudaStreamSetAttribute(
         hStream: cudaStream_t,
@@ -1876,19 +1885,19 @@ functions! {
         value: *const cudaLaunchAttributeValue
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamSynchronize).
     #[since(12, 0)]
     fn cudaStreamSynchronize(stream: cudaStream_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamWaitEvent).
     #[since(12, 0)]
     fn cudaStreamWaitEvent(stream: cudaStream_t, event: cudaEvent_t, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaThreadExchangeStreamCaptureMode).
     #[since(12, 0)]
     fn cudaThreadExchangeStreamCaptureMode(mode: *mut cudaStreamCaptureMode) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaUserObjectCreate).
     #[since(12, 0)]
     fn cudaUserObjectCreate(
         object_out: *mut cudaUserObject_t,
@@ -1898,11 +1907,11 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaUserObjectRelease).
     #[since(12, 0)]
     fn cudaUserObjectRelease(object: cudaUserObject_t, count: c_uint) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaUserObjectRetain).
     #[since(12, 0)]
     fn cudaUserObjectRetain(object: cudaUserObject_t, count: c_uint) -> cudaError_t;
 }

@@ -412,7 +412,6 @@ zeroed_default!(cudaHostNodeParams);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaIpcEventHandle_st {
-    #[doc(hidden)]
     pub reserved: [c_char; 64],
 }
 zeroed_default!(cudaIpcEventHandle_st);
@@ -420,7 +419,6 @@ zeroed_default!(cudaIpcEventHandle_st);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaIpcMemHandle_st {
-    #[doc(hidden)]
     pub reserved: [c_char; 64],
 }
 zeroed_default!(cudaIpcMemHandle_st);
@@ -567,7 +565,6 @@ zeroed_default!(cudaMemAllocNodeParamsV2);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaMemFabricHandle_st {
-    #[doc(hidden)]
     pub reserved: [c_char; 64],
 }
 zeroed_default!(cudaMemFabricHandle_st);
@@ -615,7 +612,6 @@ zeroed_default!(cudaMemPoolProps);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaMemPoolPtrExportData {
-    #[doc(hidden)]
     pub reserved: [c_uchar; 64],
 }
 zeroed_default!(cudaMemPoolPtrExportData);
@@ -858,6 +854,7 @@ pub struct double3 {
 }
 zeroed_default!(double3);
 
+#[deprecated = "CUDA deprecates this"]
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct double4 {
@@ -961,6 +958,7 @@ pub struct long3 {
 }
 zeroed_default!(long3);
 
+#[deprecated = "CUDA deprecates this"]
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct long4 {
@@ -995,6 +993,7 @@ pub struct longlong3 {
 }
 zeroed_default!(longlong3);
 
+#[deprecated = "CUDA deprecates this"]
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct longlong4 {
@@ -1132,6 +1131,7 @@ pub struct ulong3 {
 }
 zeroed_default!(ulong3);
 
+#[deprecated = "CUDA deprecates this"]
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulong4 {
@@ -1166,6 +1166,7 @@ pub struct ulonglong3 {
 }
 zeroed_default!(ulonglong3);
 
+#[deprecated = "CUDA deprecates this"]
 #[repr(C, align(16))]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ulonglong4 {

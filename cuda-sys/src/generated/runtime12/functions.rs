@@ -5,18 +5,18 @@ use super::*;
 functions! {
     in Runtime, Some(12);
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaChooseDevice).
     #[since(12, 0)]
     fn cudaChooseDevice(device: *mut c_int, prop: *const cudaDeviceProp) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__SURFACE__OBJECT.html#:~:text=cudaCreateSurfaceObject).
     #[since(12, 0)]
     fn cudaCreateSurfaceObject(
         pSurfObject: *mut cudaSurfaceObject_t,
         pResDesc: *const cudaResourceDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaCreateTextureObject).
     #[since(12, 0)]
     fn cudaCreateTextureObject(
         pTexObject: *mut cudaTextureObject_t,
@@ -25,11 +25,11 @@ functions! {
         pResViewDesc: *const cudaResourceViewDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EVENT.html#:~:text=cudaEventElapsedTime).
     #[since(12, 8)]
     fn cudaEventElapsedTime_v2(ms: *mut f32, start: cudaEvent_t, end: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaExternalMemoryGetMappedBuffer).
     #[since(12, 0)]
     fn cudaExternalMemoryGetMappedBuffer(
         devPtr: *mut *mut c_void,
@@ -37,7 +37,7 @@ functions! {
         bufferDesc: *const cudaExternalMemoryBufferDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaExternalMemoryGetMappedMipmappedArray).
     #[since(12, 0)]
     fn cudaExternalMemoryGetMappedMipmappedArray(
         mipmap: *mut cudaMipmappedArray_t,
@@ -45,32 +45,32 @@ functions! {
         mipmapDesc: *const cudaExternalMemoryMipmappedArrayDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaGetDeviceProperties).
     #[since(12, 0)]
     fn cudaGetDeviceProperties_v2(prop: *mut cudaDeviceProp, device: c_int) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__SURFACE__OBJECT.html#:~:text=cudaGetSurfaceObjectResourceDesc).
     #[since(12, 0)]
     fn cudaGetSurfaceObjectResourceDesc(
         pResDesc: *mut cudaResourceDesc,
         surfObject: cudaSurfaceObject_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaGetTextureObjectResourceDesc).
     #[since(12, 0)]
     fn cudaGetTextureObjectResourceDesc(
         pResDesc: *mut cudaResourceDesc,
         texObject: cudaTextureObject_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaGetTextureObjectResourceViewDesc).
     #[since(12, 0)]
     fn cudaGetTextureObjectResourceViewDesc(
         pResViewDesc: *mut cudaResourceViewDesc,
         texObject: cudaTextureObject_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cudaGraphAddDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddDependencies).
     #[since(12, 0)]
     fn cudaGraphAddDependencies(
         graph: cudaGraph_t,
@@ -79,7 +79,7 @@ functions! {
         numDependencies: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddDependencies).
     #[since(12, 3)]
     fn cudaGraphAddDependencies_v2(
         graph: cudaGraph_t,
@@ -89,7 +89,7 @@ functions! {
         numDependencies: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. From 12.3, [`cudaGraphAddNode_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddNode).
     #[since(12, 2)]
     fn cudaGraphAddNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -99,7 +99,7 @@ functions! {
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddNode).
     #[since(12, 3)]
     fn cudaGraphAddNode_v2(
         pGraphNode: *mut cudaGraphNode_t,
@@ -110,7 +110,7 @@ functions! {
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecNodeSetParams).
     #[since(12, 2)]
     fn cudaGraphExecNodeSetParams(
         graphExec: cudaGraphExec_t,
@@ -118,7 +118,7 @@ functions! {
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cudaGraphGetEdges_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphGetEdges).
     #[since(12, 0)]
     fn cudaGraphGetEdges(
         graph: cudaGraph_t,
@@ -127,7 +127,7 @@ functions! {
         numEdges: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphGetEdges).
     #[since(12, 3)]
     fn cudaGraphGetEdges_v2(
         graph: cudaGraph_t,
@@ -137,7 +137,7 @@ functions! {
         numEdges: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cudaGraphNodeGetDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetDependencies).
     #[since(12, 0)]
     fn cudaGraphNodeGetDependencies(
         node: cudaGraphNode_t,
@@ -145,7 +145,7 @@ functions! {
         pNumDependencies: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetDependencies).
     #[since(12, 3)]
     fn cudaGraphNodeGetDependencies_v2(
         node: cudaGraphNode_t,
@@ -154,7 +154,7 @@ functions! {
         pNumDependencies: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cudaGraphNodeGetDependentNodes_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetDependentNodes).
     #[since(12, 0)]
     fn cudaGraphNodeGetDependentNodes(
         node: cudaGraphNode_t,
@@ -162,7 +162,7 @@ functions! {
         pNumDependentNodes: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetDependentNodes).
     #[since(12, 3)]
     fn cudaGraphNodeGetDependentNodes_v2(
         node: cudaGraphNode_t,
@@ -171,14 +171,14 @@ functions! {
         pNumDependentNodes: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeSetParams).
     #[since(12, 2)]
     fn cudaGraphNodeSetParams(
         node: cudaGraphNode_t,
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cudaGraphRemoveDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphRemoveDependencies).
     #[since(12, 0)]
     fn cudaGraphRemoveDependencies(
         graph: cudaGraph_t,
@@ -187,7 +187,7 @@ functions! {
         numDependencies: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphRemoveDependencies).
     #[since(12, 3)]
     fn cudaGraphRemoveDependencies_v2(
         graph: cudaGraph_t,
@@ -197,29 +197,30 @@ functions! {
         numDependencies: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaImportExternalMemory).
     #[since(12, 0)]
     fn cudaImportExternalMemory(
         extMem_out: *mut cudaExternalMemory_t,
         memHandleDesc: *const cudaExternalMemoryHandleDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaImportExternalSemaphore).
     #[since(12, 0)]
     fn cudaImportExternalSemaphore(
         extSem_out: *mut cudaExternalSemaphore_t,
         semHandleDesc: *const cudaExternalSemaphoreHandleDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaLaunchCooperativeKernelMultiDevice).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaLaunchCooperativeKernelMultiDevice(
         launchParamsList: *mut cudaLaunchParams,
         numDevices: c_uint,
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.2, [`cudaMemAdvise_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemAdvise).
     #[since(12, 0)]
     fn cudaMemAdvise(
         devPtr: *const c_void,
@@ -228,7 +229,7 @@ functions! {
         device: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemAdvise).
     #[since(12, 2)]
     fn cudaMemAdvise_v2(
         devPtr: *const c_void,
@@ -237,7 +238,7 @@ functions! {
         location: cudaMemLocation
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.2, [`cudaMemPrefetchAsync_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemPrefetchAsync).
     #[since(12, 0)]
     fn cudaMemPrefetchAsync(
         devPtr: *const c_void,
@@ -246,7 +247,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.2.
+    /// Since CUDA 12.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemPrefetchAsync).
     #[since(12, 2)]
     fn cudaMemPrefetchAsync_v2(
         devPtr: *const c_void,
@@ -256,7 +257,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy3DBatchAsync).
     #[since(12, 8)]
     fn cudaMemcpy3DBatchAsync(
         numOps: usize,
@@ -266,7 +267,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.8.
+    /// Since CUDA 12.8. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyBatchAsync).
     #[since(12, 8)]
     fn cudaMemcpyBatchAsync(
         dsts: *mut *mut c_void,
@@ -280,22 +281,24 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__UNIFIED.html#:~:text=cudaPointerGetAttributes).
     #[since(12, 0)]
     fn cudaPointerGetAttributes(
         attributes: *mut cudaPointerAttributes,
         ptr: *const c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaSetDoubleForDevice).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaSetDoubleForDevice(d: *mut f64) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaSetDoubleForHost).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaSetDoubleForHost(d: *mut f64) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaSignalExternalSemaphoresAsync).
     #[since(12, 0)]
     fn cudaSignalExternalSemaphoresAsync_v2(
         extSemArray: *const cudaExternalSemaphore_t,
@@ -304,7 +307,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cudaStreamGetCaptureInfo_v3`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetCaptureInfo).
     #[since(12, 0)]
     fn cudaStreamGetCaptureInfo_v2(
         stream: cudaStream_t,
@@ -315,7 +318,7 @@ functions! {
         numDependencies_out: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetCaptureInfo).
     #[since(12, 3)]
     fn cudaStreamGetCaptureInfo_v3(
         stream: cudaStream_t,
@@ -327,7 +330,7 @@ functions! {
         numDependencies_out: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. From 12.3, [`cudaStreamUpdateCaptureDependencies_v2`] replaces it. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamUpdateCaptureDependencies).
     #[since(12, 0)]
     fn cudaStreamUpdateCaptureDependencies(
         stream: cudaStream_t,
@@ -336,7 +339,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.3.
+    /// Since CUDA 12.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamUpdateCaptureDependencies).
     #[since(12, 3)]
     fn cudaStreamUpdateCaptureDependencies_v2(
         stream: cudaStream_t,
@@ -346,31 +349,37 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__THREAD__DEPRECATED.html#:~:text=cudaThreadExit).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaThreadExit() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__THREAD__DEPRECATED.html#:~:text=cudaThreadGetCacheConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaThreadGetCacheConfig(pCacheConfig: *mut cudaFuncCache) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__THREAD__DEPRECATED.html#:~:text=cudaThreadGetLimit).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaThreadGetLimit(pValue: *mut usize, limit: cudaLimit) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__THREAD__DEPRECATED.html#:~:text=cudaThreadSetCacheConfig).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaThreadSetCacheConfig(cacheConfig: cudaFuncCache) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__THREAD__DEPRECATED.html#:~:text=cudaThreadSetLimit).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaThreadSetLimit(limit: cudaLimit, value: usize) -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__THREAD__DEPRECATED.html#:~:text=cudaThreadSynchronize).
     #[since(12, 0)]
+    #[deprecated = "CUDA deprecates this"]
     fn cudaThreadSynchronize() -> cudaError_t;
 
-    /// Since CUDA 12.0.
+    /// Since CUDA 12.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/archive/12.9.1/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaWaitExternalSemaphoresAsync).
     #[since(12, 0)]
     fn cudaWaitExternalSemaphoresAsync_v2(
         extSemArray: *const cudaExternalSemaphore_t,

@@ -266,11 +266,13 @@ pub struct cudaGraphNodeParams {
     pub type_: cudaGraphNodeType,
     #[doc(hidden)]
     pub reserved0: [c_int; 3],
+    #[doc(hidden)]
     pub __bindgen_anon_1: cudaGraphNodeParams_anon_1,
     #[doc(hidden)]
     pub reserved2: c_longlong,
 }
 zeroed_default!(cudaGraphNodeParams);
+anonymous!(cudaGraphNodeParams, __bindgen_anon_1, cudaGraphNodeParams_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -27,7 +27,7 @@ c_enum!(cudaAtomicOperationCapability(c_uint) {
     cudaAtomicCapabilityScalar128 = 32,
     cudaAtomicCapabilityVector32x4 = 64,
 });
-flags!(cudaAtomicOperationCapability);
+flags!(cudaAtomicOperationCapability(c_uint));
 
 c_enum!(cudaDevResourceType(c_uint) {
     cudaDevResourceTypeInvalid = 0,
@@ -42,13 +42,13 @@ c_enum!(cudaDevSmResourceGroup_flags(c_uint) {
     cudaDevSmResourceGroupLocalityDomainId = 2,
     cudaDevSmResourceGroupLocalityDomainSupplementalSms = 4,
 });
-flags!(cudaDevSmResourceGroup_flags);
+flags!(cudaDevSmResourceGroup_flags(c_uint));
 
 c_enum!(cudaDevSmResourceSplitByCount_flags(c_uint) {
     cudaDevSmResourceSplitIgnoreSmCoscheduling = 1,
     cudaDevSmResourceSplitMaxPotentialClusterSize = 2,
 });
-flags!(cudaDevSmResourceSplitByCount_flags);
+flags!(cudaDevSmResourceSplitByCount_flags(c_uint));
 
 c_enum!(cudaDevWorkqueueConfigScope(c_uint) {
     cudaDevWorkqueueConfigScopeDeviceCtx = 0,
@@ -66,7 +66,7 @@ c_enum!(cudaEmulationSpecialValuesSupport_t(c_uint) {
     CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_NAN = 2,
     CUDA_EMULATION_SPECIAL_VALUES_SUPPORT_DEFAULT = 65535,
 });
-flags!(cudaEmulationSpecialValuesSupport_t);
+flags!(cudaEmulationSpecialValuesSupport_t(c_uint));
 
 c_enum!(cudaEmulationStrategy_t(c_uint) {
     CUDA_EMULATION_STRATEGY_DEFAULT = 0,

@@ -5,18 +5,18 @@ use super::*;
 functions! {
     in Runtime, Some(13);
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaChooseDevice).
     #[since(13, 0)]
     fn cudaChooseDevice(device: *mut c_int, prop: *const cudaDeviceProp) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__SURFACE__OBJECT.html#:~:text=cudaCreateSurfaceObject).
     #[since(13, 0)]
     fn cudaCreateSurfaceObject(
         pSurfObject: *mut cudaSurfaceObject_t,
         pResDesc: *const cudaResourceDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaCreateTextureObject).
     #[since(13, 0)]
     fn cudaCreateTextureObject(
         pTexObject: *mut cudaTextureObject_t,
@@ -25,7 +25,7 @@ functions! {
         pResViewDesc: *const cudaResourceViewDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaDevResourceGenerateDesc).
     #[since(13, 1)]
     fn cudaDevResourceGenerateDesc(
         phDesc: *mut cudaDevResourceDesc_t,
@@ -33,7 +33,7 @@ functions! {
         nbResources: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaDevSmResourceSplit).
     #[since(13, 1)]
     fn cudaDevSmResourceSplit(
         result: *mut cudaDevResource,
@@ -44,7 +44,7 @@ functions! {
         groupParams: *mut cudaDevSmResourceGroupParams
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaDevSmResourceSplitByCount).
     #[since(13, 1)]
     fn cudaDevSmResourceSplitByCount(
         result: *mut cudaDevResource,
@@ -55,7 +55,7 @@ functions! {
         minCount: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaDeviceGetDevResource).
     #[since(13, 1)]
     fn cudaDeviceGetDevResource(
         device: c_int,
@@ -63,11 +63,11 @@ functions! {
         type_: cudaDevResourceType
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaDeviceGetExecutionCtx).
     #[since(13, 1)]
     fn cudaDeviceGetExecutionCtx(ctx: *mut cudaExecutionContext_t, device: c_int) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetHostAtomicCapabilities).
     #[since(13, 0)]
     fn cudaDeviceGetHostAtomicCapabilities(
         capabilities: *mut c_uint,
@@ -76,7 +76,7 @@ functions! {
         device: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaDeviceGetP2PAtomicCapabilities).
     #[since(13, 0)]
     fn cudaDeviceGetP2PAtomicCapabilities(
         capabilities: *mut c_uint,
@@ -86,11 +86,11 @@ functions! {
         dstDevice: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxDestroy).
     #[since(13, 1)]
     fn cudaExecutionCtxDestroy(ctx: cudaExecutionContext_t) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxGetDevResource).
     #[since(13, 1)]
     fn cudaExecutionCtxGetDevResource(
         ctx: cudaExecutionContext_t,
@@ -98,19 +98,19 @@ functions! {
         type_: cudaDevResourceType
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxGetDevice).
     #[since(13, 1)]
     fn cudaExecutionCtxGetDevice(device: *mut c_int, ctx: cudaExecutionContext_t) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxGetId).
     #[since(13, 1)]
     fn cudaExecutionCtxGetId(ctx: cudaExecutionContext_t, ctxId: *mut c_ulonglong) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxRecordEvent).
     #[since(13, 1)]
     fn cudaExecutionCtxRecordEvent(ctx: cudaExecutionContext_t, event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxStreamCreate).
     #[since(13, 1)]
     fn cudaExecutionCtxStreamCreate(
         phStream: *mut cudaStream_t,
@@ -119,15 +119,15 @@ functions! {
         priority: c_int
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxSynchronize).
     #[since(13, 1)]
     fn cudaExecutionCtxSynchronize(ctx: cudaExecutionContext_t) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaExecutionCtxWaitEvent).
     #[since(13, 1)]
     fn cudaExecutionCtxWaitEvent(ctx: cudaExecutionContext_t, event: cudaEvent_t) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaExternalMemoryGetMappedBuffer).
     #[since(13, 0)]
     fn cudaExternalMemoryGetMappedBuffer(
         devPtr: *mut *mut c_void,
@@ -135,7 +135,7 @@ functions! {
         bufferDesc: *const cudaExternalMemoryBufferDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaExternalMemoryGetMappedMipmappedArray).
     #[since(13, 0)]
     fn cudaExternalMemoryGetMappedMipmappedArray(
         mipmap: *mut cudaMipmappedArray_t,
@@ -143,36 +143,36 @@ functions! {
         mipmapDesc: *const cudaExternalMemoryMipmappedArrayDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaFuncGetParamCount).
     #[since(13, 2)]
     fn cudaFuncGetParamCount(func: *const c_void, paramCount: *mut usize) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__DEVICE.html#:~:text=cudaGetDeviceProperties).
     #[since(13, 0)]
     fn cudaGetDeviceProperties(prop: *mut cudaDeviceProp, device: c_int) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__SURFACE__OBJECT.html#:~:text=cudaGetSurfaceObjectResourceDesc).
     #[since(13, 0)]
     fn cudaGetSurfaceObjectResourceDesc(
         pResDesc: *mut cudaResourceDesc,
         surfObject: cudaSurfaceObject_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaGetTextureObjectResourceDesc).
     #[since(13, 0)]
     fn cudaGetTextureObjectResourceDesc(
         pResDesc: *mut cudaResourceDesc,
         texObject: cudaTextureObject_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TEXTURE__OBJECT.html#:~:text=cudaGetTextureObjectResourceViewDesc).
     #[since(13, 0)]
     fn cudaGetTextureObjectResourceViewDesc(
         pResViewDesc: *mut cudaResourceViewDesc,
         texObject: cudaTextureObject_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddDependencies).
     #[since(13, 0)]
     fn cudaGraphAddDependencies(
         graph: cudaGraph_t,
@@ -182,7 +182,7 @@ functions! {
         numDependencies: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphAddNode).
     #[since(13, 0)]
     fn cudaGraphAddNode(
         pGraphNode: *mut cudaGraphNode_t,
@@ -193,7 +193,7 @@ functions! {
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphConditionalHandleCreate).
     #[since(13, 1)]
     fn cudaGraphConditionalHandleCreate_v2(
         pHandle_out: *mut cudaGraphConditionalHandle,
@@ -203,11 +203,11 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecGetId).
     #[since(13, 1)]
     fn cudaGraphExecGetId(hGraphExec: cudaGraphExec_t, graphID: *mut c_uint) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphExecNodeSetParams).
     #[since(13, 0)]
     fn cudaGraphExecNodeSetParams(
         graphExec: cudaGraphExec_t,
@@ -215,7 +215,7 @@ functions! {
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphGetEdges).
     #[since(13, 0)]
     fn cudaGraphGetEdges(
         graph: cudaGraph_t,
@@ -225,18 +225,18 @@ functions! {
         numEdges: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphGetId).
     #[since(13, 1)]
     fn cudaGraphGetId(hGraph: cudaGraph_t, graphID: *mut c_uint) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetContainingGraph).
     #[since(13, 1)]
     fn cudaGraphNodeGetContainingGraph(
         hNode: cudaGraphNode_t,
         phGraph: *mut cudaGraph_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetDependencies).
     #[since(13, 0)]
     fn cudaGraphNodeGetDependencies(
         node: cudaGraphNode_t,
@@ -245,7 +245,7 @@ functions! {
         pNumDependencies: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetDependentNodes).
     #[since(13, 0)]
     fn cudaGraphNodeGetDependentNodes(
         node: cudaGraphNode_t,
@@ -254,32 +254,32 @@ functions! {
         pNumDependentNodes: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetLocalId).
     #[since(13, 1)]
     fn cudaGraphNodeGetLocalId(hNode: cudaGraphNode_t, nodeId: *mut c_uint) -> cudaError_t;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetParams).
     #[since(13, 2)]
     fn cudaGraphNodeGetParams(
         node: cudaGraphNode_t,
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeGetToolsId).
     #[since(13, 1)]
     fn cudaGraphNodeGetToolsId(
         hNode: cudaGraphNode_t,
         toolsNodeId: *mut c_ulonglong
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphNodeSetParams).
     #[since(13, 0)]
     fn cudaGraphNodeSetParams(
         node: cudaGraphNode_t,
         nodeParams: *mut cudaGraphNodeParams
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__GRAPH.html#:~:text=cudaGraphRemoveDependencies).
     #[since(13, 0)]
     fn cudaGraphRemoveDependencies(
         graph: cudaGraph_t,
@@ -289,7 +289,7 @@ functions! {
         numDependencies: usize
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaGreenCtxCreate).
     #[since(13, 1)]
     fn cudaGreenCtxCreate(
         phCtx: *mut cudaExecutionContext_t,
@@ -298,21 +298,21 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaImportExternalMemory).
     #[since(13, 0)]
     fn cudaImportExternalMemory(
         extMem_out: *mut cudaExternalMemory_t,
         memHandleDesc: *const cudaExternalMemoryHandleDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaImportExternalSemaphore).
     #[since(13, 0)]
     fn cudaImportExternalSemaphore(
         extSem_out: *mut cudaExternalSemaphore_t,
         semHandleDesc: *const cudaExternalSemaphoreHandleDesc
     ) -> cudaError_t;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION.html#:~:text=cudaLaunchHostFunc).
     #[since(13, 2)]
     fn cudaLaunchHostFunc_v2(
         stream: cudaStream_t,
@@ -321,11 +321,11 @@ functions! {
         syncMode: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LOGS.html#:~:text=cudaLogsCurrent).
     #[since(13, 0)]
     fn cudaLogsCurrent(iterator_out: *mut cudaLogIterator, flags: c_uint) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LOGS.html#:~:text=cudaLogsDumpToFile).
     #[since(13, 0)]
     fn cudaLogsDumpToFile(
         iterator: *mut cudaLogIterator,
@@ -333,7 +333,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LOGS.html#:~:text=cudaLogsDumpToMemory).
     #[since(13, 0)]
     fn cudaLogsDumpToMemory(
         iterator: *mut cudaLogIterator,
@@ -342,7 +342,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LOGS.html#:~:text=cudaLogsRegisterCallback).
     #[since(13, 0)]
     fn cudaLogsRegisterCallback(
         callbackFunc: cudaLogsCallback_t,
@@ -350,11 +350,11 @@ functions! {
         callback_out: *mut cudaLogsCallbackHandle
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__LOGS.html#:~:text=cudaLogsUnregisterCallback).
     #[since(13, 0)]
     fn cudaLogsUnregisterCallback(callback: cudaLogsCallbackHandle) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemAdvise).
     #[since(13, 0)]
     fn cudaMemAdvise(
         devPtr: *const c_void,
@@ -363,7 +363,7 @@ functions! {
         location: cudaMemLocation
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemDiscardAndPrefetchBatchAsync).
     #[since(13, 0)]
     fn cudaMemDiscardAndPrefetchBatchAsync(
         dptrs: *mut *mut c_void,
@@ -376,7 +376,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemDiscardBatchAsync).
     #[since(13, 0)]
     fn cudaMemDiscardBatchAsync(
         dptrs: *mut *mut c_void,
@@ -386,7 +386,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemGetDefaultMemPool).
     #[since(13, 0)]
     fn cudaMemGetDefaultMemPool(
         memPool: *mut cudaMemPool_t,
@@ -394,7 +394,7 @@ functions! {
         type_: cudaMemAllocationType
     ) -> cudaError_t;
 
-    /// Since CUDA 13.4.
+    /// Since CUDA 13.4. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemGetLocationInfo).
     #[since(13, 4)]
     fn cudaMemGetLocationInfo(
         devPtr: *mut c_void,
@@ -404,7 +404,7 @@ functions! {
         location_out: *mut cudaMemLocation
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemGetMemPool).
     #[since(13, 0)]
     fn cudaMemGetMemPool(
         memPool: *mut cudaMemPool_t,
@@ -412,7 +412,7 @@ functions! {
         type_: cudaMemAllocationType
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemPrefetchAsync).
     #[since(13, 0)]
     fn cudaMemPrefetchAsync(
         devPtr: *const c_void,
@@ -422,7 +422,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemPrefetchBatchAsync).
     #[since(13, 0)]
     fn cudaMemPrefetchBatchAsync(
         dptrs: *mut *mut c_void,
@@ -435,7 +435,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY__POOLS.html#:~:text=cudaMemSetMemPool).
     #[since(13, 0)]
     fn cudaMemSetMemPool(
         location: *mut cudaMemLocation,
@@ -443,7 +443,7 @@ functions! {
         memPool: cudaMemPool_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy3DBatchAsync).
     #[since(13, 0)]
     fn cudaMemcpy3DBatchAsync(
         numOps: usize,
@@ -452,7 +452,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpy3DWithAttributesAsync).
     #[since(13, 2)]
     fn cudaMemcpy3DWithAttributesAsync(
         op: *mut cudaMemcpy3DBatchOp,
@@ -460,7 +460,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyBatchAsync).
     #[since(13, 0)]
     fn cudaMemcpyBatchAsync(
         dsts: *const *mut c_void,
@@ -473,7 +473,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.2.
+    /// Since CUDA 13.2. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__MEMORY.html#:~:text=cudaMemcpyWithAttributesAsync).
     #[since(13, 2)]
     fn cudaMemcpyWithAttributesAsync(
         dst: *mut c_void,
@@ -483,14 +483,14 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__UNIFIED.html#:~:text=cudaPointerGetAttributes).
     #[since(13, 0)]
     fn cudaPointerGetAttributes(
         attributes: *mut cudaPointerAttributes,
         ptr: *const c_void
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaSignalExternalSemaphoresAsync).
     #[since(13, 0)]
     fn cudaSignalExternalSemaphoresAsync(
         extSemArray: *const cudaExternalSemaphore_t,
@@ -499,7 +499,7 @@ functions! {
         stream: cudaStream_t
     ) -> cudaError_t;
 
-    /// Since CUDA 13.3.
+    /// Since CUDA 13.3. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamBeginRecaptureToGraph).
     #[since(13, 3)]
     fn cudaStreamBeginRecaptureToGraph(
         stream: cudaStream_t,
@@ -508,7 +508,7 @@ functions! {
         callbackData: *mut cudaGraphRecaptureCallbackData
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamGetCaptureInfo).
     #[since(13, 0)]
     fn cudaStreamGetCaptureInfo(
         stream: cudaStream_t,
@@ -520,7 +520,7 @@ functions! {
         numDependencies_out: *mut usize
     ) -> cudaError_t;
 
-    /// Since CUDA 13.1.
+    /// Since CUDA 13.1. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXECUTION__CONTEXT.html#:~:text=cudaStreamGetDevResource).
     #[since(13, 1)]
     fn cudaStreamGetDevResource(
         hStream: cudaStream_t,
@@ -528,7 +528,7 @@ functions! {
         type_: cudaDevResourceType
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__STREAM.html#:~:text=cudaStreamUpdateCaptureDependencies).
     #[since(13, 0)]
     fn cudaStreamUpdateCaptureDependencies(
         stream: cudaStream_t,
@@ -538,7 +538,7 @@ functions! {
         flags: c_uint
     ) -> cudaError_t;
 
-    /// Since CUDA 13.0.
+    /// Since CUDA 13.0. [NVIDIA's documentation](https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__EXTRES__INTEROP.html#:~:text=cudaWaitExternalSemaphoresAsync).
     #[since(13, 0)]
     fn cudaWaitExternalSemaphoresAsync(
         extSemArray: *const cudaExternalSemaphore_t,

@@ -19,10 +19,12 @@ pub struct cudaDevResource_st {
     pub type_: cudaDevResourceType,
     #[doc(hidden)]
     pub _internal_padding: [c_uchar; 92],
+    #[doc(hidden)]
     pub __bindgen_anon_1: cudaDevResource_st_anon_1,
     pub nextResource: *mut cudaDevResource_st,
 }
 zeroed_default!(cudaDevResource_st);
+anonymous!(cudaDevResource_st, __bindgen_anon_1, cudaDevResource_st_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -72,7 +74,6 @@ zeroed_default!(cudaDevWorkqueueConfigResource);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct cudaDevWorkqueueResource {
-    #[doc(hidden)]
     pub reserved: [c_uchar; 40],
 }
 zeroed_default!(cudaDevWorkqueueResource);
@@ -258,11 +259,13 @@ pub struct cudaGraphNodeParams {
     pub type_: cudaGraphNodeType,
     #[doc(hidden)]
     pub reserved0: [c_int; 3],
+    #[doc(hidden)]
     pub __bindgen_anon_1: cudaGraphNodeParams_anon_1,
     #[doc(hidden)]
     pub reserved2: c_longlong,
 }
 zeroed_default!(cudaGraphNodeParams);
+anonymous!(cudaGraphNodeParams, __bindgen_anon_1, cudaGraphNodeParams_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -354,11 +357,13 @@ pub struct cudaPointerAttributes {
     pub device: c_int,
     pub devicePointer: *mut c_void,
     pub hostPointer: *mut c_void,
+    #[doc(hidden)]
     pub __bindgen_anon_1: cudaPointerAttributes_anon_1,
     #[doc(hidden)]
     pub reserved: [c_long; 7],
 }
 zeroed_default!(cudaPointerAttributes);
+anonymous!(cudaPointerAttributes, __bindgen_anon_1, cudaPointerAttributes_anon_1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -395,7 +400,6 @@ opaque_debug!(cudaResourceDesc_res);
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct cudaResourceDesc_res_reserved {
-    #[doc(hidden)]
     pub reserved: [c_int; 32],
 }
 zeroed_default!(cudaResourceDesc_res_reserved);

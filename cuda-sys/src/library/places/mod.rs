@@ -235,6 +235,9 @@ impl Machine {
             }
         };
         folders.push(place.root.clone());
+        if !place.flat {
+            folders.push(place.root.join("extras/CUPTI/lib64"));
+        }
         folders.retain(|folder| folder.is_dir());
         folders
     }

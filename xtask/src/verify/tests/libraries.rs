@@ -14,7 +14,7 @@ fn objects(module: &str, edits: &[Edit<'_>], expected: &[&str]) {
     }
     let header = headers::in_wheel(library, wheel, &[Version::new(13, 5)]).unwrap();
     let (bindings, compiler) = (edited_in(module, edits), Compiler::host().unwrap());
-    let examined = [findings::examine(&bindings, &header, &compiler, true).unwrap()];
+    let examined = [examine(&bindings, &header, &compiler, true)];
     let problems: Vec<_> = Findings::of(&bindings, &examined).problems.into_keys().collect();
     assert_eq!(problems.len(), expected.len(), "{problems:#?}");
     for (problem, start) in problems.iter().zip(expected) {

@@ -2,8 +2,7 @@
 
 mod libraries;
 mod newer;
-
-use std::io::Write;
+mod planted;
 
 use super::*;
 use crate::api::Definition;
@@ -11,6 +10,7 @@ use crate::fetch::toolkit_folder;
 use crate::headers::Version;
 use crate::libraries::DRIVER;
 use crate::module::Module;
+use crate::support::not_run;
 
 /// One edit to a generated file: its path, the text to find, and what to put there.
 type Edit<'a> = (&'a str, &'a str, &'a str);
@@ -34,20 +34,19 @@ fn edited_in(module: &str, edits: &[Edit<'_>]) -> Bindings {
     Bindings::parse(&files).unwrap()
 }
 
-/// Says that a test cannot run, past the test runner's capture, or fails it where it must run.
-fn not_run(lacks: &str) {
-    let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    assert!(
-        std::env::var_os("CUDA_TESTS_REQUIRE").is_none_or(|value| value != "1"),
-        "needs {lacks}"
-    );
-    writeln!(std::io::stderr(), "not run: {test} needs {lacks}").unwrap();
+fn examine<'a>(
+    bindings: &Bindings,
+    header: &'a Header,
+    compiler: &'a Compiler,
+    is_newest: bool,
+) -> Examined<'a> {
+    findings::examine(bindings, header, &Source::new(header).unwrap(), compiler, is_newest).unwrap()
 }
 
 fn cuda_h(version: Version) -> Option<Header> {
     let include = toolkit_folder(version).join("include");
     let header =
-        Header { library: DRIVER, version, include, siblings: Vec::new(), is_pinned: true };
+        Header { library: DRIVER, version, include, siblings: Vec::new(), role: Role::Source };
     if !header.path().exists() {
         not_run("the headers, from `cargo xtask fetch`");
         return None;
@@ -68,7 +67,7 @@ fn problems(edits: &[Edit<'_>], on_windows: bool, is_whole: bool) -> Option<Vec<
         compiler = clang;
     }
     let bindings = edited(edits);
-    let examined = [findings::examine(&bindings, &header, &compiler, false).unwrap()];
+    let examined = [examine(&bindings, &header, &compiler, false)];
     let mut findings = Findings::of(&bindings, &examined);
     if is_whole {
         findings.add_whole(&bindings, &examined);
@@ -158,7 +157,7 @@ fn a_name_may_be_moved_only_by_a_header_that_came_after_its_release() {
     let compiler = Compiler::host().unwrap();
     let objects = |version| {
         let headers = [old.clone(), Header { version, ..new.clone() }];
-        let examine = |header| findings::examine(&bindings, header, &compiler, false).unwrap();
+        let examine = |header| examine(&bindings, header, &compiler, false);
         let findings = Findings::of(&bindings, &headers.each_ref().map(examine));
         findings.problems.keys().any(|problem| problem.starts_with("cuCtxCreate:"))
     };

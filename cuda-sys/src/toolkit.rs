@@ -1,72 +1,82 @@
-//! Finds a toolkit, links its libcudart, and tells dependants' build scripts where it is.
+//! Finds an installed toolkit for a build script. This crate's own compiles this module too.
 
 use std::env;
-use std::fmt::Write;
-use std::fs::{self, File};
+use std::fmt::{self, Write};
+use std::fs::File;
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
-use crate::places::{self, Machine, Place};
+use crate::library::places::{self, Machine, Place};
 
 const OVERRIDE: &str = "CUDA_SYS_RUNTIME";
 
 /// `PATH` also steers the search. It is left out because editors and shells disagree on it, and
 /// each would rebuild the other's work.
-const WATCHED: [&str; 6] =
-    [OVERRIDE, "DOCS_RS", "PKG_CONFIG_PATH", "PKG_CONFIG_LIBDIR", "CONDA_PREFIX", "VIRTUAL_ENV"];
+const WATCHED: [&str; 5] =
+    [OVERRIDE, "PKG_CONFIG_PATH", "PKG_CONFIG_LIBDIR", "CONDA_PREFIX", "VIRTUAL_ENV"];
 
-struct Toolkit {
-    root: PathBuf,
-    /// As in `CUDA_VERSION`.
-    version: u32,
-    include: Vec<PathBuf>,
-    /// The file to link against.
-    cudart: PathBuf,
-    nvcc: Option<PathBuf>,
+/// The CUDA toolkit whose libcudart the `toolkit` feature links. Needs the `find-toolkit` feature.
+///
+/// ```no_run
+/// // In build.rs:
+/// let toolkit = cuda_sys::Toolkit::find()?;
+/// println!("cargo::rustc-env=CUDA_ROOT={}", toolkit.root.display());
+/// # Ok::<(), cuda_sys::ToolkitError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Toolkit {
+    /// Its top folder.
+    pub root: PathBuf,
+    /// Its version, as in `CUDA_VERSION`, where 12040 is 12.4.
+    pub version: u32,
+    /// Its header folders.
+    pub include: Vec<PathBuf>,
+    /// The runtime's file to link against.
+    pub cudart: PathBuf,
+    /// Its compiler, which a toolkit made of wheels may lack.
+    pub nvcc: Option<PathBuf>,
 }
 
-pub(crate) fn link() -> Result<(), String> {
-    for variable in WATCHED.iter().chain(&places::TOOLKIT_VARIABLES) {
-        println!("cargo::rerun-if-env-changed={variable}");
+impl Toolkit {
+    /// Finds the toolkit for the target that Cargo is building for. Call it from a build script: it
+    /// prints the lines that make Cargo run the script again when the answer may have changed.
+    ///
+    /// # Errors
+    /// There is no usable toolkit. The error lists each place tried.
+    pub fn find() -> Result<Self, ToolkitError> {
+        for variable in WATCHED.iter().chain(&places::TOOLKIT_VARIABLES) {
+            println!("cargo::rerun-if-env-changed={variable}");
+        }
+        let mut machine = Machine::host();
+        if let Ok(arch) = env::var("CARGO_CFG_TARGET_ARCH") {
+            machine.arch = arch;
+            machine.windows = env::var_os("CARGO_CFG_WINDOWS").is_some();
+        }
+        let toolkit = find(&machine).map_err(ToolkitError)?;
+        println!("cargo::rerun-if-changed={}", toolkit.cudart.display());
+        Ok(toolkit)
     }
-    if env::var_os("DOCS_RS").is_some() {
-        return Ok(());
-    }
-    let machine = Machine {
-        windows: env::var_os("CARGO_CFG_WINDOWS").is_some(),
-        arch: env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_default(),
-        ..Machine::host()
-    };
-    let toolkit = find(&machine)?;
-    let lib = toolkit.cudart.parent().unwrap_or(&toolkit.root);
-    let (major, minor) = (toolkit.version / 1000, toolkit.version % 1000 / 10);
-    let search = if machine.windows { lib.to_owned() } else { stage(&toolkit.cudart, major)? };
-    let include = env::join_paths(&toolkit.include).map_err(|error| error.to_string())?;
-
-    println!("cargo::rerun-if-changed={}", toolkit.cudart.display());
-    println!("cargo::rustc-link-search=native={}", search.display());
-    println!("cargo::rustc-link-lib=dylib=cudart");
-    println!("cargo::metadata=root={}", toolkit.root.display());
-    println!("cargo::metadata=include={}", include.display());
-    println!("cargo::metadata=lib={}", lib.display());
-    println!("cargo::metadata=version={major}.{minor}");
-    if let Some(nvcc) = toolkit.nvcc {
-        println!("cargo::metadata=nvcc={}", nvcc.display());
-    }
-    Ok(())
 }
 
-/// Copies libcudart to a folder of its own. There it has the plain name that wheels lack, `cargo
-/// run` and `cargo test` find it, and the linker sees none of a conda prefix's other libraries.
-fn stage(cudart: &Path, major: u32) -> Result<PathBuf, String> {
-    let folder = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    for name in ["libcudart.so".to_owned(), format!("libcudart.so.{major}")] {
-        fs::read(cudart)
-            .and_then(|bytes| fs::write(folder.join(name), bytes))
-            .map_err(|error| format!("cannot copy {}: {error}", cudart.display()))?;
+/// Why [`Toolkit::find`] found no toolkit.
+#[derive(Clone)]
+pub struct ToolkitError(String);
+
+impl fmt::Display for ToolkitError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
-    Ok(folder)
 }
+
+/// Readable, because this is what a failed build script prints.
+impl fmt::Debug for ToolkitError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for ToolkitError {}
 
 fn find(machine: &Machine) -> Result<Toolkit, String> {
     if let Some(file) = machine.value(OVERRIDE) {
@@ -95,7 +105,7 @@ fn find(machine: &Machine) -> Result<Toolkit, String> {
         others.map(|place| Place::new(place.found_by, places::toolkit_around(&place.root)));
     let best = others.filter_map(usable).min_by_key(|toolkit| toolkit.nvcc.is_none());
     best.ok_or(format!(
-        "the `toolkit` feature needs a CUDA 12 or 13 toolkit: install one, or set CUDA_HOME to its \
+        "this build needs a CUDA 12 or 13 toolkit: install one, or set CUDA_HOME to its \
          folder. Tried pkg-config, and:{tried}"
     ))
 }

@@ -1,5 +1,7 @@
 //! What a later minor can do to a header, without breaking the bindings' users.
 
+mod awkward;
+
 use super::merge::merge;
 use super::split::take_shared;
 use crate::api::{Api, Definition, Type};

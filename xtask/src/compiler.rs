@@ -3,12 +3,13 @@
 use std::fmt::Write as _;
 use std::path::Path;
 use std::process::Command;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use super::inventory::Inventory;
-use crate::headers::freestanding_flags;
+use crate::headers::{freestanding_flags, stand_ins};
+use crate::inventory::Inventory;
 use crate::source::Source;
 
 const CROSS_TARGETS: [&str; 3] =
@@ -29,13 +30,36 @@ impl Compiler {
     pub fn host() -> Result<Self> {
         let sh = Shell::new()?;
         let target = cmd!(sh, "rustc --print host-tuple").read()?;
-        let compiler = Self { tool: tool(&target, None)?, target, flags: Vec::new() };
+        // Few machines have OpenGL's and EGL's headers. The system's come first, if it has them.
+        let flags = vec!["-idirafter".to_owned(), stand_ins().display().to_string()];
+        let compiler = Self { tool: tool(&target, None)?, target, flags };
         ensure!(
             compiler.runs() && !compiler.tool.is_like_msvc(),
             "the C compiler `{}` does not run, or is not like gcc or clang; install one, or name it in CC",
             compiler.name()
         );
         Ok(compiler)
+    }
+
+    /// The machine's preprocessor, made to give on any machine what it would on x86-64 Linux.
+    pub fn preprocessor() -> Result<&'static Self> {
+        const FLAGS: [&str; 7] = [
+            "-undef",
+            "-nostdinc",
+            "-D__GNUC__=12",
+            "-D__linux__",
+            "-D__x86_64__",
+            "-D__LP64__",
+            "-D__INT_MAX__=2147483647",
+        ];
+        static PREPROCESSOR: OnceLock<Compiler> = OnceLock::new();
+        if let Some(preprocessor) = PREPROCESSOR.get() {
+            return Ok(preprocessor);
+        }
+        let mut flags = Vec::from(FLAGS.map(String::from));
+        flags.push(format!("-I{}", stand_ins().display()));
+        let preprocessor = Self { flags, ..Self::host()? };
+        Ok(PREPROCESSOR.get_or_init(|| preprocessor))
     }
 
     /// clang, for each supported target other than this one's. Empty if there is no clang.
@@ -67,7 +91,10 @@ impl Compiler {
         source: &Source,
         add: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Result<Vec<u8>> {
-        let mut command = self.tool.to_command();
+        // `Tool::to_command` sets the whole environment. That makes each start a `fork`, which is slow
+        // in a process as large as this one becomes.
+        let mut command = Command::new(self.tool.path());
+        command.args(self.tool.args());
         let output = add(command.args(&self.flags).args(&source.flags).arg("-w")).output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         let complaint: Vec<_> = complaint.lines().take(30).collect();
@@ -79,6 +106,12 @@ impl Compiler {
         let input = source.write("")?;
         let text = self.run(source, |command| command.args(["-E", "-dD"]).arg(input))?;
         Inventory::read(&String::from_utf8_lossy(&text), &source.own.to_string_lossy())
+    }
+
+    /// Whether a macro stands for a number.
+    pub fn is_constant(&self, source: &Source, name: &str) -> Result<bool> {
+        let input = source.write(&format!("const double answer = ({name});\n"))?;
+        Ok(self.run(source, |command| command.arg("-fsyntax-only").arg(input)).is_ok())
     }
 
     /// The value of each constant expression. They are read from the object file, so nothing has

@@ -1,0 +1,3 @@
+#pragma once
+#include <stdint.h>
+typedef int32_t EGLint;

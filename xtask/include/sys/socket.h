@@ -1,0 +1,4 @@
+#pragma once
+#include <sys/types.h>
+#include <time.h>
+struct sockaddr;
