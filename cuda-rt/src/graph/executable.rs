@@ -12,6 +12,7 @@ use crate::cleanup::{blocker, deferred};
 use crate::device::{Context, Slots};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::process::Raw;
+use crate::taint;
 use crate::track::Resource;
 
 pub(super) struct Executable {
@@ -41,10 +42,8 @@ impl Drop for Instantiated {
                 unsafe { driver!(cuGraphExecDestroy(raw.get())) }
             });
         };
-        let may_wait = self.has_conditionals;
-        // NCCL's abort goes on to free its memory as soon as its last graph is destroyed.
-        #[cfg(feature = "nccl")]
-        let may_wait = may_wait || crate::nccl::watchdog::is_any_aborting();
+        // A communicator's abort goes on to free its memory as soon as its last graph is destroyed.
+        let may_wait = self.has_conditionals || taint::any_is_aborting();
         if may_wait { deferred::free_when_unblocked(0, destroy) } else { destroy() }
     }
 }

@@ -33,7 +33,7 @@ mod beacon;
 mod op;
 mod setup;
 mod status;
-pub(crate) mod watchdog;
+mod watchdog;
 
 use std::fmt;
 use std::ptr::null_mut;
@@ -235,6 +235,9 @@ impl Communicator {
     ///
     /// The first operation of each kind, type, peer and order of size may wait on the host for the
     /// peers and the device, to connect. That is so in a capture too, so ranks capture at the same point.
+    ///
+    /// While a graph holds this communicator, NCCL queries an event on a thread of its own in each call
+    /// outside a capture. That breaks another library's capture in global mode.
     ///
     /// ```no_run
     /// # use cuda_rt::{nccl::*, *};

@@ -7,7 +7,7 @@
 //!
 //! Invariant: NCCL is called on a communicator only under [`Watched::raw`], or after it is taken out.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -34,9 +34,6 @@ const GATE_PATIENCE: Duration = Duration::from_secs(1);
 const HEAD_START: Duration = Duration::from_millis(500);
 /// How long a drop waits for NCCL to shut down. A process should not exit in the middle of that.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
-
-/// How many communicators are being aborted.
-static ABORTING: AtomicUsize = AtomicUsize::new(0);
 
 /// What a communicator shares with its watchdog.
 pub(super) struct Watched {
@@ -105,13 +102,15 @@ impl Watched {
             // SAFETY: it is ours alone now.
             Some(raw) => unsafe { self.abort(context, raw) },
         }
+        if !has_closed_well {
+            self.source.note_aborted();
+        }
         let _dropped_unlocked = std::mem::take(&mut *lock(&self.kept));
     }
 
     /// # Safety
     /// `raw` is this communicator, and nothing else will use it.
     unsafe fn abort(&self, context: &Context, raw: ncclComm_t) {
-        ABORTING.fetch_add(1, SeqCst);
         // An abort lasts as long as a graph does, which is too long to keep gates out.
         let _permit = SyncPermit::wait_for(Scope::Gates(context.ordinal()), GATE_PATIENCE)
             .filter(|_| !self.was_captured.load(SeqCst));
@@ -121,7 +120,6 @@ impl Watched {
         }
         // SAFETY: the caller's promise.
         let _ = status::call("ncclCommAbort", || unsafe { sys::ncclCommAbort(raw) });
-        ABORTING.fetch_sub(1, SeqCst);
     }
 }
 
@@ -173,10 +171,4 @@ fn release(watched: &Watched, watchdog: JoinHandle<()>) {
         // The thread may still be in the driver's thread-local destructors.
         let _ = watchdog.join();
     }
-}
-
-/// Whether an abort may be under way, on any device.
-#[inline]
-pub(crate) fn is_any_aborting() -> bool {
-    ABORTING.load(SeqCst) > 0
 }

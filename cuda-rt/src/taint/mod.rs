@@ -22,7 +22,7 @@ mod waits;
 
 use data::Certainty;
 pub(crate) use data::ResourceTaints;
-pub(crate) use source::{Taint, TaintSource, Taints, any_can_fail};
+pub(crate) use source::{Taint, TaintSource, Taints, any_can_fail, any_is_aborting};
 pub(crate) use waits::WaitTaints;
 
 use crate::device::Device;

@@ -15,11 +15,18 @@ use crate::sync::{Mutex, Rank};
 static CAN_FAIL: AtomicUsize = AtomicUsize::new(0);
 /// How many of those have failed.
 static FAILED: AtomicUsize = AtomicUsize::new(0);
+/// How many of those have not finished their abort.
+static ABORTING: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether taints have to be followed.
 #[inline]
 pub(crate) fn any_can_fail() -> bool {
     CAN_FAIL.load(SeqCst) > 0
+}
+
+/// Whether some source has failed, and its abort is still to come or under way.
+pub(crate) fn any_is_aborting() -> bool {
+    ABORTING.load(SeqCst) > 0
 }
 
 pub(super) fn any_has_failed() -> bool {
@@ -110,6 +117,7 @@ impl TaintSource {
             return;
         }
         FAILED.fetch_add(1, SeqCst);
+        ABORTING.fetch_add(1, SeqCst);
         self.failure.get_or_init(|| error.clone());
         let pending = std::mem::take(&mut log.pending);
         drop(log);
@@ -135,6 +143,11 @@ impl TaintSource {
         let Some(failure) = self.failure.get() else { return Ok(()) };
         self.log.lock().told.insert(this_thread());
         Err(failure.clone())
+    }
+
+    /// Called once by the owner, when it has aborted the work of a failed source.
+    pub(crate) fn note_aborted(&self) {
+        ABORTING.fetch_sub(1, SeqCst);
     }
 
     /// The user's handle is gone, which is the first step of a recovery.

@@ -90,8 +90,10 @@ fn a_communicator_closes_after_a_pending_replay() -> Outcome {
     let gate = stream.gate()?;
     stream.replay(&graph)?;
     drop((world, graph));
-    gate.open();
-    assert_closes(|| stream.synchronize())
+    assert_closes(|| {
+        gate.open();
+        stream.synchronize()
+    })
 }
 
 fn a_communicator_closes_with_a_graph_that_nested_its_own() -> Outcome {
@@ -149,6 +151,9 @@ fn an_abort_frees_nothing_behind_a_gate() -> Outcome {
         gpu.spin(&gpu.stream, Duration::ZERO)?;
         std::thread::sleep(Duration::from_millis(30));
     }
-    gate.open();
-    assert_closes(|| stream.synchronize())
+    assert_closes(|| {
+        gate.open();
+        gpu.stream.synchronize()?;
+        stream.synchronize()
+    })
 }

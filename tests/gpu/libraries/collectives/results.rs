@@ -264,12 +264,14 @@ fn collectives_queue_behind_gates_and_spare_a_foreign_capture() -> Outcome {
     assert_eq!(stream.download(&data)?, [2]);
     fill_behind_a_gate(stream, || max(stream, &mut data))?;
 
+    // This comes before the graph. NCCL learns only some time later that a graph is gone.
+    meet(world, stream)?;
+    beside_a_foreign_capture(stream, || meet(world, stream))?;
+
     let graph = stream.capture(|stream| max(stream, &mut data))?;
     fill_behind_a_gate(stream, || max(stream, &mut data))?;
     fill_behind_a_gate(stream, || stream.replay(&graph.0))?;
     drop(graph);
-
     meet(world, stream)?;
-    beside_a_foreign_capture(stream, || meet(world, stream))?;
     peers.finish()
 }
