@@ -152,16 +152,15 @@ fn a_copy_of_a_slice_ends_when_every_wait_fails() -> Outcome {
 
 fn no_callback_runs_after_a_fault_on_a_driver_that_calls_it() -> Outcome {
     driver::version(13020);
-    let (_device, [a, _, _], kernels) = rig()?;
+    let (_device, [a, _, _], _) = rig()?;
     let (sender, receiver) = std::sync::mpsc::channel();
     let has_run = Arc::new(AtomicBool::new(false));
     let flag = has_run.clone();
     let (graph, ()) = a.capture(|a| a.repeatable_callback(move || flag.store(true, SeqCst)))?;
-    let gate = a.gate()?;
-    kernels.crash(&a)?;
+    driver::pace(Pace::Held);
     a.replay(&graph)?;
     a.callback(move || _ = sender.send("it ran"))?;
-    gate.open();
+    driver::fault(0, ILLEGAL_ADDRESS);
     // The driver's call drops the closure, and so ends this wait.
     assert_eq!(receiver.recv().ok(), None);
     assert!(!has_run.load(SeqCst));

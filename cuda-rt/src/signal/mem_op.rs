@@ -142,7 +142,8 @@ impl<'a> MemOp<'a> {
         let mut op = Self::on(signal, types, needs | WAITS);
         op.params.waitValue.address = signal.address;
         // Every CUDA host is little-endian, so this sets the 32-bit value too.
-        op.params.waitValue.value64 = value.into();
+        // SAFETY: the union is zeroed, and any bytes are a valid `waitValue`.
+        unsafe { op.params.waitValue.value64 = value.into() };
         op.params.waitValue.flags = flags | u32::try_from(i64::from(test.0)).unwrap_or(0);
         op
     }
@@ -153,7 +154,8 @@ impl<'a> MemOp<'a> {
         let types = [Type::CU_STREAM_MEM_OP_WRITE_VALUE_32, Type::CU_STREAM_MEM_OP_WRITE_VALUE_64];
         let mut op = Self::on(signal, types, 0);
         op.params.writeValue.address = signal.address;
-        op.params.writeValue.value64 = value.into();
+        // SAFETY: the union is zeroed, and any bytes are a valid `writeValue`.
+        unsafe { op.params.writeValue.value64 = value.into() };
         op
     }
 
