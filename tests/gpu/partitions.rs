@@ -182,10 +182,11 @@ fn a_conditional_runs_in_its_streams_partition() -> Outcome {
     let rig = Rig::new()?;
     let (part, plain, flag) =
         (rig.parts[0].stream()?, &rig.gpu.stream, rig.gpu.stream.upload(&[1])?);
-    let mut seen = None;
-    let (graph, ()) = plain
-        .capture(|_| part.run_if(&flag, |part| rig.mark(part).map(|marks| seen = Some(marks))))?;
-    assert_eq!(rig.replayed(&graph, &seen.expect("captured"))?, rig.multiprocessors_of(&part)?);
+    let mut seen = plain.zeros::<u32>(MOST_MULTIPROCESSORS)?;
+    // SAFETY: there is a word for each multiprocessor.
+    let mark = |part: &Stream| unsafe { part.launch(&rig.mark, everywhere(), (&mut seen,)) };
+    let (graph, ()) = plain.capture(|_| part.run_if(&flag, mark))?;
+    assert_eq!(rig.replayed(&graph, &seen)?, rig.multiprocessors_of(&part)?);
     for (outside, inside) in [(plain, &part), (&part, plain)] {
         let straddling =
             outside.capture(|outside| outside.run_if(&flag, |_| rig.mark(inside).map(drop)));

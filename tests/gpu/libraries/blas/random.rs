@@ -74,6 +74,7 @@ fn numbers<T: Number>(rng: &mut Rng, len: usize, values: Values) -> Vec<f64> {
 fn activate(activation: Option<Activation>, x: f64) -> f64 {
     let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
     match activation {
+        Some(Activation::Relu) if x.is_nan() => x,
         Some(Activation::Relu) => x.max(0.0),
         Some(_) => 0.5 * x * (1.0 + inner.tanh()),
         None => x,
@@ -144,7 +145,8 @@ pub fn check_product<A: Element + Number, T: Float + Number>(
     }
     let sums = if precision == Precision::F64 { 1e-13 } else { 2e-5 };
     // Some kernels round before the epilogue, and GELU's `tanh` is approximate.
-    let epilogue = if bias.is_some() || activation.is_some() { 4.0 * T::EPSILON } else { 0.0 };
+    let has_epilogue = beta == 1.0 || bias.is_some() || activation.is_some();
+    let epilogue = if has_epilogue { 4.0 * T::EPSILON } else { 0.0 };
     let gelu = if activation == Some(Activation::Gelu) { 2e-3 } else { 0.0 };
     assert_close::<T>(&download(stream, &result)?, &expected, sums + epilogue + gelu, &what);
     Ok(())
