@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cuda_sys::opencl::{self as cl, cl_command_queue, cl_event};
 
-use super::{check, not_forked};
+use super::{not_forked, opencl};
 use crate::ExecutionStatus;
 use crate::error::{Error, ErrorCode, Result};
 use crate::process;
@@ -55,7 +55,7 @@ impl Event {
             return Err(Error::invalid("Event::from_raw", "the cl_event is null"));
         }
         // SAFETY: the caller vouches for the event.
-        check("clRetainEvent", unsafe { cl::clRetainEvent(event.cast()) })?;
+        unsafe { opencl!(clRetainEvent(event.cast())) }?;
         // SAFETY: that reference is ours.
         let event = unsafe { Self::owning(event.cast()) };
         if event.0.outcome().is_none() {
@@ -64,7 +64,7 @@ impl Event {
             unsafe { event.0.info(cl::CL_EVENT_COMMAND_QUEUE, &mut queue) }?;
             if !queue.is_null() {
                 // SAFETY: the command was unfinished, so the caller vouches for the queue.
-                check("clFlush", unsafe { cl::clFlush(queue) })?;
+                unsafe { opencl!(clFlush(queue)) }?;
             }
         }
         Ok(event)
@@ -128,9 +128,10 @@ impl Event {
             let mut nanoseconds = 0_u64;
             let (size, out) = (size_of::<u64>(), (&raw mut nanoseconds).cast());
             // SAFETY: the event is live, and `out` has `size` bytes.
-            let code =
-                unsafe { cl::clGetEventProfilingInfo(self.0.0, name, size, out, ptr::null_mut()) };
-            check("clGetEventProfilingInfo", code).map_err(|error| {
+            let outcome = unsafe {
+                opencl!(clGetEventProfilingInfo(self.0.0, name, size, out, ptr::null_mut()))
+            };
+            outcome.map_err(|error| {
                 error.with_detail(format_args!(
                     "this event is {status}, and only a complete command \
                      from a queue with CL_QUEUE_PROFILING_ENABLE has times"
@@ -188,9 +189,7 @@ impl Handle {
     unsafe fn info<T>(&self, name: cl::cl_event_info, value: &mut T) -> Result<()> {
         let out = ptr::from_mut(value).cast();
         // SAFETY: the event is live, and `out` has the size given.
-        let code =
-            unsafe { cl::clGetEventInfo(self.0, name, size_of::<T>(), out, ptr::null_mut()) };
-        check("clGetEventInfo", code)
+        unsafe { opencl!(clGetEventInfo(self.0, name, size_of::<T>(), out, ptr::null_mut())) }
     }
 
     /// A query of the status makes no memory visible, so a complete event is also waited for.
@@ -199,7 +198,7 @@ impl Handle {
             return Ok(false);
         }
         // SAFETY: the list holds one live event.
-        check("clWaitForEvents", unsafe { cl::clWaitForEvents(1, &self.0) }).map(|()| true)
+        unsafe { opencl!(clWaitForEvents(1, &self.0)) }.map(|()| true)
     }
 
     /// A failed command is an `Err`, which keeps its code.
@@ -228,7 +227,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if !process::forked() {
             // SAFETY: this reference is ours, and is not used again.
-            let _ = unsafe { cl::clReleaseEvent(self.0) };
+            let _ = unsafe { opencl!(clReleaseEvent(self.0)) };
         }
     }
 }

@@ -33,6 +33,18 @@ fn not_forked(call: &'static str) -> Result<()> {
     }
 }
 
+/// Calls an OpenCL function that returns a status, and names it in the error.
+macro_rules! opencl {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        crate::process::guarded!(
+            Library,
+            stringify!($function),
+            crate::opencl::check(stringify!($function), cuda_sys::opencl::$function($($argument),*))
+        )
+    };
+}
+use opencl;
+
 fn check(call: &'static str, code: i32) -> Result<()> {
     match code {
         0 => Ok(()),

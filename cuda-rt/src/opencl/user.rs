@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use cuda_sys::opencl as cl;
 
-use super::{Event, check, not_forked};
+use super::{Event, not_forked, opencl};
 use crate::error::{Error, Result};
 
 /// `CL_INVALID_OPERATION`.
@@ -48,8 +48,10 @@ impl UserEvent {
             return Err(Error::invalid("UserEvent::new", "the cl_context is null"));
         }
         let mut code = 0;
-        // SAFETY: the caller vouches for the context.
-        let raw = unsafe { cl::clCreateUserEvent(context.cast(), &mut code) };
+        let raw = crate::process::guarded!(Library, "clCreateUserEvent", {
+            // SAFETY: the caller vouches for the context.
+            Ok(unsafe { cl::clCreateUserEvent(context.cast(), &mut code) })
+        })?;
         if raw.is_null() {
             return Err(Error::from_code("clCreateUserEvent", crate::ErrorCode::OpenCl(code)));
         }
@@ -92,9 +94,9 @@ impl UserEvent {
     fn end(&mut self, status: i32) -> Result<()> {
         not_forked("clSetUserEventStatus")?;
         // SAFETY: the event is a live user event.
-        let code = unsafe { cl::clSetUserEventStatus(self.event.as_raw().cast(), status) };
-        self.ended = code == 0;
-        check("clSetUserEventStatus", code)
+        unsafe { opencl!(clSetUserEventStatus(self.event.as_raw().cast(), status)) }?;
+        self.ended = true;
+        Ok(())
     }
 }
 
