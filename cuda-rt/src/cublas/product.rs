@@ -23,7 +23,7 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activation {
-    /// `max(x, 0)`.
+    /// `max(x, 0)`. Of a NaN it gives NaN or 0, depending on cuBLAS's kernel.
     Relu,
     /// GELU, in its approximation by `tanh`.
     Gelu,
@@ -31,7 +31,8 @@ pub enum Activation {
 
 /// How [`Blas::matmul`] computes `out = activation(alpha * a * b + beta * out + bias)`.
 ///
-/// `T` is the output's type.
+/// `T` is the output's type. `alpha * a * b` may be rounded to it before the other terms are added, as
+/// it would be if those were separate operations.
 ///
 /// ```no_run
 /// # use cuda_rt::cublas::{Activation, Precision, Product};
