@@ -108,8 +108,12 @@ fn own_version(library: &Library, include: &Path, prefix: &str) -> Option<Versio
 /// Whether a header is of a version that cuda-sys does not load, and says so.
 fn is_too_old(header: &Header) -> bool {
     let versions = header.library.wheels.iter().filter_map(|it| headers::wheel_version(it).ok());
-    let oldest = versions.min().filter(|oldest| header.version < *oldest);
-    oldest
-        .inspect(|oldest| eprintln!("leaving out {header}: the bindings start at {oldest}"))
-        .is_some()
+    let oldest = match header.library.module {
+        // cufile.h does not give its version, so it has its toolkit's. cuFile 1.11 came with 12.6.
+        "cufile" => Some(Version::new(12, 6)),
+        _ => versions.min(),
+    };
+    let Some(oldest) = oldest.filter(|oldest| header.version < *oldest) else { return false };
+    eprintln!("leaving out {header}: the bindings start at {oldest}");
+    true
 }

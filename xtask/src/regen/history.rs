@@ -21,6 +21,7 @@ pub struct Release<'a> {
     inventory: Inventory,
     /// By the symbol of each function.
     contexts: BTreeMap<String, Context>,
+    deprecated_constants: BTreeSet<String>,
 }
 
 impl<'a> Release<'a> {
@@ -28,14 +29,16 @@ impl<'a> Release<'a> {
         let inventory = Compiler::preprocessor()?.inventory(&Source::new(header)?);
         let inventory = inventory.with_context(|| header.path().display().to_string())?;
         let mut contexts = BTreeMap::new();
+        let mut deprecated_constants = BTreeSet::new();
         if header.role != Role::Between {
+            deprecated_constants = comments::deprecated_constants(header)?;
             for (name, context) in comments::read(header)? {
                 let body = inventory.macros.get(&name).map_or(&[][..], Vec::as_slice);
                 let symbol = body.iter().find(|word| inventory.functions.contains_key(*word));
                 contexts.entry(symbol.cloned().unwrap_or(name)).or_insert(context);
             }
         }
-        Ok(Self { header, inventory, contexts })
+        Ok(Self { header, inventory, contexts, deprecated_constants })
     }
 
     fn offers(&self, function: &str) -> bool {
@@ -91,8 +94,10 @@ impl<'a> History<'a> {
 
     /// The newest release that the bindings were made from and that has `name`.
     fn last_with(&self, name: &str) -> Option<&Release<'a>> {
-        let mut sources = self.releases.iter().filter(|it| it.header.role != Role::Between);
-        sources.rfind(|release| release.inventory.words.contains(name)).copied()
+        let sources = || self.releases.iter().copied().filter(|it| it.header.role != Role::Between);
+        // A later header may have a function's name only as a macro for a newer symbol.
+        let declaring = sources().rfind(|release| release.inventory.words.contains(name));
+        declaring.or_else(|| sources().rfind(|release| release.inventory.macros.contains_key(name)))
     }
 
     /// If the last header that has `name` deprecates it, the words of that header's message.
@@ -101,8 +106,12 @@ impl<'a> History<'a> {
         if let Some(message) = release.inventory.deprecated.get(name) {
             return Some(message.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').collect());
         }
-        let context = release.contexts.get(name)?;
-        (context.is_deprecated && release.offers(name)).then(Vec::new)
+        let is_deprecated = if release.offers(name) {
+            release.contexts.get(name)?.is_deprecated
+        } else {
+            release.deprecated_constants.contains(name)
+        };
+        is_deprecated.then(Vec::new)
     }
 
     /// The address of a function in its maker's manual.
@@ -138,7 +147,7 @@ impl<'a> History<'a> {
             let names: [(_, Vec<_>); 7] = [
                 ("Functions", inventory.functions.keys().collect()),
                 ("Inline functions", inventory.inline_functions.keys().collect()),
-                ("Types", inventory.typedefs.keys().collect()),
+                ("Types", inventory.typedefs.keys().chain(inventory.tags.keys()).collect()),
                 ("Enum constants", inventory.enums.values().flatten().collect()),
                 ("Bit-fields", inventory.bit_fields.iter().collect()),
                 ("Macros with arguments", inventory.macros_with_arguments.iter().collect()),

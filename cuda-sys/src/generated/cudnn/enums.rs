@@ -3,12 +3,19 @@
 use super::*;
 
 c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnActivationMode_t(c_uint) {
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ACTIVATION_SIGMOID = 0,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ACTIVATION_RELU = 1,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ACTIVATION_TANH = 2,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ACTIVATION_CLIPPED_RELU = 3,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ACTIVATION_ELU = 4,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ACTIVATION_IDENTITY = 5,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_ACTIVATION_SWISH = 6,
 });
 
@@ -1099,7 +1106,9 @@ c_enum!(cudnnReduceTensorOp_t(c_uint) {
 });
 
 c_enum!(#[deprecated = "cuDNN deprecates this"] cudnnReorderType_t(c_uint) {
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_DEFAULT_REORDER = 0,
+    #[deprecated = "cuDNN deprecates this"]
     CUDNN_NO_REORDER = 1,
 });
 

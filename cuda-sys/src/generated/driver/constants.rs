@@ -2,6 +2,7 @@
 
 use super::*;
 
+#[deprecated = "CUDA deprecates this"]
 pub const CUDA_ARRAY3D_2DARRAY: u32 = 1;
 pub const CUDA_ARRAY3D_COLOR_ATTACHMENT: u32 = 32;
 pub const CUDA_ARRAY3D_CUBEMAP: u32 = 4;

@@ -682,6 +682,7 @@ c_enum!(nvmlGridLicenseFeatureCode_t(c_uint) {
     NVML_GRID_LICENSE_FEATURE_CODE_UNKNOWN = 0,
     NVML_GRID_LICENSE_FEATURE_CODE_VGPU = 1,
     NVML_GRID_LICENSE_FEATURE_CODE_NVIDIA_RTX = 2,
+    #[deprecated = "CUDA deprecates this"]
     NVML_GRID_LICENSE_FEATURE_CODE_VWORKSTATION = 2,
     NVML_GRID_LICENSE_FEATURE_CODE_GAMING = 3,
     NVML_GRID_LICENSE_FEATURE_CODE_COMPUTE = 4,
@@ -715,8 +716,10 @@ c_enum!(nvmlLedColor_t(c_uint) {
 
 c_enum!(nvmlMemoryErrorType_t(c_uint) {
     NVML_MEMORY_ERROR_TYPE_CORRECTED = 0,
+    #[deprecated = "CUDA deprecates this"]
     NVML_SINGLE_BIT_ECC = 0,
     NVML_MEMORY_ERROR_TYPE_UNCORRECTED = 1,
+    #[deprecated = "CUDA deprecates this"]
     NVML_DOUBLE_BIT_ECC = 1,
     NVML_MEMORY_ERROR_TYPE_COUNT = 2,
 });
@@ -930,6 +933,7 @@ status!(nvmlReturn_t(c_uint) {
     NVML_ERROR_INVALID_ARGUMENT = 2,
     NVML_ERROR_NOT_SUPPORTED = 3,
     NVML_ERROR_NO_PERMISSION = 4,
+    #[deprecated = "CUDA deprecates this"]
     NVML_ERROR_ALREADY_INITIALIZED = 5,
     NVML_ERROR_NOT_FOUND = 6,
     NVML_ERROR_INSUFFICIENT_SIZE = 7,

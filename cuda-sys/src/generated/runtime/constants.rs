@@ -13,6 +13,7 @@ pub const cudaArraySparsePropertiesSingleMipTail: u32 = 1;
 pub const cudaArraySurfaceLoadStore: u32 = 2;
 pub const cudaArrayTextureGather: u32 = 8;
 pub const cudaCpuDeviceId: c_int = -1;
+#[deprecated = "CUDA deprecates this"]
 pub const cudaDeviceBlockingSync: u32 = 4;
 pub const cudaDeviceLmemResizeToMax: u32 = 16;
 pub const cudaDeviceMapHost: u32 = 8;

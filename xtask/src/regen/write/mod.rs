@@ -127,6 +127,7 @@ impl Writer<'_> {
                     "/// NVML 12.9, and the first release of 13.0, gave this field another number."
                 )?;
             }
+            out.push_str(&self.deprecated_line("", name));
             writeln!(out, "pub const {name}: {ty} = {};", self.literal(ty, value))?;
         }
         Ok(())
