@@ -81,6 +81,9 @@ pub fn on_loopback(case: Case) -> Case {
     NCCL_SETTINGS.into_iter().fold(case, |case, (name, value)| case.env(name, value))
 }
 
+/// `cudaEGL.h` declares this for every platform, and the driver for x86-64 does not export it.
+const NOT_IN_EVERY_DRIVER: [&str; 1] = ["cuEventCreateFromEGLSync"];
+
 /// Requires the loaded library to export each function that is marked as being in its version.
 pub fn check_symbols(library: Library) -> Outcome {
     let loaded = library.load()?;
@@ -98,11 +101,11 @@ pub fn check_symbols(library: Library) -> Outcome {
             Some(Version::new(major.parse().ok()?, minor.parse().ok()?))
         };
         let (name, since) = between("    fn ", '(').zip(mark("#[since(")).ok_or(declaration)?;
+        // A function may have come in a later patch release of its first minor version.
+        let is_promised = since < version && mark("#[until(").is_none_or(|until| version <= until);
         match library.check(name) {
             Ok(()) => resolved += 1,
-            Err(_) if (since..=mark("#[until(").unwrap_or(version)).contains(&version) => {
-                missing.push(name)
-            }
+            Err(_) if is_promised && !NOT_IN_EVERY_DRIVER.contains(&name) => missing.push(name),
             Err(_) => of_others += 1,
         }
     }

@@ -50,7 +50,13 @@ pub fn cases() -> Vec<Case> {
         (
             Cufile,
             case!(cufile_reads_a_file_into_device_memory_and_writes_it_back)
+                .needs_hardware(has_cufile_folder)
                 .env("CUFILE_LOGFILE_PATH", "/dev/null"),
+        ),
+        #[cfg(target_os = "linux")]
+        (
+            Cufile,
+            case!(cufile_opens_and_registers_a_buffer).env("CUFILE_LOGFILE_PATH", "/dev/null"),
         ),
         #[cfg(target_os = "linux")]
         (Cupti, case!(cupti_records_a_memset)),

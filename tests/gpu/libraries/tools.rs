@@ -1,9 +1,9 @@
 //! Fatbins, storage and profiling.
 
-use std::fs;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
+use std::{env, fs};
 
 use cuda_rt::{Device, LaunchConfig, Loan, Module};
 use cuda_sys::cufile::*;
@@ -27,11 +27,37 @@ pub fn nvfatbin_wraps_a_kernel_that_runs() -> Outcome {
     Ok(())
 }
 
+pub fn cufile_opens_and_registers_a_buffer() -> Outcome {
+    let stream = stream()?;
+    let mut buffer = stream.zeros::<u8>(1 << 20)?;
+    stream.synchronize()?;
+    stream.lend([Loan::write(&mut buffer)], |_, [address]| {
+        call!(cuFileDriverOpen());
+        call!(cuFileBufRegister(address as _, 1 << 20, 0));
+        call!(cuFileBufDeregister(address as _));
+        // SAFETY: cuFile only looks the address up.
+        let again = unsafe { cuFileBufDeregister(address as _) };
+        assert_eq!(again.err, CUfileOpError::CU_FILE_MEMORY_NOT_REGISTERED);
+        call!(cuFileDriverClose());
+    })?;
+    Ok(())
+}
+
+/// Names a folder on a file system that cuFile takes, such as ext4 or XFS. A container's often is not.
+const FOLDER_VARIABLE: &str = "CUDA_TESTS_CUFILE_DIR";
+
+pub fn has_cufile_folder() -> Result<(), String> {
+    match env::var_os(FOLDER_VARIABLE) {
+        Some(_) => Ok(()),
+        None => Err(format!("needs a folder that cuFile can use, in {FOLDER_VARIABLE}")),
+    }
+}
+
 /// Without NVIDIA's storage driver, cuFile passes the bytes through the host.
 pub fn cufile_reads_a_file_into_device_memory_and_writes_it_back() -> Outcome {
     const SIZE: usize = 8192;
     let bytes: Vec<_> = (0..SIZE).map(|index| (index % 251) as u8).collect();
-    let mut file = tempfile::NamedTempFile::new()?;
+    let mut file = tempfile::NamedTempFile::new_in(env::var(FOLDER_VARIABLE)?)?;
     file.write_all(&bytes)?;
     let stream = stream()?;
     let mut buffer = stream.zeros::<u8>(SIZE)?;
