@@ -4,6 +4,7 @@
 //! driver's relaxed mode forbids nothing; we refuse what would break the capture before the driver
 //! sees it.
 
+mod body;
 mod eager;
 mod memory;
 mod source;
@@ -19,7 +20,9 @@ use std::mem::{ManuallyDrop, take};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cuda_sys::driver::{CUgraph, CUgraphNode};
+use body::Handles;
+pub(crate) use body::{Body, BodyKind, begin_body, note_handle_dropped, note_handle_made, spoil};
+use cuda_sys::driver::CUgraph;
 pub(crate) use eager::eagerly;
 pub(crate) use memory::{Purpose, temporary};
 pub(crate) use source::{SourceGraph, edges_of, node_handles};
@@ -63,6 +66,8 @@ struct CaptureSession {
     bodies: Vec<Raw<CUgraph>>,
     /// Bodies that have begun and not ended well.
     unfinished_bodies: usize,
+    /// One for each body that the capture is in, the outermost first.
+    open_bodies: Vec<Handles>,
     may_wait: bool,
     _blocker: SyncBlocker,
 }
@@ -184,6 +189,7 @@ impl Open {
             graph: None,
             bodies: Vec::new(),
             unfinished_bodies: 0,
+            open_bodies: Vec::new(),
             may_wait: false,
         };
         SESSION.with(|slot| slot.replace(Some(session)));
@@ -319,61 +325,4 @@ pub(crate) fn checkpoint(stream: &Stream, call: &'static str) -> Result<()> {
 /// Takes `stream` into the capture, unless it cannot be captured here.
 pub(crate) fn admit(stream: &Stream, call: &'static str) -> Result<()> {
     with(call, |session| session.streams.fork(stream, call).map(drop))
-}
-
-/// A conditional node whose body is being captured. Unless it is ended, the capture fails.
-pub(crate) struct Body {
-    outer: CUgraph,
-    outer_scope: u64,
-    node: CUgraphNode,
-}
-
-/// Stops capturing into the current graph, and goes on in the body of a new node.
-///
-/// # Safety
-/// `add_node` is given a graph and the nodes to follow. It returns a new node there, and its body.
-pub(crate) unsafe fn begin_body(
-    call: &'static str,
-    add_node: impl FnOnce(CUgraph, &[CUgraphNode]) -> Result<(CUgraphNode, CUgraph)>,
-) -> Result<Body> {
-    with(call, |session| {
-        session.unfinished_bodies += 1;
-        let (outer, after) = session.streams.join(call)?;
-        session.stop(call)?;
-        let (node, body) = add_node(outer, &after)?;
-        session.streams.start(call, Some((body, &[])))?;
-        session.bodies.push(Raw::new(body));
-        Ok(Body { outer, outer_scope: session.uses.switch_scope(None), node })
-    })
-}
-
-impl Body {
-    /// Goes on capturing after the node.
-    pub(crate) fn end(self, call: &'static str) -> Result<()> {
-        with(call, |session| {
-            // The host would go on with that buffer, however often the body had run on the device.
-            if let Some(bytes) = session.temporaries.alive_since(session.uses.scope()) {
-                let why = format!(
-                    "a buffer of {bytes} bytes was allocated in the body and outlives it, as in \
-                     `x = f(x)`, but the device may skip or repeat the body; allocate the buffer \
-                     before the conditional or with `Stream::eagerly`, and copy into it"
-                );
-                return Err(error(call, why));
-            }
-            // This fails if any segment has, so the session still owns the outer graph afterwards.
-            session.stop(call)?;
-            session.streams.start(call, Some((self.outer, &[self.node])))?;
-            session.uses.switch_scope(Some(self.outer_scope));
-            session.unfinished_bodies -= 1;
-            Ok(())
-        })
-    }
-}
-
-/// Makes the capture fail, after a conditional node was begun and cannot be finished.
-pub(crate) fn spoil(call: &'static str) {
-    let _ = with(call, |session| {
-        session.unfinished_bodies += 1;
-        Ok(())
-    });
 }

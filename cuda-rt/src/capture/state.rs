@@ -1,6 +1,6 @@
 //! Which real work may use a buffer that was allocated in a capture.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use cuda_sys::driver::CUdeviceptr;
@@ -22,15 +22,19 @@ pub(crate) struct BufferState {
     /// [`UNUSED`], [`AWAITS_REPLAY`] or [`IN_REAL_USE`].
     stage: AtomicU8,
     /// Its bytes hold its contents only while its graph runs, so no real work may use it. That is so
-    /// in a pool and in a conditional's body.
-    is_confined: bool,
+    /// in a pool, and for a buffer of a conditional's body until it has outlived the capture.
+    is_confined: AtomicBool,
     /// Where it has gone when its capture in a pool ended, and what that adds to its address.
     moved: OnceLock<(Arc<Resource>, u64)>,
 }
 
 impl BufferState {
     pub(super) fn new(is_confined: bool) -> Arc<Self> {
-        Arc::new(Self { stage: AtomicU8::new(UNUSED), is_confined, moved: OnceLock::new() })
+        Arc::new(Self {
+            stage: AtomicU8::new(UNUSED),
+            is_confined: is_confined.into(),
+            moved: OnceLock::new(),
+        })
     }
 
     pub(super) fn is_in_real_use(&self) -> bool {
@@ -49,6 +53,10 @@ impl BufferState {
         self.stage.store(IN_REAL_USE, Relaxed);
     }
 
+    pub(super) fn end_confinement(&self) {
+        self.is_confined.store(false, Relaxed);
+    }
+
     pub(super) fn move_to(&self, resource: Arc<Resource>, offset: u64) {
         self.moved.get_or_init(|| (resource, offset));
     }
@@ -61,7 +69,7 @@ impl BufferState {
     }
 
     fn admit(&self, call: &'static str, real: Use<'_>) -> Result<()> {
-        if self.is_confined {
+        if self.is_confined.load(Relaxed) {
             let why = "a buffer that this uses was allocated in a graph pool or a conditional's \
                 body, where only its own capture may use it; for set-up, allocate it inside \
                 `Stream::eagerly`, and take views of a result after its capture has ended well";

@@ -37,7 +37,8 @@ pub(super) struct Survivor {
     pub(super) addresses: Range<CUdeviceptr>,
     /// The hull of its bytes that earlier temporaries had.
     pub(super) reused: Option<Range<CUdeviceptr>>,
-    /// All uses of those temporaries come before this point, and all of its own come after.
+    /// All uses of those temporaries come before this point, and all of its own come after. For a
+    /// buffer of a conditional's body it is the point before that conditional, or the outermost one.
     pub(super) allocated_at: Point,
     /// The graph overwrites all of it before any other use.
     pub(super) is_overwritten: bool,
@@ -106,6 +107,7 @@ impl Upkeep {
     ) -> Result<()> {
         if let Some(resource) = &survivor.resource {
             self.add_write(resource);
+            survivor.state.end_confinement();
         }
         let Some(reused) = survivor.reused else { return Ok(()) };
         if let Some(resource) = survivor.resource {

@@ -84,6 +84,17 @@ pub(super) struct Temporaries {
     held: Vec<usize>,
     /// The value of [`Uses::switches`] that the heap's stamps belong to.
     switches: u64,
+    /// The point before the latest conditional that is in no other.
+    before_conditional: Point,
+    /// The number of the first temporary after that point.
+    first_in_conditional: usize,
+}
+
+/// A buffer that was allocated in a conditional's body, and is alive at its end.
+pub(super) struct OutlivingBody {
+    pub(super) bytes: usize,
+    /// An earlier temporary within the outermost conditional had some of its bytes.
+    pub(super) has_reused_bytes: bool,
 }
 
 fn last_use(When { member, operation }: When) -> LastUse {
@@ -102,6 +113,8 @@ impl Temporaries {
             spread: Vec::new(),
             held: Vec::new(),
             switches: 0,
+            before_conditional: Point::new(),
+            first_in_conditional: 0,
         }
     }
 
@@ -144,11 +157,14 @@ impl Temporaries {
         });
         let Some(taken) = taken else { return Ok(None) };
         // If this segment has used the block, the allocation is an operation that all uses follow.
-        let (allocated_at, allocation) = if taken.last_use.stamp > 0 {
-            let operation = streams.next_operation(member);
-            (streams.point(member, call)?, Some(When { member, operation }))
+        let allocation = (taken.last_use.stamp > 0)
+            .then(|| When { member, operation: streams.next_operation(member) });
+        let allocated_at = if uses.in_body() {
+            self.before_conditional.clone()
+        } else if allocation.is_some() {
+            streams.point(member, call)?
         } else {
-            (streams.segment_start(), None)
+            streams.segment_start()
         };
         let addresses = taken.address..taken.address + bytes as CUdeviceptr;
         let state = BufferState::new(self.is_shared || uses.in_body());
@@ -233,11 +249,27 @@ impl Temporaries {
         });
     }
 
-    /// The size of a temporary that has not been dropped, of those made since `switches`.
-    pub(super) fn alive_since(&self, switches: u64) -> Option<u64> {
-        let mut recent = self.all.iter().rev().take_while(|it| it.made_at >= switches);
-        let alive = recent.find(|it| it.resource.strong_count() > 0)?;
-        Some(alive.addresses.end - alive.addresses.start)
+    /// Says that a conditional that is in no other begins at `point`.
+    pub(super) fn begin_conditional(&mut self, point: Point) {
+        self.before_conditional = point;
+        self.first_in_conditional = self.all.len();
+    }
+
+    /// The temporaries that are alive, of those made in the body that began at `scope`.
+    pub(super) fn outliving_body(&self, scope: u64) -> Vec<OutlivingBody> {
+        let is_alive = |temporary: &&Temporary| temporary.resource.strong_count() > 0;
+        let of_body = self.all.iter().rev().take_while(|temporary| temporary.made_at >= scope);
+        let alive = Vec::from_iter(of_body.filter(is_alive));
+        if alive.is_empty() {
+            return Vec::new();
+        }
+        let dropped = self.all[self.first_in_conditional..].iter().filter(|it| !is_alive(it));
+        let of_dropped = union(dropped.map(|temporary| temporary.addresses.clone()).collect());
+        let describe = |Temporary { addresses, .. }: &Temporary| OutlivingBody {
+            bytes: (addresses.end - addresses.start) as usize,
+            has_reused_bytes: hull_of_overlap(&of_dropped, addresses).is_some(),
+        };
+        alive.into_iter().map(describe).collect()
     }
 
     /// The temporaries whose contents must last from one replay to the next.

@@ -27,6 +27,7 @@ pub(super) struct When {
 struct Entry {
     /// `None` for a temporary, which the user may drop. The graph keeps its arena instead.
     resource: Option<Arc<Resource>>,
+    bytes: usize,
     tracker: AccessTracker<When>,
     /// The value of `Uses::switches` that `tracker` belongs to.
     switches: u64,
@@ -51,6 +52,13 @@ impl Step {
     }
 }
 
+/// How far a capture had come.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    steps: usize,
+    entries: usize,
+}
+
 #[derive(Default)]
 pub(super) struct Uses {
     entries: Vec<Entry>,
@@ -68,10 +76,10 @@ pub(super) struct Uses {
 impl Uses {
     fn entry(&mut self, resource: &Arc<Resource>) -> usize {
         let at = *self.index.entry(Arc::as_ptr(resource)).or_insert_with(|| {
-            let (resource, tracker) = (Some(resource.clone()), AccessTracker::default());
             self.entries.push(Entry {
-                resource,
-                tracker,
+                resource: Some(resource.clone()),
+                bytes: resource.bytes,
+                tracker: AccessTracker::default(),
                 switches: self.switches,
                 steps: Vec::new(),
             });
@@ -165,6 +173,21 @@ impl Uses {
         inputs.map(|resource| resource.bytes).collect()
     }
 
+    pub(super) fn mark(&self) -> Mark {
+        Mark { steps: self.steps.len(), entries: self.entries.len() }
+    }
+
+    /// The sizes of the buffers that were used after `mark`, and neither allocated nor set up there.
+    pub(super) fn sizes_of_older_buffers_used(&self, mark: Mark) -> FxHashSet<usize> {
+        let is_older = |&entry: &usize| {
+            let is_input = |resource: &Arc<Resource>| !self.set_up.contains(&Arc::as_ptr(resource));
+            entry < mark.entries || self.entries[entry].resource.as_ref().is_some_and(is_input)
+        };
+        let uses = self.steps[mark.steps..].iter().flat_map(|step| &step.uses);
+        let used = uses.map(|&(entry, ..)| entry);
+        used.filter(is_older).map(|entry| self.entries[entry].bytes).collect()
+    }
+
     /// Whether a new use would have to follow one that has been captured.
     pub(super) fn conflicts_with(&self, new: Use<'_>) -> bool {
         let Some(&entry) = self.index.get(&Arc::as_ptr(new.resource)) else { return false };
@@ -219,6 +242,7 @@ impl Uses {
         self.index.insert(Arc::as_ptr(resource), self.entries.len());
         self.entries.push(Entry {
             resource: None,
+            bytes: resource.bytes,
             tracker,
             switches: self.switches,
             steps: Vec::new(),

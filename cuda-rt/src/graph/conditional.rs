@@ -12,7 +12,7 @@ use cuda_sys::driver::{
 };
 use cuda_sys::{Library, Version};
 
-use crate::capture::{self, Body};
+use crate::capture::{self, Body, BodyKind};
 use crate::device::{Device, get_or_make};
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::image::Image;
@@ -85,7 +85,7 @@ impl Stream {
     /// # Errors
     /// Those of `body`, which in a capture fail all of it. So does the
     /// [`Capture`](ErrorKind::Capture) error for a buffer that is allocated in `body` and outlives
-    /// it, as in `x = f(x)`: allocate it before, and copy into it.
+    /// it, unless it clearly replaces no other. So for `x = f(x)`, copy the result into `x`.
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the flag is not one element, and
     /// [`Unsupported`](ErrorKind::Unsupported) in a capture before CUDA 12.3.
     /// [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this thread: outside a capture,
@@ -103,7 +103,7 @@ impl Stream {
         }
         let node = Conditional::begin(self, CALL, Type::CU_GRAPH_COND_TYPE_IF, 1, flag)?;
         body(self)?;
-        node.end()
+        node.end(BodyKind::Branch)
     }
 
     /// Like [`Stream::run_if`], with an `else`: `branch` is told whether the flag is set. It is one
@@ -186,7 +186,7 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// As for [`Stream::run_if`].
+    /// As for [`Stream::run_if`]. In a capture, no buffer that is allocated in `body` may outlive it.
     #[doc(alias = "CU_GRAPH_COND_TYPE_WHILE", alias = "cudaGraphSetConditional")]
     pub fn run_while<'a>(
         &self,
@@ -206,7 +206,7 @@ impl Stream {
         body(self, flag.view_mut())?;
         // SAFETY: as in `Conditional::begin`.
         unsafe { self.launch_unlisted(&node.setter, (node.condition, flag.view())) }?;
-        node.end()
+        node.end(BodyKind::Loop)
     }
 
     fn read_flag(&self, flag: View<'_, u32>) -> Result<u32> {
@@ -315,17 +315,17 @@ impl Conditional {
     fn fill_bodies(self, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
         let Self { call, node, graphs, body, .. } = self;
         work(0)?;
-        body.end(call)?;
+        body.end(call, BodyKind::Branch)?;
         for (index, graph) in graphs.into_iter().enumerate().skip(1) {
             // SAFETY: the node is the last of the current graph, and this is one of its bodies.
             let body = unsafe { capture::begin_body(call, |_, _| Ok((node, graph))) }?;
             work(index)?;
-            body.end(call)?;
+            body.end(call, BodyKind::Branch)?;
         }
         Ok(())
     }
 
-    fn end(self) -> Result<()> {
-        self.body.end(self.call)
+    fn end(self, kind: BodyKind) -> Result<()> {
+        self.body.end(self.call, kind)
     }
 }

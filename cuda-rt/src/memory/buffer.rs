@@ -47,6 +47,7 @@ impl<T: Pod> DeviceBuffer<T> {
     /// `len` aligned elements at `address` lie within `resource`.
     #[inline]
     pub(crate) fn new(resource: Arc<Resource>, address: CUdeviceptr, len: usize) -> Self {
+        capture::note_handle_made(&resource);
         Self { resource, address, len, _elements: PhantomData }
     }
 
@@ -105,9 +106,16 @@ impl<T: Pod> DeviceBuffer<T> {
     /// As for [`View::cast`].
     pub fn cast<U: Pod>(self) -> Result<DeviceBuffer<U>, ErrorWith<Self>> {
         match self.view().cast::<U>().map(|view| view.len()) {
-            Ok(len) => Ok(DeviceBuffer::new(self.resource, self.address, len)),
+            Ok(len) => Ok(DeviceBuffer::new(self.resource.clone(), self.address, len)),
             Err(error) => Err(error.giving_back(Some(self))),
         }
+    }
+}
+
+impl<T> Drop for DeviceBuffer<T> {
+    #[inline]
+    fn drop(&mut self) {
+        capture::note_handle_dropped(&self.resource);
     }
 }
 

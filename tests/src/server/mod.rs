@@ -1,6 +1,7 @@
 //! What a busy server relies on. The stand-in and GPU suites both run these same cases.
 
 mod allocator;
+mod bodies;
 mod bystanders;
 mod captures;
 mod gates;
@@ -37,6 +38,7 @@ pub fn cases() -> Vec<Case> {
     let held = [bystanders::cases(), gates::cases(), stalls::cases(), timelines::cases()].concat();
     let held = held.into_iter().map(Case::unsanitized).collect();
     let others = [
+        bodies::cases(),
         captures::cases(),
         neighbours::cases(),
         tensors::cases(),

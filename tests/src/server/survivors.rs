@@ -32,17 +32,15 @@ pub fn cases() -> Vec<Case> {
         a_table_of_addresses_shares_no_bytes_with_a_survivor,
         a_survivor_is_captured_and_replayed_behind_a_gate.unsanitized(),
         a_graph_that_rebinds_its_state_is_replayed_only_once,
-        a_buffer_may_not_outlive_a_body.alone(),
-        a_survivor_that_a_skipped_body_fills_keeps_its_contents.alone(),
     ]
 }
 
 /// No pool, and then a pool.
-fn pools(stream: &Stream) -> [Option<GraphPool>; 2] {
+pub(super) fn pools(stream: &Stream) -> [Option<GraphPool>; 2] {
     [None, Some(GraphPool::new(stream.device()))]
 }
 
-fn capture<R>(
+pub(super) fn capture<R>(
     pool: &Option<GraphPool>,
     stream: &Stream,
     work: impl FnOnce(&Stream) -> Result<R>,
@@ -59,7 +57,7 @@ pub(super) fn scribble(stream: &Stream) -> Result<()> {
 }
 
 /// A new buffer with four times each element.
-fn times_four(kernels: &Kernels, stream: &Stream, x: &Buffer) -> Result<Buffer> {
+pub(super) fn times_four(kernels: &Kernels, stream: &Stream, x: &Buffer) -> Result<Buffer> {
     let mut y = stream.alloc(x.len())?;
     kernels.mix(stream, y.view_mut(), [x.view(); 2], 0)?;
     Ok(y)
@@ -372,60 +370,6 @@ fn a_graph_that_rebinds_its_state_is_replayed_only_once() -> Outcome {
             a.replay(graph)?;
         }
         assert_eq!([a.download(&y)?, a.download(&z.expect("allocated"))?], [[8], [3]]);
-    }
-    Ok(())
-}
-
-fn a_buffer_may_not_outlive_a_body() -> Outcome {
-    const ADVICE: &str = "allocate the buffer before the conditional";
-    let (_device, [a, _], kernels) = rig()?;
-    let looped = |a: &Stream, rebinds: bool| {
-        let mut x = a.upload(&[1u32])?;
-        a.run_while(&mut a.upload(&[3u32])?, |a, rounds| {
-            let next = times_four(&kernels, a, &x)?;
-            if rebinds {
-                x = next;
-            } else {
-                a.copy(&mut x, &next)?;
-            }
-            kernels.add(a, rounds, u32::MAX)
-        })?;
-        Ok(x)
-    };
-    let skipped = |a: &Stream| {
-        let mut x = a.upload(&[7u32])?;
-        a.run_if(&a.zeros(1)?, |a| times_four(&kernels, a, &x).map(|next| x = next))?;
-        Ok(x)
-    };
-    assert_eq!([a.download(&looped(&a, true)?)?, a.download(&skipped(&a)?)?], [[64], [7]]);
-    for pool in pools(&a) {
-        assert_refused(capture(&pool, &a, |a| looped(a, true)), ADVICE);
-        assert_refused(capture(&pool, &a, skipped), ADVICE);
-        assert_refused(capture(&pool, &a, |a| Ok(skipped(a).is_ok())), "incomplete");
-        let (graph, x) = capture(&pool, &a, |a| looped(a, false))?;
-        a.replay(&graph)?;
-        assert_eq!(a.download(&x)?, [64]);
-    }
-    Ok(())
-}
-
-fn a_survivor_that_a_skipped_body_fills_keeps_its_contents() -> Outcome {
-    let (_device, [a, _], _) = rig()?;
-    let mut flag = a.zeros::<u32>(1)?;
-    for pool in pools(&a) {
-        let (graph, mut x) = capture(&pool, &a, |a| {
-            a.run_if(&flag, scribble)?;
-            scribble(a)?;
-            let mut x = a.alloc::<u32>(1)?;
-            a.run_if(&flag, |a| a.fill(&mut x, 5))?;
-            Ok(x)
-        })?;
-        a.fill(&mut x, 7)?;
-        for (is_taken, expected) in [(0, 7), (1, 5), (0, 5)] {
-            a.fill(&mut flag, is_taken)?;
-            a.replay(&graph)?;
-            assert_eq!(a.download(&x)?, [expected], "{pool:?}");
-        }
     }
     Ok(())
 }
