@@ -5,7 +5,7 @@ use cuda_rt::{
     Module, Signal, Until,
 };
 use cuda_sys::driver::CUresult;
-use cuda_tests::sequence::{Kernels, Plan};
+use cuda_tests::sequence::{Kernels, Plan, Programs};
 use cuda_tests::{Case, Outcome, cases};
 
 use crate::driver::{self, OnStandIn};
@@ -16,6 +16,7 @@ const AFTER_12_0: &[&str] = &[
     "cuFuncLoad",
     "cuStreamGetCaptureInfo_v3",
     "cuGraphGetEdges_v2",
+    "cuGraphRemoveDependencies_v2",
     "cuGraphConditionalHandleCreate",
     "cuGraphAddNode_v2",
     "cuStreamBeginCaptureToGraph",
@@ -61,6 +62,7 @@ fn a_12_0_driver_runs_kernels_and_graphs() -> Outcome {
     driver::version(12000);
     let device = Device::new(0)?;
     Plan::new(&device, Kernels::built_in(&device)?).run(0..3)?;
+    Programs { conditionals: false, ..Programs::new(Kernels::built_in(&device)?) }.run(0..2)?;
     assert!(driver::calls("cuStreamGetCaptureInfo_v2") > 0 && driver::calls("cuGraphLaunch") > 0);
     Ok(())
 }

@@ -57,11 +57,17 @@ pub(crate) unsafe fn node_handles(graph: CUgraph) -> Result<Vec<CUgraphNode>> {
     Ok(nodes)
 }
 
-/// Each edge, as the earlier node and the later one.
-///
+/// Makes the node `to` follow the node `from`.
+#[derive(Clone, Copy)]
+pub(crate) struct Edge {
+    pub(crate) from: CUgraphNode,
+    pub(crate) to: CUgraphNode,
+    pub(super) data: CUgraphEdgeData,
+}
+
 /// # Safety
 /// `graph` is alive, and no other thread uses it.
-pub(crate) unsafe fn edges_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, CUgraphNode)>> {
+pub(crate) unsafe fn edges_of(graph: CUgraph) -> Result<Vec<Edge>> {
     // The older call refuses edges that carry data, as those of programmatic launches do.
     let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
     // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
@@ -74,9 +80,22 @@ pub(crate) unsafe fn edges_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, CUgrap
     let mut count = 0;
     get(null_mut(), null_mut(), null_mut(), &mut count)?;
     let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
+    let mut data = vec![CUgraphEdgeData::default(); count];
     if count > 0 {
-        let mut data = vec![CUgraphEdgeData::default(); count];
         get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
     }
-    Ok(from.into_iter().zip(to).collect())
+    Ok((0..from.len()).map(|at| Edge { from: from[at], to: to[at], data: data[at] }).collect())
+}
+
+/// # Safety
+/// `graph` is alive and has the edge, and no other thread uses it.
+pub(super) unsafe fn remove_edge(graph: CUgraph, edge: &Edge) -> Result<()> {
+    // SAFETY: the caller's promise. A driver without the newer call has no edges that carry data.
+    unsafe {
+        if Library::Driver.check("cuGraphRemoveDependencies_v2").is_ok() {
+            driver!(cuGraphRemoveDependencies_v2(graph, &edge.from, &edge.to, &edge.data, 1))
+        } else {
+            driver!(cuGraphRemoveDependencies(graph, &edge.from, &edge.to, 1))
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use cuda_sys::driver::{CUDA_MEMCPY3D, CUdeviceptr, CUgraph, CUgraphNode, CUmemorytype};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::source::{edges_of, node_handles};
+use super::source::{edges_of, node_handles, remove_edge};
 use crate::device::Device;
 use crate::error::{Result, driver};
 
@@ -33,7 +33,8 @@ pub(super) unsafe fn splice(device: &Device, graph: CUgraph, copies: &[SplicedCo
         return Ok(());
     }
     // SAFETY: the caller's promise.
-    let edges = unsafe { Edges::of(graph) }?;
+    let (nodes, edges) = unsafe { (node_handles(graph)?, edges_of(graph)?) };
+    let shape = Shape::new(nodes, edges.iter().map(|edge| (edge.from, edge.to)));
     let mut last_copies: FxHashMap<&Point, CUgraphNode> = FxHashMap::default();
     for copy in copies {
         let after = last_copies.get(&copy.at).map_or(&copy.at[..], std::slice::from_ref);
@@ -41,13 +42,20 @@ pub(super) unsafe fn splice(device: &Device, graph: CUgraph, copies: &[SplicedCo
         let node = unsafe { add_copy(device, graph, after, copy) }?;
         last_copies.insert(&copy.at, node);
     }
+    let mut bypassed = FxHashSet::default();
     // Not in the map's order, since an update in place needs the same edges in the same order.
     for copy in copies {
         let Some(last_copy) = last_copies.remove(&copy.at) else { continue };
-        for follower in edges.followers(&copy.at) {
+        for follower in shape.followers(&copy.at) {
             // SAFETY: both nodes are in the graph.
             unsafe { driver!(cuGraphAddDependencies(graph, &last_copy, &follower, 1)) }?;
+            bypassed.extend(copy.at.iter().map(|&node| (node, follower)));
         }
+    }
+    // The copies imply these edges now. The driver would take each for a branch that needs a stream.
+    for edge in edges.iter().filter(|edge| bypassed.contains(&(edge.from, edge.to))) {
+        // SAFETY: the caller's promise, and the driver has listed this edge.
+        unsafe { remove_edge(graph, edge) }?;
     }
     Ok(())
 }
@@ -81,25 +89,22 @@ unsafe fn add_copy(
 }
 
 /// A graph's shape, before any copy is added.
-struct Edges {
+struct Shape {
     roots: Vec<CUgraphNode>,
     successors: FxHashMap<CUgraphNode, Vec<CUgraphNode>>,
 }
 
-impl Edges {
-    /// # Safety
-    /// `graph` is alive, and no other thread uses it.
-    unsafe fn of(graph: CUgraph) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        unsafe { Ok(Self::new(node_handles(graph)?, &edges_of(graph)?)) }
-    }
-
-    fn new(mut nodes: Vec<CUgraphNode>, edges: &[(CUgraphNode, CUgraphNode)]) -> Self {
+impl Shape {
+    fn new(
+        mut nodes: Vec<CUgraphNode>,
+        edges: impl Iterator<Item = (CUgraphNode, CUgraphNode)>,
+    ) -> Self {
         let mut successors: FxHashMap<_, Vec<_>> = FxHashMap::default();
-        for &(from, to) in edges {
+        let mut has_predecessor = FxHashSet::default();
+        for (from, to) in edges {
             successors.entry(from).or_default().push(to);
+            has_predecessor.insert(to);
         }
-        let has_predecessor: FxHashSet<_> = edges.iter().map(|&(_, to)| to).collect();
         nodes.retain(|node| !has_predecessor.contains(node));
         Self { roots: nodes, successors }
     }
@@ -142,10 +147,10 @@ mod tests {
     /// In a graph whose nodes are numbered from 1 to 6.
     fn followers(edges: &[(usize, usize)], point: &[usize]) -> Vec<usize> {
         let node = std::ptr::without_provenance_mut;
-        let edges = Vec::from_iter(edges.iter().map(|&(from, to)| (node(from), node(to))));
-        let edges = Edges::new((1..=6).map(node).collect(), &edges);
+        let edges = edges.iter().map(|&(from, to)| (node(from), node(to)));
+        let shape = Shape::new((1..=6).map(node).collect(), edges);
         let point = point.iter().copied().map(node).collect();
-        edges.followers(&point).into_iter().map(|follower| follower.addr()).collect()
+        shape.followers(&point).into_iter().map(|follower| follower.addr()).collect()
     }
 
     #[test]

@@ -157,8 +157,8 @@ unsafe fn describe(graph: CUgraph, has_partitions: bool) -> Result<Vec<Node>> {
         nodes.push(Node { entries, is_host_function, child, partition, after: Vec::new() });
     }
     // SAFETY: the caller's promise.
-    for (from, to) in unsafe { edges_of(graph) }.unwrap_or_default() {
-        if let Some((&from, &to)) = index.get(&from).zip(index.get(&to)) {
+    for edge in unsafe { edges_of(graph) }.unwrap_or_default() {
+        if let Some((&from, &to)) = index.get(&edge.from).zip(index.get(&edge.to)) {
             nodes[to].after.push(from);
         }
     }

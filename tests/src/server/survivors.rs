@@ -1,6 +1,7 @@
 //! Buffers that are allocated in a capture and outlive it.
 
 use std::fmt::Debug;
+use std::ptr::null_mut;
 
 use cuda_rt::scatter::Piece;
 use cuda_rt::texture::{Sampler, Texture};
@@ -323,7 +324,7 @@ fn a_survivor_is_captured_and_replayed_behind_a_gate() -> Outcome {
     let (_device, [a, b], kernels) = rig()?;
     for pool in pools(&a) {
         let gate = b.gate()?;
-        let (graph, mut counts) = capture(&pool, &a, |a| {
+        let (mut graph, mut counts) = capture(&pool, &a, |a| {
             let new_count = |_| {
                 scribble(a)?;
                 let mut count = a.alloc(1)?;
@@ -333,6 +334,9 @@ fn a_survivor_is_captured_and_replayed_behind_a_gate() -> Outcome {
             // More than the branches that can be made behind a gate.
             (0..100).map(new_count).collect::<Result<Vec<Buffer>>>()
         })?;
+        let mut edges = 0;
+        raw_ok!(cuGraphGetEdges(graph.source_as_raw(), null_mut(), null_mut(), &mut edges));
+        assert_eq!(edges + 1, graph.node_counts()?.total, "the copies should keep it one chain");
         for count in &mut counts {
             b.fill(count, 10)?;
         }

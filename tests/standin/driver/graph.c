@@ -267,6 +267,29 @@ CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CU
     return CUDA_SUCCESS;
 }
 
+static CUresult remove_edges(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count) {
+    TRY(check(graph, GRAPH));
+    for (size_t i = 0; i < count; i++) {
+        Links *links = &graph->links[index_of(to[i])];
+        size_t at = 0;
+        while (at < links->count && links->after[at] != index_of(from[i])) at++;
+        REQUIRE(at < links->count);
+        links->after[at] = links->after[--links->count];
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphRemoveDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count) {
+    ENTER();
+    return remove_edges(graph, from, to, count);
+}
+
+CUresult cuGraphRemoveDependencies_v2(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to,
+                                      const CUgraphEdgeData *data, size_t count) {
+    ENTER();
+    return remove_edges(graph, from, to, count);
+}
+
 CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle *handle, CUgraph graph, CUcontext context,
                                         unsigned value, unsigned flags) {
     ENTER();
