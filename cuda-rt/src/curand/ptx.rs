@@ -99,6 +99,9 @@ pub(super) fn source() -> String {
 fn kernel(output: Output) -> String {
     let name = output.kernel_name();
     let width = output.width();
+    // The driver's compiler does not turn a 64-bit division into a shift.
+    let width_bits = width.ilog2();
+    let subsequence_bits = SUBSEQUENCES.ilog2();
     let (real, conversion) = match output {
         Output::Bits => (Real::F32, String::new()),
         Output::Uniform(real) => (real, to_uniform(real) + &to_words(real)),
@@ -127,19 +130,19 @@ fn kernel(output: Output) -> String {
     cvt.u64.u32 %block, %w2;
     mad.wide.u32 %block, %w0, %w1, %block;
     ld.param.u64 %first_word, [first_word];
-    div.u64 %a, %first_word, 4;
+    shr.u64 %a, %first_word, 2;
     add.u64 %block, %block, %a;
     mul.lo.u64 %at, %block, 4;
     sub.u64 %at, %at, %first_word;
 
     // The subsequences take turns, and each gives four numbers.
     ld.param.u64 %counter, [first_round];
-    div.u64 %a, %block, {width} * {SUBSEQUENCES};
+    shr.u64 %a, %block, {width_bits} + {subsequence_bits};
     mad.lo.u64 %counter, %a, {width}, %counter;
     and.b64 %a, %block, {width} - 1;
     add.u64 %counter, %counter, %a;
     mov.b64 {{%w0, %w1}}, %counter;
-    div.u64 %a, %block, {width};
+    shr.u64 %a, %block, {width_bits};
     and.b64 %a, %a, {SUBSEQUENCES} - 1;
     mov.b64 {{%w2, %w3}}, %a;
     ld.param.u64 %a, [seed];
