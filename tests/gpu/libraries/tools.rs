@@ -43,7 +43,7 @@ pub fn cufile_opens_and_registers_a_buffer() -> Outcome {
     Ok(())
 }
 
-/// Names a folder on a file system that cuFile takes, such as ext4 or XFS. A container's often is not.
+/// Names a folder whose files cuFile takes. It asks udev about the disk, which a container may lack.
 const FOLDER_VARIABLE: &str = "CUDA_TESTS_CUFILE_DIR";
 
 pub fn has_cufile_folder() -> Result<(), String> {
