@@ -3,9 +3,7 @@
 //! A node knows its closure only by a number. After a device fault a graph counts as finished while
 //! its callback may still be running, so a pointer could dangle.
 //!
-//! Some drivers run a host node even after the work before it has faulted, and do not tell it so. A
-//! device that has faulted runs nothing more, so a fill before the node sets a flag, which the host
-//! takes as its permission.
+//! As in `stream/callback.rs`, a fill before the node sets a flag, so that it does not run after a fault.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicUsize;

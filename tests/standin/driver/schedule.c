@@ -169,14 +169,11 @@ CUresult wait_implicitly(CUcontext context) {
 }
 
 static void call_host(Op *op) {
-    CUresult status = op->stream->handle.context->fault;
     in_host_function = true;
     unlock();
-    if (op->host.callback) op->host.callback(op->stream, status, op->host.data);
-    else op->host.function(op->host.data);
+    op->host.function(op->host.data);
     lock();
     in_host_function = false;
-    op->host.callback = NULL;
     op->host.function = NULL;
 }
 
@@ -188,12 +185,11 @@ static void run_host_function(Op *op) {
     notify();
 }
 
-/* After a fault a callback runs with the error. On a CUDA 13.2 driver host functions run too. */
+/* A CUDA 13.2 driver runs the queued host functions even after a fault. */
 static void call_hosts_after_fault(CUstream stream) {
-    for (Op *op = stream->head; op; op = op->next) {
-        if (op->kind != HOST_FUNCTION) continue;
-        if (op->host.callback || (op->host.function && settings.version >= 13020)) call_host(op);
-    }
+    if (settings.version < 13020) return;
+    for (Op *op = stream->head; op; op = op->next)
+        if (op->kind == HOST_FUNCTION && op->host.function) call_host(op);
 }
 
 static void *device_thread(void *unused) {

@@ -190,8 +190,7 @@ struct Op {
         struct { Span to, from; void *staged; } copy;
         struct { uint32_t value; unsigned size; } fill;
         struct { CUfunction function; size_t threads; uint64_t arguments[MAX_PARAMETERS]; } kernel;
-        /* It has either a `function`, or a `callback` that is told of a fault. */
-        struct { CUhostFn function; void *data; bool wanted; CUstreamCallback callback; } host;
+        struct { CUhostFn function; void *data; bool wanted; } host;
     };
 };
 

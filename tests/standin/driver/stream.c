@@ -147,15 +147,6 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback callback, void *data, unsigned flags) {
-    ENTER();
-    TRY(check_current(stream, STREAM));
-    REQUIRE(!flags);
-    if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    enqueue(stream, (Op){HOST_FUNCTION, .host = {.callback = callback, .data = data}});
-    return CUDA_SUCCESS;
-}
-
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     ENTER_CONTEXT();
     if (flags & CU_EVENT_INTERPROCESS) return UNMODELLED("an interprocess event");
