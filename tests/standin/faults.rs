@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         an_error_that_lasts_is_fatal_whatever_its_code,
         a_copy_of_a_slice_ends_when_every_wait_fails,
         no_callback_runs_after_a_fault_on_a_driver_that_calls_it,
+        no_callback_runs_behind_another_streams_fault,
         a_span_that_ended_before_the_fault_stays_complete,
         a_callback_that_will_never_run_is_dropped,
         a_fault_during_a_capture_is_reported,
@@ -69,7 +70,8 @@ fn handles_drop_while_unwinding_from_a_fault() -> Outcome {
     }));
     let message = unwound.unwrap_err().downcast::<String>().unwrap();
     assert!(message.starts_with("the planted fault"), "{message}");
-    assert_eq!(driver::live().contexts, 0);
+    // Some drivers hang in releasing a dead context.
+    assert_eq!(driver::calls("cuDevicePrimaryCtxRelease"), 0);
     Ok(())
 }
 
@@ -159,12 +161,36 @@ fn no_callback_runs_after_a_fault_on_a_driver_that_calls_it() -> Outcome {
     let (graph, ()) = a.capture(|a| a.repeatable_callback(move || flag.store(true, SeqCst)))?;
     driver::pace(Pace::Held);
     a.replay(&graph)?;
-    a.callback(move || _ = sender.send("it ran"))?;
+    for sender in [sender.clone(), sender] {
+        a.callback(move || _ = sender.send("it ran"))?;
+    }
     driver::fault(0, ILLEGAL_ADDRESS);
     // The driver's call drops the closure, and so ends this wait.
     assert_eq!(receiver.recv().ok(), None);
     assert!(!has_run.load(SeqCst));
     failure(ErrorKind::DeviceFault, a.synchronize());
+    Ok(())
+}
+
+/// The second callback must not go by the flag of the first.
+fn no_callback_runs_behind_another_streams_fault() -> Outcome {
+    driver::version(13020);
+    let (_device, [a, b, _], kernels) = rig()?;
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let (release, released) = std::sync::mpsc::channel();
+    let first_sender = sender.clone();
+    let gate = b.gate()?;
+    kernels.crash(&b)?;
+    a.callback(move || {
+        first_sender.send("first").expect("it is received");
+        released.recv().expect("it is sent");
+    })?;
+    a.wait_for(&b.record()?)?;
+    a.callback(move || _ = sender.send("second"))?;
+    assert_eq!(receiver.recv()?, "first");
+    release.send(())?;
+    gate.open();
+    assert_eq!(receiver.recv().ok(), None);
     Ok(())
 }
 

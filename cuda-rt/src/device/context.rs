@@ -308,7 +308,13 @@ impl Drop for Primary {
         if !process::may_call() {
             return;
         }
+        let mut is_dead = false;
         if let Ok(_current) = self.enter("drop") {
+            // Every call fails on a dead context.
+            match create_event(false) {
+                Ok(event) => self.events.get_mut()[0].push(event),
+                Err(error) => is_dead = error.is_fatal(),
+            }
             let spare = std::mem::take(self.events.get_mut());
             for event in spare.into_iter().flatten().chain(self.probe.take()) {
                 // SAFETY: nothing else refers to a spare event.
@@ -322,8 +328,11 @@ impl Drop for Primary {
             }
         }
         let mut retained = lock(&RETAINED);
-        // SAFETY: balances the retain in `Context::retain`.
-        let _ = unsafe { driver!(cuDevicePrimaryCtxRelease_v2(self.handle)) };
+        // A CUDA 13.2 driver can hang for ever in releasing a context that died with callbacks queued.
+        if !is_dead {
+            // SAFETY: balances the retain in `Context::retain`.
+            let _ = unsafe { driver!(cuDevicePrimaryCtxRelease_v2(self.handle)) };
+        }
         if let Some(at) = retained.iter().position(|&ordinal| ordinal == self.ordinal) {
             retained.swap_remove(at);
         }

@@ -3,12 +3,14 @@
 //! Some drivers run a host function even after the work before it has faulted. It may not call CUDA to
 //! ask, and the status that `cuStreamAddCallback` passes can be success too. But a device that has faulted
 //! runs nothing more. So a fill before the function sets a flag, which the host takes as its permission.
+//! Callbacks that follow each other directly share one flag, and so take no room in the driver's queue.
 
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Mutex};
 
-use super::{Stream, StreamGuard};
+use super::{Position, Stream, StreamGuard};
+use crate::capture;
 use crate::cleanup::deferred;
 use crate::error::{Result, driver};
 use crate::process::{self, lock};
@@ -19,7 +21,7 @@ const CALL: &str = "Stream::callback";
 
 struct Callback {
     /// Set by the device when it gets to the callback.
-    is_due: Flag,
+    is_due: Arc<Flag>,
     closure: Box<dyn FnOnce() + Send>,
 }
 
@@ -37,22 +39,36 @@ unsafe extern "C" fn run(pending: *mut c_void) {
     });
 }
 
-/// # Safety
-/// Only [`run`] empties `pending` before the device has passed the guard's position.
-unsafe fn queue(guard: &mut StreamGuard<'_>, pending: &Arc<Pending>) -> Result<()> {
-    guard.refuse_foreign_capture(CALL)?;
-    if let Some(callback) = &*lock(pending) {
-        // SAFETY: the guard has the stream, and the caller keeps the flag.
-        unsafe { callback.is_due.queue_write(guard.raw(), 1) }?;
-    }
+/// Has the driver call [`run`]. `flag` is the one in `pending`.
+fn queue(guard: &mut StreamGuard<'_>, pending: &Arc<Pending>, flag: &Arc<Flag>) -> Result<()> {
     let given = Arc::into_raw(pending.clone());
     // SAFETY: `run` takes back the count in `given`; if it will never be called, we do.
     unsafe {
         driver!(cuLaunchHostFunc(guard.raw(), Some(run), given.cast_mut().cast()))
             .inspect_err(|_| drop(Arc::from_raw(given)))?;
     }
-    guard.note_host_function();
+    guard.note_callback(flag);
     Ok(())
+}
+
+/// Describes a callback. `base` is work if it sets a flag, and a marker if it shares one.
+fn operation(base: Operation) -> Operation {
+    Operation {
+        may_wait: true,
+        effect: Effect::Nothing,
+        // More than a marker's, so that it counts as work.
+        least_stamps: 2,
+        ..base
+    }
+}
+
+/// Drops the callback and its flag once the device has passed `end`, if it has not run by then. After a
+/// fault the driver may never call. Only the emptied `Pending` is leaked then.
+fn give_up_after(end: &Position, pending: Arc<Pending>) {
+    deferred::queue(end, move || {
+        let never_ran = lock(&pending).take();
+        drop(never_ran);
+    });
 }
 
 impl Stream {
@@ -73,25 +89,39 @@ impl Stream {
     }
 
     fn boxed_callback(&self, closure: Box<dyn FnOnce() + Send>) -> Result<()> {
-        let operation = Operation {
-            instead_of_capture: Some(
-                "it runs once, so add one after each replay, or use `Stream::repeatable_callback`",
-            ),
-            may_wait: true,
-            effect: Effect::Nothing,
-            ..Operation::new(CALL)
+        capture::refuse(
+            CALL,
+            "it runs once, so add one after each replay, or use `Stream::repeatable_callback`",
+        )?;
+        let pending = Arc::new(Mutex::new(None));
+        let mut closure = Some(closure);
+        let mut queue_with = |guard: &mut StreamGuard<'_>, flag: Arc<Flag>| {
+            *lock(&pending) =
+                closure.take().map(|closure| Callback { is_due: flag.clone(), closure });
+            queue(guard, &pending, &flag)
         };
-        let is_due = Flag::new(self.device(), CALL)?;
-        let pending = Arc::new(Mutex::new(Some(Callback { is_due, closure })));
-        let (end, queued) = submit(self, operation, [], |guard| {
-            // SAFETY: the job below waits for that position.
-            Ok((guard.position(), unsafe { queue(guard, &pending) }))
-        })?;
-        // After a fault the driver may never call. Only the emptied `Pending` is leaked then.
-        deferred::queue(&end, move || {
-            let never_ran = lock(&pending).take();
-            drop(never_ran);
-        });
+
+        let mut outcome = None;
+        if self.queue().lock(CALL)?.flag_of_last_callback().is_some() {
+            // Another thread may queue work in between, so this asks again.
+            outcome = submit(self, operation(Operation::marker(CALL)), [], |guard| {
+                let flag = guard.flag_of_last_callback();
+                Ok(flag.map(|flag| (guard.position(), queue_with(guard, flag))))
+            })?;
+        }
+        let (end, queued) = match outcome {
+            Some(outcome) => outcome,
+            None => {
+                let flag = Arc::new(Flag::new(self.device(), CALL)?);
+                submit(self, operation(Operation::new(CALL)), [], |guard| {
+                    guard.refuse_foreign_capture(CALL)?;
+                    // SAFETY: the guard has the stream, and `pending` keeps the flag until the work ends.
+                    unsafe { flag.queue_write(guard.raw(), 1) }?;
+                    Ok((guard.position(), queue_with(guard, flag)))
+                })?
+            }
+        };
+        give_up_after(&end, pending);
         queued
     }
 }

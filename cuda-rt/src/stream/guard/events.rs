@@ -1,6 +1,6 @@
 //! Recording checkpoints on a stream, and making it wait for other streams' checkpoints.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use cuda_sys::driver as sys;
 
@@ -97,6 +97,7 @@ impl StreamGuard<'_> {
         }
         // SAFETY: the stream and the event are alive.
         unsafe { driver!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }?;
+        self.state.callback_flag = Weak::new();
         if is_gated {
             self.state.gates.inherit(event.gates());
         }

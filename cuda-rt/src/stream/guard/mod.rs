@@ -6,6 +6,7 @@
 mod events;
 mod stamps;
 
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use cuda_sys::driver::{self as sys, CUresult, CUstream, CUstreamCaptureStatus};
@@ -14,6 +15,7 @@ use super::{GateState, PendingGates, Queue, QueueLoad};
 use crate::capture;
 use crate::device::ContextGuard;
 use crate::error::Result;
+use crate::signal::Flag;
 use crate::sync::MutexGuard;
 use crate::taint;
 use crate::track::{FIRST, Stamp};
@@ -35,6 +37,8 @@ pub(super) struct State {
     is_checkpoint_due: bool,
     /// The last work is a host function, which the next has to wait for.
     ends_in_host_function: bool,
+    /// The flag of that host function, unless the stream has waited for an event since.
+    callback_flag: Weak<Flag>,
     /// One of our captures has the stream.
     is_captured: bool,
     /// It has no handle left, and its last checkpoint has been recorded.
@@ -58,6 +62,7 @@ impl State {
             last_wait: 0,
             is_checkpoint_due: false,
             ends_in_host_function: false,
+            callback_flag: Weak::new(),
             is_captured: false,
             gates: PendingGates::default(),
             is_finished: false,
@@ -241,8 +246,15 @@ impl<'a> StreamGuard<'a> {
         self.state.gates.add(gate);
     }
 
-    pub(crate) fn note_host_function(&mut self) {
+    pub(crate) fn note_callback(&mut self, flag: &Arc<Flag>) {
         self.state.ends_in_host_function = true;
+        self.state.callback_flag = Arc::downgrade(flag);
+    }
+
+    /// The flag of the last callback, if nothing that could fault has been queued since.
+    pub(super) fn flag_of_last_callback(&self) -> Option<Arc<Flag>> {
+        let is_last = self.state.ends_in_host_function && !self.timeline().is_exposed();
+        self.state.callback_flag.upgrade().filter(|_| is_last)
     }
 
     /// What work takes of the queue here. It has `branches` that each wait for a host function, if
