@@ -7,13 +7,23 @@ use crate::error::{ErrorKind, Result};
 use crate::track::FINAL;
 
 impl Queue {
-    /// Whether the stream's work has ended, or never will after a fault. False where it cannot be asked.
+    /// Whether our work on the stream has ended, or never will after a fault. False where it cannot be asked.
     pub(crate) fn is_idle(&self) -> bool {
         if self.timeline().queue().is_none() {
             return self.timeline().has_reached(FINAL);
         }
         let Some(guard) = self.try_lock_for_cleanup() else { return false };
-        guard.is_known_idle() || guard.is_idle("drop").unwrap_or_else(|error| error.is_fatal())
+        let timeline = self.timeline();
+        let last_work = guard.last_work();
+        if timeline.progress().completed() >= last_work {
+            return true;
+        }
+        if !timeline.is_exposed() {
+            return guard.is_idle("drop").unwrap_or_else(|error| error.is_fatal());
+        }
+        // Another library may begin to capture the stream at any moment, and a query would break that.
+        drop(guard);
+        timeline.last_checkpoint() >= last_work && timeline.has_reached(last_work)
     }
 
     /// The end of the stream's work, at which there is a checkpoint. Of a stream that clean-up may

@@ -76,11 +76,6 @@ impl<'a> StreamGuard<'a> {
         self.queue.timeline().progress().completed()
     }
 
-    /// Whether the host has seen all work end. Of an exposed stream it cannot know that.
-    pub(in crate::stream) fn is_known_idle(&self) -> bool {
-        self.completed() >= self.state.last_stamp && !self.timeline().is_exposed()
-    }
-
     /// Whether work of `stamps` would go past the period since the last checkpoint or host wait.
     #[inline]
     pub(super) fn ends_period(&self, stamps: Stamp) -> bool {
