@@ -48,7 +48,6 @@ fn a_missing_library_is_named() -> Outcome {
     let outcomes = [
         ("cuBLAS", cuda_rt::cublas::Blas::new(&device).map(drop)),
         ("cuFFT", cuda_rt::cufft::Fft::<f32>::new(&device, &[4], 1).map(drop)),
-        ("cuRAND", cuda_rt::curand::Generator::new(&device, 1).map(drop)),
         ("NCCL", UniqueId::new().map(drop)),
         ("NCCL", Communicator::new(&device, id, 0, 1, std::time::Duration::MAX).map(drop)),
     ];

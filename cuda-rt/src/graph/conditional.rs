@@ -282,10 +282,12 @@ impl Conditional {
             type_: CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL,
             ..Default::default()
         };
-        params.__bindgen_anon_1.conditional.handle = condition;
-        params.__bindgen_anon_1.conditional.type_ = kind;
-        params.__bindgen_anon_1.conditional.size = count as _;
-        params.__bindgen_anon_1.conditional.ctx = context;
+        // SAFETY: the union is zeroed, which is a valid `conditional`.
+        let conditional = unsafe { &mut params.conditional };
+        conditional.handle = condition;
+        conditional.type_ = kind;
+        conditional.size = count as _;
+        conditional.ctx = context;
         let (mut node, mut graphs) = (null_mut(), Vec::new());
         let add_node = |outer: CUgraph, after: &[CUgraphNode]| {
             // SAFETY: `after` holds nodes of `outer`, which the capture owns. On success the driver
@@ -299,10 +301,7 @@ impl Conditional {
                     after.len(),
                     &mut params
                 ))?;
-                graphs.extend(std::slice::from_raw_parts(
-                    params.__bindgen_anon_1.conditional.phGraph_out,
-                    count,
-                ));
+                graphs.extend(std::slice::from_raw_parts(params.conditional.phGraph_out, count));
             }
             Ok((node, graphs[0]))
         };

@@ -46,7 +46,7 @@ unsafe impl Sync for Group {}
 impl Group {
     fn multiprocessors(&self) -> usize {
         // SAFETY: the field is plain numbers, and was zeroed before the driver wrote it.
-        unsafe { self.0.__bindgen_anon_1.sm.smCount as usize }
+        unsafe { self.0.sm.smCount as usize }
     }
 }
 
