@@ -141,9 +141,11 @@ fn every_drop_behind_a_signal_wait_returns() -> Outcome {
 fn every_call_that_only_queues_returns_behind_a_gate() -> Outcome {
     let gpu = Gpu::new()?;
     let (device, stream) = (&gpu.device, &gpu.stream);
+    let mut small = stream.alloc::<u32>(4)?;
+    let (graph, ()) = stream.capture(|stream| gpu.stir(stream, small.view_mut(), 3))?;
     let gate = stream.gate()?;
     // The output shows which call hung.
-    let mut small = dbg!(stream.upload(&[1u32; 4]))?;
+    dbg!(stream.upload_into(&mut small, &[1; 4]))?;
     let mut medium = dbg!(stream.upload(&vec![2u32; 1 << 18]))?;
     let mut zeros = dbg!(stream.zeros::<u64>(1 << 20))?;
     dbg!(stream.fill(zeros.slice_mut(1..)?, 0x0102_0304_0506_0708))?;
@@ -154,7 +156,6 @@ fn every_call_that_only_queues_returns_behind_a_gate() -> Outcome {
     dbg!(stream.mem_op(MemOp::wait(&signal, Until::Equal(1))))?;
     dbg!(ManagedBuffer::<u8>::zeros(device, 1))?;
     dbg!(stream.callback(|| ()))?;
-    let (graph, ()) = dbg!(stream.capture(|stream| gpu.stir(stream, small.view_mut(), 3)))?;
     dbg!(stream.replay(&graph))?;
     dbg!(device.pool().trim())?;
     assert!(!transfer.event().is_complete()?);

@@ -23,7 +23,7 @@ pub fn cases() -> Vec<Case> {
         threads_split_capture_and_replay,
         threads_split_capture_and_replay_behind_gates.unsanitized(),
         streams_and_graphs_are_made_behind_a_gate_or_refused.unsanitized(),
-        long_graphs_are_instantiated_behind_a_gate_or_refused.unsanitized(),
+        long_graphs_never_block_behind_a_gate.unsanitized(),
         a_full_queue_of_replays_across_parts_is_refused.unsanitized(),
         a_closed_device_lets_its_partitions_go,
     ]
@@ -249,9 +249,11 @@ fn streams_and_graphs_are_made_behind_a_gate_or_refused() -> Outcome {
     for _ in 0..3 {
         streams.extend(until_refused(&gpu, 24, || parts[0].stream())?);
         let stream = parts[1].stream()?;
-        graphs.extend(until_refused(&gpu, 24, || {
-            stream.capture(|stream| gpu.stir(stream, data.view_mut(), 1))
-        })?);
+        let mut capture = || stream.capture(|stream| gpu.stir(stream, data.view_mut(), 1));
+        until_refused(&gpu, 0, &mut capture)?;
+        for _ in 0..24 {
+            graphs.push(capture()?);
+        }
         drop((parts[0].stream()?, gpu.new_stream()?));
     }
     let gate = gpu.stream.gate()?;
@@ -267,7 +269,7 @@ fn streams_and_graphs_are_made_behind_a_gate_or_refused() -> Outcome {
     Ok(())
 }
 
-fn long_graphs_are_instantiated_behind_a_gate_or_refused() -> Outcome {
+fn long_graphs_never_block_behind_a_gate() -> Outcome {
     let Rig { gpu, parts, .. } = Rig::new()?;
     let (mut data, mut graphs) = (gpu.stream.zeros::<u32>(1)?, Vec::new());
     let streams = [parts[0].stream()?, gpu.new_stream()?, parts[1].stream()?];
@@ -276,7 +278,7 @@ fn long_graphs_are_instantiated_behind_a_gate_or_refused() -> Outcome {
             stream.capture(|stream| (0..500).try_for_each(|_| gpu.stir(stream, data.view_mut(), 1)))
         };
         graphs.push(long()?);
-        graphs.extend(until_refused(&gpu, 6, long)?);
+        graphs.extend(until_refused(&gpu, 0, long)?);
     }
     Ok(())
 }

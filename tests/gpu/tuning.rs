@@ -119,7 +119,7 @@ fn as_many_clusters_as_the_occupancy_says_run_at_once() -> Outcome {
 fn hints_and_the_profiler_disturb_no_gate_or_capture() -> Outcome {
     let gpu = Gpu::new()?;
     let (held, mut data) = (gpu.new_stream()?, gpu.stream.zeros::<u32>(1)?);
-    let gate = held.gate()?;
+    let gate = held.gate()?.into_send();
     held.set_l2_window(&data, 1.0)?;
     let (graph, ()) = gpu.stream.capture(|stream| {
         gpu.device.start_profiler()?;

@@ -365,6 +365,11 @@ pub(crate) fn with_device_stalled<T>(
     stalling_call()
 }
 
+/// Fails while a gate that only this thread can open is closed on the device.
+pub(crate) fn check_own_gates(ordinal: usize, call: &'static str) -> Result<()> {
+    lock(&STATE).check_gates(ordinal, call)
+}
+
 /// Fails if waiting for all of a device's work would deadlock, or break a capture of ours.
 pub(crate) fn check_device_wait(ordinal: usize, call: &'static str) -> Result<()> {
     process::check(call)?;

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use cuda_sys::driver::{CUgraphExec, CUgraphExecUpdateResultInfo, CUresult};
 
 use super::load::GraphLoad;
-use super::node_table::{self, Reservation};
+use super::node_table::Reservation;
 use crate::capture::Captured;
 use crate::cleanup::{blocker, deferred};
 use crate::device::{Context, Slots};
-use crate::error::{Error, ErrorKind, Result, driver};
+use crate::error::{Error, Result, driver};
 use crate::process::Raw;
 use crate::taint;
 use crate::track::Resource;
@@ -48,16 +48,6 @@ impl Drop for Instantiated {
     }
 }
 
-fn explain_refusal(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::WouldDeadlock => error.with_detail(format_args!(
-            "the driver waits for the device once for every {} nodes in graphs",
-            node_table::STEP
-        )),
-        _ => error,
-    }
-}
-
 fn explain_bad_body(error: Error, captured: &Captured) -> Error {
     let may_straddle = !captured.bodies.is_empty() && !captured.partitions.is_empty();
     match may_straddle && error.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
@@ -72,6 +62,10 @@ impl Executable {
     pub(super) fn new(captured: &Captured, call: &'static str, load: &GraphLoad) -> Result<Self> {
         let (device, mut raw) = (&captured.device, null_mut());
         let (context, has_conditionals) = (device.context().clone(), !captured.bodies.is_empty());
+        // Nothing documents when the driver waits for the device here, and drivers differ.
+        blocker::check_own_gates(device.ordinal(), call).map_err(|error| {
+            error.with_detail("making a graph may wait for the device, so capture before the gate")
+        })?;
         if has_conditionals {
             deferred::limit_backlog();
         }
@@ -85,8 +79,7 @@ impl Executable {
             })
         };
         let ((), slots) = match nodes.may_grow_table {
-            true => blocker::with_device_stalled(device.ordinal(), call, instantiate)
-                .map_err(explain_refusal),
+            true => blocker::with_device_stalled(device.ordinal(), call, instantiate),
             false => instantiate(),
         }
         .map_err(|error| explain_bad_body(error, captured))?;

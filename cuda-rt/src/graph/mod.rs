@@ -182,7 +182,7 @@ impl Stream {
     /// Those of `work`. [`Capture`](ErrorKind::Capture) if this thread is capturing already, the
     /// stream is lent or in another thread's capture, or a failed conditional or a foreign call has
     /// broken the capture. [`WouldDeadlock`](ErrorKind::WouldDeadlock) behind a gate of this
-    /// thread, if the driver would wait for the device to make room for the graph.
+    /// thread, since making a graph may wait for the device.
     #[doc(
         alias = "cuStreamBeginCapture",
         alias = "cudaStreamBeginCapture",

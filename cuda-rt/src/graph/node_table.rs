@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::sync::{Mutex, Rank};
 
 /// The table's first size, and the step by which it grows, as measured with driver 580.
-pub(super) const STEP: usize = 4096;
+const STEP: usize = 4096;
 
 /// Bounds on the room that a graph takes in the table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -236,7 +236,7 @@ fn a_later_conditional_is_captured_and_dropped_behind_a_gate() -> Outcome {
     let (flag, mut data) = (stream.upload(&[1u32])?, stream.zeros::<u32>(1)?);
     let mut capture = || stream.capture(|s| s.run_if(&flag, |s| rig.stir(s, data.view_mut(), 1)));
     capture()?;
-    let gate = stream.gate()?;
+    let gate = stream.gate()?.into_send();
     // To destroy such a graph, the driver waits for the whole device.
     let mut graph = capture()?.0;
     for _ in 0..8 {

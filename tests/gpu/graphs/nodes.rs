@@ -19,7 +19,6 @@ pub fn cases() -> Vec<Case> {
         threads_nest_and_replay_one_graph,
         graphs_nest_up_to_a_limit,
         a_full_queue_of_callback_graphs_and_nested_ones_is_refused.unsanitized(),
-        nested_graphs_are_instantiated_behind_a_gate_or_refused.unsanitized(),
         an_upload_runs_nothing_and_waits_for_no_buffer.unsanitized(),
         the_raw_handles_are_the_graphs_own,
     ]
@@ -177,21 +176,6 @@ fn a_full_queue_of_callback_graphs_and_nested_ones_is_refused() -> Outcome {
     gate.open();
     assert!(count >= 8, "only {count} fit");
     assert_eq!(stream.download(&data)?, [stirred_by(stirred(1, 1), vec![2; 3 * count])]);
-    Ok(())
-}
-
-/// The driver's table of nodes is full within a few of these.
-fn nested_graphs_are_instantiated_behind_a_gate_or_refused() -> Outcome {
-    let rig = Rig::new()?;
-    let (stream, mut data) = (&rig.stream, rig.stream.zeros::<u32>(1)?);
-    let (inner, ()) =
-        stream.capture(|stream| (0..50).try_for_each(|_| rig.stir(stream, data.view_mut(), 1)))?;
-    let nest = || stream.capture(|stream| (0..4).try_for_each(|_| stream.replay(&inner)));
-    let gate = rig.new_stream()?.gate()?;
-    let graphs = Vec::from_iter((0..100).map_while(|_| nest().ok()));
-    refused(nest(), ErrorKind::WouldDeadlock, &["4096 nodes"]);
-    gate.open();
-    assert!(graphs.len() >= 15, "only {} fit", graphs.len());
     Ok(())
 }
 

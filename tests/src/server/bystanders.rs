@@ -76,7 +76,7 @@ fn an_unstaged_upload_behind_a_gate_holds_no_new_signal() -> Outcome {
 
 fn a_graph_of_small_fills_takes_no_room_from_later_captures() -> Outcome {
     let (_device, [a, b], kernels) = rig()?;
-    let (mut buffer, gate) = (b.zeros::<u32>(1)?, a.gate()?);
+    let (mut buffer, gate) = (b.zeros::<u32>(1)?, a.gate()?.into_send());
     let _kept = b.capture(|b| (0..4100).try_for_each(|_| b.fill(&mut buffer, 1)))?;
     let (graph, ()) = b.capture(|b| kernels.add(b, buffer.view_mut(), 3))?;
     gate.open();

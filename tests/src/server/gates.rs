@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread;
 
-use cuda_rt::{DeviceBuffer, ErrorKind, Graph, HostSignal, MemOp, Result, Stream};
+use cuda_rt::{DeviceBuffer, ErrorKind, Gate, Graph, HostSignal, MemOp, Result, Stream};
 
 use super::{A_WHILE, finish, rig};
 use crate::sequence::Kernels;
@@ -13,8 +13,7 @@ use crate::{Case, Outcome, cases};
 pub fn cases() -> Vec<Case> {
     let mut cases = cases![
         new_streams_are_made_or_refused,
-        captures_are_made_or_refused,
-        large_captures_are_made_or_refused,
+        a_capture_is_refused_until_the_gate_opens,
         streams_that_come_and_go_are_never_refused,
         another_thread_makes_streams_and_loads_code_without_stalling_us,
         another_thread_fills_the_queue_without_stalling_us,
@@ -38,6 +37,7 @@ struct Scene {
     scratch: DeviceBuffer<u32>,
     signal: HostSignal<u32>,
     graph: Option<Graph>,
+    gate: Option<Gate>,
 }
 
 impl Scene {
@@ -53,13 +53,16 @@ impl Scene {
         self.streams[0].callback(|| ())
     }
 
-    /// Replays a graph of `count` rounds, which it captures the first time.
+    /// Replays a graph of `count` rounds, which it captures the first time, before the gate.
     fn replay(&mut self, count: usize, round: Round) -> Result<()> {
         let stream = self.streams[0].clone();
         match &self.graph {
             Some(graph) => stream.replay(graph),
             None => {
+                self.gate = None;
                 self.graph = Some(stream.capture(|_| (0..count).try_for_each(|_| round(self)))?.0);
+                stream.synchronize()?;
+                self.gate = Some(stream.gate()?);
                 self.replay(count, round)
             }
         }
@@ -111,15 +114,15 @@ fn fill_queue(least: usize, round: Round) -> Outcome {
     let (device, streams, kernels) = rig()?;
     let (counter, scratch) = (streams[0].zeros(1)?, streams[0].zeros(2048)?);
     let signal = HostSignal::new(&device, 0)?;
-    let mut scene = Scene { streams, kernels, counter, scratch, signal, graph: None };
-    let gate = scene.streams[0].gate()?;
+    let gate = Some(streams[0].gate()?);
+    let mut scene = Scene { streams, kernels, counter, scratch, signal, graph: None, gate };
     let count = count_until_refused(|| round(&mut scene));
     assert!(count >= least, "only {count} rounds were queued");
     // The stand-in would take long to run it all.
     if crate::is_on_stand_in() && scene.graph.is_some() {
         std::process::exit(0);
     }
-    gate.open();
+    scene.gate = None;
     round(&mut scene)?;
     Ok(device.synchronize()?)
 }
@@ -144,46 +147,28 @@ fn new_streams_are_made_or_refused() -> Outcome {
     Ok(())
 }
 
-fn captures_are_made_or_refused() -> Outcome {
-    let (_device, [a, b], kernels) = rig()?;
-    let (mut buffer, mut graphs) = (b.zeros::<u32>(1)?, Vec::new());
-    let gate = a.gate()?;
-    let count = count_until_refused(|| {
-        let (graph, ()) = b.capture(|b| {
-            let one = b.upload(&[1])?;
-            kernels.add(b, buffer.view_mut(), 1).map(|()| drop(one))
-        })?;
-        a.replay(&graph).map(|()| graphs.push(graph))
-    });
-    assert!(count >= 43, "only {count} graphs were made");
-    gate.open();
-    assert_eq!(b.download(&buffer)?, [count as u32]);
-    Ok(())
-}
-
-fn large_captures_are_made_or_refused() -> Outcome {
+fn a_capture_is_refused_until_the_gate_opens() -> Outcome {
     let (_device, [held, free], kernels) = rig()?;
-    let capture = || free.capture(|free| (0..1000).try_for_each(|_| kernels.dawdle(free, 1)));
-    let mut graphs = Vec::new();
-    for _growth in 0..2 {
-        let gate = held.gate()?;
-        count_until_refused(|| capture().map(|graph| graphs.push(graph)));
-        gate.open();
-        graphs.push(capture()?);
-    }
-    assert_eq!(graphs.len(), 9);
-    graphs.clear();
-    let _gate = held.gate()?;
-    assert_eq!(count_until_refused(|| capture().map(|graph| graphs.push(graph))), 12);
+    let mut counter = free.zeros::<u32>(1)?;
+    let mut add = |stream: &Stream| kernels.add(stream, counter.view_mut(), 1);
+    let (mut graph, ()) = free.capture(&mut add)?;
+    let gate = held.gate()?;
+    let error = free.capture(&mut add).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::WouldDeadlock, "{error}");
+    let reshaped = graph.update(&free, |stream| add(stream).and_then(|()| add(stream)));
+    assert_eq!(reshaped.unwrap_err().kind(), ErrorKind::WouldDeadlock);
+    held.replay(&graph)?;
+    gate.open();
+    free.replay(&free.capture(&mut add)?.0)?;
+    assert_eq!(free.download(&counter)?, [2]);
     Ok(())
 }
 
 fn streams_that_come_and_go_are_never_refused() -> Outcome {
-    let (device, [a, b], kernels) = rig()?;
+    let (device, [a, _], _) = rig()?;
     let _gate = a.gate()?;
     for _ in 0..200 {
         drop(Stream::new(&device)?);
-        b.capture(|b| kernels.dawdle(b, 1))?;
     }
     Ok(())
 }

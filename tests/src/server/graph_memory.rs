@@ -215,7 +215,7 @@ fn a_pool_is_captured_and_replayed_behind_a_gate() -> Outcome {
     let (device, [a, b], kernels) = rig()?;
     let pool = GraphPool::new(&device);
     let (small, first) = pool.capture(&a, |a| forward(&kernels, a, 32))?;
-    let gate = a.gate()?;
+    let gate = a.gate()?.into_send();
     a.replay(&small)?;
     let (large, second) = pool.capture(&b, |b| forward(&kernels, b, 128))?;
     b.replay(&large)?;

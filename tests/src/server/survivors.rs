@@ -323,7 +323,7 @@ fn a_table_of_addresses_shares_no_bytes_with_a_survivor() -> Outcome {
 fn a_survivor_is_captured_and_replayed_behind_a_gate() -> Outcome {
     let (_device, [a, b], kernels) = rig()?;
     for pool in pools(&a) {
-        let gate = b.gate()?;
+        let gate = b.gate()?.into_send();
         let (mut graph, mut counts) = capture(&pool, &a, |a| {
             let new_count = |_| {
                 scribble(a)?;
