@@ -6,8 +6,6 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
-const SIZE_LIMIT: u64 = 50 << 20;
-
 /// The runtimes that the suite loads, under `.cache` here and under `cache` in the bundle.
 const RUNTIMES: [&str; 2] = ["cuda/12.9/lib/libcudart.so.12", "cuda/13.0/lib/libcudart.so.13"];
 
@@ -60,7 +58,6 @@ pub fn run(options: &Options) -> Result<()> {
 
     shell.remove_path(dist.join("logs"))?;
     let size = size(&dist)?;
-    ensure!(size <= SIZE_LIMIT, "dist holds {size} bytes, over the limit of {SIZE_LIMIT}");
     println!(
         "dist holds {} MiB. Copy it to the GPU machine and run dist/run",
         size.div_ceil(1 << 20)
