@@ -160,7 +160,8 @@ trait Uses<'u> {
     fn check_overlap(&self, call: &'static str) -> Result<()>;
     fn check_taints(&self, effect: Effect) -> Result<()>;
     fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect);
-    fn check_against_captures(&self, call: &'static str) -> Result<()>;
+    fn check_against_captures(&self, operation: &Operation) -> Result<()>;
+    fn note_real_uses(&self);
     fn try_take_over(
         &self,
         guard: &mut StreamGuard<'_>,
@@ -177,8 +178,12 @@ impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
         self.0.clone().try_for_each(|each| check_reach(call, device, &each.resource.device))
     }
 
-    fn check_against_captures(&self, call: &'static str) -> Result<()> {
-        self.0.clone().try_for_each(|each| capture::check_real_use(call, each))
+    fn check_against_captures(&self, operation: &Operation) -> Result<()> {
+        self.0.clone().try_for_each(|each| capture::check_real_use(operation, each))
+    }
+
+    fn note_real_uses(&self) {
+        self.0.clone().for_each(capture::note_real_use);
     }
 
     fn check_overlap(&self, call: &'static str) -> Result<()> {
@@ -244,7 +249,7 @@ impl<'s> Submission<'s> {
             let guard = capture::order(stream, operation, uses.merged())?;
             return Ok(Self { guard, _waiting: None });
         }
-        uses.check_against_captures(call)?;
+        uses.check_against_captures(operation)?;
         if taint::any_can_fail() && operation.effect != Effect::Nothing && !operation.is_queued {
             process::check(call)?;
             uses.check_taints(operation.effect)?;
@@ -252,6 +257,7 @@ impl<'s> Submission<'s> {
         let raise = || SyncBlocker::raise(device.ordinal(), call, Kind::Wait);
         let blocker = operation.may_wait.then(raise).transpose()?;
         let guard = lock_and_order(stream, operation, uses)?;
+        uses.note_real_uses();
         let waiting = blocker.map(|blocker| Waiting(Some((blocker, guard.position()))));
         Ok(Self { guard, _waiting: waiting })
     }

@@ -26,7 +26,7 @@ use cuda_sys::driver::CUgraph;
 pub(crate) use eager::eagerly;
 pub(crate) use memory::{Purpose, temporary};
 pub(crate) use source::{SourceGraph, edges_of, node_handles};
-pub(crate) use state::{BufferState, check_real_use};
+pub(crate) use state::{BufferState, check_real_use, note_real_use};
 use streams::Streams;
 pub(crate) use streams::frontier;
 pub(crate) use survivors::Displaced;

@@ -7,6 +7,7 @@ use cuda_sys::driver::CUdeviceptr;
 
 use super::{eager, error, is_open};
 use crate::error::Result;
+use crate::submit::{Effect, Operation};
 use crate::track::{Access, ByteRange, Resource, Use};
 
 /// No real work has used the buffer, and no graph writes it.
@@ -49,10 +50,6 @@ impl BufferState {
         let _ = self.stage.compare_exchange(UNUSED, AWAITS_REPLAY, Relaxed, Relaxed);
     }
 
-    pub(crate) fn note_real_use(&self) {
-        self.stage.store(IN_REAL_USE, Relaxed);
-    }
-
     pub(super) fn end_confinement(&self) {
         self.is_confined.store(false, Relaxed);
     }
@@ -68,33 +65,51 @@ impl BufferState {
         Some((resource, address.wrapping_add(*offset)))
     }
 
-    fn admit(&self, call: &'static str, real: Use<'_>) -> Result<()> {
+    fn check(&self, operation: &Operation, real: Use<'_>) -> Result<()> {
         if self.is_confined.load(Relaxed) {
             let why = "a buffer that this uses was allocated in a graph pool or a conditional's \
                 body, where only its own capture may use it; for set-up, allocate it inside \
                 `Stream::eagerly`, and take views of a result after its capture has ended well";
-            return Err(error(call, why));
+            return Err(error(operation.call, why));
         }
-        // An `Unordered` argument counts as a read, but its kernel may write.
-        let only_reads = real.access == Access::Read && real.range != ByteRange::NO_PART;
-        if only_reads && self.awaits_replay() {
-            let why = "this reads a buffer that was allocated and filled in a capture, whose graph \
-                has never run; replay that graph first, or set the buffer up with `Stream::eagerly`";
-            return Err(error(call, why));
+        if self.awaits_replay() && !gives_contents(operation, real) {
+            let why = "this uses a buffer that was allocated and filled in a capture, whose graph \
+                has never run; replay that graph first, overwrite the whole buffer with a fill or \
+                a copy, or set it up with `Stream::eagerly`";
+            return Err(error(operation.call, why));
         }
-        self.note_real_use();
         Ok(())
     }
 }
 
+/// Whether a use gives contents to a buffer that has none yet.
+fn gives_contents(operation: &Operation, real: Use<'_>) -> bool {
+    let writes = real.access_to_data() == Some(Access::Write);
+    if operation.graph.is_some() {
+        // An `Unordered` argument counts as a read, but its kernel may write.
+        return writes || real.range == ByteRange::NO_PART;
+    }
+    // A fill or an upload in several parts begins with a marker that writes the whole.
+    let reads_output = !matches!(operation.effect, Effect::Replaces | Effect::Nothing);
+    writes && real.range.is_all() && !reads_output
+}
+
 /// Refuses a use by work that is not captured, if a capture would make it give a wrong result.
 #[inline]
-pub(crate) fn check_real_use(call: &'static str, real: Use<'_>) -> Result<()> {
+pub(crate) fn check_real_use(operation: &Operation, real: Use<'_>) -> Result<()> {
     if is_open() {
-        eager::check_order(call, real)?;
+        eager::check_order(operation.call, real)?;
     }
     match &real.resource.captured {
-        Some(state) => state.admit(call, real),
+        Some(state) => state.check(operation, real),
         None => Ok(()),
+    }
+}
+
+/// Records a use that has passed [`check_real_use`] and every other check.
+#[inline]
+pub(crate) fn note_real_use(real: Use<'_>) {
+    if let Some(state) = &real.resource.captured {
+        state.stage.store(IN_REAL_USE, Relaxed);
     }
 }

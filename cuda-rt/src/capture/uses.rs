@@ -133,7 +133,8 @@ impl Uses {
                 steps.push(self.steps.len());
             }
         }
-        let overwrites = operation.effect == Effect::Replaces && !self.in_body();
+        let has_empty_view = uses.iter().any(|each| each.access_to_data().is_none());
+        let overwrites = operation.effect == Effect::Replaces && !has_empty_view && !self.in_body();
         self.steps.push(Step { uses: step, launch: None, overwrites });
         ordered
     }
@@ -165,9 +166,10 @@ impl Uses {
         self.set_up.insert(Arc::as_ptr(resource));
     }
 
-    /// The sizes of the buffers from before the capture that it uses, and that nothing else has now.
+    /// The sizes of the buffers from before the capture that it reads, and that nothing else has now.
     pub(super) fn sizes_of_dropped_inputs(&self) -> FxHashSet<usize> {
-        let resources = self.entries.iter().filter_map(|entry| entry.resource.as_ref());
+        let read = (0..self.entries.len()).filter(|&entry| !self.is_overwritten_first(entry));
+        let resources = read.filter_map(|entry| self.entries[entry].resource.as_ref());
         let dropped = resources.filter(|resource| Arc::strong_count(resource) == 1);
         let inputs = dropped.filter(|resource| !self.set_up.contains(&Arc::as_ptr(resource)));
         inputs.map(|resource| resource.bytes).collect()

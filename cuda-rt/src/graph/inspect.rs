@@ -9,6 +9,7 @@ use cuda_sys::driver::{
 };
 
 use super::Graph;
+use crate::capture;
 use crate::capture::node_handles;
 use crate::error::{Error, ErrorKind, Result, driver};
 use crate::track::{Access, KeptUse};
@@ -88,10 +89,8 @@ impl Graph {
     /// Lets the graph's results be read, since it may now run without our knowing.
     fn expect_raw_launches(&self) {
         for each in self.uses().iter().map(KeptUse::as_use) {
-            if each.access == Access::Write
-                && let Some(state) = &each.resource.captured
-            {
-                state.note_real_use();
+            if each.access == Access::Write {
+                capture::note_real_use(each);
             }
         }
     }

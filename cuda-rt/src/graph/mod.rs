@@ -147,7 +147,8 @@ impl Graph {
         if self.captured.rebinds_input && (self.has_run.load(Relaxed) || capture::is_active()) {
             let why = "the capture put a new buffer in the place of one that it read, as in \
                 `x = f(x)`, and every replay would read the old one, so the graph can be replayed \
-                only once and not nested; copy the result into the old buffer instead";
+                only once and not nested; copy the result into the old buffer instead, or, if it \
+                replaces nothing, return it from the closure";
             return Err(capture::error(call, why));
         }
         Ok(())

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use super::ViewMut;
 use crate::error::Result;
+use crate::submit::Operation;
 use crate::track::Resource;
 use crate::{capture, process, taint};
 
@@ -42,7 +43,8 @@ impl<'a, T: Pod> Mapping<'a, T> {
         let (resource, range) = (part.region().resource, part.region().write().range);
         resource.device.context().health(call)?;
         capture::refuse(call, "map the buffer before the capture, or after a replay")?;
-        capture::check_real_use(call, part.region().write())?;
+        capture::check_real_use(&Operation::new(call), part.region().write())?;
+        capture::note_real_use(part.region().write());
         let (last_uses, mapped) = (resource.usage.map(range), Mapped(resource));
         last_uses.iter().try_for_each(|last| last.wait(call))?;
         // After a fault, work counts as ended even if it never ran.

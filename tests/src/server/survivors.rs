@@ -33,6 +33,14 @@ pub fn cases() -> Vec<Case> {
         a_table_of_addresses_shares_no_bytes_with_a_survivor,
         a_survivor_is_captured_and_replayed_behind_a_gate.unsanitized(),
         a_graph_that_rebinds_its_state_is_replayed_only_once,
+        an_empty_write_overwrites_nothing,
+        a_refused_call_leaves_its_output_unreadable,
+        a_write_of_one_part_leaves_the_rest_unreadable,
+        an_update_in_place_reads_its_buffer,
+        a_returned_result_replaces_no_input,
+        an_overwrite_in_parts_counts_as_one_of_the_whole,
+        a_dropped_workspace_is_not_state,
+        a_dropped_table_waits_for_its_set_up,
     ]
 }
 
@@ -374,6 +382,125 @@ fn a_graph_that_rebinds_its_state_is_replayed_only_once() -> Outcome {
             a.replay(graph)?;
         }
         assert_eq!([a.download(&y)?, a.download(&z.expect("allocated"))?], [[8], [3]]);
+    }
+    Ok(())
+}
+
+fn an_empty_write_overwrites_nothing() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let source = a.upload(&[1u32, 2])?;
+    let mut results = Vec::new();
+    for pool in pools(&a) {
+        for way in 0..3 {
+            let (graph, mut count) = capture(&pool, &a, |a| {
+                scribble(a)?;
+                let mut count = a.alloc::<u32>(2)?;
+                match way {
+                    0 => a.copy(count.slice_mut(..0)?, source.slice(..0)?)?,
+                    1 => a.upload_into(count.slice_mut(..0)?, &[0u32; 0])?,
+                    _ => a.copy_many(count.slice_mut(..0)?, &source, &[])?,
+                }
+                kernels.add(a, count.view_mut(), 1)?;
+                Ok(count)
+            })?;
+            a.fill(&mut count, 10)?;
+            a.replay(&graph)?;
+            results.push(a.download(&count)?);
+        }
+    }
+    assert_eq!(results, [[11, 11]; 6]);
+    Ok(())
+}
+
+fn a_refused_call_leaves_its_output_unreadable() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let (_graph, (table, mut out)) = a.capture(|a| Ok((a.upload(&[3u32])?, a.upload(&[4u32])?)))?;
+    assert_refused(kernels.mix(&a, out.view_mut(), [table.view(); 2], 0), "replay that graph");
+    assert_refused(a.download(&out), "replay that graph");
+    Ok(())
+}
+
+fn a_write_of_one_part_leaves_the_rest_unreadable() -> Outcome {
+    let (_device, [a, _], _) = rig()?;
+    let (_graph, mut table) = a.capture(|a| a.upload(&[3u32, 4]))?;
+    assert_refused(a.fill(table.slice_mut(..1)?, 9), "overwrite the whole");
+    assert_refused(a.download(&table), "replay that graph");
+    Ok(())
+}
+
+fn an_update_in_place_reads_its_buffer() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let mut state = None;
+    let failed = a.capture(|a| {
+        state = Some(a.upload(&[3u32])?);
+        a.synchronize()
+    });
+    assert!(failed.is_err());
+    let mut state = state.expect("allocated");
+    assert_refused(kernels.add(&a, state.view_mut(), 1), "replay that graph");
+    Ok(())
+}
+
+fn a_returned_result_replaces_no_input() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let input = a.upload(&[2u32])?;
+    let (graph, output) = a.capture(|a| {
+        let output = times_four(&kernels, a, &input)?;
+        drop(input);
+        Ok(output)
+    })?;
+    a.replay(&graph)?;
+    a.replay(&graph)?;
+    assert_eq!(a.download(&output)?, [8]);
+    Ok(())
+}
+
+fn an_overwrite_in_parts_counts_as_one_of_the_whole() -> Outcome {
+    // More than one staging buffer holds, and a pattern that no memset can write.
+    const LENGTH: usize = 3 << 20;
+    let (_device, [a, _], _) = rig()?;
+    let (_graph, (mut uploaded, mut filled)) =
+        a.capture(|a| Ok((a.zeros::<u64>(LENGTH)?, a.zeros::<u64>(LENGTH)?)))?;
+    let expected = vec![7; LENGTH];
+    a.upload_into(&mut uploaded, &expected)?;
+    a.fill(&mut filled, 7)?;
+    assert!(a.download(&uploaded)? == expected);
+    assert!(a.download(&filled)? == expected);
+    Ok(())
+}
+
+fn a_dropped_workspace_is_not_state() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let x = a.upload(&[2u32])?;
+    let mut output = None;
+    // The dropped buffer is only written, so no replay can read an old value from it.
+    let mut workspace = a.alloc::<u32>(1)?;
+    let (graph, ()) = a.capture(|a| {
+        a.copy(&mut workspace, &x)?;
+        output = Some(times_four(&kernels, a, &x)?);
+        drop(workspace);
+        Ok(())
+    })?;
+    a.replay(&graph)?;
+    a.replay(&graph)?;
+    assert_eq!(a.download(&output.expect("allocated"))?, [8]);
+    Ok(())
+}
+
+fn a_dropped_table_waits_for_its_set_up() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    let (graph, out) = a.capture(|a| {
+        scribble(a)?;
+        let mut table = a.alloc::<u32>(1)?;
+        a.eagerly(|now| {
+            kernels.dawdle(now, 100_000_000)?;
+            now.fill(&mut table, 5)
+        })?;
+        times_four(&kernels, a, &table)
+    })?;
+    for _ in 0..2 {
+        a.replay(&graph)?;
+        assert_eq!(a.download(&out)?, [20]);
     }
     Ok(())
 }

@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         an_empty_upload_overwrites_nothing,
         an_empty_collective_overwrites_nothing,
         copy_many_overwrites,
+        an_empty_collective_keeps_a_survivor,
         a_buffer_cut_back_to_its_good_part_can_be_read,
         rows_between_spoiled_rows_stay_good,
     ]
@@ -224,5 +225,25 @@ fn rows_between_spoiled_rows_stay_good() -> Outcome {
         a.fill(rows.slice_mut(row..row + 1)?, 7)?;
     }
     assert_eq!(a.download(&rows)?, [7; 600]);
+    Ok(())
+}
+
+fn an_empty_collective_keeps_a_survivor() -> Outcome {
+    let (device, [a, _, _], kernels) = rig()?;
+    let (world, input) = (join(&a)?, a.zeros::<f32>(4)?);
+    let work = |a: &Stream| {
+        a.fill(&mut a.alloc::<u32>(128)?, 666)?;
+        let mut count = a.alloc::<u32>(2)?;
+        let out = count.slice_mut(..0)?.cast::<f32>()?;
+        world.run(a, [Op::all_reduce(out, input.slice(..0)?, Reduce::Sum)])?;
+        kernels.add(a, count.view_mut(), 1)?;
+        Ok(count)
+    };
+    let pool = cuda_rt::GraphPool::new(&device);
+    for (graph, mut count) in [a.capture(work)?, pool.capture(&a, work)?] {
+        a.fill(&mut count, 10)?;
+        a.replay(&graph)?;
+        assert_eq!(a.download(&count)?, [11, 11]);
+    }
     Ok(())
 }
