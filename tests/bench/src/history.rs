@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use cuda_rt::nccl::{Communicator, UniqueId};
+use cuda_rt::sys::driver::cuGraphLaunch;
 use cuda_rt::{DeviceBuffer, Graph, LaunchConfig, ManagedBuffer, Stream, ViewMut};
 
 use crate::All;
 use crate::common::{BURST, launch};
-use crate::libraries::{Library, Ours};
+use crate::libraries::{Library, Ours, ok};
 use crate::measure::{Contender, compare, time};
 
 /// The elements in a row of a cache.
@@ -24,9 +25,10 @@ pub fn run(all: &All) {
     let slices = vec![write_slices(ours, "1 stream", 1), write_slices(ours, "160 streams", 160)];
     compare("launch with 40,000 slices", 3, None, slices);
 
-    let graphs =
-        vec![replay_in_turn(ours, "60 graphs", 60), replay_in_turn(ours, "600 graphs", 600)];
-    compare("replay over the same 100 buffers", 11, None, graphs);
+    for count in [60, 600] {
+        let ways = ["raw", "cuda-rt"].map(|way| replay_in_turn(ours, way, count));
+        compare(&format!("replay {count} graphs over the same 100 buffers"), 11, None, ways.into());
+    }
 
     let changes = vec![change_launches(ours, "update"), change_launches(ours, "set_launch")];
     compare("move 3,000 launches to other buffers", 5, None, changes);
@@ -91,7 +93,8 @@ fn write_slices<'a>(ours: &'a Ours, name: &'static str, streams: usize) -> Conte
     (name, Box::new(round))
 }
 
-fn replay_in_turn<'a>(ours: &'a Ours, name: &'static str, count: usize) -> Contender<'a> {
+/// `way` is "raw" or "cuda-rt".
+fn replay_in_turn<'a>(ours: &'a Ours, way: &'static str, count: usize) -> Contender<'a> {
     let stream = ours.stream();
     let mut buffers = small_buffers(&stream, 100);
     let capture = |_| stream.capture(|stream| touch_each(ours, stream, &mut buffers)).unwrap().0;
@@ -99,12 +102,20 @@ fn replay_in_turn<'a>(ours: &'a Ours, name: &'static str, count: usize) -> Conte
     let round = move || {
         let mut seconds = 0.0;
         for burst in graphs.chunks(20) {
-            seconds += time(1, || burst.iter().for_each(|graph| stream.replay(graph).unwrap()));
+            seconds += if way == "raw" {
+                let executables = Vec::from_iter(burst.iter().map(Graph::as_raw));
+                let raw_stream = stream.as_raw();
+                // SAFETY: the graphs keep their buffers, and only this stream uses those.
+                let launch = |&executable| ok(unsafe { cuGraphLaunch(executable, raw_stream) });
+                time(1, || executables.iter().for_each(launch))
+            } else {
+                time(1, || burst.iter().for_each(|graph| stream.replay(graph).unwrap()))
+            };
             stream.synchronize().unwrap();
         }
         seconds / count as f64
     };
-    (name, Box::new(round))
+    (way, Box::new(round))
 }
 
 /// `way` is "update" or "set_launch". The time includes the next replay's call.
