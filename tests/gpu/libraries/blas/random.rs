@@ -86,6 +86,14 @@ fn times(factor: f64, x: f64) -> f64 {
     if factor == 0.0 { 0.0 } else { factor * x }
 }
 
+/// cuBLAS loads aligned words of up to 16 bytes, so it may read the rest of an input's last word.
+/// NaNs there show that it does not use them, and the sanitizer still sees any read beyond.
+fn padded_to_a_word<T>(values: &[f64]) -> Vec<f64> {
+    let mut padded = values.to_vec();
+    padded.resize(values.len().next_multiple_of(16 / size_of::<T>()), f64::NAN);
+    padded
+}
+
 /// One product with random shapes, layouts and options. The gaps in its output must not change.
 pub fn check_product<A: Element + Number, T: Float + Number>(
     blas: &Blas,
@@ -123,7 +131,8 @@ pub fn check_product<A: Element + Number, T: Float + Number>(
         *element = activate(activation, sum);
     }
 
-    let inputs = [upload::<A>(stream, &a.values)?, upload::<A>(stream, &b.values)?];
+    let left = upload::<A>(stream, &padded_to_a_word::<A>(&a.values))?;
+    let right = upload::<A>(stream, &padded_to_a_word::<A>(&b.values))?;
     let mut result = upload::<T>(stream, &out.values)?;
     let bias = bias.map(|bias| upload::<T>(stream, &bias)).transpose()?;
     let mut product = Product::new(precision).alpha(alpha).beta(beta);
@@ -136,8 +145,8 @@ pub fn check_product<A: Element + Number, T: Float + Number>(
     let outcome = blas.matmul(
         stream,
         MatrixMut::new(result.slice_mut(out.offset..)?, out.layout)?,
-        Matrix::new(inputs[0].slice(a.offset..)?, a.layout)?,
-        Matrix::new(inputs[1].slice(b.offset..)?, b.layout)?,
+        Matrix::new(left.slice(a.offset..a.values.len())?, a.layout)?,
+        Matrix::new(right.slice(b.offset..b.values.len())?, b.layout)?,
         product,
     );
     if let Err(error) = outcome {
