@@ -26,7 +26,7 @@ use cuda_sys::driver::CUgraph;
 pub(crate) use eager::eagerly;
 pub(crate) use memory::{Purpose, temporary};
 pub(crate) use source::{SourceGraph, edges_of, node_handles};
-pub(crate) use state::{BufferState, check_real_use, note_real_use};
+pub(crate) use state::{BufferState, Fills, check_real_use, note_real_use};
 use streams::Streams;
 pub(crate) use streams::frontier;
 pub(crate) use survivors::Displaced;
@@ -83,6 +83,7 @@ pub(crate) struct Captured {
     /// The memory that it shares with other graphs.
     pub(crate) pool: Option<Arc<Arena>>,
     pub(crate) displaced: Vec<Displaced>,
+    pub(crate) fills: Fills,
     /// The closure has put a new buffer in the place of an input, as `x = f(x)` does. Called again it
     /// would read the new one, but the graph goes on reading the old.
     pub(crate) rebinds_input: bool,
@@ -233,6 +234,7 @@ impl CaptureSession {
             let why = "the body of a conditional failed, so the graph is incomplete";
             return Err(error(call, why));
         };
+        let fills = self.uses.take_fills();
         let mut launches = Vec::new();
         let mut other_uses = Vec::new();
         for (launch, uses) in self.uses.take_steps() {
@@ -248,6 +250,7 @@ impl CaptureSession {
             other_uses,
             pool: pool.cloned(),
             displaced: Vec::new(),
+            fills,
             rebinds_input: false,
             may_wait: self.may_wait,
             partitions: take(&mut self.streams.partitions),
@@ -297,10 +300,11 @@ pub(crate) fn note_launch(call: &'static str, launch: CapturedLaunch) -> Result<
     })
 }
 
-/// Says that an inner graph has brought nodes of these partitions.
-pub(crate) fn note_partitions(call: &'static str, partitions: &[Arc<Green>]) -> Result<()> {
+/// Takes on the partitions that an inner graph has nodes in, and the buffers that it fills.
+pub(crate) fn note_inner_graph(call: &'static str, inner: &Captured) -> Result<()> {
     with(call, |session| {
-        partitions.iter().for_each(|green| session.streams.note_partition(green));
+        inner.partitions.iter().for_each(|green| session.streams.note_partition(green));
+        session.uses.fills.add_all(&inner.fills);
         Ok(())
     })
 }

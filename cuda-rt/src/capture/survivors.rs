@@ -77,7 +77,9 @@ pub(super) fn finish(stream: &Stream, call: &'static str) -> Result<Upkeep> {
             upkeep.add_write(chunk);
         }
         let dropped_sizes = session.uses.sizes_of_dropped_inputs();
-        Ok((temporaries.survivors(&session.uses), dropped_sizes, temporaries.is_shared))
+        let survivors = temporaries.survivors(&session.uses);
+        survivors.iter().for_each(|survivor| session.uses.fills.add(&survivor.state));
+        Ok((survivors, dropped_sizes, temporaries.is_shared))
     })?;
     for survivor in survivors {
         if let Some(resource) = &survivor.resource
@@ -135,7 +137,7 @@ impl Upkeep {
         let Some(resource) = &survivor.resource else { return Ok(()) };
         let in_pool = survivor.addresses.start;
         let bytes = resource.bytes;
-        let own = allocate_own(stream.device(), call, bytes)?;
+        let own = allocate_own(stream.device(), call, bytes, survivor.state.for_new_place())?;
         let to = ViewMut::new(View::<u8>::new(&own.resource, own.address, bytes));
         stream.copy(to, View::new(resource, in_pool, bytes))?;
         if !survivor.is_overwritten {
@@ -149,11 +151,16 @@ impl Upkeep {
 }
 
 /// The memory that a pool's survivor moves to.
-fn allocate_own(device: &Device, call: &'static str, bytes: usize) -> Result<Chunk> {
+fn allocate_own(
+    device: &Device,
+    call: &'static str,
+    bytes: usize,
+    state: Arc<BufferState>,
+) -> Result<Chunk> {
     let mut own = arena::allocate(device, call, bytes)?;
     if let Some(resource) = Arc::get_mut(&mut own.resource) {
         resource.bytes = bytes;
-        resource.set_captured(BufferState::new(false), own.made.as_ref());
+        resource.set_captured(state, own.made.as_ref());
     }
     Ok(own)
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::state::Fills;
 use super::streams::Streams;
 use crate::error::Result;
 use crate::kernel::CapturedLaunch;
@@ -65,6 +66,7 @@ pub(super) struct Uses {
     index: FxHashMap<*const Resource, usize>,
     steps: Vec<Step>,
     launch_count: usize,
+    pub(super) fills: Fills,
     /// What this thread's real work has used during the capture. These are only compared.
     set_up: FxHashSet<*const Resource>,
     /// The value of `switches` at which the current conditional body began, or 0 outside one.
@@ -109,8 +111,10 @@ impl Uses {
         #[cfg(feature = "vmm")]
         uses.iter().for_each(|each| each.resource.growth.note_captured(each.range));
         for each in uses.iter().filter(|each| each.access == Access::Write) {
-            if let Some(state) = &each.resource.captured {
-                state.note_captured_write();
+            if let Some(state) = &each.resource.captured
+                && state.note_captured_write(operation, *each)
+            {
+                self.fills.add(state);
             }
         }
         let step: Vec<_> =
@@ -155,6 +159,20 @@ impl Uses {
         self.steps_of(entry).next().is_some_and(|first| {
             first.overwrites && first.uses_of(entry).eq([(ByteRange::ALL, Access::Write)])
         })
+    }
+
+    /// Hands over [`Self::fills`], with the older buffers that are overwritten first.
+    pub(super) fn take_fills(&mut self) -> Fills {
+        let mut fills = std::mem::take(&mut self.fills);
+        for (at, entry) in self.entries.iter().enumerate() {
+            if let Some(resource) = &entry.resource
+                && let Some(state) = &resource.captured
+                && self.is_overwritten_first(at)
+            {
+                fills.add(state);
+            }
+        }
+        fills
     }
 
     /// The places among the launches of those that use an entry.

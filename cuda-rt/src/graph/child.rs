@@ -40,7 +40,7 @@ impl Graph {
             may_overlap: true,
             ..Operation::new(call)
         };
-        capture::note_partitions(call, &self.captured.partitions)?;
+        capture::note_inner_graph(call, &self.captured)?;
         // The copy needs no executable. Keeping it could keep an NCCL communicator from closing.
         let uses = self.uses().iter().map(KeptUse::as_use);
         let uses = uses.filter(|each| !Arc::ptr_eq(each.resource, &self.executable.resource));

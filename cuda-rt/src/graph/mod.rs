@@ -219,7 +219,7 @@ impl Stream {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the graph is for another device, or would be
     /// nested more than 32 deep. [`InUse`](ErrorKind::InUse) while a buffer that it uses is mapped
     /// on the host. [`Capture`](ErrorKind::Capture) in a capture if it has conditionals, or in a
-    /// conditional's body if it has a callback or a memory operation. Also `Capture` if it reads a
+    /// conditional's body if it has a callback or a memory operation. Also `Capture` if it uses a
     /// result of another graph that has never run, and from the second replay on if its capture
     /// replaced a buffer from outside with a new one, as `x = f(x)` does.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch", alias = "cuGraphAddChildGraphNode")]
@@ -252,6 +252,7 @@ impl Stream {
         if capture::is_active() {
             return graph.capture_as_child(CALL, self);
         }
+        graph.captured.fills.check(CALL, graph.uses())?;
         let operation = Operation {
             load: graph.load.replay
                 + QueueLoad { bytes: graph.upload_bytes.load(Relaxed), ..QueueLoad::NONE },

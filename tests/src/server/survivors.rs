@@ -38,6 +38,9 @@ pub fn cases() -> Vec<Case> {
         a_write_of_one_part_leaves_the_rest_unreadable,
         an_update_in_place_reads_its_buffer,
         a_returned_result_replaces_no_input,
+        a_lazy_cache_takes_eager_writes_before_any_replay,
+        state_is_not_updated_before_the_graph_that_sets_it_up_has_run,
+        any_graph_that_overwrites_a_buffer_or_nests_its_graph_fills_it,
         an_overwrite_in_parts_counts_as_one_of_the_whole,
         a_dropped_workspace_is_not_state,
         a_dropped_table_waits_for_its_set_up,
@@ -438,6 +441,54 @@ fn an_update_in_place_reads_its_buffer() -> Outcome {
     assert!(failed.is_err());
     let mut state = state.expect("allocated");
     assert_refused(kernels.add(&a, state.view_mut(), 1), "replay that graph");
+    Ok(())
+}
+
+fn state_is_not_updated_before_the_graph_that_sets_it_up_has_run() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    for pool in pools(&a) {
+        let (set_up, mut state) = capture(&pool, &a, |a| a.upload(&[3u32]))?;
+        let (step, ()) = capture(&pool, &a, |a| kernels.add(a, state.view_mut(), 1))?;
+        assert_refused(a.replay(&step), "replay that graph");
+        a.replay(&set_up)?;
+        a.replay(&step)?;
+        assert_eq!(a.download(&state)?, [4]);
+    }
+    Ok(())
+}
+
+fn any_graph_that_overwrites_a_buffer_or_nests_its_graph_fills_it() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    for pool in pools(&a) {
+        let (_never_run, mut out) = capture(&pool, &a, |a| a.upload(&[3u32]))?;
+        let (overwrite, ()) = a.capture(|a| a.fill(&mut out, 5))?;
+        a.replay(&overwrite)?;
+        assert_eq!(a.download(&out)?, [5]);
+
+        let (inner, mut state) = capture(&pool, &a, |a| a.upload(&[3u32]))?;
+        let (outer, ()) = a.capture(|a| {
+            a.replay(&inner)?;
+            kernels.add(a, state.view_mut(), 1)
+        })?;
+        a.replay(&outer)?;
+        assert_eq!(a.download(&state)?, [4]);
+    }
+    Ok(())
+}
+
+fn a_lazy_cache_takes_eager_writes_before_any_replay() -> Outcome {
+    let (_device, [a, _], kernels) = rig()?;
+    for pool in pools(&a) {
+        let (graph, mut cache) = capture(&pool, &a, |a| {
+            let mut cache = a.alloc::<u32>(2)?;
+            kernels.add(a, cache.slice_mut(1..)?, 1)?;
+            Ok(cache)
+        })?;
+        a.fill(cache.slice_mut(..1)?, 5)?;
+        a.fill(cache.slice_mut(1..)?, 7)?;
+        a.replay(&graph)?;
+        assert_eq!(a.download(&cache)?, [5, 8]);
+    }
     Ok(())
 }
 
