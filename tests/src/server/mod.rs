@@ -17,6 +17,7 @@ mod stalls;
 mod survivors;
 mod tensors;
 mod timelines;
+mod unreplayed;
 
 use std::time::Duration;
 
@@ -52,7 +53,8 @@ pub fn cases() -> Vec<Case> {
     ]
     .concat();
     let others = others.into_iter().map(Case::cached).collect();
-    [allocator::cases(), graph_memory::cases(), survivors::cases(), others].concat()
+    [allocator::cases(), graph_memory::cases(), survivors::cases(), unreplayed::cases(), others]
+        .concat()
 }
 
 /// The first device, two streams and the kernels, on either driver.
