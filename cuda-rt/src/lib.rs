@@ -23,67 +23,61 @@
 //! | call the runtime under its C names | [`runtime`] |
 //! | see what a machine has, and lacks | [`Report`] |
 #![warn(missing_docs, clippy::missing_errors_doc)]
+// The core has items that only a feature uses. A build with all features finds those that none does.
+#![cfg_attr(
+    not(all(
+        feature = "cublas",
+        feature = "cufft",
+        feature = "curand",
+        feature = "dlpack",
+        feature = "host",
+        feature = "ipc",
+        feature = "nccl",
+        feature = "partition",
+        feature = "scatter",
+        feature = "tensor-map",
+        feature = "texture",
+        feature = "vmm",
+        feature = "link",
+        target_os = "linux"
+    )),
+    allow(dead_code, unused_imports)
+)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-// docs/architecture.md says how these fit together.
-mod error;
-mod process;
-mod sync;
-mod wait;
+// The layers, from the lowest up. Each imports only from those before it, and a test holds that.
+// docs/architecture.md says how they fit together.
+mod base;
 
-mod image;
-mod limits;
-mod status;
-mod text;
+mod driver;
 
-mod capture;
-mod cleanup;
-mod device;
-mod overlap;
-mod stream;
-mod submit;
-mod taint;
 mod track;
 
-mod copy;
-mod event;
-mod graph;
-mod identity;
-mod interop;
-mod kernel;
-#[cfg(any(feature = "cublas", feature = "cufft", feature = "curand", feature = "nccl"))]
-mod library;
+mod device;
+
+mod stream;
+
 mod memory;
+
+mod copy;
+
 mod signal;
 
-#[cfg(feature = "cublas")]
-pub mod cublas;
-#[cfg(feature = "cufft")]
-pub mod cufft;
-#[cfg(feature = "curand")]
-pub mod curand;
-#[cfg(feature = "host")]
-pub mod host;
-#[cfg(all(feature = "ipc", target_os = "linux"))]
-pub mod ipc;
-#[cfg(feature = "nccl")]
-pub mod nccl;
+mod image;
+
 pub mod nvrtc;
-#[cfg(feature = "opencl")]
-pub mod opencl;
-#[cfg(feature = "partition")]
-pub mod partition;
+
+mod kernel;
+
+mod graph;
+
+mod interop;
+
 pub mod runtime;
-#[cfg(feature = "scatter")]
-pub mod scatter;
-#[cfg(feature = "tensor-map")]
-pub mod tensor_map;
-#[cfg(feature = "texture")]
-pub mod texture;
-#[cfg(feature = "vmm")]
-pub mod vmm;
 
 mod report;
+
+mod features;
 
 /// The crate whose `Pod` and `NoUninit` are the bounds on elements and kernel arguments.
 pub use bytemuck;
@@ -93,21 +87,21 @@ pub use cuda_sys as sys;
 #[cfg(feature = "half")]
 pub use half;
 
+pub use base::error::{Error, ErrorCode, ErrorKind, ErrorWith, Result};
+pub use base::limits::{CacheConfig, Limit};
+pub use base::status::ExecutionStatus;
+pub use base::wait::Completion;
 pub use copy::{Rows, Staging, Transfer};
 pub use device::{Device, DeviceAttribute, MemoryInfo, PeerAttribute};
-pub use error::{Error, ErrorCode, ErrorKind, ErrorWith, Result};
-pub use event::Event;
+pub use features::*;
 pub use graph::{Graph, GraphPool, GraphUpdate, NodeCounts};
-#[cfg(feature = "dlpack")]
-pub use interop::dlpack;
-pub use interop::{Lender, Loan, Loans};
+pub use interop::{Lender, Loans};
 pub use kernel::{
     Arg, Args, Dims, Kernel, KernelAttribute, LaunchConfig, Module, TypedKernel, args,
 };
-pub use limits::{CacheConfig, Limit};
 pub use memory::{
-    DeviceBuffer, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, SharedBuffer, View,
-    ViewMut,
+    DeviceBuffer, Loan, ManagedBuffer, Mapping, MemoryPool, PinnedBuffer, PoolUsage, SharedBuffer,
+    View, ViewMut,
 };
 pub use report::{Problem, Report};
 #[doc(no_inline)]
@@ -116,6 +110,4 @@ pub use signal::{
     BarrierScope, Gate, HostSignal, MemOp, MemOpBatch, Reduction, SendGate, Signal, SignalWord,
     Span, Until,
 };
-pub use status::ExecutionStatus;
-pub use stream::Stream;
-pub use wait::Completion;
+pub use stream::{Event, Stream};

@@ -1,24 +1,34 @@
-//! The interleavings of the revoke protocol and of the deferred queues, under loom.
+//! The interleavings of the revoke protocol, the deferred queues and the blockers, under loom.
 //!
 //! These are `cuda-rt`'s own source files, built on loom's locks and atomics instead of its `sync`.
 #![allow(dead_code, reason = "the cases use only a part of those files")]
 
-#[path = "../../cuda-rt/src/cleanup/queues.rs"]
-mod queues;
+#[path = "."]
+mod base {
+    pub mod sync;
+}
 
 #[path = "../../cuda-rt/src/track"]
 mod track {
-    pub mod access;
-    pub mod grant;
-    pub mod ranges;
-    pub mod usage;
+    pub mod rules {
+        pub mod access;
+        pub mod grant;
+        pub mod ranges;
+        pub mod usage;
+    }
+    pub mod blocker {
+        pub mod table;
+    }
 
-    pub(crate) use grant::{Progress, Stamp};
+    pub(crate) use rules::grant::{Progress, Stamp};
 }
 
+#[path = "../../cuda-rt/src/track/deferred/queues.rs"]
+mod queues;
+
+mod blockers;
 mod deferred;
 mod revoke;
-mod sync;
 
 use std::sync::Arc;
 

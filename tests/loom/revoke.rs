@@ -5,9 +5,9 @@ use std::sync::Arc;
 use loom::thread;
 
 use crate::track::Stamp;
-use crate::track::access::Access::{self, Read, Write};
-use crate::track::access::ByteRange;
-use crate::track::usage::{Request, Usage, acquire};
+use crate::track::rules::access::Access::{self, Read, Write};
+use crate::track::rules::access::ByteRange;
+use crate::track::rules::usage::{Request, Usage, acquire};
 use crate::{Timeline, timelines};
 
 const PART: ByteRange = ByteRange { start: 0, end: 8 };

@@ -10,13 +10,11 @@ use super::on_device::via_device;
 use super::staging::StagingBuffer;
 use super::workers::{Plan, SharedCopy};
 use super::{check_lengths, fetch, host_copy, unstaged, wait_for_turn};
-use crate::capture;
-use crate::cleanup::deferred::{self, Collect};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::device::Waited;
 use crate::memory::{Region, View, advise_huge_pages};
-use crate::stream::{Stream, StreamGuard};
-use crate::submit::{Operation, submit};
-use crate::taint;
+use crate::stream::{Operation, Stream, capture, submit, taints};
+use crate::track::StreamGuard;
 
 /// The driver function that may be given the user's slice.
 const FETCH: &str = "cuMemcpyDtoHAsync_v2";
@@ -108,12 +106,12 @@ fn try_download(
     if to.is_empty() {
         return Ok(());
     }
-    if from.resource.is_on_host {
+    if from.resource.is_on_host() {
         return download(stream, call, to, via_device(stream, call, from)?.view().region());
     }
     let _current = stream.device().context().enter(call)?;
     // Another thread may replace a shared buffer's bytes, and so their taints, right after the copy.
-    let taints_before = taint::of(from.read());
+    let taints_before = taints::of(from.read());
     let plan = Plan::new(stream, to.len());
     let target = to.as_mut_ptr().cast();
     // SAFETY: the calls of `unstaged` return only when the copy has ended.
@@ -134,12 +132,9 @@ fn try_download(
             None => unstaged::copy(stream, call, from.read(), &straight),
         }?;
     }
-    if !is_small {
-        stream.device().context().flush_printf();
-    }
-    deferred::collect(Collect::Most);
+    stream.device().after_wait(if is_small { Waited::InDriver } else { Waited::ByPolling });
     taints_before.check_data()?;
-    taint::of(from.read()).check_data()
+    taints::of(from.read()).check_data()
 }
 
 /// `buffer` is as long as `to`.

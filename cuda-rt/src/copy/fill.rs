@@ -4,10 +4,9 @@ use bytemuck::Pod;
 
 use super::on_device::copy;
 use super::upload::upload;
-use crate::error::{Result, driver};
+use crate::base::error::{Result, driver};
 use crate::memory::{DeviceBuffer, Region, ViewMut};
-use crate::stream::Stream;
-use crate::submit::{Effect, Operation, submit};
+use crate::stream::{Effect, Operation, Stream, submit};
 
 /// About this much of a wide pattern is uploaded, and then doubled on the device.
 const SEED: usize = 16 << 10;

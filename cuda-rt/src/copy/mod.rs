@@ -14,14 +14,13 @@ mod workers;
 
 pub use on_device::Rows;
 pub use staging::Staging;
-pub(crate) use staging::StagingPool;
 pub use transfer::Transfer;
 
-use crate::error::{Error, Result, driver};
+use crate::base::error::{Error, Result, driver};
+use crate::device::Use;
 use crate::memory::Region;
-use crate::stream::{Stream, StreamGuard};
-use crate::submit::{Effect, Operation, submit};
-use crate::track::Use;
+use crate::stream::{Effect, Operation, Stream, submit};
+use crate::track::StreamGuard;
 
 #[inline]
 fn check_lengths(call: &'static str, to: usize, from: usize) -> Result<()> {

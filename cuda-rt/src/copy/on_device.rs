@@ -4,12 +4,11 @@ use bytemuck::Pod;
 use cuda_sys::driver::{CUDA_MEMCPY2D, CUmemorytype};
 
 use super::check_lengths;
-use crate::capture;
-use crate::error::{Error, Result, driver};
-use crate::memory::{DeviceBuffer, Region, View, ViewMut, can_reach, check_reach};
-use crate::overlap::{self, Dimension, Operand};
-use crate::stream::Stream;
-use crate::submit::{Effect, Operation, submit};
+use crate::base::error::{Error, Result, driver};
+use crate::device::{can_reach, check_reach};
+use crate::memory::{DeviceBuffer, Region, View, ViewMut};
+use crate::stream::overlap::{self, Dimension, Operand};
+use crate::stream::{Effect, Operation, Stream, capture, submit};
 
 /// The driver's greatest pitch, in bytes: `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.
 const MAX_PITCH: usize = i32::MAX as usize;
@@ -116,7 +115,7 @@ impl Stream {
         let output = rectangle(output, rows.to_stride);
         let input = rectangle(input, rows.from_stride);
         overlap::check(CALL, &mut [output, input])?;
-        let between_hosts = to.resource.is_on_host && from.resource.is_on_host;
+        let between_hosts = to.resource.is_on_host() && from.resource.is_on_host();
         let rows_bytes = (rows.count - 1) * pitch(rows.from_stride) + width;
         let detour = between_hosts.then(|| via_device(self, CALL, from.part(0, rows_bytes)));
         let detour = detour.transpose()?;
@@ -153,7 +152,7 @@ impl Stream {
 
 /// The host is likely to wait for exactly a copy that uses its memory.
 fn operation(call: &'static str, to: Region<'_>, from: Region<'_>) -> Operation {
-    let wants_checkpoint = to.resource.is_on_host || from.resource.is_on_host;
+    let wants_checkpoint = to.resource.is_on_host() || from.resource.is_on_host();
     Operation { wants_checkpoint, effect: Effect::Replaces, ..Operation::new(call) }
 }
 
@@ -185,12 +184,12 @@ pub(super) fn copy(
     if to.bytes == 0 {
         return Ok(());
     }
-    if to.resource.is_on_host && from.resource.is_on_host {
+    if to.resource.is_on_host() && from.resource.is_on_host() {
         return copy(stream, call, to, via_device(stream, call, from)?.view().region());
     }
     // Every device reaches pinned memory.
     let [target, source] = [to.resource, from.resource]
-        .map(|resource| if resource.is_on_host { stream.device() } else { &resource.device });
+        .map(|resource| if resource.is_on_host() { stream.device() } else { &resource.device });
     let mut is_direct = target == stream.device() && source == stream.device();
     // `cuMemcpyPeerAsync` would invalidate a capture.
     if !is_direct && capture::is_active() {

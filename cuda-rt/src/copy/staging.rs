@@ -8,13 +8,13 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::free_list::FreeList;
-use crate::cleanup::deferred::{self, Collect};
-use crate::device::Device;
-use crate::error::Result;
-use crate::memory::Pages;
-use crate::process::{self, Raw};
-use crate::stream::{Position, StreamGuard};
-use crate::sync::{Mutex, Rank};
+use crate::base::error::Result;
+use crate::base::process::{self, Raw};
+use crate::base::sync::{Mutex, Rank};
+use crate::device::{Device, Local};
+use crate::memory::{Pages, PinnedPool};
+use crate::track::deferred::{self, Collect, When, defer};
+use crate::track::{Position, StreamGuard};
 
 /// The largest staging buffer.
 pub(super) const MOST_BYTES: usize = Class::Large.slab_bytes();
@@ -84,7 +84,7 @@ struct State {
 }
 
 /// A device's staging memory. Its slabs come from the pool that `PinnedBuffer`s come from.
-pub(crate) struct StagingPool(Mutex<State>);
+struct StagingPool(Mutex<State>);
 
 /// Some bytes of a slab.
 struct Part {
@@ -93,10 +93,17 @@ struct Part {
     range: Range<usize>,
 }
 
-impl StagingPool {
-    pub(crate) fn new() -> Self {
+impl Local for Arc<StagingPool> {
+    fn new(_: &Device) -> Result<Self> {
         let settings = Staging { max_bytes: 64 << 20, max_threads: 12 };
-        Self(Mutex::new(Rank::Leaf, State { settings, slabs: Default::default() }))
+        let state = State { settings, slabs: Default::default() };
+        Ok(Arc::new(StagingPool(Mutex::new(Rank::Leaf, state))))
+    }
+}
+
+impl StagingPool {
+    fn of(device: &Device) -> Result<&Arc<Self>> {
+        device.local()
     }
 
     fn take_free(&self, class: Class, bytes: usize) -> Option<Part> {
@@ -120,7 +127,8 @@ impl StagingPool {
         }
         slabs.coming += 1;
         drop(state);
-        let pages = device.parts().pinned.take(device, "Staging", class.slab_bytes());
+        let pages = PinnedPool::of(device)
+            .and_then(|pool| pool.take(device, "Staging", class.slab_bytes()));
         let slabs = &mut self.0.lock().slabs[class as usize];
         slabs.coming -= 1;
         let (pages, mut free) = (pages.ok()?.0, FreeList::new(class.slab_bytes()));
@@ -133,7 +141,7 @@ impl StagingPool {
         part
     }
 
-    fn give_back(&self, part: Part) {
+    fn put_back(&self, part: Part) {
         self.change(|state| {
             let mut slabs = state.slabs[part.class as usize].all.iter_mut();
             if let Some(slab) = slabs.find(|slab| slab.pages.start() == part.slab_start.get()) {
@@ -170,7 +178,7 @@ impl StagingBuffer {
     pub(super) fn take(device: &Device, bytes: usize) -> Option<Self> {
         let class =
             [Class::Small, Class::Large].into_iter().find(|class| bytes <= class.slab_bytes())?;
-        let (pool, bytes) = (&device.parts().staging, bytes.next_multiple_of(ALIGNMENT));
+        let (pool, bytes) = (StagingPool::of(device).ok()?, bytes.next_multiple_of(ALIGNMENT));
         let take = |class| {
             let after_collecting = || {
                 deferred::collect(Collect::NonBlocking);
@@ -204,8 +212,8 @@ impl Drop for StagingBuffer {
     fn drop(&mut self) {
         let Some((pool, part)) = self.part.take() else { return };
         match self.last_copy.as_ref().filter(|last| !last.is_known_reached()) {
-            Some(last) => deferred::queue(last, move || pool.give_back(part)),
-            None => pool.give_back(part),
+            Some(last) => defer(When::AfterNewWork(last.clone()), move || pool.put_back(part)),
+            None => pool.put_back(part),
         }
     }
 }
@@ -227,7 +235,7 @@ impl Device {
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) inside a stream callback.
     pub fn staging(&self) -> Result<Staging> {
         process::check("Device::staging")?;
-        Ok(self.parts().staging.0.lock().settings)
+        Ok(StagingPool::of(self)?.0.lock().settings)
     }
 
     /// Changes how copies of ordinary slices are staged. Pinned memory beyond a lower limit is
@@ -238,7 +246,7 @@ impl Device {
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) inside a stream callback.
     pub fn set_staging(&self, staging: Staging) -> Result<()> {
         process::check("Device::set_staging")?;
-        self.parts().staging.change(|state| state.settings = staging);
+        StagingPool::of(self)?.change(|state| state.settings = staging);
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::process::{self, lock};
+use crate::base::process::{self, lock};
 
 const LINGER: Duration = Duration::from_secs(1);
 

@@ -7,15 +7,13 @@ use std::task::{Context, Poll, ready};
 use bytemuck::Pod;
 
 use super::{check_lengths, fetch, host_copy, send};
-use crate::cleanup::deferred;
-use crate::error::{Error, ErrorWith, Result};
-use crate::event::Event;
+use crate::base::error::{Error, ErrorWith, Result};
+use crate::base::wait::Completion;
 use crate::memory::{PinnedBuffer, Region, View, ViewMut};
-use crate::stream::{Position, Stream, StreamGuard};
-use crate::submit::{Operation, submit};
-use crate::taint::{self, Taints};
-use crate::track::Access;
-use crate::wait::Completion;
+use crate::stream::{Event, Operation, Stream, submit, taints};
+use crate::track::deferred::{When, defer};
+use crate::track::taint::Taints;
+use crate::track::{Access, Position, StreamGuard};
 
 /// A copy in progress, which owns its [`PinnedBuffer`] and gives it back at the end.
 ///
@@ -94,7 +92,7 @@ impl Stream {
         let operation = Operation { instead_of_capture: Some(advice), ..host_copy(call) };
         let queue = |guard: &mut StreamGuard<'_>| {
             // See `via_device`.
-            if on_device.resource.is_on_host {
+            if on_device.resource.is_on_host() {
                 let why = "both sides are host memory; map the `HostBuffer`, and copy the slice";
                 return Err(Error::invalid(call, why));
             }
@@ -102,7 +100,7 @@ impl Stream {
             if size_of_val(&*buffer) > 0 {
                 copy(guard)?;
             }
-            let taints = if is_download { taint::of(on_device) } else { Taints::default() };
+            let taints = if is_download { taints::of(on_device) } else { Taints::default() };
             let end = |checkpoint| Event::with_taints(self.device(), checkpoint, taints);
             Ok((guard.position(), guard.checkpoint(call).map(end)))
         };
@@ -124,7 +122,7 @@ impl Stream {
 
 fn release_after<T>(position: Position, buffer: PinnedBuffer<T>) {
     let (pages, _device) = buffer.into_pages();
-    deferred::after(position, move || drop(pages));
+    defer(When::After(vec![position.into()]), move || drop(pages));
 }
 
 impl<T> Transfer<T> {

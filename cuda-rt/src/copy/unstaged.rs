@@ -3,18 +3,13 @@
 //! The driver blocks in such a copy until the stream has come that far, and stalls every other call
 //! on that stream meanwhile. So one is made only on a stream that has nothing before it.
 
-use std::time::Duration;
-
 use super::{host_copy, wait_for_turn};
-use crate::capture;
-use crate::error::{ErrorKind, Result, driver};
-use crate::stream::{Position, Stream, StreamGuard};
-use crate::submit::{Operation, submit};
-use crate::track::{Access, Use};
-use crate::wait::Backoff;
+use crate::base::error::{ErrorKind, Result, driver};
+use crate::base::time::{self, PATIENCE};
+use crate::device::Use;
+use crate::stream::{Operation, Stream, capture, submit};
+use crate::track::{Access, Position, StreamGuard};
 
-/// A device on which every wait fails for this long counts as lost, whatever the code.
-const LONGEST_FAILURE: Duration = Duration::from_secs(2);
 /// The most bytes that [`copy_in_parts`] copies at a time.
 const PART: usize = 1 << 20;
 
@@ -72,22 +67,18 @@ fn wait_whatever_fails(stream: &Stream, call: &'static str, end: &Position) -> R
     if first.is_fatal() {
         return Err(first);
     }
-    let backoff = Backoff::new();
-    while backoff.elapsed() < LONGEST_FAILURE {
-        // This wait needs no event, in case it is events that fail.
-        let wait_for_stream = |_| {
-            let _current = stream.device().context().enter(call)?;
-            // SAFETY: the stream is alive.
-            unsafe { driver!(cuStreamSynchronize(stream.queue().raw())) }
-        };
-        match end.wait(call).or_else(wait_for_stream) {
-            Ok(()) => return Err(first),
-            Err(error) if error.is_fatal() => return Err(error),
-            Err(_) => backoff.pause(),
-        }
-    }
-    let why = format!("no wait has succeeded for {LONGEST_FAILURE:?}, so the device is lost");
-    Err(first.with_kind(ErrorKind::DeviceFault).with_detail(why))
+    // This wait needs no event, in case it is events that fail.
+    let wait_for_stream = |_| {
+        let _current = stream.device().context().enter(call)?;
+        // SAFETY: the stream is alive.
+        unsafe { driver!(cuStreamSynchronize(stream.queue().raw())) }
+    };
+    let error = time::poll(PATIENCE, |_| match end.wait(call).or_else(wait_for_stream) {
+        Ok(()) => Some(first.clone()),
+        Err(error) => error.is_fatal().then_some(error),
+    });
+    let why = format!("no wait has succeeded for {PATIENCE:?}, so the device is lost");
+    Err(error.unwrap_or_else(|| first.with_kind(ErrorKind::DeviceFault).with_detail(why)))
 }
 
 /// Makes a copy that the driver has refused as invalid, a part at a time through memory of our own.

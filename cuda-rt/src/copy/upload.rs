@@ -11,13 +11,13 @@ use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
 use super::workers::{Plan, SharedCopy};
 use super::{check_lengths, host_copy, send, uncached, unstaged, wait_for_turn};
-use crate::capture;
-use crate::cleanup::blocker::{self, Scope};
-use crate::error::Result;
-use crate::memory::{DeviceBuffer, Region, ViewMut, check_reach};
-use crate::process::Raw;
-use crate::stream::{Stream, StreamGuard};
-use crate::submit::{Operation, submit, submit_unlocked};
+use crate::base::error::Result;
+use crate::base::process::Raw;
+use crate::device::check_reach;
+use crate::memory::{DeviceBuffer, Region, ViewMut};
+use crate::stream::{Operation, Stream, capture, submit, submit_unlocked};
+use crate::track::StreamGuard;
+use crate::track::blocker::{self, Scope};
 
 /// The driver function that may be given the user's slice.
 const SEND: &str = "cuMemcpyHtoDAsync_v2";
@@ -82,7 +82,7 @@ fn try_upload(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]) 
     if from.is_empty() {
         return Ok(());
     }
-    if to.resource.is_on_host {
+    if to.resource.is_on_host() {
         // See `via_device`.
         return super::on_device::copy(stream, call, to, stream.upload(from)?.view().region());
     }

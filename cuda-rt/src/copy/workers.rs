@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use super::host_copy;
 use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
-use crate::error::{Error, ErrorKind, Result};
-use crate::process::lock;
-use crate::stream::{Position, Stream, StreamGuard};
-use crate::submit::{Operation, submit, submit_unlocked};
-use crate::track::Use;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::process::lock;
+use crate::device::Use;
+use crate::stream::{Operation, Stream, submit, submit_unlocked};
+use crate::track::{Position, StreamGuard};
 
 /// Waking a thread pays for itself from this many bytes on.
 const BYTES_PER_THREAD: usize = 1 << 20;

@@ -1,37 +1,40 @@
-//! Devices, and the life of their primary contexts.
+//! Devices, what other modules keep for each, and the resources that belong to one.
 
-mod context;
-mod event;
-mod green;
-mod l2;
+mod captured;
+mod local;
+mod peers;
 mod profiler;
 mod properties;
-mod reserve;
+mod resource;
+mod version;
+mod waits;
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Duration;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Weak};
 
-pub(crate) use context::{
-    Context, ContextGuard, ContextId, RelaxedCaptureMode, all_streams_are_idle,
-};
+pub(crate) use captured::BufferState;
 use cuda_sys::driver::{CUcontext, CUdevice};
-pub(crate) use event::RawEvent;
-pub(crate) use green::Green;
+pub(crate) use local::Local;
+use local::Locals;
+pub(crate) use peers::{can_reach, check_reach};
 use properties::Identity;
 pub use properties::{DeviceAttribute, MemoryInfo, PeerAttribute};
-pub(crate) use reserve::{Slots, StreamReserve};
+pub(crate) use resource::{
+    Backing, KeptUse, MOST_RANGES, Resource, ResourceKind, Touch, Use, merge_uses,
+};
+pub(crate) use version::Version;
+pub(crate) use waits::{Waited, synchronize, with_reclaim};
 
-use crate::cleanup::blocker;
-use crate::cleanup::deferred::{self, Collect};
-use crate::copy::StagingPool;
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::graph::{ConditionSetter, NodeTable};
-use crate::memory::{PinnedPool, Pool, with_reclaim};
-use crate::process::{self, lock};
-use crate::signal::{MissingMemOps, WordPool};
-use crate::stream::{QueueHandle, Stream};
-use crate::taint::WaitTaints;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::time::LONG_PATIENCE;
+use crate::driver::{Context, ContextId, while_released};
+use crate::track::QueueHandle;
+use crate::track::deferred::{self, When, defer};
+use crate::track::taint::WaitTaints;
 
 /// A GPU, used through its primary context: the one that the CUDA runtime and PyTorch use too.
 ///
@@ -49,32 +52,19 @@ use crate::taint::WaitTaints;
 pub struct Device(Arc<Shared>);
 
 /// The open devices, by ordinal.
-static OPEN: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+static OPEN: Mutex<BTreeMap<usize, Weak<Shared>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 
 struct Shared {
     context: Context,
     identity: Identity,
-    parts: Parts,
+    locals: Locals,
+    /// See [`Device::internal_queue`].
+    internal_queue: QueueHandle,
+    /// The contexts whose kernels may use this device's memory.
+    peers: Mutex<Vec<ContextId>>,
     taints: WaitTaints,
     /// Dropped last.
     _closer: Closer,
-}
-
-/// What other modules keep for each device. None of it holds a `Device`.
-pub(crate) struct Parts {
-    pub(crate) pool: OnceLock<Arc<Pool>>,
-    pub(crate) pinned: Arc<PinnedPool>,
-    pub(crate) staging: Arc<StagingPool>,
-    pub(crate) words: WordPool,
-    pub(crate) missing_mem_ops: OnceLock<MissingMemOps>,
-    pub(crate) condition_setter: OnceLock<ConditionSetter>,
-    #[cfg(feature = "scatter")]
-    pub(crate) tile_copier: OnceLock<crate::scatter::TileCopier>,
-    pub(crate) node_table: Arc<NodeTable>,
-    #[cfg(feature = "cublas")]
-    pub(crate) blas: OnceLock<Arc<crate::cublas::Shared>>,
-    /// See [`Device::internal_stream`].
-    pub(crate) internal_stream: QueueHandle,
 }
 
 /// Finishes the device's clean-up when the last handle has gone.
@@ -84,23 +74,10 @@ impl Drop for Closer {
     fn drop(&mut self) {
         if process::in_callback() {
             let closer = Self(self.0.clone());
-            deferred::retry(move || drop(closer));
+            defer(When::Soon, move || drop(closer));
         } else if !process::forked() {
             deferred::close_device(self.0.ordinal());
         }
-    }
-}
-
-/// How long a reset waits for callbacks and signal waits, which may never pass.
-const RESET_PATIENCE: Duration = Duration::from_secs(10);
-
-/// The value of `cell`, made by `make` if there is none. If another thread wins the race to set it,
-/// ours is dropped.
-#[inline]
-pub(crate) fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => make().map(|made| cell.get_or_init(|| made)),
     }
 }
 
@@ -138,8 +115,8 @@ pub(crate) fn while_unused<T>(
     reset: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     process::check(call)?;
-    deferred::finish(None, RESET_PATIENCE);
-    context::while_released(ordinal, reset).unwrap_or_else(|| {
+    deferred::finish(None, LONG_PATIENCE);
+    while_released(ordinal, reset).unwrap_or_else(|| {
         let why = format!("handles on device {ordinal} are alive; drop them all before a reset");
         Err(Error::new(ErrorKind::InUse, call, why))
     })
@@ -167,35 +144,34 @@ impl Device {
     /// [`InUse`](ErrorKind::InUse) if another process has it for itself.
     #[doc(alias = "cuDeviceGet", alias = "cuDevicePrimaryCtxRetain")]
     pub fn new(ordinal: usize) -> Result<Self> {
-        let handle = handle("Device::new", ordinal)?;
-        let mut open = lock(&OPEN);
-        if open.len() <= ordinal {
-            open.resize(ordinal + 1, Weak::new());
+        const CALL: &str = "Device::new";
+        let handle = handle(CALL, ordinal)?;
+        if let Some(device) = Self::if_open(ordinal) {
+            return Ok(device);
         }
-        if let Some(shared) = open[ordinal].upgrade() {
-            return Ok(Self(shared));
-        }
+        // Opening is slow, so no lock is held, and another thread may open the same device meanwhile.
         let identity = Identity::read(handle)?;
         let context = Context::retain(ordinal, handle)?;
-        let parts = Parts {
-            pool: OnceLock::new(),
-            pinned: Arc::new(PinnedPool::new()),
-            staging: Arc::new(StagingPool::new()),
-            words: WordPool::new(),
-            missing_mem_ops: OnceLock::new(),
-            condition_setter: OnceLock::new(),
-            #[cfg(feature = "scatter")]
-            tile_copier: OnceLock::new(),
-            node_table: Arc::new(NodeTable::new()),
-            #[cfg(feature = "cublas")]
-            blas: OnceLock::new(),
-            internal_stream: QueueHandle::create(&context, "Device::new", 0)?,
-        };
-        let closer = Closer(context.clone());
-        let taints = WaitTaints::new();
-        let shared = Arc::new(Shared { context, identity, parts, taints, _closer: closer });
-        open[ordinal] = Arc::downgrade(&shared);
+        let internal_queue = QueueHandle::create(&context, None, CALL, 0)?;
+        let mut open = OPEN.lock();
+        if let Some(shared) = open.get(&ordinal).and_then(Weak::upgrade) {
+            return Ok(Self(shared));
+        }
+        let shared = Arc::new(Shared {
+            identity,
+            locals: Locals::default(),
+            internal_queue,
+            peers: Mutex::new(Rank::Leaf, Vec::new()),
+            taints: WaitTaints::new(),
+            _closer: Closer(context.clone()),
+            context,
+        });
+        open.insert(ordinal, Arc::downgrade(&shared));
         Ok(Self(shared))
+    }
+
+    fn if_open(ordinal: usize) -> Option<Self> {
+        OPEN.lock().get(&ordinal).and_then(Weak::upgrade).map(Self)
     }
 
     /// Destroys everything that the process has on a device. It does not mend a dead context.
@@ -235,9 +211,7 @@ impl Device {
             let _current = self.context().enter(CALL)?;
             // SAFETY: it takes no argument.
             unsafe { driver!(cuCtxSynchronize()) }
-        })?;
-        self.enforce_retained_limit();
-        Ok(())
+        })
     }
 
     /// The taints of all work on the device.
@@ -274,62 +248,11 @@ impl Device {
         &self.0.context
     }
 
-    #[inline]
-    pub(crate) fn parts(&self) -> &Parts {
-        &self.0.parts
-    }
-
     /// A stream that is never held or captured, for work that belongs to none of the user's: late
     /// frees, a signal's first value, and what a capture needs for real.
-    pub(crate) fn internal_stream(&self) -> Stream {
-        Stream::from_queue(self, self.parts().internal_stream.clone())
+    pub(crate) fn internal_queue(&self) -> &QueueHandle {
+        &self.0.internal_queue
     }
-
-    /// Changes a setting of the context. See [`reconfigure`].
-    pub(crate) fn reconfigure(
-        &self,
-        call: &'static str,
-        change: impl Fn() -> Result<()>,
-    ) -> Result<()> {
-        let _current = self.context().enter(call)?;
-        with_reclaim(self, 0, || reconfigure(self.ordinal(), call, &change))
-    }
-}
-
-/// Makes a call that changes a setting of a device, for which the driver waits for all its work.
-pub(crate) fn reconfigure(
-    ordinal: usize,
-    call: &'static str,
-    change: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    blocker::check_device_wait(ordinal, call)?;
-    blocker::without_captures(ordinal, call, || blocker::with_device_stalled(ordinal, call, change))
-}
-
-/// Makes a call that waits for all work on a device, and notes on each timeline that it has ended.
-pub(crate) fn synchronize(
-    ordinal: usize,
-    call: &'static str,
-    wait: impl FnOnce() -> Result<()>,
-) -> Result<()> {
-    blocker::check_device_wait(ordinal, call)?;
-    let device = lock(&OPEN).get(ordinal).and_then(Weak::upgrade);
-    let taints = device.as_ref().map(|device| device.taints.for_this_thread()).unwrap_or_default();
-    let queues = device.map_or_else(Vec::new, |device| device.context.streams().all());
-    let mut ends = Vec::new();
-    for queue in queues {
-        if let Ok(guard) = queue.lock(call) {
-            // It may follow a gate on another device.
-            guard.gates().check(call)?;
-            ends.push(guard.position());
-        }
-    }
-    // Most of the waiting is done first, while other threads can still capture and make gates.
-    ends.iter().for_each(|end| _ = end.wait(call));
-    blocker::without_captures(ordinal, call, wait)?;
-    ends.iter().for_each(|end| end.timeline.complete(end.stamp));
-    deferred::collect(Collect::All);
-    taints.check()
 }
 
 impl PartialEq for Device {
@@ -340,6 +263,12 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.ordinal().hash(state);
+    }
+}
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,7 +1,7 @@
 //! Telling a profiler which part of a program to record.
 
 use super::Device;
-use crate::error::{Result, driver};
+use crate::base::error::{Result, driver};
 
 impl Device {
     /// Starts recording, in a profiler that waits for this: `nsys profile -c cudaProfilerApi`, or

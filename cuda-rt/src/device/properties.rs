@@ -3,9 +3,10 @@
 use cuda_sys::driver::{CUdevice, CUfunc_cache, CUlimit, CUuuid};
 
 use super::Device;
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::limits::{CacheConfig, Limit};
-use crate::process;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::limits::{CacheConfig, Limit};
+use crate::base::process;
+use crate::track::blocker::DeviceWait;
 
 /// A property of a device, under its C name. Any number that the driver knows will do.
 pub type DeviceAttribute = cuda_sys::driver::CUdevice_attribute;
@@ -185,7 +186,7 @@ impl Device {
     #[doc(alias = "cuCtxSetLimit")]
     pub fn set_limit(&self, limit: Limit, value: usize) -> Result<usize> {
         // SAFETY: it takes no pointer.
-        self.reconfigure("Device::set_limit", || unsafe {
+        self.with_device_wait("Device::set_limit", DeviceWait::Reconfigure, || unsafe {
             driver!(cuCtxSetLimit(CUlimit(limit.raw() as _), value))
         })
         .map_err(|error| error.with_detail(format_args!("setting {limit:?} to {value}")))?;
@@ -213,7 +214,7 @@ impl Device {
     pub fn set_cache_config(&self, config: CacheConfig) -> Result<()> {
         let config = CUfunc_cache(config.raw() as _);
         // SAFETY: it takes no pointer.
-        self.reconfigure("Device::set_cache_config", || unsafe {
+        self.with_device_wait("Device::set_cache_config", DeviceWait::Reconfigure, || unsafe {
             driver!(cuCtxSetCacheConfig(config))
         })
     }

@@ -6,45 +6,50 @@
 //! As in `stream/callback.rs`, a fill before the node sets a flag, so that it does not run after a fault.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::capture;
-use crate::cleanup::Owner;
-use crate::error::{Result, driver};
-use crate::process::{self, lock};
+use crate::base::error::{Error, Result, driver};
+use crate::base::process;
+use crate::base::sync::{Mutex, Rank};
+use crate::device::{Resource, Use};
 use crate::signal::Flag;
-use crate::stream::Stream;
-use crate::submit::{Operation, submit};
-use crate::track::{Access, Resource, Use};
+use crate::stream::{Operation, Stream, capture, submit};
+use crate::track::Access;
+use crate::track::deferred::Owner;
 
 struct Callback {
     /// Set by the device when it gets to the node.
     is_due: Flag,
-    closure: Mutex<Box<dyn FnMut() + Send>>,
+    /// `None` while it runs, which is under no lock.
+    closure: Mutex<Option<Box<dyn FnMut() + Send>>>,
 }
 
 static CALLBACKS: Mutex<FxHashMap<usize, Arc<Callback>>> =
-    Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+    Mutex::new(Rank::Leaf, FxHashMap::with_hasher(FxBuildHasher));
 
 /// A key of [`CALLBACKS`], whose drop removes the entry.
 struct Registered(usize);
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        let _dropped_unlocked = lock(&CALLBACKS).remove(&self.0);
+        let _dropped_unlocked = CALLBACKS.lock().remove(&self.0);
     }
 }
 
 extern "C" fn run(key: *mut c_void) {
-    let Some(callback) = lock(&CALLBACKS).get(&key.addr()).cloned() else { return };
+    let Some(callback) = CALLBACKS.lock().get(&key.addr()).cloned() else { return };
     process::run_callback(move || {
-        if callback.is_due.word().swap(0, AcqRel) != 0 {
-            lock(&callback.closure)();
+        if callback.is_due.word().swap(0, AcqRel) == 0 {
+            return;
         }
+        // Replays take turns, so no other thread has the closure.
+        let Some(mut closure) = callback.closure.lock().take() else { return };
+        process::contain(&mut closure);
+        *callback.closure.lock() = Some(closure);
     });
 }
 
@@ -81,12 +86,13 @@ impl Stream {
         process::check(CALL)?;
         if capture::in_conditional() {
             let why = "CUDA allows no callback in a conditional's body; add it after the node";
-            return Err(capture::error(CALL, why));
+            return Err(Error::capture(CALL, why));
         }
         let key = NEXT_KEY.fetch_add(1, Relaxed);
         let is_due = Flag::new(self.device(), CALL)?;
-        let callback = Arc::new(Callback { is_due, closure: Mutex::new(closure) });
-        lock(&CALLBACKS).insert(key, callback.clone());
+        let callback =
+            Arc::new(Callback { is_due, closure: Mutex::new(Rank::Leaf, Some(closure)) });
+        CALLBACKS.lock().insert(key, callback.clone());
         let kept = Arc::new(Resource::owning(self.device(), 0, Owner::new(Registered(key))));
         let operation = Operation { may_wait: true, ..Operation::new(CALL) };
         // It is a write, so that graphs that nest this one take turns at the flag.

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use cuda_sys::driver::{CUgraph, CUstreamUpdateCaptureDependencies_flags as Flags};
 
 use super::Graph;
-use crate::capture;
-use crate::error::{Error, Result, driver};
-use crate::stream::{Stream, StreamGuard};
-use crate::submit::{Operation, submit};
-use crate::track::KeptUse;
+use crate::base::error::{Error, Result, driver};
+use crate::device::KeptUse;
+use crate::stream::{Operation, Stream, capture, submit};
+use crate::track::StreamGuard;
 
 /// The driver copies and instantiates child graphs by recursion.
 const MOST_NESTED: usize = 32;
@@ -19,19 +18,19 @@ impl Graph {
     /// Adds a copy of the graph to this thread's capture, as the next work of `stream`.
     pub(super) fn capture_as_child(&self, call: &'static str, stream: &Stream) -> Result<()> {
         const ADVICE: &str = "call the code that it was captured from";
-        if self.load.depth >= MOST_NESTED {
+        if self.captured.depth >= MOST_NESTED {
             let why = format!("graphs can be nested {MOST_NESTED} deep; {ADVICE}");
             return Err(Error::invalid(call, why));
         }
         if !self.captured.bodies.is_empty() {
             let why = format!("CUDA cannot nest a graph that has conditionals; {ADVICE}");
-            return Err(capture::error(call, why));
+            return Err(Error::capture(call, why));
         }
         if capture::in_conditional() {
             let nodes = self.node_counts()?;
             if nodes.mem_ops + nodes.callbacks > 0 {
                 let why = "the graph has a callback or a memory operation, which CUDA does not allow in a conditional's body";
-                return Err(capture::error(call, why));
+                return Err(Error::capture(call, why));
             }
         }
         let operation = Operation {
@@ -40,13 +39,15 @@ impl Graph {
             may_overlap: true,
             ..Operation::new(call)
         };
-        capture::note_inner_graph(call, &self.captured)?;
+        self.captured.note_as_inner_graph(call)?;
         // The copy needs no executable. Keeping it could keep an NCCL communicator from closing.
         let uses = self.uses().iter().map(KeptUse::as_use);
         let uses = uses.filter(|each| !Arc::ptr_eq(each.resource, &self.executable.resource));
-        let source = self.captured.source.lock();
-        // SAFETY: the source is locked, and the capture takes on all that its nodes use.
-        submit(stream, operation, uses, |guard| unsafe { append(call, guard, source.get()) })
+        submit(stream, operation, uses, |guard| {
+            let source = self.captured.source.lock();
+            // SAFETY: the source is locked, and the capture takes on all that its nodes use.
+            unsafe { append(call, guard, source.get()) }
+        })
     }
 }
 

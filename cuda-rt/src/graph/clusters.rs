@@ -7,10 +7,10 @@ use cuda_sys::driver::{
     CUgraphNode, CUgraphNodeType as Type, CUlaunchAttributeID, CUlaunchAttributeValue,
 };
 
+use super::Captured;
 use super::inspect::{child_of, context_of, nodes_of};
-use crate::capture::Captured;
+use crate::base::error::{Result, driver};
 use crate::device::DeviceAttribute;
-use crate::error::{Result, driver};
 
 /// A kernel node that runs in clusters.
 #[derive(Debug, PartialEq, Eq)]

@@ -12,15 +12,14 @@ use cuda_sys::driver::{
 };
 use cuda_sys::{Library, Version};
 
-use crate::capture::{self, Body, BodyKind};
-use crate::device::{Device, get_or_make};
-use crate::error::{Error, ErrorKind, Result, driver};
+use super::body::{Body, BodyKind, begin_body};
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process::Raw;
+use crate::device::{Device, Local, Resource};
 use crate::image::Image;
 use crate::kernel::{Kernel, Loaded, Module};
 use crate::memory::{View, ViewMut};
-use crate::process::Raw;
-use crate::stream::Stream;
-use crate::track::Resource;
+use crate::stream::{Stream, capture};
 
 /// The most cases of a switch.
 const MOST_CASES: usize = 1024;
@@ -54,15 +53,17 @@ const SETTER: &str = "
 ";
 
 /// The kernel of [`SETTER`], loaded on one device.
-pub(crate) struct ConditionSetter(Arc<Loaded>, Raw<CUfunction>);
+struct ConditionSetter(Arc<Loaded>, Raw<CUfunction>);
 
-impl ConditionSetter {
-    fn load(device: &Device) -> Result<Self> {
+impl Local for ConditionSetter {
+    fn new(device: &Device) -> Result<Self> {
         let loaded = Loaded::new(device, "Stream::capture", &Image::parse(SETTER.as_bytes())?)?;
         let kernel = Module::from_loaded(device, loaded.clone()).kernel(SETTER_NAME)?;
         Ok(Self(loaded, Raw::new(kernel.as_raw())))
     }
+}
 
+impl ConditionSetter {
     fn kernel(&self, device: &Device) -> Result<Kernel> {
         // SAFETY: the function is in that module.
         unsafe {
@@ -264,9 +265,7 @@ impl Conditional {
         check_driver(call, count > 1 || kind == Type::CU_GRAPH_COND_TYPE_SWITCH)?;
         let device = stream.device();
         let _current = device.context().enter(call)?;
-        let setter =
-            get_or_make(&device.parts().condition_setter, || ConditionSetter::load(device))?;
-        let setter = setter.kernel(device)?;
+        let setter = device.local::<ConditionSetter>()?.kernel(device)?;
         capture::admit(stream, call)?;
         let (outer, _) = capture::frontier(&stream.queue().lock_any(call)?)?;
         let context =
@@ -306,7 +305,7 @@ impl Conditional {
             Ok((node, graphs[0]))
         };
         // SAFETY: `add_node` returns the node that it has added, and its body.
-        let body = unsafe { capture::begin_body(call, add_node) }?;
+        let body = unsafe { begin_body(call, add_node) }?;
         Ok(Self { call, setter, condition, node, graphs, body })
     }
 
@@ -317,7 +316,7 @@ impl Conditional {
         body.end(call, BodyKind::Branch)?;
         for (index, graph) in graphs.into_iter().enumerate().skip(1) {
             // SAFETY: the node is the last of the current graph, and this is one of its bodies.
-            let body = unsafe { capture::begin_body(call, |_, _| Ok((node, graph))) }?;
+            let body = unsafe { begin_body(call, |_, _| Ok((node, graph))) }?;
             work(index)?;
             body.end(call, BodyKind::Branch)?;
         }

@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use cuda_sys::driver::{CUgraphExec, CUgraphExecUpdateResultInfo, CUresult};
 
-use super::load::GraphLoad;
-use super::node_table::Reservation;
-use crate::capture::Captured;
-use crate::cleanup::{blocker, deferred};
-use crate::device::{Context, Slots};
-use crate::error::{Error, Result, driver};
-use crate::process::Raw;
-use crate::taint;
-use crate::track::Resource;
+use super::Captured;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process::Raw;
+use crate::device::Resource;
+use crate::driver::Context;
+use crate::track::blocker::DeviceWait;
+use crate::track::{deferred, taint};
 
 pub(super) struct Executable {
     pub(super) raw: Raw<CUgraphExec>,
@@ -24,68 +22,52 @@ pub(super) struct Executable {
 struct Instantiated {
     context: Context,
     raw: Raw<CUgraphExec>,
-    slots: Slots,
-    /// `None` only during the drop.
-    nodes: Option<Reservation>,
     /// Destroying such a graph waits for the whole device.
     has_conditionals: bool,
 }
 
 impl Drop for Instantiated {
     fn drop(&mut self) {
-        let (context, raw, slots) = (self.context.clone(), self.raw, self.slots.clone());
-        let nodes = self.nodes.take();
-        let destroy = move || {
-            context.release_slots(slots, move || {
-                let _given_back_afterwards = nodes;
-                // SAFETY: it is ours, and its last replay has ended.
-                unsafe { driver!(cuGraphExecDestroy(raw.get())) }
-            });
-        };
-        // A communicator's abort goes on to free its memory as soon as its last graph is destroyed.
-        let may_wait = self.has_conditionals || taint::any_is_aborting();
-        if may_wait { deferred::free_when_unblocked(0, destroy) } else { destroy() }
+        let raw = self.raw;
+        // SAFETY: the executable is ours, and its last replay has ended.
+        let destroy = move || unsafe { driver!(cuGraphExecDestroy(raw.get())) };
+        // Whoever aborts work may free its memory as soon as the last graph that has such work is destroyed.
+        if self.has_conditionals || taint::any_is_aborting() {
+            deferred::free_when_idle(&self.context, 0, destroy);
+        } else {
+            self.context.destroy(destroy);
+        }
     }
 }
 
-fn explain_bad_body(error: Error, captured: &Captured) -> Error {
+fn explain(error: Error, captured: &Captured) -> Error {
     let may_straddle = !captured.bodies.is_empty() && !captured.partitions.is_empty();
-    match may_straddle && error.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
-        true => {
-            error.with_detail("all of a conditional's body must be in the partition of its stream")
-        }
-        false => error,
+    if error.kind() == ErrorKind::WouldDeadlock {
+        error.with_detail("making a graph may wait for the device, so capture before the gate")
+    } else if may_straddle && error.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
+        error.with_detail("all of a conditional's body must be in the partition of its stream")
+    } else {
+        error
     }
 }
 
 impl Executable {
-    pub(super) fn new(captured: &Captured, call: &'static str, load: &GraphLoad) -> Result<Self> {
-        let (device, mut raw) = (&captured.device, null_mut());
-        let (context, has_conditionals) = (device.context().clone(), !captured.bodies.is_empty());
-        // Nothing documents when the driver waits for the device here, and drivers differ.
-        blocker::check_own_gates(device.ordinal(), call).map_err(|error| {
-            error.with_detail("making a graph may wait for the device, so capture before the gate")
-        })?;
+    pub(super) fn new(captured: &mut Captured, call: &'static str) -> Result<Self> {
+        let has_conditionals = !captured.bodies.is_empty();
         if has_conditionals {
             deferred::limit_backlog();
         }
-        let mut nodes = device.parts().node_table.reserve(load.nodes.most);
-        let partitions = captured.partitions.iter().map(|green| &green.reserve);
-        let reserves = Vec::from_iter(partitions.chain([context.reserve()]));
-        let mut instantiate = || {
-            // SAFETY: the source is alive, and `raw` is writable.
-            context.with_slots(call, &reserves, load.slots, || unsafe {
-                driver!(cuGraphInstantiateWithFlags(&mut raw, captured.source.lock().get(), 0))
-            })
-        };
-        let ((), slots) = match nodes.may_grow_table {
-            true => blocker::with_device_stalled(device.ordinal(), call, instantiate),
-            false => instantiate(),
-        }
-        .map_err(|error| explain_bad_body(error, captured))?;
-        nodes.confirm(load.nodes.least);
-        let (raw, nodes) = (Raw::new(raw), Some(nodes));
-        let instantiated = Instantiated { context, raw, slots, nodes, has_conditionals };
+        let source = captured.source.get_mut();
+        let device = &captured.device;
+        let mut raw = null_mut();
+        // SAFETY: the source is alive and ours alone, and `raw` is writable.
+        let instantiate = || unsafe { driver!(cuGraphInstantiateWithFlags(&mut raw, source, 0)) };
+        device
+            .with_device_wait(call, DeviceWait::Seldom, instantiate)
+            .map_err(|error| explain(error, captured))?;
+        let raw = Raw::new(raw);
+        let instantiated =
+            Instantiated { context: device.context().clone(), raw, has_conditionals };
         Ok(Self { raw, resource: Arc::new(Resource::owning(device, 0, instantiated)) })
     }
 

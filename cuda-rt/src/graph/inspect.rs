@@ -8,11 +8,12 @@ use cuda_sys::driver::{
     CUDA_KERNEL_NODE_PARAMS, CUcontext, CUgraph, CUgraphExec, CUgraphNode, CUgraphNodeType as Type,
 };
 
-use super::Graph;
-use crate::capture;
-use crate::capture::node_handles;
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::track::{Access, KeptUse};
+use super::{Captured, Graph};
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::device::KeptUse;
+use crate::stream::capture;
+use crate::stream::capture::source::node_handles;
+use crate::track::Access;
 
 /// How many nodes of each kind a graph has, those in conditional bodies and inner graphs included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,6 +72,37 @@ pub(super) unsafe fn context_of(node: CUgraphNode) -> Result<CUcontext> {
     unsafe { driver!(cuGraphKernelNodeGetParams_v2(node, &mut params)) }.map(|()| params.ctx)
 }
 
+impl Captured {
+    pub(super) fn node_counts(&self) -> Result<NodeCounts> {
+        let _current = self.device.context().enter("Graph::node_counts")?;
+        let source = self.source.lock();
+        let mut counts = NodeCounts::default();
+        let mut graphs =
+            Vec::from_iter(self.bodies.iter().chain([&*source]).map(|graph| graph.get()));
+        while let Some(graph) = graphs.pop() {
+            // SAFETY: the source and all within it are alive and locked.
+            for (node, kind) in unsafe { nodes_of(graph) }? {
+                counts.total += 1;
+                match kind {
+                    Type::CU_GRAPH_NODE_TYPE_KERNEL => counts.kernels += 1,
+                    Type::CU_GRAPH_NODE_TYPE_MEMCPY => counts.copies += 1,
+                    Type::CU_GRAPH_NODE_TYPE_MEMSET => counts.fills += 1,
+                    Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => counts.mem_ops += 1,
+                    Type::CU_GRAPH_NODE_TYPE_CONDITIONAL => counts.conditionals += 1,
+                    Type::CU_GRAPH_NODE_TYPE_HOST => counts.callbacks += 1,
+                    Type::CU_GRAPH_NODE_TYPE_GRAPH => {
+                        counts.graphs += 1;
+                        // SAFETY: as above.
+                        graphs.push(unsafe { child_of(node) }?);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(counts)
+    }
+}
+
 impl Graph {
     /// The driver's executable graph, valid until this one is changed or dropped. A launch of it is
     /// not ordered and keeps nothing alive: make it within [`Stream::lend`](crate::Stream::lend).
@@ -101,32 +133,7 @@ impl Graph {
     /// Only those of [any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuGraphGetNodes", alias = "cuGraphNodeGetType")]
     pub fn node_counts(&self) -> Result<NodeCounts> {
-        let _current = self.device().context().enter("Graph::node_counts")?;
-        let source = self.captured.source.lock();
-        let mut counts = NodeCounts::default();
-        let mut graphs =
-            Vec::from_iter(self.captured.bodies.iter().chain([&*source]).map(|graph| graph.get()));
-        while let Some(graph) = graphs.pop() {
-            // SAFETY: the source and all within it are alive and locked.
-            for (node, kind) in unsafe { nodes_of(graph) }? {
-                counts.total += 1;
-                match kind {
-                    Type::CU_GRAPH_NODE_TYPE_KERNEL => counts.kernels += 1,
-                    Type::CU_GRAPH_NODE_TYPE_MEMCPY => counts.copies += 1,
-                    Type::CU_GRAPH_NODE_TYPE_MEMSET => counts.fills += 1,
-                    Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => counts.mem_ops += 1,
-                    Type::CU_GRAPH_NODE_TYPE_CONDITIONAL => counts.conditionals += 1,
-                    Type::CU_GRAPH_NODE_TYPE_HOST => counts.callbacks += 1,
-                    Type::CU_GRAPH_NODE_TYPE_GRAPH => {
-                        counts.graphs += 1;
-                        // SAFETY: as above.
-                        graphs.push(unsafe { child_of(node) }?);
-                    }
-                    _ => {}
-                }
-            }
-        }
-        Ok(counts)
+        self.captured.node_counts()
     }
 
     /// Writes the graph to a file for Graphviz: `dot -Tsvg graph.dot > graph.svg`.

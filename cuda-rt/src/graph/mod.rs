@@ -1,41 +1,55 @@
 //! Graphs: stream work that is captured once and replayed cheaply.
 
+mod body;
 mod callback;
+mod captured;
 mod child;
 mod clusters;
 mod conditional;
 mod executable;
 mod inspect;
-mod load;
-mod node_table;
 mod pool;
+mod splice;
+mod survivors;
 mod update;
 mod upload;
 
 use std::fmt;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use captured::Captured;
 use clusters::Clustered;
-pub(crate) use conditional::ConditionSetter;
 use executable::Executable;
 pub use inspect::NodeCounts;
-use load::GraphLoad;
-pub(crate) use node_table::NodeTable;
 pub use pool::GraphPool;
 pub use update::GraphUpdate;
 
-use crate::capture::{self, Captured};
-use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::memory::with_reclaim;
-use crate::stream::{QueueLoad, Stream, StreamGuard};
-use crate::submit::{Operation, submit};
-use crate::track::{Access, KeptUse, Stamp, Use, Version, merge_uses};
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::device::{Device, KeptUse, Use, Version, merge_uses, with_reclaim};
+use crate::stream::{Operation, Stream, capture, submit};
+use crate::track::room::{self, HOST_OPERATIONS};
+use crate::track::{Access, StreamGuard};
 
-/// A replay counts as at least this much when its stream is throttled. That keeps fewer than 256
-/// unfinished, with which the driver is known to survive a fault.
-const LEAST_LOAD: QueueLoad = QueueLoad::entries(4);
+/// How many operations a replay counts as. See `track::room`.
+#[derive(Clone, Copy)]
+struct ReplayCount {
+    /// Its kernels are left out, or the host could not queue a large graph twice.
+    ahead: usize,
+    behind_gate: usize,
+}
+
+impl ReplayCount {
+    /// The launch itself. This keeps the unfinished replays few, as `cuGraphLaunch` needs after a fault.
+    const LEAST: usize = 4;
+
+    fn of(captured: &Captured) -> Result<Self> {
+        let nodes = captured.node_counts()?;
+        let ahead = Self::LEAST + (nodes.total - nodes.kernels) + nodes.callbacks * HOST_OPERATIONS;
+        let for_arguments = captured.launches.iter().map(|(launch, _)| launch.operations - 1);
+        Ok(Self { ahead, behind_gate: ahead + nodes.kernels + for_arguments.sum::<usize>() })
+    }
+}
 
 /// Work that [`Stream::capture`] recorded, ready for [`Stream::replay`].
 ///
@@ -68,41 +82,35 @@ pub struct Graph {
     same_nodes: bool,
     /// Those of `captured`, once an update has needed them.
     clusters: Option<Vec<Clustered>>,
-    load: GraphLoad,
-    /// How far a replay advances its stream's stamp, if it uploads nothing.
-    stamps: Stamp,
-    /// What the next replay sends to the device because the graph is new or has changed.
-    upload_bytes: AtomicUsize,
+    count: ReplayCount,
     /// Whether `captured` has been replayed. It matters only if that rebinds an input.
     has_run: AtomicBool,
 }
 
 impl Graph {
-    fn new(captured: Captured, call: &'static str) -> Result<Self> {
-        let load = GraphLoad::of(&captured)?;
-        let executable =
-            with_reclaim(&captured.device, 0, || Executable::new(&captured, call, &load))?;
-        let mut graph = Self {
+    fn new(mut captured: Captured, call: &'static str) -> Result<Self> {
+        let count = ReplayCount::of(&captured)?;
+        let executable = Executable::new(&mut captured, call)?;
+        Ok(Self {
             version: Version::new(&executable.resource),
             executable,
             captured,
             same_nodes: true,
             clusters: None,
             uses: OnceLock::new(),
-            load,
-            stamps: 0,
-            upload_bytes: AtomicUsize::new(0),
+            count,
             has_run: AtomicBool::new(false),
-        };
-        graph.set_load(load);
-        Ok(graph)
+        })
     }
 
-    /// For an executable that has just taken on a capture.
-    fn set_load(&mut self, load: GraphLoad) {
-        self.load = load;
-        self.stamps = load.replay.stamps().max(LEAST_LOAD.stamps());
-        *self.upload_bytes.get_mut() = load.upload_bytes;
+    /// Describes a replay or an upload.
+    fn operation(&self, call: &'static str) -> Operation {
+        Operation {
+            count: self.count.ahead,
+            count_behind_gate: self.count.behind_gate,
+            is_retried: true,
+            ..Operation::new(call)
+        }
     }
 
     /// Called when the graph's uses or its executable have changed.
@@ -149,7 +157,7 @@ impl Graph {
                 `x = f(x)`, and every replay would read the old one, so the graph can be replayed \
                 only once and not nested; copy the result into the old buffer instead, or, if it \
                 replaces nothing, return it from the closure";
-            return Err(capture::error(call, why));
+            return Err(Error::capture(call, why));
         }
         Ok(())
     }
@@ -193,7 +201,7 @@ impl Stream {
     )]
     pub fn capture<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         const CALL: &str = "Stream::capture";
-        let (captured, value) = capture::run(self, CALL, None, work)?;
+        let (captured, value) = Captured::run(self, CALL, None, work)?;
         Ok((Graph::new(captured, CALL)?, value))
     }
 
@@ -227,14 +235,14 @@ impl Stream {
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let is_usual = !graph.captured.may_wait
             && !graph.captured.rebinds_input
-            && graph.upload_bytes.load(Relaxed) == 0
             && graph.device() == self.device();
+        let stamps = room::stamps(graph.count.ahead);
         if is_usual
-            && let Some(mut guard) = self.queue().lock_if_warm(graph.stamps)
+            && let Some(mut guard) = self.queue().lock_if_warm(stamps)
             && let Some(wants_checkpoint) =
                 guard.try_repeat(|stamper| stamper.try_replay(graph.version.number()))
         {
-            guard.advance(graph.stamps, wants_checkpoint);
+            guard.advance(stamps, wants_checkpoint);
             // SAFETY: the grant covers all the graph's uses.
             match unsafe { graph.launch(&guard) } {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
@@ -254,23 +262,17 @@ impl Stream {
         }
         graph.captured.fills.check(CALL, graph.uses())?;
         let operation = Operation {
-            load: graph.load.replay
-                + QueueLoad { bytes: graph.upload_bytes.load(Relaxed), ..QueueLoad::NONE },
-            branches: 1 + graph.load.slots,
-            least_stamps: graph.stamps,
             may_wait: graph.captured.may_wait,
             // Reach was checked at the capture, where a copy between devices needs it too.
             reaches_any_device: true,
             may_overlap: true,
-            is_retried: true,
             graph: Some(graph.version.number()),
-            ..Operation::new(CALL)
+            ..graph.operation(CALL)
         };
         let uses = graph.uses().iter().map(KeptUse::as_use);
         // SAFETY: the submission has all the graph's uses.
         let launch = |guard: &mut StreamGuard<'_>| unsafe { graph.launch(guard) };
         with_reclaim(self.device(), 0, || submit(self, operation, uses.clone(), launch))?;
-        graph.upload_bytes.store(0, Relaxed);
         graph.has_run.store(true, Relaxed);
         Ok(())
     }

@@ -3,10 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Graph, OwnError};
-use crate::capture;
+use super::{Captured, Graph, OwnError};
+use crate::base::error::{Error, Result};
 use crate::device::Device;
-use crate::error::{Error, Result};
 use crate::memory::arena::Arena;
 use crate::stream::Stream;
 
@@ -68,7 +67,7 @@ impl GraphPool {
             let why = format!("the pool is for device {pool}, and the stream on device {stream}");
             return Err(Error::invalid(CALL, why));
         }
-        let (captured, value) = capture::run(stream, CALL, Some(&self.0), work)?;
+        let (captured, value) = Captured::run(stream, CALL, Some(&self.0), work)?;
         Ok((Graph::new(captured, CALL)?, value))
     }
 

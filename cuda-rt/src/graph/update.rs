@@ -8,13 +8,11 @@ use cuda_sys::driver::CUDA_KERNEL_NODE_PARAMS;
 use super::clusters::clusters_of;
 use super::executable::Executable;
 use super::inspect::context_of;
-use super::load::{GraphLoad, UPLOAD_BYTES_PER_NODE};
-use super::{Graph, OwnError};
-use crate::capture;
-use crate::error::{Error, Result, driver};
+use super::{Captured, Graph, OwnError, ReplayCount};
+use crate::base::error::{Error, Result, driver};
+use crate::device::{KeptUse, Use, merge_uses};
 use crate::kernel::{Args, Argument, Kernel, LaunchConfig};
 use crate::stream::Stream;
-use crate::track::{KeptUse, Use, merge_uses};
 
 /// How [`Graph::update`] went about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,13 +40,13 @@ impl Graph {
     ) -> Result<(GraphUpdate, R)> {
         const CALL: &str = "Graph::update";
         self.check_stream(CALL, stream)?;
-        let (captured, value) = capture::run(stream, CALL, self.captured.pool.as_ref(), work)?;
-        let load = GraphLoad::of(&captured)?;
+        let (captured, value) = Captured::run(stream, CALL, self.captured.pool.as_ref(), work)?;
+        let count = ReplayCount::of(&captured)?;
         let clusters = clusters_of(&captured)?;
         let old_clusters = self.clusters.take().map_or_else(|| clusters_of(&self.captured), Ok)?;
         if clusters == old_clusters && self.executable.update(&captured)? {
             (self.captured, self.clusters) = (captured, Some(clusters));
-            self.set_load(load);
+            self.count = count;
             self.same_nodes = false;
             *self.has_run.get_mut() = false;
             self.note_changed_uses();
@@ -165,11 +163,6 @@ impl Graph {
         in_partition(&|| unsafe { driver!(cuGraphKernelNodeSetParams_v2(node, &node_params)) })?;
 
         let unchanged = uses.iter().map(KeptUse::as_use).eq(old_uses.iter().map(KeptUse::as_use));
-        let upload_bytes = self.upload_bytes.get_mut();
-        *upload_bytes = self
-            .load
-            .upload_bytes
-            .min(*upload_bytes + UPLOAD_BYTES_PER_NODE + launch.argument_bytes);
         let applied = if self.same_nodes && self.captured.bodies.is_empty() {
             // SAFETY: the executable was instantiated from the node's graph.
             in_partition(&|| unsafe {
@@ -196,8 +189,7 @@ impl Graph {
 
     fn apply_source(&mut self) -> Result<()> {
         if !self.executable.update(&self.captured)? {
-            self.executable = Executable::new(&self.captured, "Graph::set_launch", &self.load)?;
-            self.set_load(self.load);
+            self.executable = Executable::new(&mut self.captured, "Graph::set_launch")?;
             self.same_nodes = true;
             self.note_changed_uses();
         }

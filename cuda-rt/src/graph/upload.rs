@@ -1,13 +1,10 @@
 //! Sending a graph to the device ahead of its first replay.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::Graph;
-use crate::error::{Result, driver};
-use crate::memory::with_reclaim;
-use crate::stream::{QueueLoad, Stream};
-use crate::submit::{Effect, Operation, submit};
-use crate::track::{Access, Use};
+use crate::base::error::{Result, driver};
+use crate::device::{Use, with_reclaim};
+use crate::stream::{Effect, Operation, Stream, submit};
+use crate::track::Access;
 
 impl Stream {
     /// Sends a new or changed graph to the device without running it, which spares the next replay
@@ -20,24 +17,18 @@ impl Stream {
     pub fn upload_graph(&self, graph: &Graph) -> Result<()> {
         const CALL: &str = "Stream::upload_graph";
         graph.check_stream(CALL, self)?;
-        let bytes = graph.upload_bytes.load(Relaxed);
         let operation = Operation {
-            // It takes more of the queue the more a replay does, but no more than that.
-            load: graph.load.replay + QueueLoad { bytes, ..QueueLoad::NONE },
-            branches: 1 + graph.load.slots,
             instead_of_capture: Some("upload the outer graph afterwards"),
             effect: Effect::Nothing,
-            is_retried: true,
-            ..Operation::new(CALL)
+            ..graph.operation(CALL)
         };
         let executable = &graph.executable;
         let upload = || {
             submit(self, operation, [Use::whole(&executable.resource, Access::Write)], |guard| {
                 // SAFETY: the executable is alive, and writing it keeps other threads off it.
                 unsafe { driver!(cuGraphUpload(executable.raw.get(), guard.raw())) }
-                    .map(|()| graph.upload_bytes.store(0, Relaxed))
             })
         };
-        with_reclaim(self.device(), bytes, upload)
+        with_reclaim(self.device(), 0, upload)
     }
 }

@@ -61,7 +61,7 @@ fn entry(bytes: &[u8]) -> Result<&[u8], String> {
     let (packed_len, unpacked_len) = (field(header, 16, 4), field(header, 56, 8));
     region(payload, 0, packed_len, "the compressed payload")?;
     if unpacked_len > LIMIT as u64 {
-        let over = crate::text::over(LIMIT);
+        let over = crate::base::text::over(LIMIT);
         return Err(format!("the payload unpacks to {unpacked_len} bytes: {over}"));
     }
     if field(header, 0, 2) == KIND_CUBIN && packed_len == 0 {

@@ -20,8 +20,8 @@ use std::sync::Arc;
 use cuda_sys::Library;
 pub(crate) use symbols::Symbols;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::text;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::text;
 
 /// The most bytes that an image, or an unpacked entry of a fatbin, may have.
 const LIMIT: usize = 1 << 30;
@@ -94,7 +94,6 @@ impl Image {
     }
 
     /// The checked bytes, and the NUL that follows them if they are PTX.
-    #[cfg(feature = "link")]
     pub(crate) fn contents(&self) -> &[u8] {
         &bytemuck::cast_slice(&self.words)
             [..self.len + usize::from(Format::of(bytemuck::cast_slice(&self.words)) == Format::Ptx)]
@@ -106,7 +105,6 @@ impl Image {
     }
 
     /// Whether the image is a fatbin that holds nothing but LTO-IR.
-    #[cfg(feature = "link")]
     pub(crate) fn is_lto_only(&self) -> bool {
         self.is_lto_only
     }

@@ -1,7 +1,7 @@
 //! Telling whole PTX from other text. Its grammar is left to the driver, whose log says more.
 
 use super::symbols::{Names, Symbols};
-use crate::text::line_at;
+use crate::base::text::line_at;
 
 pub(super) const FOREIGN: &str = "it is not PTX, a cubin or a fatbin";
 

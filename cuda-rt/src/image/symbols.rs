@@ -8,7 +8,6 @@ pub(crate) struct Symbols {
     /// The functions and variables that a cubin expects a linker to supply.
     pub(crate) undefined: Names,
     /// Those that a cubin or PTX defines for others, and not weakly.
-    #[cfg_attr(not(feature = "link"), allow(dead_code))]
     pub(crate) exported: Names,
 }
 

@@ -9,16 +9,14 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUdeviceptr, CUevent, CUfunction, CUstream};
 
-use crate::capture;
-use crate::cleanup::{Owner, deferred};
-use crate::device::{Device, RawEvent};
-use crate::error::{Error, Result, driver};
-use crate::event::Event;
+use crate::base::error::{Error, Result, driver};
+use crate::device::{Device, Resource};
 use crate::kernel::Kernel;
 use crate::memory::{DeviceBuffer, size_of_elements};
 use crate::signal::{Signal, SignalWord};
-use crate::stream::{Position, QueueHandle, Stream};
-use crate::track::{Backing, FIRST, Resource};
+use crate::stream::{Event, Stream, capture};
+use crate::track::deferred::{self, Owner};
+use crate::track::{FIRST, Position, QueueHandle, TrackedEvent};
 
 impl Stream {
     /// Adopts another library's stream, or the NULL stream, and keeps `owner` until its work ends.
@@ -89,7 +87,7 @@ impl Event {
         }
         // SAFETY: the caller's promise.
         Ok(Self::foreign(device, unsafe {
-            RawEvent::adopt(device.context(), raw, Owner::new(owner))
+            TrackedEvent::adopt(device.context(), raw, Owner::new(owner))
         }))
     }
 }
@@ -142,8 +140,8 @@ impl<T: Pod> DeviceBuffer<T> {
         deferred::limit_backlog();
         // The stamp does not matter, since a use of foreign memory lasts until its stream's tail.
         let ready = Position { timeline: stream.queue().timeline().clone(), stamp: FIRST };
-        let backing = Backing::Owned(Box::new(Owner::new(owner)));
-        let resource = Resource::new(stream.device(), bytes, Some(ready), backing);
+        let resource =
+            Resource::owning_after(stream.device(), bytes, Some(ready), Owner::new(owner));
         resource.usage.set_foreign();
         Ok(Self::new(Arc::new(resource), address, len))
     }

@@ -5,48 +5,15 @@
 //! it a stamp.
 
 use std::cell::RefCell;
-use std::fmt;
-use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CUdeviceptr, CUstream};
 use smallvec::SmallVec;
 
-use crate::capture;
-use crate::cleanup::blocker::{Kind, SyncBlocker};
-use crate::error::Result;
-use crate::memory::{View, ViewMut};
-use crate::stream::Stream;
-use crate::submit::{Effect, Operation, submit, submit_unlocked};
-use crate::track::{Access, Resource, Use};
-
-/// A buffer that [`Stream::lend`] lends or a kernel [reaches](crate::args::Reaching), and what for.
-///
-/// A reference to a texture, surface or array converts to one too, whose address is its handle.
-pub struct Loan<'a> {
-    pub(crate) address: CUdeviceptr,
-    pub(crate) uses: Use<'a>,
-    /// The texture or surface object through which the work gets at `uses`.
-    pub(crate) object: Option<&'a Arc<Resource>>,
-}
-
-impl<'a> Loan<'a> {
-    /// For work that only reads it.
-    pub fn read<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
-        let region = view.into().region();
-        Self { address: region.address, uses: region.read(), object: None }
-    }
-
-    /// For work that may write it.
-    pub fn write<T: Pod>(view: impl Into<ViewMut<'a, T>>) -> Self {
-        let region = view.into().region();
-        Self { address: region.address, uses: region.write(), object: None }
-    }
-
-    pub(crate) fn all_uses(&self) -> impl Iterator<Item = Use<'a>> + Clone + use<'a> {
-        self.object.map(|object| Use::whole(object, Access::Read)).into_iter().chain([self.uses])
-    }
-}
+use crate::base::error::Result;
+use crate::memory::{Loan, View, ViewMut};
+use crate::stream::{Effect, Operation, Stream, capture, submit, submit_unlocked};
+use crate::track::blocker::{Blocker, Kind};
 
 /// What [`Stream::lend`] takes: an array of [`Loan`]s, which gives an array of addresses, or a
 /// `Vec` of them, which gives a `Vec`.
@@ -78,12 +45,6 @@ impl<'a> Loans<'a> for Vec<Loan<'a>> {
 
     fn addresses(&self) -> Self::Addresses {
         self.iter().map(|loan| loan.address).collect()
-    }
-}
-
-impl fmt::Debug for Loan<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Loan({:?} at {:#x})", self.uses.access, self.address)
     }
 }
 
@@ -205,7 +166,7 @@ impl Stream {
     ) -> Result<R> {
         const CALL: &str = "Stream::lend_waiting";
         // The submissions' own blockers leave a gap while `work` runs.
-        let raise = || SyncBlocker::raise(self.device().ordinal(), CALL, Kind::Wait);
+        let raise = || Blocker::raise(self.device().context(), CALL, Kind::Wait);
         let _blocker = (!capture::is_active()).then(raise).transpose()?;
         self.lend_as(
             Operation { may_wait: true, may_overlap: true, ..Operation::new(CALL) },

@@ -3,8 +3,8 @@
 use cuda_sys::driver::{CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig};
 
 use super::{Kernel, LaunchConfig};
+use crate::base::error::{Error, Result, driver};
 use crate::device::DeviceAttribute;
-use crate::error::{Error, Result, driver};
 
 impl Kernel {
     /// How many clusters of `config` run at once on the whole device. Their size is that of

@@ -2,7 +2,7 @@
 
 use cuda_sys::driver::{CUlaunchAttribute, CUlaunchConfig, CUstream};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// The size of a grid, block or cluster. It converts from `n`, `(x, y)` and `(x, y, z)` of `usize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -8,14 +8,13 @@ use cuda_sys::driver::{CUgraphNode, CUlaunchAttribute, CUlaunchAttributeID as Id
 use super::cluster::dimension_attribute;
 use super::config::Mode;
 use super::{Args, Argument, Kernel, LaunchConfig, Shape};
-use crate::capture;
-use crate::device::{Device, Green};
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::memory::{check_reach, with_reclaim};
-use crate::process::Raw;
-use crate::stream::{QueueLoad, Stream, StreamGuard};
-use crate::submit::{Operation, submit, try_take_over};
-use crate::track::{Access, Use};
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process::Raw;
+use crate::device::{Device, Use, check_reach, with_reclaim};
+use crate::driver::Green;
+use crate::driver::settings::SETTINGS;
+use crate::stream::{Operation, Stream, capture, submit, try_take_over};
+use crate::track::{Access, StreamGuard, room};
 
 const CALL: &str = "Stream::launch";
 
@@ -24,7 +23,8 @@ pub(crate) struct CapturedLaunch {
     pub(crate) node: Raw<CUgraphNode>,
     pub(crate) kernel: Kernel,
     pub(crate) mode: Mode,
-    pub(crate) argument_bytes: usize,
+    /// What it counts as. See `track::room`.
+    pub(crate) operations: usize,
 }
 
 impl Stream {
@@ -108,7 +108,7 @@ unsafe fn warm_launch(
     if !usual {
         return None;
     }
-    let stamps = QueueLoad::launch(argument_bytes(arguments)).stamps();
+    let stamps = room::stamps(operations(arguments));
     let mut guard = queue.lock_if_warm(stamps)?;
     let wants_checkpoint = guard.try_repeat(
         #[inline(always)]
@@ -153,9 +153,10 @@ fn take_over_arguments(
     Some(taken)
 }
 
+/// What a launch counts as.
 #[inline(always)]
-fn argument_bytes(arguments: &[Argument<'_>]) -> usize {
-    arguments.iter().map(|argument| argument.size).sum()
+fn operations(arguments: &[Argument<'_>]) -> usize {
+    room::launch_operations(arguments.iter().map(|argument| argument.size).sum())
 }
 
 #[inline(never)]
@@ -173,9 +174,13 @@ unsafe fn launch(
         return Ok(());
     }
     stream.queue().partition().map_or(Ok(()), |green| kernel.check_room_in(CALL, green, &shape))?;
+    let takes_signal = arguments.iter().any(|argument| argument.is_signal);
+    if takes_signal {
+        SETTINGS.check_launches_return(CALL)?;
+    }
     let operation = Operation {
-        load: QueueLoad::launch(argument_bytes(arguments)),
-        may_wait: arguments.iter().any(|argument| argument.is_signal),
+        count: operations(arguments),
+        may_wait: takes_signal,
         follows_directly: shape.mode.programmatic,
         may_overlap: true,
         is_retried: true,
@@ -185,7 +190,7 @@ unsafe fn launch(
         // SAFETY: the pointers lead to the arguments, for which the caller vouches.
         unsafe { queue(guard.raw(), kernel, &shape, pointers) }?;
         if listed && guard.is_captured() {
-            list(guard, kernel, shape.mode, argument_bytes(arguments))
+            list(guard, kernel, shape.mode, operations(arguments))
         } else {
             Ok(())
         }
@@ -197,13 +202,15 @@ unsafe fn launch(
 }
 
 /// Remembers the node that was just captured.
-fn list(guard: &StreamGuard<'_>, kernel: &Kernel, mode: Mode, argument_bytes: usize) -> Result<()> {
+fn list(guard: &StreamGuard<'_>, kernel: &Kernel, mode: Mode, operations: usize) -> Result<()> {
     let (_, nodes) = capture::frontier(guard)?;
     let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
-    capture::note_launch(
-        CALL,
-        CapturedLaunch { node, kernel: kernel.clone(), mode, argument_bytes },
-    )
+    capture::with(CALL, |session| {
+        session.uses.note_launch();
+        let launches = session.extras.get::<Vec<CapturedLaunch>>();
+        launches.push(CapturedLaunch { node, kernel: kernel.clone(), mode, operations });
+        Ok(())
+    })
 }
 
 #[cold]

@@ -11,6 +11,7 @@ mod signature;
 mod typed;
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -25,11 +26,11 @@ pub(crate) use module::Loaded;
 pub use module::Module;
 pub use typed::TypedKernel;
 
-use crate::device::{ContextGuard, Device};
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::limits::Limit;
-use crate::process::{Raw, lock};
-use crate::track::Resource;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::limits::Limit;
+use crate::base::process::{Raw, lock};
+use crate::device::{Device, Resource};
+use crate::driver::ContextGuard;
 
 /// A property of a kernel, under its C name.
 pub type KernelAttribute = cuda_sys::driver::CUfunction_attribute;
@@ -252,6 +253,21 @@ unsafe fn param_sizes(function: CUfunction) -> Result<Option<Box<[usize]>>> {
             }
             Err(error) => return Err(error),
         }
+    }
+}
+
+/// Equal if they have the same driver handle, as clones do.
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_raw() == other.as_raw()
+    }
+}
+
+impl Eq for Kernel {}
+
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.as_raw().hash(state);
     }
 }
 

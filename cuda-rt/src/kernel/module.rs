@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::path::Path;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, Mutex};
@@ -12,16 +13,15 @@ use cuda_sys::Library;
 use cuda_sys::driver::{CUjit_option, CUmodule};
 
 use super::{Kernel, names};
-use crate::cleanup::blocker::with_device_stalled;
-use crate::cleanup::deferred;
-use crate::device::{Context, Device};
-use crate::error::{Error, ErrorKind, Result, driver};
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process::{Raw, lock};
+use crate::device::{Device, Resource, ResourceKind};
+use crate::driver::Context;
 use crate::image::{Image, Symbols};
 use crate::memory::DeviceBuffer;
-use crate::memory::with_reclaim;
 use crate::nvrtc::Origin;
-use crate::process::{Raw, lock};
-use crate::track::Resource;
+use crate::track::blocker::DeviceWait;
+use crate::track::deferred;
 
 const LOOKUP: &str = "Module::kernel";
 const LOG_BYTES: usize = 16 << 10;
@@ -60,7 +60,7 @@ impl Loaded {
             [log.as_mut_ptr().cast(), without_provenance_mut(LOG_BYTES)];
         let mut raw = null_mut();
         // SAFETY: the image holds all that its headers claim, and the log has the size given.
-        let mut load = || unsafe {
+        let load = || unsafe {
             driver!(cuModuleLoadDataEx(
                 &mut raw,
                 image.as_ptr(),
@@ -69,10 +69,9 @@ impl Loaded {
                 values.as_mut_ptr()
             ))
         };
-        with_reclaim(device, 0, || with_device_stalled(device.ordinal(), call, &mut load))
-            .map_err(|error| {
-                names::explain_unlinked(explain(error, device, image, &log), &image.symbols())
-            })?;
+        device.with_device_wait(call, DeviceWait::Load, load).map_err(|error| {
+            names::explain_unlinked(explain(error, device, image, &log), &image.symbols())
+        })?;
         Ok(Arc::new(Self(device.context().clone(), Raw::new(raw), image.symbols())))
     }
 }
@@ -81,7 +80,7 @@ impl Drop for Loaded {
     fn drop(&mut self) {
         let raw = self.1;
         // SAFETY: the module is ours, and its last launch has ended.
-        self.0.free(0, move || unsafe { driver!(cuModuleUnload(raw.get())) });
+        deferred::free_when_idle(&self.0, 0, move || unsafe { driver!(cuModuleUnload(raw.get())) });
     }
 }
 
@@ -122,8 +121,7 @@ impl Module {
 
     pub(crate) fn from_loaded(device: &Device, loaded: Arc<Loaded>) -> Self {
         let (raw, symbols) = (loaded.1, loaded.2.clone());
-        let mut resource = Resource::owning(device, 0, loaded);
-        resource.has_hidden_writes = true;
+        let resource = Resource::owning(device, 0, loaded).with_kind(ResourceKind::Module);
         Self { raw, resource: Arc::new(resource), kernels: Arc::default(), symbols, origin: None }
     }
 
@@ -163,7 +161,7 @@ impl Module {
             driver!(cuModuleGetFunction(&mut raw, self.raw.get(), c_symbol.as_ptr()))?;
             Kernel::new(self.resource.clone(), raw, symbol)
         };
-        with_device_stalled(self.device().ordinal(), LOOKUP, load)
+        self.device().with_device_wait(LOOKUP, DeviceWait::Load, load)
     }
 
     /// A `__device__` or `__constant__` variable, as a buffer.
@@ -228,6 +226,21 @@ fn explain(error: Error, device: &Device, image: &Image, log: &[u8]) -> Error {
     error
         .with_detail(detail)
         .with_log(String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or(&[])))
+}
+
+/// Equal if they have the same driver handle, as clones do.
+impl PartialEq for Module {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_raw() == other.as_raw()
+    }
+}
+
+impl Eq for Module {}
+
+impl Hash for Module {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.as_raw().hash(state);
+    }
 }
 
 impl fmt::Debug for Module {

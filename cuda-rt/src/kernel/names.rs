@@ -7,9 +7,9 @@ use std::ptr::null_mut;
 
 use super::Module;
 use super::mangled::Demangled;
-use crate::cleanup::blocker::with_device_stalled;
-use crate::error::{Error, ErrorKind, Result, driver};
+use crate::base::error::{Error, ErrorKind, Result, driver};
 use crate::image::Symbols;
+use crate::track::blocker::DeviceWait;
 
 /// The most names that an error shows.
 const SHOWN: usize = 8;
@@ -28,9 +28,9 @@ impl Module {
     pub fn kernel_names(&self) -> Result<Vec<String>> {
         let mut names = match &self.symbols.kernels {
             Some(names) => names.iter().map(String::from).collect(),
-            None => {
-                with_device_stalled(self.device().ordinal(), CALL, || self.names_from_driver())?
-            }
+            None => self
+                .device()
+                .with_device_wait(CALL, DeviceWait::Load, || self.names_from_driver())?,
         };
         names.sort_unstable();
         names.dedup();

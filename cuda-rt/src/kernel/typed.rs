@@ -9,7 +9,7 @@ use super::args::{ArgsFor, Declared, Passing, Signature, TypedArgs};
 use super::mangled::Demangled;
 use super::signature::{Verdict, compare};
 use super::{Kernel, LaunchConfig, Module};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::stream::Stream;
 
 const CALL: &str = "Module::typed_kernel";

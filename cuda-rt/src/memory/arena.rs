@@ -12,13 +12,11 @@ use cuda_sys::driver::CUdeviceptr;
 use super::heap::GRANULE;
 use super::pool::{self, Counted};
 use super::virtual_range::{self, Chunk as Physical, Piece, VirtualRange};
-use super::with_reclaim;
-use crate::capture;
-use crate::device::Device;
-use crate::error::Result;
-use crate::process::lock;
-use crate::stream::Position;
-use crate::track::Resource;
+use crate::base::error::Result;
+use crate::base::process::lock;
+use crate::device::{Device, Resource, ResourceKind, with_reclaim};
+use crate::stream::capture;
+use crate::track::Position;
 
 /// Mapping takes 2 MiB at a time, so this much of an arena comes from the device's pool, for buffers
 /// of less than half of it.
@@ -100,7 +98,8 @@ pub(crate) fn allocate(device: &Device, call: &'static str, bytes: usize) -> Res
     capture::eagerly(device, |internal| {
         let (mut resource, address) = pool::allocate(internal, call, bytes)?;
         if let Some(resource) = Arc::get_mut(&mut resource) {
-            resource.bytes = 0;
+            resource.kind = ResourceKind::Object;
+            resource.set_bytes(0);
         }
         let made = Some(internal.queue().lock(call)?.position());
         Ok(Chunk { resource, address, bytes, continues: false, made })

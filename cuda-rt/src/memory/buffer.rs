@@ -8,13 +8,11 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
+use super::temporaries::{self, Purpose};
 use super::{View, ViewMut, pool, size_of_elements};
-use crate::capture::{self, Purpose};
-use crate::device::Device;
-use crate::error::{ErrorWith, Result};
-use crate::stream::Stream;
-use crate::submit::{Operation, submit};
-use crate::track::{Backing, Resource};
+use crate::base::error::{ErrorWith, Result};
+use crate::device::{Device, Resource};
+use crate::stream::{Operation, Stream, capture, submit};
 
 /// An array in device memory.
 ///
@@ -188,9 +186,9 @@ impl Stream {
         purpose: Purpose,
     ) -> Result<(Arc<Resource>, CUdeviceptr)> {
         if bytes == 0 {
-            Ok((Arc::new(Resource::new(self.device(), 0, None, Backing::Nothing)), 0))
+            Ok((Arc::new(Resource::new(self.device(), 0, None, None)), 0))
         } else if capture::is_active() {
-            capture::temporary(self, call, bytes, purpose)
+            temporaries::allocate(self, call, bytes, purpose)
         } else {
             pool::allocate(self, call, bytes)
         }

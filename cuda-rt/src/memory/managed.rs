@@ -10,10 +10,9 @@ use cuda_sys::driver::CUmemAttach_flags;
 use super::{
     DeviceBuffer, Mapping, View, ViewMut, allocate_plain, most_available, size_of_elements,
 };
-use crate::cleanup::deferred;
-use crate::device::{Device, DeviceAttribute};
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::track::Resource;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::device::{Device, DeviceAttribute, Resource};
+use crate::track::deferred;
 
 /// An array that kernels use as a buffer, and the host as a slice, with no copy call between.
 ///

@@ -6,10 +6,10 @@ use std::ops::{Deref, DerefMut};
 use bytemuck::Pod;
 
 use super::ViewMut;
-use crate::error::Result;
-use crate::submit::Operation;
-use crate::track::Resource;
-use crate::{capture, process, taint};
+use crate::base::error::Result;
+use crate::base::process;
+use crate::device::Resource;
+use crate::stream::{Operation, capture, taints};
 
 /// A [`ManagedBuffer`](super::ManagedBuffer) or a `HostBuffer` as a host slice. Meanwhile a graph that
 /// uses the buffer refuses to replay.
@@ -49,7 +49,7 @@ impl<'a, T: Pod> Mapping<'a, T> {
         last_uses.iter().try_for_each(|last| last.wait(call))?;
         // After a fault, work counts as ended even if it never ran.
         resource.device.context().health(call)?;
-        taint::of(part.region().read()).check_data()?;
+        taints::of(part.region().read()).check_data()?;
         // SAFETY: all work on the part has ended, the borrow keeps out the user's, and `mapped` keeps
         // out replays.
         let elements = unsafe { std::slice::from_raw_parts_mut(start, part.len()) };

@@ -3,6 +3,8 @@
 pub(crate) mod arena;
 mod buffer;
 pub(crate) mod heap;
+mod l2;
+mod loan;
 mod managed;
 mod mapping;
 mod pages;
@@ -11,24 +13,25 @@ mod pinned;
 mod pinned_pool;
 mod pool;
 mod shared;
+pub(crate) mod temporaries;
 mod view;
 pub(crate) mod virtual_range;
 
 pub use buffer::DeviceBuffer;
+pub use loan::Loan;
 pub use managed::ManagedBuffer;
 pub use mapping::Mapping;
 pub(crate) use pages::{Pages, advise_huge_pages};
-pub(crate) use peer::{can_reach, check_reach};
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_pool::PinnedPool;
+pub(crate) use pool::allocate_plain;
 pub use pool::{MemoryPool, PoolUsage};
-pub(crate) use pool::{Pool, PoolBlock, allocate_plain, give_back, with_reclaim};
 pub use shared::SharedBuffer;
 pub(crate) use view::Region;
 pub use view::{View, ViewMut};
 
+use crate::base::error::{Error, Result};
 use crate::device::{Device, DeviceAttribute};
-use crate::error::{Error, Result};
 
 /// Every allocator that we use aligns to this.
 const ALIGNMENT: usize = 256;

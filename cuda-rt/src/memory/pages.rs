@@ -7,9 +7,10 @@ use std::alloc::{self, Layout};
 
 use cuda_sys::driver::{CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUdeviceptr};
 
-use crate::device::Context;
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::process::Raw;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process::Raw;
+use crate::driver::Context;
+use crate::track::deferred;
 
 /// The largest page size of the target, so that no two registrations share a page.
 const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
@@ -83,7 +84,7 @@ impl Drop for Pages {
     fn drop(&mut self) {
         let (start, layout) = (self.start, self.layout);
         // SAFETY: registered and allocated in `new`. Pages that stay registered are leaked.
-        self.context.free(layout.size(), move || unsafe {
+        deferred::free_when_idle(&self.context, layout.size(), move || unsafe {
             driver!(cuMemHostUnregister(start.get().cast()))
                 .map(|()| alloc::dealloc(start.get(), layout))
         });

@@ -1,13 +1,12 @@
 //! One device's kernels using another's memory.
 
-use std::sync::Arc;
-
 use cuda_sys::driver::{CUmemAccess_flags, CUmemAccessDesc, CUmemLocationType, CUresult};
 
-use super::{Pool, virtual_range};
+use super::virtual_range;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process;
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::process;
+use crate::track::blocker::DeviceWait;
 
 impl Device {
     /// Whether [`Device::enable_peer_access`] can work for this pair. A device is no peer of itself.
@@ -50,8 +49,9 @@ impl Device {
             return Err(Error::new(ErrorKind::Unsupported, CALL, why));
         }
         // SAFETY: both contexts are alive.
-        match self.reconfigure(CALL, || unsafe { driver!(cuCtxEnablePeerAccess(peer.as_raw(), 0)) })
-        {
+        match self.with_device_wait(CALL, DeviceWait::Reconfigure, || unsafe {
+            driver!(cuCtxEnablePeerAccess(peer.as_raw(), 0))
+        }) {
             Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {}
             result => result?,
         }
@@ -66,34 +66,7 @@ impl Device {
             unsafe { driver!(cuMemPoolSetAccess(raw.get(), &access, 1)) }?;
         }
         virtual_range::allow_peer(peer.context().handle(), self.context().handle())?;
-        let mut peers = pool.peers.lock();
-        peers.retain(|known| known.is_open() && !known.is(self.context()));
-        peers.push(self.context().id());
+        peer.add_peer(self);
         Ok(())
     }
-}
-
-/// Whether work on `user` can address memory of `owner`.
-pub(crate) fn can_reach(user: &Device, owner: &Device) -> bool {
-    let is_peer = |pool: &Arc<Pool>| pool.peers.lock().iter().any(|peer| peer.is(user.context()));
-    user == owner || owner.existing_pool().is_some_and(is_peer)
-}
-
-/// Fails unless [`can_reach`].
-#[inline]
-pub(crate) fn check_reach(call: &'static str, user: &Device, owner: &Device) -> Result<()> {
-    if user == owner { Ok(()) } else { check_peer(call, user, owner) }
-}
-
-#[cold]
-fn check_peer(call: &'static str, user: &Device, owner: &Device) -> Result<()> {
-    process::check(call)?;
-    if can_reach(user, owner) {
-        return Ok(());
-    }
-    let (user, owner) = (user.ordinal(), owner.ordinal());
-    let why = format!(
-        "the memory is on device {owner} and the stream on device {user}; copy it, or enable peer access"
-    );
-    Err(Error::invalid(call, why))
 }

@@ -8,8 +8,8 @@ use bytemuck::Pod;
 
 use super::pinned_pool::PooledPages;
 use super::size_of_elements;
+use crate::base::error::{Error, Result};
 use crate::device::Device;
-use crate::error::{Error, Result};
 
 /// A host array in page-locked memory, for copies that overlap with other work.
 ///
@@ -39,7 +39,7 @@ pub struct PinnedBuffer<T> {
 impl<T: Pod> PinnedBuffer<T> {
     fn new(device: &Device, call: &'static str, len: usize) -> Result<(Self, bool)> {
         let (pages, is_zeroed) = match size_of_elements::<T>(call, len)? {
-            0 => crate::process::check(call).map(|()| (None, true))?,
+            0 => crate::base::process::check(call).map(|()| (None, true))?,
             bytes => PooledPages::new(device, call, bytes)
                 .map(|(pages, is_new)| (Some(pages), is_new))?,
         };

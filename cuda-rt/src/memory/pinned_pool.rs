@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use super::Pages;
-use crate::cleanup::blocker::{self, Scope};
-use crate::cleanup::deferred::{self, Collect};
-use crate::device::Device;
-use crate::error::{ErrorKind, Result};
-use crate::process;
-use crate::sync::{Mutex, Rank};
+use crate::base::error::{ErrorKind, Result};
+use crate::base::process;
+use crate::base::sync::{Mutex, Rank};
+use crate::device::{Device, Local};
+use crate::track::blocker::{self, Scope};
+use crate::track::deferred::{self, Collect, When, defer};
 
 /// The most unused memory that a device keeps.
 const RETAINED: usize = 256 << 20;
@@ -26,9 +26,15 @@ struct State {
     is_trim_pending: bool,
 }
 
+impl Local for Arc<PinnedPool> {
+    fn new(_: &Device) -> Result<Self> {
+        Ok(Arc::new(PinnedPool(Mutex::new(Rank::Leaf, State::default()))))
+    }
+}
+
 impl PinnedPool {
-    pub(crate) fn new() -> Self {
-        Self(Mutex::new(Rank::Leaf, State::default()))
+    pub(crate) fn of(device: &Device) -> Result<&Arc<Self>> {
+        device.local()
     }
 
     /// At least `bytes` of pinned memory, and whether it is new and so zeroed.
@@ -94,7 +100,7 @@ impl PinnedPool {
             self.shrink_to(RETAINED);
         } else if has_surplus && !std::mem::replace(&mut self.0.lock().is_trim_pending, true) {
             let pool = Arc::downgrade(&self);
-            deferred::free_when_unblocked(0, move || {
+            defer(When::DeviceIdle { bytes: 0 }, move || {
                 if let Some(pool) = pool.upgrade() {
                     pool.0.lock().is_trim_pending = false;
                     pool.shrink_to(RETAINED);
@@ -128,7 +134,7 @@ impl PooledPages {
     /// Also says whether the pages are new, and so zeroed.
     pub(super) fn new(device: &Device, call: &'static str, bytes: usize) -> Result<(Self, bool)> {
         process::check(call)?;
-        let pool = &device.parts().pinned;
+        let pool = PinnedPool::of(device)?;
         let (pages, is_new) = pool.take(device, call, bytes)?;
         Ok((Self { pages: Some(pages), pool: Arc::downgrade(pool) }, is_new))
     }

@@ -7,8 +7,8 @@ use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
 use super::{DeviceBuffer, View, ViewMut};
+use crate::base::error::Result;
 use crate::device::Device;
-use crate::error::Result;
 
 /// A [`DeviceBuffer`], or a part of one, that can be cloned and written through `&`.
 ///

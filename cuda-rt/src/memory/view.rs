@@ -8,8 +8,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
-use crate::error::{Error, Result};
-use crate::track::{Access, ByteRange, Resource, Touch, Use};
+use crate::base::error::{Error, Result};
+use crate::device::{Resource, Touch, Use};
+use crate::track::{Access, ByteRange};
 
 /// A range of bytes within a resource.
 #[derive(Clone, Copy)]
@@ -23,7 +24,7 @@ impl<'a> Region<'a> {
     #[inline]
     pub(crate) fn read(self) -> Use<'a> {
         let mut read = self.used(Access::Read);
-        if self.resource.has_hidden_writes && self.bytes > 0 {
+        if self.resource.is_module() && self.bytes > 0 {
             read.access = Access::Write;
             read.touch = Touch::OnlyReads;
         }
@@ -42,7 +43,7 @@ impl<'a> Region<'a> {
             return Use { touch: Touch::Nothing, ..whole };
         }
         // A module has no size, and a global is never the whole of it.
-        if self.bytes < self.resource.current_bytes() || self.resource.has_hidden_writes {
+        if self.bytes < self.resource.bytes() || self.resource.is_module() {
             let range = ByteRange { start: self.address, end: self.address + self.bytes as u64 };
             return Use { range, ..whole };
         }

@@ -4,7 +4,7 @@
 //! faults. So a [`Piece`] is dropped only after the host has seen its last use end.
 
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cuda_sys::driver::{
     CUdevice, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
@@ -12,12 +12,14 @@ use cuda_sys::driver::{
     CUmemLocationType,
 };
 
-use crate::device::{Context, Device, DeviceAttribute};
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::process::lock;
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::sync::{Mutex, Rank};
+use crate::device::{Device, DeviceAttribute};
+use crate::driver::Context;
 
 /// `cuCtxEnablePeerAccess` does not cover mapped memory, so [`allow_peer`] has to find it all.
-static MAPPINGS: Mutex<Mappings> = Mutex::new(Mappings { pieces: Vec::new(), peers: Vec::new() });
+static MAPPINGS: Mutex<Mappings> =
+    Mutex::new(Rank::Leaf, Mappings { pieces: Vec::new(), peers: Vec::new() });
 
 struct Mappings {
     /// Sorted by address.
@@ -165,7 +167,7 @@ impl VirtualRange {
         unsafe { driver!(cuMemMap(address, bytes, 0, chunk.handle, 0)) }?;
         // After a failure it is dropped last, when the list is unlocked.
         let piece = Piece { range: self.clone(), offset, bytes };
-        let mut mappings = lock(&MAPPINGS);
+        let mut mappings = MAPPINGS.lock();
         let peers = mappings.peers.iter().filter(|pair| pair.0 == owner).map(|pair| pair.1);
         peers.chain([owner]).try_for_each(|to| allow(address, bytes, to))?;
         let (Ok(at) | Err(at)) = mappings.place(address);
@@ -196,7 +198,7 @@ impl Drop for Piece {
         let (range, bytes) = (ManuallyDrop::new(self.range.clone()), self.bytes);
         let address = range.start + self.offset as CUdeviceptr;
         self.range.context.destroy(move || {
-            let mut mappings = lock(&MAPPINGS);
+            let mut mappings = MAPPINGS.lock();
             if let Ok(at) = mappings.place(address) {
                 mappings.pieces.remove(at);
             }
@@ -218,7 +220,7 @@ fn allow(address: CUdeviceptr, bytes: usize, device: CUdevice) -> Result<()> {
 
 /// Lets `peer` use all that is or will be mapped on `owner`, whose context is current.
 pub(super) fn allow_peer(owner: CUdevice, peer: CUdevice) -> Result<()> {
-    let mut mappings = lock(&MAPPINGS);
+    let mut mappings = MAPPINGS.lock();
     for piece in mappings.pieces.iter().filter(|piece| piece.owner == owner) {
         allow(piece.address, piece.bytes, peer)?;
     }

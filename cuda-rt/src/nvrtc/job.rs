@@ -10,7 +10,7 @@ use super::includes::{self, Files};
 use super::options::Search;
 use super::raw::Compilation;
 use super::{COMPILE, Compiled, bundled, hints, log, standard};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// A checked [`Program`](super::Program) with its target. All of it but the toolkit's paths goes
 /// into the cache's key.

@@ -13,8 +13,8 @@ use rustc_hash::FxHashMap;
 use super::Compiled;
 use super::includes::Probe;
 use super::job::{Job, Output};
+use crate::base::process::lock;
 use crate::image::Image;
-use crate::process::lock;
 
 /// Its second argument lists the size of what each parameter points to, or 0. The names are unlikely
 /// to be a program's macros.

@@ -8,8 +8,8 @@ use super::job::{Job, Output, c_strings};
 use super::options::{self, Search};
 use super::origin::Part;
 use super::{COMPILE, Compiled, LIMIT, Target, splice};
-use crate::error::{Error, ErrorKind, Result};
-use crate::text;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::text;
 
 /// CUDA C++ source with its headers and options. See the [module](super) for an example.
 ///

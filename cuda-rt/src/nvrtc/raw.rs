@@ -8,12 +8,12 @@ use cuda_sys::nvrtc::{
     NVRTC_INSTALL_HEADERS_SKIP_IF_EXISTS, nvrtcBundledHeadersInfo, nvrtcProgram, nvrtcResult,
 };
 
-use crate::error::{Error, ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Result};
 
 /// Calls an NVRTC function, and names it in the error.
 macro_rules! nvrtc {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        crate::process::guarded!(
+        crate::base::process::guarded!(
             Library,
             stringify!($function),
             check(stringify!($function), cuda_sys::nvrtc::$function($($argument),*))
@@ -82,7 +82,7 @@ impl Compilation {
         let (names, texts): (Vec<_>, Vec<_>) =
             headers.iter().map(|(name, text)| (name.as_ptr(), text.as_ptr())).unzip();
         let count = count(&names)?;
-        crate::process::note_compilation();
+        crate::base::process::note_compilation();
         let mut program = ptr::null_mut();
         // SAFETY: both arrays hold `count` C strings, and NVRTC copies all that it is given.
         unsafe {

@@ -1,8 +1,8 @@
 //! Choosing the architecture to compile for.
 
 use super::{COMPILE, raw};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
 
 /// The first architecture with a target of its own, `sm_90a`.
 pub(super) const FIRST_SPECIFIC: u32 = 90;

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
+use crate::base::error::{ErrorKind, Result};
+use crate::base::limits::Limit;
 use crate::device::{Device, DeviceAttribute, MemoryInfo};
-use crate::error::{ErrorKind, Result};
-use crate::limits::Limit;
 
 const LIMITS: [Limit; 7] = [
     Limit::StackSize,

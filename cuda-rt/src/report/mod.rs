@@ -10,8 +10,8 @@ use cuda_sys::{Library, LoadError, Loaded, SkipReason, Skipped};
 
 use self::device::Description;
 pub use self::problems::Problem;
+use crate::base::error::Result;
 use crate::device::Device;
-use crate::error::Result;
 
 /// The variables that change what is found or seen. The search names the others where they matter.
 const VARIABLES: [&str; 4] = ["CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDA_PATH", "LD_LIBRARY_PATH"];

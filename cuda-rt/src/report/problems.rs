@@ -5,7 +5,7 @@ use std::fmt;
 use cuda_sys::driver::CUresult;
 use cuda_sys::{Library, Loaded, Version};
 
-use crate::error::{Error, ErrorKind, driver_files};
+use crate::base::error::{Error, ErrorKind, driver_files};
 
 const OLDEST_DRIVER: Version = Version::new(12, 0);
 

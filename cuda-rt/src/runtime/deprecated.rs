@@ -1,8 +1,8 @@
 //! The `cudaThread*` names. CUDA 13 removed their symbols, so each calls its successor.
 
 use super::device::*;
-use crate::error::Result;
-use crate::limits::{CacheConfig, Limit};
+use crate::base::error::Result;
+use crate::base::limits::{CacheConfig, Limit};
 
 /// The old name of [`cudaDeviceReset`].
 ///

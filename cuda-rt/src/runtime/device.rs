@@ -5,9 +5,10 @@ use std::ffi::c_int;
 use cuda_sys::runtime::{self as sys, cudaError_t, cudaFuncCache, cudaLimit};
 
 use super::checked;
-use crate::device::{reconfigure, synchronize, while_unused};
-use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{CacheConfig, Limit};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::limits::{CacheConfig, Limit};
+use crate::device::{synchronize, while_unused};
+use crate::track::blocker::{DeviceWait, with_device_wait};
 
 /// How many devices this process can see.
 ///
@@ -141,7 +142,9 @@ fn current_device(call: &'static str) -> Result<usize> {
 
 /// Changes a setting of the current device, which may wait for all its work.
 fn change_setting(call: &'static str, function: impl FnOnce() -> cudaError_t) -> Result<()> {
-    reconfigure(current_device(call)?, call, || checked(call, function))
+    with_device_wait(current_device(call)?, call, DeviceWait::Reconfigure, || {
+        checked(call, function)
+    })
 }
 
 /// Adds the arguments to an error, unless they had nothing to do with it.

@@ -6,7 +6,7 @@ use cuda_sys::Library;
 use cuda_sys::runtime::{self as sys, cudaError_t};
 
 use super::checked;
-use crate::error::{Error, ErrorCode, ErrorKind, Result};
+use crate::base::error::{Error, ErrorCode, ErrorKind, Result};
 
 /// Returns the last error of a runtime call on this thread, and clears it.
 ///

@@ -32,8 +32,8 @@ pub use cuda_sys::runtime::cudaError_t;
 pub use self::deprecated::*;
 pub use self::device::*;
 pub use self::errors::*;
-use crate::error::{Error, ErrorCode, Result};
-use crate::process;
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::process;
 
 /// Makes a call that may start CUDA, and gives its failure the name `call`.
 fn checked(call: &'static str, function: impl FnOnce() -> cudaError_t) -> Result<()> {

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Release};
 use cuda_sys::driver::CUstream;
 
 use super::words::{self, HostWord, PooledWord};
+use crate::base::error::{Result, driver};
 use crate::device::Device;
-use crate::error::{Result, driver};
 
 /// A pinned word. Unlike a `HostSignal` it does not keep its device open, and it is written by a fill,
 /// which every device and every part of a graph allows.
@@ -29,7 +29,7 @@ impl Flag {
         unsafe { AtomicU32::from_ptr(self.on_host.0.get().cast()) }
     }
 
-    /// Has the device write `value` when the stream gets here. It takes one entry of the queue.
+    /// Has the device write `value` when the stream gets here.
     ///
     /// # Safety
     /// `stream` is alive, its context is current, and the flag outlives the work, replays included.

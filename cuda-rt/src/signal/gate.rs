@@ -3,13 +3,13 @@
 use std::marker::PhantomData;
 
 use super::{HostSignal, MemOp, Until};
-use crate::capture;
-use crate::cleanup::blocker::{Kind, SyncBlocker};
-use crate::cleanup::deferred::{self, Collect};
-use crate::error::Result;
-use crate::process;
-use crate::stream::{GateState, Stream};
-use crate::submit::{Operation, submit};
+use crate::base::error::Result;
+use crate::base::process;
+use crate::driver::settings::SETTINGS;
+use crate::stream::{Operation, Stream, capture, submit};
+use crate::track::GateState;
+use crate::track::blocker::{Blocker, Kind};
+use crate::track::deferred::{self, Collect};
 
 /// Holds a stream's later work until it is opened or dropped.
 ///
@@ -25,6 +25,18 @@ use crate::submit::{Operation, submit};
 /// stream.synchronize()?;
 /// # Ok::<(), cuda_rt::Error>(())
 /// ```
+///
+/// # Room
+///
+/// The thread may queue 128 operations on each stream that its gate holds. More give `WouldDeadlock`.
+///
+/// | Work | Counts as |
+/// |---|---|
+/// | A launch, a copy, a fill, a memory operation or a timed event | 1. A launch counts once more for each 4 KiB of arguments |
+/// | A callback or a prefetch | 16. A callback right after another counts as 1 |
+/// | A replay | 4, and what its nodes count as |
+/// | A call of a library | The most kernels that it launches |
+/// | An allocation, an event, or a wait for one | 0 |
 #[derive(Debug)]
 #[must_use = "a gate opens when it is dropped"]
 pub struct Gate(SendGate, PhantomData<*const ()>);
@@ -36,25 +48,27 @@ pub struct Gate(SendGate, PhantomData<*const ()>);
 pub struct SendGate {
     signal: HostSignal<u32>,
     state: GateState,
-    blocker: Option<SyncBlocker>,
+    blocker: Option<Blocker>,
 }
 
 impl Stream {
     /// Holds the work that is queued from now on.
     ///
     /// # Errors
-    /// [`Capture`](crate::ErrorKind::Capture) in a capture, and those of [queued
-    /// work](crate::Error#errors-of-queued-work).
+    /// [`Capture`](crate::ErrorKind::Capture) in a capture,
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) under `CUDA_LAUNCH_BLOCKING=1`, and those of
+    /// [queued work](crate::Error#errors-of-queued-work).
     pub fn gate(&self) -> Result<Gate> {
         const CALL: &str = "Stream::gate";
         capture::refuse(
             CALL,
             "put a gate before the replay, or wait for a `HostSignal` in the graph",
         )?;
-        let (signal, state) = (HostSignal::new(self.device(), 0)?, GateState::new());
-        let blocker =
-            Some(SyncBlocker::raise(self.device().ordinal(), CALL, Kind::Gate(state.clone()))?);
-        let gate = SendGate { signal, state, blocker };
+        SETTINGS.check_launches_return(CALL)?;
+        let signal = HostSignal::new(self.device(), 0)?;
+        let blocker = Blocker::raise(self.device().context(), CALL, Kind::Gate)?;
+        let state = GateState::new(self.device().ordinal());
+        let gate = SendGate { signal, state, blocker: Some(blocker) };
         submit(
             self,
             Operation { may_wait: true, ..Operation::new(CALL) },

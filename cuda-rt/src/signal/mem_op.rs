@@ -10,17 +10,16 @@ use cuda_sys::driver::{
 };
 
 use super::{Signal, SignalWord, Until};
-use crate::capture;
-use crate::device::{Device, DeviceAttribute, get_or_make};
-use crate::error::{Error, ErrorKind, Result, driver};
-use crate::stream::{QueueLoad, Stream, StreamGuard};
-use crate::submit::{Operation, submit};
-use crate::track::{Access, Resource, Use, Version};
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::device::{Device, DeviceAttribute, Local, Resource, Use, Version};
+use crate::driver::settings::SETTINGS;
+use crate::stream::{Operation, Stream, capture, submit};
+use crate::track::{Access, StreamGuard};
 
 /// The driver refuses a longer batch.
 const MOST_PER_CALL: usize = 255;
-/// This many operations take no more room in the driver's queue than one launch.
-const PER_QUEUE_ENTRY: usize = 16;
+/// A batch counts as one more operation of its stream (see `track::room`) for each so many of its own.
+const PER_OPERATION: usize = 16;
 
 /// What an operation needs: a bit for each of [`CAPABILITIES`], [`WAITS`] and [`TELLS_HOST`].
 type Needs = u8;
@@ -56,10 +55,10 @@ const CAPABILITIES: [(Needs, DeviceAttribute, &str); 4] = [
 ];
 
 /// The capabilities that a device lacks.
-pub(crate) struct MissingMemOps(Needs);
+struct MissingMemOps(Needs);
 
-impl MissingMemOps {
-    fn of(device: &Device) -> Result<Self> {
+impl Local for MissingMemOps {
+    fn new(device: &Device) -> Result<Self> {
         let lacks = CAPABILITIES.iter().map(|&(need, attribute, _)| {
             Ok(if device.capability(attribute)? == 0 { need } else { 0 })
         });
@@ -287,7 +286,8 @@ impl Stream {
     /// Queues one operation.
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported), naming what the device lacks for it.
+    /// [`Unsupported`](ErrorKind::Unsupported), naming what the device lacks for it, or for a wait
+    /// under `CUDA_LAUNCH_BLOCKING=1` or `CUDA_DEVICE_MAX_CONNECTIONS=1`.
     /// [`Capture`](ErrorKind::Capture) in the body of a conditional node. Also those of [queued
     /// work](crate::Error#errors-of-queued-work).
     pub fn mem_op(&self, mut op: MemOp<'_>) -> Result<()> {
@@ -331,11 +331,13 @@ impl Stream {
         }
         if capture::in_conditional() {
             let why = "a conditional body cannot hold memory operations; queue them outside it, or pass the signal to a kernel";
-            return Err(capture::error(call, why));
+            return Err(Error::capture(call, why));
         }
         let device = self.device();
-        let lacking =
-            needs & get_or_make(&device.parts().missing_mem_ops, || MissingMemOps::of(device))?.0;
+        if needs & WAITS != 0 {
+            SETTINGS.check_signal_wait(call)?;
+        }
+        let lacking = needs & device.local::<MissingMemOps>()?.0;
         if let Some((.., what)) = CAPABILITIES.iter().find(|(need, ..)| lacking & need != 0) {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -344,7 +346,7 @@ impl Stream {
             ));
         }
         let operation = Operation {
-            load: QueueLoad::entries(1 + params.len() / PER_QUEUE_ENTRY),
+            count: 1 + params.len() / PER_OPERATION,
             // Where work is held back, work that may wait is sent on at once.
             may_wait: needs & WAITS != 0 || device.holds_work_back(),
             graph: version,

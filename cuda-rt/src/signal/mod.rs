@@ -1,5 +1,6 @@
-//! Words in memory that streams write and wait for, and the gates and spans built on them.
+//! Words in memory that streams write and wait for, and the gates, spans and callbacks built on them.
 
+mod callback;
 mod flag;
 mod gate;
 mod mem_op;
@@ -15,16 +16,14 @@ use std::time::Duration;
 use cuda_sys::driver::CUdeviceptr;
 pub(crate) use flag::Flag;
 pub use gate::{Gate, SendGate};
-pub(crate) use mem_op::MissingMemOps;
 pub use mem_op::{BarrierScope, MemOp, MemOpBatch, Reduction};
 pub use span::Span;
 use words::HostWord;
-pub(crate) use words::WordPool;
 
-use crate::device::Device;
-use crate::error::Result;
-use crate::track::{Access, Resource, Use};
-use crate::wait::{self, Completion, Watch};
+use crate::base::error::Result;
+use crate::base::wait::{self, Completion, Watch};
+use crate::device::{Device, Resource, Use, Waited};
+use crate::track::Access;
 
 /// The width of a signal: `u32` or `u64`.
 pub trait SignalWord:
@@ -175,9 +174,8 @@ impl<W: SignalWord> HostSignal<W> {
 
     /// # Safety
     /// The host sees the signal's word at `word` while its resource lives, and uses it only atomically.
-    #[cfg(all(feature = "ipc", target_os = "linux"))]
     pub(crate) unsafe fn at(signal: Signal<W>, word: *mut u8) -> Self {
-        let word = HostWord(crate::process::Raw::new(word));
+        let word = HostWord(crate::base::process::Raw::new(word));
         Self { signal: Signal { is_on_host: true, ..signal }, word }
     }
 
@@ -232,7 +230,7 @@ impl<W: SignalWord> Watch for Awaited<W> {
     }
 
     fn finish(&self) {
-        self.0.resource.device.finish_polling();
+        self.0.resource.device.after_wait(Waited::ByPolling);
     }
 }
 

@@ -6,13 +6,11 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::{HostSignal, MemOp};
-use crate::capture;
-use crate::error::{ErrorKind, Result};
-use crate::event::Event;
-use crate::status::ExecutionStatus;
-use crate::stream::{PendingGates, Stream};
-use crate::submit::{Operation, submit};
-use crate::wait::{self, Completion, Forecast, Watch};
+use crate::base::error::{ErrorKind, Result};
+use crate::base::status::ExecutionStatus;
+use crate::base::wait::{self, Completion, Forecast, Watch};
+use crate::stream::{Event, Operation, Stream, capture, submit};
+use crate::track::PendingGates;
 
 /// The values of a span's marker after 0.
 const STARTED: u32 = 1;

@@ -3,27 +3,23 @@
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use cuda_sys::driver::CUdeviceptr;
 
 use super::SignalWord;
-use crate::capture;
-use crate::cleanup::deferred::{self, Collect};
-use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, driver};
+use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::process::Raw;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::time::LONG_PATIENCE;
+use crate::device::{Device, Local, Resource, Use};
 use crate::memory::{Pages, allocate_plain};
-use crate::process::Raw;
-use crate::stream::QueueLoad;
-use crate::submit::{Operation, submit};
-use crate::sync::{Mutex, Rank};
-use crate::track::{Access, Resource, Use};
+use crate::stream::{Operation, capture, submit};
+use crate::track::Access;
+use crate::track::deferred::{self, Collect};
 
 const SLAB: usize = 64 << 10;
 /// A cache line each, so that polling one word does not slow its neighbours.
 const STRIDE: usize = 64;
-/// A new word's value is written at once, unless the device's queues are all behind waits.
-const WRITE_LIMIT: Duration = Duration::from_secs(10);
 
 /// A word of pinned memory.
 #[derive(Clone, Copy, Debug)]
@@ -87,15 +83,15 @@ impl Drop for PooledWord {
 }
 
 /// A device's unused words.
-pub(crate) struct WordPool {
+struct WordPool {
     on_host: Free,
     on_device: Free,
 }
 
-impl WordPool {
-    pub(crate) fn new() -> Self {
+impl Local for WordPool {
+    fn new(_: &Device) -> Result<Self> {
         let free = || Arc::new(Mutex::new(Rank::Leaf, Vec::new()));
-        Self { on_host: free(), on_device: free() }
+        Ok(Self { on_host: free(), on_device: free() })
     }
 }
 
@@ -123,7 +119,7 @@ fn take(free: &Free, grow: impl FnOnce() -> Result<Place>) -> Result<PooledWord>
 
 pub(super) fn on_host(device: &Device, call: &'static str) -> Result<(PooledWord, HostWord)> {
     let _current = device.context().enter(call)?;
-    let pooled = take(&device.parts().words.on_host, || {
+    let pooled = take(&device.local::<WordPool>()?.on_host, || {
         let pages = Pages::new(device.context(), call, SLAB)?;
         Ok(Place {
             address: pages.device_address()?,
@@ -137,7 +133,7 @@ pub(super) fn on_host(device: &Device, call: &'static str) -> Result<(PooledWord
 
 pub(super) fn on_device(device: &Device, call: &'static str) -> Result<PooledWord> {
     let _current = device.context().enter(call)?;
-    take(&device.parts().words.on_device, || {
+    take(&device.local::<WordPool>()?.on_device, || {
         // SAFETY: `address` is writable.
         let (slab, address) = allocate_plain(device, call, SLAB, |address| unsafe {
             driver!(cuMemAlloc_v2(address, SLAB))
@@ -153,7 +149,7 @@ pub(super) fn write_first_value(
     address: CUdeviceptr,
     value: u64,
 ) -> Result<()> {
-    let operation = Operation { load: QueueLoad::entries(2), ..Operation::new(call) };
+    let operation = Operation { count: 2, ..Operation::new(call) };
     let end = capture::eagerly(&word.device, |internal| {
         submit(internal, operation, [Use::whole(word, Access::Write)], |guard| {
             // SAFETY: the word is 8 bytes long, and the stream may write it.
@@ -164,10 +160,10 @@ pub(super) fn write_first_value(
             guard.checkpoint(call)
         })
     })?;
-    if end.position.poll(call, |waited| waited > WRITE_LIMIT)? {
+    if end.position.poll(call, |waited| waited > LONG_PATIENCE)? {
         return Ok(());
     }
     let why =
-        format!("its value is not written after {WRITE_LIMIT:?}; too many streams may be held");
+        format!("its value is not written after {LONG_PATIENCE:?}; too many streams may be held");
     Err(Error::new(ErrorKind::TimedOut, call, why))
 }

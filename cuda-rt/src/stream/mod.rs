@@ -1,33 +1,32 @@
-//! Streams: queues of device work.
+//! Streams, events, this thread's capture, and the one path by which work reaches a stream.
 //!
-//! The work itself is added by the modules that know it: `memory`, `copy`, `kernel` and so on.
+//! The work itself is added by the layers that know it: `memory`, `copy`, `kernel` and so on.
 
-mod callback;
-mod gates;
-mod guard;
-mod load;
-mod queue;
-mod tail;
-mod timeline;
+pub(crate) mod capture;
+mod event;
+mod operation;
+mod order;
+pub(crate) mod overlap;
+mod submit;
+pub(crate) mod taints;
+mod throttle;
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use cuda_sys::driver::CUstream;
-pub(crate) use gates::{GateState, PendingGates, this_thread};
-pub(crate) use guard::{CaptureBlock, StreamGuard};
-pub(crate) use load::QueueLoad;
-pub(crate) use queue::{LiveStreams, Queue, QueueHandle};
-#[cfg(feature = "nccl")]
-pub(crate) use tail::ends_of_own_work;
-pub(crate) use tail::wait_past_holds;
-pub(crate) use timeline::{Checkpoint, Position, Timeline};
+pub use event::Event;
+pub(crate) use operation::{Effect, Operation};
+pub(crate) use order::try_take_over;
+pub(crate) use submit::{submit, submit_unlocked};
 
-use crate::cleanup::deferred::{self, Collect};
-use crate::device::Device;
-use crate::error::{Result, driver};
-use crate::memory::with_reclaim;
-use crate::{capture, sync};
+use crate::base::error::{Result, driver};
+use crate::base::sync;
+use crate::device::{Device, Waited, with_reclaim};
+use crate::driver::Green;
+use crate::track::{Queue, QueueHandle};
 
 /// A queue of work that runs in order on a device.
 ///
@@ -36,7 +35,7 @@ use crate::{capture, sync};
 /// ordered after all earlier uses, and a read after the last write. A clone is the same stream, and
 /// any thread may use it. Work still runs after its stream is dropped.
 ///
-/// The host can run about 800 launches ahead of a stream. Beyond that, a call waits for room.
+/// The host can run 512 [operations](crate::Gate#room) ahead of a stream. Beyond that, a call waits for room.
 ///
 /// ```no_run
 /// # use cuda_rt::{Device, Stream};
@@ -57,8 +56,8 @@ pub struct Stream {
 impl Stream {
     /// A stream of default priority. It never synchronises with the NULL stream.
     ///
-    /// Now and then the driver waits for the device's work before it makes one. While a gate, a
-    /// signal wait or a callback is pending, 48 or more can be made without that.
+    /// Now and then the driver waits for the device's work before it makes one. So for the time that a
+    /// gate, a signal wait or a callback is pending, 16 are kept in stock, and 2 of each other priority.
     ///
     /// # Errors
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) beyond those, behind this thread's gate.
@@ -74,8 +73,23 @@ impl Stream {
     /// Those of [`Stream::new`].
     #[doc(alias = "cuStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: i32) -> Result<Self> {
-        let create = || QueueHandle::create(device.context(), "Stream::new", priority);
+        Self::create(device, None, "Stream::new", priority)
+    }
+
+    /// A stream of the whole device, or of a partition.
+    pub(crate) fn create(
+        device: &Device,
+        partition: Option<&Arc<Green>>,
+        call: &'static str,
+        priority: i32,
+    ) -> Result<Self> {
+        let create = || QueueHandle::create(device.context(), partition, call, priority);
         Ok(Self::from_queue(device, with_reclaim(device, 0, create)?))
+    }
+
+    /// See [`Device::internal_queue`].
+    pub(crate) fn internal(device: &Device) -> Self {
+        Self::from_queue(device, device.internal_queue().clone())
     }
 
     pub(crate) fn from_queue(device: &Device, queue: QueueHandle) -> Self {
@@ -123,8 +137,7 @@ impl Stream {
         drop(block);
         outcome?;
         end.timeline.complete(end.stamp);
-        deferred::collect(Collect::Most);
-        self.device.enforce_retained_limit();
+        self.device.after_wait(Waited::InDriver);
         taints.check()
     }
 
@@ -163,10 +176,7 @@ impl Device {
     #[doc(alias = "cuCtxGetStreamPriorityRange")]
     pub fn stream_priorities(&self) -> Result<RangeInclusive<i32>> {
         let _current = self.context().enter("Device::stream_priorities")?;
-        let (mut least, mut greatest) = (0, 0);
-        // SAFETY: both outputs are writable.
-        unsafe { driver!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest)) }?;
-        Ok(greatest..=least)
+        self.context().stream_priorities()
     }
 }
 
@@ -177,6 +187,12 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
+
+impl Hash for Stream {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.queue.timeline().id().hash(state);
+    }
+}
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

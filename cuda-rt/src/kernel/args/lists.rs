@@ -10,8 +10,8 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Argument, for_each_tuple};
 use crate::Arg;
-use crate::interop::Loan;
-use crate::track::{KeptUse, Resource};
+use crate::device::{KeptUse, Resource};
+use crate::memory::Loan;
 
 /// A list that is built at run time needs no heap up to this length.
 const INLINE: usize = 32;

@@ -20,12 +20,13 @@ use std::sync::Arc;
 use bytemuck::{NoUninit, Pod};
 pub use lists::{ArgList, Args, Reaching};
 pub use typed::{ArgFor, ArgsFor, ByValue, Parameter, Signature};
-pub(crate) use typed::{Declared, Passing, TypedArgs};
+pub(crate) use typed::{Declared, Passing, SealedParameter, TypedArgs, parameter};
 pub use unordered::Unordered;
 
+use crate::device::{Resource, Use};
 use crate::memory::{DeviceBuffer, ManagedBuffer, SharedBuffer, View, ViewMut};
 use crate::signal::{HostSignal, Signal, SignalWord};
-use crate::track::{Access, Resource, Use};
+use crate::track::Access;
 
 /// One argument of a kernel.
 ///
@@ -126,13 +127,11 @@ impl<'a> Argument<'a> {
     }
 
     /// A value that leads the kernel to memory, as a tensor map or a texture object does.
-    #[cfg(any(feature = "tensor-map", feature = "texture"))]
     #[inline]
     pub(crate) fn describing<T: NoUninit>(value: &'a T, memory: Use<'a>) -> Self {
         Self { uses: Some(memory), ..Self::value(value) }
     }
 
-    #[cfg(feature = "texture")]
     #[inline]
     pub(crate) fn through(self, object: &'a Arc<Resource>) -> Self {
         Self { object: Some(object), ..self }
@@ -197,7 +196,7 @@ impl<A: AsArgument> AsArgument for OrNull<A> {
 macro_rules! pointers {
     ($(<$generic:ident: $bound:ident> $type:ty, |$this:ident| $argument:expr => $($parameter:ty),+;)*) => {$(
         #[diagnostic::do_not_recommend]
-        impl<$generic: $bound> AsArgument for $type {
+        impl<$generic: $bound> $crate::kernel::args::AsArgument for $type {
             #[inline]
             fn as_argument(&self) -> Argument<'_> {
                 let $this = self;
@@ -206,15 +205,16 @@ macro_rules! pointers {
         }
         $(
             #[diagnostic::do_not_recommend]
-            impl<$generic: $bound> ArgFor<$parameter> for $type {
+            impl<$generic: $bound> $crate::kernel::args::ArgFor<$parameter> for $type {
                 #[inline]
                 fn as_argument_for(&self) -> Argument<'_> {
-                    self.as_argument()
+                    $crate::kernel::args::AsArgument::as_argument(self)
                 }
             }
         )+
     )*};
 }
+pub(crate) use pointers;
 
 pointers! {
     <T: Pod> &DeviceBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
@@ -229,19 +229,6 @@ pointers! {
     <T: Pod> &mut ViewMut<'_, T>, |view| Argument::write(&**view) => *const T, *mut T;
     <W: SignalWord> &Signal<W>, |signal| Argument::signal(signal) => Signal<W>;
     <W: SignalWord> &HostSignal<W>, |signal| Argument::signal(signal) => Signal<W>;
-}
-
-#[cfg(feature = "host")]
-pointers! {
-    <T: Pod> &crate::host::HostBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
-    <T: Pod> &mut crate::host::HostBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
-    <T: Pod> &crate::host::ReadOnlyBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
-}
-
-#[cfg(feature = "vmm")]
-pointers! {
-    <T: Pod> &crate::vmm::GrowableBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
-    <T: Pod> &mut crate::vmm::GrowableBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
 }
 
 /// Calls `$each!` for every length of tuple, with two type names for each of its members.

@@ -1,6 +1,5 @@
 //! A kernel's signature in Rust types, and the arguments that fit it.
 
-use std::any::type_name;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 
@@ -86,32 +85,31 @@ mod sealed {
         fn with_typed<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R;
     }
 }
-pub(crate) use sealed::{Declared, Passing};
+pub(crate) use sealed::{Declared, Parameter as SealedParameter, Passing};
 
+/// Makes `$type` a [`Parameter`], for which the kernel declares `$element`.
 macro_rules! parameter {
     ([$($generics:tt)*] $type:ty, $passing:ident $element:ty) => {
         #[diagnostic::do_not_recommend]
-        impl<$($generics)*> Parameter for $type {}
+        impl<$($generics)*> $crate::kernel::args::Parameter for $type {}
 
-        impl<$($generics)*> sealed::Parameter for $type {
-            fn declared() -> Declared {
-                let (name, size) = (type_name::<$element>(), size_of::<$element>());
-                Declared { passing: Passing::$passing, name, size }
+        impl<$($generics)*> $crate::kernel::args::SealedParameter for $type {
+            fn declared() -> $crate::kernel::args::Declared {
+                $crate::kernel::args::Declared {
+                    passing: $crate::kernel::args::Passing::$passing,
+                    name: std::any::type_name::<$element>(),
+                    size: size_of::<$element>(),
+                }
             }
         }
     };
 }
+pub(crate) use parameter;
 
 parameter!([T: NoUninit] ByValue<T>, Value T);
 parameter!([T: Pod] *const T, Const T);
 parameter!([T: Pod] *mut T, Mut T);
 parameter!([W: SignalWord] Signal<W>, Mut W);
-#[cfg(feature = "texture")]
-parameter!([] crate::texture::Texture, Value u64);
-#[cfg(feature = "texture")]
-parameter!([] crate::texture::Surface, Value u64);
-#[cfg(feature = "tensor-map")]
-parameter!([] crate::tensor_map::TensorMap, Value cuda_sys::driver::CUtensorMap);
 
 macro_rules! scalars {
     ($($type:ty)*) => {$(

@@ -3,8 +3,9 @@
 use bytemuck::Pod;
 
 use super::{ArgFor, Argument, AsArgument};
+use crate::device::Use;
 use crate::memory::View;
-use crate::track::{Access, ByteRange, Use};
+use crate::track::{Access, ByteRange};
 
 /// A buffer of which a kernel reads or writes only some parts, such as its own pages of a cache.
 ///

@@ -10,8 +10,7 @@ use cuda_sys::driver::CUdeviceptr;
 use super::footprint::Footprint;
 use super::{Origin, PoolBlock};
 use crate::memory::heap::{GRANULE, Heap, LastUse, Taken};
-use crate::stream::{Position, Timeline};
-use crate::track::Stamp;
+use crate::track::{Position, Stamp, Timeline};
 
 /// Blocks up to this size have segments of their own, so that they keep no large one alive.
 const SMALL: usize = 1 << 20;

@@ -6,8 +6,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::stream::{Checkpoint, StreamGuard};
-use crate::sync::{Mutex, Rank};
+use crate::base::sync::{Mutex, Rank};
+use crate::track::{Checkpoint, StreamGuard};
 
 const CALL: &str = "MemoryPool";
 

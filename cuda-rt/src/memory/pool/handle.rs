@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::reclaim::{Patience, reclaim};
 use super::{Pool, PoolUsage};
-use crate::cleanup::deferred::{self, Collect};
+use crate::base::error::Result;
 use crate::device::Device;
-use crate::error::Result;
+use crate::track::deferred::{self, Collect};
 
 /// The pool that a device's buffers come from. It is this crate's own, so its settings affect no
 /// other library.

@@ -7,8 +7,8 @@ use cuda_sys::driver::CUmemPool_attribute as Attr;
 
 use super::Pool;
 use super::footprint::DRIVER_BLOCK;
+use crate::base::error::{Error, Result, driver};
 use crate::device::Device;
-use crate::error::{Error, Result, driver};
 
 /// The driver's threshold counts live memory too, so ours follows that, in steps of this size.
 const STEP: usize = 64 << 20;
@@ -27,21 +27,17 @@ pub(super) fn initial_limit(device: &Device) -> Result<usize> {
     })
 }
 
-impl Device {
+impl Pool {
     /// Gives back what exceeds the retained limit. It follows a wait, and never waits itself.
     #[inline]
-    pub(crate) fn enforce_retained_limit(&self) {
-        if let Some(pool) = self.existing_pool()
-            && (pool.may_exceed_limit.load(Relaxed) || pool.is_threshold_stale())
-        {
+    pub(super) fn enforce_retained_limit(self: &Arc<Self>) {
+        if self.may_exceed_limit.load(Relaxed) || self.is_threshold_stale() {
             // After a failure, only more memory is kept.
-            let _ = pool.enforce_limit();
+            let _ = self.enforce_limit();
         }
     }
-}
 
-impl Pool {
-    /// Makes the next [`Device::enforce_retained_limit`] look.
+    /// Makes the next [`Self::enforce_retained_limit`] look.
     pub(super) fn note_excess(&self) {
         self.may_exceed_limit.store(true, Relaxed);
     }

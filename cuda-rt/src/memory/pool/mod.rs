@@ -23,20 +23,21 @@ use frees::QueuedFrees;
 pub use handle::MemoryPool;
 pub(crate) use plain::allocate_plain;
 use reclaim::Visitors;
-pub(crate) use reclaim::{give_back, with_reclaim};
 pub(crate) use usage::Counted;
 use usage::Counters;
 pub use usage::PoolUsage;
 
 use super::heap::BlockId;
-use crate::cleanup::deferred;
-use crate::device::{Context, ContextId, Device, DeviceAttribute, get_or_make};
-use crate::error::{Result, driver};
-use crate::process::{self, Raw};
-use crate::stream::{Position, QueueHandle, Stream, StreamGuard, Timeline};
-use crate::submit::{Operation, submit};
-use crate::sync::{Mutex, Rank};
-use crate::track::{self, Backing, Dependency, FIRST, Resource, Stamp};
+use crate::base::error::{Result, driver};
+use crate::base::process::{self, Raw};
+use crate::base::sync::{Mutex, Rank};
+use crate::device::{Backing, Device, DeviceAttribute, Local, Resource, with_reclaim};
+use crate::driver::Context;
+use crate::stream::{Operation, Stream, submit};
+use crate::track::deferred::{When, defer};
+use crate::track::{
+    Dependency, FIRST, LastUses, Position, QueueHandle, Stamp, StreamGuard, Timeline,
+};
 
 /// Before the cache grows, so many streams are asked how far they have come.
 const OWNERS_TO_ASK: usize = 8;
@@ -69,8 +70,6 @@ pub(crate) struct Pool {
     /// The usage that the driver's threshold was set for.
     threshold_step: AtomicUsize,
     may_exceed_limit: AtomicBool,
-    /// The contexts whose kernels may use this device's memory.
-    pub(super) peers: Mutex<Vec<ContextId>>,
     visitors: Visitors,
     /// Frees the blocks that no other stream can.
     internal_stream: QueueHandle,
@@ -79,12 +78,56 @@ pub(crate) struct Pool {
 impl Device {
     #[inline]
     pub(super) fn open_pool(&self) -> Result<&Arc<Pool>> {
-        get_or_make(&self.parts().pool, || Pool::new(self).map(Arc::new))
+        self.local()
+    }
+}
+
+impl Local for Arc<Pool> {
+    fn new(device: &Device) -> Result<Self> {
+        Pool::new(device).map(Arc::new)
     }
 
-    #[inline]
-    pub(crate) fn existing_pool(&self) -> Option<&Arc<Pool>> {
-        self.parts().pool.get()
+    fn after_wait(&self) {
+        self.enforce_retained_limit();
+    }
+
+    fn give_back(&self, device: &Device) -> Result<()> {
+        reclaim::reclaim(device, reclaim::Patience::Limited)
+    }
+}
+
+/// A buffer's block.
+struct Pooled {
+    block: PoolBlock,
+    is_address_taken: AtomicBool,
+}
+
+impl Backing for Pooled {
+    fn release(self: Box<Self>, device: &Device, last_uses: LastUses) {
+        let Some(pool) = device.existing_local::<Arc<Pool>>() else { return };
+        let Self { block, is_address_taken } = *self;
+        let only_unfinished = match last_uses {
+            LastUses::OneStream(mut last) => {
+                // Such memory is freed as `cuMemFreeAsync` would: after all that its stream has queued.
+                last.to_tail |= is_address_taken.into_inner();
+                Ok(last)
+            }
+            LastUses::Streams(mut all) => {
+                all.retain(|last| last.to_tail || !last.timeline.has_reached(last.stamp));
+                <[_; 1]>::try_from(all).map(|[last]| last)
+            }
+        };
+        // SAFETY: the block's resource is gone, and those are its only unfinished uses.
+        unsafe {
+            match only_unfinished {
+                Ok(last) => pool.free(block, last),
+                Err(all) => pool.clone().free_later(block, all),
+            }
+        }
+    }
+
+    fn note_address_taken(&self) {
+        self.is_address_taken.store(true, std::sync::atomic::Ordering::Relaxed);
     }
 }
 
@@ -100,9 +143,8 @@ impl Pool {
             counters: Arc::default(),
             threshold_step: AtomicUsize::new(0),
             may_exceed_limit: AtomicBool::new(false),
-            peers: Mutex::new(Rank::Leaf, Vec::new()),
             visitors: Visitors::new(),
-            internal_stream: device.parts().internal_stream.clone(),
+            internal_stream: device.internal_queue().clone(),
         };
         pool.cache.get_mut().limit = limit::initial_limit(device)?;
         if device.capability(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0 {
@@ -232,7 +274,7 @@ impl Pool {
     pub(crate) unsafe fn free_later(self: Arc<Self>, block: PoolBlock, last_uses: Vec<Dependency>) {
         last_uses.iter().for_each(|last| self.note_visitor(&last.timeline));
         // SAFETY: the host has seen all its uses end by then.
-        track::after(last_uses, move || unsafe { self.free_unused(block) });
+        defer(When::After(last_uses), move || unsafe { self.free_unused(block) });
     }
 
     /// # Safety
@@ -241,7 +283,7 @@ impl Pool {
         // SAFETY: the caller's promise, for now and for later.
         unsafe {
             if !self.try_free(block, self.internal_stream.timeline(), 0, false) {
-                deferred::retry(move || self.free_unused(block));
+                defer(When::Soon, move || self.free_unused(block));
             }
         }
     }
@@ -332,7 +374,8 @@ impl Drop for Pool {
             segments.into_iter().for_each(|at| _ = driver!(cuMemFreeAsync(at, stream.raw())));
             driver!(cuMemPoolDestroy(raw.get()))
         };
-        deferred::after_all(last_uses, Box::new(move || context.destroy(destroy)));
+        let last_uses = last_uses.into_iter().map(Dependency::from).collect();
+        defer(When::After(last_uses), move || context.destroy(destroy));
     }
 }
 
@@ -361,5 +404,6 @@ pub(super) fn allocate(
     // Stamp 0 stands for no work, but on an adopted stream every use lasts to the tail.
     let stamp = if queue.timeline().progress().is_adopted { stamp.max(FIRST) } else { stamp };
     let made = Position { timeline: queue.timeline().clone(), stamp };
-    Ok((Arc::new(Resource::new(device, bytes, Some(made), Backing::Pooled(block))), block.address))
+    let backing = Box::new(Pooled { block, is_address_taken: AtomicBool::new(false) });
+    Ok((Arc::new(Resource::new(device, bytes, Some(made), Some(backing))), block.address))
 }

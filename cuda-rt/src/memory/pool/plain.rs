@@ -5,11 +5,10 @@ use std::sync::Arc;
 use cuda_sys::driver::CUdeviceptr;
 
 use super::usage::{Counted, Counters};
-use super::with_reclaim;
-use crate::cleanup::deferred::{self, Collect};
-use crate::device::{Context, Device};
-use crate::error::{Result, driver};
-use crate::track::Resource;
+use crate::base::error::{Result, driver};
+use crate::device::{Device, Resource, with_reclaim};
+use crate::driver::Context;
+use crate::track::deferred::{self, Collect};
 
 /// A buffer's memory on a device without pools.
 #[cold]
@@ -41,7 +40,7 @@ pub(crate) struct Plain {
 impl Drop for Plain {
     fn drop(&mut self) {
         let (address, bytes, counted) = (self.address, self.bytes, self.counted.take());
-        self.context.free(bytes, move || {
+        deferred::free_when_idle(&self.context, bytes, move || {
             drop(counted);
             // SAFETY: it is ours, and its holder has seen its last use end.
             unsafe { driver!(cuMemFree_v2(address)) }

@@ -6,20 +6,15 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::Pool;
-use crate::cleanup::blocker::{self, Scope};
-use crate::cleanup::deferred::{self, Collect};
+use crate::base::error::Result;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::time::{LONG_PATIENCE, SHORT_PATIENCE};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result};
-use crate::stream::{Position, Timeline, wait_past_holds};
-use crate::sync::{Mutex, Rank};
-use crate::track::FINAL;
+use crate::track::blocker::{self, Scope};
+use crate::track::deferred::{self, Collect};
+use crate::track::{FINAL, Position, Timeline, live_queues, wait_past_holds};
 
 const CALL: &str = "MemoryPool::trim";
-/// Beside a blocker, how long to wait for work that is not known to wait for the host. It still may,
-/// if it shares a hardware queue with such work.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// How long to wait for a callback, a signal or another thread's gate, which may never pass.
-const PATIENCE_WHEN_HELD: Duration = Duration::from_millis(200);
 
 /// Whether [`reclaim`] waits while there is a blocker.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,44 +51,11 @@ impl Visitors {
 }
 
 impl Pool {
-    /// Makes [`give_back`] wait for a stream, even if that is another device's.
+    /// Makes [`reclaim`] wait for a stream, even if that is another device's.
     #[inline]
     pub(super) fn note_visitor(&self, stream: &Arc<Timeline>) {
         if stream.ordinal() != self.context.ordinal() {
             self.visitors.add(stream);
-        }
-    }
-}
-
-/// Runs `allocate`, and if memory runs out, once more after giving back all that can be. `bytes` is
-/// for the error, and 0 if only the driver knows.
-#[inline]
-pub(crate) fn with_reclaim<T>(
-    device: &Device,
-    bytes: usize,
-    mut allocate: impl FnMut() -> Result<T>,
-) -> Result<T> {
-    match allocate() {
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => give_back(device)?,
-        result => return result,
-    }
-    allocate().map_err(|error| explain(error, device, bytes))
-}
-
-/// Gives back all that can be, after a call has run out of memory. No lock may be held.
-#[cold]
-pub(crate) fn give_back(device: &Device) -> Result<()> {
-    reclaim(device, Patience::Limited)
-}
-
-#[cold]
-fn explain(error: Error, device: &Device, bytes: usize) -> Error {
-    let memory = device.memory().ok().filter(|_| error.kind() == ErrorKind::OutOfMemory);
-    let Some((free, total)) = memory.map(|it| (it.free, it.total)) else { return error };
-    match bytes {
-        0 => error.with_detail(format_args!("{free} of {total} bytes are free")),
-        _ => {
-            error.with_detail(format_args!("asked for {bytes} bytes, with {free} of {total} free"))
         }
     }
 }
@@ -103,11 +65,11 @@ fn explain(error: Error, device: &Device, bytes: usize) -> Error {
 /// It waits for our own streams, since a wait for the whole device would break a foreign capture.
 #[cold]
 pub(super) fn reclaim(device: &Device, patience: Patience) -> Result<()> {
-    let (pool, deadline) = (device.open_pool()?, Instant::now() + PATIENCE);
+    let (pool, deadline) = (device.open_pool()?, Instant::now() + LONG_PATIENCE);
     // A deferred job frees into the cache, whose segment is then freed on a stream.
-    for held_patience in [PATIENCE_WHEN_HELD, Duration::ZERO, Duration::ZERO] {
+    for held_patience in [SHORT_PATIENCE, Duration::ZERO, Duration::ZERO] {
         pool.shrink_cache(0);
-        let queues = device.context().streams().all();
+        let queues = live_queues(Some(device.ordinal()));
         let tails: Vec<_> = queues.iter().map(|queue| queue.tail(CALL)).collect::<Result<_>>()?;
         // A blocker that is raised from now on stands behind these.
         if blocker::is_clear(Scope::Device(device.ordinal())) {

@@ -27,7 +27,7 @@ use sha2::{Digest as _, Sha256};
 use super::includes::Files;
 use super::job::Job;
 use super::{Compiled, bundled, folder, options, standard};
-use crate::error::Result;
+use crate::base::error::Result;
 
 type Digest = [u8; 32];
 

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use super::Digest;
+use crate::base::text;
 use crate::nvrtc::folder;
-use crate::text;
 
 /// The most bytes that all the entries may have.
 const TOTAL_LIMIT: u64 = 1 << 30;

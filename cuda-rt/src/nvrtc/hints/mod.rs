@@ -9,7 +9,7 @@ use cuda_sys::{Library, Version};
 use super::includes;
 use super::job::{Extras, Job};
 use super::log::{self, Diagnostic};
-use crate::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind};
 
 /// The wheels of the toolkit's headers, each with a header that every version of it has, and the
 /// starts of its headers' names. The first match counts.

@@ -5,8 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
+use crate::base::text;
 use crate::nvrtc::LIMIT;
-use crate::text;
 
 /// A question about a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::scan::{self, Directive, HeaderName, Name, Operand};
 use super::{Files, Probe};
+use crate::base::text;
 use crate::nvrtc::job::Job;
 use crate::nvrtc::{splice, standard};
-use crate::text;
 
 /// Macros that differ from one compilation to the next.
 const CLOCK_MACROS: [&str; 3] = ["__DATE__", "__TIME__", "__TIMESTAMP__"];

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use super::job::Output;
 use super::origin::{Origin, Part};
 use super::{Compiled, Program, Target, options};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::image::{Format, Image, LIBRARY_MAGIC, LTO_IR_MAGIC};
 
 const CALL: &str = "Linker::link";

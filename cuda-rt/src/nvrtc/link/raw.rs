@@ -8,7 +8,7 @@ use std::thread;
 use cuda_sys::nvjitlink::{self as sys, nvJitLinkHandle, nvJitLinkInputType, nvJitLinkResult};
 
 use super::CALL;
-use crate::error::{Error, ErrorCode, ErrorKind, Result};
+use crate::base::error::{Error, ErrorCode, ErrorKind, Result};
 use crate::image::Symbols;
 
 /// The compilers inside nvJitLink recurse deeply.
@@ -17,7 +17,7 @@ const STACK_BYTES: usize = 16 << 20;
 /// Calls an nvJitLink function, and names it in the error.
 macro_rules! nvjitlink {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        crate::process::guarded!(
+        crate::base::process::guarded!(
             Library,
             stringify!($function),
             check(stringify!($function), sys::$function($($argument),*))

@@ -1,0 +1,80 @@
+//! The driver's own reason for refusing a call.
+//!
+//! The driver logs on the failing thread: first any reasons, then a closing line that names the
+//! function. A reason is attached only to an error from the function that its closing line names.
+
+use std::cell::RefCell;
+use std::ffi::{c_char, c_void};
+use std::sync::{Arc, Weak};
+
+use cuda_sys::driver as sys;
+
+use crate::base::process::Raw;
+use crate::base::sync::{Mutex, Rank};
+
+#[derive(Default)]
+struct Lines {
+    reason: String,
+    function: Option<String>,
+}
+
+thread_local!(static LINES: RefCell<Lines> = RefCell::default());
+
+fn with_lines<T>(f: impl FnOnce(&mut Lines) -> T) -> Option<T> {
+    LINES.try_with(|lines| lines.try_borrow_mut().ok().map(|mut lines| f(&mut lines))).ok()?
+}
+
+pub(super) fn take(call: &str) -> Option<String> {
+    let Lines { reason, function } = with_lines(std::mem::take)?;
+    (call.starts_with(&function?) && !reason.is_empty()).then_some(reason)
+}
+
+unsafe extern "C" fn on_line(_: *mut c_void, _: sys::CUlogLevel, text: *mut c_char, len: usize) {
+    if text.is_null() {
+        return;
+    }
+    // SAFETY: the driver passes `len` readable bytes.
+    let line = String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(text.cast(), len) });
+    with_lines(|lines| {
+        if lines.function.is_some() {
+            *lines = Lines::default();
+        }
+        match line.strip_prefix("Returning ").and_then(|rest| rest.rsplit_once(" from ")) {
+            Some((_, function)) => lines.function = Some(function.trim().to_owned()),
+            None => lines.reason = line.trim().to_owned(),
+        }
+    });
+}
+
+/// Collects the driver's log while it lives.
+#[derive(Debug)]
+pub(crate) struct Listener(Raw<sys::CUlogsCallbackHandle>);
+
+impl Listener {
+    /// The one listener of the process, or `None` on a driver that has no log.
+    pub(crate) fn shared() -> Option<Arc<Self>> {
+        static SHARED: Mutex<Weak<Listener>> = Mutex::new(Rank::Leaf, Weak::new());
+        let mut shared = SHARED.lock();
+        let listener = shared.upgrade().or_else(|| Self::new().map(Arc::new))?;
+        *shared = Arc::downgrade(&listener);
+        Some(listener)
+    }
+
+    fn new() -> Option<Self> {
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the callback ignores its data, and `handle` is writable.
+        let code = unsafe {
+            sys::cuLogsRegisterCallback(Some(on_line), std::ptr::null_mut(), &mut handle)
+        };
+        (code == sys::CUresult::CUDA_SUCCESS).then(|| Self(Raw::new(handle)))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if !crate::base::process::forked() {
+            // SAFETY: registered in `new`, and unregistered once.
+            let _ = unsafe { sys::cuLogsUnregisterCallback(self.0.get()) };
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Lets the process exit while other threads are in our calls.
+//!
+//! `exit` runs the libraries' exit handlers, which free their state, while all other threads keep
+//! running. A thread that is in cuBLAS or NVRTC at that moment crashes the process. So every call of
+//! a C function goes through [`guarded!`], and our own exit handler runs before the libraries':
+//!
+//! 1. New calls sleep until the process has ended. An error would make the caller panic, or print
+//!    it. They fail only if the exit takes long, because a later handler may be joining their thread.
+//! 2. The handler gives the calls that are under way a short time to return.
+//! 3. If one is still in a library, the process ends without the libraries' handlers. One that is
+//!    still in the driver is waiting for the device, which the driver's own handler allows for.
+//!
+//! Windows ends all other threads before it unloads any library, so there no handler is needed.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use crate::base::error::{Error, ErrorKind, Result};
+
+/// How long the exit waits for calls that are under way.
+const TIME_TO_RETURN: Duration = Duration::from_secs(1);
+/// How long after the start of the exit new calls sleep, before they fail.
+const TIME_TO_EXIT: Duration = Duration::from_secs(3);
+
+/// Evaluates `$body`, which calls C code and gives a `Result`, unless the process is exiting.
+///
+/// `$callee` is `Driver` or `Library`, and `$call` is the name for the error. Uses may nest.
+macro_rules! guarded {
+    ($callee:ident, $call:expr, $body:expr) => {{
+        use $crate::base::process::exit;
+        static HAS_RUN: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+        match exit::CallGuard::enter(exit::Callee::$callee, $call, &HAS_RUN) {
+            Ok(_guard) => $body,
+            Err(error) => Err(error),
+        }
+    }};
+}
+pub(crate) use guarded;
+
+/// What a guarded call runs in.
+#[derive(Clone, Copy)]
+pub(crate) enum Callee {
+    Driver,
+    /// Any library but the driver.
+    Library,
+}
+
+/// The calls under way on some of the threads, by [`Callee`]. Each has a cache line to itself, so that
+/// threads that launch at the same time do not slow each other.
+#[repr(align(128))]
+struct Counters([AtomicUsize; 2]);
+
+static COUNTERS: [Counters; 64] = [const { Counters([const { AtomicUsize::new(0) }; 2]) }; 64];
+static THREADS_SEEN: AtomicUsize = AtomicUsize::new(0);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+/// Set when [`TIME_TO_EXIT`] has passed.
+static IS_EXIT_SLOW: AtomicBool = AtomicBool::new(false);
+
+// These have no destructor, so they serve in the destructors of other thread-locals too.
+thread_local! {
+    static OWN_COUNTERS: &'static Counters =
+        &COUNTERS[THREADS_SEEN.fetch_add(1, Relaxed) % COUNTERS.len()];
+    /// The counter in which this thread's outermost guarded call is counted.
+    static COUNTED_IN: Cell<Option<&'static AtomicUsize>> = const { Cell::new(None) };
+}
+
+/// Counts this thread as being in C code until it is dropped. See [`guarded!`].
+pub(crate) struct CallGuard {
+    is_outermost: bool,
+    /// Whether a call has been made from this place in our source.
+    has_run: &'static AtomicBool,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl CallGuard {
+    #[inline]
+    pub(crate) fn enter(
+        callee: Callee,
+        call: &'static str,
+        has_run: &'static AtomicBool,
+    ) -> Result<Self> {
+        let is_outermost = COUNTED_IN.get().is_none();
+        if is_outermost {
+            let counter = OWN_COUNTERS.with(|counters| &counters.0[callee as usize]);
+            // Either the exit handler sees this count, or this thread sees the handler's flag.
+            counter.fetch_add(1, SeqCst);
+            if IS_EXITING.load(SeqCst) {
+                counter.fetch_sub(1, Release);
+                return Err(sleep_through_exit(call));
+            }
+            COUNTED_IN.set(Some(counter));
+        }
+        Ok(Self { is_outermost, has_run, _this_thread: PhantomData })
+    }
+}
+
+impl Drop for CallGuard {
+    #[inline]
+    fn drop(&mut self) {
+        // Exit handlers run newest first, and a library registers its own when it is loaded and when
+        // a function first runs.
+        if !self.has_run.load(Relaxed) {
+            self.has_run.store(true, Relaxed);
+            os::register_handler();
+        }
+        if self.is_outermost
+            && let Some(counter) = COUNTED_IN.take()
+        {
+            counter.fetch_sub(1, Release);
+        }
+    }
+}
+
+#[cold]
+fn sleep_through_exit(call: &'static str) -> Error {
+    if !IS_EXIT_SLOW.load(Relaxed) {
+        std::thread::sleep(TIME_TO_EXIT);
+        IS_EXIT_SLOW.store(true, Relaxed);
+    }
+    Error::new(ErrorKind::Other, call, "the process is exiting")
+}
+
+/// Keeps other threads from starting calls, and waits for those under way. This thread's own calls
+/// go on working, for the exit handlers that follow.
+///
+/// Returns whether the libraries may be torn down. Only the first call does anything.
+#[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), allow(dead_code))]
+fn stop_other_threads() -> bool {
+    static NOT_WAITED_FOR: AtomicUsize = AtomicUsize::new(0);
+
+    // A forked child has its parent's counts, but none of the threads.
+    if super::forked() || IS_EXITING.swap(true, SeqCst) {
+        return true;
+    }
+    if let Some(own) = COUNTED_IN.replace(Some(&NOT_WAITED_FOR)) {
+        own.fetch_sub(1, Release);
+    }
+    let is_idle = |callee: Callee| {
+        COUNTERS.iter().all(|counters| counters.0[callee as usize].load(SeqCst) == 0)
+    };
+    let start = Instant::now();
+    while start.elapsed() < TIME_TO_RETURN {
+        if is_idle(Callee::Driver) && is_idle(Callee::Library) {
+            return true;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    is_idle(Callee::Library)
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod os {
+    use std::ffi::{c_int, c_void};
+    use std::ptr::null_mut;
+
+    unsafe extern "C" {
+        /// Identifies the executable or shared object that this crate is linked into.
+        static __dso_handle: *mut c_void;
+
+        safe fn atexit(handler: extern "C" fn()) -> c_int;
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        fn __cxa_finalize(object: *mut c_void);
+        fn fflush(stream: *mut c_void) -> c_int;
+        safe fn _exit(status: c_int) -> !;
+    }
+
+    /// Makes our handler the first to run, until another is registered.
+    #[cold]
+    pub(super) fn register_handler() {
+        atexit(handler);
+    }
+
+    extern "C" fn handler() {
+        if !super::stop_other_threads() {
+            // SAFETY: the argument is not used. A handler that is registered now is the next to run,
+            // and only this kind is told the exit status.
+            unsafe { on_exit(exit_without_the_libraries, null_mut()) };
+        }
+    }
+
+    /// Runs the program's own exit handlers, flushes C's streams, and ends the process.
+    extern "C" fn exit_without_the_libraries(status: c_int, _: *mut c_void) {
+        // SAFETY: `exit` would do both of these next. A null handle would stand for all objects.
+        unsafe {
+            if !__dso_handle.is_null() {
+                __cxa_finalize(__dso_handle);
+            }
+            fflush(null_mut());
+        }
+        _exit(status);
+    }
+
+    /// A library may register a handler in any call, even one that is under way at the exit. But
+    /// `exit` drops its thread's thread-locals before it runs any handler. So the main thread has one
+    /// of these, which puts our handler first at the last moment.
+    struct RegisterOnDrop;
+
+    impl Drop for RegisterOnDrop {
+        fn drop(&mut self) {
+            register_handler();
+        }
+    }
+
+    /// The loader calls this on the main thread, which may never call us otherwise.
+    #[used]
+    #[unsafe(link_section = ".init_array")]
+    static AT_START: extern "C" fn() = {
+        extern "C" fn at_start() {
+            thread_local!(static ON_MAIN_THREAD: RegisterOnDrop = const { RegisterOnDrop });
+            ON_MAIN_THREAD.with(|_| ());
+        }
+        at_start
+    };
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+mod os {
+    pub(super) fn register_handler() {}
+}

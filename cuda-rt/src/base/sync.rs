@@ -1,0 +1,183 @@
+//! Locks with ranks. A debug build panics where one is taken out of order, or is held around a
+//! call that may block.
+
+use std::ops::{Deref, DerefMut};
+pub(crate) use std::sync::Condvar;
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{PoisonError, TryLockError};
+use std::time::Duration;
+
+/// A thread takes locks in this order. It holds at most one of each rank, except where a rank says
+/// otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    /// The right to add work to a stream.
+    Stream,
+    /// An object that one thread at a time may use, such as a graph's description or a library's handle.
+    Object,
+    /// A resource's record of its uses. Several are taken in the order of their addresses.
+    Resource,
+    /// A timeline's checkpoints, or its grants.
+    Timeline,
+    /// A pool or a list, under which no other lock is taken.
+    Leaf,
+}
+
+#[cfg(debug_assertions)]
+const RANKS: [Rank; 5] = [Rank::Stream, Rank::Object, Rank::Resource, Rank::Timeline, Rank::Leaf];
+
+/// A lock with a [`Rank`]. It ignores poisoning, since no user code runs while the state is half changed.
+#[derive(Debug)]
+pub(crate) struct Mutex<T> {
+    rank: Rank,
+    inner: std::sync::Mutex<T>,
+}
+
+pub(crate) struct MutexGuard<'a, T> {
+    inner: std::sync::MutexGuard<'a, T>,
+    _held: Held,
+}
+
+impl<T> Mutex<T> {
+    pub(crate) const fn new(rank: Rank, value: T) -> Self {
+        Self { rank, inner: std::sync::Mutex::new(value) }
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        Held::assert_all(|held| held < self.rank || [held, self.rank] == [Rank::Resource; 2]);
+        let inner = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
+        MutexGuard { inner, _held: Held::new(self.rank) }
+    }
+
+    /// This cannot deadlock, so it is allowed in any order.
+    #[inline]
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        let inner = match self.inner.try_lock() {
+            Ok(inner) => inner,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(MutexGuard { inner, _held: Held::new(self.rank) })
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.inner.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> MutexGuard<'_, T> {
+    /// Unlocks, sleeps until `changed` is notified or `limit` has passed, and locks again. It may
+    /// also wake for no reason.
+    pub(crate) fn wait(self, changed: &Condvar, limit: Duration) -> Self {
+        let Self { inner, _held } = self;
+        let (inner, _) = changed.wait_timeout(inner, limit).unwrap_or_else(PoisonError::into_inner);
+        Self { inner, _held }
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.inner
+    }
+}
+
+/// The right to call a C object that allows one caller at a time, and whose calls may block.
+///
+/// It guards no data of ours, so it keeps no other call waiting. Like any wait, taking it needs
+/// the thread to hold no lock.
+#[derive(Debug)]
+pub(crate) struct Turn(std::sync::Mutex<()>);
+
+impl Turn {
+    pub(crate) const fn new() -> Self {
+        Self(std::sync::Mutex::new(()))
+    }
+
+    /// The turn lasts until the result is dropped.
+    #[must_use]
+    pub(crate) fn take(&self) -> impl Sized {
+        assert_unlocked();
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Comes before each call that may wait for the device, and before the user's code.
+#[inline]
+#[track_caller]
+pub(crate) fn assert_unlocked() {
+    Held::assert_all(|_| false);
+}
+
+/// Counts a lock among this thread's, in a debug build.
+struct Held(#[cfg(debug_assertions)] Rank);
+
+#[cfg(debug_assertions)]
+thread_local!(static HELD: [std::cell::Cell<usize>; RANKS.len()] = const { [const { std::cell::Cell::new(0) }; RANKS.len()] });
+
+#[cfg(debug_assertions)]
+impl Held {
+    fn new(rank: Rank) -> Self {
+        HELD.with(|counts| counts[rank as usize].update(|count| count + 1));
+        Self(rank)
+    }
+
+    #[track_caller]
+    fn assert_all(is_allowed: impl Fn(Rank) -> bool) {
+        for rank in RANKS {
+            let is_held = HELD.with(|counts| counts[rank as usize].get() > 0);
+            assert!(!is_held || is_allowed(rank), "a lock of rank {rank:?} must not be held here");
+        }
+    }
+}
+
+#[cfg(debug_assertions)]
+impl Drop for Held {
+    fn drop(&mut self) {
+        HELD.with(|counts| counts[self.0 as usize].update(|count| count - 1));
+    }
+}
+
+#[cfg(not(debug_assertions))]
+impl Held {
+    #[inline]
+    fn new(_: Rank) -> Self {
+        Self()
+    }
+
+    #[inline]
+    fn assert_all(_: impl Fn(Rank) -> bool) {}
+}
+
+#[cfg(all(test, debug_assertions))]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic = "rank Resource must not be held"]
+    fn a_stream_cannot_be_locked_after_a_resource() {
+        let [stream, first, second] =
+            [Rank::Stream, Rank::Resource, Rank::Resource].map(|rank| Mutex::new(rank, ()));
+        let _resources = (first.lock(), second.lock());
+        drop(stream.lock());
+    }
+
+    #[test]
+    #[should_panic = "rank Leaf must not be held"]
+    fn nothing_may_block_under_a_lock() {
+        let leaf = Mutex::new(Rank::Leaf, ());
+        let _guard = leaf.lock();
+        assert_unlocked();
+    }
+}

@@ -1,0 +1,85 @@
+//! The crate's time constants, and the one loop that polls.
+//!
+//! The host cannot tell whether work that waits for a signal will ever go on. So some waits give up.
+//! Three limits decide when, and so can change what a program does. The other constants only tune
+//! how often we look.
+
+use std::time::{Duration, Instant};
+
+/// For a wait where giving up costs little, such as some memory that is freed later.
+pub(crate) const SHORT_PATIENCE: Duration = Duration::from_millis(250);
+/// For a wait after which we go on into a call that may block for ever.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
+/// For work that is not known to wait for anything. After this long, it counts as stuck.
+pub(crate) const LONG_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long a new blocker yields to a thread that waits for a permit.
+pub(crate) const YIELD_TO_PERMIT: Duration = Duration::from_millis(50);
+/// How long clean-up tries to lock a stream that another thread is launching on.
+pub(crate) const CLEANUP_SPIN: Duration = Duration::from_micros(50);
+/// How long a context that was found healthy is not asked again.
+pub(crate) const HEALTH_IS_FRESH: Duration = Duration::from_millis(1);
+
+/// A wait this young does not sleep, since waking a thread takes longer than a small kernel.
+pub(crate) const SPIN: Duration = Duration::from_micros(100);
+/// The longest sleep of a thread that polls.
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+/// A poll sleeps for the time that it has waited so far, divided by this.
+pub(crate) const SLEEP_DIVISOR: u32 = 16;
+
+/// Calls `look` until it gives a value, or `limit` has passed. `Duration::MAX` is no limit.
+///
+/// `look` is told how long the wait has lasted, and is called at least once. The pauses between
+/// two calls grow with the wait.
+pub(crate) fn poll<T>(limit: Duration, mut look: impl FnMut(Duration) -> Option<T>) -> Option<T> {
+    // Most polls end at once, and need not read the clock.
+    if let Some(value) = look(Duration::ZERO) {
+        return Some(value);
+    }
+    let start = Instant::now();
+    let mut waited = Duration::ZERO;
+    while waited < limit {
+        if waited < SPIN {
+            std::hint::spin_loop();
+        } else {
+            std::thread::sleep((waited / SLEEP_DIVISOR).min(LONGEST_SLEEP).min(limit - waited));
+        }
+        waited = start.elapsed();
+        if let Some(value) = look(waited) {
+            return Some(value);
+        }
+    }
+    None
+}
+
+/// Like [`poll`], for a condition. False if `limit` passed first.
+pub(crate) fn poll_until(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    poll(limit, |_| condition().then_some(())).is_some()
+}
+
+/// Like [`poll`], with no limit.
+pub(crate) fn poll_for_ever<T>(mut look: impl FnMut(Duration) -> Option<T>) -> T {
+    loop {
+        if let Some(value) = poll(Duration::MAX, &mut look) {
+            return value;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_poll_looks_once_with_no_time_and_once_more_after_its_limit() {
+        let mut looks = Vec::new();
+        let mut look = |waited| {
+            looks.push(waited);
+            None::<()>
+        };
+        assert_eq!(poll(Duration::ZERO, &mut look), None);
+        assert_eq!(poll(SPIN * 5, &mut look), None);
+        assert_eq!(looks[..2], [Duration::ZERO; 2]);
+        assert!(looks[looks.len() - 1] >= SPIN * 5);
+    }
+}

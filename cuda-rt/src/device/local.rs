@@ -1,0 +1,88 @@
+//! State that other modules keep for each device, found by its type.
+
+use std::any::{Any, TypeId};
+use std::sync::OnceLock;
+
+use super::Device;
+use crate::base::error::Result;
+
+/// A value of which each device has one, from its first use until the device is closed.
+///
+/// It must not hold a `Device`, which would then never close.
+pub(crate) trait Local: Any + Send + Sync {
+    /// No lock is held, so two threads may each make one. The second is dropped.
+    fn new(device: &Device) -> Result<Self>
+    where
+        Self: Sized;
+
+    /// Called when the host has waited for some of the device's work. It must not wait itself.
+    fn after_wait(&self) {}
+
+    /// Called when memory has run out, to give back what is only kept for reuse.
+    fn give_back(&self, _device: &Device) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A list that only grows, so that reading it takes no lock.
+#[derive(Default)]
+pub(super) struct Locals(OnceLock<Box<Entry>>);
+
+struct Entry {
+    type_id: TypeId,
+    value: Box<dyn Local>,
+    rest: Locals,
+}
+
+impl Locals {
+    #[inline]
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        std::iter::successors(self.0.get(), |entry| entry.rest.0.get()).map(|entry| &**entry)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &dyn Local> {
+        self.entries().map(|entry| &*entry.value)
+    }
+
+    #[inline]
+    fn get<T: Local>(&self) -> Option<&T> {
+        let entry = self.entries().find(|entry| entry.type_id == TypeId::of::<T>())?;
+        (&*entry.value as &dyn Any).downcast_ref()
+    }
+
+    /// Adds `value` at the end, unless the list has one of its type.
+    fn add<T: Local>(&self, value: T) {
+        let type_id = TypeId::of::<T>();
+        let mut new = Box::new(Entry { type_id, value: Box::new(value), rest: Self::default() });
+        let mut list = self;
+        while let Err(refused) = list.0.set(new) {
+            let Some(entry) = list.0.get().filter(|entry| entry.type_id != type_id) else { return };
+            new = refused;
+            list = &entry.rest;
+        }
+    }
+}
+
+impl Device {
+    /// This device's `T`, which is made if there is none yet.
+    #[inline]
+    pub(crate) fn local<T: Local>(&self) -> Result<&T> {
+        loop {
+            if let Some(value) = self.existing_local() {
+                return Ok(value);
+            }
+            self.make_local::<T>()?;
+        }
+    }
+
+    #[cold]
+    fn make_local<T: Local>(&self) -> Result<()> {
+        self.0.locals.add(T::new(self)?);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn existing_local<T: Local>(&self) -> Option<&T> {
+        self.0.locals.get()
+    }
+}

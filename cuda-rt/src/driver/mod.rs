@@ -1,0 +1,12 @@
+//! Thin owners of the driver's handles. Nothing here knows in which order work runs.
+
+mod context;
+mod event;
+mod green;
+pub(crate) mod settings;
+mod streams;
+
+pub(crate) use context::{Context, ContextGuard, ContextId, while_released};
+pub(crate) use event::RawEvent;
+pub(crate) use green::Green;
+pub(crate) use streams::StreamSource;

@@ -1,0 +1,172 @@
+//! Matrix products and their options.
+
+use super::call::{AnyMatrix, Call};
+use super::{Blas, Element, Float, Layout, Matrix, MatrixMut};
+use crate::base::error::Result;
+use crate::memory::{View, ViewMut};
+use crate::stream::Stream;
+
+/// The precision in which a product multiplies and sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "cublasComputeType_t")]
+pub enum Precision {
+    /// For `f32` and all smaller types. Partial sums are never rounded to a smaller output type.
+    F32,
+    /// For `f32`: tensor cores may first round the inputs to 10 bits of mantissa.
+    Tf32,
+    /// For `f64`.
+    F64,
+}
+
+/// A function that a product applies to each element of its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `max(x, 0)`. Of a NaN it gives NaN or 0, depending on cuBLAS's kernel.
+    Relu,
+    /// GELU, in its approximation by `tanh`.
+    Gelu,
+}
+
+/// How [`Blas::matmul`] computes `out = activation(alpha * a * b + beta * out + bias)`.
+///
+/// `T` is the output's type. `alpha * a * b` may be rounded to it before the other terms are added, as
+/// it would be if those were separate operations.
+///
+/// ```no_run
+/// # use cuda_rt::cublas::{Activation, Precision, Product};
+/// # fn demo(bias: &cuda_rt::DeviceBuffer<f32>) {
+/// let layer = Product::new(Precision::Tf32).bias(bias).activation(Activation::Relu);
+/// let accumulate = Product::<f32>::new(Precision::F32).beta(1.0);
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Product<'a, T> {
+    precision: Precision,
+    alpha: f64,
+    beta: f64,
+    activation: Option<Activation>,
+    bias: Option<View<'a, T>>,
+    scales: Option<[View<'a, f32>; 2]>,
+}
+
+impl<'a, T: Float> Product<'a, T> {
+    /// Plain `out = a * b`.
+    pub fn new(precision: Precision) -> Self {
+        Self { precision, alpha: 1.0, beta: 0.0, activation: None, bias: None, scales: None }
+    }
+
+    /// Multiplies `a * b` by `alpha`. With 0, `a` and `b` are ignored, even a NaN.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Adds `beta` times what `out` held. With the default of 0 that is ignored, even a NaN.
+    pub fn beta(self, beta: f64) -> Self {
+        Self { beta, ..self }
+    }
+
+    /// Adds `bias` to each row of a row-major output, or to each column of a column-major one.
+    pub fn bias(self, bias: impl Into<View<'a, T>>) -> Self {
+        Self { bias: Some(bias.into()), ..self }
+    }
+
+    /// Applies `activation` last.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), ..self }
+    }
+
+    /// For 8-bit inputs: one factor for all of `a` and one for all of `b`, read on the device.
+    /// Each must lie at a multiple of 16 bytes.
+    pub fn scales(self, a: impl Into<View<'a, f32>>, b: impl Into<View<'a, f32>>) -> Self {
+        Self { scales: Some([a.into(), b.into()]), ..self }
+    }
+
+    #[inline]
+    fn into_call<A: Element, B: Element>(
+        self,
+        name: &'static str,
+        out: MatrixMut<'a, T>,
+        a: Matrix<'a, A>,
+        b: Matrix<'a, B>,
+    ) -> Call<'a> {
+        let scale = |at: usize| self.scales.map(|scales| scales[at]);
+        let matrix = |region, layout, kind, scale| AnyMatrix { region, layout, kind, scale };
+        let round = |factor: f64| match self.precision {
+            Precision::F64 => factor,
+            Precision::F32 | Precision::Tf32 => f64::from(factor as f32),
+        };
+        Call {
+            name,
+            out: matrix(out.view.region(), out.layout, T::KIND, None),
+            inputs: [
+                matrix(a.view.region(), a.layout, A::KIND, scale(0)),
+                matrix(b.view.region(), b.layout, B::KIND, scale(1)),
+            ],
+            precision: self.precision,
+            alpha: round(self.alpha),
+            beta: round(self.beta),
+            activation: self.activation,
+            bias: self.bias.map(View::region),
+        }
+    }
+}
+
+impl Blas {
+    /// Queues `out = a * b`, with what else `product` asks for. An input that is no batch is used
+    /// for each matrix of a batched output.
+    ///
+    /// | `a` and `b` | `out` | [`Precision`] |
+    /// |---|---|---|
+    /// | `f16`, or `bf16` | the same, or `f32` | `F32` |
+    /// | `f32` | `f32` | `F32` or `Tf32` |
+    /// | `f64` | `f64` | `F64` |
+    /// | 8-bit, but not both `F8E5M2` | `f16`, `bf16` or `f32` | `F32` |
+    ///
+    /// 8-bit inputs need compute capability 8.9, a row-major `a` and a column-major `b`, and every
+    /// matrix's start and stride at a multiple of 16 bytes.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the shapes, the types or the devices
+    ///   disagree, or `out` shares an element with an input. Matrices that only interleave are fine.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if cuBLAS has no kernel for it.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the workspace.
+    /// - [`Other`](crate::ErrorKind::Other) if cuBLAS fails, as it may for a size near `i32::MAX`.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for a [first call](super#first-calls)
+    ///   behind this thread's gate.
+    #[doc(alias = "gemm", alias = "cublasGemmEx", alias = "cublasSgemm", alias = "cublasLtMatmul")]
+    #[doc(alias = "cublasGemmStridedBatchedEx")]
+    pub fn matmul<A: Element, B: Element, T: Float>(
+        &self,
+        stream: &Stream,
+        out: MatrixMut<'_, T>,
+        a: Matrix<'_, A>,
+        b: Matrix<'_, B>,
+        product: Product<'_, T>,
+    ) -> Result<()> {
+        self.multiply(stream, &mut product.into_call("Blas::matmul", out, a, b))
+    }
+
+    /// Like [`Blas::matmul`], for the vectors `out = a * x`.
+    ///
+    /// # Errors
+    /// As [`Blas::matmul`], with each vector as a [`Matrix`] of one column.
+    #[doc(alias = "gemv", alias = "cublasSgemv")]
+    pub fn matvec<'a, A: Element, T: Float>(
+        &self,
+        stream: &Stream,
+        out: impl Into<ViewMut<'a, T>>,
+        a: Matrix<'_, A>,
+        x: impl Into<View<'a, A>>,
+        product: Product<'_, T>,
+    ) -> Result<()> {
+        let out = out.into();
+        let out_layout = Layout::column_major(out.len(), 1);
+        let out = MatrixMut::new(out, out_layout)?;
+        let x = x.into();
+        let x = Matrix::new(x, Layout::column_major(x.len(), 1))?;
+        self.multiply(stream, &mut product.into_call("Blas::matvec", out, a, x))
+    }
+}

@@ -1,0 +1,254 @@
+//! Random numbers on the device: those of cuRAND's Philox generator, and the rest of cuRAND on loan.
+//!
+//! ```no_run
+#![doc = include_str!("../../../examples/monte_carlo.rs")]
+//! ```
+
+mod kernels;
+mod lent;
+mod position;
+mod ptx;
+
+use std::fmt;
+
+use bytemuck::Pod;
+use cuda_sys::curand::{self as sys, curandGenerator_t};
+use kernels::{Fill, Kernels};
+use lent::LentGenerator;
+use position::{Draw, Position};
+use ptx::{Output, Real};
+
+use crate::base::error::{Error, Result};
+use crate::base::process;
+use crate::device::Device;
+use crate::features::library::{self, library};
+use crate::interop::Loans;
+use crate::memory::{Region, ViewMut};
+use crate::stream::{Effect, Operation, Stream, capture, submit};
+
+/// The host counts how many numbers have been given.
+const INSTEAD_OF_CAPTURE: &str =
+    "every replay would give the same numbers, so fill a buffer before each replay";
+
+/// `f32` or `f64`.
+pub trait Float: Pod + Into<f64> + sealed::Sealed {}
+
+mod sealed {
+    use super::Real;
+
+    pub trait Sealed {
+        const REAL: Real;
+    }
+
+    impl Sealed for f32 {
+        const REAL: Real = Real::F32;
+    }
+
+    impl Sealed for f64 {
+        const REAL: Real = Real::F64;
+    }
+}
+impl Float for f32 {}
+impl Float for f64 {}
+
+/// The parameters of a normal distribution. Other distributions ignore them.
+#[derive(Clone, Copy, Default)]
+struct Moments {
+    mean: f64,
+    deviation: f64,
+}
+
+/// A seeded sequence of random numbers, from Philox 4x32-10.
+///
+/// The same seed and the same calls give the same numbers, on whichever streams and threads, and
+/// wherever the views start. No fill reuses the random bits of another. It may be dropped while its
+/// work is queued.
+///
+/// Fills of one kind give the numbers of cuRAND's generator of that name, and normal ones do so up to
+/// rounding. They use this crate's own kernels, so only [`Generator::lend`] needs libcurand.
+///
+/// It cannot be captured, because every replay would repeat the numbers. Fill the graph's input before
+/// each replay instead.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let mut generator = cuda_rt::curand::Generator::new(stream.device(), 42)?;
+/// let mut weights = stream.alloc::<f32>(1001)?;
+/// generator.normal(&stream, &mut weights, 0.0, 0.02)?;
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+#[doc(alias = "curandGenerator_t", alias = "CudaRng")]
+pub struct Generator {
+    kernels: Kernels,
+    seed: u64,
+    position: Position,
+    /// Made by the first loan after each seed. To drop the old one may wait, so `set_seed` does not.
+    lent: Option<LentGenerator>,
+    is_lent_seeded: bool,
+}
+
+impl Generator {
+    /// Starts the sequence of `seed`.
+    ///
+    /// This loads kernels, which waits for the device as [`Module::load`](crate::Module::load) does. To
+    /// start a sequence later on, use [`Generator::set_seed`].
+    ///
+    /// # Errors
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    #[doc(alias = "curandCreateGenerator")]
+    pub fn new(device: &Device, seed: u64) -> Result<Self> {
+        let kernels = Kernels::load(device, "Generator::new")?;
+        Ok(Self { kernels, seed, position: Position::default(), lent: None, is_lent_seeded: false })
+    }
+
+    /// Starts the sequence of `seed`, as a new generator would. This waits for nothing, and fills that
+    /// are queued already keep their numbers.
+    ///
+    /// # Errors
+    /// [`Forked`](crate::ErrorKind::Forked) in the child of a `fork`, and
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) inside a stream callback.
+    #[doc(alias = "curandSetPseudoRandomGeneratorSeed")]
+    pub fn set_seed(&mut self, seed: u64) -> Result<()> {
+        process::check("Generator::set_seed")?;
+        self.seed = seed;
+        self.position = Position::default();
+        self.is_lent_seeded = false;
+        Ok(())
+    }
+
+    /// The device that it generates on.
+    pub fn device(&self) -> &Device {
+        self.kernels.device()
+    }
+
+    /// Queues a fill with random bits.
+    ///
+    /// # Errors
+    /// - [`Capture`](crate::ErrorKind::Capture) in a capture, another library's too.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
+    #[doc(alias = "curandGenerate")]
+    pub fn bits<'a>(&mut self, stream: &Stream, out: impl Into<ViewMut<'a, u32>>) -> Result<()> {
+        self.fill(stream, "Generator::bits", out.into().region(), Output::Bits, Moments::default())
+    }
+
+    /// Queues a fill with numbers that are uniform above 0, and up to and including 1.
+    ///
+    /// # Errors
+    /// As [`Generator::bits`].
+    #[doc(alias = "curandGenerateUniform")]
+    pub fn uniform<'a, T: Float>(
+        &mut self,
+        stream: &Stream,
+        out: impl Into<ViewMut<'a, T>>,
+    ) -> Result<()> {
+        let out = out.into().region();
+        self.fill(stream, "Generator::uniform", out, Output::Uniform(T::REAL), Moments::default())
+    }
+
+    /// Queues a fill with normal numbers of this mean and standard deviation.
+    ///
+    /// # Errors
+    /// As [`Generator::bits`]. Also [`InvalidInput`](crate::ErrorKind::InvalidInput) unless both are
+    /// finite, and the deviation is not negative.
+    #[doc(alias = "curandGenerateNormal")]
+    pub fn normal<'a, T: Float>(
+        &mut self,
+        stream: &Stream,
+        out: impl Into<ViewMut<'a, T>>,
+        mean: T,
+        deviation: T,
+    ) -> Result<()> {
+        const CALL: &str = "Generator::normal";
+        let (mean, deviation): (f64, f64) = (mean.into(), deviation.into());
+        if !(mean.is_finite() && deviation.is_finite() && deviation >= 0.0) {
+            let why = format!("no distribution has the mean {mean} and the deviation {deviation}");
+            return Err(Error::invalid(CALL, why));
+        }
+        let moments = Moments { mean, deviation };
+        self.fill(stream, CALL, out.into().region(), Output::Normal(T::REAL), moments)
+    }
+
+    /// Like [`Stream::lend`], for cuRAND's other distributions: `work` gets a generator of cuRAND's, set
+    /// to the stream. It has this seed, and a part of the sequence that fills do not use. Draw numbers
+    /// of one size from it, since cuRAND may repeat itself when the size changes.
+    ///
+    /// The first loan after each seed synchronises the device, which breaks another library's open
+    /// capture. The first use of each distribution loads a kernel, so keep that away from closed gates.
+    ///
+    /// # Errors
+    /// As [`Generator::bits`]. For the first loan after each seed, also:
+    /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcurand.
+    /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
+    /// - [`Capture`](crate::ErrorKind::Capture) if another thread's capture lasts for 2 s.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for cuRAND's state.
+    pub fn lend<'a, L: Loans<'a>, R>(
+        &mut self,
+        stream: &Stream,
+        loans: L,
+        work: impl FnOnce(curandGenerator_t, L::Addresses) -> R,
+    ) -> Result<R> {
+        const CALL: &str = "Generator::lend";
+        library::check_device(CALL, self.device(), stream)?;
+        let operation = operation(CALL);
+        submit(stream, operation, [], |guard| guard.refuse_foreign_capture(CALL))?;
+        let lent = match self.lent.take() {
+            Some(lent) if self.is_lent_seeded => lent,
+            _ => LentGenerator::new(self.device(), CALL, self.seed)?,
+        };
+        self.is_lent_seeded = true;
+        let lent = self.lent.insert(lent);
+        stream.lend_as(operation, [library::loan(lent.used())], |on, _| {
+            // SAFETY: no other thread has the generator, and the stream is alive.
+            unsafe { library!(curandSetStream(lent.raw(), on)) }?;
+            library::lend(stream, CALL, loans, |addresses| work(lent.raw(), addresses))
+        })?
+    }
+
+    fn fill(
+        &mut self,
+        stream: &Stream,
+        call: &'static str,
+        out: Region<'_>,
+        output: Output,
+        moments: Moments,
+    ) -> Result<()> {
+        library::check_device(call, self.device(), stream)?;
+        if out.bytes == 0 {
+            return capture::refuse(call, INSTEAD_OF_CAPTURE);
+        }
+        let words = (out.bytes / size_of::<u32>()) as u64;
+        let draw = Draw {
+            count: words / output.width(),
+            width: output.width(),
+            is_in_pairs: matches!(output, Output::Normal(_)),
+        };
+        let operation = Operation { effect: Effect::Replaces, ..operation(call) };
+        submit(stream, operation, [self.kernels.used(), out.write()], |guard| {
+            guard.refuse_foreign_capture(call)?;
+            let start = self.position.advance(draw);
+            let fill = Fill {
+                out: out.address,
+                words,
+                seed: self.seed,
+                first_round: start.first_round,
+                first_word: start.words_drawn(),
+                mean: moments.mean,
+                deviation: moments.deviation,
+            };
+            // SAFETY: the output is not empty, and both it and the kernels are among the uses.
+            unsafe { self.kernels.launch(guard, output, fill) }
+        })
+    }
+}
+
+fn operation(call: &'static str) -> Operation {
+    Operation { instead_of_capture: Some(INSTEAD_OF_CAPTURE), ..Operation::new(call) }
+}
+
+impl fmt::Debug for Generator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generator").field("device", self.device()).finish_non_exhaustive()
+    }
+}
+
+static_assertions::assert_impl_all!(Generator: Send, Sync);

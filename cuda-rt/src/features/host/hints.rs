@@ -1,0 +1,125 @@
+//! Telling the driver where managed memory will be needed.
+
+use std::ops::RangeBounds;
+
+use bytemuck::Pod;
+use cuda_sys::driver::{CUdevice, CUmem_advise, CUresult};
+
+use crate::base::error::{Result, driver};
+use crate::device::Device;
+use crate::memory::{ManagedBuffer, View};
+use crate::stream::{Effect, Operation, Stream, submit};
+use crate::track::room::HOST_OPERATIONS;
+
+/// A processor whose memory can hold the pages of a [`ManagedBuffer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location<'a> {
+    /// The CPU.
+    Host,
+    /// A GPU.
+    Device(&'a Device),
+}
+
+impl Location<'_> {
+    fn raw(self) -> CUdevice {
+        match self {
+            Self::Host => -1,
+            Self::Device(device) => device.context().handle(),
+        }
+    }
+}
+
+/// How the pages of a [`ManagedBuffer`] will be used. Advice changes speed, and never values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "CUmem_advise", alias = "cudaMemoryAdvise")]
+pub enum Advice<'a> {
+    /// Whether each reader gets a copy of its own, which makes writes slow.
+    ReadMostly(bool),
+    /// Where the pages should stay, if anywhere. Others then use them across the bus.
+    PreferredLocation(Option<Location<'a>>),
+    /// Whether a processor keeps the pages mapped wherever they are, and so takes no page faults.
+    AccessedBy(Location<'a>, bool),
+}
+
+impl Advice<'_> {
+    fn raw(self) -> (CUmem_advise, CUdevice) {
+        use CUmem_advise as Raw;
+        let (advice, location) = match self {
+            Self::ReadMostly(true) => (Raw::CU_MEM_ADVISE_SET_READ_MOSTLY, None),
+            Self::ReadMostly(false) => (Raw::CU_MEM_ADVISE_UNSET_READ_MOSTLY, None),
+            Self::PreferredLocation(None) => (Raw::CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, None),
+            Self::PreferredLocation(at) => (Raw::CU_MEM_ADVISE_SET_PREFERRED_LOCATION, at),
+            Self::AccessedBy(by, true) => (Raw::CU_MEM_ADVISE_SET_ACCESSED_BY, Some(by)),
+            Self::AccessedBy(by, false) => (Raw::CU_MEM_ADVISE_UNSET_ACCESSED_BY, Some(by)),
+        };
+        (advice, location.unwrap_or(Location::Host).raw())
+    }
+}
+
+impl<T: Pod> ManagedBuffer<T> {
+    /// Gives advice for the pages that hold a range of the elements. It holds from now on.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::{host::Advice, *};
+    /// # fn demo(table: &ManagedBuffer<f32>) -> Result<()> {
+    /// table.advise(.., Advice::ReadMostly(true))
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
+    #[doc(alias = "cuMemAdvise", alias = "cudaMemAdvise")]
+    pub fn advise(&self, range: impl RangeBounds<usize>, advice: Advice<'_>) -> Result<()> {
+        let (part, (advice, location)) = (self.slice(range)?.region(), advice.raw());
+        let _current = self.device().context().enter("ManagedBuffer::advise")?;
+        if part.bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the range is managed memory of ours.
+        unsafe { driver!(cuMemAdvise(part.address, part.bytes, advice, location)) }
+    }
+}
+
+impl Stream {
+    /// Moves the pages of a [`ManagedBuffer`], or of a part, in stream order. That is far faster
+    /// than the page faults that would move them otherwise. It is ordered as a read.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::{host::Location, *};
+    /// # fn demo(stream: &Stream, table: &ManagedBuffer<f32>) -> Result<()> {
+    /// stream.prefetch(table.slice(..1 << 20)?, Location::Device(stream.device()))
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for memory that is not managed, and
+    /// [`Capture`](crate::ErrorKind::Capture) during a capture.
+    #[doc(alias = "cuMemPrefetchAsync", alias = "cudaMemPrefetchAsync")]
+    pub fn prefetch<'a, T: Pod>(
+        &self,
+        managed: impl Into<View<'a, T>>,
+        to: Location<'_>,
+    ) -> Result<()> {
+        let part = managed.into().region();
+        if part.bytes == 0 {
+            return Ok(());
+        }
+        let operation = Operation {
+            instead_of_capture: Some("prefetch before the replay"),
+            reaches_any_device: true,
+            effect: Effect::Nothing,
+            count: HOST_OPERATIONS,
+            ..Operation::new("Stream::prefetch")
+        };
+        // SAFETY: the range is alive until the stream has passed this.
+        submit(self, operation, [part.read()], |guard| unsafe {
+            driver!(cuMemPrefetchAsync(part.address, part.bytes, to.raw(), guard.raw()))
+        })
+        .map_err(|error| match error.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
+            true => error.with_detail("only managed memory can be prefetched"),
+            false => error,
+        })
+    }
+}

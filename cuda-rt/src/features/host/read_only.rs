@@ -1,0 +1,79 @@
+//! Registered host memory that nothing writes.
+
+use std::fmt;
+use std::ops::Deref;
+
+use bytemuck::Pod;
+
+use super::registration::{Pinned, register};
+use crate::base::error::{ErrorWith, Result};
+use crate::device::Device;
+use crate::kernel::args::{Argument, pointers};
+use crate::memory::View;
+
+/// Pinned host memory that the host and the device only read, such as a mapped file of weights.
+///
+/// The host reads it as a slice at any time, and work reads its [`view`](Self::view).
+///
+/// If it is only a part of some larger memory, the driver may refuse to
+/// [upload](crate::Stream::upload) a slice that starts within it and runs past its end.
+///
+/// ```no_run
+/// # fn demo(stream: &cuda_rt::Stream, file: impl AsRef<[u8]> + Send + 'static) -> cuda_rt::Result<()> {
+/// let file = cuda_rt::host::ReadOnlyBuffer::register(stream.device(), file)?;
+/// let mut layer = stream.alloc::<f32>(1024)?;
+/// stream.copy(&mut layer, file.view().slice(4096..8192)?.cast()?)?;
+/// # Ok(()) }
+/// ```
+#[doc(alias = "CU_MEMHOSTREGISTER_READ_ONLY", alias = "cudaHostRegisterReadOnly")]
+pub struct ReadOnlyBuffer<T>(Pinned<T>);
+
+impl<T: Pod> ReadOnlyBuffer<T> {
+    /// Like [`HostBuffer::register`](super::HostBuffer::register), for elements that cannot be
+    /// written.
+    ///
+    /// # Errors
+    /// Those of that function, and [`Unsupported`](crate::ErrorKind::Unsupported) for a read-only
+    /// mapping on a device that cannot pin one. Memory that was registered before is
+    /// [`InUse`](crate::ErrorKind::InUse) until that buffer has been dropped and unpinned.
+    pub fn register<O>(device: &Device, owner: O) -> Result<Self, ErrorWith<O>>
+    where
+        O: AsRef<[T]> + Send + 'static,
+    {
+        const CALL: &str = "ReadOnlyBuffer::register";
+        // SAFETY: the elements are borrowed from the owner, and this type never lets them be written.
+        unsafe { register(device, CALL, true, owner, |it| it.as_ref().into()) }.map(Self)
+    }
+
+    /// Borrows it for the device to read.
+    pub fn view(&self) -> View<'_, T> {
+        self.0.on_device.view()
+    }
+}
+
+impl<T: Pod> Deref for ReadOnlyBuffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the buffer keeps the owner, from which these elements are borrowed.
+        unsafe { std::slice::from_raw_parts(self.0.on_host.get(), self.0.on_device.len()) }
+    }
+}
+
+impl<'a, T: Pod> From<&'a ReadOnlyBuffer<T>> for View<'a, T> {
+    fn from(buffer: &'a ReadOnlyBuffer<T>) -> Self {
+        buffer.view()
+    }
+}
+
+pointers! {
+    <T: Pod> &ReadOnlyBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
+}
+
+impl<T: Pod> fmt::Debug for ReadOnlyBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().describe("ReadOnlyBuffer", f)
+    }
+}
+
+static_assertions::assert_impl_all!(ReadOnlyBuffer<u8>: Send, Sync);

@@ -1,0 +1,31 @@
+//! One module for each Cargo feature. No other layer names any of them.
+
+#[cfg(feature = "cublas")]
+pub mod cublas;
+#[cfg(feature = "cufft")]
+pub mod cufft;
+#[cfg(feature = "curand")]
+pub mod curand;
+#[cfg(feature = "dlpack")]
+pub mod dlpack;
+#[cfg(feature = "host")]
+pub mod host;
+#[cfg(all(feature = "ipc", target_os = "linux"))]
+pub mod ipc;
+#[cfg(feature = "nccl")]
+pub mod nccl;
+#[cfg(feature = "opencl")]
+pub mod opencl;
+#[cfg(feature = "partition")]
+pub mod partition;
+#[cfg(feature = "scatter")]
+pub mod scatter;
+#[cfg(feature = "tensor-map")]
+pub mod tensor_map;
+#[cfg(feature = "texture")]
+pub mod texture;
+#[cfg(feature = "vmm")]
+pub mod vmm;
+
+#[cfg(any(feature = "cublas", feature = "cufft", feature = "curand", feature = "nccl"))]
+mod library;

@@ -1,0 +1,53 @@
+//! OpenCL events, with the same states, waits and futures as CUDA work.
+//!
+//! This is no general OpenCL wrapper. Make contexts, queues and kernels with any OpenCL library,
+//! and hand its events to [`Event::from_raw`].
+//!
+//! ```no_run
+//! use cuda_rt::{ExecutionStatus, opencl::Event};
+//!
+//! # async fn run(cl_event: *mut std::ffi::c_void) -> cuda_rt::Result<()> {
+//! // SAFETY: the event and its queue are alive.
+//! let event = unsafe { Event::from_raw(cl_event) }?;
+//! println!("the kernel is {}", event.status());
+//! (&event).await?;
+//! assert_eq!(event.status(), ExecutionStatus::Complete);
+//! # Ok(())
+//! # }
+//! ```
+
+mod event;
+mod user;
+
+pub use event::{Event, Profile};
+pub use user::UserEvent;
+
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::process;
+
+/// Refuses a call in a forked child. Unlike CUDA, OpenCL may be called from a stream callback.
+fn not_forked(call: &'static str) -> Result<()> {
+    match process::forked() {
+        true => process::check(call),
+        false => Ok(()),
+    }
+}
+
+/// Calls an OpenCL function that returns a status, and names it in the error.
+macro_rules! opencl {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        crate::base::process::guarded!(
+            Library,
+            stringify!($function),
+            crate::opencl::check(stringify!($function), cuda_sys::opencl::$function($($argument),*))
+        )
+    };
+}
+use opencl;
+
+fn check(call: &'static str, code: i32) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        _ => Err(Error::from_code(call, ErrorCode::OpenCl(code))),
+    }
+}

@@ -1,0 +1,210 @@
+//! Copies to and from arrays.
+
+use cuda_sys::driver::{CUDA_MEMCPY3D, CUmemorytype};
+
+use super::array::Levels;
+use super::{Array, Shape, Texel};
+use crate::base::error::{Error, Result, driver};
+use crate::memory::{Region, View, ViewMut};
+use crate::stream::{Effect, Operation, Stream, capture, submit};
+use crate::track::Access;
+
+/// The texels of an array that a copy covers, and how they lie in the buffer.
+///
+/// ```
+/// use cuda_rt::texture::Part;
+///
+/// let third_layer = Part::new([0, 0, 2], [640, 480, 1]);
+/// let from_padded_rows = Part::ALL.row_stride(704);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+#[doc(alias = "CUDA_MEMCPY3D")]
+pub struct Part {
+    origin: [usize; 3],
+    extent: Option<[usize; 3]>,
+    row_stride: Option<usize>,
+}
+
+impl Part {
+    /// The whole array.
+    pub const ALL: Self = Self { origin: [0; 3], extent: None, row_stride: None };
+
+    /// A box of `extent` texels that starts at `origin`. Both are x, y and z, as in [`Shape::extent`].
+    pub const fn new(origin: [usize; 3], extent: [usize; 3]) -> Self {
+        Self { origin, extent: Some(extent), row_stride: None }
+    }
+
+    /// Says that the buffer's rows start so many elements apart. The buffer may then go on after
+    /// the last row. Without this the rows have no gaps, and fill it exactly.
+    pub const fn row_stride(self, elements: usize) -> Self {
+        Self { row_stride: Some(elements), ..self }
+    }
+
+    /// Returns the extent, and the stride of the rows in a buffer of `len` elements.
+    fn check(self, call: &'static str, shape: Shape, len: usize) -> Result<([usize; 3], usize)> {
+        let (origin, whole) = (self.origin, shape.extent());
+        let extent @ [width, height, depth] = self.extent.unwrap_or(whole);
+        if (0..3)
+            .any(|axis| origin[axis].checked_add(extent[axis]).is_none_or(|end| end > whole[axis]))
+        {
+            let why =
+                format!("{extent:?} texels from {origin:?} are not within the array's {whole:?}");
+            return Err(Error::invalid(call, why));
+        }
+        let (rows, stride) = (height * depth, self.row_stride.unwrap_or(width));
+        let end =
+            rows.saturating_sub(1).checked_mul(stride).and_then(|last| last.checked_add(width));
+        let why = match self.row_stride {
+            None if len != width * rows => {
+                format!(
+                    "{extent:?} are {} texels, and the buffer has {len}; slice it, or give a row stride",
+                    width * rows
+                )
+            }
+            Some(_) if stride < width => {
+                format!("the width {width} exceeds the row stride of {stride}")
+            }
+            Some(_) if width * rows > 0 && end.is_none_or(|end| end > len) => {
+                format!(
+                    "{rows} rows of {width} with a stride of {stride} do not fit the buffer's {len} elements"
+                )
+            }
+            // A lone row's stride is unused, and may be any number.
+            _ => return Ok((extent, if rows == 1 { width } else { stride })),
+        };
+        Err(Error::invalid(call, why))
+    }
+}
+
+impl Stream {
+    /// Copies a buffer into a part of an array.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the part is not within the array or does
+    /// not fit the buffer, or the array is on another device.
+    /// [`Capture`](crate::ErrorKind::Capture) in a conditional's body.
+    #[doc(
+        alias = "cuMemcpy3DAsync",
+        alias = "cuMemcpyDtoA",
+        alias = "cudaMemcpy2DToArray",
+        alias = "cudaMemcpy3D"
+    )]
+    pub fn copy_to_array<'a, T: Texel>(
+        &self,
+        to: &mut Array<T>,
+        from: impl Into<View<'a, T>>,
+        part: Part,
+    ) -> Result<()> {
+        copy(self, "Stream::copy_to_array", &to.levels, Access::Write, from.into().region(), part)
+    }
+
+    /// Copies a part of an array into a buffer.
+    ///
+    /// # Errors
+    /// As for [`Stream::copy_to_array`].
+    #[doc(alias = "cuMemcpyAtoD", alias = "cudaMemcpy2DFromArray")]
+    pub fn copy_from_array<'a, T: Texel>(
+        &self,
+        to: impl Into<ViewMut<'a, T>>,
+        from: &Array<T>,
+        part: Part,
+    ) -> Result<()> {
+        copy(self, "Stream::copy_from_array", &from.levels, Access::Read, to.into().region(), part)
+    }
+
+    /// A new array with a copy of `from`, which passes through a buffer as in [`Stream::upload`].
+    ///
+    /// # Errors
+    /// As for [`Array::new`] and [`Stream::copy_to_array`], and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `from` has not one element for each
+    /// texel.
+    #[doc(alias = "cuMemcpyHtoA")]
+    pub fn upload_array<T: Texel>(&self, shape: Shape, from: &[T]) -> Result<Array<T>> {
+        if from.len() != shape.texels() {
+            let why =
+                format!("{shape:?} has {} texels, and the slice {}", shape.texels(), from.len());
+            return Err(Error::invalid("Stream::upload_array", why));
+        }
+        let mut array = Array::new(self.device(), shape)?;
+        self.copy_to_array(&mut array, &self.upload(from)?, Part::ALL)?;
+        Ok(array)
+    }
+
+    /// Waits for an array's texels, and returns them. They pass through a buffer.
+    ///
+    /// # Errors
+    /// As for [`Stream::download`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) if the
+    /// array is on another device.
+    #[doc(alias = "cuMemcpyAtoH")]
+    pub fn download_array<T: Texel>(&self, from: &Array<T>) -> Result<Vec<T>> {
+        capture::refuse("Stream::download_array", "download after a replay")?;
+        let mut buffer = self.alloc(from.shape().texels())?;
+        self.copy_from_array(&mut buffer, from, Part::ALL)?;
+        self.download(&buffer)
+    }
+}
+
+/// `access` is what the copy does to the array.
+fn copy(
+    stream: &Stream,
+    call: &'static str,
+    array: &Levels,
+    access: Access,
+    buffer: Region<'_>,
+    part: Part,
+) -> Result<()> {
+    let (array, texel) = (array.first(), array.allocation.format.bytes());
+    let (extent @ [width, height, depth], stride) =
+        part.check(call, array.shape(), buffer.bytes / texel)?;
+    if array.resource.device != *stream.device() {
+        let (owner, user) = (array.resource.device.ordinal(), stream.device().ordinal());
+        let why = format!(
+            "the array is on device {owner} and the stream on device {user}; use a stream of its device"
+        );
+        return Err(Error::invalid(call, why));
+    }
+    if capture::in_conditional() {
+        let why =
+            "CUDA allows no copy of an array in a conditional's body; use a kernel with a surface";
+        return Err(Error::capture(call, why));
+    }
+    if extent.contains(&0) {
+        return Ok(());
+    }
+    let buffer = buffer.part(0, ((height * depth - 1) * stride + width) * texel);
+    let ([x, y, z], pitch) = (part.origin, stride * texel);
+    let mut raw = CUDA_MEMCPY3D {
+        WidthInBytes: width * texel,
+        Height: height,
+        Depth: depth,
+        ..Default::default()
+    };
+    let (in_array, in_buffer) =
+        (CUmemorytype::CU_MEMORYTYPE_ARRAY, CUmemorytype::CU_MEMORYTYPE_DEVICE);
+    let buffer_use = if access == Access::Write {
+        (raw.dstMemoryType, raw.dstArray) = (in_array, array.raw());
+        (raw.dstXInBytes, raw.dstY, raw.dstZ) = (x * texel, y, z);
+        (raw.srcMemoryType, raw.srcDevice) = (in_buffer, buffer.address);
+        (raw.srcPitch, raw.srcHeight) = (pitch, height);
+        buffer.read()
+    } else {
+        (raw.srcMemoryType, raw.srcArray) = (in_array, array.raw());
+        (raw.srcXInBytes, raw.srcY, raw.srcZ) = (x * texel, y, z);
+        (raw.dstMemoryType, raw.dstDevice) = (in_buffer, buffer.address);
+        (raw.dstPitch, raw.dstHeight) = (pitch, height);
+        buffer.write()
+    };
+    let is_local = !buffer.resource.is_on_host() && buffer.resource.device == *stream.device();
+    // Across the bus, the driver may copy each slice by itself.
+    let count = if is_local { 1 } else { 1 + depth / 16 };
+    let written_bytes =
+        if access == Access::Write { array.shape().texels() * texel } else { buffer.bytes };
+    let is_whole = written_bytes == width * height * depth * texel;
+    let effect = if is_whole { Effect::Replaces } else { Effect::WritesPart };
+    let operation = Operation { count, effect, ..Operation::new(call) };
+    // SAFETY: the box lies within the array and its rows within the buffer, and the stream may use both.
+    submit(stream, operation, [array.used(access), buffer_use], |guard| unsafe {
+        driver!(cuMemcpy3DAsync_v2(&raw, guard.raw()))
+    })
+}

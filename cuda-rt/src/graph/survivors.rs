@@ -1,0 +1,148 @@
+//! Buffers that are allocated in a capture and outlive it.
+//!
+//! Such a *survivor* must behave as if it had been allocated before the capture. But nobody knows at
+//! an allocation whether the buffer will survive, so it may get bytes that earlier temporaries, or
+//! other graphs of a pool, overwrite in each replay. Nor can it be given other bytes afterwards, since
+//! kernels' arguments hold its address. So the graph carries its contents past those writes:
+//!
+//! | | At the graph's start | Where it was allocated | At the graph's end | Between replays it lies |
+//! |---|---|---|---|---|
+//! | No pool | copy the shared bytes aside | copy them back | | in the arena |
+//! | A pool | | copy it into the arena | copy it out | in memory of its own |
+//!
+//! The first two columns are left out if a fill or a copy overwrites the whole buffer before any
+//! other use. A kernel never counts as that, since it may read a `&mut` argument or write only a part.
+//!
+//! A temporary that real work has used, as in `Stream::eagerly`, is a survivor even once it is dropped.
+
+use std::sync::Arc;
+
+use super::splice::SplicedCopy;
+use crate::base::error::{Error, Result};
+use crate::device::{BufferState, Device, KeptUse, Resource, ResourceKind, Use};
+use crate::memory::arena::{self, Chunk};
+use crate::memory::temporaries::{CaptureMemory, Survivor};
+use crate::memory::{View, ViewMut};
+use crate::stream::Stream;
+use crate::stream::capture::{Point, with};
+use crate::track::Access;
+
+/// A survivor whose address holds its contents only in a part of each replay.
+pub(super) struct Displaced {
+    pub(super) resource: Arc<Resource>,
+    /// The places in `Captured::launches` of the launches that are known to lie in that part.
+    pub(super) launches: Vec<usize>,
+}
+
+/// What a graph needs for its arena and its survivors.
+#[derive(Default)]
+pub(super) struct Upkeep {
+    pub(super) uses: Vec<KeptUse>,
+    pub(super) copies: Vec<SplicedCopy>,
+    pub(super) displaced: Vec<Displaced>,
+    /// The graph fills a survivor of the same size as an input that was dropped in the capture.
+    pub(super) may_replace_input: bool,
+}
+
+/// Ends the allocating. `stream` is in the capture, and gets the copies out of a pool.
+pub(super) fn finish(stream: &Stream, call: &'static str) -> Result<Upkeep> {
+    let mut upkeep = Upkeep::default();
+    let (survivors, dropped_sizes, is_in_pool) = with(call, |session| {
+        let CaptureMemory { buffers: temporaries, scratch } = session.extras.get();
+        if temporaries.chunks().any(|chunk| session.uses.has(chunk)) {
+            let why = "it replays a graph of its own pool, which would overwrite its temporaries; \
+                give that graph another pool";
+            return Err(Error::capture(call, why));
+        }
+        for chunk in temporaries.chunks().chain(scratch.chunks()) {
+            upkeep.add_write(chunk);
+        }
+        let dropped_sizes = session.uses.sizes_of_dropped_inputs();
+        let survivors = temporaries.survivors(&session.uses);
+        survivors.iter().for_each(|survivor| session.uses.fills.add(&survivor.state));
+        Ok((survivors, dropped_sizes, temporaries.is_shared))
+    })?;
+    for survivor in survivors {
+        if let Some(resource) = &survivor.resource
+            && survivor.state.awaits_replay()
+        {
+            upkeep.may_replace_input |= dropped_sizes.contains(&resource.bytes());
+        }
+        if is_in_pool {
+            upkeep.move_out_of_pool(stream, call, survivor)?;
+        } else {
+            upkeep.keep_in_place(stream.device(), call, survivor)?;
+        }
+    }
+    Ok(upkeep)
+}
+
+impl Upkeep {
+    fn add_write(&mut self, resource: &Arc<Resource>) {
+        self.uses.push(Use::whole(resource, Access::Write).keep());
+    }
+
+    fn keep_in_place(
+        &mut self,
+        device: &Device,
+        call: &'static str,
+        survivor: Survivor,
+    ) -> Result<()> {
+        if let Some(resource) = &survivor.resource {
+            self.add_write(resource);
+            survivor.state.end_confinement();
+        }
+        let Some(reused) = survivor.reused else { return Ok(()) };
+        if let Some(resource) = survivor.resource {
+            self.displaced.push(Displaced { resource, launches: survivor.launches });
+        }
+        if survivor.is_overwritten {
+            return Ok(());
+        }
+        let bytes = (reused.end - reused.start) as usize;
+        let aside = arena::allocate(device, call, bytes)?;
+        self.add_write(&aside.resource);
+        self.copies.extend([
+            SplicedCopy { at: Point::new(), to: aside.address, from: reused.start, bytes },
+            SplicedCopy { at: survivor.allocated_at, to: reused.start, from: aside.address, bytes },
+        ]);
+        Ok(())
+    }
+
+    fn move_out_of_pool(
+        &mut self,
+        stream: &Stream,
+        call: &'static str,
+        survivor: Survivor,
+    ) -> Result<()> {
+        let Some(resource) = &survivor.resource else { return Ok(()) };
+        let in_pool = survivor.addresses.start;
+        let bytes = resource.bytes();
+        let own = allocate_own(stream.device(), call, bytes, survivor.state.for_new_place())?;
+        let to = ViewMut::new(View::<u8>::new(&own.resource, own.address, bytes));
+        stream.copy(to, View::new(resource, in_pool, bytes))?;
+        if !survivor.is_overwritten {
+            let at = survivor.allocated_at;
+            self.copies.push(SplicedCopy { at, to: in_pool, from: own.address, bytes });
+        }
+        survivor.state.move_to(own.resource.clone(), own.address.wrapping_sub(in_pool));
+        self.displaced.push(Displaced { resource: own.resource, launches: Vec::new() });
+        Ok(())
+    }
+}
+
+/// The memory that a pool's survivor moves to.
+fn allocate_own(
+    device: &Device,
+    call: &'static str,
+    bytes: usize,
+    state: Arc<BufferState>,
+) -> Result<Chunk> {
+    let mut own = arena::allocate(device, call, bytes)?;
+    if let Some(resource) = Arc::get_mut(&mut own.resource) {
+        resource.kind = ResourceKind::DeviceMemory;
+        resource.set_bytes(bytes);
+        resource.set_captured(state, own.made.as_ref());
+    }
+    Ok(own)
+}

@@ -1,0 +1,106 @@
+//! The graph that a capture leaves.
+
+use std::ptr::null_mut;
+
+use cuda_sys::Library;
+use cuda_sys::driver::{CUgraph, CUgraphEdgeData, CUgraphNode};
+
+use crate::base::error::{Result, driver};
+use crate::base::process::Raw;
+use crate::base::sync::{Mutex, MutexGuard, Rank};
+use crate::driver::Context;
+
+/// A graph's description, as opposed to its executable. The driver lets one thread at a time use it.
+pub(crate) struct SourceGraph {
+    context: Context,
+    raw: Mutex<Raw<CUgraph>>,
+}
+
+impl SourceGraph {
+    /// # Safety
+    /// `raw` is a graph that nothing else owns.
+    pub(crate) unsafe fn new(context: &Context, raw: CUgraph) -> Self {
+        Self { context: context.clone(), raw: Mutex::new(Rank::Object, Raw::new(raw)) }
+    }
+
+    /// Lets go without destroying the graph.
+    pub(crate) fn abandon(mut self) {
+        *self.raw.get_mut() = Raw::new(null_mut());
+    }
+
+    /// For a call that may block, which no lock may be held over.
+    pub(crate) fn get_mut(&mut self) -> CUgraph {
+        self.raw.get_mut().get()
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Raw<CUgraph>> {
+        self.raw.lock()
+    }
+}
+
+impl Drop for SourceGraph {
+    fn drop(&mut self) {
+        let raw = *self.raw.get_mut();
+        if !raw.get().is_null() {
+            // SAFETY: the graph is ours, and an executable does not need it.
+            self.context.destroy(move || unsafe { driver!(cuGraphDestroy(raw.get())) });
+        }
+    }
+}
+
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+pub(crate) unsafe fn node_handles(graph: CUgraph) -> Result<Vec<CUgraphNode>> {
+    let mut len = 0;
+    // SAFETY: the caller's promise; a null array asks for the length.
+    unsafe { driver!(cuGraphGetNodes(graph, null_mut(), &mut len)) }?;
+    let mut nodes = vec![null_mut(); len];
+    if len > 0 {
+        // SAFETY: `nodes` has room for `len`.
+        unsafe { driver!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut len)) }?;
+    }
+    Ok(nodes)
+}
+
+/// Makes the node `to` follow the node `from`.
+#[derive(Clone, Copy)]
+pub(crate) struct Edge {
+    pub(crate) from: CUgraphNode,
+    pub(crate) to: CUgraphNode,
+    pub(crate) data: CUgraphEdgeData,
+}
+
+/// # Safety
+/// `graph` is alive, and no other thread uses it.
+pub(crate) unsafe fn edges_of(graph: CUgraph) -> Result<Vec<Edge>> {
+    // The older call refuses edges that carry data, as those of programmatic launches do.
+    let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
+    // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
+    let get = |from, to, data, count: &mut usize| unsafe {
+        match has_edge_data {
+            true => driver!(cuGraphGetEdges_v2(graph, from, to, data, count)),
+            false => driver!(cuGraphGetEdges(graph, from, to, count)),
+        }
+    };
+    let mut count = 0;
+    get(null_mut(), null_mut(), null_mut(), &mut count)?;
+    let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
+    let mut data = vec![CUgraphEdgeData::default(); count];
+    if count > 0 {
+        get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
+    }
+    Ok((0..from.len()).map(|at| Edge { from: from[at], to: to[at], data: data[at] }).collect())
+}
+
+/// # Safety
+/// `graph` is alive and has the edge, and no other thread uses it.
+pub(crate) unsafe fn remove_edge(graph: CUgraph, edge: &Edge) -> Result<()> {
+    // SAFETY: the caller's promise. A driver without the newer call has no edges that carry data.
+    unsafe {
+        if Library::Driver.check("cuGraphRemoveDependencies_v2").is_ok() {
+            driver!(cuGraphRemoveDependencies_v2(graph, &edge.from, &edge.to, &edge.data, 1))
+        } else {
+            driver!(cuGraphRemoveDependencies(graph, &edge.from, &edge.to, 1))
+        }
+    }
+}

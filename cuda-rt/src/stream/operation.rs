@@ -1,0 +1,90 @@
+//! How a piece of work describes itself to `submit`.
+
+use crate::track::{GateState, Stamp, StreamGuard, room};
+
+/// What an operation does to its outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    /// It only orders its uses, and touches no data.
+    Nothing,
+    /// It may read its outputs too, as a kernel may.
+    Updates,
+    /// It does not read its outputs, but may leave some of their bytes as they are.
+    WritesPart,
+    /// It does not read its outputs, and writes every byte of them.
+    Replaces,
+}
+
+/// What `submit` has to know of a piece of work.
+#[derive(Clone, Copy)]
+pub(crate) struct Operation {
+    /// The public function, for errors.
+    pub(crate) call: &'static str,
+    /// How many operations it counts as (see `track::room`). It is 0 if it runs nothing on the device.
+    pub(crate) count: usize,
+    /// What it counts as behind a gate, if that is more. A graph counts its nodes there.
+    pub(crate) count_behind_gate: usize,
+    /// If it cannot be captured, what to do instead.
+    pub(crate) instead_of_capture: Option<&'static str>,
+    /// On the device, it may wait for the host or for a peer.
+    pub(crate) may_wait: bool,
+    /// The caller goes on to wait for it, so it is refused behind a gate of this thread.
+    pub(crate) is_awaited: bool,
+    /// Another stream or the host is likely to wait for exactly this work.
+    pub(crate) wants_checkpoint: bool,
+    /// No event of ours should come between it and the work before. A long run of such work still
+    /// gets one now and then, which throttling needs.
+    pub(crate) follows_directly: bool,
+    /// It needs no peer access to use another device's memory.
+    pub(crate) reaches_any_device: bool,
+    /// Its uses may share bytes: the user answers for them, or it has called `overlap::check` itself.
+    pub(crate) may_overlap: bool,
+    /// What it does to the bytes that it declares as written.
+    pub(crate) effect: Effect,
+    /// Foreign code has queued the work already, so it is too late to refuse its inputs.
+    pub(crate) is_queued: bool,
+    /// If memory runs out, the caller gives some back and tries again.
+    pub(crate) is_retried: bool,
+    /// The version of the graph or batch whose uses these are.
+    pub(crate) graph: Option<u64>,
+}
+
+impl Operation {
+    /// One operation, which can be captured and waits for nothing.
+    #[inline]
+    pub(crate) const fn new(call: &'static str) -> Self {
+        Self {
+            call,
+            count: 1,
+            count_behind_gate: 0,
+            instead_of_capture: None,
+            may_wait: false,
+            is_awaited: false,
+            wants_checkpoint: false,
+            follows_directly: false,
+            reaches_any_device: false,
+            may_overlap: false,
+            effect: Effect::Updates,
+            is_queued: false,
+            is_retried: false,
+            graph: None,
+        }
+    }
+
+    /// Like [`Self::new`], for what runs nothing on the device: an event, an allocation, or only
+    /// the ordering of some uses.
+    #[inline]
+    pub(crate) const fn marker(call: &'static str) -> Self {
+        Self { count: 0, may_overlap: true, effect: Effect::Nothing, ..Self::new(call) }
+    }
+
+    /// How far it advances the stamp of the guard's stream.
+    pub(super) fn stamps(&self, guard: &StreamGuard<'_>) -> Stamp {
+        let is_behind_gate = guard.gates().any(GateState::is_bound_to_a_thread);
+        room::stamps(if is_behind_gate {
+            self.count.max(self.count_behind_gate)
+        } else {
+            self.count
+        })
+    }
+}

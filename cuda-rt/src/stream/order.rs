@@ -1,0 +1,80 @@
+//! Making a stream wait for the work that conflicts with its next operation.
+
+use super::Operation;
+use super::submit::Uses;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::device::Use;
+use crate::track::{self, Access, Stamper, StreamGuard};
+
+/// Like [`order`], for buffers that pass whole from one writing stream to the next, which needs no
+/// list. `None` if that was not all that the stream lacked.
+#[inline]
+pub(crate) fn try_take_over<'u>(
+    guard: &mut StreamGuard<'_>,
+    call: &'static str,
+    uses: impl Iterator<Item = Use<'u>> + Clone,
+) -> Result<Option<bool>> {
+    let mut has_taken = false;
+    for each in uses.clone().filter(|each| each.access == Access::Write && each.range.is_all()) {
+        has_taken |= take_over(guard, call, each)?;
+    }
+    let repeat =
+        |stamper: &mut Stamper<'_>| uses.into_iter().all(|each| each.request().try_repeat(stamper));
+    Ok(if has_taken { guard.try_repeat(repeat) } else { None })
+}
+
+/// Makes the stream the owner, by a write that queues nothing but a wait for the last owner.
+fn take_over(guard: &mut StreamGuard<'_>, call: &'static str, write: Use<'_>) -> Result<bool> {
+    let usage = &write.resource.usage;
+    let Some(earlier) = usage.try_take_over(guard.timeline(), guard.next_stamp()) else {
+        return Ok(false);
+    };
+    let followed = if earlier.is_over() { Ok(()) } else { guard.follow(call, &earlier, false) };
+    if followed.is_err() {
+        usage.add_unordered(&earlier.timeline, earlier.stamp);
+    }
+    guard.advance(1, false);
+    followed.map(|()| true)
+}
+
+/// Stamps the uses with the guard's next stamp, and makes the stream wait for what they conflict
+/// with. Returns whether they want a checkpoint.
+pub(super) fn order(
+    guard: &mut StreamGuard<'_>,
+    operation: &Operation,
+    uses: &dyn Uses<'_>,
+) -> Result<bool> {
+    let repeated = guard.try_repeat(|stamper| match operation.graph {
+        Some(version) => stamper.try_replay(version),
+        None => uses.try_repeat(stamper),
+    });
+    let repeated = match repeated {
+        None if operation.graph.is_none() && !operation.is_awaited => {
+            uses.try_take_over(guard, operation.call)?
+        }
+        repeated => repeated,
+    };
+    if let Some(wants_checkpoint) = repeated {
+        return Ok(wants_checkpoint);
+    }
+    let uses = uses.merged();
+    let requests: Vec<_> = uses.iter().map(|each| each.request()).collect();
+    let timeline = guard.timeline();
+    let Some(acquired) = track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
+    else {
+        let why = "a buffer that this uses is mapped on the host; drop the mapping first";
+        return Err(Error::new(ErrorKind::InUse, operation.call, why));
+    };
+    for (at, dependency) in acquired.dependencies.iter().enumerate() {
+        if let Err(error) = guard.follow(operation.call, dependency, operation.is_awaited) {
+            for missed in &acquired.dependencies[at..] {
+                uses.iter().for_each(|each| {
+                    each.resource.usage.add_unordered(&missed.timeline, missed.stamp)
+                });
+            }
+            guard.advance(1, false);
+            return Err(error);
+        }
+    }
+    Ok(acquired.wants_checkpoint)
+}

@@ -1,0 +1,203 @@
+//! The one way by which work reaches a stream.
+//!
+//! An operation describes itself, and [`submit`] does the rest in this order: it checks that the
+//! stream can reach the memory and that no output overlaps another operand, hands the work to an open
+//! capture, refuses to read what failed work wrote, raises a blocker, makes the context current, waits
+//! for room, records a checkpoint that is due, orders the uses, counts the work against closed gates,
+//! and spreads taints. Only a warm launch, replay or allocation goes round it, through
+//! `Queue::lock_if_warm`.
+
+use super::order::{order, try_take_over};
+use super::{Effect, Operation, Stream, capture, overlap, taints, throttle};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::process;
+use crate::device::{Device, Use, check_reach, merge_uses};
+use crate::track::blocker::{Blocker, Kind};
+use crate::track::{CaptureBlock, Position, Stamper, StreamGuard, taint};
+
+/// Calls `work` to queue an operation, after all that conflicts with its `uses`.
+///
+/// The guard's position is the end of the operation. `work` must not block, nor drop a resource.
+#[inline]
+pub(crate) fn submit<'u, T>(
+    stream: &Stream,
+    operation: Operation,
+    uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
+    work: impl FnOnce(&mut StreamGuard<'_>) -> Result<T>,
+) -> Result<T> {
+    let uses = Cloned(uses.into_iter());
+    let mut submission = Submission::begin(stream, &operation, &uses)?;
+    let result = work(&mut submission.guard);
+    if taint::any_can_fail() {
+        let is_unwritten = result.is_err() && operation.effect == Effect::Replaces;
+        let effect = if is_unwritten { Effect::WritesPart } else { operation.effect };
+        uses.spread_taints(stream, &submission.guard, effect);
+    }
+    if operation.may_wait && stream.device().holds_work_back() {
+        submission.guard.flush();
+    }
+    drop(submission);
+    result.inspect_err(|error| give_back_after(error, stream, &operation))
+}
+
+/// Lets the caller's next try succeed, where freed memory was all that stood in the way.
+#[cold]
+fn give_back_after(error: &Error, stream: &Stream, operation: &Operation) {
+    if error.kind() == ErrorKind::OutOfMemory && !operation.is_retried {
+        let _ = stream.device().give_back();
+    }
+}
+
+/// Like [`submit`], for work that is queued afterwards with no guard, or in several parts.
+pub(crate) fn submit_unlocked<'s, 'u>(
+    stream: &'s Stream,
+    operation: Operation,
+    uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
+) -> Result<CaptureBlock<'s>> {
+    let uses = Cloned(uses.into_iter());
+    let Submission { guard, _waiting } = Submission::begin(stream, &operation, &uses)?;
+    if taint::any_can_fail() {
+        uses.spread_taints(stream, &guard, operation.effect);
+    }
+    Ok(guard.into_capture_block())
+}
+
+/// An operation's uses. This keeps [`Submission::begin`] from being compiled for each caller.
+pub(super) trait Uses<'u> {
+    fn check_reach(&self, call: &'static str, device: &Device) -> Result<()>;
+    fn check_overlap(&self, call: &'static str) -> Result<()>;
+    fn check_taints(&self, effect: Effect) -> Result<()>;
+    fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect);
+    fn check_against_captures(&self, operation: &Operation) -> Result<()>;
+    fn note_real_uses(&self);
+    fn try_take_over(
+        &self,
+        guard: &mut StreamGuard<'_>,
+        call: &'static str,
+    ) -> Result<Option<bool>>;
+    fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool;
+    fn merged(&self) -> Vec<Use<'u>>;
+}
+
+struct Cloned<I>(I);
+
+impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
+    fn check_reach(&self, call: &'static str, device: &Device) -> Result<()> {
+        self.0.clone().try_for_each(|each| check_reach(call, device, &each.resource.device))
+    }
+
+    fn check_against_captures(&self, operation: &Operation) -> Result<()> {
+        self.0.clone().try_for_each(|each| capture::check_real_use(operation, each))
+    }
+
+    fn note_real_uses(&self) {
+        self.0.clone().for_each(capture::note_real_use);
+    }
+
+    fn check_overlap(&self, call: &'static str) -> Result<()> {
+        overlap::check_uses(call, self.0.clone())
+    }
+
+    fn check_taints(&self, effect: Effect) -> Result<()> {
+        taints::check(effect, self.0.clone())
+    }
+
+    #[inline(never)]
+    fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect) {
+        // Captured work spreads its taints at each replay.
+        if effect != Effect::Nothing && !guard.is_captured() {
+            taints::spread(stream.device(), &guard.position(), effect, self.0.clone());
+        }
+    }
+
+    fn try_take_over(
+        &self,
+        guard: &mut StreamGuard<'_>,
+        call: &'static str,
+    ) -> Result<Option<bool>> {
+        try_take_over(guard, call, self.0.clone())
+    }
+
+    fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool {
+        self.0.clone().all(|each| each.request().try_repeat(stamper))
+    }
+
+    fn merged(&self) -> Vec<Use<'u>> {
+        merge_uses(self.0.clone().collect())
+    }
+}
+
+/// An operation that may be queued now.
+struct Submission<'s> {
+    guard: StreamGuard<'s>,
+    /// Dropped after the guard, when the work has been queued.
+    _waiting: Option<Waiting>,
+}
+
+/// Leaves a blocker standing until the device has passed the work, even if queueing it failed.
+struct Waiting(Option<(Blocker, Position)>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|(blocker, end)| blocker.until(end));
+    }
+}
+
+impl<'s> Submission<'s> {
+    fn begin(stream: &'s Stream, operation: &Operation, uses: &dyn Uses<'_>) -> Result<Self> {
+        let (call, device) = (operation.call, stream.device());
+        if !operation.reaches_any_device {
+            uses.check_reach(call, device)?;
+        }
+        if !operation.may_overlap {
+            uses.check_overlap(call)?;
+        }
+        if capture::is_active() {
+            operation.instead_of_capture.map_or(Ok(()), |advice| capture::refuse(call, advice))?;
+            let guard = capture::order(stream, operation, uses.merged())?;
+            return Ok(Self { guard, _waiting: None });
+        }
+        uses.check_against_captures(operation)?;
+        if taint::any_can_fail() && operation.effect != Effect::Nothing && !operation.is_queued {
+            process::check(call)?;
+            uses.check_taints(operation.effect)?;
+        }
+        let raise = || Blocker::raise(device.context(), call, Kind::Wait);
+        let blocker = operation.may_wait.then(raise).transpose()?;
+        let guard = lock_and_order(stream, operation, uses)?;
+        uses.note_real_uses();
+        let waiting = blocker.map(|blocker| Waiting(Some((blocker, guard.position()))));
+        Ok(Self { guard, _waiting: waiting })
+    }
+}
+
+fn lock_and_order<'s>(
+    stream: &'s Stream,
+    operation: &Operation,
+    uses: &dyn Uses<'_>,
+) -> Result<StreamGuard<'s>> {
+    let call = operation.call;
+    let is_work = operation.count > 0;
+    let mut guard = throttle::lock_with_room(stream, operation)?;
+    if !operation.follows_directly || is_work && guard.is_checkpoint_overdue() {
+        guard.checkpoint_if_due(call, operation.stamps(&guard), operation.may_wait)?;
+    }
+    // Refused before its uses are ordered, a call leaves nothing behind the gate.
+    if operation.is_awaited {
+        guard.gates().check(call)?;
+    }
+    let wants_checkpoint = order(&mut guard, operation, uses)?;
+
+    // Ordering may have put the stream behind a gate.
+    let stamps = operation.stamps(&guard);
+    if is_work && let Err(error) = guard.check_room(call, stamps) {
+        // The uses have their stamp, which now stands for no work.
+        guard.advance(1, false);
+        return Err(error);
+    }
+    if operation.may_wait {
+        guard.note_wait();
+    }
+    guard.advance(stamps, wants_checkpoint || operation.wants_checkpoint || operation.may_wait);
+    Ok(guard)
+}

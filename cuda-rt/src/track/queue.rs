@@ -1,0 +1,187 @@
+//! The driver's stream: from its creation, through its last handle, to the end of its work.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use cuda_sys::driver::CUstream;
+
+use super::blocker::{self, DeviceWait};
+use super::deferred::{Owner, When, defer};
+use super::guard::StreamState;
+use super::{FINAL, Position, Timeline};
+use crate::base::error::{Result, driver};
+use crate::base::process::{self, Raw};
+use crate::base::sync::{Mutex, Rank};
+use crate::driver::{Context, Green, StreamSource};
+
+/// The streams that have handles or unfinished work, by their timelines' ids.
+static LIVE: Mutex<BTreeMap<u64, Weak<Queue>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+
+/// The streams of one device, or of all, that have handles or unfinished work.
+pub(crate) fn live_queues(ordinal: Option<usize>) -> Vec<Arc<Queue>> {
+    let mut queues = Vec::from_iter(LIVE.lock().values().filter_map(Weak::upgrade));
+    queues.retain(|queue| ordinal.is_none_or(|ordinal| queue.context.ordinal() == ordinal));
+    queues
+}
+
+/// A stream of the driver. It is dropped once it has no handle and its work has ended.
+#[derive(Debug)]
+pub(crate) struct Queue {
+    pub(super) state: Mutex<StreamState>,
+    raw: Raw<CUstream>,
+    timeline: Arc<Timeline>,
+    context: Context,
+    /// How many [`QueueHandle`]s there are.
+    handles: AtomicUsize,
+    /// It has a setting that a new stream would lack.
+    is_customised: AtomicBool,
+    origin: Origin,
+}
+
+#[derive(Debug)]
+enum Origin {
+    Created { partition: Option<Arc<Green>>, priority: i32 },
+    Adopted { _owner: Owner },
+}
+
+fn source_of<'a>(context: &'a Context, partition: Option<&'a Arc<Green>>) -> &'a StreamSource {
+    partition.map_or(context.streams(), |green| &green.streams)
+}
+
+impl Queue {
+    #[inline]
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> CUstream {
+        self.raw.get()
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.timeline
+    }
+
+    pub(crate) fn partition(&self) -> Option<&Arc<Green>> {
+        match &self.origin {
+            Origin::Created { partition, .. } => partition.as_ref(),
+            Origin::Adopted { .. } => None,
+        }
+    }
+
+    /// The raw stream, for another library to keep.
+    pub(crate) fn expose(&self) -> CUstream {
+        self.timeline.expose();
+        self.raw()
+    }
+
+    /// Keeps the driver's stream from being reused, after one of its attributes was set.
+    pub(crate) fn note_customised(&self) {
+        self.is_customised.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let Origin::Created { partition, priority } = &self.origin else { return };
+        let raw = self.raw;
+        let is_like_new = !*self.is_customised.get_mut() && !self.timeline.is_exposed();
+        if is_like_new && !process::forked() {
+            // SAFETY: the stream came from this source, its work has ended, and only we knew it.
+            if unsafe { source_of(&self.context, partition.as_ref()).try_keep(raw, *priority) } {
+                return;
+            }
+        }
+        // SAFETY: the stream is ours, and this is its last use.
+        self.context.destroy(move || unsafe { driver!(cuStreamDestroy_v2(raw.get())) });
+    }
+}
+
+/// Keeps a stream open for more work. Unlike a `Stream`, it does not keep the `Device` open.
+#[derive(Debug)]
+pub(crate) struct QueueHandle(Arc<Queue>);
+
+impl QueueHandle {
+    /// A stream of the whole device or of a partition. The priority is clamped to the device's range.
+    pub(crate) fn create(
+        context: &Context,
+        partition: Option<&Arc<Green>>,
+        call: &'static str,
+        priority: i32,
+    ) -> Result<Self> {
+        let _current = context.enter(call)?;
+        let priorities = context.stream_priorities()?;
+        let priority = priority.max(*priorities.start()).min(*priorities.end());
+        let source = source_of(context, partition);
+        let raw = match source.take_spare(priority) {
+            Some(spare) => spare,
+            None => blocker::with_device_wait(context.ordinal(), call, DeviceWait::Seldom, || {
+                source.create(priority)
+            })?,
+        };
+        blocker::top_up_spare_streams(context, call);
+        Ok(Self::new(context, raw, Origin::Created { partition: partition.cloned(), priority }))
+    }
+
+    /// # Safety
+    /// `raw` is a stream of `context` for as long as `owner` lives.
+    pub(crate) unsafe fn adopt(context: &Context, raw: CUstream, owner: Owner) -> Self {
+        Self::new(context, Raw::new(raw), Origin::Adopted { _owner: owner })
+    }
+
+    fn new(context: &Context, raw: Raw<CUstream>, origin: Origin) -> Self {
+        let is_adopted = matches!(origin, Origin::Adopted { .. });
+        let queue = Arc::new(Queue {
+            state: Mutex::new(Rank::Stream, StreamState::new()),
+            raw,
+            timeline: Arc::new(Timeline::new(context.ordinal(), is_adopted)),
+            context: context.clone(),
+            handles: AtomicUsize::new(1),
+            is_customised: AtomicBool::new(false),
+            origin,
+        });
+        queue.timeline.set_queue(Some(queue.clone()));
+        LIVE.lock().insert(queue.timeline.id(), Arc::downgrade(&queue));
+        Self(queue)
+    }
+}
+
+impl Deref for QueueHandle {
+    type Target = Queue;
+
+    #[inline]
+    fn deref(&self) -> &Queue {
+        &self.0
+    }
+}
+
+impl Clone for QueueHandle {
+    fn clone(&self) -> Self {
+        self.handles.fetch_add(1, Ordering::Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for QueueHandle {
+    fn drop(&mut self) {
+        if self.handles.fetch_sub(1, Ordering::AcqRel) == 1 && !process::forked() {
+            retire(self.0.clone());
+        }
+    }
+}
+
+/// Ends the timeline with a last checkpoint, and lets go of the stream once the device is there.
+fn retire(queue: Arc<Queue>) {
+    let is_finished = queue.try_lock_for_cleanup().is_some_and(|guard| guard.finish().is_ok());
+    if !is_finished {
+        return defer(When::Soon, move || retire(queue));
+    }
+    let end = Position { timeline: queue.timeline.clone(), stamp: FINAL };
+    defer(When::After(vec![end.into()]), move || {
+        LIVE.lock().remove(&queue.timeline.id());
+    });
+}
