@@ -23,7 +23,7 @@ fn every_page_is_compiled_and_listed() -> Outcome {
     for entry in fs::read_dir(root().join("docs"))? {
         let page = format!("docs/{}", entry?.file_name().display());
         if page.ends_with(".md") {
-            assert!(PAGES.contains(&&*page), "add {page} to tests/src/manual.rs");
+            assert!(PAGES.contains(&&*page), "add {page} to tests/harness/manual.rs");
             assert!(readme.contains(&format!("({page})")), "add {page} to the README");
             assert!(
                 !fs::read_to_string(root().join(&page))?.contains(",ignore"),

@@ -1,6 +1,6 @@
 //! OpenCL events on PoCL.
 
-#[path = "../opencl/mod.rs"]
+#[path = "../cases/features/opencl/shared/mod.rs"]
 mod shared;
 
 use std::sync::atomic::{AtomicU32, Ordering};

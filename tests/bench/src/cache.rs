@@ -18,7 +18,7 @@ pub const CHILD: &str = "--compile-cached";
 pub fn child() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::new(0)?;
     let start = Instant::now();
-    Program::new(include_str!("../../src/device/sort.cu")).cached().compile(&device)?;
+    Program::new(include_str!("../../harness/device/sort.cu")).cached().compile(&device)?;
     print!("{}", start.elapsed().as_secs_f64());
     Ok(())
 }

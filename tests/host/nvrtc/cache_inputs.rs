@@ -133,7 +133,7 @@ fn a_toolkit_that_the_program_names_does_not_move() -> Outcome {
 }
 
 fn a_cub_entry_lists_every_header_that_nvrtc_opens() -> Outcome {
-    entry_lists_every_header(Program::new(include_str!("../../src/device/sort.cu")))
+    entry_lists_every_header(Program::new(include_str!("../../harness/device/sort.cu")))
 }
 
 fn a_cutlass_entry_lists_every_header_that_nvrtc_opens() -> Outcome {

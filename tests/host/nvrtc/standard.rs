@@ -8,8 +8,8 @@ use cuda_tests::{Case, Outcome, again, cache, case, cases, role, with_each_nvrtc
 
 use super::{STORE, assert_error, ptx, put, search, stored, text};
 
-const OWN: &str = include_str!("../../src/device/own.cu");
-const FORWARDED: &str = include_str!("../../src/device/forwarded.cu");
+const OWN: &str = include_str!("../../harness/device/own.cu");
+const FORWARDED: &str = include_str!("../../harness/device/forwarded.cu");
 const TOOLKIT: &str = "
 #include <cuda.h>
 #include <cuda_runtime.h>

@@ -1,0 +1,28 @@
+//! `cuda_rt::cublas`.
+
+mod ordering;
+mod overlap;
+mod partitioned;
+mod random;
+mod results;
+
+use cuda_rt::cublas::Blas;
+use cuda_rt::{Result, Stream};
+use cuda_tests::Case;
+
+pub fn cases() -> Vec<Case> {
+    let cases: Vec<Case> = [
+        results::cases(),
+        random::cases(),
+        overlap::cases(),
+        ordering::cases(),
+        partitioned::cases(),
+    ]
+    .concat();
+    cases.into_iter().map(|case| crate::checks::using(cuda_sys::Library::Cublas, case)).collect()
+}
+
+fn open() -> Result<(Blas, Stream)> {
+    let stream = crate::checks::stream()?;
+    Ok((Blas::new(stream.device())?, stream))
+}

@@ -1,0 +1,16 @@
+//! Several features together, on a GPU.
+
+mod exit;
+#[cfg(target_os = "linux")]
+mod sharing;
+
+use cuda_tests::Case;
+
+pub fn cases() -> Vec<Case> {
+    [
+        exit::cases(),
+        #[cfg(target_os = "linux")]
+        sharing::cases(),
+    ]
+    .concat()
+}

@@ -1,0 +1,15 @@
+//! Captures, and the buffers that they allocate, on both drivers.
+
+mod bodies;
+mod captures;
+mod set_up;
+mod survivors;
+mod unreplayed;
+
+use cuda_tests::Case;
+
+pub fn cases() -> Vec<Case> {
+    let cached = [bodies::cases(), captures::cases(), set_up::cases()].concat();
+    let cached = cached.into_iter().map(Case::cached).collect();
+    [cached, survivors::cases(), unreplayed::cases()].concat()
+}

@@ -1,0 +1,4 @@
+//! Arguments and signatures, on both drivers.
+
+pub mod arguments;
+pub mod typed;

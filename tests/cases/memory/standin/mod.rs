@@ -1,0 +1,10 @@
+//! Buffers and the allocator, on the stand-in.
+
+mod input;
+mod spares;
+
+use cuda_tests::Case;
+
+pub fn cases() -> Vec<Case> {
+    [input::cases(), spares::cases()].concat()
+}

@@ -1,0 +1,10 @@
+//! Signals and gates, on a GPU.
+
+pub mod gates;
+mod signals;
+
+use cuda_tests::Case;
+
+pub fn cases() -> Vec<Case> {
+    [gates::cases(), signals::cases()].concat()
+}
