@@ -111,6 +111,17 @@ impl Turn {
         assert_unlocked();
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// `None` while another thread has its turn.
+    #[must_use]
+    #[allow(dead_code, reason = "not every build has a use for it")]
+    pub(crate) fn try_take(&self) -> Option<impl Sized> {
+        match self.0.try_lock() {
+            Ok(turn) => Some(turn),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
 }
 
 /// Comes before each call that may wait for the device, and before the user's code.

@@ -20,6 +20,17 @@ pub(crate) const CLEANUP_SPIN: Duration = Duration::from_micros(50);
 /// How long a context that was found healthy is not asked again.
 pub(crate) const HEALTH_IS_FRESH: Duration = Duration::from_millis(1);
 
+/// How long the abort of a communicator, which waits for the whole device, is put off for closed gates.
+/// With [`ABORT_HEAD_START`] and the abort itself, it must fit into [`PATIENCE`].
+#[allow(dead_code, reason = "only for collectives")]
+pub(crate) const ABORT_YIELDS_TO_GATES: Duration = Duration::from_secs(1);
+/// How long that abort is put off for other communicators, which would pass its lost data on.
+#[allow(dead_code, reason = "only for collectives")]
+pub(crate) const ABORT_HEAD_START: Duration = Duration::from_millis(500);
+/// How often a communicator's watchdog looks at it.
+#[allow(dead_code, reason = "only for collectives")]
+pub(crate) const WATCHDOG_TICK: Duration = Duration::from_millis(20);
+
 /// A wait this young does not sleep, since waking a thread takes longer than a small kernel.
 pub(crate) const SPIN: Duration = Duration::from_micros(100);
 /// The longest sleep of a thread that polls.

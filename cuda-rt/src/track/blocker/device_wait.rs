@@ -18,6 +18,10 @@ use crate::track::{GateState, Position, gates};
 /// How a call waits for the device.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum DeviceWait {
+    /// It is not expected to load code, but we cannot rule that out. It is too frequent to sleep for
+    /// signal waits and callbacks, so only gates hold it up.
+    #[allow(dead_code, reason = "not every build has a use for it")]
+    Unexpected,
     /// Now and then it waits as a load does. So do making a stream, and making a graph.
     Seldom,
     /// It waits, and stalls other threads' launches meanwhile.
@@ -66,12 +70,13 @@ fn take_permits(
     process::check(call)?;
     gates::check_device(ordinal, call)?;
     let against_captures = match wait {
-        DeviceWait::Seldom | DeviceWait::Load => None,
+        DeviceWait::Unexpected | DeviceWait::Seldom | DeviceWait::Load => None,
         DeviceWait::Synchronize | DeviceWait::Reconfigure => {
             Some(keep_captures_out(ordinal, call)?)
         }
     };
     let against_waits = match wait {
+        DeviceWait::Unexpected => permit_against_gates(ordinal),
         DeviceWait::Seldom => permit_for_seldom_wait(ordinal),
         DeviceWait::Load | DeviceWait::Reconfigure => permit_for_load(ordinal),
         DeviceWait::Synchronize => None,
@@ -99,6 +104,18 @@ fn keep_captures_out(ordinal: usize, call: &'static str) -> Result<Permit> {
 fn needs_this_thread_to_open(ordinal: usize) -> bool {
     gates::any_closed(Some(ordinal), GateState::is_from_this_thread)
         && !gates::any_closed(Some(ordinal), GateState::is_another_threads)
+}
+
+/// Like [`permit_for_load`], but gives signal waits and callbacks no time to pass.
+fn permit_against_gates(ordinal: usize) -> Option<Permit> {
+    loop {
+        let permit = Permit::try_new(Scope::Device(ordinal))
+            .or_else(|| wait_once(Scope::Gates(ordinal), PATIENCE))
+            .or_else(|| Permit::wait_for(Scope::Gates(ordinal), YIELD_TO_PERMIT));
+        if permit.is_some() || needs_this_thread_to_open(ordinal) {
+            return permit;
+        }
+    }
 }
 
 fn permit_for_seldom_wait(ordinal: usize) -> Option<Permit> {
