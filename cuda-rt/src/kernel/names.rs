@@ -1,12 +1,11 @@
 //! A module's kernels by name, and why a lookup failed.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use super::Module;
-use super::mangled::Demangled;
+use super::mangled::{self, Demangled};
 use crate::base::error::{Error, ErrorKind, Result, driver};
 use crate::image::Symbols;
 use crate::track::blocker::DeviceWait;
@@ -49,15 +48,15 @@ impl Module {
                 driver!(cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, self.as_raw()))
             }?;
         }
-        let name_of = |function| {
+        let mut names = Vec::new();
+        for function in functions {
             let mut name = c"".as_ptr();
-            // SAFETY: the function lives as long as the module, and so does its name, a C string.
-            unsafe {
-                driver!(cuFuncGetName(&mut name, function))?;
-                Ok(CStr::from_ptr(name).to_string_lossy().into())
-            }
-        };
-        functions.into_iter().map(name_of).collect()
+            // SAFETY: the function lives as long as the module, and `name` is a local.
+            unsafe { driver!(cuFuncGetName(&mut name, function)) }?;
+            // SAFETY: the name is a C string that lives as long as the module.
+            names.push(unsafe { CStr::from_ptr(name) }.to_string_lossy().into());
+        }
+        Ok(names)
     }
 
     /// The symbol of the one kernel whose C++ name is `name`. `missing` is the error of loading
@@ -66,8 +65,8 @@ impl Module {
     pub(super) fn symbol_meant_by(&self, name: &str, missing: Error) -> Result<String> {
         let Ok(kernels) = self.kernel_names() else { return Err(looking_for(missing, name)) };
         let is_listed = kernels.iter().any(|symbol| symbol == name);
-        if let ([symbol], false) = (&matches(name, &kernels)[..], is_listed) {
-            return Ok((*symbol).into());
+        if !is_listed && let [symbol] = matches(name, &kernels)[..] {
+            return Ok(symbol.into());
         }
         // A fatbin's cubins are usually compressed, so we cannot see what they lack.
         let is_opaque = self.symbols.kernels.is_none();
@@ -91,22 +90,26 @@ fn looking_for(error: Error, name: &str) -> Error {
     error.with_detail(format_args!("looking for the kernel `{name}`"))
 }
 
-/// The mangled symbols among `kernels` that `name` is a C++ name of. It may leave out the leading
-/// namespaces, the template arguments or the parameters.
+/// The mangled symbols among `kernels` that `name` is a C++ name of.
 fn matches<'a>(name: &str, kernels: &'a [String]) -> Vec<&'a str> {
-    let unspaced = |text: &str| text.replace(' ', "");
-    let wanted = unspaced(name);
-    let is_match = |symbol: &&str| {
-        let Some(demangled) = Demangled::new(symbol) else { return false };
-        let full_name = demangled.name.clone().unwrap_or_default();
-        let bare_name = full_name.split('<').next().unwrap_or_default();
-        [&demangled.identifier, bare_name, &full_name, &demangled.signature()].iter().any(|form| {
-            let form = unspaced(form);
-            let namespaces = form.strip_suffix(&wanted);
-            namespaces.is_some_and(|it| it.is_empty() || it.ends_with("::") && !it.contains('<'))
-        })
-    };
-    kernels.iter().map(String::as_str).filter(is_match).filter(|_| !wanted.is_empty()).collect()
+    let name = name.replace(' ', "");
+    kernels.iter().map(String::as_str).filter(|symbol| is_name_of(&name, symbol)).collect()
+}
+
+/// `name` has no spaces. It may leave out the leading namespaces, the template arguments or the
+/// parameters.
+fn is_name_of(name: &str, symbol: &str) -> bool {
+    if name.is_empty() || !mangled::identifier(symbol).is_some_and(|own| name.contains(own)) {
+        return false;
+    }
+    let Some(demangled) = Demangled::new(symbol) else { return false };
+    let full_name = demangled.name.as_deref().unwrap_or_default();
+    let bare_name = full_name.split('<').next().unwrap_or_default();
+    [&demangled.identifier, bare_name, full_name, &demangled.signature()].iter().any(|form| {
+        let form = form.replace(' ', "");
+        let Some(left_out) = form.strip_suffix(name) else { return false };
+        left_out.is_empty() || (left_out.ends_with("::") && !left_out.contains('<'))
+    })
 }
 
 /// Adds to a refusal by the driver the symbols that the image lacks, if there are any.
@@ -117,9 +120,11 @@ pub(super) fn explain_unlinked(error: Error, symbols: &Symbols) -> Error {
     {
         return error;
     }
-    let runtime = match undefined.iter().any(|name| name.starts_with("__cudaCDP")) {
-        true => "; a kernel that launches kernels is linked with libcudadevrt",
-        false => "",
+    let launches_kernels = undefined.iter().any(|name| name.starts_with("__cudaCDP"));
+    let runtime = if launches_kernels {
+        "; a kernel that launches kernels is linked with libcudadevrt"
+    } else {
+        ""
     };
     let undefined = list(&undefined);
     error.with_detail(format_args!(
@@ -129,14 +134,12 @@ pub(super) fn explain_unlinked(error: Error, symbols: &Symbols) -> Error {
 
 /// Says which of `kernels` may be meant by `name`, which is not among them.
 fn alternatives(name: &str, kernels: &[String]) -> String {
-    let wanted = Demangled::new(name).map_or_else(|| identifier(name).into(), |it| it.identifier);
-    let mut ranked = BinaryHeap::new();
-    for symbol in kernels {
-        let own = Demangled::new(symbol).map_or_else(|| symbol.clone(), |it| it.identifier);
-        ranked.push((own == wanted, likeness(&own, &wanted), Reverse(symbol.as_str())));
-    }
-    let symbols: Vec<_> =
-        std::iter::from_fn(|| ranked.pop()).map(|(_, _, symbol)| symbol.0).collect();
+    let wanted = mangled::identifier(name).unwrap_or_else(|| identifier(name));
+    let mut symbols = Vec::from_iter(kernels.iter().map(String::as_str));
+    symbols.sort_by_cached_key(|&symbol| {
+        let own = mangled::identifier(symbol).unwrap_or(symbol);
+        (own != wanted, Reverse(likeness(own, wanted)), symbol)
+    });
     let namesakes = matches(name, kernels);
 
     if symbols.is_empty() {
@@ -180,7 +183,7 @@ mod tests {
     use super::*;
 
     fn asking(name: &str, kernels: &[&str]) -> String {
-        alternatives(name, &kernels.iter().map(|&it| it.into()).collect::<Vec<_>>())
+        alternatives(name, &kernels.iter().map(|&symbol| symbol.into()).collect::<Vec<_>>())
     }
 
     #[test]

@@ -26,70 +26,95 @@ enum Kind {
     BFloat,
 }
 
-/// A scalar's kind and size.
-type Scalar = (Kind, usize);
+#[derive(Clone, Copy)]
+struct Scalar {
+    kind: Kind,
+    bytes: usize,
+}
 
-/// Each scalar's name in C++, and the stem of its vector types.
-const C_SCALARS: [(&str, &str, Scalar); 18] = {
-    use Kind::*;
-    [
-        ("bool", "", (Bool, 1)),
-        ("char", "", (Char, 1)),
-        ("signed char", "char", (Signed, 1)),
-        ("unsigned char", "uchar", (Unsigned, 1)),
-        ("short", "short", (Signed, 2)),
-        ("unsigned short", "ushort", (Unsigned, 2)),
-        ("int", "int", (Signed, 4)),
-        ("unsigned int", "uint", (Unsigned, 4)),
-        ("long", "long", (Signed, size_of::<c_long>())),
-        ("unsigned long", "ulong", (Unsigned, size_of::<c_long>())),
-        ("long long", "longlong", (Signed, 8)),
-        ("unsigned long long", "ulonglong", (Unsigned, 8)),
-        ("__int128", "", (Signed, 16)),
-        ("unsigned __int128", "", (Unsigned, 16)),
-        ("__half", "__half", (Float, 2)),
-        ("__nv_bfloat16", "__nv_bfloat16", (BFloat, 2)),
-        ("float", "float", (Float, 4)),
-        ("double", "double", (Float, 8)),
-    ]
-};
+/// A C++ scalar, or a vector type such as `float4`.
+#[derive(Clone, Copy)]
+struct Vector {
+    scalar: Scalar,
+    lanes: usize,
+}
 
-/// The scalar of a C++ type, and how many of them it holds. An address counts as a `u64`.
-fn c_scalars(name: &str) -> Option<(Scalar, usize)> {
+/// Each scalar's name in C++, the stem of its vector types, its kind and its size.
+const C_SCALARS: [(&str, Option<&str>, Kind, usize); 18] = [
+    ("bool", None, Kind::Bool, 1),
+    ("char", None, Kind::Char, 1),
+    ("signed char", Some("char"), Kind::Signed, 1),
+    ("unsigned char", Some("uchar"), Kind::Unsigned, 1),
+    ("short", Some("short"), Kind::Signed, 2),
+    ("unsigned short", Some("ushort"), Kind::Unsigned, 2),
+    ("int", Some("int"), Kind::Signed, 4),
+    ("unsigned int", Some("uint"), Kind::Unsigned, 4),
+    ("long", Some("long"), Kind::Signed, size_of::<c_long>()),
+    ("unsigned long", Some("ulong"), Kind::Unsigned, size_of::<c_long>()),
+    ("long long", Some("longlong"), Kind::Signed, 8),
+    ("unsigned long long", Some("ulonglong"), Kind::Unsigned, 8),
+    ("__int128", None, Kind::Signed, 16),
+    ("unsigned __int128", None, Kind::Unsigned, 16),
+    ("__half", Some("__half"), Kind::Float, 2),
+    ("__nv_bfloat16", Some("__nv_bfloat16"), Kind::BFloat, 2),
+    ("float", Some("float"), Kind::Float, 4),
+    ("double", Some("double"), Kind::Float, 8),
+];
+
+/// The numbers in a C++ type. An address counts as a `u64`.
+fn c_vector(name: &str) -> Option<Vector> {
     if name.ends_with('*') {
-        return Some(((Kind::Unsigned, 8), 1));
+        return Some(Vector { scalar: Scalar { kind: Kind::Unsigned, bytes: 8 }, lanes: 1 });
     }
     let unaligned = name.trim_end_matches("_16a").trim_end_matches("_32a");
-    C_SCALARS.iter().find_map(|&(own, stem, scalar)| {
-        let lanes = || unaligned.strip_prefix(stem).filter(|_| !stem.is_empty())?.parse().ok();
-        let count = if name == own { Some(1) } else { lanes().filter(|it| (1..=4).contains(it)) };
-        count.map(|count| (scalar, count))
-    })
+    for (scalar_name, stem, kind, bytes) in C_SCALARS {
+        let scalar = Scalar { kind, bytes };
+        if name == scalar_name {
+            return Some(Vector { scalar, lanes: 1 });
+        }
+        if let Some(digits) = stem.and_then(|stem| unaligned.strip_prefix(stem))
+            && let Ok(lanes @ 1..=4) = digits.parse()
+        {
+            return Some(Vector { scalar, lanes });
+        }
+    }
+    None
 }
 
 /// The scalar of a Rust type, or of an array's elements. `f16` and `bf16` may be any crate's.
 fn rust_scalar(name: &str) -> Option<Scalar> {
     let element = name.trim_start_matches('[').split(';').next()?;
-    let (letter, bits) = match element {
-        "bool" => return Some((Kind::Bool, 1)),
-        _ if element.ends_with("::f16") => return Some((Kind::Float, 2)),
-        _ if element.ends_with("::bf16") => return Some((Kind::BFloat, 2)),
-        _ => element.split_at_checked(1)?,
+    if element == "bool" {
+        return Some(Scalar { kind: Kind::Bool, bytes: 1 });
+    }
+    if element.ends_with("::f16") {
+        return Some(Scalar { kind: Kind::Float, bytes: 2 });
+    }
+    if element.ends_with("::bf16") {
+        return Some(Scalar { kind: Kind::BFloat, bytes: 2 });
+    }
+    let (letter, bits) = element.split_at_checked(1)?;
+    let kind = match letter {
+        "i" => Kind::Signed,
+        "u" => Kind::Unsigned,
+        "f" => Kind::Float,
+        _ => return None,
     };
     let bytes = if bits == "size" { size_of::<usize>() } else { bits.parse::<usize>().ok()? / 8 };
-    let kinds = [("i", Kind::Signed), ("u", Kind::Unsigned), ("f", Kind::Float)];
-    kinds.iter().find(|(own, _)| *own == letter).map(|&(_, kind)| (kind, bytes))
+    Some(Scalar { kind, bytes })
 }
 
-fn compare_scalars((rust, rust_bytes): Scalar, (c, c_bytes): Scalar) -> Verdict {
+fn compare_scalars(rust: Scalar, c: Scalar) -> Verdict {
     use Kind::*;
-    match (rust, c) {
-        _ if rust_bytes != c_bytes => OTHER_TYPE,
-        _ if rust == c => Verdict::Same,
+    if rust.bytes != c.bytes {
+        return OTHER_TYPE;
+    }
+    match (rust.kind, c.kind) {
+        _ if rust.kind == c.kind => Verdict::Same,
         // `bool` is no `Pod`, so a buffer of them is one of `u8`.
         (Signed | Unsigned, Char) | (Unsigned, Bool) => Verdict::Same,
         // Either side may keep half-precision numbers as their bits.
-        (Unsigned, Float | BFloat) | (Float | BFloat, Unsigned) if c_bytes == 2 => {
+        (Unsigned, Float | BFloat) | (Float | BFloat, Unsigned) if c.bytes == 2 => {
             Verdict::Unchecked
         }
         _ => OTHER_TYPE,
@@ -100,49 +125,76 @@ fn compare_scalars((rust, rust_bytes): Scalar, (c, c_bytes): Scalar) -> Verdict 
 fn unqualified(mut name: &str) -> (&str, bool) {
     let mut is_const = false;
     loop {
-        let unbounded = name.rsplit_once('[').filter(|_| name.ends_with(']')).map(|(rest, _)| rest);
-        let unconst = name.strip_suffix(" const");
-        is_const |= unconst.is_some();
-        match unbounded.or(unconst).or(name.strip_suffix(" volatile")) {
-            Some(rest) => name = rest,
-            None => return (name, is_const),
+        if let Some(rest) = name.strip_suffix(" const") {
+            is_const = true;
+            name = rest;
+        } else if let Some(rest) = name.strip_suffix(" volatile") {
+            name = rest;
+        } else if name.ends_with(']')
+            && let Some((rest, _bound)) = name.rsplit_once('[')
+        {
+            name = rest;
+        } else {
+            return (name, is_const);
         }
     }
 }
 
+/// Whether a C++ type is a member of a template, and so may stand for anything.
+fn is_member_type(name: &str) -> bool {
+    name.contains(">::") && !name.ends_with(['>', '*'])
+}
+
 /// `c` is a type as `Demangled` spells it. `pointee_size` is the size of what it points to, if known.
 pub(super) fn compare(rust: &Declared, c: &str, pointee_size: Option<usize>) -> Verdict {
-    // A member type of a template may stand for anything, and no buffer holds a function.
-    let is_member = |name: &str| name.contains(">::") && !name.ends_with(['>', '*']);
-    if is_member(c) || c.ends_with(")*") {
+    let is_function_pointer = c.ends_with(")*");
+    if is_member_type(c) || is_function_pointer {
         return Verdict::Unchecked;
     }
-    let c = unqualified(c).0;
-    let is_value = rust.passing == Passing::Value;
-    let element = match c.strip_suffix(['*', '&']).map(unqualified) {
-        None if is_value => c,
-        None => return Verdict::Wrong("the kernel takes a value, and no pointer"),
-        Some(_) if is_value => return Verdict::Wrong("the kernel takes a pointer"),
-        Some((element, _)) if is_member(element) => return Verdict::Unchecked,
-        Some((_, false)) if rust.passing == Passing::Const => {
-            return Verdict::Wrong(
-                "the kernel may write through it; declare it `*mut` here, or `const` there",
-            );
+    let (c, _) = unqualified(c);
+    let Some(pointee) = c.strip_suffix(['*', '&']) else {
+        if rust.passing != Passing::Value {
+            return Verdict::Wrong("the kernel takes a value, and no pointer");
         }
-        Some(("void", _)) => return Verdict::Same,
-        Some((element, _)) => element,
+        return compare_elements(rust, c, pointee_size);
     };
-    if element == "CUtensorMap_st" && rust.name.ends_with("::CUtensorMap_st") {
+    if rust.passing == Passing::Value {
+        return Verdict::Wrong("the kernel takes a pointer");
+    }
+    let (element, is_const) = unqualified(pointee);
+    if is_member_type(element) {
+        return Verdict::Unchecked;
+    }
+    if rust.passing == Passing::Const && !is_const {
+        return Verdict::Wrong(
+            "the kernel may write through it; declare it `*mut` here, or `const` there",
+        );
+    }
+    if element == "void" {
+        return Verdict::Same;
+    }
+    compare_elements(rust, element, pointee_size)
+}
+
+/// Compares two values, or what two pointers point to. `c_size` is the size of `c`, if known.
+fn compare_elements(rust: &Declared, c: &str, c_size: Option<usize>) -> Verdict {
+    if c == "CUtensorMap_st" && rust.name.ends_with("::CUtensorMap_st") {
         return Verdict::Same;
     }
     let unchecked_if = |fits: bool| if fits { Verdict::Unchecked } else { OTHER_SIZE };
-    match (rust_scalar(rust.name), c_scalars(element), pointee_size) {
-        (_, Some(((_, bytes), count)), _) if is_value && rust.size != bytes * count => OTHER_SIZE,
-        (Some(rust), Some((c, _)), _) => compare_scalars(rust, c),
-        (None, Some(((_, bytes), _)), _) => unchecked_if(rust.size.is_multiple_of(bytes)),
-        (Some((_, bytes)), None, Some(size)) => unchecked_if(size.is_multiple_of(bytes)),
-        (None, None, Some(size)) => unchecked_if(size == rust.size),
-        (_, None, None) => Verdict::Unchecked,
+    if let Some(Vector { scalar, lanes }) = c_vector(c) {
+        if rust.passing == Passing::Value && rust.size != scalar.bytes * lanes {
+            return OTHER_SIZE;
+        }
+        return match rust_scalar(rust.name) {
+            Some(rust) => compare_scalars(rust, scalar),
+            None => unchecked_if(rust.size.is_multiple_of(scalar.bytes)),
+        };
+    }
+    let Some(c_size) = c_size else { return Verdict::Unchecked };
+    match rust_scalar(rust.name) {
+        Some(rust) => unchecked_if(c_size.is_multiple_of(rust.bytes)),
+        None => unchecked_if(c_size == rust.size),
     }
 }
 

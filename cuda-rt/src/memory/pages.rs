@@ -98,13 +98,8 @@ pub(crate) fn advise_huge_pages(start: *mut u8, bytes: usize) {
     if whole > 0 {
         #[cfg(target_os = "linux")]
         {
-            use std::ffi::{c_int, c_void};
-            const MADV_HUGEPAGE: c_int = 14;
-            unsafe extern "C" {
-                fn madvise(start: *mut c_void, bytes: usize, advice: c_int) -> c_int;
-            }
             // SAFETY: this advice changes no contents, whatever the range.
-            unsafe { madvise(start.wrapping_add(skip).cast(), whole, MADV_HUGEPAGE) };
+            unsafe { libc::madvise(start.wrapping_add(skip).cast(), whole, libc::MADV_HUGEPAGE) };
         }
     }
 }

@@ -30,12 +30,8 @@ pub(super) fn create() -> io::Result<PathBuf> {
 /// Whether the program has rights that its caller, who sets its variables, lacks.
 #[cfg(target_os = "linux")]
 fn is_privileged() -> bool {
-    use std::ffi::c_ulong;
-    const AT_SECURE: c_ulong = 23;
-    unsafe extern "C" {
-        safe fn getauxval(kind: c_ulong) -> c_ulong;
-    }
-    getauxval(AT_SECURE) != 0
+    // SAFETY: this only reads a value that the kernel gave the process at its start.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
 #[cfg(not(target_os = "linux"))]

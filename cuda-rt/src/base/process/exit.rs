@@ -156,21 +156,20 @@ mod os {
     use std::ffi::{c_int, c_void};
     use std::ptr::null_mut;
 
+    // `libc` lacks these three.
     unsafe extern "C" {
         /// Identifies the executable or shared object that this crate is linked into.
         static __dso_handle: *mut c_void;
 
-        safe fn atexit(handler: extern "C" fn()) -> c_int;
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
         fn __cxa_finalize(object: *mut c_void);
-        fn fflush(stream: *mut c_void) -> c_int;
-        safe fn _exit(status: c_int) -> !;
     }
 
     /// Makes our handler the first to run, until another is registered.
     #[cold]
     pub(super) fn register_handler() {
-        atexit(handler);
+        // SAFETY: the handler may run at any time, on any thread.
+        unsafe { libc::atexit(handler) };
     }
 
     extern "C" fn handler() {
@@ -183,14 +182,14 @@ mod os {
 
     /// Runs the program's own exit handlers, flushes C's streams, and ends the process.
     extern "C" fn exit_without_the_libraries(status: c_int, _: *mut c_void) {
-        // SAFETY: `exit` would do both of these next. A null handle would stand for all objects.
+        // SAFETY: `exit` would take these steps too. A null handle would stand for all objects.
         unsafe {
             if !__dso_handle.is_null() {
                 __cxa_finalize(__dso_handle);
             }
-            fflush(null_mut());
+            libc::fflush(null_mut());
+            libc::_exit(status);
         }
-        _exit(status);
     }
 
     /// A library may register a handler in any call, even one that is under way at the exit. But

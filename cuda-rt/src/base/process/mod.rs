@@ -69,17 +69,12 @@ pub(crate) fn contain(code: impl FnOnce()) {
 pub(crate) fn watch_forks() {
     #[cfg(unix)]
     {
-        type Handler = Option<extern "C" fn()>;
-        unsafe extern "C" {
-            fn pthread_atfork(prepare: Handler, parent: Handler, child: Handler)
-            -> std::ffi::c_int;
-        }
         extern "C" fn in_child() {
             FORKED.store(true, Relaxed);
         }
         static ONCE: std::sync::Once = std::sync::Once::new();
         // SAFETY: the handler only stores to an atomic, which a child may do.
-        ONCE.call_once(|| _ = unsafe { pthread_atfork(None, None, Some(in_child)) });
+        ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     }
 }
 

@@ -126,13 +126,8 @@ fn next_due() -> (Key, Arc<dyn Watch>) {
 /// Linux lengthens each sleep by 50 µs, unless the thread asks it not to.
 fn sleep_exactly() {
     #[cfg(target_os = "linux")]
-    {
-        use std::ffi::{c_int, c_ulong};
-        const PR_SET_TIMERSLACK: c_int = 29;
-        unsafe extern "C" {
-            fn prctl(option: c_int, ...) -> c_int;
-        }
-        // SAFETY: this option takes one number, the nanoseconds of slack for this thread.
-        unsafe { prctl(PR_SET_TIMERSLACK, 1 as c_ulong) };
+    // SAFETY: this option takes one number, the nanoseconds of slack for this thread.
+    unsafe {
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
     }
 }

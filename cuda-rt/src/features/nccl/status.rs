@@ -53,19 +53,21 @@ fn interpret(name: &'static str, status: ncclResult_t) -> Result<Progress> {
 /// Reading that from Rust would be a data race. So the kernel copies the bytes, through a pipe.
 #[cfg(unix)]
 fn last_error_text() -> Option<String> {
-    use std::ffi::{c_char, c_int};
     use std::io::Read;
     use std::os::fd::AsRawFd;
 
     /// The size of NCCL's buffer. Any pipe takes this much without blocking.
     const MOST_BYTES: usize = 1024;
-    unsafe extern "C" {
-        fn write(file: c_int, bytes: *const c_char, count: usize) -> isize;
-    }
 
     let (mut reader, writer) = std::io::pipe().ok()?;
     // SAFETY: NCCL ignores the argument. `write` reports an address that it cannot read as an error.
-    unsafe { write(writer.as_raw_fd(), sys::ncclGetLastError(std::ptr::null_mut()), MOST_BYTES) };
+    unsafe {
+        libc::write(
+            writer.as_raw_fd(),
+            sys::ncclGetLastError(std::ptr::null_mut()).cast(),
+            MOST_BYTES,
+        )
+    };
     drop(writer);
     let mut bytes = [0; MOST_BYTES];
     let count = reader.read(&mut bytes).ok()?;
