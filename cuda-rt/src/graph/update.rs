@@ -119,7 +119,7 @@ impl Graph {
                     && !displaced.launches.contains(&index)
             })
         };
-        if arguments.iter().filter_map(|argument| argument.uses).any(is_elsewhere) {
+        if arguments.iter().filter_map(|argument| Some(argument.loan?.uses)).any(is_elsewhere) {
             let why = "a buffer was allocated in this graph's capture, and may not be at its address \
                 when this launch runs; allocate it before the capture";
             return Err(Error::invalid(CALL, why));
@@ -156,7 +156,7 @@ impl Graph {
         // SAFETY: it is a kernel node of the source.
         let context = (!partitions.is_empty()).then(|| unsafe { context_of(node) }).transpose()?;
         let green = partitions.iter().find(|green| Some(green.context.get()) == context);
-        green.map_or(Ok(()), |green| kernel.check_room_in(CALL, green, &shape))?;
+        green.map_or(Ok(()), |green| kernel.check_fits_partition(CALL, green, &shape))?;
         let in_partition =
             |set: &dyn Fn() -> Result<()>| green.map_or_else(set, |green| green.while_current(set));
         // SAFETY: the node is in the source, and the caller vouches for the arguments.

@@ -1,6 +1,9 @@
 //! The shape of a launch.
 
-use cuda_sys::driver::{CUlaunchAttribute, CUlaunchConfig, CUstream};
+use std::ptr::null_mut;
+
+use cuda_sys::driver::{CUlaunchAttribute, CUlaunchAttributeID as Id, CUlaunchConfig, CUstream};
+use smallvec::SmallVec;
 
 use crate::base::error::{Error, Result};
 
@@ -123,9 +126,11 @@ impl LaunchConfig {
     /// The shape, if it is not empty, fits the driver's types, and needs no launch attribute.
     #[inline(always)]
     pub(super) fn plain_shape(&self) -> Option<Shape> {
-        let ([gx, gy, gz], [bx, by, bz]) = (self.grid.0, self.block.0);
+        let [gx, gy, gz] = self.grid.0;
+        let [bx, by, bz] = self.block.0;
         let fits = u32::try_from(gx | gy | gz | bx | by | bz | self.shared_bytes).is_ok();
-        (fits && gx != 0 && gy != 0 && gz != 0 && self.mode == Mode::default()).then(|| Shape {
+        let is_plain = fits && gx != 0 && gy != 0 && gz != 0 && self.mode == Mode::default();
+        is_plain.then(|| Shape {
             grid: [gx as u32, gy as u32, gz as u32],
             block: [bx as u32, by as u32, bz as u32],
             shared_bytes: self.shared_bytes as u32,
@@ -135,44 +140,62 @@ impl LaunchConfig {
     }
 
     pub(super) fn shape(&self, call: &'static str) -> Result<Shape> {
+        let cluster = self.mode.cluster.map(|cluster| cluster.narrow(call, "cluster"));
         Ok(Shape {
             grid: self.grid.narrow(call, "grid")?,
             block: self.block.narrow(call, "block")?,
             // The driver refuses far less than this.
             shared_bytes: self.shared_bytes.try_into().unwrap_or(u32::MAX),
             mode: self.mode,
-            cluster: self
-                .mode
-                .cluster
-                .map(|cluster| cluster.narrow(call, "cluster"))
-                .transpose()?,
+            cluster: cluster.transpose()?,
         })
     }
 }
 
 impl Shape {
-    /// It points to `attributes`.
+    /// The launch attributes for its mode.
+    pub(super) fn attributes(&self) -> SmallVec<[CUlaunchAttribute; 3]> {
+        let mut attributes = SmallVec::new();
+        if self.mode.cooperative {
+            let mut cooperative = attribute(Id::CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+            cooperative.value.cooperative = 1;
+            attributes.push(cooperative);
+        }
+        if self.mode.programmatic {
+            let mut early = attribute(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+            early.value.programmaticStreamSerializationAllowed = 1;
+            attributes.push(early);
+        }
+        attributes.extend(self.cluster_attribute());
+        attributes
+    }
+
+    pub(super) fn cluster_attribute(&self) -> Option<CUlaunchAttribute> {
+        let [x, y, z] = self.cluster?;
+        let mut cluster = attribute(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+        cluster.value.clusterDim.x = x;
+        cluster.value.clusterDim.y = y;
+        cluster.value.clusterDim.z = z;
+        Some(cluster)
+    }
+
+    /// The result points to `attributes`.
     pub(super) fn as_raw(
         &self,
         stream: CUstream,
         attributes: &mut [CUlaunchAttribute],
     ) -> CUlaunchConfig {
-        let ([gx, gy, gz], [bx, by, bz]) = (self.grid, self.block);
         CUlaunchConfig {
-            gridDimX: gx,
-            gridDimY: gy,
-            gridDimZ: gz,
-            blockDimX: bx,
-            blockDimY: by,
-            blockDimZ: bz,
+            gridDimX: self.grid[0],
+            gridDimY: self.grid[1],
+            gridDimZ: self.grid[2],
+            blockDimX: self.block[0],
+            blockDimY: self.block[1],
+            blockDimZ: self.block[2],
             sharedMemBytes: self.shared_bytes,
             hStream: stream,
             numAttrs: attributes.len() as _,
-            attrs: if attributes.is_empty() {
-                std::ptr::null_mut()
-            } else {
-                attributes.as_mut_ptr()
-            },
+            attrs: if attributes.is_empty() { null_mut() } else { attributes.as_mut_ptr() },
         }
     }
 
@@ -180,4 +203,9 @@ impl Shape {
     pub(crate) fn is_empty(&self) -> bool {
         self.grid.contains(&0)
     }
+}
+
+/// An attribute whose value is all zeros.
+fn attribute(id: Id) -> CUlaunchAttribute {
+    CUlaunchAttribute { id, ..Default::default() }
 }

@@ -1,30 +1,40 @@
-//! Checking a launch, and queueing it.
+//! Launching a kernel: the public call, and the general path through `submit`.
+//!
+//! [`super::warm`] has the common case, [`super::check`] the checks, and [`super::enqueue`] the
+//! driver's calls.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use cuda_sys::driver::{CUgraphNode, CUlaunchAttribute, CUlaunchAttributeID as Id, CUstream};
+use cuda_sys::driver::CUgraphNode;
 
-use super::cluster::dimension_attribute;
 use super::config::Mode;
-use super::{Args, Argument, Kernel, LaunchConfig, Shape};
-use crate::base::error::{Error, ErrorKind, Result, driver};
+use super::enqueue::enqueue;
+use super::warm::try_warm_launch;
+use super::{Args, Argument, Kernel, LaunchConfig};
+use crate::base::error::Result;
 use crate::base::process::Raw;
-use crate::device::{Device, Use, check_reach, with_reclaim};
-use crate::driver::Green;
+use crate::device::{Use, with_reclaim};
 use crate::driver::settings::SETTINGS;
-use crate::stream::{Operation, Stream, capture, submit, try_take_over};
+use crate::stream::{Operation, Stream, capture, submit};
 use crate::track::{Access, StreamGuard, room};
 
-const CALL: &str = "Stream::launch";
+pub(super) const CALL: &str = "Stream::launch";
 
 /// What a graph remembers of a launch.
 pub(crate) struct CapturedLaunch {
     pub(crate) node: Raw<CUgraphNode>,
     pub(crate) kernel: Kernel,
     pub(crate) mode: Mode,
-    /// What it counts as. See `track::room`.
+    /// How many operations the launch counts as. See `track::room`.
     pub(crate) operations: usize,
+}
+
+/// Whose launch it is. `Graph::kernels` lists only the user's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Launcher {
+    User,
+    Crate,
 }
 
 impl Stream {
@@ -43,9 +53,9 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the arguments do not fit the kernel, the kernel
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the arguments do not fit the kernel, the kernel
     /// or a texture is on another device, or the device cannot run that configuration.
-    /// [`InUse`](ErrorKind::InUse) while a buffer is mapped on the host. A fault in the kernel is
+    /// [`InUse`](crate::ErrorKind::InUse) while a buffer is mapped on the host. A fault in the kernel is
     /// reported by a later call.
     ///
     /// # Safety
@@ -65,12 +75,14 @@ impl Stream {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         args.with(|arguments, pointers| unsafe {
-            warm_launch(self, kernel, &config, arguments, pointers)
-                .unwrap_or_else(|| launch(self, kernel, &config, arguments, pointers, true))
+            match try_warm_launch(self, kernel, &config, arguments, pointers) {
+                Some(outcome) => outcome,
+                None => submit_launch(self, kernel, &config, arguments, pointers, Launcher::User),
+            }
         })
     }
 
-    /// A launch of our own, which a graph does not list among the user's.
+    /// Launches one thread of this crate's own kernel, which a graph does not list among the user's.
     ///
     /// # Safety
     /// As for [`Stream::launch`].
@@ -78,108 +90,42 @@ impl Stream {
         let config = LaunchConfig::new(1, 1);
         // SAFETY: the caller's promise.
         args.with(|arguments, pointers| unsafe {
-            launch(self, kernel, &config, arguments, pointers, false)
+            submit_launch(self, kernel, &config, arguments, pointers, Launcher::Crate)
         })
     }
 }
 
-/// The common case of [`launch`], or `None` with nothing done. It is compiled for each tuple of
-/// arguments, which unrolls its loops: the driver evicts our code from the processor's caches, so
-/// each instruction here costs about a nanosecond.
+/// How many operations a launch counts as.
 #[inline(always)]
-unsafe fn warm_launch(
-    stream: &Stream,
-    kernel: &Kernel,
-    config: &LaunchConfig,
-    arguments: &[Argument<'_>],
-    pointers: &mut [*mut c_void],
-) -> Option<Result<()>> {
-    let (queue, device) = (stream.queue(), stream.device());
-    let shape = config.plain_shape()?;
-    let mut usual = kernel.device() == device
-        && arguments.len() == pointers.len()
-        && kernel.takes(arguments)
-        && kernel.has_shared(shape.shared_bytes as usize);
-    for (argument, pointer) in arguments.iter().zip(&mut *pointers) {
-        *pointer = argument.location();
-        usual &=
-            !argument.is_signal && argument.uses.is_none_or(|each| each.resource.device == *device);
-    }
-    if !usual {
-        return None;
-    }
-    let stamps = room::stamps(operations(arguments));
-    let mut guard = queue.lock_if_warm(stamps)?;
-    let wants_checkpoint = guard.try_repeat(
-        #[inline(always)]
-        |stamper| {
-            let mut is_granted = kernel.module_use().request().try_repeat(stamper);
-            for argument in arguments {
-                is_granted &= argument.uses.is_none_or(|each| each.request().try_repeat(stamper));
-                is_granted &=
-                    argument.object_use().is_none_or(|each| each.request().try_repeat(stamper));
-            }
-            is_granted
-        },
-    );
-    let wants_checkpoint = match wants_checkpoint {
-        Some(wants_checkpoint) => wants_checkpoint,
-        None => match take_over_arguments(&mut guard, kernel, arguments)? {
-            Ok(wants_checkpoint) => wants_checkpoint,
-            Err(error) => return Some(Err(error)),
-        },
-    };
-    guard.advance(stamps, wants_checkpoint);
-    // SAFETY: the pointers lead to the arguments, for which the caller vouches.
-    match unsafe { queue_plain(guard.raw(), kernel, &shape, pointers) } {
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => None,
-        outcome => Some(outcome),
-    }
-}
-
-/// Keeps a launch warm when its output was last written on another stream, unless that is gated.
-#[inline(never)]
-fn take_over_arguments(
-    guard: &mut StreamGuard<'_>,
-    kernel: &Kernel,
-    arguments: &[Argument<'_>],
-) -> Option<Result<bool>> {
-    let taken = try_take_over(guard, CALL, kernel.uses(arguments)).transpose()?;
-    if taken.is_ok() && guard.gates().any_closed() {
-        // The uses have their stamp, which now stands for no work.
-        guard.advance(1, false);
-        return None;
-    }
-    Some(taken)
-}
-
-/// What a launch counts as.
-#[inline(always)]
-fn operations(arguments: &[Argument<'_>]) -> usize {
+pub(super) fn count_operations(arguments: &[Argument<'_>]) -> usize {
     room::launch_operations(arguments.iter().map(|argument| argument.size).sum())
 }
 
+/// # Safety
+/// As for [`Stream::launch`].
 #[inline(never)]
-unsafe fn launch(
+unsafe fn submit_launch(
     stream: &Stream,
     kernel: &Kernel,
     config: &LaunchConfig,
     arguments: &[Argument<'_>],
     pointers: &mut [*mut c_void],
-    listed: bool,
+    launcher: Launcher,
 ) -> Result<()> {
     let _current = stream.queue().context().enter(CALL)?;
     let shape = kernel.prepare(CALL, stream.device(), config, arguments, pointers)?;
     if shape.is_empty() {
         return Ok(());
     }
-    stream.queue().partition().map_or(Ok(()), |green| kernel.check_room_in(CALL, green, &shape))?;
+    if let Some(partition) = stream.queue().partition() {
+        kernel.check_fits_partition(CALL, partition, &shape)?;
+    }
     let takes_signal = arguments.iter().any(|argument| argument.is_signal);
     if takes_signal {
         SETTINGS.check_launches_return(CALL)?;
     }
     let operation = Operation {
-        count: operations(arguments),
+        count: count_operations(arguments),
         may_wait: takes_signal,
         follows_directly: shape.mode.programmatic,
         may_overlap: true,
@@ -187,13 +133,12 @@ unsafe fn launch(
         ..Operation::new(CALL)
     };
     let mut work = |guard: &mut StreamGuard<'_>| {
-        // SAFETY: the pointers lead to the arguments, for which the caller vouches.
-        unsafe { queue(guard.raw(), kernel, &shape, pointers) }?;
-        if listed && guard.is_captured() {
-            list(guard, kernel, shape.mode, operations(arguments))
-        } else {
-            Ok(())
+        // SAFETY: `prepare` has pointed `pointers` at the arguments, for which the caller vouches.
+        unsafe { enqueue(guard.raw(), kernel, &shape, pointers) }?;
+        if launcher == Launcher::User && guard.is_captured() {
+            note_captured(guard, kernel, shape.mode, operation.count)?;
         }
+        Ok(())
     };
     // A kernel's first launch may need memory for its code and its threads' stacks.
     with_reclaim(stream.device(), 0, || {
@@ -201,8 +146,13 @@ unsafe fn launch(
     })
 }
 
-/// Remembers the node that was just captured.
-fn list(guard: &StreamGuard<'_>, kernel: &Kernel, mode: Mode, operations: usize) -> Result<()> {
+/// Adds the node that was just captured to the capture's list of launches.
+fn note_captured(
+    guard: &StreamGuard<'_>,
+    kernel: &Kernel,
+    mode: Mode,
+    operations: usize,
+) -> Result<()> {
     let (_, nodes) = capture::frontier(guard)?;
     let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
     capture::with(CALL, |session| {
@@ -213,184 +163,20 @@ fn list(guard: &StreamGuard<'_>, kernel: &Kernel, mode: Mode, operations: usize)
     })
 }
 
-#[cold]
-fn describe(error: Error, kernel: &Kernel, grid: [u32; 3], block: [u32; 3]) -> Error {
-    error.with_detail(format_args!(
-        "launching `{}` with grid {grid:?} and block {block:?}",
-        kernel.name()
-    ))
-}
-
-#[inline(always)]
-unsafe fn queue_plain(
-    stream: CUstream,
-    kernel: &Kernel,
-    shape: &Shape,
-    pointers: &mut [*mut c_void],
-) -> Result<()> {
-    let ([gx, gy, gz], [bx, by, bz], shared) = (shape.grid, shape.block, shape.shared_bytes);
-    let (function, pointers) = (kernel.as_raw(), pointers.as_mut_ptr());
-    // SAFETY: the caller's promise.
-    unsafe {
-        driver!(cuLaunchKernel(
-            function,
-            gx,
-            gy,
-            gz,
-            bx,
-            by,
-            bz,
-            shared,
-            stream,
-            pointers,
-            null_mut()
-        ))
-    }
-    .map_err(|error| describe(error, kernel, shape.grid, shape.block))
-}
-
-unsafe fn queue(
-    stream: CUstream,
-    kernel: &Kernel,
-    shape: &Shape,
-    pointers: &mut [*mut c_void],
-) -> Result<()> {
-    if shape.mode == Mode::default() {
-        // SAFETY: the caller's promise.
-        return unsafe { queue_plain(stream, kernel, shape, pointers) };
-    }
-    let mut attributes = [CUlaunchAttribute::default(); 3];
-    let mut count = 0;
-    let mut add = |id, set: &dyn Fn(&mut CUlaunchAttribute)| {
-        attributes[count].id = id;
-        set(&mut attributes[count]);
-        count += 1;
-    };
-    if shape.mode.cooperative {
-        add(Id::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|attribute| attribute.value.cooperative = 1);
-    }
-    if shape.mode.programmatic {
-        add(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &|attribute| {
-            attribute.value.programmaticStreamSerializationAllowed = 1;
-        });
-    }
-    if let Some(cluster) = shape.cluster {
-        attributes[count] = dimension_attribute(cluster);
-        count += 1;
-    }
-    let config = shape.as_raw(stream, &mut attributes[..count]);
-    // SAFETY: the caller's promise, and `count` attributes are set.
-    unsafe {
-        driver!(cuLaunchKernelEx(&config, kernel.as_raw(), pointers.as_mut_ptr(), null_mut()))
-    }
-    .map_err(|error| describe(error, kernel, shape.grid, shape.block))
-}
-
 impl Kernel {
-    /// Whether the arguments have the right number and sizes, as far as the driver can tell.
-    #[inline(always)]
-    fn takes(&self, arguments: &[Argument<'_>]) -> bool {
-        self.0.params.as_deref().is_none_or(|sizes| {
-            sizes.len() == arguments.len()
-                && arguments.iter().zip(sizes).all(|(argument, &size)| argument.size == size)
-        })
-    }
-
-    /// Checks a launch on `device`, and points `pointers` at `arguments`. The context must be current.
-    #[inline]
-    pub(crate) fn prepare(
-        &self,
-        call: &'static str,
-        device: &Device,
-        config: &LaunchConfig,
-        arguments: &[Argument<'_>],
-        pointers: &mut [*mut c_void],
-    ) -> Result<Shape> {
-        let passed = &arguments[..pointers.len()];
-        if self.device() != device || !self.takes(passed) {
-            return Err(self.mismatch(call, device, passed));
-        }
-        for (argument, pointer) in passed.iter().zip(pointers) {
-            *pointer = argument.location();
-        }
-        for each in arguments.iter().filter_map(|argument| argument.uses) {
-            check_reach(call, device, &each.resource.device)?;
-        }
-        let mut objects = arguments.iter().filter_map(|argument| argument.object);
-        if let Some(foreign) = objects.find(|object| object.device != *device) {
-            let (owner, user) = (foreign.device.ordinal(), device.ordinal());
-            let why = format!(
-                "a texture or surface of device {owner} cannot be used on device {user}; copy its data there"
-            );
-            return Err(Error::invalid(call, why));
-        }
-        let shape = config.shape(call)?;
-        self.allow_shared(shape.shared_bytes as usize)?;
-        Ok(shape)
-    }
-
-    /// Refuses a cooperative grid that is too large for a partition. In a graph the driver compares
-    /// it with the whole device, and the replay then never ends.
-    pub(crate) fn check_room_in(
-        &self,
-        call: &'static str,
-        green: &Green,
-        shape: &Shape,
-    ) -> Result<()> {
-        if !shape.mode.cooperative {
-            return Ok(());
-        }
-        let count = |dims: [u32; 3]| {
-            dims.into_iter().fold(1usize, |all, each| all.saturating_mul(each as usize))
-        };
-        let (blocks, multiprocessors) = (count(shape.grid), green.multiprocessors);
-        let most =
-            self.occupancy(count(shape.block), shape.shared_bytes as usize)? * multiprocessors;
-        if blocks <= most {
-            return Ok(());
-        }
-        let why = format!(
-            "the cooperative grid of `{}` has {blocks} blocks, and {most} fit the partition's {multiprocessors} multiprocessors",
-            self.name()
-        );
-        Err(Error::invalid(call, why))
-    }
-
+    /// All that a launch with `arguments` uses.
     #[inline]
     pub(crate) fn uses<'a>(
         &'a self,
         arguments: &'a [Argument<'a>],
     ) -> impl Iterator<Item = Use<'a>> + Clone {
-        let memory = arguments.iter().filter_map(|argument| argument.uses);
-        memory.chain(arguments.iter().filter_map(Argument::object_use)).chain([self.module_use()])
+        let loans = arguments.iter().filter_map(|argument| argument.loan.as_ref());
+        loans.flat_map(|loan| loan.all_uses()).chain([self.module_use()])
     }
 
+    /// The use that keeps the module loaded, and orders the launch against uses of its globals.
     #[inline(always)]
-    fn module_use(&self) -> Use<'_> {
+    pub(super) fn module_use(&self) -> Use<'_> {
         Use::whole(&self.0.module, Access::Read)
-    }
-
-    #[cold]
-    fn mismatch(&self, call: &'static str, device: &Device, arguments: &[Argument<'_>]) -> Error {
-        let (name, sizes) = (self.name(), self.0.params.as_deref().unwrap_or_default());
-        let wrong = sizes.iter().zip(arguments).position(|(&size, argument)| size != argument.size);
-        let why = match wrong {
-            _ if self.device() != device => {
-                let (loaded, wanted) = (self.device().ordinal(), device.ordinal());
-                format!(
-                    "`{name}` is loaded on device {loaded}; load its module on device {wanted} too"
-                )
-            }
-            Some(at) if sizes.len() == arguments.len() => format!(
-                "parameter {at} of `{name}` (counting from 0) has {} bytes, but the argument has {}",
-                sizes[at], arguments[at].size
-            ),
-            _ => format!(
-                "`{name}` takes {} arguments, of {sizes:?} bytes, but got {}",
-                sizes.len(),
-                arguments.len()
-            ),
-        };
-        Error::invalid(call, why)
     }
 }

@@ -1,19 +1,22 @@
 //! Loading kernels and launching them.
 
 pub mod args;
-mod cluster;
+mod check;
 mod config;
+mod enqueue;
 mod launch;
 mod mangled;
 mod module;
 mod names;
+mod occupancy;
 mod signature;
 mod typed;
+mod warm;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 
 pub(crate) use args::Argument;
 pub use args::{Args, AsArgument as Arg};
@@ -26,9 +29,10 @@ pub(crate) use module::Loaded;
 pub use module::Module;
 pub use typed::TypedKernel;
 
-use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::error::{ErrorKind, Result, driver};
 use crate::base::limits::Limit;
-use crate::base::process::{Raw, lock};
+use crate::base::process::Raw;
+use crate::base::sync::{Mutex, Rank};
 use crate::device::{Device, Resource};
 use crate::driver::ContextGuard;
 
@@ -59,7 +63,9 @@ struct Function {
     params: Option<Box<[usize]>>,
     /// Dynamic shared memory that a launch may ask for without opting in first.
     shared_allowed: AtomicUsize,
-    changing: Mutex<()>,
+    /// Held while an attribute is set, so that `shared_allowed` is never above the driver's value.
+    /// The function is loaded by then, so those calls do not block.
+    attribute_lock: Mutex<()>,
     module: Arc<Resource>,
 }
 
@@ -76,24 +82,29 @@ impl Kernel {
         }
         // SAFETY: the function is alive.
         let params = unsafe { param_sizes(raw) }?;
-        let (shared_allowed, changing) = Default::default();
-        let name = name.to_owned();
         let kernel = Self(Arc::new(Function {
             raw: Raw::new(raw),
-            name,
+            name: name.to_owned(),
             params,
-            shared_allowed,
-            changing,
+            shared_allowed: AtomicUsize::new(0),
+            attribute_lock: Mutex::new(Rank::Object, ()),
             module,
         }));
-        let stack = kernel.size(KernelAttribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?;
-        if stack > 0 && stack > kernel.device().limit(Limit::StackSize)? {
-            match kernel.device().set_limit(Limit::StackSize, stack) {
-                Err(error) if error.kind() != ErrorKind::Capture => return Err(error),
-                _ => {}
-            }
-        }
+        kernel.reserve_stack()?;
         Ok(kernel)
+    }
+
+    /// Raises the device's stack size to what the kernel's threads need.
+    fn reserve_stack(&self) -> Result<()> {
+        let needed = self.size_attribute(KernelAttribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?;
+        if needed == 0 || needed <= self.device().limit(Limit::StackSize)? {
+            return Ok(());
+        }
+        match self.device().set_limit(Limit::StackSize, needed) {
+            // No limit can be set beside a capture. The driver raises this one at the first launch.
+            Err(error) if error.kind() == ErrorKind::Capture => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     /// The name that it was looked up by.
@@ -124,7 +135,7 @@ impl Kernel {
         Ok(value)
     }
 
-    fn size(&self, which: KernelAttribute) -> Result<usize> {
+    fn size_attribute(&self, which: KernelAttribute) -> Result<usize> {
         self.attribute(which).map(|value| usize::try_from(value).unwrap_or(0))
     }
 
@@ -137,95 +148,41 @@ impl Kernel {
     #[doc(alias = "cuFuncSetAttribute", alias = "cudaFuncSetAttribute")]
     pub fn set_attribute(&self, which: KernelAttribute, value: i32) -> Result<()> {
         let _current = self.enter("Kernel::set_attribute")?;
-        let _changing = lock(&self.0.changing);
+        let _lock = self.0.attribute_lock.lock();
         self.0.shared_allowed.store(0, Ordering::Release);
         // SAFETY: the function is alive.
         unsafe { driver!(cuFuncSetAttribute(self.as_raw(), which, value)) }
     }
 
     #[inline]
-    fn has_shared(&self, bytes: usize) -> bool {
+    fn allows_shared(&self, bytes: usize) -> bool {
         bytes <= self.0.shared_allowed.load(Ordering::Acquire)
     }
 
-    /// The context must be current.
+    /// Lets launches have `bytes` of dynamic shared memory. The context must be current.
     fn allow_shared(&self, bytes: usize) -> Result<()> {
-        if self.has_shared(bytes) { Ok(()) } else { self.opt_in(bytes) }
+        if self.allows_shared(bytes) { Ok(()) } else { self.opt_in_to_shared(bytes) }
     }
 
     #[cold]
-    fn opt_in(&self, bytes: usize) -> Result<()> {
+    fn opt_in_to_shared(&self, bytes: usize) -> Result<()> {
         let which = KernelAttribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        let _changing = lock(&self.0.changing);
-        let allowed = self.size(which)?;
+        let _lock = self.0.attribute_lock.lock();
+        let allowed = self.size_attribute(which)?;
         if bytes > allowed {
+            let value = bytes.try_into().unwrap_or(i32::MAX);
             // SAFETY: the function is alive.
-            unsafe {
-                driver!(cuFuncSetAttribute(
-                    self.as_raw(),
-                    which,
-                    bytes.try_into().unwrap_or(i32::MAX)
-                ))
-            }
-            .map_err(|error| {
-                error.with_detail(format_args!(
-                    "`{}` cannot have {bytes} bytes of dynamic shared memory",
-                    self.name()
-                ))
-            })?;
+            unsafe { driver!(cuFuncSetAttribute(self.as_raw(), which, value)) }.map_err(
+                |error| {
+                    error.with_detail(format_args!(
+                        "`{}` cannot have {bytes} bytes of dynamic shared memory",
+                        self.name()
+                    ))
+                },
+            )?;
         }
         self.0.shared_allowed.store(allowed.max(bytes), Ordering::Release);
         Ok(())
-    }
-
-    /// How many blocks of this size and dynamic shared memory run at once on one multiprocessor.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the block is empty, or cannot have that much
-    /// shared memory.
-    #[doc(alias = "cuOccupancyMaxActiveBlocksPerMultiprocessor")]
-    pub fn occupancy(&self, block_threads: usize, shared_bytes: usize) -> Result<usize> {
-        const CALL: &str = "Kernel::occupancy";
-        let _current = self.enter(CALL)?;
-        let threads = i32::try_from(block_threads).ok().filter(|&threads| threads > 0);
-        let threads = threads.ok_or_else(|| {
-            Error::invalid(CALL, format!("a block cannot have {block_threads} threads"))
-        })?;
-        self.allow_shared(shared_bytes)?;
-        let mut blocks = 0;
-        // SAFETY: the function is alive, and `blocks` is writable.
-        unsafe {
-            driver!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                &mut blocks,
-                self.as_raw(),
-                threads,
-                shared_bytes
-            ))
-        }?;
-        Ok(blocks.try_into().unwrap_or(0))
-    }
-
-    /// The block size that keeps the most threads running, with this much dynamic shared memory.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if a block cannot have that much shared memory.
-    #[doc(alias = "cuOccupancyMaxPotentialBlockSize")]
-    pub fn best_block_size(&self, shared_bytes: usize) -> Result<usize> {
-        let _current = self.enter("Kernel::best_block_size")?;
-        self.allow_shared(shared_bytes)?;
-        let (mut grid, mut block) = (0, 0);
-        // SAFETY: the function is alive, and both outputs are writable.
-        unsafe {
-            driver!(cuOccupancyMaxPotentialBlockSize(
-                &mut grid,
-                &mut block,
-                self.as_raw(),
-                None,
-                shared_bytes,
-                0
-            ))
-        }?;
-        Ok(block.try_into().unwrap_or(0))
     }
 
     /// The driver's handle, valid while the kernel lives.
@@ -235,6 +192,8 @@ impl Kernel {
     }
 }
 
+/// The size of each parameter, or `None` if the driver is too old to tell.
+///
 /// # Safety
 /// `function` is alive, and its context is current.
 unsafe fn param_sizes(function: CUfunction) -> Result<Option<Box<[usize]>>> {
@@ -243,11 +202,13 @@ unsafe fn param_sizes(function: CUfunction) -> Result<Option<Box<[usize]>>> {
     }
     let mut sizes = Vec::new();
     loop {
-        let (mut offset, mut size) = (0, 0);
+        let mut offset = 0;
+        let mut size = 0;
         // SAFETY: the caller's promise, and both outputs are writable.
         match unsafe { driver!(cuFuncGetParamInfo(function, sizes.len(), &mut offset, &mut size)) }
         {
             Ok(()) => sizes.push(size),
+            // The index is past the last parameter.
             Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => {
                 return Ok(Some(sizes.into()));
             }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::path::Path;
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::Library;
@@ -14,7 +14,8 @@ use cuda_sys::driver::{CUjit_option, CUmodule};
 
 use super::{Kernel, names};
 use crate::base::error::{Error, ErrorKind, Result, driver};
-use crate::base::process::{Raw, lock};
+use crate::base::process::Raw;
+use crate::base::sync::{Mutex, Rank};
 use crate::device::{Device, Resource, ResourceKind};
 use crate::driver::Context;
 use crate::image::{Image, Symbols};
@@ -39,13 +40,18 @@ const LOG_BYTES: usize = 16 << 10;
 pub struct Module {
     raw: Raw<CUmodule>,
     resource: Arc<Resource>,
+    /// The kernels that have been loaded, under each name that they were looked up by.
     kernels: Arc<Mutex<HashMap<String, Kernel>>>,
     pub(super) symbols: Arc<Symbols>,
     pub(super) origin: Option<Arc<Origin>>,
 }
 
 /// The driver's module. Unlike a `Module` it holds no `Device`, so a device can keep one.
-pub(crate) struct Loaded(Context, Raw<CUmodule>, Arc<Symbols>);
+pub(crate) struct Loaded {
+    context: Context,
+    raw: Raw<CUmodule>,
+    symbols: Arc<Symbols>,
+}
 
 impl Loaded {
     pub(crate) fn new(device: &Device, call: &'static str, image: &Image) -> Result<Arc<Self>> {
@@ -72,15 +78,20 @@ impl Loaded {
         device.with_device_wait(call, DeviceWait::Load, load).map_err(|error| {
             names::explain_unlinked(explain(error, device, image, &log), &image.symbols())
         })?;
-        Ok(Arc::new(Self(device.context().clone(), Raw::new(raw), image.symbols())))
+        Ok(Arc::new(Self {
+            context: device.context().clone(),
+            raw: Raw::new(raw),
+            symbols: image.symbols(),
+        }))
     }
 }
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        let raw = self.1;
-        // SAFETY: the module is ours, and its last launch has ended.
-        deferred::free_when_idle(&self.0, 0, move || unsafe { driver!(cuModuleUnload(raw.get())) });
+        let raw = self.raw;
+        // SAFETY: this value owns the module, and is dropped only after the last launch has ended.
+        let unload = move || unsafe { driver!(cuModuleUnload(raw.get())) };
+        deferred::free_when_idle(&self.context, 0, unload);
     }
 }
 
@@ -120,9 +131,11 @@ impl Module {
     }
 
     pub(crate) fn from_loaded(device: &Device, loaded: Arc<Loaded>) -> Self {
-        let (raw, symbols) = (loaded.1, loaded.2.clone());
+        let raw = loaded.raw;
+        let symbols = loaded.symbols.clone();
         let resource = Resource::owning(device, 0, loaded).with_kind(ResourceKind::Module);
-        Self { raw, resource: Arc::new(resource), kernels: Arc::default(), symbols, origin: None }
+        let kernels = Arc::new(Mutex::new(Rank::Leaf, HashMap::new()));
+        Self { raw, resource: Arc::new(resource), kernels, symbols, origin: None }
     }
 
     /// A kernel by its symbol, or by a C++ name that only one kernel of the module has, such as
@@ -137,7 +150,7 @@ impl Module {
     #[doc(alias = "cuModuleGetFunction")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let _current = self.resource.device.context().enter(LOOKUP)?;
-        if let Some(kernel) = lock(&self.kernels).get(name) {
+        if let Some(kernel) = self.kernels.lock().get(name) {
             return Ok(kernel.clone());
         }
         let kernel = match self.load_kernel(name) {
@@ -146,7 +159,9 @@ impl Module {
             }
             outcome => outcome.map_err(|error| self.explain_lookup(error, name))?,
         };
-        Ok(lock(&self.kernels).entry(name.to_owned()).or_insert(kernel).clone())
+        // Another thread may have loaded the kernel meanwhile. Then both get that thread's handle.
+        let mut kernels = self.kernels.lock();
+        Ok(kernels.entry(name.to_owned()).or_insert_with(|| kernel.clone()).clone())
     }
 
     fn load_kernel(&self, symbol: &str) -> Result<Kernel> {
@@ -181,7 +196,9 @@ impl Module {
     pub fn global<T: Pod>(&self, name: &str) -> Result<DeviceBuffer<T>> {
         const CALL: &str = "Module::global";
         let _current = self.resource.device.context().enter(CALL)?;
-        let (symbol, mut address, mut bytes) = (c_name(CALL, name)?, 0, 0);
+        let symbol = c_name(CALL, name)?;
+        let mut address = 0;
+        let mut bytes = 0;
         // SAFETY: the module is alive, and both outputs are writable.
         unsafe {
             driver!(cuModuleGetGlobal_v2(&mut address, &mut bytes, self.raw.get(), symbol.as_ptr()))
@@ -211,6 +228,7 @@ fn c_name(call: &'static str, name: &str) -> Result<CString> {
     CString::new(name).map_err(|_| Error::invalid(call, format!("the name {name:?} holds a NUL")))
 }
 
+/// Adds to an `InvalidImage` error the versions that may not match, and the PTX compiler's log.
 fn explain(error: Error, device: &Device, image: &Image, log: &[u8]) -> Error {
     if error.kind() != ErrorKind::InvalidImage {
         return error;
@@ -223,9 +241,8 @@ fn explain(error: Error, device: &Device, image: &Image, log: &[u8]) -> Error {
     if let Some((major, minor)) = image.ptx_version() {
         detail += &format!(", the PTX is version {major}.{minor}");
     }
-    error
-        .with_detail(detail)
-        .with_log(String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or(&[])))
+    let log_len = log.iter().position(|&byte| byte == 0).unwrap_or(log.len());
+    error.with_detail(detail).with_log(String::from_utf8_lossy(&log[..log_len]))
 }
 
 /// Equal if they have the same driver handle, as clones do.

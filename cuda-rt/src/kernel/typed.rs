@@ -49,7 +49,7 @@ impl<S> TypedKernel<S> {
         args: impl ArgsFor<S>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { stream.launch(&self.kernel, config, TypedArgs(args, PhantomData)) }
+        unsafe { stream.launch(&self.kernel, config, TypedArgs { args, signature: PhantomData }) }
     }
 
     /// A sentence for each thing that could not be compared with the kernel's own signature, such
@@ -67,7 +67,7 @@ impl<S> TypedKernel<S> {
 /// A kernel's parameters in C++.
 struct Actual {
     types: Vec<String>,
-    /// For each, the size of what it points to, or 0. Empty if the compiler was not asked.
+    /// For each parameter, the size of what it points to, or 0. Empty if the compiler was not asked.
     pointee_sizes: Vec<usize>,
 }
 
@@ -84,13 +84,13 @@ impl Module {
     /// signatures, if they differ.
     pub fn typed_kernel<S: Signature>(&self, name: &str) -> Result<TypedKernel<S>> {
         let kernel = self.kernel(name)?;
-        let actual = self.actual(kernel.name());
+        let actual = self.actual_parameters(kernel.name());
         let unchecked = check(&kernel, type_name::<S>(), &S::parameters(), actual)?;
         Ok(TypedKernel { kernel, unchecked: unchecked.into(), _signature: PhantomData })
     }
 
-    /// The error says why they are not known.
-    fn actual(&self, symbol: &str) -> Result<Actual, String> {
+    /// The parameters of the kernel `symbol`. The error says why they are not known.
+    fn actual_parameters(&self, symbol: &str) -> Result<Actual, String> {
         const UNREADABLE: &str = "its mangled signature holds what cannot be read here";
         if let Some(demangled) = Demangled::new(symbol) {
             let types = demangled.parameters.ok_or(UNREADABLE)?;
@@ -106,14 +106,15 @@ impl Module {
     }
 }
 
-/// Returns what could not be checked.
+/// Compares the `declared` parameters with the kernel's own. Returns what could not be checked.
 fn check(
     kernel: &Kernel,
     signature: &str,
     declared: &[Declared],
     actual: Result<Actual, String>,
 ) -> Result<Vec<String>> {
-    let (name, sizes) = (kernel.name(), kernel.0.params.as_deref());
+    let name = kernel.name();
+    let sizes = kernel.0.params.as_deref();
     let refusal = |why: String| {
         let real = match &actual {
             Ok(actual) => format!("takes `({})`", actual.types.join(", ")),
@@ -121,19 +122,26 @@ fn check(
         };
         Error::invalid(CALL, format!("`{name}` {real}, but is declared as `{signature}`: {why}"))
     };
-    let count = actual.as_ref().map(|actual| actual.types.len()).ok().or(sizes.map(<[_]>::len));
-    if let Some(count) = count.filter(|&count| count != declared.len()) {
+    let count = match &actual {
+        Ok(actual) => Some(actual.types.len()),
+        Err(_) => sizes.map(<[_]>::len),
+    };
+    if let Some(count) = count
+        && count != declared.len()
+    {
         return Err(refusal(format!("it has {count} parameters, and not {}", declared.len())));
     }
-    let mut unchecked = Vec::from_iter(actual.as_ref().err().map(|why| {
+    let mut unchecked = Vec::new();
+    if let Err(why) = &actual {
         let known = if sizes.is_some() { "only the sizes were" } else { "nothing was" };
-        format!("of the parameters of `{name}` {known} checked, since {why}")
-    }));
+        unchecked.push(format!("of the parameters of `{name}` {known} checked, since {why}"));
+    }
     for (at, rust) in declared.iter().enumerate() {
         let wrong = |why| refusal(format!("at parameter {at} (counting from 0), {why}"));
         if let Ok(Actual { types, pointee_sizes }) = &actual {
             let c = &types[at];
-            match compare(rust, c, pointee_sizes.get(at).copied().filter(|&size| size > 0)) {
+            let pointee_size = pointee_sizes.get(at).copied().filter(|&size| size > 0);
+            match compare(rust, c, pointee_size) {
                 Verdict::Same => {}
                 Verdict::Wrong(why) => return Err(wrong(why)),
                 Verdict::Unchecked => unchecked.push(format!(
@@ -152,8 +160,11 @@ fn check(
 
 impl<S> Clone for TypedKernel<S> {
     fn clone(&self) -> Self {
-        let (kernel, unchecked) = (self.kernel.clone(), self.unchecked.clone());
-        Self { kernel, unchecked, _signature: PhantomData }
+        Self {
+            kernel: self.kernel.clone(),
+            unchecked: self.unchecked.clone(),
+            _signature: PhantomData,
+        }
     }
 }
 

@@ -18,6 +18,7 @@ mod view;
 pub(crate) mod virtual_range;
 
 pub use buffer::DeviceBuffer;
+pub(crate) use loan::KeptLoan;
 pub use loan::Loan;
 pub use managed::ManagedBuffer;
 pub use mapping::Mapping;

@@ -178,7 +178,7 @@ impl Levels {
     }
 
     fn loan(&self, access: Access) -> Loan<'_> {
-        Loan { address: self.raw() as _, uses: self.used(access), object: None }
+        Loan::new(self.raw() as _, self.used(access))
     }
 
     pub(super) fn descriptor(&self) -> CUDA_RESOURCE_DESC {

@@ -77,6 +77,6 @@ impl Object {
 
     #[inline]
     pub(super) fn argument(&self, access: Access) -> Argument<'_> {
-        Argument::describing(&self.raw, self.loan(access).uses).through(&self.handle)
+        Argument::lending(self.loan(access))
     }
 }

@@ -4,21 +4,18 @@ use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Argument, for_each_tuple};
-use crate::Arg;
-use crate::device::{KeptUse, Resource};
-use crate::memory::Loan;
+use super::{Argument, AsArgument, for_each_tuple};
+use crate::memory::{KeptLoan, Loan};
 
 /// A list that is built at run time needs no heap up to this length.
 const INLINE: usize = 32;
 
 type Short<T> = SmallVec<[T; INLINE]>;
 
-/// The arguments of a launch: a tuple of up to 24 [`Arg`]s, a reference to an [`ArgList`] or to a
+/// The arguments of a launch: a tuple of up to 24 [`Arg`](AsArgument)s, a reference to an [`ArgList`] or to a
 /// slice, array or `Vec` of `&dyn Arg`, or [`Reaching`] of any of those.
 pub trait Args: sealed::Args {}
 
@@ -28,15 +25,15 @@ pub(super) mod sealed {
     use super::*;
 
     pub trait Args {
-        /// Calls `f` with the arguments, and room for a pointer to each that the kernel gets. Any
-        /// further ones only declare a use.
+        /// Calls `f` with the arguments, and with room for a pointer to each one that the kernel
+        /// gets. The arguments beyond that room come from [`Reaching`], and only declare a loan.
         fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R;
     }
 }
 
 macro_rules! tuple {
     ($($argument:ident $_parameter:ident)*) => {
-        impl<$($argument: Arg),*> sealed::Args for ($($argument,)*) {
+        impl<$($argument: AsArgument),*> sealed::Args for ($($argument,)*) {
             #[inline]
             #[allow(non_snake_case)]
             fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
@@ -50,7 +47,8 @@ macro_rules! tuple {
 
 for_each_tuple!(tuple);
 
-fn with_each<'a, R>(
+/// [`sealed::Args::with`], for a list whose length is known only at run time.
+fn with_list<'a, R>(
     arguments: impl Iterator<Item = Argument<'a>>,
     f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R,
 ) -> R {
@@ -59,19 +57,19 @@ fn with_each<'a, R>(
     f(&arguments, &mut pointers)
 }
 
-impl sealed::Args for &[&dyn Arg] {
+impl sealed::Args for &[&dyn AsArgument] {
     fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
-        with_each(self.iter().map(|arg| (**arg).as_argument()), f)
+        with_list(self.iter().map(|arg| (**arg).as_argument()), f)
     }
 }
 
-impl<const N: usize> sealed::Args for &[&dyn Arg; N] {
+impl<const N: usize> sealed::Args for &[&dyn AsArgument; N] {
     fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
         self.as_slice().with(f)
     }
 }
 
-impl sealed::Args for &Vec<&dyn Arg> {
+impl sealed::Args for &Vec<&dyn AsArgument> {
     fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
         self.as_slice().with(f)
     }
@@ -83,7 +81,8 @@ impl sealed::Args for &Vec<&dyn Arg> {
 /// ```no_run
 /// # use cuda_rt::{args::ArgList, *};
 /// # fn demo(stream: &Stream, sum: &Kernel, parts: &[DeviceBuffer<f32>], total: &mut DeviceBuffer<f32>) -> Result<()> {
-/// let (n, mut args) = (total.len(), ArgList::new());
+/// let n = total.len();
+/// let mut args = ArgList::new();
 /// args.push(total).push(n);
 /// for part in parts {
 ///     args.push(part.slice(..n)?);
@@ -100,11 +99,11 @@ pub struct ArgList<'a> {
     _borrows: PhantomData<&'a ()>,
 }
 
+/// An [`Argument`] whose value has been copied into [`ArgList::words`].
 struct Entry {
     first_word: usize,
     size: usize,
-    uses: Option<KeptUse>,
-    object: Option<Arc<Resource>>,
+    loan: Option<KeptLoan>,
     is_signal: bool,
 }
 
@@ -115,19 +114,19 @@ impl<'a> ArgList<'a> {
     }
 
     /// Adds the next argument.
-    pub fn push(&mut self, arg: impl Arg + 'a) -> &mut Self {
+    pub fn push(&mut self, arg: impl AsArgument + 'a) -> &mut Self {
         self.push_argument(arg.as_argument());
         self
     }
 
     fn push_argument(&mut self, argument: Argument<'_>) {
-        let (first_word, Argument { size, is_signal, .. }) = (self.words.len(), argument);
+        let Argument { size, loan, is_signal, .. } = argument;
         // SAFETY: an argument borrows its value, or holds its address, and neither has padding.
         let bytes = unsafe { std::slice::from_raw_parts(argument.location().cast::<u8>(), size) };
+        let first_word = self.words.len();
         self.words.resize(first_word + size.div_ceil(size_of::<u128>()), 0);
         bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
-        let (uses, object) = (argument.uses.map(|uses| uses.keep()), argument.object.cloned());
-        self.entries.push(Entry { first_word, size, uses, object, is_signal });
+        self.entries.push(Entry { first_word, size, loan: loan.map(Loan::keep), is_signal });
     }
 }
 
@@ -136,12 +135,10 @@ impl sealed::Args for &ArgList<'_> {
         let arguments = self.entries.iter().map(|entry| Argument {
             value: self.words[entry.first_word..].as_ptr().cast(),
             size: entry.size,
-            uses: entry.uses.as_ref().map(KeptUse::as_use),
-            object: entry.object.as_ref(),
+            loan: entry.loan.as_ref().map(KeptLoan::as_loan),
             is_signal: entry.is_signal,
-            ..Argument::NULL
         });
-        with_each(arguments, f)
+        with_list(arguments, f)
     }
 }
 
@@ -167,19 +164,15 @@ impl fmt::Debug for ArgList<'_> {
 #[derive(Debug)]
 pub struct Reaching<'a, A>(pub A, pub &'a [Loan<'a>]);
 
-/// Calls `f` with `arguments`, followed by the uses of `loans`.
+/// Calls `f` with `arguments`, followed by an argument of no bytes for each of `loans`.
 pub(super) fn with_loans<R>(
     arguments: &[Argument<'_>],
     loans: &[Loan<'_>],
     f: impl FnOnce(&[Argument<'_>]) -> R,
 ) -> R {
-    let uses = loans.iter().map(|loan| Argument {
-        size: 0,
-        uses: Some(loan.uses),
-        object: loan.object,
-        ..Argument::NULL
-    });
-    f(&arguments.iter().copied().chain(uses).collect::<Short<_>>())
+    let reached = loans.iter().map(|&loan| Argument { size: 0, ..Argument::lending(loan) });
+    let all: Short<_> = arguments.iter().copied().chain(reached).collect();
+    f(&all)
 }
 
 impl<A: Args> sealed::Args for Reaching<'_, A> {

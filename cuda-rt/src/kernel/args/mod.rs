@@ -8,25 +8,20 @@
 //! | declare buffers that the kernel finds through a struct or a table | [`Reaching`] |
 //! | pass a whole cache to a kernel that touches only its own pages | [`Unordered`] |
 
+mod argument;
 mod lists;
 mod typed;
 mod unordered;
 
-use std::ffi::c_void;
-use std::fmt;
-use std::ptr::from_ref;
-use std::sync::Arc;
-
+pub use argument::Argument;
 use bytemuck::{NoUninit, Pod};
 pub use lists::{ArgList, Args, Reaching};
 pub use typed::{ArgFor, ArgsFor, ByValue, Parameter, Signature};
 pub(crate) use typed::{Declared, Passing, SealedParameter, TypedArgs, parameter};
 pub use unordered::Unordered;
 
-use crate::device::{Resource, Use};
 use crate::memory::{DeviceBuffer, ManagedBuffer, SharedBuffer, View, ViewMut};
 use crate::signal::{HostSignal, Signal, SignalWord};
-use crate::track::Access;
 
 /// One argument of a kernel.
 ///
@@ -71,98 +66,6 @@ use crate::track::Access;
 pub trait AsArgument {
     /// What the kernel gets.
     fn as_argument(&self) -> Argument<'_>;
-}
-
-/// A value or a pointer for a kernel, with the memory that it gives access to.
-#[derive(Clone, Copy)]
-pub struct Argument<'a> {
-    /// The value, or null where it is `address`.
-    value: *const c_void,
-    address: u64,
-    pub(crate) size: usize,
-    pub(crate) uses: Option<Use<'a>>,
-    /// The texture or surface object through which the kernel gets at `uses`.
-    pub(crate) object: Option<&'a Arc<Resource>>,
-    /// The kernel may wait for the host through it.
-    pub(crate) is_signal: bool,
-}
-
-impl<'a> Argument<'a> {
-    /// A null pointer.
-    pub const NULL: Self = Self {
-        value: std::ptr::null(),
-        address: 0,
-        size: 8,
-        uses: None,
-        object: None,
-        is_signal: false,
-    };
-
-    /// A value, which is copied at the launch.
-    #[inline]
-    pub fn value<T: NoUninit>(value: &'a T) -> Self {
-        Self { value: from_ref(value).cast(), size: size_of::<T>(), ..Self::NULL }
-    }
-
-    /// A pointer that the kernel only reads through.
-    #[inline]
-    pub fn read<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
-        let region = view.into().region();
-        Self { address: region.address, uses: Some(region.read()), ..Self::NULL }
-    }
-
-    /// A pointer that the kernel may write through.
-    ///
-    /// The launch is ordered as a write. A shared borrow will do, since [`AsArgument`] has no
-    /// other: implement that for `&mut` of your type.
-    #[inline]
-    pub fn write<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
-        let region = view.into().region();
-        Self { address: region.address, uses: Some(region.write()), ..Self::NULL }
-    }
-
-    #[inline]
-    fn signal<W: SignalWord>(signal: &'a Signal<W>) -> Self {
-        Self { address: signal.address, uses: Some(signal.used()), is_signal: true, ..Self::NULL }
-    }
-
-    /// A value that leads the kernel to memory, as a tensor map or a texture object does.
-    #[inline]
-    pub(crate) fn describing<T: NoUninit>(value: &'a T, memory: Use<'a>) -> Self {
-        Self { uses: Some(memory), ..Self::value(value) }
-    }
-
-    #[inline]
-    pub(crate) fn through(self, object: &'a Arc<Resource>) -> Self {
-        Self { object: Some(object), ..self }
-    }
-
-    /// Keeps the object alive until the launch has ended.
-    #[inline(always)]
-    pub(super) fn object_use(&self) -> Option<Use<'a>> {
-        self.object.map(|object| Use::whole(object, Access::Read))
-    }
-
-    /// Where the driver reads the value, for as long as `self` stays put.
-    #[inline]
-    pub(super) fn location(&self) -> *mut c_void {
-        if self.value.is_null() {
-            from_ref(&self.address).cast_mut().cast()
-        } else {
-            self.value.cast_mut()
-        }
-    }
-}
-
-impl fmt::Debug for Argument<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.uses {
-            Some(uses) if self.value.is_null() => {
-                write!(f, "Argument({:?} at {:#x})", uses.access, self.address)
-            }
-            _ => write!(f, "Argument({} bytes)", self.size),
-        }
-    }
 }
 
 impl AsArgument for Argument<'_> {
@@ -231,17 +134,17 @@ pointers! {
     <W: SignalWord> &HostSignal<W>, |signal| Argument::signal(signal) => Signal<W>;
 }
 
-/// Calls `$each!` for every length of tuple, with two type names for each of its members.
+/// Calls `$implement!` for every length of tuple, with two type names for each of its members.
 macro_rules! for_each_tuple {
-    ($each:ident) => {
-        for_each_tuple!($each:
+    ($implement:ident) => {
+        for_each_tuple!($implement:
             A0 P0 A1 P1 A2 P2 A3 P3 A4 P4 A5 P5 A6 P6 A7 P7 A8 P8 A9 P9 A10 P10 A11 P11 A12 P12
             A13 P13 A14 P14 A15 P15 A16 P16 A17 P17 A18 P18 A19 P19 A20 P20 A21 P21 A22 P22 A23 P23);
     };
-    ($each:ident:) => { $each!(); };
-    ($each:ident: $argument:ident $parameter:ident $($rest:ident)*) => {
-        $each!($argument $parameter $($rest)*);
-        for_each_tuple!($each: $($rest)*);
+    ($implement:ident:) => { $implement!(); };
+    ($implement:ident: $argument:ident $parameter:ident $($rest:ident)*) => {
+        $implement!($argument $parameter $($rest)*);
+        for_each_tuple!($implement: $($rest)*);
     };
 }
 use for_each_tuple;

@@ -56,6 +56,7 @@ pub trait ArgsFor<S>: sealed::ArgsFor<S> {}
 mod sealed {
     use super::*;
 
+    /// Whether a parameter is a value, a `const T *` or a `T *`.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum Passing {
         Value,
@@ -190,11 +191,14 @@ impl<S, A: ArgsFor<S>> sealed::ArgsFor<S> for Reaching<'_, A> {
 }
 
 /// The arguments for a signature, as an untyped launch takes them.
-pub(crate) struct TypedArgs<S, A>(pub(crate) A, pub(crate) PhantomData<S>);
+pub(crate) struct TypedArgs<S, A> {
+    pub(crate) args: A,
+    pub(crate) signature: PhantomData<S>,
+}
 
 impl<S, A: ArgsFor<S>> Args for TypedArgs<S, A> {
     #[inline]
     fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
-        self.0.with_typed(f)
+        self.args.with_typed(f)
     }
 }

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::{ArgFor, Argument, AsArgument};
 use crate::device::Use;
-use crate::memory::View;
+use crate::memory::{Loan, View};
 use crate::track::{Access, ByteRange};
 
 /// A buffer of which a kernel reads or writes only some parts, such as its own pages of a cache.
@@ -41,7 +41,7 @@ impl<T: Pod> AsArgument for Unordered<'_, T> {
     fn as_argument(&self) -> Argument<'_> {
         let region = self.0.region();
         let uses = Use { range: ByteRange::NO_PART, ..Use::whole(region.resource, Access::Read) };
-        Argument { address: region.address, uses: Some(uses), ..Argument::NULL }
+        Argument::lending(Loan::new(region.address, uses))
     }
 }
 
