@@ -1,19 +1,24 @@
-//! What the modules for cuBLAS, NCCL, cuRAND and cuFFT share: errors, handles, and queueing work.
+//! What the modules for cuBLAS, NCCL, cuRAND and cuFFT share: errors, making and destroying the
+//! libraries' objects, queueing their work, and lending their handles.
+//!
+//! A library loads each kernel when it first launches it, and loading waits for the whole device. No
+//! library tells us when it will. So each module remembers which calls have run, and makes any other
+//! through [`first_call`]. Limit: what a user calls on a lent handle is not remembered.
 #![allow(dead_code, unused_imports, unused_macros, reason = "no one feature needs all of it")]
 
 use std::sync::Arc;
 
 use cuda_sys::StatusError;
-use cuda_sys::driver::CUstream;
+use cuda_sys::driver::{CUdeviceptr, CUstream};
 
 use crate::base::error::{Error, ErrorCode, ErrorKind, Result};
-use crate::base::process::guarded;
+use crate::base::process::{self, guarded};
 use crate::device::{Device, Resource, Use};
 use crate::driver::Context;
 use crate::interop::Loans;
-use crate::memory::Loan;
-use crate::stream::{Operation, Stream, submit};
-use crate::track::blocker::{self, DeviceWait};
+use crate::memory::{Loan, Region};
+use crate::stream::{Operation, Stream, capture, submit};
+use crate::track::blocker::{self, Blocker, DeviceWait, Kind};
 use crate::track::deferred;
 
 /// Calls a library's function, and names it in the error.
@@ -39,12 +44,16 @@ pub(crate) fn or_fault(context: &Context, error: Error) -> Error {
     context.health(error.call()).err().filter(Error::is_fatal).unwrap_or(error)
 }
 
+/// Refuses a stream of another device than the library object's `own`, and a call from a forked child or
+/// a callback. It comes before any lock is taken.
 #[inline]
-pub(crate) fn check_device(call: &'static str, own: &Device, stream: &Stream) -> Result<()> {
+pub(crate) fn check_stream(call: &'static str, own: &Device, stream: &Stream) -> Result<()> {
+    process::check(call)?;
     if own == stream.device() {
         return Ok(());
     }
-    let (own, other) = (own.ordinal(), stream.device().ordinal());
+    let own = own.ordinal();
+    let other = stream.device().ordinal();
     Err(Error::invalid(call, format!("this is for device {own}, and the stream on device {other}")))
 }
 
@@ -61,13 +70,16 @@ pub(crate) fn set_up<T>(
 
 type Destroy = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
 
-/// Destroys a library's object, once the device-wide wait in that is sure to end.
-struct Destructor(Context, Option<Destroy>);
+/// Destroys a library's object. That waits for the whole device, so it is put off until the device is idle.
+struct Destructor {
+    context: Context,
+    destroy: Option<Destroy>,
+}
 
 impl Drop for Destructor {
     fn drop(&mut self) {
-        if let Some(destroy) = self.1.take() {
-            deferred::free_when_idle(&self.0, 0, destroy);
+        if let Some(destroy) = self.destroy.take() {
+            deferred::free_when_idle(&self.context, 0, destroy);
         }
     }
 }
@@ -77,27 +89,28 @@ pub(crate) fn resource(
     device: &Device,
     destroy: impl FnOnce() -> Result<()> + Send + Sync + 'static,
 ) -> Arc<Resource> {
-    let destructor = Destructor(device.context().clone(), Some(Box::new(destroy)));
+    let destructor =
+        Destructor { context: device.context().clone(), destroy: Some(Box::new(destroy)) };
     Arc::new(Resource::owning(device, 0, destructor))
 }
 
 /// Has a library queue work on the raw stream.
 ///
-/// The libraries load each kernel when they first launch it, and loading waits for the whole device.
-/// So unless the same call `has_run` before, it is made as `Module::load` is, and under no lock.
+/// `load` is `None` if the same call has run before. Then `work` runs under the stream's lock, and must
+/// not block. Otherwise this is a [`first_call`], and `work` runs under no lock.
 #[inline]
 pub(crate) fn enqueue(
     stream: &Stream,
     operation: Operation,
     uses: &[Use<'_>],
-    has_run: bool,
+    load: Option<DeviceWait>,
     work: &dyn Fn(CUstream) -> Result<()>,
 ) -> Result<()> {
-    let outcome = match has_run {
-        true => submit(stream, operation, uses.iter().copied(), |guard| work(guard.raw())),
-        false => enqueue_first(stream, operation, uses, work),
-    };
-    outcome.map_err(|error| or_fault(stream.device().context(), error))
+    if let Some(load) = load {
+        return enqueue_first(stream, operation, uses, load, work);
+    }
+    submit(stream, operation, uses.iter().copied(), |guard| work(guard.raw()))
+        .map_err(|error| or_fault(stream.device().context(), error))
 }
 
 #[cold]
@@ -105,21 +118,24 @@ fn enqueue_first(
     stream: &Stream,
     operation: Operation,
     uses: &[Use<'_>],
+    load: DeviceWait,
     work: &dyn Fn(CUstream) -> Result<()>,
 ) -> Result<()> {
     let loans = Vec::from_iter(uses.iter().copied().map(loan));
-    let lend = || stream.lend_as(operation, loans, |raw, _| work(raw))?;
-    first_call(stream.device(), operation.call, lend)
+    let queue = || stream.lend_as(operation, loans, |raw_stream, _| work(raw_stream))?;
+    first_call(stream.device(), operation.call, load, queue)
 }
 
-/// Runs a part of a call that has not been made before, and so may load a kernel.
+/// Runs a part of a call that has not been made before, and so may load a kernel. `load` says how
+/// likely that is.
 pub(crate) fn first_call<T>(
     device: &Device,
     call: &'static str,
+    load: DeviceWait,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let _current = device.context().enter(call)?;
-    let outcome = blocker::with_device_wait(device.ordinal(), call, DeviceWait::Load, work);
+    let outcome = blocker::with_device_wait(device.ordinal(), call, load, work);
     outcome.map_err(|error| match error.kind() {
         ErrorKind::WouldDeadlock => error.with_detail(
             "a first call with new types or sizes may wait for the device, so make one beforehand",
@@ -128,14 +144,64 @@ pub(crate) fn first_call<T>(
     })
 }
 
-/// Like [`Stream::lend`], for a user's `work` that calls a library.
+/// What a library's handle is set to for one call.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding {
+    pub(crate) stream: CUstream,
+    pub(crate) workspace: CUdeviceptr,
+    pub(crate) workspace_bytes: usize,
+}
+
+impl Binding {
+    #[inline]
+    pub(crate) fn new(stream: CUstream, workspace: Option<Region<'_>>) -> Self {
+        Self {
+            stream,
+            workspace: workspace.map_or(0, |region| region.address),
+            workspace_bytes: workspace.map_or(0, |region| region.bytes),
+        }
+    }
+}
+
+/// What the work on a lent handle needs besides the user's buffers.
+pub(crate) struct Lending<'a> {
+    pub(crate) operation: Operation,
+    /// The [`resource`] of the library's object, if the work writes state of that object on the device.
+    pub(crate) object: Option<Use<'a>>,
+    pub(crate) workspace_bytes: usize,
+}
+
+/// Like [`Stream::lend`], for work on a library's handle. The caller has called [`check_stream`].
+///
+/// `work` runs under no lock. The `loans`, the object and the binding's workspace are ordered on the
+/// binding's stream. `work` sets the handle to the binding, and then passes it on.
 pub(crate) fn lend<'a, L: Loans<'a>, R>(
     stream: &Stream,
-    call: &'static str,
-    loans: L,
-    work: impl FnOnce(L::Addresses) -> R,
+    lending: Lending<'_>,
+    loans: &L,
+    work: impl FnOnce(Binding, L::Addresses) -> Result<R>,
 ) -> Result<R> {
-    stream.lend(loans, |_, addresses| guarded!(Library, call, Ok(work(addresses))))?
+    let Lending { operation, object, workspace_bytes } = lending;
+    let workspace = (workspace_bytes > 0).then(|| stream.scratch::<u8>(workspace_bytes));
+    let workspace = workspace.transpose()?;
+    let workspace = workspace.as_ref().map(|buffer| buffer.view().region());
+
+    let mut all_loans = Vec::from_iter(loans.as_ref().iter().flat_map(Loan::all_uses).map(loan));
+    all_loans.extend(object.map(loan));
+    all_loans.extend(workspace.map(|region| loan(region.write())));
+
+    // The submissions before and after `work` raise blockers too, but those leave a gap while it runs.
+    let needs_blocker = operation.may_wait && !capture::is_active();
+    let raise = || Blocker::raise(stream.device().context(), operation.call, Kind::Wait);
+    let _blocker = needs_blocker.then(raise).transpose()?;
+    stream.lend_as(Operation { may_overlap: true, ..operation }, all_loans, |raw_stream, _| {
+        work(Binding::new(raw_stream, workspace), loans.addresses())
+    })?
+}
+
+/// Runs the user's code on a lent handle, as a call of the library that an exit waits for.
+pub(crate) fn run_users_call<R>(call: &'static str, work: impl FnOnce() -> R) -> Result<R> {
+    guarded!(Library, call, Ok(work()))
 }
 
 /// For work that knows the address itself, or needs none.

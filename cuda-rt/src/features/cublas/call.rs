@@ -3,15 +3,15 @@
 use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys::cublaslt as sys;
 use smallvec::{SmallVec, smallvec};
 
 use super::clusters::PartitionSize;
+use super::descriptors::{Description, Pointers};
 use super::element::Kind;
-use super::plan::{Description, Plan, Pointers, Problem};
-use super::{Activation, Blas, Layout, Precision};
+use super::plan::{Options, Plan, Problem};
+use super::{Activation, Blas, Layout, Precision, alignment};
 use crate::base::error::{Error, Result};
 use crate::features::library::{self, library};
 use crate::memory::{DeviceBuffer, Region, View};
@@ -40,9 +40,9 @@ impl AnyMatrix<'_> {
     }
 }
 
-/// `out = activation(alpha * a * b + beta * out + bias)`.
+/// `out = activation(alpha * a * b + beta * out + bias)`. Each layout has been checked against its view.
 #[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
+pub(super) struct ProductCall<'a> {
     pub(super) name: &'static str,
     pub(super) out: AnyMatrix<'a>,
     /// `a` and `b`.
@@ -56,7 +56,7 @@ pub(super) struct Call<'a> {
     pub(super) bias: Option<Region<'a>>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> ProductCall<'a> {
     fn check_shapes(&self) -> Result<()> {
         let refuse = |why: String| Err(Error::invalid(self.name, why));
         let out = self.out.layout;
@@ -137,7 +137,7 @@ impl<'a> Call<'a> {
         self.alpha == 0.0 || self.inputs[0].layout.is_empty()
     }
 
-    /// From 8-bit inputs into `f32`, cuBLASLt takes only a bias of `bf16`, which would round ours.
+    /// From 8-bit inputs into `f32`, cuBLASLt takes only a bias of `bf16`, which would round the caller's.
     fn needs_a_second_pass(&self) -> bool {
         self.bias.is_some() && self.inputs[0].kind.is_fp8() && self.out.kind == Kind::F32
     }
@@ -167,12 +167,9 @@ impl<'a> Call<'a> {
     }
 
     fn problem(&self, stream: &Stream, pointers: Pointers) -> Problem {
-        // No kernel needs more than 16 bytes.
-        let alignment = |address: u64| 1 << (address | 16).trailing_zeros();
         let if_special = |factor: f64| (factor == 0.0 || factor == 1.0).then_some(factor as u8);
         let matrices = [&self.inputs[0], &self.inputs[1], &self.out];
-        Problem {
-            layouts: matrices.map(|matrix| matrix.layout),
+        let options = Options {
             kinds: matrices.map(|matrix| matrix.kind),
             alignments: matrices.map(|matrix| alignment(matrix.region.address)),
             bias_alignment: pointers.bias.map(alignment),
@@ -181,7 +178,8 @@ impl<'a> Call<'a> {
             activation: self.activation,
             partition: stream.queue().partition().map(|green| PartitionSize::of(green)),
             special_factors: [self.alpha, self.beta].map(if_special),
-        }
+        };
+        Problem { layouts: matrices.map(|matrix| matrix.layout), options }
     }
 
     fn effect(&self) -> Effect {
@@ -198,7 +196,7 @@ impl<'a> Call<'a> {
 
 /// A call with all that it needs, so that little can fail between two passes over one output.
 struct Prepared<'c, 'a> {
-    call: &'c Call<'a>,
+    call: &'c ProductCall<'a>,
     plan: Arc<Plan>,
     /// A bias and scales are part of the description, and other threads share the plan's.
     own_description: Option<Description>,
@@ -206,8 +204,8 @@ struct Prepared<'c, 'a> {
 }
 
 impl Blas {
-    pub(super) fn multiply(&self, stream: &Stream, call: &mut Call<'_>) -> Result<()> {
-        library::check_device(call.name, self.device(), stream)?;
+    pub(super) fn multiply(&self, stream: &Stream, call: &mut ProductCall<'_>) -> Result<()> {
+        library::check_stream(call.name, self.device(), stream)?;
         call.check_shapes()?;
         call.check_types()?;
         if call.out.layout.is_empty() {
@@ -215,32 +213,45 @@ impl Blas {
         }
         call.check_overlap()?;
         call.make_column_major();
+        let queue = |prepared: &Prepared<'_, '_>| {
+            // SAFETY: the call is checked, and each pass is made from it with the same output.
+            unsafe { self.queue(stream, prepared) }
+        };
         if call.ignores_inputs() {
             let zeros = call.zeros(stream)?;
             let rest = call.without_inputs(&zeros);
-            self.queue(stream, &self.prepare(stream, &rest)?)
+            queue(&self.prepare(stream, &rest)?)
         } else if call.needs_a_second_pass() {
             let zeros = call.zeros(stream)?;
-            let product = Call { bias: None, activation: None, ..*call };
-            let rest = Call { beta: 1.0, ..call.without_inputs(&zeros) };
-            let passes = [self.prepare(stream, &product)?, self.prepare(stream, &rest)?];
-            passes.iter().try_for_each(|pass| self.queue(stream, pass))
+            let product = ProductCall { bias: None, activation: None, ..*call };
+            let rest = ProductCall { beta: 1.0, ..call.without_inputs(&zeros) };
+            let first_pass = self.prepare(stream, &product)?;
+            let second_pass = self.prepare(stream, &rest)?;
+            queue(&first_pass)?;
+            queue(&second_pass)
         } else {
-            self.queue(stream, &self.prepare(stream, call)?)
+            queue(&self.prepare(stream, call)?)
         }
     }
 
-    fn prepare<'c, 'a>(&self, stream: &Stream, call: &'c Call<'a>) -> Result<Prepared<'c, 'a>> {
+    fn prepare<'c, 'a>(
+        &self,
+        stream: &Stream,
+        call: &'c ProductCall<'a>,
+    ) -> Result<Prepared<'c, 'a>> {
         let pointers = call.pointers();
         let problem = call.problem(stream, pointers);
         let plan = self.plan(call.name, &problem, pointers)?;
         let own_description =
             pointers.any().then(|| Description::new(&problem, pointers)).transpose()?;
-        let workspace = (plan.workspace > 0).then(|| stream.scratch(plan.workspace)).transpose()?;
+        let workspace =
+            (plan.workspace_bytes > 0).then(|| stream.scratch(plan.workspace_bytes)).transpose()?;
         Ok(Prepared { call, plan, own_description, workspace })
     }
 
-    fn queue(&self, stream: &Stream, prepared: &Prepared<'_, '_>) -> Result<()> {
+    /// # Safety
+    /// The call's shapes and types are valid, and its output is column-major.
+    unsafe fn queue(&self, stream: &Stream, prepared: &Prepared<'_, '_>) -> Result<()> {
         let Prepared { call, plan, own_description, workspace } = prepared;
         let description = own_description.as_ref().unwrap_or(&plan.description).raw();
         let workspace = workspace.as_ref().map(|workspace| workspace.view().region());
@@ -253,24 +264,24 @@ impl Blas {
 
         let doubles = [call.alpha, call.beta];
         let singles = doubles.map(|factor| factor as f32);
-        let [alpha, beta] = [0, 1].map(|at| match call.precision {
-            Precision::F64 => from_ref(&doubles[at]).cast::<c_void>(),
-            Precision::F32 | Precision::Tf32 => from_ref(&singles[at]).cast(),
+        let [alpha, beta] = [0, 1].map(|index| match call.precision {
+            Precision::F64 => from_ref(&doubles[index]).cast::<c_void>(),
+            Precision::F32 | Precision::Tf32 => from_ref(&singles[index]).cast(),
         });
         let [a_layout, b_layout, out_layout] = plan.layouts();
         let operation = Operation {
             // A product, and perhaps a reset of counters before it and a reduction or an epilogue after.
-            count: 2 + usize::from(plan.workspace > 0),
+            count: 2 + usize::from(plan.workspace_bytes > 0),
             may_overlap: true,
             effect: call.effect(),
             ..Operation::new(call.name)
         };
-        let has_run = plan.has_run.load(Relaxed);
+        let load = self.load_of(plan);
         // SAFETY: each layout fits its view, the bias and the scales have the lengths that cuBLAS
         // reads, the plan is for these types and alignments, and all of it is among the uses.
-        library::enqueue(stream, operation, &uses, has_run, &|raw| unsafe {
+        library::enqueue(stream, operation, &uses, load, &|raw_stream| unsafe {
             library!(cublasLtMatmul(
-                self.shared.for_products.as_lt(),
+                self.shared.main_handle.as_lt(),
                 description,
                 alpha,
                 a.address as _,
@@ -284,12 +295,12 @@ impl Blas {
                 out_layout,
                 &plan.algorithm,
                 workspace.map_or(null_mut(), |workspace| workspace.address as _),
-                plan.workspace,
-                raw
+                plan.workspace_bytes,
+                raw_stream
             ))
         })?;
-        if !has_run {
-            plan.has_run.store(true, Relaxed);
+        if load.is_some() {
+            self.note_first_run(plan);
         }
         Ok(())
     }

@@ -3,14 +3,11 @@
 //! cuBLASLt's heuristic takes a number of multiprocessors, but assumes that they are grouped as the
 //! whole device's are. The launch of a cluster that is too large fails.
 
-use cuda_sys::cublaslt::{
-    self as sys, cublasLtClusterShape_t as Shape, cublasLtMatmulAlgo_t,
-    cublasLtMatmulAlgoConfigAttributes_t as Key,
-};
+use cuda_sys::cublaslt::{cublasLtClusterShape_t as Shape, cublasLtMatmulAlgo_t};
 
+use super::algorithm::cluster_shape;
 use crate::base::error::Result;
 use crate::driver::Green;
-use crate::features::library::library;
 
 /// What a product's kernels have to fit into.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,18 +27,8 @@ impl PartitionSize {
     }
 
     pub(super) fn fits(self, algorithm: &cublasLtMatmulAlgo_t) -> Result<bool> {
-        let mut shape = 0_u16;
-        // SAFETY: the algorithm is from the heuristic, and `shape` has the attribute's type.
-        unsafe {
-            library!(cublasLtMatmulAlgoConfigGetAttribute(
-                algorithm,
-                Key::CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID,
-                (&raw mut shape).cast(),
-                size_of_val(&shape),
-                &mut 0
-            ))
-        }?;
-        Ok(blocks(Shape(shape.into())).is_some_and(|blocks| blocks <= self.largest_cluster))
+        let blocks = blocks(cluster_shape(algorithm)?);
+        Ok(blocks.is_some_and(|blocks| blocks <= self.largest_cluster))
     }
 }
 

@@ -76,7 +76,7 @@ macro_rules! fp8 {
         #[repr(transparent)]
         pub struct $name(pub u8);
 
-        // SAFETY: it is a transparent `u8`.
+        // SAFETY: the type is a transparent `u8`.
         unsafe impl Zeroable for $name {}
         // SAFETY: as for `Zeroable`.
         unsafe impl Pod for $name {}

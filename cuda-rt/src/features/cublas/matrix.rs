@@ -24,6 +24,7 @@ pub struct Layout {
     /// How many elements follow each other directly: a row if `is_row_major`, and else a column.
     pub(super) line: usize,
     pub(super) lines: usize,
+    /// From the start of one line to the next.
     pub(super) stride: usize,
     pub(super) batch: usize,
     pub(super) batch_stride: usize,
@@ -33,8 +34,14 @@ pub struct Layout {
 impl Layout {
     /// One row after another, as in C, Rust and PyTorch.
     pub const fn row_major(rows: usize, columns: usize) -> Self {
-        let (line, lines) = (columns, rows);
-        Self { line, lines, stride: line, batch: 1, batch_stride: 0, is_row_major: true }
+        Self {
+            line: columns,
+            lines: rows,
+            stride: columns,
+            batch: 1,
+            batch_stride: 0,
+            is_row_major: true,
+        }
     }
 
     /// One column after another, as in Fortran.
@@ -70,7 +77,7 @@ impl Layout {
         self.line == 0 || self.lines == 0 || self.batch == 0
     }
 
-    /// From the first element of one matrix to just past its last. It must not be empty.
+    /// From the first element of one matrix to just past its last. The layout must not be empty.
     fn span(self) -> u128 {
         (self.lines as u128 - 1) * self.stride as u128 + self.line as u128
     }
@@ -84,10 +91,10 @@ impl Layout {
         if self.stride < self.line {
             return refuse(format_args!("needs a stride of at least {}", self.line));
         }
-        let needed = match self.is_empty() {
-            true => 0,
-            false => (self.batch as u128 - 1) * self.batch_stride as u128 + self.span(),
-        };
+        if self.is_empty() {
+            return Ok(());
+        }
+        let needed = (self.batch as u128 - 1) * self.batch_stride as u128 + self.span();
         if needed > len as u128 {
             return refuse(format_args!("reaches {needed} elements, and the view has {len}"));
         }
@@ -143,7 +150,8 @@ impl<'a, T: Element> Matrix<'a, T> {
     /// stride is too short, or if a size or the stride is above `i32::MAX`.
     pub fn new(view: impl Into<View<'a, T>>, layout: Layout) -> Result<Self> {
         let view = view.into();
-        layout.check("Matrix::new", view.len()).map(|()| Self { view, layout })
+        layout.check("Matrix::new", view.len())?;
+        Ok(Self { view, layout })
     }
 }
 
@@ -180,8 +188,11 @@ mod tests {
     #[test]
     fn the_checks_agree_with_a_list_of_every_element() {
         for code in 0..4 * 4 * 8 * 4 * 16 {
-            let [rows, columns, stride, count, step] =
-                [code % 4, code / 4 % 4, code / 16 % 8, code / 128 % 4, code / 512];
+            let rows = code % 4;
+            let columns = code / 4 % 4;
+            let stride = code / 16 % 8;
+            let count = code / 128 % 4;
+            let step = code / 512;
             let layout = Layout::row_major(rows, columns).stride(stride).batch(count, step);
             let place = |i| i / (rows * columns) * step + i / columns % rows * stride + i % columns;
             let places = HashSet::<usize>::from_iter((0..count * rows * columns).map(place));

@@ -12,38 +12,41 @@
 //! [`Module::load`](crate::Module::load): it waits for pending gates, callbacks and collectives, and
 //! is refused behind this thread's own gate. It can be captured like any other. A product's `alpha` or
 //! `beta` counts as an option, with three values: 0, 1, and any other.
+//!
+//! A product of a new shape is a first call too. But if cuBLAS chooses an algorithm for it that has run
+//! before, it waits only for gates, and not for signal waits, callbacks or collectives.
 
+mod algorithm;
 mod call;
 mod clusters;
+mod descriptors;
 mod element;
+mod handle;
 mod matrix;
 mod plan;
 mod product;
 mod vector;
 
 use std::fmt;
-use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use cuda_sys::cublas::{self as sys, cublasHandle_t, cublasPointerMode_t as PointerMode};
-use cuda_sys::cublaslt::cublasLtHandle_t;
-use cuda_sys::driver::{CUdeviceptr, CUstream};
+use cuda_sys::cublas::{cublasHandle_t, cublasPointerMode_t as PointerMode};
 pub use element::{Element, F8E4M3, F8E5M2, Float};
+use handle::Handle;
 pub use matrix::{Layout, Matrix, MatrixMut};
 pub use product::{Activation, Precision, Product};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 pub use vector::Scalar;
 
 use crate::base::error::Result;
-use crate::base::process::{self, Raw, lock};
+use crate::base::process;
+use crate::base::sync::{Mutex, Rank, Turn};
 use crate::device::{Device, Local};
-use crate::driver::Context;
-use crate::features::library::{self, library};
+use crate::features::library::{self, Lending};
 use crate::interop::Loans;
-use crate::memory::Loan;
 use crate::stream::{Operation, Stream};
-use crate::track::blocker::DeviceWait;
-use crate::track::deferred;
+
+const NEW: &str = "Blas::new";
 
 /// The most workspace that one call gets, in bytes. It is what cuBLAS recommends from Hopper on.
 const WORKSPACE: usize = 32 << 20;
@@ -69,46 +72,31 @@ pub struct Blas {
     device: Device,
 }
 
-/// What a device keeps. Destroying a handle synchronises the device, which would break any capture
-/// of another library, so that is left until the device is closed.
+/// What every [`Blas`] of one device shares.
 struct Shared {
-    /// Serves as the `cublasLtHandle_t`, which threads may share.
-    for_products: Handle,
-    plans: Mutex<FxHashMap<plan::Problem, Arc<plan::Plan>>>,
-    /// Locked from the setting of its stream to the end of the call.
-    for_vectors: Mutex<Handle>,
+    /// Products use this as a `cublasLtHandle_t`, which has no settings and which threads may share.
+    main_handle: Handle,
+    /// The right to use `main_handle` as a `cublasHandle_t`. The first vector operation of each variant
+    /// does so, because it may block and so cannot lock `vector_handle`.
+    main_handle_turn: Turn,
+    /// For vector operations that have run before. Locked from the setting of its stream to the end
+    /// of the call.
+    vector_handle: Mutex<Handle>,
     /// The vector operations that have run.
     variants: Mutex<FxHashSet<vector::Variant>>,
-    /// Those that no [`Blas::lend`] has at the moment.
-    for_loans: Mutex<Vec<Handle>>,
+    plans: Mutex<plan::Plans>,
 }
 
-/// Empty until the first [`Blas::new`].
-struct SharedCell(std::sync::OnceLock<Arc<Shared>>);
-
-impl Local for SharedCell {
-    fn new(_: &Device) -> Result<Self> {
-        Ok(Self(std::sync::OnceLock::new()))
-    }
-}
-
-impl Shared {
-    /// If another thread does so first, our handles are kept for loans, and not destroyed.
-    fn set_up<'d>(device: &'d Device, call: &'static str) -> Result<&'d Arc<Self>> {
-        let new = Self {
-            for_products: Handle::new(device, call)?,
-            plans: Mutex::default(),
-            for_vectors: Mutex::new(Handle::new(device, call)?),
-            variants: Mutex::default(),
-            for_loans: Mutex::default(),
-        };
-        let new = Arc::new(new);
-        let shared = device.local::<SharedCell>()?.0.get_or_init(|| new.clone());
-        if let Some(Self { for_products, for_vectors, .. }) = Arc::into_inner(new) {
-            let for_vectors = for_vectors.into_inner().ok();
-            lock(&shared.for_loans).extend(for_vectors.into_iter().chain([for_products]));
-        }
-        Ok(shared)
+impl Local for Arc<Shared> {
+    /// If another thread is faster, this value is dropped, and its handles are kept as spares.
+    fn new(device: &Device) -> Result<Self> {
+        Ok(Arc::new(Shared {
+            main_handle: Handle::take(device, NEW)?,
+            main_handle_turn: Turn::new(),
+            vector_handle: Mutex::new(Rank::Object, Handle::take(device, NEW)?),
+            variants: Mutex::new(Rank::Leaf, FxHashSet::default()),
+            plans: Mutex::new(Rank::Leaf, plan::Plans::default()),
+        }))
     }
 }
 
@@ -122,13 +110,8 @@ impl Blas {
     /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the handles.
     #[doc(alias = "cublasCreate", alias = "cublasLtCreate")]
     pub fn new(device: &Device) -> Result<Self> {
-        const CALL: &str = "Blas::new";
-        process::check(CALL)?;
-        let shared = device
-            .local::<SharedCell>()?
-            .0
-            .get()
-            .map_or_else(|| Shared::set_up(device, CALL), Ok)?;
+        process::check(NEW)?;
+        let shared = device.local::<Arc<Shared>>()?;
         Ok(Self { shared: shared.clone(), device: device.clone() })
     }
 
@@ -167,71 +150,22 @@ impl Blas {
         work: impl FnOnce(cublasHandle_t, L::Addresses) -> R,
     ) -> Result<R> {
         const CALL: &str = "Blas::lend";
-        process::check(CALL)?;
-        library::check_device(CALL, self.device(), stream)?;
-        let mut workspace = stream.scratch::<u8>(WORKSPACE)?;
-        let spare = lock(&self.shared.for_loans).pop();
-        let mut handle = spare.map_or_else(|| Handle::new(self.device(), CALL), Ok)?;
-        let operation = Operation { count: 3, ..Operation::new(CALL) };
-        let outcome =
-            stream.lend_as(operation, [Loan::write(&mut workspace)], |raw, [workspace]| {
-                let mode = PointerMode::CUBLAS_POINTER_MODE_HOST;
-                // SAFETY: the workspace is lent on that stream.
-                let handle = unsafe { handle.bind(raw, workspace, WORKSPACE, mode) }?;
-                library::lend(stream, CALL, loans, |addresses| work(handle, addresses))
-            });
-        lock(&self.shared.for_loans).push(handle);
-        outcome?
+        library::check_stream(CALL, self.device(), stream)?;
+        let handle = Handle::take(self.device(), CALL)?;
+        let operation = Operation { count: 4, ..Operation::new(CALL) };
+        let lending = Lending { operation, object: None, workspace_bytes: WORKSPACE };
+        library::lend(stream, lending, &loans, |binding, addresses| {
+            // SAFETY: no other thread has the handle, and the workspace is lent on that stream.
+            let raw = unsafe { handle.bind(binding, PointerMode::CUBLAS_POINTER_MODE_HOST) }?;
+            library::run_users_call(CALL, || work(raw, addresses))
+        })
     }
 }
 
-struct Handle {
-    raw: Raw<cublasHandle_t>,
-    context: Context,
-}
-
-impl Handle {
-    fn new(device: &Device, call: &'static str) -> Result<Self> {
-        let mut raw = null_mut();
-        // SAFETY: `raw` is writable.
-        let mut create = || unsafe { library!(cublasCreate_v2(&mut raw)) };
-        library::set_up(device, call, DeviceWait::Load, &mut create)?;
-        Ok(Self { raw: Raw::new(raw), context: device.context().clone() })
-    }
-
-    fn as_lt(&self) -> cublasLtHandle_t {
-        self.raw.get().cast()
-    }
-
-    /// Prepares for one call. With no workspace of ours, cuBLAS would add allocations to a graph.
-    ///
-    /// # Safety
-    /// The workspace is ordered for work on the stream.
-    unsafe fn bind(
-        &mut self,
-        stream: CUstream,
-        workspace: CUdeviceptr,
-        bytes: usize,
-        mode: PointerMode,
-    ) -> Result<cublasHandle_t> {
-        let raw = self.raw.get();
-        // SAFETY: the caller's promise. Setting the stream resets the workspace, so that comes first.
-        unsafe {
-            library!(cublasSetStream_v2(raw, stream))?;
-            library!(cublasSetWorkspace_v2(raw, workspace as _, bytes))?;
-            library!(cublasSetPointerMode_v2(raw, mode)).map(|()| raw)
-        }
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        let raw = self.raw;
-        // SAFETY: graphs use our workspaces and not the handle's, and the call waits for all work.
-        deferred::free_when_idle(&self.context, 0, move || unsafe {
-            library!(cublasDestroy_v2(raw.get()))
-        });
-    }
+/// The largest power of 2 that divides an address or a distance in bytes, up to the 16 that kernels need.
+#[inline]
+fn alignment(bytes: u64) -> u8 {
+    1 << (bytes | 16).trailing_zeros()
 }
 
 impl fmt::Debug for Blas {

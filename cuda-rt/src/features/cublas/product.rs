@@ -1,6 +1,6 @@
 //! Matrix products and their options.
 
-use super::call::{AnyMatrix, Call};
+use super::call::{AnyMatrix, ProductCall};
 use super::{Blas, Element, Float, Layout, Matrix, MatrixMut};
 use crate::base::error::Result;
 use crate::memory::{View, ViewMut};
@@ -91,14 +91,14 @@ impl<'a, T: Float> Product<'a, T> {
         out: MatrixMut<'a, T>,
         a: Matrix<'a, A>,
         b: Matrix<'a, B>,
-    ) -> Call<'a> {
-        let scale = |at: usize| self.scales.map(|scales| scales[at]);
+    ) -> ProductCall<'a> {
+        let scale = |index: usize| self.scales.map(|scales| scales[index]);
         let matrix = |region, layout, kind, scale| AnyMatrix { region, layout, kind, scale };
         let round = |factor: f64| match self.precision {
             Precision::F64 => factor,
             Precision::F32 | Precision::Tf32 => f64::from(factor as f32),
         };
-        Call {
+        ProductCall {
             name,
             out: matrix(out.view.region(), out.layout, T::KIND, None),
             inputs: [

@@ -9,14 +9,14 @@ use smallvec::SmallVec;
 use super::element::Kind;
 use super::element::sealed::Sealed;
 use super::matrix::LARGEST;
-use super::{Blas, Float};
+use super::{Blas, Float, alignment};
 use crate::base::error::{Error, Result};
-use crate::base::process::{self, lock};
-use crate::features::library::{self, library};
+use crate::features::library::{self, Binding, library};
 use crate::memory::{Region, View, ViewMut};
 use crate::stream::overlap::{self, Operand};
 use crate::stream::{Effect, Operation, Stream};
 use crate::track::Access;
+use crate::track::blocker::DeviceWait;
 
 /// Enough for the partial sums of a dot product or a norm.
 const REDUCTION_WORKSPACE: usize = 64 << 10;
@@ -59,27 +59,25 @@ impl<'a, T: Float> Scalar<'a, T> {
 }
 
 fn check_len(call: &'static str, what: &str, len: usize, needed: usize) -> Result<()> {
-    match len == needed {
-        true => Ok(()),
-        false => {
-            Err(Error::invalid(call, format!("{what} has {len} elements, and needs {needed}")))
-        }
+    if len != needed {
+        return Err(Error::invalid(call, format!("{what} has {len} elements, and needs {needed}")));
     }
+    Ok(())
 }
 
-/// All that is taken to decide which kernels an operation runs.
+/// All that we assume to decide which kernels an operation runs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Variant {
     call: &'static str,
     kind: Kind,
     /// The kernels differ in the width of their indices.
     is_long: bool,
-    alignments: [u32; 2],
+    alignments: [u8; 2],
     is_scalar_on_device: bool,
 }
 
 /// An operation without its types.
-struct Call<'a> {
+struct VectorCall<'a> {
     name: &'static str,
     kind: Kind,
     len: usize,
@@ -91,7 +89,7 @@ struct Call<'a> {
     scalar: Option<Region<'a>>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> VectorCall<'a> {
     fn new<T: Float>(
         name: &'static str,
         vectors: [View<'a, T>; 2],
@@ -114,6 +112,16 @@ impl<'a> Call<'a> {
 
     fn is_reduction(&self) -> bool {
         self.access == Access::Read
+    }
+
+    fn variant(&self) -> Variant {
+        Variant {
+            call: self.name,
+            kind: self.kind,
+            is_long: self.len >= 1 << 30,
+            alignments: self.vectors.map(|vector| alignment(vector.address)),
+            is_scalar_on_device: self.scalar.is_some(),
+        }
     }
 
     fn check_overlap(&self) -> Result<()> {
@@ -152,10 +160,12 @@ impl Blas {
         x: impl Into<View<'a, T>>,
     ) -> Result<()> {
         const CALL: &str = "Blas::axpy";
-        let (y, alpha, x) = (y.into(), alpha.into(), x.into());
+        let y = y.into();
+        let alpha = alpha.into();
         let (alpha, alpha_on_device) = alpha.pointer(CALL)?;
-        let call = Call::new(CALL, [x, y.view()], Access::Write, alpha_on_device)?;
-        let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
+        let call = VectorCall::new(CALL, [x.into(), y.view()], Access::Write, alpha_on_device)?;
+        let data = T::KIND.raw();
+        let compute = T::Compute::KIND.raw();
         // SAFETY: both vectors have `n` elements, and `alpha` is where the pointer mode says.
         self.on_vectors(stream, call, &|handle, n, [x, y]| unsafe {
             library!(cublasAxpyEx_64(handle, n, alpha, compute, x, data, 1, y, data, 1, compute))
@@ -174,10 +184,12 @@ impl Blas {
         alpha: impl Into<Scalar<'a, T::Compute>>,
     ) -> Result<()> {
         const CALL: &str = "Blas::scale";
-        let (x, alpha) = (x.into(), alpha.into());
+        let x = x.into();
+        let alpha = alpha.into();
         let (alpha, alpha_on_device) = alpha.pointer(CALL)?;
-        let call = Call::new(CALL, [x.view(); 2], Access::Write, alpha_on_device)?;
-        let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
+        let call = VectorCall::new(CALL, [x.view(); 2], Access::Write, alpha_on_device)?;
+        let data = T::KIND.raw();
+        let compute = T::Compute::KIND.raw();
         // SAFETY: the vector has `n` elements, and `alpha` is where the pointer mode says.
         self.on_vectors(stream, call, &|handle, n, [x, _]| unsafe {
             library!(cublasScalEx_64(handle, n, alpha, compute, x, data, 1, compute))
@@ -197,11 +209,12 @@ impl Blas {
         y: impl Into<View<'a, T>>,
     ) -> Result<()> {
         let result = result.into();
-        let call = Call::reduction("Blas::dot", &result, [x.into(), y.into()])?;
+        let call = VectorCall::reduction("Blas::dot", &result, [x.into(), y.into()])?;
         if call.len == 0 {
             return stream.fill(result, T::zeroed());
         }
-        let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
+        let data = T::KIND.raw();
+        let compute = T::Compute::KIND.raw();
         let result = result.region().address as _;
         // SAFETY: both vectors have `n` elements, and the result has one.
         self.on_vectors(stream, call, &|handle, n, [x, y]| unsafe {
@@ -222,7 +235,7 @@ impl Blas {
         x: impl Into<View<'a, T>>,
     ) -> Result<()> {
         let result = result.into();
-        let call = Call::reduction("Blas::norm", &result, [x.into(); 2])?;
+        let call = VectorCall::reduction("Blas::norm", &result, [x.into(); 2])?;
         if call.len == 0 {
             return stream.fill(result, T::zeroed());
         }
@@ -231,7 +244,8 @@ impl Blas {
             let why = format!("x has {} elements, and the most is {LARGEST}", call.len);
             return Err(Error::invalid(call.name, why));
         }
-        let (data, compute) = (T::KIND.raw(), T::Compute::KIND.raw());
+        let data = T::KIND.raw();
+        let compute = T::Compute::KIND.raw();
         let result = result.region().address as _;
         // SAFETY: the vector has `n` elements, and the result has one.
         self.on_vectors(stream, call, &|handle, n, [x, _]| unsafe {
@@ -246,12 +260,11 @@ impl Blas {
     fn on_vectors(
         &self,
         stream: &Stream,
-        call: Call<'_>,
+        call: VectorCall<'_>,
         work: &dyn Fn(cublasHandle_t, i64, [*mut c_void; 2]) -> Result<()>,
     ) -> Result<()> {
-        let Call { name, kind, len, vectors: [x, y], scalar, .. } = call;
-        process::check(name)?;
-        library::check_device(name, self.device(), stream)?;
+        let VectorCall { name, len, vectors: [x, y], scalar, .. } = call;
+        library::check_stream(name, self.device(), stream)?;
         if len == 0 {
             return Ok(());
         }
@@ -272,30 +285,32 @@ impl Blas {
             Some(_) => PointerMode::CUBLAS_POINTER_MODE_DEVICE,
             None => PointerMode::CUBLAS_POINTER_MODE_HOST,
         };
-        let alignments = [x, y].map(|vector| (vector.address | 16).trailing_zeros());
-        let variant = Variant {
-            call: name,
-            kind,
-            is_long: len >= 1 << 30,
-            alignments,
-            is_scalar_on_device: scalar.is_some(),
-        };
-        let has_run = lock(&self.shared.variants).contains(&variant);
         let operation = Operation {
             count: if is_reduction { 3 } else { 1 },
             may_overlap: true,
             effect: if is_reduction { Effect::Replaces } else { Effect::Updates },
             ..Operation::new(name)
         };
-        library::enqueue(stream, operation, &uses, has_run, &|raw| {
-            let mut handle = lock(&self.shared.for_vectors);
-            // SAFETY: the workspace is among the uses.
-            let handle = unsafe { handle.bind(raw, workspace.address, workspace.bytes, mode) }?;
-            work(handle, len as i64, [x.address as _, y.address as _])
-        })?;
-        if !has_run {
-            lock(&self.shared.variants).insert(variant);
+        let addresses = [x.address as _, y.address as _];
+        let shared = &self.shared;
+        let variant = call.variant();
+        let has_run = shared.variants.lock().contains(&variant);
+        if has_run {
+            return library::enqueue(stream, operation, &uses, None, &|raw_stream| {
+                let handle = shared.vector_handle.lock();
+                // SAFETY: the handle is locked, and the workspace is among the uses.
+                let raw = unsafe { handle.bind(Binding::new(raw_stream, Some(workspace)), mode) }?;
+                work(raw, len as i64, addresses)
+            });
         }
+        library::enqueue(stream, operation, &uses, Some(DeviceWait::Load), &|raw_stream| {
+            let _turn = shared.main_handle_turn.take();
+            let binding = Binding::new(raw_stream, Some(workspace));
+            // SAFETY: it is this thread's turn, and the workspace is among the uses.
+            let raw = unsafe { shared.main_handle.bind(binding, mode) }?;
+            work(raw, len as i64, addresses)
+        })?;
+        shared.variants.lock().insert(variant);
         Ok(())
     }
 }

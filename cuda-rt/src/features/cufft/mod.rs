@@ -123,13 +123,9 @@ impl<T: Float> Fft<T> {
         input: impl Into<View<'a, Complex<T>>>,
         direction: Direction,
     ) -> Result<()> {
-        self.plan.run(
-            stream,
-            "Fft::transform",
-            out.into().region(),
-            input.into().region(),
-            direction,
-        )
+        let out = out.into().region();
+        let input = input.into().region();
+        self.plan.run(stream, "Fft::transform", out, input, direction)
     }
 
     /// Queues a transform that replaces `data`.

@@ -1,16 +1,15 @@
 //! cuFFT's plan, without its element types.
 
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cuda_sys::cufft::{self as sys, cufftHandle, cufftType};
-use cuda_sys::driver::CUstream;
 
 use super::Direction;
 use crate::base::error::{Error, Result, driver};
-use crate::base::process::lock;
-use crate::device::{Device, Resource, Use};
-use crate::features::library::{self, library};
+use crate::base::sync::{Mutex, Rank};
+use crate::device::{Device, Local, Resource, Use};
+use crate::features::library::{self, Binding, Lending, library};
 use crate::interop::Loans;
 use crate::memory::Region;
 use crate::stream::overlap::{self, Operand};
@@ -18,12 +17,12 @@ use crate::stream::{Effect, Operation, Stream};
 use crate::track::Access;
 use crate::track::blocker::DeviceWait;
 
-/// The most kernels that a transform is taken to launch for each dimension.
+/// The most kernels that a transform is assumed to launch for each dimension.
 const KERNELS_PER_DIMENSION: usize = 12;
 
 /// What a plan reads or writes.
 #[derive(Clone, Copy, Debug)]
-struct Array {
+struct Side {
     len: usize,
     /// Of one element, in bytes.
     size: usize,
@@ -31,14 +30,14 @@ struct Array {
 
 #[derive(Debug)]
 pub(super) struct Plan {
-    /// Locked from the setting of its stream to the end of the call.
+    /// Locked from the setting of its stream to the end of the call, which loads nothing and so does
+    /// not block.
     raw: Mutex<cufftHandle>,
     resource: Arc<Resource>,
-    input: Array,
-    out: Array,
+    input: Side,
+    out: Side,
     dimensions: usize,
-    /// In bytes.
-    workspace: usize,
+    workspace_bytes: usize,
 }
 
 impl Plan {
@@ -51,7 +50,7 @@ impl Plan {
         shape: &[usize],
         batch: usize,
     ) -> Result<Self> {
-        let Some(&last) = shape.last().filter(|_| shape.len() <= 3) else {
+        let (&[last] | &[_, last] | &[_, _, last]) = shape else {
             let why = format!("a shape has 1 to 3 dimensions, and this has {}", shape.len());
             return Err(Error::invalid(call, why));
         };
@@ -61,19 +60,21 @@ impl Plan {
             let why = format!("{batch} signals of {shape:?} must have 1 to {most} points in all");
             return Err(Error::invalid(call, why));
         }
-        let (real, complex) = (Array { len: points, size }, Array { len: points, size: 2 * size });
-        let half = Array { len: points / last * (last / 2 + 1), ..complex };
+        let real = Side { len: points, size };
+        let complex = Side { len: points, size: 2 * size };
+        let half = Side { len: points / last * (last / 2 + 1), ..complex };
         let (input, out) = match kind {
             cufftType::CUFFT_R2C | cufftType::CUFFT_D2Z => (real, half),
             cufftType::CUFFT_C2R | cufftType::CUFFT_Z2D => (half, real),
             _ => (complex, complex),
         };
-        let (raw, workspace) =
+        let (raw, workspace_bytes) =
             library::set_up(device, call, DeviceWait::Reconfigure, || create(kind, shape, batch))?;
-        // SAFETY: the plan is ours, and its last work has ended.
+        // SAFETY: only the resource destroys the plan, after its last work has ended.
         let resource = library::resource(device, move || unsafe { library!(cufftDestroy(raw)) });
-        keep_context(device)?;
-        Ok(Self { raw: Mutex::new(raw), resource, input, out, dimensions: shape.len(), workspace })
+        device.local::<RetainedContext>()?;
+        let raw = Mutex::new(Rank::Object, raw);
+        Ok(Self { raw, resource, input, out, dimensions: shape.len(), workspace_bytes })
     }
 
     pub(super) fn out_len(&self) -> usize {
@@ -88,11 +89,12 @@ impl Plan {
         out: Region<'_>,
         input: Region<'_>,
     ) -> Result<()> {
-        library::check_device(call, &self.resource.device, stream)?;
+        library::check_stream(call, &self.resource.device, stream)?;
         let refuse = |why| Err(Error::invalid(call, why));
         let alignment = self.input.size.max(self.out.size) as u64;
-        for (name, region, array) in [("input", input, self.input), ("output", out, self.out)] {
-            let (len, needed) = (region.bytes / array.size, array.len);
+        for (name, region, side) in [("input", input, self.input), ("output", out, self.out)] {
+            let len = region.bytes / side.size;
+            let needed = side.len;
             if len != needed {
                 return refuse(format!(
                     "the {name} has {len} elements, and the plan needs {needed}"
@@ -125,7 +127,7 @@ impl Plan {
         direction: Direction,
     ) -> Result<()> {
         self.check(stream, call, out, input)?;
-        let workspace = stream.scratch::<u8>(self.workspace)?;
+        let workspace = stream.scratch::<u8>(self.workspace_bytes)?;
         let workspace = workspace.view().region();
         let is_to_real = self.out.size < self.input.size;
         let uses = [
@@ -138,11 +140,11 @@ impl Plan {
         let effect = if writes_its_input { Effect::Updates } else { Effect::Replaces };
         let operation = Operation { effect, may_overlap: true, ..self.operation(call) };
         // Planning has loaded the kernels.
-        library::enqueue(stream, operation, &uses, true, &|on| {
-            let raw = lock(&self.raw);
+        library::enqueue(stream, operation, &uses, None, &|raw_stream| {
+            let raw = self.raw.lock();
             // SAFETY: the plan is locked, the regions have its lengths, and all are among the uses.
             unsafe {
-                bind(*raw, on, workspace)?;
+                bind(*raw, Binding::new(raw_stream, Some(workspace)))?;
                 library!(cufftXtExec(*raw, input.address as _, out.address as _, direction.raw()))
             }
         })
@@ -156,15 +158,18 @@ impl Plan {
         loans: L,
         work: impl FnOnce(cufftHandle, L::Addresses) -> R,
     ) -> Result<R> {
-        library::check_device(call, &self.resource.device, stream)?;
-        let workspace = stream.scratch::<u8>(self.workspace)?;
-        let (raw, workspace) = (*lock(&self.raw), workspace.view().region());
-        let own = [self.used(), workspace.write()].map(library::loan);
-        stream.lend_as(self.operation(call), own, |on, _| {
+        library::check_stream(call, &self.resource.device, stream)?;
+        let raw = *self.raw.get_mut();
+        let lending = Lending {
+            operation: self.operation(call),
+            object: Some(self.used()),
+            workspace_bytes: self.workspace_bytes,
+        };
+        library::lend(stream, lending, &loans, |binding, addresses| {
             // SAFETY: no other thread has the plan, and the workspace is lent on that stream.
-            unsafe { bind(raw, on, workspace) }?;
-            library::lend(stream, call, loans, |addresses| work(raw, addresses))
-        })?
+            unsafe { bind(raw, binding) }?;
+            library::run_users_call(call, || work(raw, addresses))
+        })
     }
 
     fn used(&self) -> Use<'_> {
@@ -180,56 +185,74 @@ impl Plan {
 ///
 /// # Safety
 /// No other thread has the plan. The workspace has the size that it needs, and is ordered on the stream.
-unsafe fn bind(raw: cufftHandle, stream: CUstream, workspace: Region<'_>) -> Result<()> {
+unsafe fn bind(raw: cufftHandle, binding: Binding) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        library!(cufftSetStream(raw, stream))?;
-        match workspace.bytes {
-            0 => Ok(()),
-            _ => library!(cufftSetWorkArea(raw, workspace.address as _)),
+        library!(cufftSetStream(raw, binding.stream))?;
+        if binding.workspace_bytes > 0 {
+            library!(cufftSetWorkArea(raw, binding.workspace as _))?;
         }
-    }
-}
-
-/// cuFFT keeps tables in the context until the process ends, and unlike the libraries that use the
-/// CUDA runtime, does not retain it.
-fn keep_context(device: &Device) -> Result<()> {
-    static KEPT: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-    let mut kept = lock(&KEPT);
-    if !kept.contains(&device.ordinal()) {
-        // SAFETY: the output is writable.
-        unsafe { driver!(cuDevicePrimaryCtxRetain(&mut null_mut(), device.context().handle())) }?;
-        kept.push(device.ordinal());
     }
     Ok(())
 }
 
-/// A plan that allocates no workspace, and the size of the one that it needs.
-fn create(kind: cufftType, shape: &[usize], batch: usize) -> Result<(cufftHandle, usize)> {
-    let mut shape = Vec::from_iter(shape.iter().map(|&len| len as i64));
-    let (mut raw, mut workspace, rank, dense) = (0, 0, shape.len() as i32, null_mut());
-    // SAFETY: the outputs are writable, and the shape has `rank` elements.
-    unsafe {
-        library!(cufftCreate(&mut raw))?;
-        library!(cufftSetAutoAllocation(raw, 0))
-            .and_then(|()| {
-                let (shape, batch) = (shape.as_mut_ptr(), batch as i64);
-                library!(cufftMakePlanMany64(
-                    raw,
-                    rank,
-                    shape,
-                    dense,
-                    1,
-                    0,
-                    dense,
-                    1,
-                    0,
-                    kind,
-                    batch,
-                    &mut workspace
-                ))
-            })
-            .inspect_err(|_| _ = library!(cufftDestroy(raw)))?;
+/// Stands for a reference to the device's context that is never released. cuFFT keeps tables there until
+/// the process ends, and unlike the libraries that use the CUDA runtime, does not retain the context.
+struct RetainedContext;
+
+impl Local for RetainedContext {
+    fn new(device: &Device) -> Result<Self> {
+        // SAFETY: the output is writable.
+        unsafe { driver!(cuDevicePrimaryCtxRetain(&mut null_mut(), device.context().handle())) }?;
+        Ok(Self)
     }
-    Ok((raw, workspace))
+}
+
+/// A plan that allocates no workspace, and the bytes of the one that it needs.
+fn create(kind: cufftType, shape: &[usize], batch: usize) -> Result<(cufftHandle, usize)> {
+    let mut raw = 0;
+    // SAFETY: `raw` is writable.
+    unsafe { library!(cufftCreate(&mut raw)) }?;
+    // SAFETY: the plan is new.
+    let workspace_bytes = unsafe { configure(raw, kind, shape, batch) };
+    if workspace_bytes.is_err() {
+        // SAFETY: nothing else has the plan.
+        let _ = unsafe { library!(cufftDestroy(raw)) };
+    }
+    Ok((raw, workspace_bytes?))
+}
+
+/// Plans the transform, and returns the bytes of its workspace.
+///
+/// # Safety
+/// `raw` is fresh from `cufftCreate`.
+unsafe fn configure(
+    raw: cufftHandle,
+    kind: cufftType,
+    shape: &[usize],
+    batch: usize,
+) -> Result<usize> {
+    let mut shape = Vec::from_iter(shape.iter().map(|&len| len as i64));
+    // With no storage dimensions the data has no gaps, and the strides and distances are ignored.
+    let no_gaps = null_mut();
+    let mut workspace_bytes = 0;
+    // SAFETY: the caller's promise. The shape has the length given, and the output is writable.
+    unsafe {
+        library!(cufftSetAutoAllocation(raw, 0))?;
+        library!(cufftMakePlanMany64(
+            raw,
+            shape.len() as i32,
+            shape.as_mut_ptr(),
+            no_gaps,
+            1,
+            0,
+            no_gaps,
+            1,
+            0,
+            kind,
+            batch as i64,
+            &mut workspace_bytes
+        ))?;
+    }
+    Ok(workspace_bytes)
 }

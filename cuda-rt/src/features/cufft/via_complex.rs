@@ -1,8 +1,8 @@
 //! Real transforms that are computed as complex ones, so that the signals of a batch stay apart.
 //!
 //! At many lengths cuFFT transforms two real rows at once, as the real and the imaginary part of one
-//! complex row. If they belong to different signals, one's NaN or rounding error spoils the other. Its
-//! complex transforms have no such trick. So we widen the data to complex numbers in a temporary buffer,
+//! complex row. If they belong to different signals, one's NaN or rounding error spoils the other. cuFFT's
+//! complex transforms never do that. So we widen the data to complex numbers in a temporary buffer,
 //! transform that in place, and keep what is needed.
 
 use std::ops::Range;
@@ -15,8 +15,8 @@ use crate::kernel::{Kernel, LaunchConfig, Module};
 use crate::memory::{DeviceBuffer, View, ViewMut};
 use crate::stream::Stream;
 
-/// Whether cuFFT may pair the rows of different signals. It has no need to where a row is half as many
-/// complex numbers, and it has direct kernels for that many: for the products of 2, 3, 5 and 7.
+/// Whether cuFFT may pair the rows of different signals. It does not if a row's length is even, and has
+/// no prime factor above 7. It then treats each row as half as many complex numbers.
 pub(super) fn may_mix_signals(row_len: usize, batch: usize) -> bool {
     let mut rest = row_len;
     for factor in [2, 3, 5, 7] {

@@ -1,8 +1,8 @@
 //! The kernels that fill views with random numbers.
 //!
 //! They compute the numbers of cuRAND's Philox generator, but keep no state on the device. cuRAND's own
-//! kernels do, and it synchronises the device to set that state after each new seed or offset. It also
-//! writes normal numbers only as whole, aligned pairs.
+//! kernels do, and cuRAND synchronises the device to set that state after each new seed or offset. cuRAND
+//! also writes normal numbers only as whole, aligned pairs.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;

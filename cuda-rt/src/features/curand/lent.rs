@@ -4,12 +4,13 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cuda_sys::curand::{self as sys, curandGenerator_t, curandRngType};
+use cuda_sys::driver::CUstream;
 
 use crate::base::error::Result;
 use crate::base::process::Raw;
 use crate::device::{Device, Resource, Use};
 use crate::features::library::{self, library};
-use crate::stream::capture;
+use crate::stream::{Stream, capture};
 use crate::track::Access;
 use crate::track::blocker::DeviceWait;
 
@@ -18,7 +19,7 @@ const OFFSET: u64 = 1 << 62;
 
 pub(super) struct LentGenerator {
     raw: Raw<curandGenerator_t>,
-    /// Its state on the device, which all its work writes.
+    /// The generator's state on the device, which all its work writes.
     resource: Arc<Resource>,
 }
 
@@ -31,25 +32,34 @@ impl LentGenerator {
         // SAFETY: `raw` is writable.
         unsafe { library!(curandCreateGenerator(&mut raw, kind)) }?;
         let raw = Raw::new(raw);
-        // SAFETY: the generator is ours, and its last work has ended.
+        // SAFETY: only the resource destroys the generator, after its last work has ended.
         let destroy = move || unsafe { library!(curandDestroyGenerator(raw.get())) };
-        let generator = Self { raw, resource: library::resource(device, destroy) };
+        let mut generator = Self { raw, resource: library::resource(device, destroy) };
         capture::eagerly(device, |stream| {
-            library::set_up(device, call, DeviceWait::Reconfigure, || {
-                // SAFETY: no other thread has the generator, and its state is lent on that stream.
-                stream.lend([library::loan(generator.used())], |on, _| unsafe {
-                    library!(curandSetStream(raw.get(), on))?;
-                    library!(curandSetPseudoRandomGeneratorSeed(raw.get(), seed))?;
-                    library!(curandSetGeneratorOffset(raw.get(), OFFSET))?;
-                    library!(curandGenerateSeeds(raw.get()))
-                })?
-            })
+            let set_state = || generator.set_state(stream, seed);
+            library::set_up(device, call, DeviceWait::Reconfigure, set_state)
         })?;
         Ok(generator)
     }
 
-    pub(super) fn raw(&self) -> curandGenerator_t {
-        self.raw.get()
+    fn set_state(&mut self, stream: &Stream, seed: u64) -> Result<()> {
+        // SAFETY: no other thread has the generator, and its state is lent on that stream.
+        stream.lend([library::loan(self.used())], |raw_stream, _| unsafe {
+            let raw = self.bind(raw_stream)?;
+            library!(curandSetPseudoRandomGeneratorSeed(raw, seed))?;
+            library!(curandSetGeneratorOffset(raw, OFFSET))?;
+            library!(curandGenerateSeeds(raw))
+        })?
+    }
+
+    /// Sets the generator to a stream.
+    ///
+    /// # Safety
+    /// No other thread has the generator, and [`Self::used`] is ordered on the stream.
+    pub(super) unsafe fn bind(&self, stream: CUstream) -> Result<curandGenerator_t> {
+        // SAFETY: the caller's promise.
+        unsafe { library!(curandSetStream(self.raw.get(), stream)) }?;
+        Ok(self.raw.get())
     }
 
     pub(super) fn used(&self) -> Use<'_> {

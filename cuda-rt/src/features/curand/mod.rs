@@ -12,7 +12,7 @@ mod ptx;
 use std::fmt;
 
 use bytemuck::Pod;
-use cuda_sys::curand::{self as sys, curandGenerator_t};
+use cuda_sys::curand::curandGenerator_t;
 use kernels::{Fill, Kernels};
 use lent::LentGenerator;
 use position::{Draw, Position};
@@ -21,12 +21,12 @@ use ptx::{Output, Real};
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::device::Device;
-use crate::features::library::{self, library};
+use crate::features::library::{self, Lending};
 use crate::interop::Loans;
 use crate::memory::{Region, ViewMut};
 use crate::stream::{Effect, Operation, Stream, capture, submit};
 
-/// The host counts how many numbers have been given.
+/// The position in the sequence is kept on the host, so a replay cannot advance it.
 const INSTEAD_OF_CAPTURE: &str =
     "every replay would give the same numbers, so fill a buffer before each replay";
 
@@ -82,8 +82,10 @@ pub struct Generator {
     kernels: Kernels,
     seed: u64,
     position: Position,
-    /// Made by the first loan after each seed. To drop the old one may wait, so `set_seed` does not.
+    /// Made by the first loan after each seed. Dropping it may wait, so `set_seed` leaves that to the
+    /// next loan.
     lent: Option<LentGenerator>,
+    /// Whether `lent` was made since the last `set_seed`.
     is_lent_seeded: bool,
 }
 
@@ -159,7 +161,8 @@ impl Generator {
         deviation: T,
     ) -> Result<()> {
         const CALL: &str = "Generator::normal";
-        let (mean, deviation): (f64, f64) = (mean.into(), deviation.into());
+        let mean: f64 = mean.into();
+        let deviation: f64 = deviation.into();
         if !(mean.is_finite() && deviation.is_finite() && deviation >= 0.0) {
             let why = format!("no distribution has the mean {mean} and the deviation {deviation}");
             return Err(Error::invalid(CALL, why));
@@ -188,7 +191,7 @@ impl Generator {
         work: impl FnOnce(curandGenerator_t, L::Addresses) -> R,
     ) -> Result<R> {
         const CALL: &str = "Generator::lend";
-        library::check_device(CALL, self.device(), stream)?;
+        library::check_stream(CALL, self.device(), stream)?;
         let operation = operation(CALL);
         submit(stream, operation, [], |guard| guard.refuse_foreign_capture(CALL))?;
         let lent = match self.lent.take() {
@@ -197,11 +200,13 @@ impl Generator {
         };
         self.is_lent_seeded = true;
         let lent = self.lent.insert(lent);
-        stream.lend_as(operation, [library::loan(lent.used())], |on, _| {
-            // SAFETY: no other thread has the generator, and the stream is alive.
-            unsafe { library!(curandSetStream(lent.raw(), on)) }?;
-            library::lend(stream, CALL, loans, |addresses| work(lent.raw(), addresses))
-        })?
+        let operation = Operation { count: 2, ..operation };
+        let lending = Lending { operation, object: Some(lent.used()), workspace_bytes: 0 };
+        library::lend(stream, lending, &loans, |binding, addresses| {
+            // SAFETY: `&mut self` keeps other threads from the generator, and the stream is lent.
+            let raw = unsafe { lent.bind(binding.stream) }?;
+            library::run_users_call(CALL, || work(raw, addresses))
+        })
     }
 
     fn fill(
@@ -212,7 +217,7 @@ impl Generator {
         output: Output,
         moments: Moments,
     ) -> Result<()> {
-        library::check_device(call, self.device(), stream)?;
+        library::check_stream(call, self.device(), stream)?;
         if out.bytes == 0 {
             return capture::refuse(call, INSTEAD_OF_CAPTURE);
         }

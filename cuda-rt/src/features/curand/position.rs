@@ -25,7 +25,7 @@ pub(super) struct Position {
     pub(super) first_round: u64,
     /// The numbers drawn in this run.
     count: u64,
-    /// The words in each of them.
+    /// The words in each of those numbers.
     width: u64,
 }
 

@@ -12,7 +12,7 @@ use crate::base::error::Result;
 use crate::device::Device;
 use crate::signal::Flag;
 
-/// The values of the word.
+// The values of the word.
 const OUTSIDE: u32 = 0;
 const JUST_ENTERED: u32 = 1;
 /// The host has replaced [`JUST_ENTERED`], so that it can tell the next collective from this one.
@@ -27,7 +27,7 @@ pub(super) struct Entered<'a> {
 }
 
 impl Beacon {
-    /// The entries of a stream's queue that entering and leaving take.
+    /// How many operations entering and leaving count as.
     pub(super) const OPERATIONS: usize = 2;
 
     pub(super) fn new(device: &Device, call: &'static str) -> Result<Self> {

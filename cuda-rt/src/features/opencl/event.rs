@@ -9,9 +9,9 @@ use std::time::Duration;
 use cuda_sys::opencl::{self as cl, cl_command_queue, cl_event};
 
 use super::{not_forked, opencl};
-use crate::ExecutionStatus;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::process;
+use crate::base::status::ExecutionStatus;
 use crate::base::wait::{self, Completion, Watch};
 
 /// An OpenCL event. Clones share it, and it can be awaited on any executor.
@@ -19,7 +19,9 @@ use crate::base::wait::{self, Completion, Watch};
 /// See the [module](super) for an example.
 #[derive(Clone)]
 #[doc(alias = "cl_event")]
-pub struct Event(Arc<Handle>);
+pub struct Event {
+    handle: Arc<Handle>,
+}
 
 /// When a command reached each state, on its device's clock. Only differences have a meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,12 +58,12 @@ impl Event {
         }
         // SAFETY: the caller vouches for the event.
         unsafe { opencl!(clRetainEvent(event.cast())) }?;
-        // SAFETY: that reference is ours.
+        // SAFETY: `clRetainEvent` has just given us a reference.
         let event = unsafe { Self::owning(event.cast()) };
-        if event.0.outcome().is_none() {
+        if event.handle.outcome().is_none() {
             let mut queue: cl_command_queue = ptr::null_mut();
             // SAFETY: this property is a queue, which is null for a user event.
-            unsafe { event.0.info(cl::CL_EVENT_COMMAND_QUEUE, &mut queue) }?;
+            unsafe { event.handle.info(cl::CL_EVENT_COMMAND_QUEUE, &mut queue) }?;
             if !queue.is_null() {
                 // SAFETY: the command was unfinished, so the caller vouches for the queue.
                 unsafe { opencl!(clFlush(queue)) }?;
@@ -75,18 +77,18 @@ impl Event {
     /// The caller gives up one reference to the live `event`.
     pub(super) unsafe fn owning(event: cl_event) -> Self {
         process::watch_forks();
-        Self(Arc::new(Handle(event)))
+        Self { handle: Arc::new(Handle { raw: event }) }
     }
 
     /// The `cl_event`, for a wait list. It is valid while `self` lives; do not release it.
     pub fn as_raw(&self) -> *mut c_void {
-        self.0.0.cast()
+        self.handle.raw.cast()
     }
 
     /// The state of the command now. An event that cannot be asked counts as `Error`.
     #[doc(alias = "clGetEventInfo")]
     pub fn status(&self) -> ExecutionStatus {
-        self.0.status().unwrap_or(ExecutionStatus::Error)
+        self.handle.status().unwrap_or(ExecutionStatus::Error)
     }
 
     /// Whether the command has finished.
@@ -95,7 +97,7 @@ impl Event {
     /// Where the status is `Error`: [`Other`](crate::ErrorKind::Other), with the event's own
     /// [code](Error::code).
     pub fn is_complete(&self) -> Result<bool> {
-        self.0.is_complete()
+        self.handle.is_complete()
     }
 
     /// Blocks until the command ends, and gives its failure if it has one. What it wrote is visible to
@@ -114,7 +116,7 @@ impl Event {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, and those of
     /// [`is_complete`](Self::is_complete).
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        wait::block("opencl::Event::wait", &*self.0, timeout)
+        wait::block("opencl::Event::wait", &*self.handle, timeout)
     }
 
     /// The times of a completed command, from a queue with `CL_QUEUE_PROFILING_ENABLE`.
@@ -123,13 +125,14 @@ impl Event {
     /// [`Other`](crate::ErrorKind::Other), with OpenCL's [code](Error::code), for any other event.
     #[doc(alias = "clGetEventProfilingInfo")]
     pub fn profile(&self) -> Result<Profile> {
-        let status = self.0.status()?;
+        let status = self.handle.status()?;
         let time = |name| {
             let mut nanoseconds = 0_u64;
-            let (size, out) = (size_of::<u64>(), (&raw mut nanoseconds).cast());
+            let size = size_of_val(&nanoseconds);
+            let out = (&raw mut nanoseconds).cast();
             // SAFETY: the event is live, and `out` has `size` bytes.
             let outcome = unsafe {
-                opencl!(clGetEventProfilingInfo(self.0.0, name, size, out, ptr::null_mut()))
+                opencl!(clGetEventProfilingInfo(self.handle.raw, name, size, out, ptr::null_mut()))
             };
             outcome.map_err(|error| {
                 error.with_detail(format_args!(
@@ -153,7 +156,7 @@ impl IntoFuture for Event {
     type IntoFuture = Completion;
 
     fn into_future(self) -> Completion {
-        Completion::new(self.0)
+        Completion::new(self.handle)
     }
 }
 
@@ -168,14 +171,16 @@ impl IntoFuture for &Event {
 
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Event").field(&self.0.0).finish()
+        f.debug_tuple("Event").field(&self.handle.raw).finish()
     }
 }
 
 static_assertions::assert_impl_all!(Event: Send, Sync);
 
 /// One reference to an event.
-struct Handle(cl_event);
+struct Handle {
+    raw: cl_event,
+}
 
 // SAFETY: OpenCL's event calls may be made from any thread.
 unsafe impl Send for Handle {}
@@ -189,7 +194,7 @@ impl Handle {
     unsafe fn info<T>(&self, name: cl::cl_event_info, value: &mut T) -> Result<()> {
         let out = ptr::from_mut(value).cast();
         // SAFETY: the event is live, and `out` has the size given.
-        unsafe { opencl!(clGetEventInfo(self.0, name, size_of::<T>(), out, ptr::null_mut())) }
+        unsafe { opencl!(clGetEventInfo(self.raw, name, size_of::<T>(), out, ptr::null_mut())) }
     }
 
     /// A query of the status makes no memory visible, so a complete event is also waited for.
@@ -198,7 +203,8 @@ impl Handle {
             return Ok(false);
         }
         // SAFETY: the list holds one live event.
-        unsafe { opencl!(clWaitForEvents(1, &self.0)) }.map(|()| true)
+        unsafe { opencl!(clWaitForEvents(1, &self.raw)) }?;
+        Ok(true)
     }
 
     /// A failed command is an `Err`, which keeps its code.
@@ -219,15 +225,19 @@ impl Handle {
 
 impl Watch for Handle {
     fn outcome(&self) -> Option<Result<()>> {
-        self.is_complete().map(|is_complete| is_complete.then_some(())).transpose()
+        match self.is_complete() {
+            Ok(true) => Some(Ok(())),
+            Ok(false) => None,
+            Err(error) => Some(Err(error)),
+        }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         if !process::forked() {
-            // SAFETY: this reference is ours, and is not used again.
-            let _ = unsafe { opencl!(clReleaseEvent(self.0)) };
+            // SAFETY: the handle owns this reference, and does not use it again.
+            let _ = unsafe { opencl!(clReleaseEvent(self.raw)) };
         }
     }
 }

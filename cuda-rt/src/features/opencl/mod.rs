@@ -27,10 +27,7 @@ use crate::base::process;
 
 /// Refuses a call in a forked child. Unlike CUDA, OpenCL may be called from a stream callback.
 fn not_forked(call: &'static str) -> Result<()> {
-    match process::forked() {
-        true => process::check(call),
-        false => Ok(()),
-    }
+    if process::forked() { process::check(call) } else { Ok(()) }
 }
 
 /// Calls an OpenCL function that returns a status, and names it in the error.
@@ -39,7 +36,7 @@ macro_rules! opencl {
         crate::base::process::guarded!(
             Library,
             stringify!($function),
-            crate::opencl::check(stringify!($function), cuda_sys::opencl::$function($($argument),*))
+            crate::features::opencl::check(stringify!($function), cuda_sys::opencl::$function($($argument),*))
         )
     };
 }

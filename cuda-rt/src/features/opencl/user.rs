@@ -5,8 +5,11 @@ use std::ffi::c_void;
 use cuda_sys::opencl as cl;
 
 use super::{Event, not_forked, opencl};
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::process::guarded;
 
+/// `CL_COMPLETE`.
+const COMPLETE: i32 = 0;
 /// `CL_INVALID_OPERATION`.
 const ABANDONED: i32 = -59;
 
@@ -29,7 +32,7 @@ const ABANDONED: i32 = -59;
 #[must_use = "dropping a user event fails it"]
 pub struct UserEvent {
     event: Event,
-    ended: bool,
+    has_ended: bool,
 }
 
 impl UserEvent {
@@ -48,18 +51,16 @@ impl UserEvent {
             return Err(Error::invalid("UserEvent::new", "the cl_context is null"));
         }
         let mut code = 0;
-        let raw = crate::base::process::guarded!(Library, "clCreateUserEvent", {
+        let raw = guarded!(Library, "clCreateUserEvent", {
             // SAFETY: the caller vouches for the context.
             Ok(unsafe { cl::clCreateUserEvent(context.cast(), &mut code) })
         })?;
         if raw.is_null() {
-            return Err(Error::from_code("clCreateUserEvent", crate::ErrorCode::OpenCl(code)));
+            return Err(Error::from_code("clCreateUserEvent", ErrorCode::OpenCl(code)));
         }
-        Ok(Self {
-            // SAFETY: a new event comes with one reference.
-            event: unsafe { Event::owning(raw) },
-            ended: false,
-        })
+        // SAFETY: a new event comes with one reference.
+        let event = unsafe { Event::owning(raw) };
+        Ok(Self { event, has_ended: false })
     }
 
     /// The event, to watch or to put in a wait list. Clone it to keep it after the end.
@@ -74,7 +75,7 @@ impl UserEvent {
     /// ended through its raw handle.
     #[doc(alias = "clSetUserEventStatus")]
     pub fn complete(mut self) -> Result<()> {
-        self.end(0)
+        self.end(COMPLETE)
     }
 
     /// Fails this event with a negative `code`, and so the commands that wait for it. Whether their
@@ -95,14 +96,14 @@ impl UserEvent {
         not_forked("clSetUserEventStatus")?;
         // SAFETY: the event is a live user event.
         unsafe { opencl!(clSetUserEventStatus(self.event.as_raw().cast(), status)) }?;
-        self.ended = true;
+        self.has_ended = true;
         Ok(())
     }
 }
 
 impl Drop for UserEvent {
     fn drop(&mut self) {
-        if !self.ended {
+        if !self.has_ended {
             let _ = self.end(ABANDONED);
         }
     }

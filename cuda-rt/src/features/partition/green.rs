@@ -1,9 +1,12 @@
-//! The green contexts of a device, which live as long as its primary context. Making and destroying one
-//! leaks 1.7 MB of host memory, which is one more reason to destroy none early.
+//! The green contexts of a device, which live as long as its primary context.
 //!
-//! Each covers a run of the groups of one finest split, so there can be only a few, and they are
-//! reused. From CUDA 13.1 the multiprocessors that no group took cannot be combined with groups. So the
-//! last partition is the remainder of a second split, which takes only the groups before it.
+//! Replaying a graph crashes if the green context that it was captured on has been destroyed. Making and
+//! destroying one also leaks 1.7 MB of host memory. So none is destroyed early, and they are reused.
+//!
+//! We split the device once into its smallest groups of multiprocessors. Each green context covers a run
+//! of those groups, so there can be only a few. From CUDA 13.1 the multiprocessors that no group took
+//! cannot be combined with groups. So the last partition is the remainder of a second split, which takes
+//! only the groups before that partition.
 
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -11,6 +14,7 @@ use std::sync::Arc;
 
 use cuda_sys::Library;
 use cuda_sys::driver::{CUdevResource, CUdevResourceType, CUgreenCtxCreate_flags};
+use rustc_hash::FxHashMap;
 
 use super::SPLIT;
 use crate::base::error::{Error, ErrorKind, Result, driver};
@@ -28,7 +32,7 @@ const CLUSTER_OUTSIDE_GROUPS: usize = 2;
 #[derive(Clone, Copy, Debug)]
 struct Group(CUdevResource);
 
-// SAFETY: it is a description, whose one pointer we leave null.
+// SAFETY: a `CUdevResource` is a description, whose one pointer we leave null.
 unsafe impl Send for Group {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Group {}
@@ -44,19 +48,22 @@ impl Group {
 #[derive(Debug)]
 struct Split {
     groups: Vec<Group>,
-    /// It may be empty.
+    /// The multiprocessors that are in no group. There may be none.
     remainder: Group,
 }
 
 pub(super) struct GreenContexts {
     finest: Split,
-    /// Each with the indices of its groups.
-    made: Mutex<Vec<(Range<usize>, Arc<Green>)>>,
+    /// By the indices of their groups.
+    made: Mutex<FxHashMap<Range<usize>, Arc<Green>>>,
 }
 
 impl Local for GreenContexts {
     fn new(device: &Device) -> Result<Self> {
-        Ok(Self { finest: split(device, usize::MAX)?, made: Mutex::new(Rank::Leaf, Vec::new()) })
+        Ok(Self {
+            finest: split(device, usize::MAX)?,
+            made: Mutex::new(Rank::Leaf, FxHashMap::default()),
+        })
     }
 }
 
@@ -84,26 +91,23 @@ impl GreenContexts {
 
     /// The green context of those groups.
     pub(super) fn get(&self, device: &Device, groups: Range<usize>) -> Result<Arc<Green>> {
-        let find = || {
-            let made = self.made.lock();
-            made.iter().find(|(of, _)| *of == groups).map(|(_, green)| green.clone())
-        };
-        if let Some(green) = find() {
-            return Ok(green);
+        if let Some(green) = self.made.lock().get(&groups) {
+            return Ok(green.clone());
         }
         let create = || self.create(device, groups.clone());
         let new = device.with_device_wait(SPLIT, DeviceWait::Load, create)?;
-        self.made.lock().push((groups.clone(), new.clone()));
-        // If another thread has made one meanwhile, all use that.
-        Ok(find().unwrap_or(new))
+        // If another thread has made one meanwhile, all threads use that one.
+        Ok(self.made.lock().entry(groups).or_insert(new).clone())
     }
 }
 
-/// It waits for the whole device.
+/// Makes a green context, which waits for the whole device.
 fn create(device: &Device, groups: &[Group], largest_cluster: usize) -> Result<Arc<Green>> {
     let mut resources = Vec::from_iter(groups.iter().map(|group| group.0));
     let flags = CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM.0 as _;
-    let (mut description, mut raw, mut context) = (null_mut(), null_mut(), null_mut());
+    let mut description = null_mut();
+    let mut raw = null_mut();
+    let mut context = null_mut();
     // SAFETY: the groups come from one split of this device, and the outputs are writable.
     unsafe {
         driver!(cuDevResourceGenerateDesc(
@@ -112,8 +116,10 @@ fn create(device: &Device, groups: &[Group], largest_cluster: usize) -> Result<A
             resources.len() as _
         ))?;
         driver!(cuGreenCtxCreate(&mut raw, description, device.context().handle(), flags))?;
-        driver!(cuCtxFromGreenCtx(&mut context, raw))
-            .inspect_err(|_| _ = driver!(cuGreenCtxDestroy(raw)))?;
+        if let Err(error) = driver!(cuCtxFromGreenCtx(&mut context, raw)) {
+            let _ = driver!(cuGreenCtxDestroy(raw));
+            return Err(error);
+        }
     }
     let multiprocessors = groups.iter().map(Group::multiprocessors).sum();
     // SAFETY: the green context is new, and the primary context takes it next.

@@ -60,12 +60,13 @@ impl Partition {
         let _current = device.context().enter(SPLIT)?;
         let contexts = device.local::<GreenContexts>()?;
         let sizes = contexts.group_sizes();
-        let make = |groups: Range<usize>| {
+        let mut partitions = Vec::new();
+        for groups in share_out(&sizes, counts)? {
             let multiprocessors = sizes[groups.clone()].iter().sum();
             let green = contexts.get(device, groups)?;
-            Ok(Self { green, multiprocessors, device: device.clone() })
-        };
-        share_out(&sizes, counts)?.into_iter().map(make).collect()
+            partitions.push(Self { green, multiprocessors, device: device.clone() });
+        }
+        Ok(partitions)
     }
 
     /// Makes a stream whose kernels run only here. While a gate, a signal wait or a callback is pending,
@@ -102,22 +103,28 @@ impl Partition {
     }
 }
 
-/// Gives each count the next groups that reach it, and ends with the groups that are left.
+/// Divides groups of these `sizes` into runs: one with at least each count of multiprocessors, and a
+/// last one with the groups that are left.
 fn share_out(sizes: &[usize], counts: &[usize]) -> Result<Vec<Range<usize>>> {
-    let (mut shares, mut start) = (Vec::new(), 0);
+    let mut shares = Vec::new();
+    let mut start = 0;
     for &count in counts {
         if count == 0 {
             return Err(Error::invalid(SPLIT, "a partition cannot have 0 multiprocessors"));
         }
         let sum = |end: usize| sizes[start..end].iter().sum::<usize>();
+        // The end stays below `sizes.len()`, so that a group is left for the last partition.
         let Some(end) = (start..sizes.len()).find(|&end| sum(end) >= count) else {
-            let (left, step) = (sum(sizes.len()), sizes.first().unwrap_or(&0));
+            let left = sum(sizes.len());
+            let step = sizes.first().unwrap_or(&0);
             let why = format!(
-                "a partition of {count} multiprocessors, in steps of {step}, leaves none of the remaining {left} for the last one"
+                "a partition of {count} multiprocessors, in steps of {step}, leaves none of the \
+                 remaining {left} for the last one"
             );
             return Err(Error::invalid(SPLIT, why));
         };
-        shares.push(std::mem::replace(&mut start, end)..end);
+        shares.push(start..end);
+        start = end;
     }
     shares.push(start..sizes.len());
     Ok(shares)
