@@ -2,7 +2,6 @@
 
 mod download;
 mod fill;
-mod free_list;
 mod on_device;
 mod staging;
 mod thread_pool;

@@ -3,23 +3,22 @@
 //! The device never sees the user's slice, so the slice is free when a call returns, however the
 //! call ends. Invariant: a staging buffer is reused or freed only once the host has seen its last
 //! copy end.
+//!
+//! Limit: [`Staging::max_bytes`] bounds the slabs. When they are full, a copy does without staging.
 
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::free_list::FreeList;
 use crate::base::error::Result;
 use crate::base::process::{self, Raw};
 use crate::base::sync::{Mutex, Rank};
 use crate::device::{Device, Local};
-use crate::memory::{Pages, PinnedPool};
+use crate::memory::slabs::{Part, Slabs};
+use crate::memory::{Pages, pin_pages};
 use crate::track::deferred::{self, Collect, When, defer};
 use crate::track::{Position, StreamGuard};
 
 /// The largest staging buffer.
 pub(super) const MOST_BYTES: usize = Class::Large.slab_bytes();
-/// Staging buffers start on cache lines.
-const ALIGNMENT: usize = 64;
 
 /// How copies of ordinary slices are staged through pinned memory, on one device.
 ///
@@ -59,45 +58,38 @@ impl Class {
         }
     }
 
-    fn most_slabs(self, staging: Staging) -> usize {
-        let eighth = staging.max_bytes / 8;
-        (if self == Self::Small { eighth } else { staging.max_bytes - eighth }) / self.slab_bytes()
+    fn most_slabs(self, settings: Staging) -> usize {
+        let eighth = settings.max_bytes / 8;
+        let budget = match self {
+            Self::Small => eighth,
+            Self::Large => settings.max_bytes - eighth,
+        };
+        budget / self.slab_bytes()
     }
 }
 
-struct Slab {
-    pages: Pages,
-    free: FreeList,
-}
-
+/// The memory of one [`Class`].
 #[derive(Default)]
-struct Slabs {
-    all: Vec<Slab>,
-    /// How many more are being pinned.
+struct ClassMemory {
+    slabs: Slabs<Pages>,
+    /// How many more slabs other threads are pinning.
     coming: usize,
 }
 
-struct State {
+struct StagingMemory {
     settings: Staging,
     /// For each [`Class`].
-    slabs: [Slabs; 2],
+    classes: [ClassMemory; 2],
 }
 
-/// A device's staging memory. Its slabs come from the pool that `PinnedBuffer`s come from.
-struct StagingPool(Mutex<State>);
-
-/// Some bytes of a slab.
-struct Part {
-    class: Class,
-    slab_start: Raw<*mut u8>,
-    range: Range<usize>,
-}
+/// A device's staging memory.
+struct StagingPool(Mutex<StagingMemory>);
 
 impl Local for Arc<StagingPool> {
     fn new(_: &Device) -> Result<Self> {
         let settings = Staging { max_bytes: 64 << 20, max_threads: 12 };
-        let state = State { settings, slabs: Default::default() };
-        Ok(Arc::new(StagingPool(Mutex::new(Rank::Leaf, state))))
+        let memory = StagingMemory { settings, classes: Default::default() };
+        Ok(Arc::new(StagingPool(Mutex::new(Rank::Leaf, memory))))
     }
 }
 
@@ -106,92 +98,105 @@ impl StagingPool {
         device.local()
     }
 
-    fn take_free(&self, class: Class, bytes: usize) -> Option<Part> {
-        let mut state = self.0.lock();
-        let most = class.most_slabs(state.settings);
-        state.slabs[class as usize].all.iter_mut().take(most).find_map(|slab| {
-            Some(Part {
-                class,
-                range: slab.free.take(bytes)?,
-                slab_start: Raw::new(slab.pages.start()),
-            })
-        })
+    fn take(self: &Arc<Self>, device: &Device, class: Class, bytes: usize) -> Option<Lease> {
+        if let Some(lease) = self.reuse(class, bytes) {
+            return Some(lease);
+        }
+        // Buffers whose copies have ended come back first.
+        deferred::collect(Collect::NonBlocking);
+        self.reuse(class, bytes).or_else(|| self.take_from_new_slab(device, class, bytes))
     }
 
-    fn take_new(&self, device: &Device, class: Class, bytes: usize) -> Option<Part> {
-        let mut state = self.0.lock();
-        let most = class.most_slabs(state.settings);
-        let slabs = &mut state.slabs[class as usize];
-        if slabs.all.len() + slabs.coming >= most {
+    fn reuse(self: &Arc<Self>, class: Class, bytes: usize) -> Option<Lease> {
+        let mut memory = self.0.lock();
+        // Slabs may be left from before staging was turned off.
+        if class.most_slabs(memory.settings) == 0 {
             return None;
         }
-        slabs.coming += 1;
-        drop(state);
-        let pages = PinnedPool::of(device)
-            .and_then(|pool| pool.take(device, "Staging", class.slab_bytes()));
-        let slabs = &mut self.0.lock().slabs[class as usize];
-        slabs.coming -= 1;
-        let (pages, mut free) = (pages.ok()?.0, FreeList::new(class.slab_bytes()));
-        let part = free.take(bytes).map(|range| Part {
-            class,
-            slab_start: Raw::new(pages.start()),
-            range,
-        });
-        slabs.all.push(Slab { pages, free });
-        part
+        let (part, pages) = memory.classes[class as usize].slabs.take(bytes)?;
+        let start = Raw::new(pages.start().wrapping_add(part.offset));
+        Some(Lease { pool: self.clone(), class, part, start })
     }
 
-    fn put_back(&self, part: Part) {
-        self.change(|state| {
-            let mut slabs = state.slabs[part.class as usize].all.iter_mut();
-            if let Some(slab) = slabs.find(|slab| slab.pages.start() == part.slab_start.get()) {
-                slab.free.give_back(part.range);
-            }
-        });
-    }
-
-    /// Makes a change, and then frees the unused slabs that are over the limit.
-    fn change(&self, change: impl FnOnce(&mut State)) {
-        // Dropped after the lock, since that waits for the device.
-        let mut surplus = Vec::new();
-        let mut state = self.0.lock();
-        change(&mut state);
-        for class in [Class::Small, Class::Large] {
-            let most = class.most_slabs(state.settings);
-            let slabs = &mut state.slabs[class as usize].all;
-            let over = most.min(slabs.len())..;
-            surplus.extend(slabs.extract_if(over, |slab| slab.free.has(class.slab_bytes())));
+    fn take_from_new_slab(
+        self: &Arc<Self>,
+        device: &Device,
+        class: Class,
+        bytes: usize,
+    ) -> Option<Lease> {
+        let mut memory = self.0.lock();
+        let most_slabs = class.most_slabs(memory.settings);
+        let of_class = &mut memory.classes[class as usize];
+        if of_class.slabs.count() + of_class.coming >= most_slabs {
+            return None;
         }
+        of_class.coming += 1;
+        drop(memory);
+
+        let pages = pin_pages(device, "Staging", class.slab_bytes());
+
+        let mut memory = self.0.lock();
+        let of_class = &mut memory.classes[class as usize];
+        of_class.coming -= 1;
+        let pages = pages.ok()?;
+        let start = Raw::new(pages.start());
+        let part = of_class.slabs.add_and_take(pages, class.slab_bytes(), bytes);
+        Some(Lease { pool: self.clone(), class, part, start })
+    }
+
+    /// Makes a change, and then unpins unused slabs while there are more than the settings allow.
+    fn change(&self, change: impl FnOnce(&mut StagingMemory)) {
+        let mut memory = self.0.lock();
+        change(&mut memory);
+        let mut surplus = Vec::new();
+        for class in [Class::Small, Class::Large] {
+            let most_slabs = class.most_slabs(memory.settings);
+            let slabs = &mut memory.classes[class as usize].slabs;
+            while slabs.count() > most_slabs
+                && let Some(pages) = slabs.remove_any_unused()
+            {
+                surplus.push(pages);
+            }
+        }
+        drop(memory);
+        // Unpinning waits for the device, so it comes after the lock.
+        drop(surplus);
     }
 }
 
-/// Pinned bytes for one copy, or one thread's share of it. They go back to the pool when dropped.
+/// A part of a slab, until it is ended.
+struct Lease {
+    pool: Arc<StagingPool>,
+    class: Class,
+    part: Part,
+    start: Raw<*mut u8>,
+}
+
+impl Lease {
+    /// The host has seen the last copy through the part end.
+    fn end(self) {
+        self.pool.change(|memory| memory.classes[self.class as usize].slabs.free(self.part));
+    }
+}
+
+/// Pinned bytes for one copy, or one thread's share of it. They start on a cache line, and go back
+/// to the pool when dropped.
 pub(super) struct StagingBuffer {
     start: Raw<*mut u8>,
     /// `None` only during the drop.
-    part: Option<(Arc<StagingPool>, Part)>,
+    lease: Option<Lease>,
     last_copy: Option<Position>,
 }
 
 impl StagingBuffer {
     /// `None` beyond [`MOST_BYTES`], if the budget is spent, or if the memory cannot be pinned.
     pub(super) fn take(device: &Device, bytes: usize) -> Option<Self> {
-        let class =
-            [Class::Small, Class::Large].into_iter().find(|class| bytes <= class.slab_bytes())?;
-        let (pool, bytes) = (StagingPool::of(device).ok()?, bytes.next_multiple_of(ALIGNMENT));
-        let take = |class| {
-            let after_collecting = || {
-                deferred::collect(Collect::NonBlocking);
-                pool.take_free(class, bytes)
-            };
-            pool.take_free(class, bytes)
-                .or_else(after_collecting)
-                .or_else(|| pool.take_new(device, class, bytes))
-        };
-        let part =
-            take(class).or_else(|| (class == Class::Small).then(|| take(Class::Large))?)?;
-        let start = Raw::new(part.slab_start.get().wrapping_add(part.range.start));
-        Some(Self { start, part: Some((pool.clone(), part)), last_copy: None })
+        let pool = StagingPool::of(device).ok()?;
+        let lease = [Class::Small, Class::Large]
+            .into_iter()
+            .filter(|class| bytes <= class.slab_bytes())
+            .find_map(|class| pool.take(device, class, bytes.max(1)))?;
+        Some(Self { start: lease.start, lease: Some(lease), last_copy: None })
     }
 
     #[inline]
@@ -210,10 +215,10 @@ impl StagingBuffer {
 
 impl Drop for StagingBuffer {
     fn drop(&mut self) {
-        let Some((pool, part)) = self.part.take() else { return };
-        match self.last_copy.as_ref().filter(|last| !last.is_known_reached()) {
-            Some(last) => defer(When::AfterNewWork(last.clone()), move || pool.put_back(part)),
-            None => pool.put_back(part),
+        let Some(lease) = self.lease.take() else { return };
+        match self.last_copy.take() {
+            Some(end) if !end.is_known_reached() => defer(When::AfterNewWork(end), || lease.end()),
+            _ => lease.end(),
         }
     }
 }
@@ -222,9 +227,9 @@ impl Drop for StagingBuffer {
 pub(super) fn most_threads(device: &Device) -> usize {
     static CPUS: OnceLock<usize> = OnceLock::new();
     let cpus = *CPUS.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from));
-    let most =
-        |staging: Staging| staging.max_threads.min(cpus).min(Class::Large.most_slabs(staging));
-    device.staging().map_or(1, most).max(1)
+    let Ok(settings) = device.staging() else { return 1 };
+    // Each thread takes a whole slab.
+    settings.max_threads.min(cpus).min(Class::Large.most_slabs(settings)).max(1)
 }
 
 impl Device {
@@ -246,7 +251,7 @@ impl Device {
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) inside a stream callback.
     pub fn set_staging(&self, staging: Staging) -> Result<()> {
         process::check("Device::set_staging")?;
-        StagingPool::of(self)?.change(|state| state.settings = staging);
+        StagingPool::of(self)?.change(|memory| memory.settings = staging);
         Ok(())
     }
 }

@@ -121,8 +121,10 @@ impl Stream {
 }
 
 fn release_after<T>(position: Position, buffer: PinnedBuffer<T>) {
-    let (pages, _device) = buffer.into_pages();
-    defer(When::After(vec![position.into()]), move || drop(pages));
+    // The device stays open until the job is queued, so that closing it waits for the job.
+    let _device = buffer.device().clone();
+    let memory = buffer.into_memory();
+    defer(When::After(vec![position.into()]), move || drop(memory));
 }
 
 impl<T> Transfer<T> {

@@ -1,17 +1,15 @@
 //! Owned device memory.
 
-use std::fmt;
 use std::marker::PhantomData;
-use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::driver::CUdeviceptr;
 
 use super::temporaries::{self, Purpose};
-use super::{View, ViewMut, pool, size_of_elements};
-use crate::base::error::{ErrorWith, Result};
-use crate::device::{Device, Resource};
+use super::{View, buffer_methods, pool, size_of_elements};
+use crate::base::error::Result;
+use crate::device::Resource;
 use crate::stream::{Operation, Stream, capture, submit};
 
 /// An array in device memory.
@@ -49,97 +47,25 @@ impl<T: Pod> DeviceBuffer<T> {
         Self { resource, address, len, _elements: PhantomData }
     }
 
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// The device that holds the memory.
-    pub fn device(&self) -> &Device {
-        &self.resource.device
-    }
-
-    /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
-    pub fn as_raw(&self) -> CUdeviceptr {
-        self.view().as_raw()
-    }
-
-    /// Borrows all of it for reading.
     #[inline]
-    pub fn view(&self) -> View<'_, T> {
+    fn elements(&self) -> View<'_, T> {
         let (resource, address) = self.resource.locate(self.address);
         View::new(resource, address, self.len)
     }
 
-    /// Borrows all of it for writing.
-    #[inline]
-    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
-        ViewMut::new(self.view())
-    }
-
-    /// Borrows a part for reading.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
-        self.view().slice(range)
-    }
-
-    /// Borrows a part for writing.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
-        self.view_mut().slice(range)
-    }
-
-    /// The same memory as another type.
-    ///
-    /// # Errors
-    /// As for [`View::cast`].
-    pub fn cast<U: Pod>(self) -> Result<DeviceBuffer<U>, ErrorWith<Self>> {
-        match self.view().cast::<U>().map(|view| view.len()) {
-            Ok(len) => Ok(DeviceBuffer::new(self.resource.clone(), self.address, len)),
-            Err(error) => Err(error.giving_back(Some(self))),
-        }
+    /// A second owner of the memory, which sees it as another type.
+    pub(crate) fn alias_as<U: Pod>(&self) -> Result<DeviceBuffer<U>> {
+        let len = self.view().cast::<U>()?.len();
+        Ok(DeviceBuffer::new(self.resource.clone(), self.address, len))
     }
 }
+
+buffer_methods!(DeviceBuffer: slice, write(mut), cast);
 
 impl<T> Drop for DeviceBuffer<T> {
     #[inline]
     fn drop(&mut self) {
         capture::note_handle_dropped(&self.resource);
-    }
-}
-
-impl<'a, T: Pod> From<&'a mut DeviceBuffer<T>> for View<'a, T> {
-    fn from(buffer: &'a mut DeviceBuffer<T>) -> Self {
-        buffer.view()
-    }
-}
-
-impl<'a, T: Pod> From<&'a DeviceBuffer<T>> for View<'a, T> {
-    #[inline]
-    fn from(buffer: &'a DeviceBuffer<T>) -> Self {
-        buffer.view()
-    }
-}
-
-impl<'a, T: Pod> From<&'a mut DeviceBuffer<T>> for ViewMut<'a, T> {
-    #[inline]
-    fn from(buffer: &'a mut DeviceBuffer<T>) -> Self {
-        buffer.view_mut()
-    }
-}
-
-impl<T: Pod> fmt::Debug for DeviceBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.view().describe("DeviceBuffer", f)
     }
 }
 
@@ -209,7 +135,8 @@ impl Stream {
             return capture::checkpoint(self, CALL);
         }
         let resource = buffer.into().region().resource;
-        submit(self, Operation { follows_directly: true, ..Operation::marker(CALL) }, [], |guard| {
+        let operation = Operation { follows_directly: true, ..Operation::marker(CALL) };
+        submit(self, operation, [], |guard| {
             let end = guard.checkpoint(CALL)?.position;
             resource.usage.hand_over(&end.timeline, end.stamp);
             Ok(())

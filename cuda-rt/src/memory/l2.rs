@@ -11,7 +11,7 @@ use crate::memory::{Region, View};
 use crate::stream::{Operation, Stream, submit};
 
 impl Device {
-    /// The size of the largest window.
+    /// The size of the largest window, or an error if the device has no persisting cache.
     fn require_l2_window(&self, call: &'static str) -> Result<usize> {
         let which = DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE;
         self.require(call, which, "a persisting L2 cache, which needs 8.0")
@@ -27,7 +27,7 @@ impl Device {
         const CALL: &str = "Device::reset_persisting_l2";
         let _current = self.context().enter(CALL)?;
         self.require_l2_window(CALL)?;
-        // SAFETY: it takes no argument.
+        // SAFETY: the call takes no argument, and the context is current.
         unsafe { driver!(cuCtxResetPersistingL2Cache()) }
     }
 }
@@ -74,13 +74,12 @@ impl Stream {
 
     fn persist(&self, window: Region<'_>, hit_ratio: f32) -> Result<()> {
         const CALL: &str = "Stream::set_l2_window";
-        let (bytes, most) = (window.bytes, self.device().require_l2_window(CALL)?);
+        let bytes = window.bytes;
+        let most = self.device().require_l2_window(CALL)?;
         check_reach(CALL, self.device(), &window.resource.device)?;
         if !(0.0..=1.0).contains(&hit_ratio) {
-            return Err(Error::invalid(
-                CALL,
-                format!("the hit ratio {hit_ratio} is not from 0 to 1"),
-            ));
+            let why = format!("the hit ratio {hit_ratio} is not from 0 to 1");
+            return Err(Error::invalid(CALL, why));
         }
         if bytes > most {
             let why =

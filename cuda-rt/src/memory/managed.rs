@@ -1,14 +1,12 @@
 //! Memory that moves between the host and the device on demand.
 
-use std::fmt;
-use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_sys::driver::CUmemAttach_flags;
 
 use super::{
-    DeviceBuffer, Mapping, View, ViewMut, allocate_plain, most_available, size_of_elements,
+    DeviceBuffer, Mapping, View, allocate_plain, buffer_methods, most_available, size_of_elements,
 };
 use crate::base::error::{Error, ErrorKind, Result, driver};
 use crate::device::{Device, DeviceAttribute, Resource};
@@ -45,8 +43,9 @@ impl<T: Pod> ManagedBuffer<T> {
             return Err(Error::new(ErrorKind::Unsupported, CALL, why));
         }
         deferred::limit_backlog();
-        let free = most_available(device)?
-            + device.pool().usage().map(|pool| pool.reserved.saturating_sub(pool.used))?;
+        let driver_free = most_available(device)?;
+        let pool = device.pool().usage()?;
+        let free = driver_free + pool.reserved.saturating_sub(pool.used);
         if bytes > free {
             let why = format!("asked for {bytes} bytes, with {free} free on the device");
             return Err(Error::new(ErrorKind::OutOfMemory, CALL, why));
@@ -58,48 +57,8 @@ impl<T: Pod> ManagedBuffer<T> {
         let (memory, address) = allocate_plain(device, CALL, bytes, allocate)?;
         // SAFETY: the host can address managed memory, and nothing else knows of this yet.
         unsafe { (address as *mut u8).write_bytes(0, bytes) };
-        Ok(Self(DeviceBuffer::new(Arc::new(Resource::owning(device, bytes, memory)), address, len)))
-    }
-
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// The device that it was allocated for.
-    pub fn device(&self) -> &Device {
-        self.0.device()
-    }
-
-    /// Borrows it for the device to read.
-    pub fn view(&self) -> View<'_, T> {
-        self.0.view()
-    }
-
-    /// Borrows it for the device to write.
-    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
-        self.0.view_mut()
-    }
-
-    /// Borrows a part for the device to read.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
-        self.0.slice(range)
-    }
-
-    /// Borrows a part for the device to write.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
-        self.0.slice_mut(range)
+        let resource = Arc::new(Resource::owning(device, bytes, memory));
+        Ok(Self(DeviceBuffer::new(resource, address, len)))
     }
 
     /// Waits for the device's work on the buffer, and gives it to the host.
@@ -112,22 +71,15 @@ impl<T: Pod> ManagedBuffer<T> {
         // SAFETY: the host sees managed memory at its device address.
         unsafe { Mapping::new("ManagedBuffer::map", self.view_mut(), start) }
     }
-}
 
-impl<'a, T: Pod> From<&'a ManagedBuffer<T>> for View<'a, T> {
-    fn from(buffer: &'a ManagedBuffer<T>) -> Self {
-        buffer.view()
+    #[inline]
+    fn elements(&self) -> View<'_, T> {
+        self.0.view()
+    }
+
+    fn alias_as<U: Pod>(&self) -> Result<ManagedBuffer<U>> {
+        self.0.alias_as().map(ManagedBuffer)
     }
 }
 
-impl<'a, T: Pod> From<&'a mut ManagedBuffer<T>> for ViewMut<'a, T> {
-    fn from(buffer: &'a mut ManagedBuffer<T>) -> Self {
-        buffer.view_mut()
-    }
-}
-
-impl<T: Pod> fmt::Debug for ManagedBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.view().describe("ManagedBuffer", f)
-    }
-}
+buffer_methods!(ManagedBuffer: slice, write(mut), cast);

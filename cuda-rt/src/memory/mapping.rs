@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use super::ViewMut;
 use crate::base::error::Result;
 use crate::base::process;
-use crate::device::Resource;
+use crate::device::{Resource, Waited};
 use crate::stream::{Operation, capture, taints};
 
 /// A [`ManagedBuffer`](super::ManagedBuffer) or a `HostBuffer` as a host slice. Meanwhile a graph that
@@ -20,6 +20,7 @@ pub struct Mapping<'a, T> {
     _mapped: Mapped<'a>,
 }
 
+/// Keeps replays away from a resource, until it is dropped.
 struct Mapped<'a>(&'a Resource);
 
 impl Drop for Mapped<'_> {
@@ -34,21 +35,26 @@ impl<'a, T: Pod> Mapping<'a, T> {
     /// Waits for the device's work on `part`.
     ///
     /// # Safety
-    /// The host sees its initialised elements at `start`, and it borrows its whole buffer mutably.
+    /// The host sees the initialised elements of `part` at `start`. `part` borrows its whole buffer mutably.
     pub(crate) unsafe fn new(
         call: &'static str,
         part: ViewMut<'a, T>,
         start: *mut T,
     ) -> Result<Self> {
-        let (resource, range) = (part.region().resource, part.region().write().range);
-        resource.device.context().health(call)?;
+        let write = part.region().write();
+        let device = &write.resource.device;
+        device.context().health(call)?;
         capture::refuse(call, "map the buffer before the capture, or after a replay")?;
-        capture::check_real_use(&Operation::new(call), part.region().write())?;
-        capture::note_real_use(part.region().write());
-        let (last_uses, mapped) = (resource.usage.map(range), Mapped(resource));
-        last_uses.iter().try_for_each(|last| last.wait(call))?;
+        capture::check_real_use(&Operation::new(call), write)?;
+        capture::note_real_use(write);
+        let last_uses = write.resource.usage.map(write.range);
+        let mapped = Mapped(write.resource);
+        for last_use in last_uses.iter() {
+            last_use.wait(call)?;
+        }
+        device.after_wait(Waited::InDriver);
         // After a fault, work counts as ended even if it never ran.
-        resource.device.context().health(call)?;
+        device.context().health(call)?;
         taints::of(part.region().read()).check_data()?;
         // SAFETY: all work on the part has ended, the borrow keeps out the user's, and `mapped` keeps
         // out replays.

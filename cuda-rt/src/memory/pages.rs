@@ -26,13 +26,13 @@ pub(crate) struct Pages {
 
 impl Pages {
     /// The size that `bytes` are rounded up to: whole pages, in eight classes to a power of two.
-    pub(crate) fn size_for(bytes: usize) -> usize {
+    pub(super) fn size_for(bytes: usize) -> usize {
         let step = (1usize << bytes.max(1).ilog2().saturating_sub(3)).max(PAGE);
         bytes.max(1).checked_next_multiple_of(step).unwrap_or(usize::MAX)
     }
 
-    /// Zeroed pages.
-    pub(crate) fn new(context: &Context, call: &'static str, bytes: usize) -> Result<Self> {
+    /// Zeroed pages. [`pin_pages`](super::pin_pages) also makes room for them.
+    pub(super) fn new(context: &Context, call: &'static str, bytes: usize) -> Result<Self> {
         let _current = context.enter(call)?;
         let no_memory = || {
             Error::new(ErrorKind::OutOfMemory, call, format!("no host memory for {bytes} bytes"))
@@ -47,17 +47,17 @@ impl Pages {
         }
         advise_huge_pages(start, layout.size());
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the range is the allocation above. The driver refuses what cannot be pinned
-        // before we have touched it.
-        unsafe {
-            if let Err(error) =
-                driver!(cuMemHostRegister_v2(start.cast(), layout.size(), flags as _))
-            {
-                alloc::dealloc(start, layout);
-                return Err(error.with_detail(format_args!("pinning {bytes} bytes of host memory")));
-            }
-            start.write_bytes(0, layout.size());
+        // SAFETY: the range is the allocation above, which `drop` unregisters before it frees it.
+        let pinned =
+            unsafe { driver!(cuMemHostRegister_v2(start.cast(), layout.size(), flags as _)) };
+        if let Err(error) = pinned {
+            // SAFETY: allocated above, and known to nothing else.
+            unsafe { alloc::dealloc(start, layout) };
+            return Err(error.with_detail(format_args!("pinning {bytes} bytes of host memory")));
         }
+        // Only now, so that the driver has refused an absurd size before any page is touched.
+        // SAFETY: the range is the allocation above.
+        unsafe { start.write_bytes(0, layout.size()) };
         Ok(Self { context: context.clone(), start: Raw::new(start), layout })
     }
 
@@ -70,23 +70,25 @@ impl Pages {
     pub(crate) fn size(&self) -> usize {
         self.layout.size()
     }
+}
 
-    /// Where the device sees the pages. The context must be current.
-    pub(crate) fn device_address(&self) -> Result<CUdeviceptr> {
-        let mut address = 0;
-        // SAFETY: the pages are registered, and `address` is writable.
-        unsafe { driver!(cuMemHostGetDevicePointer_v2(&mut address, self.start().cast(), 0)) }?;
-        Ok(address)
-    }
+/// Where the device sees pinned memory. The context must be current.
+pub(crate) fn device_address(start: *mut u8) -> Result<CUdeviceptr> {
+    let mut address = 0;
+    // SAFETY: `address` is writable, and the driver only looks `start` up.
+    unsafe { driver!(cuMemHostGetDevicePointer_v2(&mut address, start.cast(), 0)) }?;
+    Ok(address)
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        let (start, layout) = (self.start, self.layout);
+        let start = self.start;
+        let layout = self.layout;
         // SAFETY: registered and allocated in `new`. Pages that stay registered are leaked.
         deferred::free_when_idle(&self.context, layout.size(), move || unsafe {
-            driver!(cuMemHostUnregister(start.get().cast()))
-                .map(|()| alloc::dealloc(start.get(), layout))
+            driver!(cuMemHostUnregister(start.get().cast()))?;
+            alloc::dealloc(start.get(), layout);
+            Ok(())
         });
     }
 }

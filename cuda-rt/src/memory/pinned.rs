@@ -6,9 +6,10 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
-use super::pinned_pool::PooledPages;
+use super::pinned_pool::PooledMemory;
 use super::size_of_elements;
 use crate::base::error::{Error, Result};
+use crate::base::process;
 use crate::device::Device;
 
 /// A host array in page-locked memory, for copies that overlap with other work.
@@ -29,23 +30,20 @@ use crate::device::Device;
 #[doc(alias = "cuMemHostAlloc", alias = "cuMemHostRegister", alias = "cudaMallocHost")]
 pub struct PinnedBuffer<T> {
     /// `None` for no bytes.
-    pages: Option<PooledPages>,
+    memory: Option<PooledMemory>,
     len: usize,
     capacity: usize,
-    _device: Device,
+    device: Device,
     _elements: PhantomData<T>,
 }
 
 impl<T: Pod> PinnedBuffer<T> {
-    fn new(device: &Device, call: &'static str, len: usize) -> Result<(Self, bool)> {
-        let (pages, is_zeroed) = match size_of_elements::<T>(call, len)? {
-            0 => crate::base::process::check(call).map(|()| (None, true))?,
-            bytes => PooledPages::new(device, call, bytes)
-                .map(|(pages, is_new)| (Some(pages), is_new))?,
-        };
-        let buffer =
-            Self { pages, len, capacity: len, _device: device.clone(), _elements: PhantomData };
-        Ok((buffer, is_zeroed))
+    /// The elements hold any value.
+    fn new(device: &Device, call: &'static str, len: usize) -> Result<Self> {
+        let bytes = size_of_elements::<T>(call, len)?;
+        process::check(call)?;
+        let memory = if bytes > 0 { Some(PooledMemory::new(device, call, bytes)?) } else { None };
+        Ok(Self { memory, len, capacity: len, device: device.clone(), _elements: PhantomData })
     }
 
     /// `len` zeroed elements. Any device can copy them.
@@ -58,8 +56,8 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     pub(crate) fn zeroed(device: &Device, call: &'static str, len: usize) -> Result<Self> {
-        let (mut buffer, zeroed) = Self::new(device, call, len)?;
-        if !zeroed {
+        let mut buffer = Self::new(device, call, len)?;
+        if buffer.memory.as_ref().is_some_and(|memory| !memory.is_new()) {
             bytemuck::fill_zeroes(&mut buffer);
         }
         Ok(buffer)
@@ -70,13 +68,18 @@ impl<T: Pod> PinnedBuffer<T> {
     /// # Errors
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if that much cannot be pinned.
     pub fn from_slice(device: &Device, elements: &[T]) -> Result<Self> {
-        let (mut buffer, _) = Self::new(device, "PinnedBuffer::from_slice", elements.len())?;
+        let mut buffer = Self::new(device, "PinnedBuffer::from_slice", elements.len())?;
         buffer.copy_from_slice(elements);
         Ok(buffer)
     }
 }
 
 impl<T> PinnedBuffer<T> {
+    /// The device that it was made for. Any device can copy it.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// The length that it was made with.
     pub fn capacity(&self) -> usize {
         self.capacity
@@ -101,12 +104,12 @@ impl<T> PinnedBuffer<T> {
 
     /// Valid for the elements without borrowing them, so the device may use it after a move.
     pub(crate) fn start(&self) -> *mut T {
-        self.pages.as_ref().map_or(std::ptr::dangling_mut(), |pages| pages.start().cast())
+        self.memory.as_ref().map_or(std::ptr::dangling_mut(), |memory| memory.start().cast())
     }
 
-    /// The memory apart from the device, so that it can outlive that.
-    pub(crate) fn into_pages(self) -> (Option<PooledPages>, Device) {
-        (self.pages, self._device)
+    /// The memory alone, which does not keep the device open.
+    pub(crate) fn into_memory(self) -> Option<PooledMemory> {
+        self.memory
     }
 }
 
@@ -114,8 +117,8 @@ impl<T: Pod> Deref for PinnedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the pages are aligned and initialised, any bytes are a `T`, and the device uses
-        // them only while a `Transfer` hides the buffer.
+        // SAFETY: the memory is aligned and initialised, any bytes are a `T`, and the device uses
+        // it only while a `Transfer` hides the buffer.
         unsafe { std::slice::from_raw_parts(self.start(), self.len) }
     }
 }

@@ -1,14 +1,11 @@
 //! Device memory with several owners, as tensors have it.
 
-use std::fmt;
 use std::ops::RangeBounds;
 
 use bytemuck::Pod;
-use cuda_sys::driver::CUdeviceptr;
 
-use super::{DeviceBuffer, View, ViewMut};
+use super::{DeviceBuffer, View, buffer_methods};
 use crate::base::error::Result;
-use crate::device::Device;
 
 /// A [`DeviceBuffer`], or a part of one, that can be cloned and written through `&`.
 ///
@@ -31,41 +28,15 @@ use crate::device::Device;
 pub struct SharedBuffer<T>(DeviceBuffer<T>);
 
 impl<T: Pod> SharedBuffer<T> {
+    /// A new owner of the memory that `view` borrows.
     fn of(view: View<'_, T>) -> Self {
         let region = view.region();
         Self(DeviceBuffer::new(region.resource.clone(), region.address, view.len()))
     }
 
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// The device that holds the memory.
-    pub fn device(&self) -> &Device {
-        self.0.device()
-    }
-
-    /// The device address. Work that is given only this is not ordered, and keeps nothing alive.
-    pub fn as_raw(&self) -> CUdeviceptr {
-        self.0.as_raw()
-    }
-
-    /// Borrows all of it for reading.
     #[inline]
-    pub fn view(&self) -> View<'_, T> {
+    fn elements(&self) -> View<'_, T> {
         self.0.view()
-    }
-
-    /// Borrows all of it for writing.
-    #[inline]
-    pub fn view_mut(&self) -> ViewMut<'_, T> {
-        ViewMut::new(self.view())
     }
 
     /// A part, which owns the memory too.
@@ -85,6 +56,8 @@ impl<T: Pod> SharedBuffer<T> {
     }
 }
 
+buffer_methods!(SharedBuffer: write());
+
 impl<T: Pod> Clone for SharedBuffer<T> {
     fn clone(&self) -> Self {
         Self::of(self.view())
@@ -94,19 +67,6 @@ impl<T: Pod> Clone for SharedBuffer<T> {
 impl<T> From<DeviceBuffer<T>> for SharedBuffer<T> {
     fn from(buffer: DeviceBuffer<T>) -> Self {
         Self(buffer)
-    }
-}
-
-impl<'a, T: Pod> From<&'a SharedBuffer<T>> for View<'a, T> {
-    #[inline]
-    fn from(buffer: &'a SharedBuffer<T>) -> Self {
-        buffer.view()
-    }
-}
-
-impl<T: Pod> fmt::Debug for SharedBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.view().describe("SharedBuffer", f)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -123,12 +123,9 @@ impl<'a, T: Pod> View<'a, T> {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let (start, end) = resolve(range.start_bound(), range.end_bound(), self.len)?;
-        Ok(Self::new(
-            self.resource,
-            self.address + (start * size_of::<T>()) as CUdeviceptr,
-            end - start,
-        ))
+        let range = resolve(range.start_bound(), range.end_bound(), self.len)?;
+        let address = self.address + (range.start * size_of::<T>()) as CUdeviceptr;
+        Ok(Self::new(self.resource, address, range.len()))
     }
 
     /// The elements before `middle`, and the rest.
@@ -151,7 +148,8 @@ impl<'a, T: Pod> View<'a, T> {
 }
 
 impl<'a, T: Pod> ViewMut<'a, T> {
-    /// The caller has the elements borrowed mutably for `'a`.
+    /// The caller may write the elements for `'a`: it has them borrowed mutably, or their buffer
+    /// allows writes through `&`.
     #[inline]
     pub(crate) fn new(view: View<'a, T>) -> Self {
         Self(view)
@@ -213,7 +211,8 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     }
 }
 
-fn resolve(start: Bound<&usize>, end: Bound<&usize>, len: usize) -> Result<(usize, usize)> {
+/// The indices that the bounds stand for, among `len`. It counts in `u128`, where no bound overflows.
+fn resolve(start: Bound<&usize>, end: Bound<&usize>, len: usize) -> Result<Range<usize>> {
     let start = match start {
         Bound::Included(&start) => start as u128,
         Bound::Excluded(&start) => start as u128 + 1,
@@ -224,30 +223,24 @@ fn resolve(start: Bound<&usize>, end: Bound<&usize>, len: usize) -> Result<(usiz
         Bound::Excluded(&end) => end as u128,
         Bound::Unbounded => len as u128,
     };
-    if start <= end && end <= len as u128 {
-        Ok((start as usize, end as usize))
-    } else {
-        Err(Error::invalid(
-            "slice",
-            format!("the range {start}..{end} is not within {len} elements"),
-        ))
+    if start > end || end > len as u128 {
+        let why = format!("the range {start}..{end} is not within {len} elements");
+        return Err(Error::invalid("slice", why));
     }
+    Ok(start as usize..end as usize)
 }
 
+/// How many elements of this size and alignment the bytes at `address` make.
 fn cast_len(address: CUdeviceptr, bytes: usize, size: usize, align: usize) -> Result<usize> {
     if size == 0 || !bytes.is_multiple_of(size) {
-        Err(Error::invalid(
-            "cast",
-            format!("{bytes} bytes are no whole number of {size}-byte elements"),
-        ))
-    } else if !address.is_multiple_of(align as CUdeviceptr) {
-        Err(Error::invalid(
-            "cast",
-            format!("the address {address:#x} is not aligned to {align} bytes"),
-        ))
-    } else {
-        Ok(bytes / size)
+        let why = format!("{bytes} bytes are no whole number of {size}-byte elements");
+        return Err(Error::invalid("cast", why));
     }
+    if !address.is_multiple_of(align as CUdeviceptr) {
+        let why = format!("the address {address:#x} is not aligned to {align} bytes");
+        return Err(Error::invalid("cast", why));
+    }
+    Ok(bytes / size)
 }
 
 impl<T> Clone for View<'_, T> {
@@ -284,7 +277,8 @@ impl<'a, T: Pod> From<&'a mut ViewMut<'_, T>> for ViewMut<'a, T> {
 
 impl<T> View<'_, T> {
     pub(crate) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (element, device) = (std::any::type_name::<T>(), self.resource.device.ordinal());
+        let element = std::any::type_name::<T>();
+        let device = self.resource.device.ordinal();
         write!(f, "{name}([{element}; {}] at {:#x} on device {device})", self.len, self.address)
     }
 }

@@ -121,7 +121,8 @@ impl<W: SignalWord> Signal<W> {
         const CALL: &str = "Signal::new";
         let word = words::on_device(device, CALL)?;
         let signal = Self::at(word.address(), Resource::owning(device, 0, word));
-        words::write_first_value(CALL, &signal.resource, signal.address, value.into())?;
+        // SAFETY: the resource owns the cache line at the address.
+        unsafe { words::write_first_value(CALL, &signal.resource, signal.address, value.into()) }?;
         Ok(signal)
     }
 

@@ -1,25 +1,26 @@
 //! Where signals live: many words to one allocation, since the driver refuses pool memory for them.
+//!
+//! Each word has a cache line, so that polling it does not slow its neighbours. A slab is kept until
+//! its device is closed.
 
-use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 
 use cuda_sys::driver::CUdeviceptr;
 
 use super::SignalWord;
 use crate::base::error::{Error, ErrorKind, Result, driver};
-use crate::base::process::Raw;
+use crate::base::process::{self, Raw};
 use crate::base::sync::{Mutex, Rank};
 use crate::base::time::LONG_PATIENCE;
-use crate::device::{Device, Local, Resource, Use};
-use crate::memory::{Pages, allocate_plain};
+use crate::device::{Device, Local, Resource, Use, Waited};
+use crate::memory::slabs::{CACHE_LINE, Part, Slabs};
+use crate::memory::{allocate_plain, device_address, pin_pages};
 use crate::stream::{Operation, capture, submit};
 use crate::track::Access;
 use crate::track::deferred::{self, Collect};
 
-const SLAB: usize = 64 << 10;
-/// A cache line each, so that polling one word does not slow its neighbours.
-const STRIDE: usize = 64;
+const SLAB_BYTES: usize = 64 << 10;
 
 /// A word of pinned memory.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +44,8 @@ impl HostWord {
     /// # Safety
     /// As for [`Self::load`].
     pub(super) unsafe fn store<W: SignalWord>(self, value: W) {
-        let (word, value) = (self.0.get(), value.into());
+        let word = self.0.get();
+        let value = value.into();
         // SAFETY: as in `load`.
         unsafe {
             if W::WIDE {
@@ -55,95 +57,103 @@ impl HostWord {
     }
 }
 
-#[derive(Clone)]
-struct Place {
+struct Slab {
     address: CUdeviceptr,
-    /// Null in device memory.
-    host: HostWord,
-    _slab: Arc<dyn Send + Sync>,
+    /// Null for device memory.
+    on_host: Raw<*mut u8>,
+    _memory: Box<dyn Send + Sync>,
 }
 
-type Free = Arc<Mutex<Vec<Place>>>;
+type WordPool = Arc<Mutex<Slabs<Slab>>>;
+
+/// A device's words.
+struct WordPools {
+    on_host: WordPool,
+    on_device: WordPool,
+}
+
+impl Local for WordPools {
+    fn new(_: &Device) -> Result<Self> {
+        let new_pool = || Arc::new(Mutex::new(Rank::Leaf, Slabs::default()));
+        Ok(Self { on_host: new_pool(), on_device: new_pool() })
+    }
+}
 
 /// One word, which goes back to its pool when dropped.
-pub(super) struct PooledWord(Place, Weak<Mutex<Vec<Place>>>);
+pub(super) struct PooledWord {
+    pool: WordPool,
+    part: Part,
+    address: CUdeviceptr,
+    /// Meaningless for device memory.
+    on_host: Raw<*mut u8>,
+}
 
 impl PooledWord {
+    /// An unused word of the pool, or else the first of a slab from `new_slab`.
+    fn new(pool: &WordPool, new_slab: impl FnOnce() -> Result<Slab>) -> Result<Self> {
+        if let Some(word) = Self::reuse(pool) {
+            return Ok(word);
+        }
+        deferred::collect(Collect::NonBlocking);
+        if let Some(word) = Self::reuse(pool) {
+            return Ok(word);
+        }
+        let slab = new_slab()?;
+        let Slab { address, on_host, .. } = slab;
+        let part = pool.lock().add_and_take(slab, SLAB_BYTES, CACHE_LINE);
+        Ok(Self { pool: pool.clone(), part, address, on_host })
+    }
+
+    fn reuse(pool: &WordPool) -> Option<Self> {
+        let mut slabs = pool.lock();
+        let (part, slab) = slabs.take(CACHE_LINE)?;
+        let address = slab.address + part.offset as CUdeviceptr;
+        let on_host = Raw::new(slab.on_host.get().wrapping_add(part.offset));
+        Some(Self { pool: pool.clone(), part, address, on_host })
+    }
+
     pub(super) fn address(&self) -> CUdeviceptr {
-        self.0.address
+        self.address
     }
 }
 
 impl Drop for PooledWord {
     fn drop(&mut self) {
-        if let Some(free) = self.1.upgrade() {
-            free.lock().push(self.0.clone());
+        if !process::forked() {
+            self.pool.lock().free(self.part);
         }
     }
 }
 
-/// A device's unused words.
-struct WordPool {
-    on_host: Free,
-    on_device: Free,
-}
-
-impl Local for WordPool {
-    fn new(_: &Device) -> Result<Self> {
-        let free = || Arc::new(Mutex::new(Rank::Leaf, Vec::new()));
-        Ok(Self { on_host: free(), on_device: free() })
-    }
-}
-
-/// `grow` returns the first place of a new slab.
-fn take(free: &Free, grow: impl FnOnce() -> Result<Place>) -> Result<PooledWord> {
-    let pop = || free.lock().pop();
-    let spare = pop().or_else(|| {
-        deferred::collect(Collect::NonBlocking);
-        pop()
-    });
-    let place = match spare {
-        Some(place) => place,
-        None => {
-            let first = grow()?;
-            free.lock().extend((STRIDE..SLAB).step_by(STRIDE).rev().map(|offset| Place {
-                address: first.address + offset as CUdeviceptr,
-                host: HostWord(Raw::new(first.host.0.get().wrapping_add(offset))),
-                ..first.clone()
-            }));
-            first
-        }
-    };
-    Ok(PooledWord(place, Arc::downgrade(free)))
-}
-
+/// A word of pinned memory that holds any value, and where the host sees it.
 pub(super) fn on_host(device: &Device, call: &'static str) -> Result<(PooledWord, HostWord)> {
     let _current = device.context().enter(call)?;
-    let pooled = take(&device.local::<WordPool>()?.on_host, || {
-        let pages = Pages::new(device.context(), call, SLAB)?;
-        Ok(Place {
-            address: pages.device_address()?,
-            host: HostWord(Raw::new(pages.start())),
-            _slab: Arc::new(pages),
-        })
+    let pooled = PooledWord::new(&device.local::<WordPools>()?.on_host, || {
+        let pages = pin_pages(device, call, SLAB_BYTES)?;
+        let address = device_address(pages.start())?;
+        Ok(Slab { address, on_host: Raw::new(pages.start()), _memory: Box::new(pages) })
     })?;
-    let word = pooled.0.host;
+    let word = HostWord(pooled.on_host);
     Ok((pooled, word))
 }
 
+/// A word of device memory that holds any value.
 pub(super) fn on_device(device: &Device, call: &'static str) -> Result<PooledWord> {
     let _current = device.context().enter(call)?;
-    take(&device.local::<WordPool>()?.on_device, || {
+    PooledWord::new(&device.local::<WordPools>()?.on_device, || {
         // SAFETY: `address` is writable.
-        let (slab, address) = allocate_plain(device, call, SLAB, |address| unsafe {
-            driver!(cuMemAlloc_v2(address, SLAB))
+        let (memory, address) = allocate_plain(device, call, SLAB_BYTES, |address| unsafe {
+            driver!(cuMemAlloc_v2(address, SLAB_BYTES))
         })?;
-        Ok(Place { address, host: HostWord(Raw::new(null_mut())), _slab: Arc::new(slab) })
+        Ok(Slab { address, on_host: Raw::new(std::ptr::null_mut()), _memory: Box::new(memory) })
     })
 }
 
 /// Sets a new word in device memory, clear of the user's streams, and waits for that.
-pub(super) fn write_first_value(
+///
+/// # Safety
+/// `word` owns the 8 bytes at `address`.
+pub(super) unsafe fn write_first_value(
     call: &'static str,
     word: &Arc<Resource>,
     address: CUdeviceptr,
@@ -161,6 +171,7 @@ pub(super) fn write_first_value(
         })
     })?;
     if end.position.poll(call, |waited| waited > LONG_PATIENCE)? {
+        word.device.after_wait(Waited::ByPolling);
         return Ok(());
     }
     let why =

@@ -1,16 +1,15 @@
 //! Pinned host memory whose uses are ordered like a device buffer's.
 
-use std::fmt;
 use std::ops::RangeBounds;
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
-use super::registration::{Pinned, device_address, register};
+use super::registration::{HostAccess, Pinned, register};
 use crate::base::error::{ErrorWith, Result};
 use crate::device::Device;
 use crate::kernel::args::{Argument, pointers};
-use crate::memory::{Mapping, PinnedBuffer, View, ViewMut};
+use crate::memory::{Mapping, PinnedBuffer, View, buffer_methods, device_address};
 
 /// An array in pinned host memory that work takes wherever it takes a
 /// [`DeviceBuffer`](crate::DeviceBuffer).
@@ -19,7 +18,8 @@ use crate::memory::{Mapping, PinnedBuffer, View, ViewMut};
 /// waiting, in a capture too, and kernels read and write it across the bus. The host uses it through
 /// [`map`](Self::map). It may be dropped while work on it is queued.
 ///
-/// A copy from host memory to host memory passes through a temporary buffer on the device.
+/// Only the kernels of its own device may use it, but [`Stream::copy`] takes it on any device. A copy
+/// from host memory to host memory passes through a temporary buffer on the device.
 ///
 /// ```no_run
 /// # let device = cuda_rt::Device::new(0)?;
@@ -47,9 +47,10 @@ impl<T: Pod> HostBuffer<T> {
         let _current = device.context().enter(CALL)?;
         let buffer = PinnedBuffer::<T>::zeroed(device, CALL, len)?;
         let start = NonNull::new(buffer.start()).unwrap_or(NonNull::dangling());
-        let (pages, _) = buffer.into_pages();
-        let address = pages.as_ref().map_or(Ok(0), |_| device_address(start.cast().as_ptr()))?;
-        Ok(Self(Pinned::new(device, NonNull::slice_from_raw_parts(start, len), address, pages)))
+        let elements = NonNull::slice_from_raw_parts(start, len);
+        let memory = buffer.into_memory();
+        let address = if memory.is_some() { device_address(start.cast().as_ptr())? } else { 0 };
+        Ok(Self(Pinned::new(device, elements, address, memory)))
     }
 
     /// Pins the elements of `owner` where they are: a `Vec`, a `Box` or a writable mapping. It is
@@ -66,50 +67,10 @@ impl<T: Pod> HostBuffer<T> {
     where
         O: AsMut<[T]> + Send + 'static,
     {
+        const CALL: &str = "HostBuffer::register";
+        let borrow = |owner: &mut O| NonNull::from(owner.as_mut());
         // SAFETY: the elements are borrowed mutably from the owner.
-        unsafe { register(device, "HostBuffer::register", false, owner, |it| it.as_mut().into()) }
-            .map(Self)
-    }
-
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.0.on_device.len()
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    /// The device whose kernels may use it. [`Stream::copy`](crate::Stream::copy) takes it on any device.
-    pub fn device(&self) -> &Device {
-        self.0.on_device.device()
-    }
-
-    /// Borrows all of it for the device to read.
-    pub fn view(&self) -> View<'_, T> {
-        self.0.on_device.view()
-    }
-
-    /// Borrows all of it for the device to write.
-    pub fn view_mut(&mut self) -> ViewMut<'_, T> {
-        self.0.on_device.view_mut()
-    }
-
-    /// Borrows a part for the device to read.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
-        self.view().slice(range)
-    }
-
-    /// Borrows a part for the device to write.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
-        self.view_mut().slice(range)
+        unsafe { register(device, CALL, HostAccess::Writable, owner, borrow) }.map(Self)
     }
 
     /// Waits for the device's work on the buffer, and gives it to the host. So as not to block,
@@ -129,35 +90,29 @@ impl<T: Pod> HostBuffer<T> {
     /// # Errors
     /// Those of [`slice`](Self::slice) and of [`map`](Self::map).
     pub fn map_slice(&mut self, range: impl RangeBounds<usize>) -> Result<Mapping<'_, T>> {
-        let (on_host, on_device) = (self.0.on_host.get(), self.0.on_device.as_raw());
+        let on_host = self.0.on_host.get();
+        let on_device = self.as_raw();
         let part = self.slice_mut(range)?;
         let start = on_host.wrapping_byte_add((part.as_raw() - on_device) as usize);
         // SAFETY: the host sees the part at `start`, and only the buffer gives access to it.
         unsafe { Mapping::new("HostBuffer::map", part, start) }
     }
-}
 
-impl<'a, T: Pod> From<&'a HostBuffer<T>> for View<'a, T> {
-    fn from(buffer: &'a HostBuffer<T>) -> Self {
-        buffer.view()
+    #[inline]
+    fn elements(&self) -> View<'_, T> {
+        self.0.on_device.view()
+    }
+
+    fn alias_as<U: Pod>(&self) -> Result<HostBuffer<U>> {
+        self.0.alias_as().map(HostBuffer)
     }
 }
 
-impl<'a, T: Pod> From<&'a mut HostBuffer<T>> for ViewMut<'a, T> {
-    fn from(buffer: &'a mut HostBuffer<T>) -> Self {
-        buffer.view_mut()
-    }
-}
+buffer_methods!(HostBuffer: slice, write(mut), cast);
 
 pointers! {
     <T: Pod> &HostBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
     <T: Pod> &mut HostBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
-}
-
-impl<T: Pod> fmt::Debug for HostBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.view().describe("HostBuffer", f)
-    }
 }
 
 static_assertions::assert_impl_all!(HostBuffer<u8>: Send, Sync);

@@ -72,12 +72,13 @@ impl<T: Pod> ManagedBuffer<T> {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
     #[doc(alias = "cuMemAdvise", alias = "cudaMemAdvise")]
     pub fn advise(&self, range: impl RangeBounds<usize>, advice: Advice<'_>) -> Result<()> {
-        let (part, (advice, location)) = (self.slice(range)?.region(), advice.raw());
+        let part = self.slice(range)?.region();
+        let (advice, location) = advice.raw();
         let _current = self.device().context().enter("ManagedBuffer::advise")?;
         if part.bytes == 0 {
             return Ok(());
         }
-        // SAFETY: the range is managed memory of ours.
+        // SAFETY: the range lies within this buffer, which is managed memory.
         unsafe { driver!(cuMemAdvise(part.address, part.bytes, advice, location)) }
     }
 }
@@ -113,13 +114,15 @@ impl Stream {
             count: HOST_OPERATIONS,
             ..Operation::new("Stream::prefetch")
         };
-        // SAFETY: the range is alive until the stream has passed this.
-        submit(self, operation, [part.read()], |guard| unsafe {
+        // SAFETY: the range is alive until the stream has passed the prefetch.
+        let outcome = submit(self, operation, [part.read()], |guard| unsafe {
             driver!(cuMemPrefetchAsync(part.address, part.bytes, to.raw(), guard.raw()))
-        })
-        .map_err(|error| match error.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
-            true => error.with_detail("only managed memory can be prefetched"),
-            false => error,
-        })
+        });
+        match outcome {
+            Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => {
+                Err(error.with_detail("only managed memory can be prefetched"))
+            }
+            outcome => outcome,
+        }
     }
 }

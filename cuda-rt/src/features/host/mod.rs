@@ -19,4 +19,4 @@ pub use buffer::HostBuffer;
 pub use hints::{Advice, Location};
 pub use read_only::ReadOnlyBuffer;
 #[cfg(all(feature = "ipc", target_os = "linux"))]
-pub(crate) use registration::register;
+pub(crate) use registration::{HostAccess, register};

@@ -1,15 +1,15 @@
 //! Registered host memory that nothing writes.
 
-use std::fmt;
 use std::ops::Deref;
+use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
-use super::registration::{Pinned, register};
+use super::registration::{HostAccess, Pinned, register};
 use crate::base::error::{ErrorWith, Result};
 use crate::device::Device;
 use crate::kernel::args::{Argument, pointers};
-use crate::memory::View;
+use crate::memory::{View, buffer_methods};
 
 /// Pinned host memory that the host and the device only read, such as a mapped file of weights.
 ///
@@ -22,7 +22,7 @@ use crate::memory::View;
 /// # fn demo(stream: &cuda_rt::Stream, file: impl AsRef<[u8]> + Send + 'static) -> cuda_rt::Result<()> {
 /// let file = cuda_rt::host::ReadOnlyBuffer::register(stream.device(), file)?;
 /// let mut layer = stream.alloc::<f32>(1024)?;
-/// stream.copy(&mut layer, file.view().slice(4096..8192)?.cast()?)?;
+/// stream.copy(&mut layer, file.slice(4096..8192)?.cast()?)?;
 /// # Ok(()) }
 /// ```
 #[doc(alias = "CU_MEMHOSTREGISTER_READ_ONLY", alias = "cudaHostRegisterReadOnly")]
@@ -41,15 +41,22 @@ impl<T: Pod> ReadOnlyBuffer<T> {
         O: AsRef<[T]> + Send + 'static,
     {
         const CALL: &str = "ReadOnlyBuffer::register";
+        let borrow = |owner: &mut O| NonNull::from(O::as_ref(owner));
         // SAFETY: the elements are borrowed from the owner, and this type never lets them be written.
-        unsafe { register(device, CALL, true, owner, |it| it.as_ref().into()) }.map(Self)
+        unsafe { register(device, CALL, HostAccess::MaybeReadOnly, owner, borrow) }.map(Self)
     }
 
-    /// Borrows it for the device to read.
-    pub fn view(&self) -> View<'_, T> {
+    #[inline]
+    fn elements(&self) -> View<'_, T> {
         self.0.on_device.view()
     }
+
+    fn alias_as<U: Pod>(&self) -> Result<ReadOnlyBuffer<U>> {
+        self.0.alias_as().map(ReadOnlyBuffer)
+    }
 }
+
+buffer_methods!(ReadOnlyBuffer: slice, cast);
 
 impl<T: Pod> Deref for ReadOnlyBuffer<T> {
     type Target = [T];
@@ -60,20 +67,8 @@ impl<T: Pod> Deref for ReadOnlyBuffer<T> {
     }
 }
 
-impl<'a, T: Pod> From<&'a ReadOnlyBuffer<T>> for View<'a, T> {
-    fn from(buffer: &'a ReadOnlyBuffer<T>) -> Self {
-        buffer.view()
-    }
-}
-
 pointers! {
     <T: Pod> &ReadOnlyBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
-}
-
-impl<T: Pod> fmt::Debug for ReadOnlyBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.view().describe("ReadOnlyBuffer", f)
-    }
 }
 
 static_assertions::assert_impl_all!(ReadOnlyBuffer<u8>: Send, Sync);

@@ -1,4 +1,8 @@
 //! Making host memory a resource, and pinning memory that a value of the user's owns.
+//!
+//! Unpinning waits for the whole device, so it is put off. The user's value must last until then.
+//! So a dropped buffer goes in three steps: its last use ends, its memory is unpinned, and the value
+//! is dropped.
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
@@ -14,7 +18,7 @@ use crate::base::error::{Error, ErrorKind, ErrorWith, Result, driver};
 use crate::base::process::Raw;
 use crate::device::{Device, Resource, ResourceKind};
 use crate::driver::Context;
-use crate::memory::{DeviceBuffer, PinnedPool, size_of_elements};
+use crate::memory::{DeviceBuffer, device_address, size_of_elements, with_unpinning};
 use crate::track::deferred::{self, Collect, Owner, When, defer};
 
 const ALREADY_REGISTERED: CUresult = CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
@@ -38,14 +42,30 @@ impl<T: Pod> Pinned<T> {
         let on_device = DeviceBuffer::new(Arc::new(resource), address, elements.len());
         Self { on_device, on_host: Raw::new(elements.cast().as_ptr()) }
     }
+
+    /// A second owner of the memory, which sees it as another type.
+    pub(super) fn alias_as<U: Pod>(&self) -> Result<Pinned<U>> {
+        let on_device = self.on_device.alias_as::<U>()?;
+        let on_host = if on_device.is_empty() {
+            std::ptr::dangling_mut()
+        } else {
+            self.on_host.get().cast::<U>()
+        };
+        // The host's address may differ from the device's, which has been checked.
+        if !on_host.is_aligned() {
+            let why =
+                format!("the address {on_host:p} is not aligned to {} bytes", align_of::<U>());
+            return Err(Error::invalid("cast", why));
+        }
+        Ok(Pinned { on_device, on_host: Raw::new(on_host) })
+    }
 }
 
-/// Where the device sees pinned memory. The context must be current.
-pub(super) fn device_address(start: *mut u8) -> Result<CUdeviceptr> {
-    let mut address = 0;
-    // SAFETY: `address` is writable, and the driver only looks `start` up.
-    unsafe { driver!(cuMemHostGetDevicePointer_v2(&mut address, start.cast(), 0)) }?;
-    Ok(address)
+/// What the host may do with the pages that are to be pinned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HostAccess {
+    Writable,
+    MaybeReadOnly,
 }
 
 /// A boxed value that is borrowed from. Unlike a `Box`, it can move without ending that borrow.
@@ -76,8 +96,9 @@ struct Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // Memory that stays registered is leaked.
-        let (start, owner) = (self.start, ManuallyDrop::new(self.owner.take()));
+        let start = self.start;
+        // If the memory stays registered, the owner is leaked.
+        let owner = ManuallyDrop::new(self.owner.take());
         deferred::free_when_idle(&self.context, self.bytes, move || {
             // SAFETY: `register` registered it, and the owner has kept it since.
             unsafe { driver!(cuMemHostUnregister(start.get().cast())) }?;
@@ -90,7 +111,7 @@ impl Drop for Registration {
     }
 }
 
-/// Pins the elements that `borrow` gets from `owner`, and keeps that until they are unpinned.
+/// Pins the elements that `borrow` gets from `owner`, and keeps `owner` until they are unpinned.
 ///
 /// # Safety
 /// The elements stay valid while `owner` is left alone. Work may write them only if they are
@@ -98,50 +119,63 @@ impl Drop for Registration {
 pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
     device: &Device,
     call: &'static str,
-    may_be_read_only: bool,
+    access: HostAccess,
     owner: O,
     borrow: impl FnOnce(&mut O) -> NonNull<[T]>,
 ) -> Result<Pinned<T>, ErrorWith<O>> {
     let owner = Borrowed(Raw::new(Box::into_raw(Box::new(owner))));
-    // SAFETY: the value is ours alone, and stays where it is.
+    // SAFETY: nothing else refers to the boxed value, and it stays where it is.
     let elements = borrow(unsafe { &mut *owner.0.get() });
     let start = elements.cast::<u8>().as_ptr();
     deferred::limit_backlog();
-    let entered = size_of_elements::<T>(call, elements.len())
-        .and_then(|bytes| Ok((bytes, device.context().enter(call)?)));
-    let (bytes, _current) = match entered {
-        Ok((0, _)) => return Ok(Pinned::new(device, elements, 0, Owner::new(owner))),
+    let enter = || -> Result<_> {
+        let bytes = size_of_elements::<T>(call, elements.len())?;
+        Ok((bytes, device.context().enter(call)?))
+    };
+    let (bytes, _current) = match enter() {
         Ok(entered) => entered,
         Err(error) => return Err(error.giving_back(Some(owner.into_inner()))),
     };
-    let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-    // SAFETY: the range is valid until it is unregistered.
-    let pin_with = |flags| unsafe { driver!(cuMemHostRegister_v2(start.cast(), bytes, flags)) };
-    // Writable pages stay writable for the device, since another registration may share one.
-    let pin = || {
-        pin_with(flags).or_else(|error| {
-            let is_refused = may_be_read_only && error.is(CUresult::CUDA_ERROR_INVALID_VALUE);
-            if is_refused { pin_with(flags | CU_MEMHOSTREGISTER_READ_ONLY) } else { Err(error) }
-        })
-    };
-    let pinned = pin().or_else(|error| {
-        if error.kind() == ErrorKind::OutOfMemory {
-            PinnedPool::of(device)?.unpin_unused();
-        } else if error.is(ALREADY_REGISTERED) {
-            // A dropped buffer may still be waiting to unpin it.
-            deferred::collect(Collect::All);
-        } else {
-            return Err(error);
-        }
-        pin()
-    });
-    if let Err(error) = pinned {
+    if bytes == 0 {
+        return Ok(Pinned::new(device, elements, 0, Owner::new(owner)));
+    }
+    // SAFETY: the context is current, and `Registration` keeps the owner until it has unpinned the range.
+    let try_pin = || with_unpinning(device, || unsafe { pin(start, bytes, access) });
+    let mut outcome = try_pin();
+    if outcome.as_ref().is_err_and(|error| error.is(ALREADY_REGISTERED)) {
+        // A dropped buffer may still be waiting to unpin the range.
+        deferred::collect(Collect::All);
+        outcome = try_pin();
+    }
+    if let Err(error) = outcome {
         return Err(explain(error, bytes).giving_back(Some(owner.into_inner())));
     }
-    let (context, owner) = (device.context().clone(), Some(Owner::new(owner)));
-    let registration = Registration { context, start: Raw::new(start), bytes, owner };
+    let registration = Registration {
+        context: device.context().clone(),
+        start: Raw::new(start),
+        bytes,
+        owner: Some(Owner::new(owner)),
+    };
     let address = device_address(start).map_err(|error| error.giving_back(None))?;
     Ok(Pinned::new(device, elements, address, registration))
+}
+
+/// # Safety
+/// A context is current, and the range stays valid until it is unregistered.
+unsafe fn pin(start: *mut u8, bytes: usize, access: HostAccess) -> Result<()> {
+    let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+    // SAFETY: the caller's promise.
+    let pin_with = |flags| unsafe { driver!(cuMemHostRegister_v2(start.cast(), bytes, flags)) };
+    // Writable pages stay writable for the device, since another registration may share one.
+    match pin_with(flags) {
+        Err(error)
+            if access == HostAccess::MaybeReadOnly
+                && error.is(CUresult::CUDA_ERROR_INVALID_VALUE) =>
+        {
+            pin_with(flags | CU_MEMHOSTREGISTER_READ_ONLY)
+        }
+        outcome => outcome,
+    }
 }
 
 fn explain(error: Error, bytes: usize) -> Error {

@@ -11,7 +11,7 @@ use super::handle::{Handle, system_error};
 use crate::base::error::{Error, Result};
 use crate::base::process::Raw;
 use crate::device::Device;
-use crate::features::host::register;
+use crate::features::host::{HostAccess, register};
 use crate::memory::{DeviceBuffer, size_of_elements};
 use crate::signal::{HostSignal, Signal, SignalWord};
 
@@ -135,8 +135,9 @@ impl Handle {
         let first = NonNull::new(start.cast::<Line>()).unwrap_or(NonNull::dangling());
         let lines = NonNull::slice_from_raw_parts(first, count);
         // SAFETY: the lines last as long as the mapping, and the host uses them only atomically.
-        let pinned =
-            unsafe { register(device, call, false, Mapped(Raw::new(start), bytes), |_| lines) }?;
+        let pinned = unsafe {
+            register(device, call, HostAccess::Writable, Mapped(Raw::new(start), bytes), |_| lines)
+        }?;
         let signals = signals_in(&pinned.on_device).enumerate();
         // SAFETY: each signal keeps the mapping, in which the host sees its word at that line.
         Ok(signals

@@ -2,19 +2,16 @@
 
 mod pages;
 
-use std::fmt;
 use std::marker::PhantomData;
-use std::ops::RangeBounds;
 
 use bytemuck::Pod;
-use cuda_sys::driver::CUdeviceptr;
 
 use self::pages::Pages;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorWith, Result};
 use crate::base::process;
 use crate::device::Device;
 use crate::kernel::args::{Argument, pointers};
-use crate::memory::{View, ViewMut, size_of_elements};
+use crate::memory::{View, buffer_methods, size_of_elements};
 
 const RESIZE: &str = "GrowableBuffer::resize";
 
@@ -24,7 +21,8 @@ const RESIZE: &str = "GrowableBuffer::resize";
 /// length. Resizing waits for nothing, so work and graphs that use the buffer go on meanwhile.
 ///
 /// Like a [`SharedBuffer`](crate::SharedBuffer) it can be written through `&`, so threads can work on
-/// it under the read lock of an `RwLock`. Uses are ordered by the bytes that they cover.
+/// it under the read lock of an `RwLock`. Uses are ordered by the bytes that they cover. In a graph, a
+/// use of the whole buffer is ordered against the elements that are added later too.
 ///
 /// ```no_run
 /// # let device = cuda_rt::Device::new(0)?;
@@ -82,16 +80,6 @@ impl<T: Pod> GrowableBuffer<T> {
         Ok(())
     }
 
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
     /// The greatest length.
     pub fn capacity(&self) -> usize {
         self.capacity
@@ -103,65 +91,30 @@ impl<T: Pod> GrowableBuffer<T> {
         self.pages.mapped_bytes()
     }
 
-    /// The device that holds the memory.
-    pub fn device(&self) -> &Device {
-        &self.pages.resource().device
+    /// The same memory as another type. The capacity is rounded down to whole elements.
+    ///
+    /// # Errors
+    /// As for [`View::cast`]. The error gives the buffer back.
+    pub fn cast<U: Pod>(self) -> Result<GrowableBuffer<U>, ErrorWith<Self>> {
+        let len = match self.view().cast::<U>() {
+            Ok(view) => view.len(),
+            Err(error) => return Err(error.giving_back(Some(self))),
+        };
+        let capacity = self.capacity * size_of::<T>() / size_of::<U>();
+        Ok(GrowableBuffer { pages: self.pages, len, capacity, _elements: PhantomData })
     }
 
-    /// The device address, which never changes. Work that is given only this is not ordered, and
-    /// keeps nothing alive.
-    pub fn as_raw(&self) -> CUdeviceptr {
-        self.pages.address()
-    }
-
-    /// Borrows all of it for reading. In a graph, such a use is ordered against later elements too.
-    pub fn view(&self) -> View<'_, T> {
+    #[inline]
+    fn elements(&self) -> View<'_, T> {
         View::new(self.pages.resource(), self.pages.address(), self.len)
     }
-
-    /// Borrows all of it for writing.
-    pub fn view_mut(&self) -> ViewMut<'_, T> {
-        ViewMut::new(self.view())
-    }
-
-    /// Borrows a part for reading.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
-        self.view().slice(range)
-    }
-
-    /// Borrows a part for writing.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not within the elements.
-    pub fn slice_mut(&self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
-        self.view_mut().slice(range)
-    }
 }
 
-impl<'a, T: Pod> From<&'a GrowableBuffer<T>> for View<'a, T> {
-    fn from(buffer: &'a GrowableBuffer<T>) -> Self {
-        buffer.view()
-    }
-}
-
-impl<'a, T: Pod> From<&'a mut GrowableBuffer<T>> for ViewMut<'a, T> {
-    fn from(buffer: &'a mut GrowableBuffer<T>) -> Self {
-        buffer.view_mut()
-    }
-}
+buffer_methods!(GrowableBuffer: slice, write());
 
 pointers! {
     <T: Pod> &GrowableBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
     <T: Pod> &mut GrowableBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
-}
-
-impl<T: Pod> fmt::Debug for GrowableBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.view().describe("GrowableBuffer", f)
-    }
 }
 
 static_assertions::assert_impl_all!(GrowableBuffer<u8>: Send, Sync);
