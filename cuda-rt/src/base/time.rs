@@ -38,6 +38,13 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 /// A poll sleeps for the time that it has waited so far, divided by this.
 pub(crate) const SLEEP_DIVISOR: u32 = 16;
 
+/// How long a thread that helps with copies stays without one.
+pub(crate) const COPY_THREAD_LINGER: Duration = Duration::from_secs(1);
+/// How long a copy's thread stays awake for its turn to queue a chunk.
+pub(crate) const COPY_TURN: Duration = Duration::from_micros(200);
+/// How long a thread stays awake for another of ours that is copying.
+const COPY_CATCH_UP: Duration = Duration::from_millis(10);
+
 /// Calls `look` until it gives a value, or `limit` has passed. `Duration::MAX` is no limit.
 ///
 /// `look` is told how long the wait has lasted, and is called at least once. The pauses between
@@ -74,6 +81,28 @@ pub(crate) fn poll_for_ever<T>(mut look: impl FnMut(Duration) -> Option<T>) -> T
         if let Some(value) = poll(Duration::MAX, &mut look) {
             return value;
         }
+    }
+}
+
+/// Like [`poll_until`], but it never sleeps. It is for what another running thread is about to do.
+pub(crate) fn yield_until(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    if condition() {
+        return true;
+    }
+    let start = Instant::now();
+    while start.elapsed() < limit {
+        std::thread::yield_now();
+        if condition() {
+            return true;
+        }
+    }
+    false
+}
+
+/// Waits for another thread's share of a copy, and sleeps only if that takes unusually long.
+pub(crate) fn wait_for_copy_thread(mut is_done: impl FnMut() -> bool) {
+    if !yield_until(COPY_CATCH_UP, &mut is_done) {
+        poll_for_ever(|_| is_done().then_some(()));
     }
 }
 

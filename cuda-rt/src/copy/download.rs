@@ -1,4 +1,8 @@
 //! Copies into ordinary slices.
+//!
+//! A small download is one copy into staging memory. A larger one goes in chunks, which threads share.
+//! Where one thread would have to do it all, or there is no staging memory, the driver copies straight
+//! into the slice.
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
@@ -39,16 +43,11 @@ impl Stream {
             Error::new(ErrorKind::OutOfMemory, CALL, format!("no host memory for {bytes} bytes"))
         })?;
         advise_huge_pages(to.as_mut_ptr().cast(), bytes);
-        // SAFETY: the capacity covers these bytes. Once all are written they are valid elements.
-        unsafe {
-            download(
-                self,
-                CALL,
-                std::slice::from_raw_parts_mut(to.as_mut_ptr().cast(), bytes),
-                from.region(),
-            )?;
-            to.set_len(from.len());
-        }
+        // SAFETY: the capacity covers these bytes.
+        let room = unsafe { std::slice::from_raw_parts_mut(to.as_mut_ptr().cast(), bytes) };
+        download(self, CALL, room, from.region())?;
+        // SAFETY: all the bytes are written, and any bytes are valid elements.
+        unsafe { to.set_len(from.len()) };
         Ok(to)
     }
 
@@ -72,7 +71,7 @@ impl Stream {
     }
 }
 
-/// `to` and `from` have the same length.
+/// Downloads a region of the same length.
 fn download(
     stream: &Stream,
     call: &'static str,
@@ -102,12 +101,14 @@ fn try_download(
     to: &mut [MaybeUninit<u8>],
     from: Region<'_>,
 ) -> Result<()> {
+    assert_eq!(to.len(), from.bytes);
     capture::refuse(call, "return the buffer from the closure, and download it after a replay")?;
     if to.is_empty() {
         return Ok(());
     }
     if from.resource.is_on_host() {
-        return download(stream, call, to, via_device(stream, call, from)?.view().region());
+        let detour = via_device(stream, call, from)?;
+        return download(stream, call, to, detour.view().region());
     }
     let _current = stream.device().context().enter(call)?;
     // Another thread may replace a shared buffer's bytes, and so their taints, right after the copy.
@@ -118,18 +119,22 @@ fn try_download(
     let straight = |guard: &StreamGuard<'_>| unsafe { fetch(guard, target, from) };
     let is_small = to.len() <= SMALL;
     if plan.threads > 1 || to.len() > CACHED {
-        // Its workers cannot see this thread's gates.
+        // The copy's workers cannot see this thread's gates.
         wait_for_turn(stream, call, from.read())?;
     }
     let is_done = plan.threads == 1
         && to.len() > CACHED
         && unstaged::copy_if_idle(stream, call, from.read(), &straight)?;
     if !is_done {
-        match StagingBuffer::take(stream.device(), if is_small { to.len() } else { 2 * plan.chunk })
-        {
-            Some(buffer) if is_small => download_at_once(stream, call, buffer, to, from),
-            Some(buffer) => download_in_chunks(stream, call, plan, buffer, to, from),
-            None => unstaged::copy(stream, call, from.read(), &straight),
+        let staging_bytes = if is_small { to.len() } else { 2 * plan.chunk };
+        let buffer = StagingBuffer::take(stream.device(), staging_bytes);
+        // SAFETY: `from` is as long as `to`. So is the buffer, or else it holds two chunks.
+        unsafe {
+            match buffer {
+                Some(buffer) if is_small => download_at_once(stream, call, buffer, to, from),
+                Some(buffer) => download_in_chunks(stream, call, plan, buffer, to, from),
+                None => unstaged::copy(stream, call, from.read(), &straight),
+            }
         }?;
     }
     stream.device().after_wait(if is_small { Waited::InDriver } else { Waited::ByPolling });
@@ -137,33 +142,31 @@ fn try_download(
     taints::of(from.read()).check_data()
 }
 
-/// `buffer` is as long as `to`.
-fn download_at_once(
+/// # Safety
+/// `buffer` and `from` are as long as `to`.
+unsafe fn download_at_once(
     stream: &Stream,
     call: &'static str,
     mut buffer: StagingBuffer,
     to: &mut [MaybeUninit<u8>],
     from: Region<'_>,
 ) -> Result<()> {
-    let end = submit(
-        stream,
-        Operation { is_awaited: true, ..host_copy(call) },
-        [from.read()],
-        |guard| {
-            buffer.keep_for(guard, call)?;
-            // SAFETY: the buffer has room, and is kept until the copy ends.
-            unsafe { fetch(guard, buffer.start(), from) }?;
-            guard.checkpoint(call)
-        },
-    )?;
+    let operation = Operation { is_awaited: true, ..host_copy(call) };
+    let end = submit(stream, operation, [from.read()], |guard| {
+        buffer.keep_for(guard, call)?;
+        // SAFETY: the buffer has room, and is kept until the copy ends.
+        unsafe { fetch(guard, buffer.start(), from) }?;
+        guard.checkpoint(call)
+    })?;
     end.wait(call)?;
     // SAFETY: the device has written that many bytes there.
     unsafe { to.as_mut_ptr().copy_from_nonoverlapping(buffer.start().cast(), to.len()) };
     Ok(())
 }
 
+/// # Safety
 /// `buffer` holds two chunks.
-fn download_in_chunks(
+unsafe fn download_in_chunks(
     stream: &Stream,
     call: &'static str,
     plan: Plan,
@@ -174,19 +177,23 @@ fn download_in_chunks(
     let portions = to.chunks_mut(plan.portion).zip((0..).step_by(plan.portion));
     let copy = SharedCopy::new(stream, call, from.read(), portions);
     copy.run(plan, buffer, |buffer| {
-        let chunks = std::iter::from_fn(|| copy.next_portion()).flat_map(|(portion, start)| {
+        // A portion is taken only when its first chunk can be queued, so that workers end together.
+        let mut chunks = std::iter::from_fn(|| copy.next_portion()).flat_map(|(portion, start)| {
             portion.chunks_mut(plan.chunk).zip((start..).step_by(plan.chunk))
         });
         // Two chunks are on their way, each through its own half of the buffer.
-        let mut chunks = chunks.zip([0, plan.chunk].into_iter().cycle());
         let mut in_flight = VecDeque::with_capacity(2);
+        let mut half = 0;
         loop {
-            for ((chunk, offset), half) in chunks.by_ref().take(2 - in_flight.len()) {
-                let (staged, part) =
-                    (buffer.start().wrapping_add(half), from.part(offset, chunk.len()));
+            while in_flight.len() < 2
+                && let Some((chunk, offset)) = chunks.next()
+            {
+                let staged = buffer.start().wrapping_add(half * plan.chunk);
+                let part = from.part(offset, chunk.len());
                 // SAFETY: this half has been read out, and the buffer is kept until the copy ends.
                 let end = copy.queue(buffer, |guard| unsafe { fetch(guard, staged, part) })?;
                 in_flight.push_back((chunk, staged, end));
+                half = 1 - half;
             }
             let Some((chunk, staged, end)) = in_flight.pop_front() else { return Ok(()) };
             copy.wait(&end)?;

@@ -44,6 +44,7 @@ fn fill(stream: &Stream, call: &'static str, to: Region<'_>, pattern: &[u8]) -> 
     if to.bytes == 0 {
         return Ok(());
     }
+    // Whether one of the driver's fills, of words this wide, gives the pattern.
     let repeats = |&width: &usize| {
         to.address.is_multiple_of(width as u64)
             && pattern.len() >= width
@@ -54,28 +55,27 @@ fn fill(stream: &Stream, call: &'static str, to: Region<'_>, pattern: &[u8]) -> 
     };
     let count = to.bytes / width;
     let operation = Operation { effect: Effect::Replaces, ..Operation::new(call) };
-    // SAFETY: the region is aligned to the width and holds `count` words, and the stream may write it.
-    submit(stream, operation, [to.write()], |guard| unsafe {
-        match pattern[..width] {
-            [a, b, c, d] => driver!(cuMemsetD32Async(
-                to.address,
-                u32::from_ne_bytes([a, b, c, d]),
-                count,
-                guard.raw()
-            )),
-            [a, b] => {
-                driver!(cuMemsetD16Async(
-                    to.address,
-                    u16::from_ne_bytes([a, b]),
-                    count,
-                    guard.raw()
-                ))
+    submit(stream, operation, [to.write()], |guard| {
+        let address = to.address;
+        let stream = guard.raw();
+        // SAFETY: the region is aligned to the width and holds `count` words, and the stream may write it.
+        unsafe {
+            match pattern[..width] {
+                [a, b, c, d] => {
+                    let word = u32::from_ne_bytes([a, b, c, d]);
+                    driver!(cuMemsetD32Async(address, word, count, stream))
+                }
+                [a, b] => {
+                    let word = u16::from_ne_bytes([a, b]);
+                    driver!(cuMemsetD16Async(address, word, count, stream))
+                }
+                _ => driver!(cuMemsetD8Async(address, pattern[0], count, stream)),
             }
-            _ => driver!(cuMemsetD8Async(to.address, pattern[0], count, guard.raw())),
         }
     })
 }
 
+/// Uploads some patterns, and copies what is filled after itself until all is.
 fn fill_by_doubling(
     stream: &Stream,
     call: &'static str,
@@ -84,9 +84,11 @@ fn fill_by_doubling(
 ) -> Result<()> {
     let seed = pattern.repeat((SEED.min(to.bytes) / pattern.len()).max(1));
     // An unordered use is ordered only against a write of the whole, which no part is.
-    let write_whole = || match seed.len() < to.bytes {
-        true => submit(stream, Operation::marker(call), [to.write()], |_| Ok(())),
-        false => Ok(()),
+    let write_whole = || {
+        if seed.len() == to.bytes {
+            return Ok(());
+        }
+        submit(stream, Operation::marker(call), [to.write()], |_| Ok(()))
     };
     write_whole()?;
     upload(stream, call, to.part(0, seed.len()), &seed)?;

@@ -26,12 +26,12 @@ fn check_lengths(call: &'static str, to: usize, from: usize) -> Result<()> {
     if to == from {
         return Ok(());
     }
-    Err(Error::invalid(
-        call,
-        format!("the destination has {to} elements and the source {from}; slice the longer"),
-    ))
+    let why = format!("the destination has {to} elements and the source {from}; slice the longer");
+    Err(Error::invalid(call, why))
 }
 
+/// Queues a copy from the host.
+///
 /// # Safety
 /// `from` is readable for the region's length until the copy ends, and the stream may write `to`.
 #[inline]
@@ -40,6 +40,8 @@ unsafe fn send(guard: &StreamGuard<'_>, to: Region<'_>, from: *const u8) -> Resu
     unsafe { driver!(cuMemcpyHtoDAsync_v2(to.address, from.cast(), to.bytes, guard.raw())) }
 }
 
+/// Queues a copy to the host.
+///
 /// # Safety
 /// `to` is writable for the region's length until the copy ends, and the stream may read `from`.
 #[inline]
@@ -53,11 +55,12 @@ fn host_copy(call: &'static str) -> Operation {
     Operation { effect: Effect::Replaces, ..Operation::new(call) }
 }
 
-/// Waits until a use on the stream would have nothing before it.
+/// Waits until `on_device`, if it were queued on the stream, would have nothing before it.
 fn wait_for_turn(stream: &Stream, call: &'static str, on_device: Use<'_>) -> Result<()> {
     let operation =
         Operation { is_awaited: true, follows_directly: true, ..Operation::marker(call) };
-    submit(stream, operation, [on_device], |guard| guard.checkpoint(call))?.wait(call)
+    let turn = submit(stream, operation, [on_device], |guard| guard.checkpoint(call))?;
+    turn.wait(call)
 }
 
 /// Unlike `bytemuck::cast_slice`, this takes elements of no size.

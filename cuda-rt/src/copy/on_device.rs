@@ -10,6 +10,7 @@ use crate::memory::{DeviceBuffer, Region, View, ViewMut};
 use crate::stream::overlap::{self, Dimension, Operand};
 use crate::stream::{Effect, Operation, Stream, capture, submit};
 
+const COPY_2D: &str = "Stream::copy_2d";
 /// The driver's greatest pitch, in bytes: `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.
 const MAX_PITCH: usize = i32::MAX as usize;
 
@@ -27,20 +28,31 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// There is at least one row.
-    fn check(self, call: &'static str, side: &str, stride: usize, len: usize) -> Result<()> {
+    /// Checks that the rows, of which there is at least one, fit the `len` elements of one side.
+    fn check(self, side: &str, stride: usize, len: usize) -> Result<()> {
         let Self { count, width, .. } = self;
-        let end = (count - 1).checked_mul(stride).and_then(|last| last.checked_add(width));
         if width > stride {
-            Err(Error::invalid(
-                call,
-                format!("the width {width} exceeds the {side}'s stride of {stride}"),
-            ))
-        } else if end.is_none_or(|end| end > len) {
+            let why = format!("the width {width} exceeds the {side}'s stride of {stride}");
+            return Err(Error::invalid(COPY_2D, why));
+        }
+        let end = (count - 1).checked_mul(stride).and_then(|last| last.checked_add(width));
+        if end.is_none_or(|end| end > len) {
             let rows = format!("{count} rows of {width} with a stride of {stride}");
-            Err(Error::invalid(call, format!("{rows} do not fit the {side}'s {len} elements")))
-        } else {
-            Ok(())
+            let why = format!("{rows} do not fit the {side}'s {len} elements");
+            return Err(Error::invalid(COPY_2D, why));
+        }
+        Ok(())
+    }
+
+    /// The same shape in bytes. It has passed [`Self::check`], so nothing overflows.
+    fn in_bytes(self, element_size: usize) -> Self {
+        // A lone row's stride is unused, and may be any number.
+        let pitch = |stride| element_size * if self.count == 1 { self.width } else { stride };
+        Self {
+            count: self.count,
+            width: element_size * self.width,
+            to_stride: pitch(self.to_stride),
+            from_stride: pitch(self.from_stride),
         }
     }
 }
@@ -64,11 +76,11 @@ impl Stream {
         from: impl Into<View<'b, T>>,
     ) -> Result<()> {
         const CALL: &str = "Stream::copy";
-        let (to, from) = (to.into(), from.into());
+        let to = to.into();
+        let from = from.into();
         check_lengths(CALL, to.len(), from.len())?;
-        let (to, from) = (to.region(), from.region());
-        overlap::check(CALL, &mut operands(to, from))?;
-        copy(self, CALL, to, from)
+        overlap::check(CALL, &mut operands(to.region(), from.region()))?;
+        copy(self, CALL, to.region(), from.region())
     }
 
     /// Copies a rectangle between two row-major arrays. It starts at each view's first element, so
@@ -95,63 +107,68 @@ impl Stream {
         from: impl Into<View<'b, T>>,
         rows: Rows,
     ) -> Result<()> {
-        const CALL: &str = "Stream::copy_2d";
-        let (to, from) = (to.into(), from.into());
+        let to = to.into();
+        let from = from.into();
         if rows.count == 0 || rows.width == 0 || size_of::<T>() == 0 {
             return Ok(());
         }
-        rows.check(CALL, "destination", rows.to_stride, to.len())?;
-        rows.check(CALL, "source", rows.from_stride, from.len())?;
-        // A lone row's stride is unused, and may be any number.
-        let pitch =
-            |stride: usize| size_of::<T>() * if rows.count == 1 { rows.width } else { stride };
-        let (to, from) = (to.region(), from.region());
-        let width = rows.width * size_of::<T>();
+        rows.check("destination", rows.to_stride, to.len())?;
+        rows.check("source", rows.from_stride, from.len())?;
+        let rows = rows.in_bytes(size_of::<T>());
         let rectangle = |operand: Operand, stride| {
-            let rows = Dimension { count: rows.count, stride: pitch(stride) };
-            operand.strided(width, rows, Dimension::ONE)
+            operand.strided(rows.width, Dimension { count: rows.count, stride }, Dimension::ONE)
         };
-        let [output, input] = operands(to, from);
+        let [output, input] = operands(to.region(), from.region());
         let output = rectangle(output, rows.to_stride);
         let input = rectangle(input, rows.from_stride);
-        overlap::check(CALL, &mut [output, input])?;
-        let between_hosts = to.resource.is_on_host() && from.resource.is_on_host();
-        let rows_bytes = (rows.count - 1) * pitch(rows.from_stride) + width;
-        let detour = between_hosts.then(|| via_device(self, CALL, from.part(0, rows_bytes)));
-        let detour = detour.transpose()?;
-        let from = detour.as_ref().map_or(from, |detour| detour.view().region());
-        let shape = CUDA_MEMCPY2D {
-            srcMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
-            srcDevice: from.address,
-            srcPitch: pitch(rows.from_stride),
-            dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
-            dstDevice: to.address,
-            dstPitch: pitch(rows.to_stride),
-            WidthInBytes: width,
-            Height: rows.count,
-            ..Default::default()
-        };
-        if shape.srcPitch.max(shape.dstPitch) > MAX_PITCH {
-            check_reach(CALL, self.device(), &to.resource.device)?;
-            check_reach(CALL, self.device(), &from.resource.device)?;
-            // Few rows this far apart fit in any device.
-            return (0..rows.count).try_for_each(|row| {
-                let to = to.part(row * shape.dstPitch, shape.WidthInBytes);
-                copy(self, CALL, to, from.part(row * shape.srcPitch, shape.WidthInBytes))
-            });
-        }
-        let effect =
-            if width * rows.count == to.bytes { Effect::Replaces } else { Effect::WritesPart };
-        let operation = Operation { may_overlap: true, effect, ..operation(CALL, to, from) };
-        // SAFETY: every row lies within both views, which the stream may use.
-        submit(self, operation, [to.write(), from.read()], |guard| unsafe {
-            driver!(cuMemcpy2DAsync_v2(&shape, guard.raw()))
-        })
+        overlap::check(COPY_2D, &mut [output, input])?;
+        // SAFETY: the rows fit both views, as was checked above.
+        unsafe { copy_rows(self, to.region(), from.region(), rows) }
     }
 }
 
-/// The host is likely to wait for exactly a copy that uses its memory.
+/// # Safety
+/// `rows` is in bytes. There is at least one row, and all lie within both regions.
+unsafe fn copy_rows(stream: &Stream, to: Region<'_>, from: Region<'_>, rows: Rows) -> Result<()> {
+    if to.resource.is_on_host() && from.resource.is_on_host() {
+        let source_bytes = (rows.count - 1) * rows.from_stride + rows.width;
+        let detour = via_device(stream, COPY_2D, from.part(0, source_bytes))?;
+        // SAFETY: the detour has all the source's rows, in the same places.
+        return unsafe { copy_rows(stream, to, detour.view().region(), rows) };
+    }
+    if rows.from_stride.max(rows.to_stride) > MAX_PITCH {
+        check_reach(COPY_2D, stream.device(), &to.resource.device)?;
+        check_reach(COPY_2D, stream.device(), &from.resource.device)?;
+        // Few rows this far apart fit in any device.
+        for row in 0..rows.count {
+            let to_row = to.part(row * rows.to_stride, rows.width);
+            let from_row = from.part(row * rows.from_stride, rows.width);
+            copy(stream, COPY_2D, to_row, from_row)?;
+        }
+        return Ok(());
+    }
+    let shape = CUDA_MEMCPY2D {
+        srcMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        srcDevice: from.address,
+        srcPitch: rows.from_stride,
+        dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        dstDevice: to.address,
+        dstPitch: rows.to_stride,
+        WidthInBytes: rows.width,
+        Height: rows.count,
+        ..Default::default()
+    };
+    let writes_all = rows.width * rows.count == to.bytes;
+    let effect = if writes_all { Effect::Replaces } else { Effect::WritesPart };
+    let operation = Operation { may_overlap: true, effect, ..operation(COPY_2D, to, from) };
+    // SAFETY: every row lies within both regions, which the stream may use.
+    submit(stream, operation, [to.write(), from.read()], |guard| unsafe {
+        driver!(cuMemcpy2DAsync_v2(&shape, guard.raw()))
+    })
+}
+
 fn operation(call: &'static str, to: Region<'_>, from: Region<'_>) -> Operation {
+    // The host is likely to wait for exactly the copy that uses its memory.
     let wants_checkpoint = to.resource.is_on_host() || from.resource.is_on_host();
     Operation { wants_checkpoint, effect: Effect::Replaces, ..Operation::new(call) }
 }
@@ -171,21 +188,24 @@ pub(super) fn via_device(
     from: Region<'_>,
 ) -> Result<DeviceBuffer<u8>> {
     let mut detour = stream.scratch(from.bytes)?;
-    copy(stream, call, detour.view_mut().region(), from).map(|()| detour)
+    copy(stream, call, detour.view_mut().region(), from)?;
+    Ok(detour)
 }
 
-/// `to` and `from` have the same length.
+/// Copies between regions of the same length.
 pub(super) fn copy(
     stream: &Stream,
     call: &'static str,
     to: Region<'_>,
     from: Region<'_>,
 ) -> Result<()> {
+    assert_eq!(to.bytes, from.bytes);
     if to.bytes == 0 {
         return Ok(());
     }
     if to.resource.is_on_host() && from.resource.is_on_host() {
-        return copy(stream, call, to, via_device(stream, call, from)?.view().region());
+        let detour = via_device(stream, call, from)?;
+        return copy(stream, call, to, detour.view().region());
     }
     // Every device reaches pinned memory.
     let [target, source] = [to.resource, from.resource]
@@ -195,10 +215,8 @@ pub(super) fn copy(
     if !is_direct && capture::is_active() {
         is_direct = [target, source].into_iter().all(|owner| can_reach(stream.device(), owner));
         if !is_direct {
-            return capture::refuse(
-                call,
-                "enable peer access, or copy between the devices outside the capture",
-            );
+            let advice = "enable peer access, or copy between the devices outside the capture";
+            return capture::refuse(call, advice);
         }
     }
     let operation = Operation { reaches_any_device: true, ..operation(call, to, from) };

@@ -11,9 +11,9 @@ use crate::base::error::{Error, ErrorWith, Result};
 use crate::base::wait::Completion;
 use crate::memory::{PinnedBuffer, Region, View, ViewMut};
 use crate::stream::{Event, Operation, Stream, submit, taints};
+use crate::track::Position;
 use crate::track::deferred::{When, defer};
 use crate::track::taint::Taints;
-use crate::track::{Access, Position, StreamGuard};
 
 /// A copy in progress, which owns its [`PinnedBuffer`] and gives it back at the end.
 ///
@@ -50,12 +50,12 @@ impl Stream {
         from: PinnedBuffer<T>,
     ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
         const CALL: &str = "Stream::upload_async";
-        let (to, host) = (to.into(), from.start().cast());
-        let lengths = check_lengths(CALL, to.len(), from.len());
-        // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
-        self.transfer(CALL, lengths, from, to.region(), Access::Write, |guard| unsafe {
-            send(guard, to.region(), host)
-        })
+        let to = to.into();
+        if let Err(error) = check_lengths(CALL, to.len(), from.len()) {
+            return Err(error.giving_back(Some(from)));
+        }
+        // SAFETY: the lengths match.
+        unsafe { self.transfer(CALL, Direction::ToDevice, from, to.region()) }
     }
 
     /// Starts copying from the device into a pinned buffer, and returns at once.
@@ -69,57 +69,82 @@ impl Stream {
         from: impl Into<View<'a, T>>,
     ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
         const CALL: &str = "Stream::download_async";
-        let (from, host) = (from.into(), to.start().cast());
-        let lengths = check_lengths(CALL, to.len(), from.len());
-        // SAFETY: the lengths match, and the transfer owns the buffer until the copy ends.
-        self.transfer(CALL, lengths, to, from.region(), Access::Read, |guard| unsafe {
-            fetch(guard, host, from.region())
-        })
+        let from = from.into();
+        if let Err(error) = check_lengths(CALL, to.len(), from.len()) {
+            return Err(error.giving_back(Some(to)));
+        }
+        // SAFETY: the lengths match.
+        unsafe { self.transfer(CALL, Direction::ToHost, to, from.region()) }
     }
 
-    fn transfer<T: Pod>(
+    /// # Safety
+    /// `buffer` and `region` have the same number of bytes.
+    unsafe fn transfer<T: Pod>(
         &self,
         call: &'static str,
-        lengths: Result<()>,
+        direction: Direction,
         buffer: PinnedBuffer<T>,
-        on_device: Region<'_>,
-        access: Access,
-        copy: impl FnOnce(&StreamGuard<'_>) -> Result<()>,
+        region: Region<'_>,
     ) -> Result<Transfer<T>, ErrorWith<PinnedBuffer<T>>> {
-        let is_download = access == Access::Read;
-        let on_device = if is_download { on_device.read() } else { on_device.write() };
+        let on_host = buffer.start().cast();
+        let on_device = match direction {
+            Direction::ToDevice => region.write(),
+            Direction::ToHost => region.read(),
+        };
         let advice = "copy into the graph's buffers before a replay, and out of them after it";
         let operation = Operation { instead_of_capture: Some(advice), ..host_copy(call) };
-        let queue = |guard: &mut StreamGuard<'_>| {
-            // See `via_device`.
-            if on_device.resource.is_on_host() {
+        let submitted = submit(self, operation, [on_device], |guard| {
+            // Such a copy would block: see `via_device`.
+            if region.resource.is_on_host() {
                 let why = "both sides are host memory; map the `HostBuffer`, and copy the slice";
                 return Err(Error::invalid(call, why));
             }
             guard.refuse_foreign_capture(call)?;
-            if size_of_val(&*buffer) > 0 {
-                copy(guard)?;
+            if region.bytes > 0 {
+                // SAFETY: the lengths match, and the buffer's memory is kept until the copy ends.
+                unsafe {
+                    match direction {
+                        Direction::ToDevice => send(guard, region, on_host),
+                        Direction::ToHost => fetch(guard, on_host, region),
+                    }
+                }?;
             }
-            let taints = if is_download { taints::of(on_device) } else { Taints::default() };
-            let end = |checkpoint| Event::with_taints(self.device(), checkpoint, taints);
-            Ok((guard.position(), guard.checkpoint(call).map(end)))
+            let taints = match direction {
+                Direction::ToDevice => Taints::default(),
+                Direction::ToHost => taints::of(on_device),
+            };
+            // The copy is queued now, whether or not its end can be recorded.
+            let position = guard.position();
+            let end =
+                guard.checkpoint(call).map(|end| Event::with_taints(self.device(), end, taints));
+            Ok((position, end))
+        });
+        let (position, end) = match submitted {
+            Ok(queued) => queued,
+            Err(error) => return Err(error.giving_back(Some(buffer))),
         };
-        match lengths.and_then(|()| submit(self, operation, [on_device], queue)) {
-            Ok((position, Ok(end))) => Ok(Transfer {
-                buffer: Some(buffer),
-                completion: (&end).into_future(),
-                end,
-                position,
-            }),
-            Ok((position, Err(error))) if !error.is_fatal() => {
+        match end {
+            Ok(end) => {
+                let completion = (&end).into_future();
+                Ok(Transfer { buffer: Some(buffer), end, position, completion })
+            }
+            // A device that is lost touches the buffer no more.
+            Err(error) if error.is_fatal() => Err(error.giving_back(Some(buffer))),
+            Err(error) => {
                 release_after(position, buffer);
                 Err(error.giving_back(None))
             }
-            Ok((_, Err(error))) | Err(error) => Err(error.giving_back(Some(buffer))),
         }
     }
 }
 
+#[derive(Clone, Copy)]
+enum Direction {
+    ToDevice,
+    ToHost,
+}
+
+/// Gives the buffer's memory back to its pool once the host has seen the device reach `position`.
 fn release_after<T>(position: Position, buffer: PinnedBuffer<T>) {
     // The device stays open until the job is queued, so that closing it waits for the job.
     let _device = buffer.device().clone();
@@ -147,13 +172,13 @@ impl<T> Transfer<T> {
         &mut self,
         outcome: Result<()>,
     ) -> Result<PinnedBuffer<T>, ErrorWith<PinnedBuffer<T>>> {
-        let buffer = self.buffer.take_if(|_| outcome.as_ref().err().is_none_or(Error::is_fatal));
-        match (outcome, buffer) {
-            (Ok(()), Some(buffer)) => Ok(buffer),
-            (Ok(()), None) => {
-                Err(Error::invalid("Transfer::poll", "polled after it ended").giving_back(None))
-            }
-            (Err(error), buffer) => Err(error.giving_back(buffer)),
+        match outcome {
+            Ok(()) => self.buffer.take().ok_or_else(|| {
+                Error::invalid("Transfer::poll", "polled after it ended").giving_back(None)
+            }),
+            Err(error) if error.is_fatal() => Err(error.giving_back(self.buffer.take())),
+            // The copy may still be running, so the buffer stays with it.
+            Err(error) => Err(error.giving_back(None)),
         }
     }
 }

@@ -3,7 +3,7 @@
 //! An ordinary store first reads its cache line, and the device must then fetch that line out of the
 //! cache. Non-temporal stores avoid both.
 
-/// Copies `from` to `to`. It is complete, for other threads and the device, when this returns.
+/// Copies `from` to `to`. The copy is complete, for other threads and the device, when this returns.
 ///
 /// # Safety
 /// `to` is aligned to 16 bytes, is writable for that length, and does not overlap `from`.
@@ -46,7 +46,8 @@ mod tests {
         for (start, len) in (0..17).flat_map(|start| (0..200).map(move |len| (start, len))) {
             #[repr(align(16))]
             struct Aligned([u8; 256]);
-            let (mut to, from) = (Aligned([0; 256]), &source[start..][..len]);
+            let mut to = Aligned([0; 256]);
+            let from = &source[start..][..len];
             // SAFETY: `to` is aligned and longer.
             unsafe { super::copy(to.0.as_mut_ptr(), from) };
             assert_eq!((&to.0[..len], &to.0[len..]), (from, &[0; 256][len..]));

@@ -13,14 +13,20 @@ use crate::track::{Access, Position, StreamGuard};
 /// The most bytes that [`copy_in_parts`] copies at a time.
 const PART: usize = 1 << 20;
 
-/// Makes the copy and waits for it, if the stream is idle. False if it is not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Precondition {
+    None,
+    StreamIsIdle,
+}
+
+/// Makes the copy and waits for it, if the stream is idle. False if the stream is busy.
 pub(super) fn copy_if_idle(
     stream: &Stream,
     call: &'static str,
     on_device: Use<'_>,
     copy: &impl Fn(&StreamGuard<'_>) -> Result<()>,
 ) -> Result<bool> {
-    copy_and_wait(stream, call, on_device, |guard| Ok(guard.has_ended(call)?.then(|| copy(guard))))
+    copy_and_wait(stream, call, on_device, Precondition::StreamIsIdle, copy)
 }
 
 /// Waits for the stream, makes the copy, and waits for that.
@@ -35,29 +41,36 @@ pub(super) fn copy(
         return Ok(());
     }
     // Another thread has added work since, which may be a gate. The attempt counts as a use behind
-    // that work, and if it is a write, the internal stream would be held waiting for it.
+    // that work, and if that use is a write, the internal stream would be held waiting for it.
     if on_device.access == Access::Write {
         wait_for_turn(stream, call, on_device)?;
     }
     capture::eagerly(stream.device(), |internal| {
-        copy_and_wait(internal, call, on_device, |guard| Ok(Some(copy(guard)))).map(drop)
+        copy_and_wait(internal, call, on_device, Precondition::None, copy).map(drop)
     })
 }
 
-/// `copy` gives the driver's answer, or `None` if it has not called the driver.
+/// False, with nothing copied, if the precondition does not hold.
 fn copy_and_wait(
     stream: &Stream,
     call: &'static str,
     on_device: Use<'_>,
-    copy: impl FnOnce(&StreamGuard<'_>) -> Result<Option<Result<()>>>,
+    precondition: Precondition,
+    copy: &impl Fn(&StreamGuard<'_>) -> Result<()>,
 ) -> Result<bool> {
     let operation = Operation { is_awaited: true, ..host_copy(call) };
-    let queue =
-        |guard: &mut StreamGuard<'_>| Ok(copy(guard)?.map(|queued| (queued, guard.position())));
-    match submit(stream, operation, [on_device], queue)? {
-        Some((queued, end)) => queued.and(wait_whatever_fails(stream, call, &end)).map(|()| true),
-        None => Ok(false),
-    }
+    let attempt = submit(stream, operation, [on_device], |guard| {
+        if precondition == Precondition::StreamIsIdle && !guard.has_ended(call)? {
+            return Ok(None);
+        }
+        Ok(Some((copy(guard), guard.position())))
+    })?;
+    let Some((queued, end)) = attempt else { return Ok(false) };
+    // Even a call that has failed may have started on the slice.
+    let waited = wait_whatever_fails(stream, call, &end);
+    queued?;
+    waited?;
+    Ok(true)
 }
 
 /// Returns the first error, but only once the device cannot use the slice any more: when a wait has
@@ -73,12 +86,16 @@ fn wait_whatever_fails(stream: &Stream, call: &'static str, end: &Position) -> R
         // SAFETY: the stream is alive.
         unsafe { driver!(cuStreamSynchronize(stream.queue().raw())) }
     };
-    let error = time::poll(PATIENCE, |_| match end.wait(call).or_else(wait_for_stream) {
+    let last_error = time::poll(PATIENCE, |_| match end.wait(call).or_else(wait_for_stream) {
         Ok(()) => Some(first.clone()),
-        Err(error) => error.is_fatal().then_some(error),
+        Err(error) if error.is_fatal() => Some(error),
+        Err(_) => None,
     });
+    if let Some(error) = last_error {
+        return Err(error);
+    }
     let why = format!("no wait has succeeded for {PATIENCE:?}, so the device is lost");
-    Err(error.unwrap_or_else(|| first.with_kind(ErrorKind::DeviceFault).with_detail(why)))
+    Err(first.with_kind(ErrorKind::DeviceFault).with_detail(why))
 }
 
 /// Makes a copy that the driver has refused as invalid, a part at a time through memory of our own.

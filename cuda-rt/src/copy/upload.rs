@@ -1,4 +1,15 @@
 //! Copies from ordinary slices.
+//!
+//! The slice must have been read when the call returns, and yet the call should not wait for a busy
+//! stream. The way depends on the size:
+//!
+//! | Bytes | Way |
+//! |---|---|
+//! | up to [`TINY`] | staged, and queued |
+//! | up to [`MOST_BYTES`] | the same, by several threads if that pays. One thread copies straight from the slice if the stream is idle |
+//! | more | waits for the stream, and then goes in chunks |
+//!
+//! With no staging memory to be had, every size waits for the stream and goes straight from the slice.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,10 +21,11 @@ use cuda_sys::driver::CUresult;
 use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
 use super::workers::{Plan, SharedCopy};
-use super::{check_lengths, host_copy, send, uncached, unstaged, wait_for_turn};
+use super::{check_lengths, host_copy, on_device, send, uncached, unstaged, wait_for_turn};
 use crate::base::error::Result;
 use crate::base::process::Raw;
-use crate::device::check_reach;
+use crate::base::time;
+use crate::device::{Waited, check_reach};
 use crate::memory::{DeviceBuffer, Region, ViewMut};
 use crate::stream::{Operation, Stream, capture, submit, submit_unlocked};
 use crate::track::StreamGuard;
@@ -59,7 +71,7 @@ impl Stream {
     }
 }
 
-/// `to` and `from` have the same length.
+/// Uploads to a region of the same length.
 pub(super) fn upload(
     stream: &Stream,
     call: &'static str,
@@ -79,12 +91,14 @@ pub(super) fn upload(
 
 /// Like [`upload`], but the driver may refuse `from`.
 fn try_upload(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]) -> Result<()> {
+    assert_eq!(to.bytes, from.len());
     if from.is_empty() {
         return Ok(());
     }
     if to.resource.is_on_host() {
-        // See `via_device`.
-        return super::on_device::copy(stream, call, to, stream.upload(from)?.view().region());
+        // A direct copy would block: see `via_device`.
+        let detour = stream.upload(from)?;
+        return on_device::copy(stream, call, to, detour.view().region());
     }
     let device = stream.device();
     let _current = device.context().enter(call)?;
@@ -92,11 +106,11 @@ fn try_upload(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]) 
         check_reach(call, device, &to.resource.device)?;
         capture::admit(stream, call)?;
         let constant = capture::eagerly(device, |internal| internal.upload(from))?;
-        return super::on_device::copy(stream, call, to, constant.view().region());
+        return on_device::copy(stream, call, to, constant.view().region());
     }
     let is_large = from.len() > MOST_BYTES;
     if is_large {
-        // Its workers cannot see this thread's gates.
+        // The copy's workers cannot see this thread's gates.
         wait_for_turn(stream, call, to.write())?;
     }
     // SAFETY: the calls of `unstaged` return only when the copy has ended.
@@ -107,21 +121,32 @@ fn try_upload(stream: &Stream, call: &'static str, to: Region<'_>, from: &[u8]) 
     // One thread stages no faster than the driver.
     if is_clear && plan.threads == 1 && unstaged::copy_if_idle(stream, call, to.write(), &straight)?
     {
+        device.after_wait(Waited::InDriver);
         return Ok(());
     }
-    match StagingBuffer::take(device, from.len().min(MOST_BYTES)) {
-        Some(buffer) if is_large => upload_in_chunks(stream, call, plan, buffer, to, from),
-        // Behind a gate it stays one entry of the queue.
-        Some(buffer) if is_clear && plan.threads > 1 => {
-            upload_while_staging(stream, call, buffer, to, from)
+    let buffer = StagingBuffer::take(device, from.len().min(MOST_BYTES));
+    let waits = is_large || buffer.is_none();
+    // SAFETY: `to` is as long as `from`. So is the buffer, or else it has `MOST_BYTES`.
+    unsafe {
+        match buffer {
+            Some(buffer) if is_large => upload_in_chunks(stream, call, plan, buffer, to, from),
+            // Not behind a gate, where the upload must count as one operation.
+            Some(buffer) if is_clear && plan.threads > 1 => {
+                upload_while_staging(stream, call, buffer, to, from)
+            }
+            Some(buffer) => upload_at_once(stream, call, buffer, to, from),
+            None => unstaged::copy(stream, call, to.write(), &straight),
         }
-        Some(buffer) => upload_at_once(stream, call, buffer, to, from),
-        None => unstaged::copy(stream, call, to.write(), &straight),
+    }?;
+    if waits {
+        device.after_wait(Waited::InDriver);
     }
+    Ok(())
 }
 
-/// `buffer` is as long as `from`.
-fn upload_at_once(
+/// # Safety
+/// `buffer` and `to` are as long as `from`.
+unsafe fn upload_at_once(
     stream: &Stream,
     call: &'static str,
     mut buffer: StagingBuffer,
@@ -130,7 +155,8 @@ fn upload_at_once(
 ) -> Result<()> {
     // SAFETY: the buffer has room for the slice, and nothing else uses it.
     unsafe { buffer.start().copy_from_nonoverlapping(from.as_ptr(), from.len()) };
-    submit(stream, Operation { wants_checkpoint: true, ..host_copy(call) }, [to.write()], |guard| {
+    let operation = Operation { wants_checkpoint: true, ..host_copy(call) };
+    submit(stream, operation, [to.write()], |guard| {
         buffer.keep_for(guard, call)?;
         // SAFETY: the buffer is kept until the copy ends.
         unsafe { send(guard, to, buffer.start()) }
@@ -139,7 +165,10 @@ fn upload_at_once(
 
 /// Like [`upload_at_once`], with several threads that stage parts, while this one also sends those
 /// that are ready. It never waits for the device.
-fn upload_while_staging(
+///
+/// # Safety
+/// As for [`upload_at_once`].
+unsafe fn upload_while_staging(
     stream: &Stream,
     call: &'static str,
     mut buffer: StagingBuffer,
@@ -149,41 +178,46 @@ fn upload_while_staging(
     let _no_capture_halfway = submit_unlocked(stream, Operation::marker(call), [])?;
     // Each helper takes long to wake, so many are asked.
     let threads = most_threads(stream.device()).min(from.len() / FEWEST_SENT);
-    let (start, next) = (Raw::new(buffer.start()), AtomicUsize::new(0));
+    let start = Raw::new(buffer.start());
+    let next_part = AtomicUsize::new(0);
     let is_staged = Vec::from_iter(from.chunks(PART).map(|_| AtomicBool::new(false)));
+    // False if all parts have been taken.
     let stage_one = || {
-        let at = next.fetch_add(1, Relaxed);
-        let Some(part) = from.chunks(PART).nth(at) else { return false };
+        let index = next_part.fetch_add(1, Relaxed);
+        let Some(part) = from.chunks(PART).nth(index) else { return false };
         // SAFETY: the buffer is aligned and has room, and only this thread has taken this part of it.
-        unsafe { uncached::copy(start.get().add(at * PART), part) };
-        is_staged[at].store(true, Release);
+        unsafe { uncached::copy(start.get().add(index * PART), part) };
+        is_staged[index].store(true, Release);
         true
+    };
+    // Where the next copy can end, if enough is staged after the bytes that are `sent`.
+    let sendable_end = |sent: usize| {
+        let staged_parts = is_staged.iter().take_while(|flag| flag.load(Acquire)).count();
+        let end = from.len().min(staged_parts * PART);
+        (end == from.len() || end - sent >= FEWEST_SENT).then_some(end)
     };
     with_helpers(threads - 1, &|| while stage_one() {}, || {
         let mut sent = 0;
         while sent < from.len() {
             if !stage_one() {
-                std::thread::yield_now();
+                time::wait_for_copy_thread(|| sendable_end(sent).is_some());
             }
-            let ready = is_staged.iter().take_while(|is| is.load(Acquire)).count();
-            let end = from.len().min(ready * PART);
-            let is_last = end == from.len();
-            if is_last || end - sent >= FEWEST_SENT {
-                let operation = Operation { wants_checkpoint: is_last, ..host_copy(call) };
-                submit(stream, operation, [to.write()], |guard| {
-                    buffer.keep_for(guard, call)?;
-                    // SAFETY: these bytes are staged, and the buffer is kept until the copy ends.
-                    unsafe { send(guard, to.part(sent, end - sent), start.get().add(sent)) }
-                })?;
-                sent = end;
-            }
+            let Some(end) = sendable_end(sent) else { continue };
+            let operation = Operation { wants_checkpoint: end == from.len(), ..host_copy(call) };
+            submit(stream, operation, [to.write()], |guard| {
+                buffer.keep_for(guard, call)?;
+                // SAFETY: these bytes are staged, and the buffer is kept until the copy ends.
+                unsafe { send(guard, to.part(sent, end - sent), start.get().add(sent)) }
+            })?;
+            sent = end;
         }
         Ok(())
     })
 }
 
+/// # Safety
 /// `buffer` has [`MOST_BYTES`].
-fn upload_in_chunks(
+unsafe fn upload_in_chunks(
     stream: &Stream,
     call: &'static str,
     plan: Plan,
@@ -191,28 +225,27 @@ fn upload_in_chunks(
     to: Region<'_>,
     from: &[u8],
 ) -> Result<()> {
-    let copy = SharedCopy::new(
-        stream,
-        call,
-        to.write(),
-        from.chunks(plan.chunk).zip((0..).step_by(plan.chunk)),
-    );
+    let chunks = from.chunks(plan.chunk).zip((0..).step_by(plan.chunk));
+    let copy = SharedCopy::new(stream, call, to.write(), chunks);
+    // A worker's buffer has so many slots of one chunk, which it fills in turn.
+    let slots = MOST_BYTES / plan.chunk;
     copy.run(plan, buffer, |buffer| {
-        let chunks = std::iter::from_fn(|| copy.next_portion());
-        let places = (0..MOST_BYTES).step_by(plan.chunk);
         let mut in_flight = VecDeque::new();
-        for ((chunk, offset), place) in chunks.zip(places.clone().cycle()) {
-            if in_flight.len() == places.len() {
-                in_flight.pop_front().map_or(Ok(()), |oldest| copy.wait(&oldest))?;
+        let mut slot = 0;
+        while let Some((chunk, offset)) = copy.next_portion() {
+            if in_flight.len() == slots
+                && let Some(oldest) = in_flight.pop_front()
+            {
+                copy.wait(&oldest)?;
             }
-            let staged = buffer.start().wrapping_add(place);
-            // SAFETY: this part of the buffer is ours, and its last copy has ended.
+            let staged = buffer.start().wrapping_add(slot * plan.chunk);
+            // SAFETY: the slot lies in this worker's buffer, and its last copy has ended.
             unsafe { staged.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
+            let part = to.part(offset, chunk.len());
             // SAFETY: the buffer is kept until the copy ends.
-            let send = |guard: &StreamGuard<'_>| unsafe {
-                send(guard, to.part(offset, chunk.len()), staged)
-            };
-            in_flight.push_back(copy.queue(buffer, send)?);
+            let end = copy.queue(buffer, |guard| unsafe { send(guard, part, staged) })?;
+            in_flight.push_back(end);
+            slot = (slot + 1) % slots;
         }
         Ok(())
     })

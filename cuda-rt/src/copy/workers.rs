@@ -2,16 +2,19 @@
 //!
 //! One thread cannot copy host memory as fast as the bus carries it. So each worker takes portions
 //! of the slice, and passes them in chunks through a staging buffer of its own, filling one part of
-//! that while the device copies another.
+//! that buffer while the device copies another.
+//!
+//! Limit: a worker cannot see the calling thread's gates. So the caller first waits until the copy has
+//! nothing before it.
 
-use std::sync::{Mutex, TryLockError};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::host_copy;
 use super::staging::{MOST_BYTES, StagingBuffer, most_threads};
 use super::thread_pool::with_helpers;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::process::lock;
+use crate::base::sync::{Mutex, Rank};
+use crate::base::time::{self, COPY_TURN};
 use crate::device::Use;
 use crate::stream::{Operation, Stream, submit, submit_unlocked};
 use crate::track::{Position, StreamGuard};
@@ -20,8 +23,6 @@ use crate::track::{Position, StreamGuard};
 const BYTES_PER_THREAD: usize = 1 << 20;
 const SMALLEST_CHUNK: usize = 512 << 10;
 const LARGEST_CHUNK: usize = MOST_BYTES / 2;
-/// How long a worker stays awake for its turn to queue a chunk.
-const SPIN: Duration = Duration::from_micros(200);
 
 /// How one copy is cut up.
 #[derive(Clone, Copy)]
@@ -50,9 +51,10 @@ pub(super) struct SharedCopy<'a, I> {
     call: &'static str,
     /// All that the copy uses. Each chunk declares this, and so repeats one grant.
     on_device: Use<'a>,
-    /// The portions that no worker has taken, with their offsets. Emptied when one fails.
+    /// The portions that no worker has taken, with their offsets. `None` once a worker has failed.
     portions: Mutex<Option<I>>,
-    queueing: Mutex<()>,
+    /// A worker is queueing a chunk. This is only a hint: the stream's lock is what keeps workers apart.
+    is_queueing: AtomicBool,
 }
 
 impl<'a, I: Iterator + Send> SharedCopy<'a, I> {
@@ -66,13 +68,13 @@ impl<'a, I: Iterator + Send> SharedCopy<'a, I> {
             stream,
             call,
             on_device,
-            portions: Mutex::new(Some(portions)),
-            queueing: Mutex::new(()),
+            portions: Mutex::new(Rank::Leaf, Some(portions)),
+            is_queueing: AtomicBool::new(false),
         }
     }
 
     pub(super) fn next_portion(&self) -> Option<I::Item> {
-        lock(&self.portions).as_mut()?.next()
+        self.portions.lock().as_mut()?.next()
     }
 
     /// Queues the copy of one chunk through `buffer`, and returns its end.
@@ -82,28 +84,27 @@ impl<'a, I: Iterator + Send> SharedCopy<'a, I> {
         copy: impl FnOnce(&StreamGuard<'_>) -> Result<()>,
     ) -> Result<Position> {
         // Waking from a sleep on the stream's lock takes longer than copying a chunk.
-        let start = Instant::now();
-        let _queueing = loop {
-            match self.queueing.try_lock() {
-                Err(TryLockError::WouldBlock) if start.elapsed() < SPIN => std::thread::yield_now(),
-                Ok(held) => break held,
-                Err(_) => break lock(&self.queueing),
-            }
-        };
+        let take_turn = || !self.is_queueing.swap(true, Relaxed);
+        let has_turn = time::yield_until(COPY_TURN, take_turn);
         let operation = Operation { is_awaited: true, ..host_copy(self.call) };
-        submit(self.stream, operation, [self.on_device], |guard| {
+        let end = submit(self.stream, operation, [self.on_device], |guard| {
             buffer.keep_for(guard, self.call)?;
             copy(guard)?;
             Ok(guard.checkpoint(self.call)?.position)
-        })
+        });
+        if has_turn {
+            self.is_queueing.store(false, Relaxed);
+        }
+        end
     }
 
-    /// Waits for a chunk. It sleeps, since another thread may have queued long work before it.
+    /// Waits for a chunk. It sleeps, since another thread may have queued long work before the chunk.
     pub(super) fn wait(&self, chunk_end: &Position) -> Result<()> {
         chunk_end.poll(self.call, |_| false).map(drop)
     }
 
     /// Runs `work` on this thread with `buffer`, and on as many more as `plan` wants and can be had.
+    /// Those have buffers of [`MOST_BYTES`].
     pub(super) fn run(
         &self,
         plan: Plan,
@@ -113,27 +114,30 @@ impl<'a, I: Iterator + Send> SharedCopy<'a, I> {
         let _no_capture_halfway = submit_unlocked(self.stream, Operation::marker(self.call), [])?;
         let run = |mut buffer| {
             let _current = self.stream.device().context().enter(self.call)?;
-            work(&mut buffer).inspect_err(|_| *lock(&self.portions) = None)
+            work(&mut buffer).inspect_err(|_| *self.portions.lock() = None)
         };
         if plan.threads == 1 {
             return run(buffer);
         }
-        // `None` stands for a helper that has not ended well.
-        let outcomes = Mutex::new(Vec::new());
+        let helper_errors = Mutex::new(Rank::Leaf, Vec::new());
+        // A helper that panics stays counted.
+        let unfinished_helpers = AtomicUsize::new(0);
         let help = || {
-            let place = {
-                let mut outcomes = lock(&outcomes);
-                outcomes.push(None);
-                outcomes.len() - 1
-            };
-            let outcome = StagingBuffer::take(self.stream.device(), MOST_BYTES).map_or(Ok(()), run);
-            lock(&outcomes)[place] = Some(outcome);
+            unfinished_helpers.fetch_add(1, Relaxed);
+            if let Some(buffer) = StagingBuffer::take(self.stream.device(), MOST_BYTES)
+                && let Err(error) = run(buffer)
+            {
+                helper_errors.lock().push(error);
+            }
+            unfinished_helpers.fetch_sub(1, Relaxed);
         };
-        let own = with_helpers(plan.threads - 1, &help, || run(buffer));
-        let panicked = || Err(Error::new(ErrorKind::Other, "Staging", "a copy thread panicked"));
-        lock(&outcomes)
-            .drain(..)
-            .map(|outcome| outcome.unwrap_or_else(panicked))
-            .fold(own, Result::and)
+        with_helpers(plan.threads - 1, &help, || run(buffer))?;
+        if let Some(error) = helper_errors.lock().drain(..).next() {
+            return Err(error);
+        }
+        if unfinished_helpers.load(Relaxed) > 0 {
+            return Err(Error::new(ErrorKind::Other, "Staging", "a copy thread panicked"));
+        }
+        Ok(())
     }
 }

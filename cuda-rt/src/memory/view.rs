@@ -50,10 +50,10 @@ impl<'a> Region<'a> {
         whole
     }
 
-    /// The caller keeps within the region.
+    /// Some of the bytes, which must lie within the region.
     #[inline]
     pub(crate) fn part(self, offset: usize, bytes: usize) -> Self {
-        debug_assert!(offset + bytes <= self.bytes);
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset);
         Self { address: self.address + offset as CUdeviceptr, bytes, ..self }
     }
 }

@@ -1,6 +1,6 @@
 //! Host code that runs in stream order.
 //!
-//! Some drivers run a host function even after the work before it has faulted. It may not call CUDA to
+//! Some drivers run a host function even after the work before it has faulted. The function may not call CUDA to
 //! ask, and the status that `cuStreamAddCallback` passes can be success too. But a device that has faulted
 //! runs nothing more. So a fill before the function sets a flag, which the host takes as its permission.
 //! Callbacks that follow each other directly share one flag, since nothing between them could fault.
@@ -37,9 +37,17 @@ struct Callback {
     closure: Box<dyn FnOnce() + Send>,
 }
 
+/// A call of [`queue`]. Even if it has failed, the fill that sets its flag is queued.
+struct Attempt {
+    end: Position,
+    outcome: Result<()>,
+}
+
 /// A callback, until it is run or given up.
 type Pending = Mutex<Option<Callback>>;
 
+/// # Safety
+/// `pending` is a count of an `Arc<Pending>`, which this takes over.
 unsafe extern "C" fn run(pending: *mut c_void) {
     // SAFETY: this is the count that `queue` gave the driver, which calls at most once.
     let pending = unsafe { Arc::from_raw(pending.cast::<Pending>()) };
@@ -54,10 +62,13 @@ unsafe extern "C" fn run(pending: *mut c_void) {
 /// Has the driver call [`run`]. `flag` is the one in `pending`.
 fn queue(guard: &StreamGuard<'_>, pending: &Arc<Pending>, flag: Arc<Flag>) -> Result<()> {
     let given = Arc::into_raw(pending.clone());
-    // SAFETY: `run` takes back the count in `given`; if it will never be called, we do.
-    unsafe {
-        driver!(cuLaunchHostFunc(guard.raw(), Some(run), given.cast_mut().cast()))
-            .inspect_err(|_| drop(Arc::from_raw(given)))?;
+    // SAFETY: `run` takes over the count in `given`.
+    let queued =
+        unsafe { driver!(cuLaunchHostFunc(guard.raw(), Some(run), given.cast_mut().cast())) };
+    if let Err(error) = queued {
+        // SAFETY: `run` will never be called, so the count is still here.
+        drop(unsafe { Arc::from_raw(given) });
+        return Err(error);
     }
     let last = LastCallback { end: guard.position().stamp, flag };
     let replaced = LAST_CALLBACKS.lock().insert(guard.timeline().id(), last);
@@ -89,11 +100,14 @@ fn give_up_after(end: Position, pending: Arc<Pending>) {
     let stream_id = end.timeline.id();
     let stamp = end.stamp;
     defer(When::AfterNewWork(end), move || {
-        let _never_ran = pending.lock().take();
+        let never_ran = pending.lock().take();
         let mut all = LAST_CALLBACKS.lock();
         let is_last = all.get(&stream_id).is_some_and(|last| last.end == stamp);
-        let _forgotten = is_last.then(|| all.remove(&stream_id));
+        let forgotten = if is_last { all.remove(&stream_id) } else { None };
         drop(all);
+        // These drops take locks and run the user's code, so they come after the lock.
+        drop(forgotten);
+        drop(never_ran);
     });
 }
 
@@ -115,42 +129,52 @@ impl Stream {
     }
 
     fn boxed_callback(&self, closure: Box<dyn FnOnce() + Send>) -> Result<()> {
-        capture::refuse(
-            CALL,
-            "it runs once, so add one after each replay, or use `Stream::repeatable_callback`",
-        )?;
+        let advice =
+            "it runs once, so add one after each replay, or use `Stream::repeatable_callback`";
+        capture::refuse(CALL, advice)?;
         let pending = Arc::new(Mutex::new(Rank::Leaf, None));
         let mut closure = Some(closure);
         let mut queue_with = |guard: &StreamGuard<'_>, flag: Arc<Flag>| {
             *pending.lock() =
                 closure.take().map(|closure| Callback { is_due: flag.clone(), closure });
-            (guard.position(), queue(guard, &pending, flag))
+            Attempt { end: guard.position(), outcome: queue(guard, &pending, flag) }
         };
+        let attempt = match self.with_last_callbacks_flag(&mut queue_with)? {
+            Some(attempt) => attempt,
+            None => self.with_new_flag(queue_with)?,
+        };
+        give_up_after(attempt.end, pending);
+        attempt.outcome
+    }
 
+    /// Submits `queue` with the flag of the stream's last callback. `None` if other work has followed that.
+    fn with_last_callbacks_flag(
+        &self,
+        queue: impl FnOnce(&StreamGuard<'_>, Arc<Flag>) -> Attempt,
+    ) -> Result<Option<Attempt>> {
         let guard = self.queue().lock(CALL)?;
-        let follows_callback = flag_of_callback_at(&guard, guard.position().stamp).is_some();
-        drop(guard);
-        let mut outcome = None;
-        if follows_callback {
-            // Another thread may have queued work meanwhile, so this asks again.
-            outcome = submit(self, operation(1), [], |guard| {
-                let start = guard.position().stamp - room::stamps(1);
-                Ok(flag_of_callback_at(guard, start).map(|flag| queue_with(guard, flag)))
-            })?;
+        if flag_of_callback_at(&guard, guard.position().stamp).is_none() {
+            return Ok(None);
         }
-        let (end, queued) = match outcome {
-            Some(outcome) => outcome,
-            None => {
-                let flag = Arc::new(Flag::new(self.device(), CALL)?);
-                submit(self, operation(HOST_OPERATIONS), [], |guard| {
-                    guard.refuse_foreign_capture(CALL)?;
-                    // SAFETY: the guard has the stream, and `pending` keeps the flag until the work ends.
-                    unsafe { flag.queue_write(guard.raw(), 1) }?;
-                    Ok(queue_with(guard, flag.clone()))
-                })?
-            }
-        };
-        give_up_after(end, pending);
-        queued
+        drop(guard);
+        // Another thread may have queued work meanwhile, so this asks again.
+        submit(self, operation(1), [], |guard| {
+            let start = guard.position().stamp - room::stamps(1);
+            Ok(flag_of_callback_at(guard, start).map(|flag| queue(guard, flag)))
+        })
+    }
+
+    /// Submits a fill that sets a new flag, and then `queue`, which must keep the flag until its work ends.
+    fn with_new_flag(
+        &self,
+        queue: impl FnOnce(&StreamGuard<'_>, Arc<Flag>) -> Attempt,
+    ) -> Result<Attempt> {
+        let flag = Arc::new(Flag::new(self.device(), CALL)?);
+        submit(self, operation(HOST_OPERATIONS), [], |guard| {
+            guard.refuse_foreign_capture(CALL)?;
+            // SAFETY: the guard has the stream, and `queue` keeps the flag until the work ends.
+            unsafe { flag.queue_write(guard.raw(), 1) }?;
+            Ok(queue(guard, flag.clone()))
+        })
     }
 }

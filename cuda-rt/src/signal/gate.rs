@@ -60,24 +60,19 @@ impl Stream {
     /// [queued work](crate::Error#errors-of-queued-work).
     pub fn gate(&self) -> Result<Gate> {
         const CALL: &str = "Stream::gate";
-        capture::refuse(
-            CALL,
-            "put a gate before the replay, or wait for a `HostSignal` in the graph",
-        )?;
+        let advice = "put a gate before the replay, or wait for a `HostSignal` in the graph";
+        capture::refuse(CALL, advice)?;
         SETTINGS.check_launches_return(CALL)?;
         let signal = HostSignal::new(self.device(), 0)?;
         let blocker = Blocker::raise(self.device().context(), CALL, Kind::Gate)?;
         let state = GateState::new(self.device().ordinal());
         let gate = SendGate { signal, state, blocker: Some(blocker) };
-        submit(
-            self,
-            Operation { may_wait: true, ..Operation::new(CALL) },
-            [gate.signal.used()],
-            |guard| {
-                guard.add_gate(&gate.state);
-                MemOp::wait(&gate.signal, Until::Equal(1)).queue(guard)
-            },
-        )?;
+        let operation = Operation { may_wait: true, ..Operation::new(CALL) };
+        submit(self, operation, [gate.signal.used()], |guard| {
+            guard.add_gate(&gate.state);
+            // SAFETY: the submission uses the signal.
+            unsafe { MemOp::wait(&gate.signal, Until::Equal(1)).queue(guard) }
+        })?;
         Ok(Gate(gate, PhantomData))
     }
 }

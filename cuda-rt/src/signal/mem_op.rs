@@ -27,8 +27,9 @@ const WIDE: Needs = 1;
 const NOR: Needs = 2;
 const FLUSH: Needs = 4;
 const REDUCTION: Needs = 8;
+/// The operation holds its stream.
 const WAITS: Needs = 16;
-/// It changes a `HostSignal`, so the host may learn from it that earlier work has ended.
+/// The operation changes a `HostSignal`, from which the host may learn that earlier work has ended.
 const TELLS_HOST: Needs = 32;
 
 const CAPABILITIES: [(Needs, DeviceAttribute, &str); 4] = [
@@ -59,10 +60,13 @@ struct MissingMemOps(Needs);
 
 impl Local for MissingMemOps {
     fn new(device: &Device) -> Result<Self> {
-        let lacks = CAPABILITIES.iter().map(|&(need, attribute, _)| {
-            Ok(if device.capability(attribute)? == 0 { need } else { 0 })
-        });
-        lacks.sum::<Result<Needs>>().map(Self)
+        let mut missing = 0;
+        for (need, attribute, _) in CAPABILITIES {
+            if device.capability(attribute)? == 0 {
+                missing |= need;
+            }
+        }
+        Ok(Self(missing))
     }
 }
 
@@ -104,11 +108,14 @@ impl<'a> MemOp<'a> {
         Self { params, signal: None, needs }
     }
 
+    /// An operation on `signal`, of the type for its width.
     fn on<W: SignalWord>(signal: &'a Signal<W>, [narrow, wide]: [Type; 2], needs: Needs) -> Self {
-        let (operation, needs) = if W::WIDE { (wide, needs | WIDE) } else { (narrow, needs) };
-        let tells_host = if signal.is_on_host && needs & WAITS == 0 { TELLS_HOST } else { 0 };
-        let needs = needs | tells_host;
-        Self { signal: Some(&signal.resource), ..Self::new(operation, needs) }
+        let mut op = if W::WIDE { Self::new(wide, needs | WIDE) } else { Self::new(narrow, needs) };
+        if signal.is_on_host && needs & WAITS == 0 {
+            op.needs |= TELLS_HOST;
+        }
+        op.signal = Some(&signal.resource);
+        op
     }
 
     /// Holds the stream until the condition holds. CUDA's scheduler cannot see this dependency, so
@@ -131,12 +138,13 @@ impl<'a> MemOp<'a> {
         flags: u32,
         needs: Needs,
     ) -> Self {
-        let (test, value, needs) = match until {
-            Until::AtLeast(value) => (WaitFlags::CU_STREAM_WAIT_VALUE_GEQ, value, needs),
-            Until::Equal(value) => (WaitFlags::CU_STREAM_WAIT_VALUE_EQ, value, needs),
-            Until::And(mask) => (WaitFlags::CU_STREAM_WAIT_VALUE_AND, mask, needs),
-            Until::Nor(mask) => (WaitFlags::CU_STREAM_WAIT_VALUE_NOR, mask, needs | NOR),
+        let (test, value) = match until {
+            Until::AtLeast(value) => (WaitFlags::CU_STREAM_WAIT_VALUE_GEQ, value),
+            Until::Equal(value) => (WaitFlags::CU_STREAM_WAIT_VALUE_EQ, value),
+            Until::And(mask) => (WaitFlags::CU_STREAM_WAIT_VALUE_AND, mask),
+            Until::Nor(mask) => (WaitFlags::CU_STREAM_WAIT_VALUE_NOR, mask),
         };
+        let needs = if matches!(until, Until::Nor(_)) { needs | NOR } else { needs };
         let types = [Type::CU_STREAM_MEM_OP_WAIT_VALUE_32, Type::CU_STREAM_MEM_OP_WAIT_VALUE_64];
         let mut op = Self::on(signal, types, needs | WAITS);
         op.params.waitValue.address = signal.address;
@@ -196,8 +204,11 @@ impl<'a> MemOp<'a> {
         op
     }
 
-    /// Queues this with no checks, within a submission that uses its signal.
-    pub(super) fn queue(mut self, guard: &StreamGuard<'_>) -> Result<()> {
+    /// Queues this with no checks.
+    ///
+    /// # Safety
+    /// `guard` is that of a submission which uses the operation's signal.
+    pub(super) unsafe fn queue(mut self, guard: &StreamGuard<'_>) -> Result<()> {
         // SAFETY: there is one operation, whose signal lives until the stream has passed it.
         unsafe { driver!(cuStreamBatchMemOp_v2(guard.raw(), 1, &mut self.params, 0)) }
     }
@@ -239,10 +250,11 @@ impl MemOpBatch {
         self.version = None;
         self.params.push(op.params);
         self.needs |= op.needs;
-        let last = self.signals.last();
-        self.signals.extend(
-            op.signal.filter(|signal| !last.is_some_and(|last| Arc::ptr_eq(last, signal))).cloned(),
-        );
+        if let Some(signal) = op.signal
+            && !self.signals.last().is_some_and(|last| Arc::ptr_eq(last, signal))
+        {
+            self.signals.push(signal.clone());
+        }
     }
 
     /// Removes all operations, and keeps the memory.
@@ -270,7 +282,9 @@ impl MemOpBatch {
 
 impl<'a> Extend<MemOp<'a>> for MemOpBatch {
     fn extend<I: IntoIterator<Item = MemOp<'a>>>(&mut self, ops: I) {
-        ops.into_iter().for_each(|op| self.push(op));
+        for op in ops {
+            self.push(op);
+        }
     }
 }
 
@@ -292,13 +306,9 @@ impl Stream {
     /// work](crate::Error#errors-of-queued-work).
     pub fn mem_op(&self, mut op: MemOp<'_>) -> Result<()> {
         let signals = op.signal.map_or(&[][..], std::slice::from_ref);
-        self.queue_mem_ops(
-            "Stream::mem_op",
-            std::slice::from_mut(&mut op.params),
-            signals,
-            op.needs,
-            None,
-        )
+        let params = std::slice::from_mut(&mut op.params);
+        // SAFETY: the operation names no signal but its own.
+        unsafe { self.queue_mem_ops("Stream::mem_op", params, signals, op.needs, None) }
     }
 
     /// Queues a batch of any length. If the device lacks what one operation needs, none is queued.
@@ -311,14 +321,17 @@ impl Stream {
     pub fn mem_ops(&self, batch: &mut MemOpBatch) -> Result<()> {
         let MemOpBatch { params, signals, needs, version } = batch;
         let number = version.as_deref().map(Version::number);
-        self.queue_mem_ops("Stream::mem_ops", params, signals, *needs, number)?;
+        // SAFETY: `push` has kept the signal of each operation.
+        unsafe { self.queue_mem_ops("Stream::mem_ops", params, signals, *needs, number) }?;
         if let Some(signal) = signals.first() {
             version.get_or_insert_with(|| Arc::new(Version::new(signal)));
         }
         Ok(())
     }
 
-    fn queue_mem_ops(
+    /// # Safety
+    /// Every word that `params` name belongs to one of `signals`.
+    unsafe fn queue_mem_ops(
         &self,
         call: &'static str,
         params: &mut [Params],
@@ -339,15 +352,12 @@ impl Stream {
         }
         let lacking = needs & device.local::<MissingMemOps>()?.0;
         if let Some((.., what)) = CAPABILITIES.iter().find(|(need, ..)| lacking & need != 0) {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                call,
-                format!("{} does not support {what}", device.name()),
-            ));
+            let why = format!("{} does not support {what}", device.name());
+            return Err(Error::new(ErrorKind::Unsupported, call, why));
         }
         let operation = Operation {
             count: 1 + params.len() / PER_OPERATION,
-            // Where work is held back, work that may wait is sent on at once.
+            // A driver that batches its work must send a write on at once, since a peer may wait for it.
             may_wait: needs & WAITS != 0 || device.holds_work_back(),
             graph: version,
             wants_checkpoint: needs & TELLS_HOST != 0,
@@ -355,17 +365,14 @@ impl Stream {
         };
         let uses = signals.iter().map(|signal| Use::whole(signal, Access::Read));
         submit(self, operation, uses, |guard| {
-            params.chunks_mut(MOST_PER_CALL).try_for_each(|part| {
+            for part in params.chunks_mut(MOST_PER_CALL) {
+                let count = part.len() as _;
                 // SAFETY: each signal lives until this stream has passed the operations.
                 unsafe {
-                    driver!(cuStreamBatchMemOp_v2(
-                        guard.raw(),
-                        part.len() as _,
-                        part.as_mut_ptr(),
-                        0
-                    ))
-                }
-            })
+                    driver!(cuStreamBatchMemOp_v2(guard.raw(), count, part.as_mut_ptr(), 0))
+                }?;
+            }
+            Ok(())
         })
     }
 }

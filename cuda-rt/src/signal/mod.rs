@@ -21,6 +21,7 @@ pub use span::Span;
 use words::HostWord;
 
 use crate::base::error::Result;
+use crate::base::process::Raw;
 use crate::base::wait::{self, Completion, Watch};
 use crate::device::{Device, Resource, Use, Waited};
 use crate::track::Access;
@@ -76,9 +77,10 @@ pub enum Until<W> {
 
 impl<W: SignalWord> Until<W> {
     fn holds(self, signal: W) -> bool {
-        let (signal, top) = (signal.into(), if W::WIDE { 63 } else { 31 });
+        let signal = signal.into();
+        let sign_bit = if W::WIDE { 1 << 63 } else { 1 << 31 };
         match self {
-            Self::AtLeast(value) => signal.wrapping_sub(value.into()) >> top & 1 == 0,
+            Self::AtLeast(value) => signal.wrapping_sub(value.into()) & sign_bit == 0,
             Self::Equal(value) => signal == value.into(),
             Self::And(mask) => signal & mask.into() != 0,
             Self::Nor(mask) => W::truncate(!(signal | mask.into())).into() != 0,
@@ -176,7 +178,7 @@ impl<W: SignalWord> HostSignal<W> {
     /// # Safety
     /// The host sees the signal's word at `word` while its resource lives, and uses it only atomically.
     pub(crate) unsafe fn at(signal: Signal<W>, word: *mut u8) -> Self {
-        let word = HostWord(crate::base::process::Raw::new(word));
+        let word = HostWord(Raw::new(word));
         Self { signal: Signal { is_on_host: true, ..signal }, word }
     }
 
@@ -201,20 +203,28 @@ impl<W: SignalWord> HostSignal<W> {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, and
     /// [`DeviceFault`](crate::ErrorKind::DeviceFault).
     pub fn wait_timeout(&self, until: Until<W>, timeout: Duration) -> Result<()> {
-        wait::block("HostSignal::wait_timeout", &Awaited(self.clone(), until), timeout)
+        wait::block(
+            "HostSignal::wait_timeout",
+            &SignalWait { signal: self.clone(), until },
+            timeout,
+        )
     }
 
     /// Like [`wait_timeout`](Self::wait_timeout), as a future with no time limit.
     pub fn when(&self, until: Until<W>) -> Completion {
-        Completion::new(Arc::new(Awaited(self.clone(), until)))
+        Completion::new(Arc::new(SignalWait { signal: self.clone(), until }))
     }
 }
 
-struct Awaited<W>(HostSignal<W>, Until<W>);
+/// The host's wait for a signal.
+struct SignalWait<W> {
+    signal: HostSignal<W>,
+    until: Until<W>,
+}
 
-impl<W: SignalWord> Watch for Awaited<W> {
+impl<W: SignalWord> Watch for SignalWait<W> {
     fn outcome(&self) -> Option<Result<()>> {
-        let Self(signal, until) = self;
+        let Self { signal, until } = self;
         let holds = || until.holds(signal.load());
         if holds() {
             // Any work on the device may have written the signal.
@@ -226,12 +236,12 @@ impl<W: SignalWord> Watch for Awaited<W> {
     }
 
     fn may_have_ended(&self) -> bool {
-        let Self(signal, until) = self;
+        let Self { signal, until } = self;
         until.holds(signal.load()) || !signal.resource.device.context().was_just_healthy()
     }
 
     fn finish(&self) {
-        self.0.resource.device.after_wait(Waited::ByPolling);
+        self.signal.resource.device.after_wait(Waited::ByPolling);
     }
 }
 

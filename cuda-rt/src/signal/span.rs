@@ -39,7 +39,9 @@ const ENDED: u32 = 2;
 pub struct Span(Arc<Tracked>);
 
 struct Tracked {
+    /// The stream writes [`STARTED`] before the work, and [`ENDED`] after it.
     marker: HostSignal<u32>,
+    /// Those that stood before the work's start.
     gates: PendingGates,
     end: Event,
     /// The furthest status reported, as its place in `ExecutionStatus::ALL`.
@@ -47,9 +49,10 @@ struct Tracked {
 }
 
 impl Tracked {
-    /// The marker outranks the event, which reports a fault that came after it too.
-    fn is_complete(&self, event: impl FnOnce(&Event) -> Result<bool>) -> Result<bool> {
-        match event(&self.end) {
+    /// `ask` queries the end's event, or waits for it. The marker outranks its answer, since an event
+    /// also reports a fault that came after the work.
+    fn is_complete(&self, ask: impl FnOnce(&Event) -> Result<bool>) -> Result<bool> {
+        match ask(&self.end) {
             Ok(true) => Ok(true),
             Err(error) if error.kind() == ErrorKind::PeerLost => Err(error),
             _ if self.marker.load() == ENDED => self.end.check_taints().map(|()| true),
@@ -60,7 +63,10 @@ impl Tracked {
 
 impl Watch for Tracked {
     fn outcome(&self) -> Option<Result<()>> {
-        self.is_complete(Event::is_complete).map(|complete| complete.then_some(())).transpose()
+        match self.is_complete(Event::is_complete) {
+            Ok(is_complete) => is_complete.then_some(Ok(())),
+            Err(error) => Some(Err(error)),
+        }
     }
 
     fn finish(&self) {
@@ -88,14 +94,18 @@ impl Stream {
         capture::refuse(CALL, "track the replay instead")?;
         let marker = HostSignal::new(self.device(), 0)?;
         let gates = submit(self, Operation::new(CALL), [marker.used()], |guard| {
-            MemOp::write(&marker, STARTED).queue(guard).map(|()| guard.gates().clone())
+            // SAFETY: the submission uses the marker.
+            unsafe { MemOp::write(&marker, STARTED).queue(guard) }?;
+            Ok(guard.gates().clone())
         })?;
         let value = work(self)?;
         let end = submit(self, Operation::new(CALL), [marker.used()], |guard| {
-            MemOp::write(&marker, ENDED).queue(guard)?;
+            // SAFETY: the submission uses the marker.
+            unsafe { MemOp::write(&marker, ENDED).queue(guard) }?;
             Ok(Event::at(self.device(), guard.checkpoint(CALL)?))
         })?;
-        Ok((Span(Arc::new(Tracked { marker, gates, end, furthest: AtomicU8::new(0) })), value))
+        let tracked = Tracked { marker, gates, end, furthest: AtomicU8::new(0) };
+        Ok((Span(Arc::new(tracked)), value))
     }
 }
 
@@ -108,9 +118,9 @@ impl Span {
             _ if self.0.gates.any_closed() => ExecutionStatus::Queued,
             _ => ExecutionStatus::Submitted,
         };
-        let place =
-            ExecutionStatus::ALL.iter().position(|&status| status == now).unwrap_or(0) as u8;
-        now.max(ExecutionStatus::ALL[usize::from(self.0.furthest.fetch_max(place, Relaxed))])
+        let place = ExecutionStatus::ALL.iter().position(|&status| status == now).unwrap_or(0);
+        let furthest_before = self.0.furthest.fetch_max(place as u8, Relaxed);
+        now.max(ExecutionStatus::ALL[usize::from(furthest_before)])
     }
 
     /// Whether the work has finished. Where the status is `Error`, this returns the failure.

@@ -14,10 +14,10 @@ pub(super) const CUDA_MANAGED: i32 = 13;
 
 pub(super) const READ_ONLY: u64 = 1;
 
-/// `DLTensor`.
+/// `DLTensor`: where a tensor's elements are, and how they are laid out.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct View {
+pub(super) struct Description {
     pub data: *mut c_void,
     pub device_type: i32,
     pub device_id: i32,
@@ -37,21 +37,23 @@ pub(super) struct Versioned {
     pub manager: *mut c_void,
     pub deleter: Option<unsafe extern "C" fn(*mut Self)>,
     pub flags: u64,
-    pub view: View,
+    pub description: Description,
 }
 
 /// `DLManagedTensor`.
 #[repr(C)]
 pub(super) struct Legacy {
-    pub view: View,
+    pub description: Description,
     pub manager: *mut c_void,
     pub deleter: Option<unsafe extern "C" fn(*mut Self)>,
 }
 
 const _: () = {
-    assert!(size_of::<View>() == 48 && size_of::<Versioned>() == 80 && size_of::<Legacy>() == 64);
-    assert!(offset_of!(View, ndim) == 16 && offset_of!(View, data_type) == 20);
-    assert!(offset_of!(View, shape) == 24 && offset_of!(View, byte_offset) == 40);
-    assert!(offset_of!(Versioned, deleter) == 16 && offset_of!(Versioned, view) == 32);
+    assert!(
+        size_of::<Description>() == 48 && size_of::<Versioned>() == 80 && size_of::<Legacy>() == 64
+    );
+    assert!(offset_of!(Description, ndim) == 16 && offset_of!(Description, data_type) == 20);
+    assert!(offset_of!(Description, shape) == 24 && offset_of!(Description, byte_offset) == 40);
+    assert!(offset_of!(Versioned, deleter) == 16 && offset_of!(Versioned, description) == 32);
     assert!(offset_of!(Legacy, deleter) == 56);
 };

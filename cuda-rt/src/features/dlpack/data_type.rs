@@ -58,11 +58,12 @@ impl DataType {
 
     /// Checks that one element is exactly one `T`.
     pub(super) fn fits<T>(self) -> Result<(), String> {
-        let (name, size) = (std::any::type_name::<T>(), size_of::<T>());
-        match self.size() == Some(size) {
-            true => Ok(()),
-            false => Err(format!("`{name}` has {size} bytes, so it is not one element of {self}")),
+        let size = size_of::<T>();
+        if self.size() != Some(size) {
+            let name = std::any::type_name::<T>();
+            return Err(format!("`{name}` has {size} bytes, so it is not one element of {self}"));
         }
+        Ok(())
     }
 }
 
@@ -73,9 +74,9 @@ impl fmt::Display for DataType {
             Some(name) => write!(f, "{name}{}", self.bits)?,
             None => write!(f, "code{}_{}", self.code, self.bits)?,
         }
-        match self.lanes {
-            1 => Ok(()),
-            lanes => write!(f, "x{lanes}"),
+        if self.lanes != 1 {
+            write!(f, "x{}", self.lanes)?;
         }
+        Ok(())
     }
 }

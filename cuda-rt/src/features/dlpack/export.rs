@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use cuda_sys::driver::{CU_STREAM_LEGACY, CUstream};
 
-use super::abi::{self, Legacy, Versioned, View};
+use super::abi::{self, Description, Legacy, Versioned};
 use super::{Tensor, row_major};
 use crate::base::error::{Error, ErrorWith, Result};
 use crate::base::process;
@@ -56,13 +56,13 @@ impl Tensor {
     /// [`Capture`](crate::ErrorKind::Capture) in a capture, and those of [queued
     /// work](crate::Error#errors-of-queued-work).
     pub fn into_raw(self, consumer: &Stream) -> Result<*mut c_void, ErrorWith<Self>> {
-        self.export(consumer, |view| Versioned {
+        self.export(consumer, |description| Versioned {
             major: abi::MAJOR_VERSION,
             minor: 0,
             manager: std::ptr::null_mut(),
             deleter: Some(delete),
             flags: 0,
-            view,
+            description,
         })
     }
 
@@ -71,17 +71,18 @@ impl Tensor {
     /// # Errors
     /// As for [`into_raw`](Self::into_raw).
     pub fn into_raw_legacy(self, consumer: &Stream) -> Result<*mut c_void, ErrorWith<Self>> {
-        self.export(consumer, |view| Legacy {
-            view,
+        self.export(consumer, |description| Legacy {
+            description,
             manager: std::ptr::null_mut(),
             deleter: Some(delete),
         })
     }
 
+    /// `manage` wraps the description in one of the two kinds of managed tensor.
     fn export<M>(
         self,
         consumer: &Stream,
-        manage: impl FnOnce(View) -> M,
+        manage: impl FnOnce(Description) -> M,
     ) -> Result<*mut c_void, ErrorWith<Self>> {
         let operation = Operation {
             instead_of_capture: Some("export the tensor after a replay"),
@@ -96,7 +97,7 @@ impl Tensor {
         region.resource.usage.set_foreign();
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
         let strides = row_major(&self.shape);
-        let managed = manage(View {
+        let managed = manage(Description {
             data: self.bytes.as_raw() as *mut c_void,
             device_type: abi::CUDA,
             device_id: self.device().ordinal() as i32,
@@ -129,12 +130,8 @@ impl<M> Drop for Export<M> {
     /// A replay may have taken the memory over from the consumer, whose work went on.
     fn drop(&mut self) {
         if !process::forked() {
-            self.bytes
-                .view()
-                .region()
-                .resource
-                .usage
-                .add_unordered(self.consumer.queue().timeline(), FIRST);
+            let resource = self.bytes.view().region().resource;
+            resource.usage.add_unordered(self.consumer.queue().timeline(), FIRST);
         }
     }
 }
@@ -144,7 +141,7 @@ impl<M> Drop for Export<M> {
 /// `managed` is null, or came from [`Tensor::export`] and is not used again.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     if !managed.is_null() {
-        // SAFETY: it is the first field of a boxed `Export`.
+        // SAFETY: `managed` is the first field of a boxed `Export`.
         let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
         process::contain(move || drop(export));
     }

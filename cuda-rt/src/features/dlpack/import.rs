@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::abi::{self, Legacy, Versioned, View};
+use super::abi::{self, Description, Legacy, Versioned};
 use super::{MAX_DIMENSIONS, Tensor, elements, row_major};
 use crate::base::error::{Error, Result};
 use crate::base::process::Raw;
@@ -33,8 +33,11 @@ impl Tensor {
     pub unsafe fn from_raw(stream: &Stream, managed: *mut c_void) -> Result<Self> {
         let managed = non_null::<Versioned>(managed)?;
         // SAFETY: every version starts with these fields.
-        let (major, minor, deleter) =
-            unsafe { ((*managed).major, (*managed).minor, (*managed).deleter) };
+        let major = unsafe { (*managed).major };
+        // SAFETY: as above.
+        let minor = unsafe { (*managed).minor };
+        // SAFETY: as above.
+        let deleter = unsafe { (*managed).deleter };
         let owner = Managed { raw: Raw::new(managed), deleter };
         if major != abi::MAJOR_VERSION {
             return Err(refuse(format!(
@@ -46,7 +49,7 @@ impl Tensor {
             if (*managed).flags & abi::READ_ONLY != 0 {
                 return Err(refuse("it is read-only, and a buffer can be written; pass a copy"));
             }
-            adopt((*managed).view, stream, owner)
+            adopt((*managed).description, stream, owner)
         }
     }
 
@@ -63,7 +66,7 @@ impl Tensor {
         // SAFETY: the caller vouches for the tensor.
         unsafe {
             let owner = Managed { raw: Raw::new(managed), deleter: (*managed).deleter };
-            adopt((*managed).view, stream, owner)
+            adopt((*managed).description, stream, owner)
         }
     }
 }
@@ -93,19 +96,23 @@ fn non_null<T>(managed: *mut c_void) -> Result<*mut T> {
 
 /// # Safety
 ///
-/// `view` is valid while `owner` lives, and ready on `stream`.
-unsafe fn adopt(view: View, stream: &Stream, owner: impl Send + 'static) -> Result<Tensor> {
-    check_device(&view, stream.device().ordinal()).map_err(refuse)?;
-    // SAFETY: the view is valid.
-    let shape = unsafe { dense_shape(&view) }.map_err(refuse)?;
-    let (address, len) = extent(&view, &shape).map_err(refuse)?;
+/// `description` is valid while `owner` lives, and ready on `stream`.
+unsafe fn adopt(
+    description: Description,
+    stream: &Stream,
+    owner: impl Send + 'static,
+) -> Result<Tensor> {
+    check_device(&description, stream.device().ordinal()).map_err(refuse)?;
+    // SAFETY: the description is valid.
+    let shape = unsafe { dense_shape(&description) }.map_err(refuse)?;
+    let (address, len) = extent(&description, &shape).map_err(refuse)?;
     // SAFETY: a dense tensor owns all of these bytes, and `owner` keeps them alive.
     let bytes = unsafe { DeviceBuffer::from_raw(stream, address, len, owner) }?;
-    Ok(Tensor { bytes, data_type: view.data_type, shape })
+    Ok(Tensor { bytes, data_type: description.data_type, shape })
 }
 
-fn check_device(view: &View, ordinal: usize) -> Result<(), String> {
-    match (view.device_type, view.device_id) {
+fn check_device(description: &Description, ordinal: usize) -> Result<(), String> {
+    match (description.device_type, description.device_id) {
         (abi::CUDA, id) if usize::try_from(id) == Ok(ordinal) => Ok(()),
         (abi::CUDA, id) => Err(format!("it is on device {id}, and the stream on device {ordinal}")),
         (abi::CUDA_MANAGED, _) => Ok(()),
@@ -118,22 +125,30 @@ fn check_device(view: &View, ordinal: usize) -> Result<(), String> {
 
 /// # Safety
 ///
-/// The view's shape and strides are null, or have `ndim` entries.
-unsafe fn dense_shape(view: &View) -> Result<Vec<usize>, String> {
-    let dimensions = usize::try_from(view.ndim).ok().filter(|&count| count <= MAX_DIMENSIONS);
-    let dimensions = dimensions
-        .ok_or_else(|| format!("it has {} dimensions, not 0 to {MAX_DIMENSIONS}", view.ndim))?;
+/// The description's shape and strides are null, or have `ndim` entries.
+unsafe fn dense_shape(description: &Description) -> Result<Vec<usize>, String> {
+    let dimensions = match usize::try_from(description.ndim) {
+        Ok(count @ ..=MAX_DIMENSIONS) => count,
+        _ => {
+            return Err(format!(
+                "it has {} dimensions, not 0 to {MAX_DIMENSIONS}",
+                description.ndim
+            ));
+        }
+    };
     let entries = |array: *const i64| match dimensions {
         0 => Some(&[][..]),
         _ if array.is_null() => None,
         // SAFETY: the caller vouches for the length.
         _ => Some(unsafe { std::slice::from_raw_parts(array, dimensions) }),
     };
-    let lengths = entries(view.shape).ok_or("its shape is null")?;
+    let lengths = entries(description.shape).ok_or("its shape is null")?;
     let shape: Result<Vec<_>, _> = lengths.iter().map(|&len| usize::try_from(len)).collect();
     let shape = shape.map_err(|_| format!("its shape {lengths:?} has a negative length"))?;
 
-    if let (1.., Some(strides)) = (elements(&shape)?, entries(view.strides)) {
+    if elements(&shape)? > 0
+        && let Some(strides) = entries(description.strides)
+    {
         // Producers give any stride to a dimension that is never stepped along.
         let dense = row_major(&shape);
         if (0..dimensions).any(|axis| shape[axis] > 1 && strides[axis] != dense[axis]) {
@@ -146,8 +161,8 @@ unsafe fn dense_shape(view: &View) -> Result<Vec<usize>, String> {
 }
 
 /// The address and number of the tensor's bytes.
-fn extent(view: &View, shape: &[usize]) -> Result<(u64, usize), String> {
-    let data_type = view.data_type;
+fn extent(description: &Description, shape: &[usize]) -> Result<(u64, usize), String> {
+    let data_type = description.data_type;
     let size = data_type
         .size()
         .ok_or_else(|| format!("an element of {data_type} is no whole number of bytes"))?;
@@ -155,16 +170,15 @@ fn extent(view: &View, shape: &[usize]) -> Result<(u64, usize), String> {
     if len == 0 {
         return Ok((0, 0));
     }
-    if view.data.is_null() {
+    if description.data.is_null() {
         return Err(format!("it has {len} elements, and its data is null"));
     }
-    let start = (view.data as u64).checked_add(view.byte_offset);
-    match (start, len.checked_mul(size)) {
-        (Some(start), Some(bytes)) if start.checked_add(bytes as u64).is_some() => {
-            Ok((start, bytes))
-        }
-        _ => {
-            Err(format!("{len} elements at offset {} overflow the address space", view.byte_offset))
-        }
+    if let Some(start) = (description.data as u64).checked_add(description.byte_offset)
+        && let Some(bytes) = len.checked_mul(size)
+        && start.checked_add(bytes as u64).is_some()
+    {
+        return Ok((start, bytes));
     }
+    let offset = description.byte_offset;
+    Err(format!("{len} elements at offset {offset} overflow the address space"))
 }

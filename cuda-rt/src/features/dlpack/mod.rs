@@ -61,17 +61,10 @@ impl Tensor {
         data_type: DataType,
         shape: &[usize],
     ) -> Result<Self, ErrorWith<DeviceBuffer<T>>> {
-        let covered = data_type.fits::<T>().and_then(|()| match elements(shape)? {
-            len if len == buffer.len() => Ok(()),
-            len => Err(format!(
-                "the shape {shape:?} has {len} elements, and the buffer {}",
-                buffer.len()
-            )),
-        });
-        match covered {
-            Ok(()) => Ok(Self { bytes: buffer.cast()?, data_type, shape: shape.into() }),
-            Err(why) => Err(Error::invalid("Tensor::new", why).giving_back(Some(buffer))),
+        if let Err(why) = data_type.fits::<T>().and_then(|()| check_shape(shape, buffer.len())) {
+            return Err(Error::invalid("Tensor::new", why).giving_back(Some(buffer)));
         }
+        Ok(Self { bytes: buffer.cast()?, data_type, shape: shape.into() })
     }
 
     /// The length of each dimension, outermost first. A scalar has none.
@@ -98,41 +91,48 @@ impl Tensor {
         self,
         expected: DataType,
     ) -> Result<DeviceBuffer<T>, ErrorWith<Self>> {
-        let fits = expected.fits::<T>();
-        let why = if self.data_type != expected {
-            format!("the tensor holds {}, not {expected}; convert it first", self.data_type)
-        } else if let Err(why) = fits {
-            why
-        } else if let Ok(view) = self.bytes.view().cast::<T>() {
-            return Ok(DeviceBuffer::new(
-                view.region().resource.clone(),
-                view.as_raw(),
-                view.len(),
-            ));
-        } else {
-            let (address, name) = (self.bytes.as_raw(), std::any::type_name::<T>());
+        self.alias_as(expected)
+            .map_err(|why| Error::invalid("Tensor::into_buffer", why).giving_back(Some(self)))
+    }
+
+    /// A second owner of the elements, or the reason why they are not of this type.
+    fn alias_as<T: Pod>(&self, expected: DataType) -> Result<DeviceBuffer<T>, String> {
+        if self.data_type != expected {
+            let actual = self.data_type;
+            return Err(format!("the tensor holds {actual}, not {expected}; convert it first"));
+        }
+        expected.fits::<T>()?;
+        let address = self.bytes.as_raw();
+        self.bytes.alias_as().map_err(|_| {
+            let name = std::any::type_name::<T>();
             format!("the address {address:#x} is not aligned for `{name}`; copy the tensor first")
-        };
-        Err(Error::invalid("Tensor::into_buffer", why).giving_back(Some(self)))
+        })
     }
 }
 
 static_assertions::assert_impl_all!(Tensor: Send, Sync);
 
+fn check_shape(shape: &[usize], buffer_len: usize) -> Result<(), String> {
+    let len = elements(shape)?;
+    if len != buffer_len {
+        return Err(format!("the shape {shape:?} has {len} elements, and the buffer {buffer_len}"));
+    }
+    Ok(())
+}
+
 /// How many elements a shape has, if DLPack's signed lengths and strides can describe it.
 fn elements(shape: &[usize]) -> Result<usize, String> {
-    if shape.len() > MAX_DIMENSIONS {
-        return Err(format!(
-            "{} dimensions are more than the limit of {MAX_DIMENSIONS}",
-            shape.len()
-        ));
+    let dimensions = shape.len();
+    if dimensions > MAX_DIMENSIONS {
+        return Err(format!("{dimensions} dimensions are more than the limit of {MAX_DIMENSIONS}"));
     }
+    // A length of 0 counts as 1 here, as it does in the strides.
     let span =
         shape.iter().try_fold(1_i64, |span, &len| span.checked_mul(len.max(1).try_into().ok()?));
-    match span {
-        Some(_) => Ok(shape.iter().product()),
-        None => Err(format!("the shape {shape:?} has too many elements")),
+    if span.is_none() {
+        return Err(format!("the shape {shape:?} has too many elements"));
     }
+    Ok(shape.iter().product())
 }
 
 /// The strides of a row-major array whose shape has passed [`elements`].

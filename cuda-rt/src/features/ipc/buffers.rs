@@ -3,7 +3,6 @@
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::without_provenance_mut;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CUdeviceptr, CUmemAllocationHandleType};
@@ -11,6 +10,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::handle::{Handle, system_error};
 use crate::base::error::{Error, ErrorKind, Result, driver};
+use crate::base::time::LONG_PATIENCE;
 use crate::device::{Device, DeviceAttribute as Attribute, Resource, with_reclaim};
 use crate::memory::virtual_range::{self, Chunk, Piece, VirtualRange};
 use crate::memory::{DeviceBuffer, size_of_elements};
@@ -18,8 +18,6 @@ use crate::stream::capture;
 
 const AS_FD: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-/// New memory is zeroed at once, unless the device's queues are all behind waits.
-const ZEROING_LIMIT: Duration = Duration::from_secs(10);
 
 /// `len` zeroed elements that other processes can [import](Handle::import_buffer).
 ///
@@ -66,7 +64,8 @@ pub(super) fn export<T: Pod>(
     let mut whole = DeviceBuffer::<u8>::new(resource.clone(), address, size);
     capture::eagerly(device, |internal| {
         internal.fill(&mut whole, 0)?;
-        internal.record()?.wait_timeout(ZEROING_LIMIT)
+        // This ends at once, unless the device's queues are all behind waits.
+        internal.record()?.wait_timeout(LONG_PATIENCE)
     })?;
     Ok((DeviceBuffer::new(resource, address, len), Handle::new(fd, bytes)))
 }
@@ -117,38 +116,45 @@ impl Handle {
     /// does on a table of indices, unless all keep to an order of use that makes them right.
     #[doc(alias = "cuMemImportFromShareableHandle")]
     pub unsafe fn import_buffer<T: Pod>(&self, device: &Device) -> Result<DeviceBuffer<T>> {
-        self.import(device, "Handle::import_buffer")
+        // SAFETY: the caller's promise.
+        unsafe { self.import(device, "Handle::import_buffer") }
     }
 
-    pub(super) fn import<T: Pod>(
+    /// # Safety
+    /// As for [`Self::import_buffer`].
+    pub(super) unsafe fn import<T: Pod>(
         &self,
         device: &Device,
         call: &'static str,
     ) -> Result<DeviceBuffer<T>> {
-        let (bytes, len) = (self.bytes(), self.count(call, size_of::<T>())?);
+        let bytes = self.bytes();
+        let len = self.count(call, size_of::<T>())?;
         size_of_elements::<T>(call, len)?;
         let range = reserve(device, call, bytes)?;
         let fd = without_provenance_mut(self.as_fd().as_raw_fd() as usize);
-        // SAFETY: the descriptor is open, and `handle` is writable.
-        let piece = Chunk::new(device, call, range.reserved(), |handle| unsafe {
-            driver!(cuMemImportFromShareableHandle(handle, fd, AS_FD))
-        })
-        .and_then(|chunk| range.map_piece(call, 0, &chunk))
-        .map_err(|error| {
+        let map = || {
+            // SAFETY: the descriptor is open, and `handle` is writable.
+            let chunk = Chunk::new(device, call, range.reserved(), |handle| unsafe {
+                driver!(cuMemImportFromShareableHandle(handle, fd, AS_FD))
+            })?;
+            range.map_piece(call, 0, &chunk)
+        };
+        let piece = map().map_err(|error| {
             error.with_detail(format_args!(
                 "the handle must be for {bytes} bytes of this device's or a peer's memory"
             ))
         })?;
-        let address = range.start();
-        Ok(DeviceBuffer::new(Arc::new(Resource::owning(device, bytes, piece)), address, len))
+        let resource = Arc::new(Resource::owning(device, bytes, piece));
+        Ok(DeviceBuffer::new(resource, range.start(), len))
     }
 
-    /// How many things of this size it holds.
+    /// How many elements of this size the shared memory holds.
     pub(super) fn count(&self, call: &'static str, size: usize) -> Result<usize> {
         let bytes = self.bytes();
-        let why = || format!("{bytes} bytes are no whole number of {size}-byte elements");
-        (bytes.checked_rem(size) == Some(0))
-            .then(|| bytes / size)
-            .ok_or_else(|| Error::invalid(call, why()))
+        if size == 0 || !bytes.is_multiple_of(size) {
+            let why = format!("{bytes} bytes are no whole number of {size}-byte elements");
+            return Err(Error::invalid(call, why));
+        }
+        Ok(bytes / size)
     }
 }

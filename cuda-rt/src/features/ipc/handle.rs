@@ -49,7 +49,8 @@ impl Handle {
     /// [`Io`](ErrorKind::Io) if the socket fails, and [`TimedOut`](ErrorKind::TimedOut) if its own
     /// time limit passes, or it is non-blocking and not ready.
     pub fn send(&self, socket: &UnixStream) -> Result<()> {
-        let (size, fds) = ((self.bytes as u64).to_le_bytes(), [self.as_fd()]);
+        let size = (self.bytes as u64).to_le_bytes();
+        let fds = [self.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&fds));
@@ -77,12 +78,16 @@ impl Handle {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
             _ => None,
         });
-        let why = match (message.bytes, fd, usize::try_from(u64::from_le_bytes(size))) {
-            (8, Some(fd), Ok(bytes)) => return Ok(Self { fd, bytes }),
-            (0, ..) => "the peer has closed the socket",
-            _ => "the message is not 8 bytes with a file descriptor",
-        };
-        Err(Error::new(ErrorKind::Io, CALL, why))
+        if message.bytes == 0 {
+            return Err(Error::new(ErrorKind::Io, CALL, "the peer has closed the socket"));
+        }
+        if message.bytes == size.len()
+            && let Some(fd) = fd
+            && let Ok(bytes) = usize::try_from(u64::from_le_bytes(size))
+        {
+            return Ok(Self { fd, bytes });
+        }
+        Err(Error::new(ErrorKind::Io, CALL, "the message is not 8 bytes with a file descriptor"))
     }
 }
 

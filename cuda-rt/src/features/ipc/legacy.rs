@@ -12,14 +12,17 @@ use crate::track::deferred;
 
 const CALL: &str = "ipc::import_legacy";
 
-/// Whoever drops it has seen the last use of the memory end.
-struct Opened(Context, CUdeviceptr);
+/// An open handle. Whoever drops it has seen the last use of the memory end.
+struct Opened {
+    context: Context,
+    address: CUdeviceptr,
+}
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        let address = self.1;
+        let address = self.address;
         // SAFETY: this balances the opening.
-        deferred::free_when_idle(&self.0, 0, move || unsafe {
+        deferred::free_when_idle(&self.context, 0, move || unsafe {
             driver!(cuIpcCloseMemHandle(address))
         });
     }
@@ -46,15 +49,18 @@ pub unsafe fn import_legacy(device: &Device, handle: &[u8]) -> Result<DeviceBuff
     deferred::limit_backlog();
     let handle = CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
     let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.0 as _;
-    let (mut address, mut base, mut size) = (0, 0, 0);
+    let mut address = 0;
     // SAFETY: the caller's promise, and `address` is writable.
     unsafe { driver!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
-    let opened = Opened(device.context().clone(), address);
+    let opened = Opened { context: device.context().clone(), address };
+    let mut base = 0;
+    let mut size = 0;
     // SAFETY: both outputs are writable.
     unsafe { driver!(cuMemGetAddressRange_v2(&mut base, &mut size, address)) }?;
     // CUDA does not promise that the mapping starts at the address.
     let bytes = size.saturating_sub(address.wrapping_sub(base) as usize);
-    Ok(DeviceBuffer::new(Arc::new(Resource::owning(device, bytes, opened)), address, bytes))
+    let resource = Arc::new(Resource::owning(device, bytes, opened));
+    Ok(DeviceBuffer::new(resource, address, bytes))
 }
 
 /// PyTorch 2.5 and later put two bytes first: their format's version, and a letter for the kind of

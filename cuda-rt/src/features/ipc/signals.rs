@@ -54,7 +54,8 @@ pub fn host_signals<W: SignalWord>(
         let fd = fs::memfd_create("cuda-rt", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&fd, bytes as u64)?;
         // A peer that shortened the file would make our next load crash.
-        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::SEAL).map(|()| fd)
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok(fd)
     };
     let handle = Handle::new(create().map_err(|code| system_error(CALL, code))?, bytes);
     Ok((handle.map_host_signals(device, CALL)?, handle))
@@ -74,12 +75,15 @@ fn signals_in<W: SignalWord>(lines: &DeviceBuffer<Line>) -> impl Iterator<Item =
 }
 
 /// A shared mapping of a memory file.
-struct Mapped(Raw<*mut c_void>, usize);
+struct MappedFile {
+    start: Raw<*mut c_void>,
+    bytes: usize,
+}
 
-impl Drop for Mapped {
+impl Drop for MappedFile {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and nothing refers to it any more.
-        let _ = unsafe { munmap(self.0.get(), self.1) };
+        // SAFETY: this value owns the mapping, and nothing refers to it any more.
+        let _ = unsafe { munmap(self.start.get(), self.bytes) };
     }
 }
 
@@ -95,8 +99,10 @@ impl Handle {
     /// that another relies on for its safety.
     pub unsafe fn import_signals<W: SignalWord>(&self, device: &Device) -> Result<Vec<Signal<W>>> {
         const CALL: &str = "Handle::import_signals";
-        check_count(CALL, self.count(CALL, size_of::<Line>())?)?;
-        Ok(signals_in(&self.import(device, CALL)?).collect())
+        self.signal_count(CALL)?;
+        // SAFETY: the caller's promise.
+        let lines = unsafe { self.import(device, CALL) }?;
+        Ok(signals_in(&lines).collect())
     }
 
     /// Maps what [`ipc::host_signals`](host_signals) made.
@@ -114,19 +120,23 @@ impl Handle {
         self.map_host_signals(device, "Handle::import_host_signals")
     }
 
+    fn signal_count(&self, call: &'static str) -> Result<usize> {
+        check_count(call, self.count(call, size_of::<Line>())?)
+    }
+
     fn map_host_signals<W: SignalWord>(
         &self,
         device: &Device,
         call: &'static str,
     ) -> Result<Vec<HostSignal<W>>> {
-        let (count, bytes) =
-            (check_count(call, self.count(call, size_of::<Line>())?)?, self.bytes());
-        let is_sealed = fs::fcntl_get_seals(self).is_ok_and(|all| all.contains(SealFlags::SHRINK));
-        if !is_sealed || !fs::fstat(self).is_ok_and(|file| file.st_size as u64 == bytes as u64) {
-            return Err(Error::invalid(
-                call,
-                format!("the handle is not for {count} host signals"),
-            ));
+        let count = self.signal_count(call)?;
+        let bytes = self.bytes();
+        let is_sealed =
+            fs::fcntl_get_seals(self).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let has_size = fs::fstat(self).is_ok_and(|file| file.st_size as u64 == bytes as u64);
+        if !is_sealed || !has_size {
+            let why = format!("the handle is not for {count} host signals");
+            return Err(Error::invalid(call, why));
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the system chooses the address.
@@ -134,14 +144,13 @@ impl Handle {
             .map_err(|code| system_error(call, code))?;
         let first = NonNull::new(start.cast::<Line>()).unwrap_or(NonNull::dangling());
         let lines = NonNull::slice_from_raw_parts(first, count);
+        let file = MappedFile { start: Raw::new(start), bytes };
         // SAFETY: the lines last as long as the mapping, and the host uses them only atomically.
-        let pinned = unsafe {
-            register(device, call, HostAccess::Writable, Mapped(Raw::new(start), bytes), |_| lines)
-        }?;
-        let signals = signals_in(&pinned.on_device).enumerate();
-        // SAFETY: each signal keeps the mapping, in which the host sees its word at that line.
-        Ok(signals
-            .map(|(at, it)| unsafe { HostSignal::at(it, first.add(at).cast().as_ptr()) })
-            .collect())
+        let pinned = unsafe { register(device, call, HostAccess::Writable, file, |_| lines) }?;
+        let host_signals = signals_in(&pinned.on_device).enumerate().map(|(line, signal)| {
+            // SAFETY: the signal keeps the mapping, in which the host sees its word at that line.
+            unsafe { HostSignal::at(signal, first.add(line).cast().as_ptr()) }
+        });
+        Ok(host_signals.collect())
     }
 }

@@ -17,7 +17,7 @@ use crate::track::StreamGuard;
 const WARP: u64 = 32;
 const MOST_THREADS: u64 = 256;
 /// So many threads keep the bus busy. More would only keep other kernels off the device.
-const THREADS_FOR_THE_BUS: u64 = 64 * MOST_THREADS;
+const THREADS_FOR_THE_BUS: u32 = 64 * MOST_THREADS as u32;
 
 /// Each block takes every `gridDim.x`th tile, and copies it in the widest words that fit.
 fn source() -> String {
@@ -76,7 +76,7 @@ NEXT_TILE:
     )
 }
 
-/// That kernel, loaded on one device until it is closed. Unloading waits for its last launch.
+/// The kernel of [`source`], loaded on one device until it is closed. Unloading waits for its last launch.
 pub(crate) struct TileCopier {
     function: Raw<CUfunction>,
     _module: Arc<Loaded>,
@@ -102,16 +102,13 @@ impl TileCopier {
     ) -> Result<()> {
         let mut count = plan.tiles.len() as u32;
         let words_in_a_tile = plan.total_bytes / u64::from(count) / WIDEST;
-        let threads = words_in_a_tile.next_power_of_two().clamp(WARP, MOST_THREADS);
-        let most_blocks = if crosses_bus { (THREADS_FOR_THE_BUS / threads) as u32 } else { count };
-        let (blocks, threads) = (count.min(most_blocks), threads as u32);
+        let threads = words_in_a_tile.next_power_of_two().clamp(WARP, MOST_THREADS) as u32;
+        let blocks = if crosses_bus { count.min(THREADS_FOR_THE_BUS / threads) } else { count };
         let mut arguments = [(&raw mut table).cast(), (&raw mut count).cast()];
-        let (function, stream, arguments) =
-            (self.function.get(), guard.raw(), arguments.as_mut_ptr());
         // SAFETY: the caller's promise, and each block has a first tile.
         unsafe {
             driver!(cuLaunchKernel(
-                function,
+                self.function.get(),
                 blocks,
                 1,
                 1,
@@ -119,8 +116,8 @@ impl TileCopier {
                 1,
                 1,
                 0,
-                stream,
-                arguments,
+                guard.raw(),
+                arguments.as_mut_ptr(),
                 null_mut()
             ))
         }

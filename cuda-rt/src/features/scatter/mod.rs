@@ -60,18 +60,22 @@ impl Stream {
         from: impl Into<View<'b, T>>,
         pieces: &[Piece],
     ) -> Result<()> {
-        let (to, from) = (to.into(), from.into());
+        let to = to.into();
+        let from = from.into();
         // Not `as_raw`, after which a buffer's memory is reused only behind all its stream's work.
         let side = |view: View<'_, T>| Side { address: view.region().address, len: view.len() };
-        let sides = [side(to.view()), side(from)];
-        let plan = Plan::new(sides, size_of::<T>(), pieces);
-        let plan = plan.map_err(|why| Error::invalid(CALL, why))?;
-        self.copy_tiles([to.region(), from.region()], &plan)
+        let plan = Plan::new(side(to.view()), side(from), size_of::<T>(), pieces)
+            .map_err(|why| Error::invalid(CALL, why))?;
+        // SAFETY: the plan was made for these two views.
+        unsafe { self.copy_tiles(to.region(), from.region(), &plan) }
     }
 
-    fn copy_tiles(&self, [to, from]: [Region<'_>; 2], plan: &Plan) -> Result<()> {
+    /// # Safety
+    /// `plan` was made for these regions.
+    unsafe fn copy_tiles(&self, to: Region<'_>, from: Region<'_>, plan: &Plan) -> Result<()> {
         let device = self.device();
-        [to, from].iter().try_for_each(|side| check_reach(CALL, device, &side.resource.device))?;
+        check_reach(CALL, device, &to.resource.device)?;
+        check_reach(CALL, device, &from.resource.device)?;
         let copier = device.local::<TileCopier>()?;
         if plan.tiles.is_empty() {
             return Ok(());
