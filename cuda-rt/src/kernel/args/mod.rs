@@ -29,8 +29,9 @@ use crate::signal::{HostSignal, Signal, SignalWord};
 /// |---|---|
 /// | a number, `bool`, array or any other [`NoUninit`] value | the same type, by value |
 /// | `&DeviceBuffer<T>`, `&SharedBuffer<T>`, `&ManagedBuffer<T>`, `View<T>`, `&ViewMut<T>` | `const T *` |
-/// | `&mut DeviceBuffer<T>`, `&mut ManagedBuffer<T>`, `ViewMut<T>`, `&mut ViewMut<T>` | `T *` |
+/// | `&mut DeviceBuffer<T>`, `&mut SharedBuffer<T>`, `&mut ManagedBuffer<T>`, `ViewMut<T>`, `&mut ViewMut<T>` | `T *` |
 /// | `&` or `&mut` of a `HostBuffer<T>` (feature `host`) or a `GrowableBuffer<T>` (feature `vmm`) | `const T *`, `T *` |
+/// | `&ReadOnlyBuffer<T>` (feature `host`) | `const T *` |
 /// | `&Signal<W>`, `&HostSignal<W>` | `volatile W *` |
 /// | `&Texture`, `&Surface`, `&mut Surface` (feature `texture`) | `cudaTextureObject_t`, `cudaSurfaceObject_t` |
 /// | `&TensorMap`, `&mut TensorMap` (feature `tensor-map`) | `const __grid_constant__ CUtensorMap` |
@@ -125,6 +126,7 @@ pointers! {
     <T: Pod> &ManagedBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
     <T: Pod> &mut ManagedBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
     <T: Pod> &SharedBuffer<T>, |buffer| Argument::read(buffer.view()) => *const T;
+    <T: Pod> &mut SharedBuffer<T>, |buffer| Argument::write(buffer.view()) => *const T, *mut T;
     <T: Pod> View<'_, T>, |view| Argument::read(*view) => *const T;
     <T: Pod> &View<'_, T>, |view| Argument::read(**view) => *const T;
     <T: Pod> ViewMut<'_, T>, |view| Argument::write(view) => *const T, *mut T;
