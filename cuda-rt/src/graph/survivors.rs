@@ -119,8 +119,10 @@ impl Upkeep {
         let in_pool = survivor.addresses.start;
         let bytes = resource.bytes();
         let own = allocate_own(stream.device(), call, bytes, survivor.state.for_new_place())?;
-        let to = ViewMut::new(View::<u8>::new(&own.resource, own.address, bytes));
-        stream.copy(to, View::new(resource, in_pool, bytes))?;
+        // SAFETY: the new allocation has `bytes`.
+        let to = ViewMut::new(unsafe { View::<u8>::new(&own.resource, own.address, bytes) });
+        // SAFETY: these are all the bytes of the survivor's resource.
+        stream.copy(to, unsafe { View::new(resource, in_pool, bytes) })?;
         if !survivor.is_overwritten {
             let at = survivor.allocated_at;
             self.copies.push(SplicedCopy { at, to: in_pool, from: own.address, bytes });

@@ -143,7 +143,8 @@ impl<T: Pod> DeviceBuffer<T> {
         let resource =
             Resource::owning_after(stream.device(), bytes, Some(ready), Owner::new(owner));
         resource.usage.set_foreign();
-        Ok(Self::new(Arc::new(resource), address, len))
+        // SAFETY: the caller's promise, and the address is aligned.
+        Ok(unsafe { Self::new(Arc::new(resource), address, len) })
     }
 }
 
@@ -164,7 +165,8 @@ impl<W: SignalWord> Signal<W> {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         check_address("Signal::from_raw", address, size_of::<W>(), size_of::<W>())?;
-        Ok(Self::at(address, Resource::owning(device, 0, Owner::new(owner))))
+        // SAFETY: the caller's promise, and the address is aligned.
+        Ok(unsafe { Self::at(address, Resource::owning(device, 0, Owner::new(owner))) })
     }
 }
 

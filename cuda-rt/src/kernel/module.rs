@@ -204,7 +204,9 @@ impl Module {
             driver!(cuModuleGetGlobal_v2(&mut address, &mut bytes, self.raw.get(), symbol.as_ptr()))
         }
         .map_err(|error| error.with_detail(format_args!("looking for the global `{name}`")))?;
-        DeviceBuffer::<u8>::new(self.resource.clone(), address, bytes).cast().map_err(|_| {
+        // SAFETY: the global is memory of the module, which the resource keeps loaded.
+        let global = unsafe { DeviceBuffer::<u8>::new(self.resource.clone(), address, bytes) };
+        global.cast().map_err(|_| {
             let element = std::any::type_name::<T>();
             Error::invalid(
                 CALL,

@@ -40,9 +40,10 @@ pub struct DeviceBuffer<T> {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
+    /// # Safety
     /// `len` aligned elements at `address` lie within `resource`.
     #[inline]
-    pub(crate) fn new(resource: Arc<Resource>, address: CUdeviceptr, len: usize) -> Self {
+    pub(crate) unsafe fn new(resource: Arc<Resource>, address: CUdeviceptr, len: usize) -> Self {
         capture::note_handle_made(&resource);
         Self { resource, address, len, _elements: PhantomData }
     }
@@ -50,13 +51,15 @@ impl<T: Pod> DeviceBuffer<T> {
     #[inline]
     fn elements(&self) -> View<'_, T> {
         let (resource, address) = self.resource.locate(self.address);
-        View::new(resource, address, self.len)
+        // SAFETY: `new` was promised this, and a buffer that moves takes all its elements along.
+        unsafe { View::new(resource, address, self.len) }
     }
 
     /// A second owner of the memory, which sees it as another type.
     pub(crate) fn alias_as<U: Pod>(&self) -> Result<DeviceBuffer<U>> {
         let len = self.view().cast::<U>()?.len();
-        Ok(DeviceBuffer::new(self.resource.clone(), self.address, len))
+        // SAFETY: these are the same bytes, and `cast` has checked their alignment.
+        Ok(unsafe { DeviceBuffer::new(self.resource.clone(), self.address, len) })
     }
 }
 
@@ -102,7 +105,8 @@ impl Stream {
         const CALL: &str = "Stream::alloc";
         let bytes = size_of_elements::<T>(CALL, len)?;
         let (resource, address) = self.alloc_bytes(CALL, bytes, purpose)?;
-        Ok(DeviceBuffer::new(resource, address, len))
+        // SAFETY: the allocation has room for the elements, and `size_of_elements` has checked their alignment.
+        Ok(unsafe { DeviceBuffer::new(resource, address, len) })
     }
 
     fn alloc_bytes(

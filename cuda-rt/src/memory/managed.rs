@@ -58,7 +58,8 @@ impl<T: Pod> ManagedBuffer<T> {
         // SAFETY: the host can address managed memory, and nothing else knows of this yet.
         unsafe { (address as *mut u8).write_bytes(0, bytes) };
         let resource = Arc::new(Resource::owning(device, bytes, memory));
-        Ok(Self(DeviceBuffer::new(resource, address, len)))
+        // SAFETY: the allocation has room for the elements, and `size_of_elements` has checked their alignment.
+        Ok(Self(unsafe { DeviceBuffer::new(resource, address, len) }))
     }
 
     /// Waits for the device's work on the buffer, and gives it to the host.

@@ -31,7 +31,8 @@ impl<T: Pod> SharedBuffer<T> {
     /// A new owner of the memory that `view` borrows.
     fn of(view: View<'_, T>) -> Self {
         let region = view.region();
-        Self(DeviceBuffer::new(region.resource.clone(), region.address, view.len()))
+        // SAFETY: a view's elements lie within its resource.
+        Self(unsafe { DeviceBuffer::new(region.resource.clone(), region.address, view.len()) })
     }
 
     #[inline]

@@ -91,9 +91,14 @@ pub struct View<'a, T> {
 pub struct ViewMut<'a, T>(View<'a, T>);
 
 impl<'a, T: Pod> View<'a, T> {
+    /// # Safety
     /// `len` aligned elements at `address` lie within `resource`.
     #[inline]
-    pub(crate) fn new(resource: &'a Arc<Resource>, address: CUdeviceptr, len: usize) -> Self {
+    pub(crate) unsafe fn new(
+        resource: &'a Arc<Resource>,
+        address: CUdeviceptr,
+        len: usize,
+    ) -> Self {
         Self { resource, address, len, _elements: PhantomData }
     }
 
@@ -125,7 +130,8 @@ impl<'a, T: Pod> View<'a, T> {
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = resolve(range.start_bound(), range.end_bound(), self.len)?;
         let address = self.address + (range.start * size_of::<T>()) as CUdeviceptr;
-        Ok(Self::new(self.resource, address, range.len()))
+        // SAFETY: the range is within this view.
+        Ok(unsafe { Self::new(self.resource, address, range.len()) })
     }
 
     /// The elements before `middle`, and the rest.
@@ -143,7 +149,8 @@ impl<'a, T: Pod> View<'a, T> {
     /// whole number of it.
     pub fn cast<U: Pod>(self) -> Result<View<'a, U>> {
         let len = cast_len(self.address, self.region().bytes, size_of::<U>(), align_of::<U>())?;
-        Ok(View::new(self.resource, self.address, len))
+        // SAFETY: these are the same bytes, and `cast_len` has checked their alignment.
+        Ok(unsafe { View::new(self.resource, self.address, len) })
     }
 }
 

@@ -122,13 +122,16 @@ impl<W: SignalWord> Signal<W> {
     pub fn new(device: &Device, value: W) -> Result<Self> {
         const CALL: &str = "Signal::new";
         let word = words::on_device(device, CALL)?;
-        let signal = Self::at(word.address(), Resource::owning(device, 0, word));
+        // SAFETY: the resource owns the word.
+        let signal = unsafe { Self::at(word.address(), Resource::owning(device, 0, word)) };
         // SAFETY: the resource owns the cache line at the address.
         unsafe { words::write_first_value(CALL, &signal.resource, signal.address, value.into()) }?;
         Ok(signal)
     }
 
-    pub(crate) fn at(address: CUdeviceptr, resource: impl Into<Arc<Resource>>) -> Self {
+    /// # Safety
+    /// The device may read and write an aligned word at `address` while `resource` lives.
+    pub(crate) unsafe fn at(address: CUdeviceptr, resource: impl Into<Arc<Resource>>) -> Self {
         Self { resource: resource.into(), address, is_on_host: false, _width: PhantomData }
     }
 
@@ -169,7 +172,8 @@ impl<W: SignalWord> HostSignal<W> {
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if no more memory can be pinned.
     pub fn new(device: &Device, value: W) -> Result<Self> {
         let (pooled, word) = words::on_host(device, "HostSignal::new")?;
-        let signal = Signal::at(pooled.address(), Resource::owning(device, 0, pooled));
+        // SAFETY: the resource owns the word.
+        let signal = unsafe { Signal::at(pooled.address(), Resource::owning(device, 0, pooled)) };
         let signal = Self { signal: Signal { is_on_host: true, ..signal }, word };
         signal.store(value);
         Ok(signal)

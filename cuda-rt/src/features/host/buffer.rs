@@ -50,7 +50,8 @@ impl<T: Pod> HostBuffer<T> {
         let elements = NonNull::slice_from_raw_parts(start, len);
         let memory = buffer.into_memory();
         let address = if memory.is_some() { device_address(start.cast().as_ptr())? } else { 0 };
-        Ok(Self(Pinned::new(device, elements, address, memory)))
+        // SAFETY: the elements lie in `memory`, which the device sees at `address`.
+        Ok(Self(unsafe { Pinned::new(device, elements, address, memory) }))
     }
 
     /// Pins the elements of `owner` where they are: a `Vec`, a `Box` or a writable mapping. It is

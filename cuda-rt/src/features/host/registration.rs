@@ -30,8 +30,9 @@ pub(crate) struct Pinned<T> {
 }
 
 impl<T: Pod> Pinned<T> {
-    /// `elements` are pinned at `address` while `keep` lives.
-    pub(super) fn new(
+    /// # Safety
+    /// While `keep` lives, `elements` are valid and pinned, and the device sees them at `address`.
+    pub(super) unsafe fn new(
         device: &Device,
         elements: NonNull<[T]>,
         address: CUdeviceptr,
@@ -39,7 +40,8 @@ impl<T: Pod> Pinned<T> {
     ) -> Self {
         let resource = Resource::owning(device, elements.len() * size_of::<T>(), keep);
         let resource = resource.with_kind(ResourceKind::HostMemory);
-        let on_device = DeviceBuffer::new(Arc::new(resource), address, elements.len());
+        // SAFETY: the caller's promise.
+        let on_device = unsafe { DeviceBuffer::new(Arc::new(resource), address, elements.len()) };
         Self { on_device, on_host: Raw::new(elements.cast().as_ptr()) }
     }
 
@@ -137,7 +139,8 @@ pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
         Err(error) => return Err(error.giving_back(Some(owner.into_inner()))),
     };
     if bytes == 0 {
-        return Ok(Pinned::new(device, elements, 0, Owner::new(owner)));
+        // SAFETY: there are no bytes to pin.
+        return Ok(unsafe { Pinned::new(device, elements, 0, Owner::new(owner)) });
     }
     // SAFETY: the context is current, and `Registration` keeps the owner until it has unpinned the range.
     let try_pin = || with_unpinning(device, || unsafe { pin(start, bytes, access) });
@@ -157,7 +160,8 @@ pub(crate) unsafe fn register<T: Pod, O: Send + 'static>(
         owner: Some(Owner::new(owner)),
     };
     let address = device_address(start).map_err(|error| error.giving_back(None))?;
-    Ok(Pinned::new(device, elements, address, registration))
+    // SAFETY: the registration keeps the owner, and its elements pinned.
+    Ok(unsafe { Pinned::new(device, elements, address, registration) })
 }
 
 /// # Safety

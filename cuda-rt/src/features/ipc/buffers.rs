@@ -61,13 +61,15 @@ pub(super) fn export<T: Pod>(
 
     // An importer sees the whole chunk, and may write it as soon as it has the handle.
     let resource = Arc::new(Resource::owning(device, bytes, piece));
-    let mut whole = DeviceBuffer::<u8>::new(resource.clone(), address, size);
+    // SAFETY: the resource keeps the whole piece mapped.
+    let mut whole = unsafe { DeviceBuffer::<u8>::new(resource.clone(), address, size) };
     capture::eagerly(device, |internal| {
         internal.fill(&mut whole, 0)?;
         // This ends at once, unless the device's queues are all behind waits.
         internal.record()?.wait_timeout(LONG_PATIENCE)
     })?;
-    Ok((DeviceBuffer::new(resource, address, len), Handle::new(fd, bytes)))
+    // SAFETY: the piece is aligned, and has room for the elements.
+    Ok((unsafe { DeviceBuffer::new(resource, address, len) }, Handle::new(fd, bytes)))
 }
 
 /// New memory that is mapped, and can be exported.
@@ -145,7 +147,8 @@ impl Handle {
             ))
         })?;
         let resource = Arc::new(Resource::owning(device, bytes, piece));
-        Ok(DeviceBuffer::new(resource, range.start(), len))
+        // SAFETY: the piece is aligned, and has room for the elements.
+        Ok(unsafe { DeviceBuffer::new(resource, range.start(), len) })
     }
 
     /// How many elements of this size the shared memory holds.

@@ -60,7 +60,8 @@ pub unsafe fn import_legacy(device: &Device, handle: &[u8]) -> Result<DeviceBuff
     // CUDA does not promise that the mapping starts at the address.
     let bytes = size.saturating_sub(address.wrapping_sub(base) as usize);
     let resource = Arc::new(Resource::owning(device, bytes, opened));
-    Ok(DeviceBuffer::new(resource, address, bytes))
+    // SAFETY: the driver has mapped these bytes, and the resource keeps the handle open.
+    Ok(unsafe { DeviceBuffer::new(resource, address, bytes) })
 }
 
 /// PyTorch 2.5 and later put two bytes first: their format's version, and a letter for the kind of

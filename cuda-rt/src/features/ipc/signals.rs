@@ -71,7 +71,8 @@ fn check_count(call: &'static str, count: usize) -> Result<usize> {
 fn signals_in<W: SignalWord>(lines: &DeviceBuffer<Line>) -> impl Iterator<Item = Signal<W>> {
     let region = lines.view().region();
     let addresses = (region.address..).step_by(size_of::<Line>()).take(lines.len());
-    addresses.map(|address| Signal::at(address, region.resource.clone()))
+    // SAFETY: each address starts a line of the buffer, whose resource the signal keeps.
+    addresses.map(|address| unsafe { Signal::at(address, region.resource.clone()) })
 }
 
 /// A shared mapping of a memory file.

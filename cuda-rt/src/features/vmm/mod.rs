@@ -106,7 +106,8 @@ impl<T: Pod> GrowableBuffer<T> {
 
     #[inline]
     fn elements(&self) -> View<'_, T> {
-        View::new(self.pages.resource(), self.pages.address(), self.len)
+        // SAFETY: `resize` has mapped `len` elements, at an address that is aligned for them.
+        unsafe { View::new(self.pages.resource(), self.pages.address(), self.len) }
     }
 }
 
