@@ -8,9 +8,8 @@
 use cuda_sys::driver::{CUgraph, CUgraphNode};
 
 use crate::base::error::{Error, Result};
-use crate::base::process::Raw;
 use crate::memory::temporaries::CaptureMemory;
-use crate::stream::capture::{Handles, Mark, Session, with};
+use crate::stream::capture::{self, Frontier, OpenBody, Session};
 
 /// How often the device may run a body.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,85 +19,61 @@ pub(super) enum BodyKind {
     Loop,
 }
 
-/// A conditional node whose body is being captured. Unless it is ended, the capture fails.
-pub(super) struct Body {
-    outer: CUgraph,
-    outer_scope: u64,
-    node: CUgraphNode,
-    start: Mark,
-}
-
-/// Stops capturing into the current graph, and goes on in the body of a node.
+/// Stops capturing into the current graph, and goes on in the body of a conditional node.
 ///
 /// # Safety
-/// `add_node` is given a graph and the nodes to follow. It returns a conditional node there, which is
-/// new or the only one of those nodes, and one of its bodies.
+/// As for [`Session::begin_body`].
 pub(super) unsafe fn begin_body(
     call: &'static str,
-    add_node: impl FnOnce(CUgraph, &[CUgraphNode]) -> Result<(CUgraphNode, CUgraph)>,
-) -> Result<Body> {
-    with(call, |session| {
-        session.unfinished_bodies += 1;
-        let (outer, after) = session.streams.join(call)?;
-        session.stop(call)?;
-        let (node, body) = add_node(outer, &after)?;
-        session.streams.start(call, Some((body, &[])))?;
-        session.bodies.push(Raw::new(body));
-        let is_new_node = after != [node];
-        if is_new_node && !session.uses.in_body() {
-            session.extras.get::<CaptureMemory>().buffers.begin_conditional(after);
+    add_node: impl FnOnce(&Frontier) -> Result<(CUgraphNode, CUgraph)>,
+) -> Result<OpenBody> {
+    capture::with(call, |session| {
+        // SAFETY: the caller's promise.
+        let mut body = unsafe { session.begin_body(call, add_node) }?;
+        if let Some(start) = body.outermost_start.take() {
+            session.extras.get::<CaptureMemory>().buffers.begin_conditional(start);
         }
-        session.open_bodies.push(Handles::default());
-        let start = session.uses.mark();
-        Ok(Body { outer, outer_scope: session.uses.switch_scope(None), node, start })
+        Ok(body)
     })
 }
 
-impl Body {
-    /// Goes on capturing after the node.
-    pub(super) fn end(self, call: &'static str, kind: BodyKind) -> Result<()> {
-        with(call, |session| {
-            self.check_survivors(session, call, kind)?;
-            // This fails if any segment has, so the session still owns the outer graph afterwards.
-            session.stop(call)?;
-            session.streams.start(call, Some((self.outer, &[self.node])))?;
-            session.uses.switch_scope(Some(self.outer_scope));
-            session.unfinished_bodies -= 1;
-            Ok(())
-        })
-    }
+/// Goes on capturing after the body's node, unless a buffer outlives the body that must not.
+pub(super) fn end_body(call: &'static str, body: OpenBody, kind: BodyKind) -> Result<()> {
+    capture::with(call, |session| {
+        check_survivors(call, session, &body, kind)?;
+        session.end_body(call, body)
+    })
+}
 
-    fn check_survivors(
-        &self,
-        session: &mut Session,
-        call: &'static str,
-        kind: BodyKind,
-    ) -> Result<()> {
-        let handles = session.open_bodies.pop().unwrap_or_default();
-        let survivors =
-            session.extras.get::<CaptureMemory>().buffers.outliving_body(session.uses.scope());
-        if survivors.is_empty() {
-            return Ok(());
-        }
-        let older_sizes = session.uses.sizes_of_older_buffers_used(self.start);
-        for survivor in survivors {
-            let harm = if kind == BodyKind::Loop {
-                "later rounds would not see it, as they do after `x = f(x)` outside a capture"
-            } else if handles.has_dropped_older || older_sizes.contains(&survivor.bytes) {
-                "it may take another's place, as in `x = f(x)`, even when the body is skipped"
-            } else if survivor.has_reused_bytes {
-                "a temporary of this conditional would overwrite it"
-            } else {
-                continue;
-            };
-            let why = format!(
-                "a buffer of {} bytes was allocated in the body and outlives it, but {harm}; \
-                 allocate the buffer before the conditional or with `Stream::eagerly`, and copy \
-                 into it",
-                survivor.bytes
-            );
-            return Err(Error::capture(call, why));
-        }
-        Ok(())
+fn check_survivors(
+    call: &'static str,
+    session: &mut Session,
+    body: &OpenBody,
+    kind: BodyKind,
+) -> Result<()> {
+    let scope = session.uses.scope();
+    let survivors = session.extras.get::<CaptureMemory>().buffers.outliving_body(scope);
+    if survivors.is_empty() {
+        return Ok(());
     }
+    let older_sizes = session.uses.sizes_of_older_buffers_used(body.start);
+    let has_dropped_older = session.body_has_dropped_older_buffer();
+    for survivor in survivors {
+        let harm = if kind == BodyKind::Loop {
+            "later rounds would not see it, as they do after `x = f(x)` outside a capture"
+        } else if has_dropped_older || older_sizes.contains(&survivor.bytes) {
+            "it may take another's place, as in `x = f(x)`, even when the body is skipped"
+        } else if survivor.has_reused_bytes {
+            "a temporary of this conditional would overwrite it"
+        } else {
+            continue;
+        };
+        let why = format!(
+            "a buffer of {} bytes was allocated in the body and outlives it, but {harm}; \
+             allocate the buffer before the conditional or with `Stream::eagerly`, and copy into it",
+            survivor.bytes
+        );
+        return Err(Error::capture(call, why));
+    }
+    Ok(())
 }

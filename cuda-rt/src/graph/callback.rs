@@ -3,7 +3,8 @@
 //! A node knows its closure only by a number. After a device fault a graph counts as finished while
 //! its callback may still be running, so a pointer could dangle.
 //!
-//! As in `stream/callback.rs`, a fill before the node sets a flag, so that it does not run after a fault.
+//! As in `stream/callback.rs`, a fill before the node sets a flag. Without the flag the closure is
+//! skipped, so it does not run after a fault.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -24,7 +25,7 @@ use crate::track::deferred::Owner;
 struct Callback {
     /// Set by the device when it gets to the node.
     is_due: Flag,
-    /// `None` while it runs, which is under no lock.
+    /// `None` while the closure runs, which it does under no lock.
     closure: Mutex<Option<Box<dyn FnMut() + Send>>>,
 }
 
@@ -36,7 +37,9 @@ struct Registered(usize);
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        let _dropped_unlocked = CALLBACKS.lock().remove(&self.0);
+        let callback = CALLBACKS.lock().remove(&self.0);
+        // The closure's drop is the user's code, so it comes after the unlock.
+        drop(callback);
     }
 }
 
@@ -95,7 +98,7 @@ impl Stream {
         CALLBACKS.lock().insert(key, callback.clone());
         let kept = Arc::new(Resource::owning(self.device(), 0, Owner::new(Registered(key))));
         let operation = Operation { may_wait: true, ..Operation::new(CALL) };
-        // It is a write, so that graphs that nest this one take turns at the flag.
+        // The use is a write, so that graphs that nest this one take turns at the flag.
         let uses = [Use::whole(&kept, Access::Write)];
         // SAFETY: the stream is alive, the graph keeps the flag, and `run` takes any number.
         submit(self, operation, uses, |guard| unsafe {

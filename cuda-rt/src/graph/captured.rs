@@ -1,13 +1,12 @@
 //! Running a capture, and gathering what each layer has kept of it.
 
-use std::mem::take;
 use std::sync::Arc;
 
 use cuda_sys::driver::CUgraph;
 
 use super::splice::splice;
 use super::survivors::{self, Displaced};
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::base::process::Raw;
 use crate::device::{Device, KeptUse};
 use crate::driver::Green;
@@ -16,22 +15,31 @@ use crate::memory::arena::Arena;
 use crate::memory::temporaries::CaptureMemory;
 use crate::stream::Stream;
 use crate::stream::capture::source::SourceGraph;
-use crate::stream::capture::{self, Fills, Open, Session};
+use crate::stream::capture::{self, Fills, Finished, Open, Session};
+
+/// One of the user's launches.
+pub(super) struct Launch {
+    pub(super) captured: CapturedLaunch,
+    /// What the launch uses now. `Graph::set_launch` changes this.
+    pub(super) uses: Vec<KeptUse>,
+}
 
 /// A finished capture.
 pub(super) struct Captured {
     pub(super) source: SourceGraph,
     /// The bodies of conditional nodes, which `source` owns.
     pub(super) bodies: Vec<Raw<CUgraph>>,
-    /// Each of the user's launches, with what it uses.
-    pub(super) launches: Vec<(CapturedLaunch, Vec<KeptUse>)>,
+    /// In the order of the calls.
+    pub(super) launches: Vec<Launch>,
+    /// What all other work uses.
     pub(super) other_uses: Vec<KeptUse>,
     /// The memory that it shares with other graphs.
     pub(super) pool: Option<Arc<Arena>>,
-    pub(super) displaced: Vec<Displaced>,
+    pub(super) displaced: Displaced,
+    /// The buffers to which a replay gives their first contents.
     pub(super) fills: Fills,
-    /// The closure has put a new buffer in the place of an input, as `x = f(x)` does. Called again it
-    /// would read the new one, but the graph goes on reading the old.
+    /// The closure has put a new buffer in the place of an input, as `x = f(x)` does. Called again, the
+    /// closure would read the new buffer, but the graph goes on reading the old.
     pub(super) rebinds_input: bool,
     /// Some of the work may wait for the host or for a peer.
     pub(super) may_wait: bool,
@@ -63,6 +71,7 @@ impl Captured {
         Ok((captured, value))
     }
 
+    /// Ends this thread's capture, and adds the copies that its surviving buffers need.
     fn finish(root: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Self> {
         let upkeep = survivors::finish(root, call)?;
         let mut captured = capture::with(call, |session| Self::take_from(session, call))?;
@@ -71,40 +80,44 @@ impl Captured {
         captured.displaced = upkeep.displaced;
         captured.rebinds_input = upkeep.may_replace_input;
         let _current = captured.device.context().enter(call)?;
-        // SAFETY: the graph is locked, the points are from its capture, and its uses keep the memory.
-        unsafe { splice(&captured.device, captured.source.lock().get(), &upkeep.copies) }?;
+        // SAFETY: no other thread has the graph, the points are from its capture, and its uses keep
+        // the memory of the copies.
+        unsafe { splice(&captured.device, captured.source.get_mut(), &upkeep.copies) }?;
         Ok(captured)
     }
 
-    /// Ends the session's last segment.
+    /// Ends the session's last segment, and takes all that the session knows of the graph.
     fn take_from(session: &mut Session, call: &'static str) -> Result<Self> {
-        session.stop(call)?;
-        let Some(source) = session.graph.take_if(|_| session.unfinished_bodies == 0) else {
-            let why = "the body of a conditional failed, so the graph is incomplete";
-            return Err(Error::capture(call, why));
-        };
-        let launches = take(session.extras.get::<Vec<CapturedLaunch>>());
-        let (launch_uses, other_uses) = session.uses.kept_uses();
+        let Finished { source, bodies, may_wait, partitions } = session.finish(call)?;
+        let kept = session.uses.kept_uses();
+        let launches = session.extras.get::<Vec<CapturedLaunch>>().drain(..).zip(kept.of_launches);
+        let launches = launches.map(|(captured, uses)| Launch { captured, uses }).collect();
         Ok(Self {
             source,
-            bodies: take(&mut session.bodies),
-            launches: launches.into_iter().zip(launch_uses).collect(),
-            other_uses,
+            bodies,
+            launches,
+            other_uses: kept.of_other_calls,
             pool: None,
-            displaced: Vec::new(),
+            displaced: Displaced::default(),
             fills: session.uses.take_fills(),
             rebinds_input: false,
-            may_wait: session.may_wait,
-            partitions: take(&mut session.streams.partitions),
+            may_wait,
+            partitions,
             depth: session.extras.get::<Depth>().0,
             device: session.streams.device().clone(),
         })
     }
 
+    pub(super) fn has_conditionals(&self) -> bool {
+        !self.bodies.is_empty()
+    }
+
     /// Tells this thread's capture of an inner graph's partitions, fills and depth.
     pub(super) fn note_as_inner_graph(&self, call: &'static str) -> Result<()> {
         capture::with(call, |session| {
-            self.partitions.iter().for_each(|green| session.streams.note_partition(green));
+            for partition in &self.partitions {
+                session.streams.note_partition(partition);
+            }
             session.uses.fills.add_all(&self.fills);
             let Depth(depth) = session.extras.get();
             *depth = (self.depth + 1).max(*depth);
@@ -113,6 +126,7 @@ impl Captured {
     }
 }
 
+/// Begins a capture, whose temporaries come from `pool` if there is one.
 fn begin(stream: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Open> {
     let open = Open::begin(stream, call)?;
     if let Some(pool) = pool {

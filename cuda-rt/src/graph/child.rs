@@ -1,6 +1,6 @@
 //! Replaying one graph inside the capture of another.
 
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cuda_sys::driver::{CUgraph, CUstreamUpdateCaptureDependencies_flags as Flags};
@@ -8,6 +8,8 @@ use cuda_sys::driver::{CUgraph, CUstreamUpdateCaptureDependencies_flags as Flags
 use super::Graph;
 use crate::base::error::{Error, Result, driver};
 use crate::device::KeptUse;
+use crate::stream::capture::Frontier;
+use crate::stream::capture::source::node_array;
 use crate::stream::{Operation, Stream, capture, submit};
 use crate::track::StreamGuard;
 
@@ -22,7 +24,7 @@ impl Graph {
             let why = format!("graphs can be nested {MOST_NESTED} deep; {ADVICE}");
             return Err(Error::invalid(call, why));
         }
-        if !self.captured.bodies.is_empty() {
+        if self.captured.has_conditionals() {
             let why = format!("CUDA cannot nest a graph that has conditionals; {ADVICE}");
             return Err(Error::capture(call, why));
         }
@@ -42,24 +44,31 @@ impl Graph {
         self.captured.note_as_inner_graph(call)?;
         // The copy needs no executable. Keeping it could keep an NCCL communicator from closing.
         let uses = self.uses().iter().map(KeptUse::as_use);
-        let uses = uses.filter(|each| !Arc::ptr_eq(each.resource, &self.executable.resource));
-        submit(stream, operation, uses, |guard| {
-            let source = self.captured.source.lock();
-            // SAFETY: the source is locked, and the capture takes on all that its nodes use.
-            unsafe { append(call, guard, source.get()) }
+        let uses = uses.filter(|used| !Arc::ptr_eq(used.resource, &self.executable.resource));
+        self.captured.source.in_turn(|source| {
+            // SAFETY: it is this thread's turn at the source, and the capture takes on all its uses.
+            submit(stream, operation, uses, |guard| unsafe { append(call, guard, source) })
         })
     }
 }
 
+/// Adds a copy of `child` as the next captured work of a stream.
+///
 /// # Safety
-/// No other thread uses `child`, and the stream's capture keeps alive what that uses.
+/// No other thread uses `child`, and the stream's capture keeps alive all that `child` uses.
 unsafe fn append(call: &'static str, guard: &StreamGuard<'_>, child: CUgraph) -> Result<()> {
-    let ((parent, after), mut node) = (capture::frontier(guard)?, null_mut());
-    let nodes = if after.is_empty() { null() } else { after.as_ptr() };
+    let Frontier { graph: parent, nodes: after } = capture::frontier(guard)?;
+    let mut node = null_mut();
     let replace = Flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES.0 as _;
     // SAFETY: `after` holds nodes of `parent`, which the capture owns, and `node` is writable.
     unsafe {
-        driver!(cuGraphAddChildGraphNode(&mut node, parent, nodes, after.len(), child))?;
+        driver!(cuGraphAddChildGraphNode(
+            &mut node,
+            parent,
+            node_array(&after),
+            after.len(),
+            child
+        ))?;
         driver!(cuStreamUpdateCaptureDependencies(guard.raw(), &mut node, 1, replace))
             .inspect_err(|_| capture::spoil(call))
     }

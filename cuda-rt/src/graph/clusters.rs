@@ -8,7 +8,7 @@ use cuda_sys::driver::{
 };
 
 use super::Captured;
-use super::inspect::{child_of, context_of, nodes_of};
+use super::inspect::context_of;
 use crate::base::error::{Result, driver};
 use crate::device::DeviceAttribute;
 
@@ -16,40 +16,41 @@ use crate::device::DeviceAttribute;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Clustered {
     /// Its place among all nodes.
-    node: usize,
+    place: usize,
     size: [u32; 3],
     /// The address of its context. Not every partition has room for every cluster.
     context: usize,
 }
 
 pub(super) fn clusters_of(captured: &Captured) -> Result<Vec<Clustered>> {
-    let (device, mut clusters) = (&captured.device, Vec::new());
+    let device = &captured.device;
     let _current = device.context().enter("Graph::update")?;
+    let mut clusters = Vec::new();
     if device.capability(DeviceAttribute::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? == 0 {
         return Ok(clusters);
     }
-    let (source, mut places) = (captured.source.lock(), 0..);
-    let mut graphs = Vec::from_iter(captured.bodies.iter().chain([&*source]).map(|it| it.get()));
-    while let Some(graph) = graphs.pop() {
-        // SAFETY: the source and all within it are alive and locked.
-        unsafe {
-            for ((node, kind), at) in nodes_of(graph)?.into_iter().zip(&mut places) {
-                if kind == Type::CU_GRAPH_NODE_TYPE_GRAPH {
-                    graphs.push(child_of(node)?);
-                } else if kind == Type::CU_GRAPH_NODE_TYPE_KERNEL
-                    && let Ok(context) = context_of(node)
-                    && let size = cluster_size(node)?
-                    && size != [0; 3]
-                {
-                    clusters.push(Clustered { node: at, size, context: context.addr() });
-                }
-            }
+    let mut place = 0;
+    captured.visit_nodes(|node, kind| {
+        place += 1;
+        if kind != Type::CU_GRAPH_NODE_TYPE_KERNEL {
+            return Ok(());
         }
-    }
+        // SAFETY: `visit_nodes` keeps other threads off the node.
+        let Ok(context) = (unsafe { context_of(node) }) else {
+            // A node whose parameters the driver does not give is left out.
+            return Ok(());
+        };
+        // SAFETY: as above, and it is a kernel node.
+        let size = unsafe { cluster_size(node) }?;
+        if size != [0; 3] {
+            clusters.push(Clustered { place, size, context: context.addr() });
+        }
+        Ok(())
+    })?;
     Ok(clusters)
 }
 
-/// That of the launch, or the kernel's `__cluster_dims__`, or else zeros.
+/// The cluster size of the launch, or the kernel's `__cluster_dims__`, or else zeros.
 ///
 /// # Safety
 /// `node` is a kernel node, and no other thread uses its graph.

@@ -1,9 +1,20 @@
-//! The driver's executable graph.
+//! The driver's executable graph, and how a change to its source gets into it.
+//!
+//! The driver can change one node of an executable, but only through a node of the very graph that was
+//! instantiated. We use that only for graphs with no conditionals. Otherwise the whole source must be
+//! applied, which takes time for each node, so applying it for each changed launch would be quadratic.
+//! Instead the executable is marked as *behind*, and catches up once, before its next use.
+//!
+//! That use has only `&Graph` and may be behind a gate, so it cannot instantiate anew. Hence changes are
+//! put off only after the driver has applied this source in place once. Where a driver never does,
+//! each change instantiates the graph.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
-use cuda_sys::driver::{CUgraphExec, CUgraphExecUpdateResultInfo, CUresult};
+use cuda_sys::driver::{CUgraph, CUgraphExec, CUgraphExecUpdateResultInfo, CUresult};
 
 use super::Captured;
 use crate::base::error::{Error, ErrorKind, Result, driver};
@@ -13,12 +24,28 @@ use crate::driver::Context;
 use crate::track::blocker::DeviceWait;
 use crate::track::{deferred, taint};
 
-pub(super) struct Executable {
-    pub(super) raw: Raw<CUgraphExec>,
-    /// Destroys it after its last replay.
-    pub(super) resource: Arc<Resource>,
+/// How a changed launch gets from the source into the executable.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    /// Through its node, which the executable knows.
+    Node,
+    /// With the whole source, at once, since the driver may refuse to take that in place.
+    SourceNow,
+    /// With the whole source, in [`Executable::catch_up`].
+    SourceLater,
 }
 
+pub(super) struct Executable {
+    pub(super) raw: Raw<CUgraphExec>,
+    /// Destroys the executable after its last replay.
+    pub(super) resource: Arc<Resource>,
+    pub(super) route: Route,
+    /// The source has changes that the executable lacks, so the executable must not be launched: the
+    /// graph may have let go of its buffers. Only `&mut self` sets this.
+    is_behind: AtomicBool,
+}
+
+/// Owns the driver's executable.
 struct Instantiated {
     context: Context,
     raw: Raw<CUgraphExec>,
@@ -29,7 +56,7 @@ struct Instantiated {
 impl Drop for Instantiated {
     fn drop(&mut self) {
         let raw = self.raw;
-        // SAFETY: the executable is ours, and its last replay has ended.
+        // SAFETY: this value owns the executable, and is dropped only after the last replay has ended.
         let destroy = move || unsafe { driver!(cuGraphExecDestroy(raw.get())) };
         // Whoever aborts work may free its memory as soon as the last graph that has such work is destroyed.
         if self.has_conditionals || taint::any_is_aborting() {
@@ -40,8 +67,9 @@ impl Drop for Instantiated {
     }
 }
 
+/// Adds advice to an error of instantiating.
 fn explain(error: Error, captured: &Captured) -> Error {
-    let may_straddle = !captured.bodies.is_empty() && !captured.partitions.is_empty();
+    let may_straddle = captured.has_conditionals() && !captured.partitions.is_empty();
     if error.kind() == ErrorKind::WouldDeadlock {
         error.with_detail("making a graph may wait for the device, so capture before the gate")
     } else if may_straddle && error.is(CUresult::CUDA_ERROR_INVALID_VALUE) {
@@ -53,14 +81,14 @@ fn explain(error: Error, captured: &Captured) -> Error {
 
 impl Executable {
     pub(super) fn new(captured: &mut Captured, call: &'static str) -> Result<Self> {
-        let has_conditionals = !captured.bodies.is_empty();
+        let has_conditionals = captured.has_conditionals();
         if has_conditionals {
             deferred::limit_backlog();
         }
         let source = captured.source.get_mut();
         let device = &captured.device;
         let mut raw = null_mut();
-        // SAFETY: the source is alive and ours alone, and `raw` is writable.
+        // SAFETY: the source is alive, `&mut` keeps other threads off it, and `raw` is writable.
         let instantiate = || unsafe { driver!(cuGraphInstantiateWithFlags(&mut raw, source, 0)) };
         device
             .with_device_wait(call, DeviceWait::Seldom, instantiate)
@@ -68,19 +96,64 @@ impl Executable {
         let raw = Raw::new(raw);
         let instantiated =
             Instantiated { context: device.context().clone(), raw, has_conditionals };
-        Ok(Self { raw, resource: Arc::new(Resource::owning(device, 0, instantiated)) })
+        Ok(Self {
+            raw,
+            resource: Arc::new(Resource::owning(device, 0, instantiated)),
+            route: if has_conditionals { Route::SourceNow } else { Route::Node },
+            is_behind: AtomicBool::new(false),
+        })
     }
 
-    /// Makes later replays run `captured`. False, with nothing changed, if its shape is another.
-    pub(super) fn update(&mut self, captured: &Captured) -> Result<bool> {
-        let _current = captured.device.context().enter("Graph::update")?;
+    /// Makes later replays run `captured`. False, with nothing changed, if the driver cannot do that in
+    /// place, as for another shape.
+    pub(super) fn update(&mut self, captured: &mut Captured, call: &'static str) -> Result<bool> {
+        let _current = captured.device.context().enter(call)?;
+        // SAFETY: both are borrowed mutably.
+        unsafe { self.apply(captured.source.get_mut()) }
+    }
+
+    /// Says that the source has changed, for [`Self::catch_up`].
+    pub(super) fn fall_behind(&mut self) {
+        *self.is_behind.get_mut() = true;
+    }
+
+    /// Applies the changes that were put off, if any. This comes before each use of `raw`, except for a
+    /// warm replay: that needs a grant for the graph's version, which a replay gets only after this call.
+    pub(super) fn catch_up(&self, captured: &Captured, call: &'static str) -> Result<()> {
+        if !self.is_behind.load(Acquire) {
+            return Ok(());
+        }
+        let _current = captured.device.context().enter(call)?;
+        captured.source.in_turn(|source| {
+            // Another thread may have caught up in its turn.
+            if !self.is_behind.load(Acquire) {
+                return Ok(());
+            }
+            // SAFETY: it is this thread's turn at the source. While the executable is behind, any other
+            // thread that wants to use it waits for that turn.
+            if unsafe { self.apply(source) }? {
+                return Ok(());
+            }
+            let why = "the driver refuses a change that `Graph::set_launch` has made; set that \
+                launch again, or use `Graph::update`";
+            Err(Error::invalid(call, why))
+        })
+    }
+
+    /// See [`Self::update`]. The context must be current.
+    ///
+    /// # Safety
+    /// `source` is alive, and no other thread uses it or the executable.
+    unsafe fn apply(&self, source: CUgraph) -> Result<bool> {
         let mut why = CUgraphExecUpdateResultInfo::default();
-        // SAFETY: both graphs are alive, and no other thread uses them.
-        match unsafe {
-            driver!(cuGraphExecUpdate_v2(self.raw.get(), captured.source.lock().get(), &mut why))
-        } {
+        // SAFETY: the caller's promise, and `why` is writable.
+        match unsafe { driver!(cuGraphExecUpdate_v2(self.raw.get(), source, &mut why)) } {
+            Ok(()) => {
+                self.is_behind.store(false, Release);
+                Ok(true)
+            }
             Err(error) if error.is(CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE) => Ok(false),
-            updated => updated.map(|()| true),
+            Err(error) => Err(error),
         }
     }
 }

@@ -37,76 +37,77 @@ pub struct NodeCounts {
     pub graphs: usize,
 }
 
-/// Each node with its kind.
-///
-/// # Safety
-/// `graph` is alive, and no other thread uses it.
-pub(super) unsafe fn nodes_of(graph: CUgraph) -> Result<Vec<(CUgraphNode, Type)>> {
-    // SAFETY: the caller's promise.
-    let nodes = unsafe { node_handles(graph) }?;
-    let with_kind = |node| {
-        let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
-        // SAFETY: the node is alive, and `kind` is writable.
-        unsafe { driver!(cuGraphNodeGetType(node, &mut kind)) }.map(|()| (node, kind))
-    };
-    nodes.into_iter().map(with_kind).collect()
-}
+impl Captured {
+    pub(super) fn node_counts(&self) -> Result<NodeCounts> {
+        let _current = self.device.context().enter("Graph::node_counts")?;
+        let mut counts = NodeCounts::default();
+        self.visit_nodes(|_, kind| {
+            counts.total += 1;
+            match kind {
+                Type::CU_GRAPH_NODE_TYPE_KERNEL => counts.kernels += 1,
+                Type::CU_GRAPH_NODE_TYPE_MEMCPY => counts.copies += 1,
+                Type::CU_GRAPH_NODE_TYPE_MEMSET => counts.fills += 1,
+                Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => counts.mem_ops += 1,
+                Type::CU_GRAPH_NODE_TYPE_CONDITIONAL => counts.conditionals += 1,
+                Type::CU_GRAPH_NODE_TYPE_HOST => counts.callbacks += 1,
+                Type::CU_GRAPH_NODE_TYPE_GRAPH => counts.graphs += 1,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(counts)
+    }
 
-/// The graph of a child graph node, which lives as long as that.
-///
-/// # Safety
-/// `node` is alive, and no other thread uses its graph.
-pub(super) unsafe fn child_of(node: CUgraphNode) -> Result<CUgraph> {
-    let mut child = null_mut();
-    // SAFETY: the caller's promise, and `child` is writable.
-    unsafe { driver!(cuGraphChildGraphNodeGetGraph(node, &mut child)) }.map(|()| child)
+    /// Calls `visit` with each node and its kind, those in bodies and inner graphs included, in this
+    /// thread's turn at the source. The context must be current.
+    pub(super) fn visit_nodes(
+        &self,
+        mut visit: impl FnMut(CUgraphNode, Type) -> Result<()>,
+    ) -> Result<()> {
+        self.source.in_turn(|source| {
+            let mut graphs = Vec::from_iter(self.bodies.iter().map(|body| body.get()));
+            graphs.push(source);
+            while let Some(graph) = graphs.pop() {
+                // SAFETY: the source owns the graph, and it is this thread's turn.
+                for node in unsafe { node_handles(graph) }? {
+                    let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
+                    // SAFETY: the node is in that graph, and `kind` is writable.
+                    unsafe { driver!(cuGraphNodeGetType(node, &mut kind)) }?;
+                    if kind == Type::CU_GRAPH_NODE_TYPE_GRAPH {
+                        let mut child = null_mut();
+                        // SAFETY: the node has a child, which lives as long as the node.
+                        unsafe { driver!(cuGraphChildGraphNodeGetGraph(node, &mut child)) }?;
+                        graphs.push(child);
+                    }
+                    visit(node, kind)?;
+                }
+            }
+            Ok(())
+        })
+    }
 }
 
 /// The context of a kernel node, which tells its partition.
 ///
 /// # Safety
-/// As for [`child_of`].
+/// `node` is alive, and no other thread uses its graph.
 pub(super) unsafe fn context_of(node: CUgraphNode) -> Result<CUcontext> {
     let mut params = CUDA_KERNEL_NODE_PARAMS::default();
     // SAFETY: the caller's promise, and `params` is writable.
-    unsafe { driver!(cuGraphKernelNodeGetParams_v2(node, &mut params)) }.map(|()| params.ctx)
-}
-
-impl Captured {
-    pub(super) fn node_counts(&self) -> Result<NodeCounts> {
-        let _current = self.device.context().enter("Graph::node_counts")?;
-        let source = self.source.lock();
-        let mut counts = NodeCounts::default();
-        let mut graphs =
-            Vec::from_iter(self.bodies.iter().chain([&*source]).map(|graph| graph.get()));
-        while let Some(graph) = graphs.pop() {
-            // SAFETY: the source and all within it are alive and locked.
-            for (node, kind) in unsafe { nodes_of(graph) }? {
-                counts.total += 1;
-                match kind {
-                    Type::CU_GRAPH_NODE_TYPE_KERNEL => counts.kernels += 1,
-                    Type::CU_GRAPH_NODE_TYPE_MEMCPY => counts.copies += 1,
-                    Type::CU_GRAPH_NODE_TYPE_MEMSET => counts.fills += 1,
-                    Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => counts.mem_ops += 1,
-                    Type::CU_GRAPH_NODE_TYPE_CONDITIONAL => counts.conditionals += 1,
-                    Type::CU_GRAPH_NODE_TYPE_HOST => counts.callbacks += 1,
-                    Type::CU_GRAPH_NODE_TYPE_GRAPH => {
-                        counts.graphs += 1;
-                        // SAFETY: as above.
-                        graphs.push(unsafe { child_of(node) }?);
-                    }
-                    _ => {}
-                }
-            }
-        }
-        Ok(counts)
-    }
+    unsafe { driver!(cuGraphKernelNodeGetParams_v2(node, &mut params)) }?;
+    Ok(params.ctx)
 }
 
 impl Graph {
     /// The driver's executable graph, valid until this one is changed or dropped. A launch of it is
     /// not ordered and keeps nothing alive: make it within [`Stream::lend`](crate::Stream::lend).
+    ///
+    /// It is null if the driver refuses changes that [`Graph::set_launch`] has left for the next replay.
     pub fn as_raw(&self) -> CUgraphExec {
+        if self.executable.catch_up(&self.captured, "Graph::as_raw").is_err() {
+            // The executable may still use buffers that the graph has let go.
+            return null_mut();
+        }
         self.expect_raw_launches();
         self.executable.raw.get()
     }
@@ -115,14 +116,14 @@ impl Graph {
     /// or dropped. The driver lets one thread at a time use it, hence the `&mut`.
     pub fn source_as_raw(&mut self) -> CUgraph {
         self.expect_raw_launches();
-        self.captured.source.lock().get()
+        self.captured.source.get_mut()
     }
 
     /// Lets the graph's results be read, since it may now run without our knowing.
     fn expect_raw_launches(&self) {
-        for each in self.uses().iter().map(KeptUse::as_use) {
-            if each.access == Access::Write {
-                capture::note_real_use(each);
+        for used in self.uses().iter().map(KeptUse::as_use) {
+            if used.access == Access::Write {
+                capture::note_real_use(used);
             }
         }
     }
@@ -148,11 +149,9 @@ impl Graph {
         let _current = self.device().context().enter(CALL)?;
         let name = CString::new(path.as_os_str().as_encoded_bytes())
             .map_err(|_| Error::invalid(CALL, format!("the path {path:?} holds a NUL")))?;
-        // SAFETY: the source is alive and locked, and the name ends in a NUL.
-        unsafe {
-            driver!(cuGraphDebugDotPrint(self.captured.source.lock().get(), name.as_ptr(), 0))
-        }
-        .map_err(|error| {
+        // SAFETY: it is this thread's turn at the source, and the name ends in a NUL.
+        let print = |source| unsafe { driver!(cuGraphDebugDotPrint(source, name.as_ptr(), 0)) };
+        self.captured.source.in_turn(print).map_err(|error| {
             let kind = if error.is_fatal() { error.kind() } else { ErrorKind::Io };
             error.with_kind(kind).with_detail(format_args!("cannot write {}", path.display()))
         })

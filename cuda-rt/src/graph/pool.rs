@@ -63,8 +63,11 @@ impl GraphPool {
     ) -> Result<(Graph, R)> {
         const CALL: &str = "GraphPool::capture";
         if self.0.device != *stream.device() {
-            let (pool, stream) = (self.0.device.ordinal(), stream.device().ordinal());
-            let why = format!("the pool is for device {pool}, and the stream on device {stream}");
+            let why = format!(
+                "the pool is for device {}, and the stream on device {}",
+                self.0.device.ordinal(),
+                stream.device().ordinal()
+            );
             return Err(Error::invalid(CALL, why));
         }
         let (captured, value) = Captured::run(stream, CALL, Some(&self.0), work)?;
@@ -80,7 +83,7 @@ impl GraphPool {
         stream: &Stream,
         work: impl FnOnce(&Stream) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
-        let mut own = OwnError(None);
+        let mut own = OwnError::new();
         let outcome = self.capture(stream, |stream| own.keep(work(stream)));
         own.restore(outcome)
     }

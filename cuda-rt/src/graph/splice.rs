@@ -1,7 +1,11 @@
 //! Adding copies in the middle of a graph whose capture has ended.
+//!
+//! `survivors` learns only at the end of a capture which copies it needed earlier. The driver can add a
+//! node after others, but not before them. So this finds the nodes that follow the copy's point, and moves
+//! their edges to the copy.
 
 use std::collections::VecDeque;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use cuda_sys::driver::{CUDA_MEMCPY3D, CUdeviceptr, CUgraph, CUgraphNode, CUmemorytype};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -9,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::base::error::{Result, driver};
 use crate::device::Device;
 use crate::stream::capture::Point;
-use crate::stream::capture::source::{edges_of, node_handles, remove_edge};
+use crate::stream::capture::source::{edges_of, node_array, node_handles, remove_edge};
 
 /// A copy between two places in device memory.
 pub(super) struct SplicedCopy {
@@ -30,8 +34,10 @@ pub(super) unsafe fn splice(device: &Device, graph: CUgraph, copies: &[SplicedCo
         return Ok(());
     }
     // SAFETY: the caller's promise.
-    let (nodes, edges) = unsafe { (node_handles(graph)?, edges_of(graph)?) };
-    let shape = Shape::new(nodes, edges.iter().map(|edge| (edge.from, edge.to)));
+    let nodes = unsafe { node_handles(graph) }?;
+    // SAFETY: the caller's promise.
+    let edges = unsafe { edges_of(graph) }?;
+    let topology = Topology::new(nodes, edges.iter().map(|edge| (edge.from, edge.to)));
     let mut last_copies: FxHashMap<&Point, CUgraphNode> = FxHashMap::default();
     for copy in copies {
         let after = last_copies.get(&copy.at).map_or(&copy.at[..], std::slice::from_ref);
@@ -43,7 +49,7 @@ pub(super) unsafe fn splice(device: &Device, graph: CUgraph, copies: &[SplicedCo
     // Not in the map's order, since an update in place needs the same edges in the same order.
     for copy in copies {
         let Some(last_copy) = last_copies.remove(&copy.at) else { continue };
-        for follower in shape.followers(&copy.at) {
+        for follower in topology.followers(&copy.at) {
             // SAFETY: both nodes are in the graph.
             unsafe { driver!(cuGraphAddDependencies(graph, &last_copy, &follower, 1)) }?;
             bypassed.extend(copy.at.iter().map(|&node| (node, follower)));
@@ -75,7 +81,7 @@ unsafe fn add_copy(
         Depth: 1,
         ..Default::default()
     };
-    let nodes = if after.is_empty() { null() } else { after.as_ptr() };
+    let nodes = node_array(after);
     let context = device.as_raw();
     let mut node = null_mut();
     // SAFETY: the caller's promise, and `node` is writable.
@@ -85,13 +91,13 @@ unsafe fn add_copy(
     Ok(node)
 }
 
-/// A graph's shape, before any copy is added.
-struct Shape {
+/// A graph's nodes and edges, before any copy is added.
+struct Topology {
     roots: Vec<CUgraphNode>,
     successors: FxHashMap<CUgraphNode, Vec<CUgraphNode>>,
 }
 
-impl Shape {
+impl Topology {
     fn new(
         mut nodes: Vec<CUgraphNode>,
         edges: impl Iterator<Item = (CUgraphNode, CUgraphNode)>,
@@ -145,9 +151,9 @@ mod tests {
     fn followers(edges: &[(usize, usize)], point: &[usize]) -> Vec<usize> {
         let node = std::ptr::without_provenance_mut;
         let edges = edges.iter().map(|&(from, to)| (node(from), node(to)));
-        let shape = Shape::new((1..=6).map(node).collect(), edges);
+        let topology = Topology::new((1..=6).map(node).collect(), edges);
         let point = point.iter().copied().map(node).collect();
-        shape.followers(&point).into_iter().map(|follower| follower.addr()).collect()
+        topology.followers(&point).into_iter().map(|follower| follower.addr()).collect()
     }
 
     #[test]

@@ -17,6 +17,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::splice::SplicedCopy;
 use crate::base::error::{Error, Result};
 use crate::device::{BufferState, Device, KeptUse, Resource, ResourceKind, Use};
@@ -24,14 +26,35 @@ use crate::memory::arena::{self, Chunk};
 use crate::memory::temporaries::{CaptureMemory, Survivor};
 use crate::memory::{View, ViewMut};
 use crate::stream::Stream;
-use crate::stream::capture::{Point, with};
+use crate::stream::capture::{self, Point};
 use crate::track::Access;
 
-/// A survivor whose address holds its contents only in a part of each replay.
+/// The survivors whose addresses hold their contents only in a part of each replay.
+#[derive(Default)]
 pub(super) struct Displaced {
-    pub(super) resource: Arc<Resource>,
+    /// By the address of the resource.
+    buffers: FxHashMap<usize, DisplacedBuffer>,
+}
+
+struct DisplacedBuffer {
+    /// Keeps the key from being reused.
+    _resource: Arc<Resource>,
     /// The places in `Captured::launches` of the launches that are known to lie in that part.
-    pub(super) launches: Vec<usize>,
+    launches: FxHashSet<usize>,
+}
+
+impl Displaced {
+    fn add(&mut self, resource: Arc<Resource>, launches: &[usize]) {
+        let key = Arc::as_ptr(&resource).addr();
+        let launches = launches.iter().copied().collect();
+        self.buffers.insert(key, DisplacedBuffer { _resource: resource, launches });
+    }
+
+    /// Whether the contents of `resource` may be elsewhere when the launch at `index` runs.
+    pub(super) fn may_be_elsewhere(&self, resource: &Arc<Resource>, index: usize) -> bool {
+        let buffer = self.buffers.get(&Arc::as_ptr(resource).addr());
+        buffer.is_some_and(|buffer| !buffer.launches.contains(&index))
+    }
 }
 
 /// What a graph needs for its arena and its survivors.
@@ -39,7 +62,7 @@ pub(super) struct Displaced {
 pub(super) struct Upkeep {
     pub(super) uses: Vec<KeptUse>,
     pub(super) copies: Vec<SplicedCopy>,
-    pub(super) displaced: Vec<Displaced>,
+    pub(super) displaced: Displaced,
     /// The graph fills a survivor of the same size as an input that was dropped in the capture.
     pub(super) may_replace_input: bool,
 }
@@ -47,7 +70,9 @@ pub(super) struct Upkeep {
 /// Ends the allocating. `stream` is in the capture, and gets the copies out of a pool.
 pub(super) fn finish(stream: &Stream, call: &'static str) -> Result<Upkeep> {
     let mut upkeep = Upkeep::default();
-    let (survivors, dropped_sizes, is_in_pool) = with(call, |session| {
+    let mut dropped_sizes = FxHashSet::default();
+    let mut is_in_pool = false;
+    let survivors = capture::with(call, |session| {
         let CaptureMemory { buffers: temporaries, scratch } = session.extras.get();
         if temporaries.chunks().any(|chunk| session.uses.has(chunk)) {
             let why = "it replays a graph of its own pool, which would overwrite its temporaries; \
@@ -57,10 +82,13 @@ pub(super) fn finish(stream: &Stream, call: &'static str) -> Result<Upkeep> {
         for chunk in temporaries.chunks().chain(scratch.chunks()) {
             upkeep.add_write(chunk);
         }
-        let dropped_sizes = session.uses.sizes_of_dropped_inputs();
+        is_in_pool = temporaries.is_shared;
+        dropped_sizes = session.uses.sizes_of_dropped_inputs();
         let survivors = temporaries.survivors(&session.uses);
-        survivors.iter().for_each(|survivor| session.uses.fills.add(&survivor.state));
-        Ok((survivors, dropped_sizes, temporaries.is_shared))
+        for survivor in &survivors {
+            session.uses.fills.add(&survivor.state);
+        }
+        Ok(survivors)
     })?;
     for survivor in survivors {
         if let Some(resource) = &survivor.resource
@@ -82,6 +110,7 @@ impl Upkeep {
         self.uses.push(Use::whole(resource, Access::Write).keep());
     }
 
+    /// The row "No pool" of the module's table.
     fn keep_in_place(
         &mut self,
         device: &Device,
@@ -94,7 +123,7 @@ impl Upkeep {
         }
         let Some(reused) = survivor.reused else { return Ok(()) };
         if let Some(resource) = survivor.resource {
-            self.displaced.push(Displaced { resource, launches: survivor.launches });
+            self.displaced.add(resource, &survivor.launches);
         }
         if survivor.is_overwritten {
             return Ok(());
@@ -109,6 +138,7 @@ impl Upkeep {
         Ok(())
     }
 
+    /// The row "A pool" of the module's table.
     fn move_out_of_pool(
         &mut self,
         stream: &Stream,
@@ -128,7 +158,7 @@ impl Upkeep {
             self.copies.push(SplicedCopy { at, to: in_pool, from: own.address, bytes });
         }
         survivor.state.move_to(own.resource.clone(), own.address.wrapping_sub(in_pool));
-        self.displaced.push(Displaced { resource: own.resource, launches: Vec::new() });
+        self.displaced.add(own.resource, &[]);
         Ok(())
     }
 }

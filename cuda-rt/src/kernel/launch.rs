@@ -153,7 +153,7 @@ fn note_captured(
     mode: Mode,
     operations: usize,
 ) -> Result<()> {
-    let (_, nodes) = capture::frontier(guard)?;
+    let nodes = capture::frontier(guard)?.nodes;
     let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
     capture::with(CALL, |session| {
         session.uses.note_launch();

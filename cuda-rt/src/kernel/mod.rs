@@ -46,7 +46,8 @@ pub type KernelAttribute = cuda_sys::driver::CUfunction_attribute;
 /// ```no_run
 /// # use cuda_rt::*;
 /// # fn demo(stream: &Stream, module: &Module, x: &mut DeviceBuffer<f32>) -> Result<()> {
-/// let (negate, n) = (module.kernel("negate")?, x.len());
+/// let negate = module.kernel("negate")?;
+/// let n = x.len();
 /// let block = negate.best_block_size(0)?;
 /// // SAFETY: `negate(float *x, size_t n)` stays below `n`.
 /// unsafe { stream.launch(&negate, LaunchConfig::new(n.div_ceil(block), block), (x, n)) }

@@ -30,8 +30,8 @@ pub fn run(all: &All) {
         compare(&format!("replay {count} graphs over the same 100 buffers"), 11, None, ways.into());
     }
 
-    let changes = vec![change_launches(ours, "update"), change_launches(ours, "set_launch")];
-    compare("move 3,000 launches to other buffers", 5, None, changes);
+    let changes = ["update", "set_launch", AFTER_UPDATE].map(|way| change_launches(ours, way));
+    compare("move 3,000 launches to other buffers", 5, None, changes.into());
 
     compare("drop beside a kernel of 400 ms", 3, None, vec![drop_beside_work(ours)]);
 
@@ -118,12 +118,17 @@ fn replay_in_turn<'a>(ours: &'a Ours, way: &'static str, count: usize) -> Conten
     (way, Box::new(round))
 }
 
-/// `way` is "update" or "set_launch". The time includes the next replay's call.
+const AFTER_UPDATE: &str = "set_launch after an update";
+
+/// `way` is "update", "set_launch" or [`AFTER_UPDATE`]. The time includes the next replay's call.
 fn change_launches<'a>(ours: &'a Ours, way: &'static str) -> Contender<'a> {
     let stream = ours.stream();
     let mut sets = [(); 2].map(|()| small_buffers(&stream, 3000));
     let (mut graph, ()) = stream.capture(|stream| touch_each(ours, stream, &mut sets[0])).unwrap();
     let round = move || {
+        if way == AFTER_UPDATE {
+            graph.update(&stream, |stream| touch_each(ours, stream, &mut sets[0])).unwrap();
+        }
         sets.swap(0, 1);
         let start = Instant::now();
         if way == "update" {

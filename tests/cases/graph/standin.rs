@@ -8,9 +8,11 @@ use cuda_rt::{
     Device, DeviceAttribute, ErrorKind, GraphUpdate, LaunchConfig, ManagedBuffer, PinnedBuffer,
     Stream,
 };
+use cuda_sys::driver::CUresult;
 use cuda_tests::sequence::Kernels;
 use cuda_tests::{Case, Outcome, cases};
 
+use super::both::set_launch::{KINDS, Kind, LAUNCHES, eager_result, set_all, stirring};
 use crate::driver::{self, Live, Pace};
 use crate::rig::{every_handle, failure, rig};
 
@@ -26,6 +28,9 @@ pub fn cases() -> Vec<Case> {
         another_thread_reads_a_buffer_whose_stream_is_being_captured,
         a_capture_that_ends_by_error_or_panic_leaves_its_streams_working,
         queued_replays_keep_the_buffers_that_an_update_lets_go,
+        changing_every_launch_applies_the_source_once,
+        a_graph_whose_changes_the_driver_refuses_does_not_run,
+        a_driver_that_never_updates_in_place_gets_each_change_at_once,
         capturing_and_dropping_keeps_nothing,
         graphs_leave_addresses_where_those_are_scarce,
         a_buffer_grows_into_memory_that_the_system_gives_up,
@@ -175,6 +180,68 @@ fn queued_replays_keep_the_buffers_that_an_update_lets_go() -> Outcome {
     assert_eq!([a.download(&second)?, a.download(&third)?], [[10], [16]]);
     a.synchronize()?;
     assert_eq!(driver::live().allocations, 2);
+    Ok(())
+}
+
+const UPDATE: &str = "cuGraphExecUpdate_v2";
+const REFUSAL: CUresult = CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
+
+fn changing_every_launch_applies_the_source_once() -> Outcome {
+    let (_device, [a, _, _], kernels) = rig()?;
+    for kind in KINDS {
+        let mut data = a.zeros(1)?;
+        let mut graph = stirring(kind, &a, &kernels, &mut data)?;
+        let updates_before = driver::calls(UPDATE);
+        let instantiations = driver::calls("cuGraphInstantiate");
+        let updates = || driver::calls(UPDATE) - updates_before;
+
+        // Only the very first change is applied at once.
+        set_all(&mut graph, &mut data, 1)?;
+        assert_eq!(updates(), 1);
+        a.replay(&graph)?;
+        a.replay(&graph)?;
+        assert_eq!(updates(), 2);
+
+        set_all(&mut graph, &mut data, 2)?;
+        a.upload_graph(&graph)?;
+        assert_eq!(updates(), 3);
+        set_all(&mut graph, &mut data, 3)?;
+        assert!(!graph.as_raw().is_null());
+        assert_eq!(updates(), 4);
+        a.replay(&graph)?;
+        assert_eq!(updates(), 4);
+        assert_eq!(driver::calls("cuGraphInstantiate"), instantiations);
+        assert_eq!(a.download(&data)?, eager_result(&a, &kernels, &[1, 1, 3])?);
+    }
+    Ok(())
+}
+
+fn a_graph_whose_changes_the_driver_refuses_does_not_run() -> Outcome {
+    let (_device, [a, _, _], kernels) = rig()?;
+    let mut graph = stirring(Kind::Updated, &a, &kernels, &mut a.zeros(1)?)?;
+    let mut data = a.zeros(1)?;
+    set_all(&mut graph, &mut data, 1)?;
+    driver::fail_repeatedly(UPDATE, 1, 3, REFUSAL);
+    failure(ErrorKind::InvalidInput, a.replay(&graph));
+    failure(ErrorKind::InvalidInput, a.upload_graph(&graph));
+    assert!(graph.as_raw().is_null());
+    assert_eq!(driver::calls("cuGraphLaunch"), 0);
+    a.replay(&graph)?;
+    assert_eq!(a.download(&data)?, eager_result(&a, &kernels, &[1])?);
+    Ok(())
+}
+
+fn a_driver_that_never_updates_in_place_gets_each_change_at_once() -> Outcome {
+    let (_device, [a, _, _], kernels) = rig()?;
+    let mut data = a.zeros(1)?;
+    let mut graph = stirring(Kind::Conditional, &a, &kernels, &mut data)?;
+    driver::fail_repeatedly(UPDATE, 1, 2 * LAUNCHES as u64, REFUSAL);
+    set_all(&mut graph, &mut data, 1)?;
+    // A replay behind a gate could not make the graph anew.
+    let gate = a.gate()?;
+    a.replay(&graph)?;
+    gate.open();
+    assert_eq!(a.download(&data)?, eager_result(&a, &kernels, &[1])?);
     Ok(())
 }
 

@@ -29,15 +29,13 @@ impl Drop for Paused {
 }
 
 /// Refuses a use by real work that would have to follow work that this thread has captured.
-pub(crate) fn check_order(call: &'static str, real: Use<'_>) -> Result<()> {
-    let real = if real.resource.is_module() {
-        // Any launch counts as reading its module's globals. Set-up may still write one after that.
-        Use { access: Access::Read, ..real }
-    } else if real.resource.kind != ResourceKind::Object {
-        real
-    } else {
+pub(super) fn check_order(call: &'static str, real: Use<'_>) -> Result<()> {
+    let real = match real.resource.kind {
         // Set-up and captured work share libraries' handles freely.
-        return Ok(());
+        ResourceKind::Object => return Ok(()),
+        // Any launch counts as reading its module's globals. Set-up may still write one after that.
+        ResourceKind::Module => Use { access: Access::Read, ..real },
+        _ => real,
     };
     let conflicts = with(call, |session| {
         session.uses.note_set_up(real.resource);

@@ -1,68 +1,49 @@
 //! This thread's open capture.
 //!
 //! A capture belongs to a thread, and takes in every stream that the thread uses meanwhile. The
-//! driver's relaxed mode forbids nothing; we refuse what would break the capture before the driver
-//! sees it.
+//! driver's relaxed mode forbids nothing, and one wrong call breaks the whole capture. So we refuse
+//! such calls before the driver sees them. A foreign library's call can still break it, and then the
+//! capture ends with an error. A capture covers one device.
 //!
-//! This module orders the captured work. Higher layers keep their part of a capture in
-//! [`Session::extras`], and `graph` puts the parts together.
+//! | File | Has |
+//! |---|---|
+//! | `session` | the capture's state, and its segments around conditional nodes |
+//! | `streams` | the streams that it has taken in, and the edges between them |
+//! | `uses` | what each captured call uses, from which the edges follow |
+//! | `eager`, `real_use` | work that is not captured, during a capture and on a capture's buffers |
+//!
+//! Higher layers keep their part of a capture in [`Session::extras`], and `graph` puts the parts
+//! together.
 
 mod eager;
 mod extras;
 mod handles;
+mod real_use;
+mod session;
 pub(crate) mod source;
-mod state;
 mod streams;
 mod uses;
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use cuda_sys::driver::CUgraph;
 pub(crate) use eager::eagerly;
-use extras::Extras;
-pub(crate) use handles::{Handles, note_handle_dropped, note_handle_made};
-use source::SourceGraph;
-pub(crate) use state::{Fills, check_real_use, note_real_use};
-pub(crate) use streams::{Point, Streams, frontier};
+pub(crate) use handles::{note_handle_dropped, note_handle_made};
+pub(crate) use real_use::{Fills, check_real_use, note_real_use};
+pub(crate) use session::{Finished, OpenBody, Segment, Session};
+pub(crate) use streams::{Frontier, Point, Streams, frontier};
 pub(crate) use uses::{Mark, Uses, When};
 
 use super::{Operation, Stream};
 use crate::base::error::{Error, Result};
-use crate::base::process::Raw;
 use crate::base::thread::{CAPTURING, Capturing};
 use crate::device::Use;
-use crate::track::blocker::{Blocker, Kind};
 use crate::track::deferred::{self, Collect};
 use crate::track::{StreamGuard, TrackedEvent};
 
-/// A capture, and a segment of it. Each conditional node starts two: its body, and what follows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Segment {
-    pub(crate) capture: u64,
-    index: u64,
-}
-
-/// A capture in progress.
-pub(crate) struct Session {
-    segment: Segment,
-    pub(crate) streams: Streams,
-    pub(crate) uses: Uses,
-    pub(crate) extras: Extras,
-    /// The whole graph, once its first segment has ended.
-    pub(crate) graph: Option<SourceGraph>,
-    /// The bodies of conditional nodes, which `graph` owns.
-    pub(crate) bodies: Vec<Raw<CUgraph>>,
-    /// Bodies that have begun and not ended well.
-    pub(crate) unfinished_bodies: usize,
-    /// One for each body that the capture is in, the outermost first.
-    pub(crate) open_bodies: Vec<Handles>,
-    /// Some of the work may wait for the host or for a peer.
-    pub(crate) may_wait: bool,
-    _blocker: Blocker,
-}
+/// Names the call in errors, where no other call is at hand.
+const CALL: &str = "Stream::capture";
 
 thread_local! {
     // No destructor, so that it works inside other thread-locals' destructors.
@@ -91,7 +72,8 @@ pub(crate) fn refuse(call: &'static str, advice: &str) -> Result<()> {
     }
 }
 
-/// Calls `f` with this thread's session. `f` drops no resource, and calls nothing of the user's.
+/// Calls `f` with this thread's session. `f` must drop no resource and call nothing of the user's,
+/// since those may need the session too.
 pub(crate) fn with<T>(call: &'static str, f: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
     SESSION.with(|session| match session.try_borrow_mut().as_deref_mut() {
         Ok(Some(session)) => f(session),
@@ -99,41 +81,33 @@ pub(crate) fn with<T>(call: &'static str, f: impl FnOnce(&mut Session) -> Result
     })
 }
 
+/// The segment that this thread's work is captured into, if any.
 pub(crate) fn segment() -> Option<Segment> {
-    is_active().then(|| with("Stream::capture", |session| Ok(session.segment)).ok()).flatten()
+    if !is_active() {
+        return None;
+    }
+    with(CALL, |session| Ok(session.segment())).ok()
 }
 
 /// Whether this thread is capturing the body of a conditional node.
 pub(crate) fn in_conditional() -> bool {
-    is_active() && with("Stream::capture", |session| Ok(session.uses.in_body())).unwrap_or(false)
+    is_active() && with(CALL, |session| Ok(session.uses.in_body())).unwrap_or(false)
 }
 
-/// Ends the session when dropped.
+/// This thread's capture. Dropping it ends the session, and gives the streams back.
 pub(crate) struct Open(());
 
 impl Open {
+    /// Begins a capture on `root`.
     pub(crate) fn begin(root: &Stream, call: &'static str) -> Result<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
         if is_open() {
-            return Err(Error::capture(
-                call,
-                "this thread is capturing already; call the inner closure directly",
-            ));
+            let why = "this thread is capturing already; call the inner closure directly";
+            return Err(Error::capture(call, why));
         }
-        let session = Session {
-            _blocker: Blocker::raise(root.device().context(), call, Kind::Capture)?,
-            segment: Segment { capture: NEXT.fetch_add(1, Relaxed), index: 0 },
-            streams: Streams::new(root, call)?,
-            uses: Uses::default(),
-            extras: Extras::default(),
-            graph: None,
-            bodies: Vec::new(),
-            unfinished_bodies: 0,
-            open_bodies: Vec::new(),
-            may_wait: false,
-        };
+        let session = Session::new(root, call)?;
         SESSION.with(|slot| slot.replace(Some(session)));
         CAPTURING.set(Capturing::Paused);
+        // From here on, its drop cleans up after a failure.
         let open = Self(());
         with(call, |session| session.streams.start(call, None))?;
         CAPTURING.set(Capturing::Yes);
@@ -144,32 +118,10 @@ impl Open {
 impl Drop for Open {
     fn drop(&mut self) {
         CAPTURING.set(Capturing::No);
-        if let Some(mut session) = SESSION.with(|slot| slot.take())
-            && session.streams.is_capturing()
-        {
-            let _ = session.stop("Stream::capture");
+        if let Some(session) = SESSION.with(|slot| slot.take()) {
+            session.close(CALL);
         }
         deferred::collect(Collect::Most);
-    }
-}
-
-impl Session {
-    /// Ends the segment. The first one to end gives us the whole graph.
-    pub(crate) fn stop(&mut self, call: &'static str) -> Result<()> {
-        self.segment.index += 1;
-        match self.streams.stop(call) {
-            Ok(raw) => {
-                let context = self.streams.device().context();
-                // SAFETY: the driver made this graph for the capture, and has handed it over.
-                self.graph.get_or_insert_with(|| unsafe { SourceGraph::new(context, raw) });
-                Ok(())
-            }
-            Err(error) => {
-                // The driver may have destroyed the graph of a broken capture.
-                self.graph.take().into_iter().for_each(SourceGraph::abandon);
-                Err(error)
-            }
-        }
     }
 }
 
@@ -180,18 +132,14 @@ pub(crate) fn order<'s>(
     uses: Vec<Use<'_>>,
 ) -> Result<StreamGuard<'s>> {
     let call = operation.call;
-    with(call, |session| {
-        let member = session.streams.fork(stream, call)?;
-        session.may_wait |= operation.may_wait;
-        session.uses.order(&mut session.streams, member, operation, &uses)
-    })?;
+    with(call, |session| session.order(stream, operation, &uses))?;
     stream.queue().lock_any(call)
 }
 
 /// Makes the capture fail, after the driver's graph was changed in a way that cannot be finished.
 pub(crate) fn spoil(call: &'static str) {
     let _ = with(call, |session| {
-        session.unfinished_bodies += 1;
+        session.spoil();
         Ok(())
     });
 }

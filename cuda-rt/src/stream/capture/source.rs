@@ -1,51 +1,63 @@
-//! The graph that a capture leaves.
+//! The graph that a capture leaves, and the driver's lists of its nodes and edges.
 
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use cuda_sys::Library;
 use cuda_sys::driver::{CUgraph, CUgraphEdgeData, CUgraphNode};
 
 use crate::base::error::{Result, driver};
 use crate::base::process::Raw;
-use crate::base::sync::{Mutex, MutexGuard, Rank};
+use crate::base::sync::Turn;
 use crate::driver::Context;
 
-/// A graph's description, as opposed to its executable. The driver lets one thread at a time use it.
+/// A graph's description, as opposed to its executable.
+///
+/// The driver lets one thread at a time use it, and some of those calls block: instantiating it, or
+/// writing it to a file. So threads take turns at it.
 pub(crate) struct SourceGraph {
     context: Context,
-    raw: Mutex<Raw<CUgraph>>,
+    /// Null once the graph is abandoned.
+    raw: Raw<CUgraph>,
+    turn: Turn,
 }
 
 impl SourceGraph {
     /// # Safety
     /// `raw` is a graph that nothing else owns.
-    pub(crate) unsafe fn new(context: &Context, raw: CUgraph) -> Self {
-        Self { context: context.clone(), raw: Mutex::new(Rank::Object, Raw::new(raw)) }
+    pub(super) unsafe fn new(context: &Context, raw: CUgraph) -> Self {
+        Self { context: context.clone(), raw: Raw::new(raw), turn: Turn::new() }
     }
 
     /// Lets go without destroying the graph.
-    pub(crate) fn abandon(mut self) {
-        *self.raw.get_mut() = Raw::new(null_mut());
+    pub(super) fn abandon(mut self) {
+        self.raw = Raw::new(null_mut());
     }
 
-    /// For a call that may block, which no lock may be held over.
+    /// Calls `work` with the handle, while no other thread uses the graph or its nodes.
+    pub(crate) fn in_turn<T>(&self, work: impl FnOnce(CUgraph) -> T) -> T {
+        let _turn = self.turn.take();
+        work(self.raw.get())
+    }
+
+    /// The handle, for a caller whose `&mut` keeps other threads out.
     pub(crate) fn get_mut(&mut self) -> CUgraph {
-        self.raw.get_mut().get()
-    }
-
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Raw<CUgraph>> {
-        self.raw.lock()
+        self.raw.get()
     }
 }
 
 impl Drop for SourceGraph {
     fn drop(&mut self) {
-        let raw = *self.raw.get_mut();
+        let raw = self.raw;
         if !raw.get().is_null() {
-            // SAFETY: the graph is ours, and an executable does not need it.
+            // SAFETY: this value owns the graph, and an executable does not need it.
             self.context.destroy(move || unsafe { driver!(cuGraphDestroy(raw.get())) });
         }
     }
+}
+
+/// The array to give the driver for a list of nodes, which must be null if the list is empty.
+pub(crate) fn node_array(nodes: &[CUgraphNode]) -> *const CUgraphNode {
+    if nodes.is_empty() { null() } else { nodes.as_ptr() }
 }
 
 /// # Safety
@@ -77,14 +89,16 @@ pub(crate) unsafe fn edges_of(graph: CUgraph) -> Result<Vec<Edge>> {
     let has_edge_data = Library::Driver.check("cuGraphGetEdges_v2").is_ok();
     // SAFETY: the caller's promise. Each array is null, which asks for the count, or has `count` places.
     let get = |from, to, data, count: &mut usize| unsafe {
-        match has_edge_data {
-            true => driver!(cuGraphGetEdges_v2(graph, from, to, data, count)),
-            false => driver!(cuGraphGetEdges(graph, from, to, count)),
+        if has_edge_data {
+            driver!(cuGraphGetEdges_v2(graph, from, to, data, count))
+        } else {
+            driver!(cuGraphGetEdges(graph, from, to, count))
         }
     };
     let mut count = 0;
     get(null_mut(), null_mut(), null_mut(), &mut count)?;
-    let (mut from, mut to) = (vec![null_mut(); count], vec![null_mut(); count]);
+    let mut from = vec![null_mut(); count];
+    let mut to = vec![null_mut(); count];
     let mut data = vec![CUgraphEdgeData::default(); count];
     if count > 0 {
         get(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;

@@ -1,4 +1,9 @@
-//! The streams of a capture. In each segment, each is forked from the start and joined at the end.
+//! The streams of a capture, and the edges between them.
+//!
+//! The driver captures one stream, the *root*. Another stream becomes a branch of the graph by waiting
+//! for a captured event, and the root must wait for it in turn before the capture may end. So in each
+//! segment, every other *member* is forked from the segment's start when it is first used, and joined
+//! at the end. An edge between members is a wait for an event too.
 
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -8,6 +13,8 @@ use cuda_sys::driver::{
     CU_STREAM_LEGACY, CUgraph, CUgraphNode, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 
+use super::CALL;
+use super::source::node_array;
 use super::uses::When;
 use crate::base::error::{Error, Result, driver};
 use crate::device::Device;
@@ -24,13 +31,28 @@ const ROOT: usize = 0;
 /// start of the graph.
 pub(crate) type Point = Vec<CUgraphNode>;
 
+/// A graph, and the nodes in it that the next captured work follows.
+pub(crate) struct Frontier {
+    pub(crate) graph: CUgraph,
+    pub(crate) nodes: Point,
+}
+
+/// An event that other members can wait for.
+#[derive(Clone)]
+struct Checkpoint {
+    /// How many operations of its member come before the event.
+    operations: usize,
+    event: Arc<TrackedEvent>,
+}
+
 struct Member {
     stream: Stream,
+    /// It has waited for the start of this segment, so it must be joined at the end.
     is_forked: bool,
     /// Counts its captured operations, as a timeline's stamps do real ones.
     operations: usize,
-    /// The events of this segment that others can wait for, each after so many operations.
-    checkpoints: Vec<(usize, Arc<TrackedEvent>)>,
+    /// Its checkpoints in this segment, the earliest first.
+    checkpoints: Vec<Checkpoint>,
     /// For each other member, how many of its operations this one is known to follow.
     followed: Vec<usize>,
 }
@@ -39,18 +61,18 @@ struct Member {
 pub(crate) struct Streams {
     members: Vec<Member>,
     is_capturing: bool,
-    /// The start of this segment.
+    /// The event at the start of this segment. `None` between two segments, and after a failure.
     origin: Option<Arc<TrackedEvent>>,
     /// The nodes that all of this segment follows.
     segment_start: Point,
-    /// All that were recorded. The driver crashes if one is reused before the capture has ended.
+    /// Every event that was recorded. The driver crashes if one is reused before the capture has ended.
     events: Vec<Arc<TrackedEvent>>,
-    /// Those of the members and of inner graphs, each once.
-    pub(crate) partitions: Vec<Arc<Green>>,
+    /// The partitions of the members and of inner graphs, each once.
+    partitions: Vec<Arc<Green>>,
 }
 
 impl Streams {
-    pub(crate) fn new(root: &Stream, call: &'static str) -> Result<Self> {
+    pub(super) fn new(root: &Stream, call: &'static str) -> Result<Self> {
         let mut streams = Self {
             members: Vec::new(),
             is_capturing: false,
@@ -68,7 +90,7 @@ impl Streams {
     }
 
     /// Whether the driver is capturing. It is not between two segments, nor after a failure.
-    pub(crate) fn is_capturing(&self) -> bool {
+    pub(super) fn is_capturing(&self) -> bool {
         self.is_capturing
     }
 
@@ -76,6 +98,7 @@ impl Streams {
         self.members[member].stream.queue().lock_any(call)
     }
 
+    /// Makes `stream` a member, which keeps other threads off it, and returns its index.
     fn add(&mut self, stream: &Stream, call: &'static str) -> Result<usize> {
         if [null_mut(), CU_STREAM_LEGACY].contains(&stream.queue().raw()) {
             return Err(Error::capture(
@@ -89,7 +112,9 @@ impl Streams {
             return Err(Error::capture(call, why));
         }
         guard.begin_capture(call)?;
-        stream.queue().partition().into_iter().for_each(|green| self.note_partition(green));
+        if let Some(partition) = stream.queue().partition() {
+            self.note_partition(partition);
+        }
         self.members.push(Member {
             stream: stream.clone(),
             is_forked: false,
@@ -100,24 +125,29 @@ impl Streams {
         Ok(self.members.len() - 1)
     }
 
-    pub(crate) fn note_partition(&mut self, green: &Arc<Green>) {
-        if !self.partitions.iter().any(|known| Arc::ptr_eq(known, green)) {
-            self.partitions.push(green.clone());
+    pub(crate) fn note_partition(&mut self, partition: &Arc<Green>) {
+        if !self.partitions.iter().any(|known| Arc::ptr_eq(known, partition)) {
+            self.partitions.push(partition.clone());
         }
+    }
+
+    pub(super) fn take_partitions(&mut self) -> Vec<Arc<Green>> {
+        std::mem::take(&mut self.partitions)
     }
 
     /// Takes a stream into this segment, and returns its index among the members.
     pub(crate) fn fork(&mut self, stream: &Stream, call: &'static str) -> Result<usize> {
-        let origin =
-            self.origin.clone().ok_or_else(|| Error::capture(call, "the capture has failed"))?;
+        let Some(origin) = self.origin.clone() else {
+            return Err(has_failed(call));
+        };
         if stream.device() != self.device() {
-            return Err(Error::capture(
-                call,
-                "a capture covers one device; capture each device's work apart",
-            ));
+            let why = "a capture covers one device; capture each device's work apart";
+            return Err(Error::capture(call, why));
         }
-        let known = self.members.iter().position(|member| member.stream == *stream);
-        let member = known.map_or_else(|| self.add(stream, call), Ok)?;
+        let member = match self.members.iter().position(|member| member.stream == *stream) {
+            Some(known) => known,
+            None => self.add(stream, call)?,
+        };
         if member != ROOT && !self.members[member].is_forked {
             self.lock(member, call)?.wait(call, &origin)?;
             self.members[member].is_forked = true;
@@ -125,7 +155,7 @@ impl Streams {
         Ok(member)
     }
 
-    pub(crate) fn record(
+    pub(super) fn record(
         &mut self,
         guard: &StreamGuard<'_>,
         is_timed: bool,
@@ -141,6 +171,7 @@ impl Streams {
         Ok(event)
     }
 
+    /// How many members there are.
     pub(crate) fn len(&self) -> usize {
         self.members.len()
     }
@@ -156,7 +187,7 @@ impl Streams {
 
     /// The point that a member has come to.
     pub(crate) fn point(&self, member: usize, call: &'static str) -> Result<Point> {
-        frontier(&self.lock(member, call)?).map(|(_, nodes)| nodes)
+        Ok(frontier(&self.lock(member, call)?)?.nodes)
     }
 
     /// How many operations of `other` the last one of `member` is known to follow.
@@ -176,69 +207,63 @@ impl Streams {
     }
 
     /// Lets others wait for a member's operations so far, and for no later ones.
-    pub(crate) fn checkpoint(&mut self, member: usize, call: &'static str) -> Result<()> {
+    pub(super) fn checkpoint(&mut self, member: usize, call: &'static str) -> Result<()> {
         let event = self.record_on(member, call)?;
         let member = &mut self.members[member];
-        member.checkpoints.push((member.operations, event));
+        member.checkpoints.push(Checkpoint { operations: member.operations, event });
         Ok(())
     }
 
-    /// Orders the later work of `member` after an operation of `other` in this segment.
-    pub(crate) fn follow(
+    /// Orders the later work of `member` after `earlier`, another member's operation in this segment.
+    pub(super) fn follow(
         &mut self,
         member: usize,
-        other: usize,
-        operation: usize,
+        earlier: When,
         call: &'static str,
     ) -> Result<()> {
-        let count = self.members.len();
-        self.members[member].followed.resize(count, 0);
-        if self.members[member].followed[other] >= operation {
+        if self.follows(member, earlier) {
             return Ok(());
         }
-        let at = self.members[other].checkpoints.partition_point(|&(after, _)| after < operation);
-        if at == self.members[other].checkpoints.len() {
+        let other = earlier.member;
+        let checkpoints = &self.members[other].checkpoints;
+        let first_after = checkpoints.partition_point(|point| point.operations < earlier.operation);
+        if first_after == checkpoints.len() {
             self.checkpoint(other, call)?;
         }
-        let (after, event) = self.members[other].checkpoints[at].clone();
-        self.lock(member, call)?.wait(call, &event)?;
-        self.members[member].followed[other] = after;
+        let checkpoint = self.members[other].checkpoints[first_after].clone();
+        self.lock(member, call)?.wait(call, &checkpoint.event)?;
+        let count = self.members.len();
+        self.members[member].followed.resize(count, 0);
+        self.members[member].followed[other] = checkpoint.operations;
         Ok(())
     }
 
-    /// Starts a segment: in a new graph, or in one that the capture owns, after some of its nodes.
-    pub(crate) fn start(
-        &mut self,
-        call: &'static str,
-        resume: Option<(CUgraph, &[CUgraphNode])>,
-    ) -> Result<()> {
+    /// Starts a segment: in a new graph, or at `resume`, which is in a graph that the capture owns.
+    pub(super) fn start(&mut self, call: &'static str, resume: Option<Frontier>) -> Result<()> {
         let guard = self.lock(ROOT, call)?;
-        // SAFETY: the stream is alive and ours alone, and so are the graph and its nodes.
+        // SAFETY: the stream is alive and locked, and no other thread has the graph or its nodes.
         unsafe {
-            match resume {
+            match &resume {
                 None => driver!(cuStreamBeginCapture_v2(guard.raw(), MODE)),
-                Some((graph, after)) => {
-                    let nodes = if after.is_empty() { null() } else { after.as_ptr() };
-                    driver!(cuStreamBeginCaptureToGraph(
-                        guard.raw(),
-                        graph,
-                        nodes,
-                        null(),
-                        after.len(),
-                        MODE
-                    ))
-                }
+                Some(Frontier { graph, nodes }) => driver!(cuStreamBeginCaptureToGraph(
+                    guard.raw(),
+                    *graph,
+                    node_array(nodes),
+                    null(),
+                    nodes.len(),
+                    MODE
+                )),
             }
         }?;
         drop(guard);
         self.is_capturing = true;
-        self.segment_start = resume.map_or_else(Point::new, |(_, after)| after.to_vec());
+        self.segment_start = resume.map(|resume| resume.nodes).unwrap_or_default();
         self.origin = Some(self.record_on(ROOT, call)?);
         Ok(())
     }
 
-    /// Makes the root follow all others. Returns the graph, and the nodes that later work follows.
-    pub(crate) fn join(&mut self, call: &'static str) -> Result<(CUgraph, Vec<CUgraphNode>)> {
+    /// Makes the root follow all other members, and returns the root's frontier.
+    pub(super) fn join(&mut self, call: &'static str) -> Result<Frontier> {
         self.join_forks(call)?;
         frontier(&self.lock(ROOT, call)?)
     }
@@ -255,35 +280,46 @@ impl Streams {
     }
 
     /// Ends the segment, and returns the graph that it went into.
-    pub(crate) fn stop(&mut self, call: &'static str) -> Result<CUgraph> {
+    pub(super) fn stop(&mut self, call: &'static str) -> Result<CUgraph> {
         self.origin = None;
         if !std::mem::take(&mut self.is_capturing) {
-            return Err(Error::capture(call, "the capture has failed"));
+            return Err(has_failed(call));
         }
         // If a join fails, so does ending the capture, and that ends it on every stream.
         let joined = self.join_forks(call);
         // The user's closure may have made another context current.
         let _current = self.device().context().enter(call);
+        let root = self.members[ROOT].stream.queue().raw();
         let mut graph = null_mut();
         // SAFETY: the root is alive, and `graph` is writable.
-        let ended = unsafe {
-            driver!(cuStreamEndCapture(self.members[ROOT].stream.queue().raw(), &mut graph))
-        };
-        ended.map(|()| graph).map_err(|error| joined.err().unwrap_or(error))
+        match unsafe { driver!(cuStreamEndCapture(root, &mut graph)) } {
+            Ok(()) => Ok(graph),
+            // A failed join says more about the cause.
+            Err(error) => Err(joined.err().unwrap_or(error)),
+        }
     }
 }
 
 impl Drop for Streams {
     fn drop(&mut self) {
-        self.members.iter().for_each(|member| member.stream.queue().end_capture());
+        for member in &self.members {
+            member.stream.queue().end_capture();
+        }
     }
 }
 
+fn has_failed(call: &'static str) -> Error {
+    Error::capture(call, "the capture has failed")
+}
+
 /// The graph that a stream is captured into, and the nodes that its next work will follow.
-pub(crate) fn frontier(guard: &StreamGuard<'_>) -> Result<(CUgraph, Vec<CUgraphNode>)> {
+pub(crate) fn frontier(guard: &StreamGuard<'_>) -> Result<Frontier> {
     let stream = guard.raw();
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let (mut id, mut graph, mut nodes, mut count) = (0, null_mut(), null(), 0);
+    let mut id = 0;
+    let mut graph = null_mut();
+    let mut nodes = null();
+    let mut count = 0;
     // SAFETY: every output is writable. The older call refuses edges that carry data.
     unsafe {
         if Library::Driver.check("cuStreamGetCaptureInfo_v3").is_ok() {
@@ -308,8 +344,9 @@ pub(crate) fn frontier(guard: &StreamGuard<'_>) -> Result<(CUgraph, Vec<CUgraphN
         }
     }?;
     if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
-        return Err(Error::capture("Stream::capture", "a foreign call has broken the capture"));
+        return Err(Error::capture(CALL, "a foreign call has broken the capture"));
     }
     // SAFETY: the driver's array is valid until the next call on the stream.
-    Ok((graph, (0..count).map(|at| unsafe { *nodes.add(at) }).collect()))
+    let nodes = (0..count).map(|index| unsafe { *nodes.add(index) }).collect();
+    Ok(Frontier { graph, nodes })
 }

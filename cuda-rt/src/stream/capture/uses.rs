@@ -2,12 +2,15 @@
 //!
 //! Captured work runs only at a replay, so it leaves the resources' own records alone. Each resource
 //! gets a second tracker here, whose waits become edges of the graph.
+//!
+//! The uses are also kept in the order of the calls. That tells which buffers the graph must keep alive,
+//! and which of them it reads before it writes them.
 
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::state::{Fills, overwrites_all};
+use super::real_use::{Fills, overwrites_all};
 use super::streams::Streams;
 use crate::base::error::Result;
 use crate::device::{KeptUse, Resource, Use};
@@ -25,6 +28,7 @@ pub(crate) struct When {
     pub(crate) operation: usize,
 }
 
+/// A resource that the capture uses.
 struct Entry {
     /// `None` for a temporary, which the user may drop. The graph keeps its arena instead.
     resource: Option<Arc<Resource>>,
@@ -36,10 +40,17 @@ struct Entry {
     steps: Vec<usize>,
 }
 
+/// A use of the resource at `entry` in `Uses::entries`.
+#[derive(Clone, Copy)]
+struct EntryUse {
+    entry: usize,
+    range: ByteRange,
+    access: Access,
+}
+
 /// One captured call.
 struct Step {
-    /// Each has an index into `Uses::entries`.
-    uses: Vec<(usize, ByteRange, Access)>,
+    uses: Vec<EntryUse>,
     /// Its place among the user's launches, if it is one.
     launch: Option<usize>,
     /// Every replay sets all the bytes that this call writes, and reads none of them.
@@ -47,10 +58,17 @@ struct Step {
 }
 
 impl Step {
-    fn uses_of(&self, entry: usize) -> impl Iterator<Item = (ByteRange, Access)> {
-        let of_entry = self.uses.iter().filter(move |&&(used, ..)| used == entry);
-        of_entry.map(|&(_, range, access)| (range, access))
+    fn uses_of(&self, entry: usize) -> impl Iterator<Item = &EntryUse> {
+        self.uses.iter().filter(move |used| used.entry == entry)
     }
+}
+
+/// The uses that a graph takes over from its capture.
+#[derive(Default)]
+pub(crate) struct KeptUses {
+    /// Those of each of the user's launches, in the order of the calls.
+    pub(crate) of_launches: Vec<Vec<KeptUse>>,
+    pub(crate) of_other_calls: Vec<KeptUse>,
 }
 
 /// How far a capture had come.
@@ -63,6 +81,7 @@ pub(crate) struct Mark {
 #[derive(Default)]
 pub(crate) struct Uses {
     entries: Vec<Entry>,
+    /// Each resource's place in `entries`. The keys are only compared.
     index: FxHashMap<*const Resource, usize>,
     steps: Vec<Step>,
     launch_count: usize,
@@ -76,6 +95,7 @@ pub(crate) struct Uses {
 }
 
 impl Uses {
+    /// The place of `resource` in `entries`, with a tracker that belongs to this segment.
     fn entry(&mut self, resource: &Arc<Resource>) -> usize {
         let at = *self.index.entry(Arc::as_ptr(resource)).or_insert_with(|| {
             self.entries.push(Entry {
@@ -89,57 +109,83 @@ impl Uses {
         });
         let entry = &mut self.entries[at];
         // All of an earlier segment comes before all of this one.
-        if std::mem::replace(&mut entry.switches, self.switches) != self.switches {
+        if entry.switches != self.switches {
+            entry.switches = self.switches;
             entry.tracker = AccessTracker::default();
         }
         at
     }
 
-    /// Makes a member of `streams` wait for what conflicts with its next operation.
-    pub(crate) fn order(
+    /// Makes a member of `streams` wait for what conflicts with its next operation, and records that
+    /// operation's uses.
+    pub(super) fn order(
         &mut self,
         streams: &mut Streams,
         member: usize,
         operation: &Operation,
         uses: &[Use<'_>],
     ) -> Result<()> {
-        let call = operation.call;
-        // Otherwise a stream that needs an earlier part would wait for this one too.
-        if uses.iter().any(|each| !each.range.is_all()) {
-            streams.checkpoint(member, call)?;
+        // Otherwise a stream that needs an earlier part would wait for this operation too.
+        if uses.iter().any(|used| !used.range.is_all()) {
+            streams.checkpoint(member, operation.call)?;
         }
-        uses.iter().for_each(|each| each.resource.note_kept(each.range));
-        for each in uses.iter().filter(|each| each.access == Access::Write) {
-            if let Some(state) = &each.resource.captured
-                && state.note_captured_write(overwrites_all(operation, *each))
+        let step = self.new_step(operation, uses);
+        let ordered = self.add_edges(streams, member, &step, operation.call);
+        // Even after a failure, since the step stands for the uses that it has replaced in the trackers.
+        let when = When { member, operation: streams.next_operation(member) };
+        self.push_step(step, when);
+        ordered
+    }
+
+    /// Tells each resource that a graph will use it, and gives it an entry.
+    fn new_step(&mut self, operation: &Operation, uses: &[Use<'_>]) -> Step {
+        let mut entry_uses = Vec::with_capacity(uses.len());
+        for &used in uses {
+            let Use { resource, range, access, .. } = used;
+            resource.note_kept(range);
+            if access == Access::Write
+                && let Some(state) = &resource.captured
+                && state.note_captured_write(overwrites_all(operation, used))
             {
                 self.fills.add(state);
             }
+            entry_uses.push(EntryUse { entry: self.entry(resource), range, access });
         }
-        let step: Vec<_> =
-            uses.iter().map(|each| (self.entry(each.resource), each.range, each.access)).collect();
+        let has_empty_view = uses.iter().any(|used| used.access_to_data().is_none());
+        let overwrites = operation.effect == Effect::Replaces && !has_empty_view && !self.in_body();
+        Step { uses: entry_uses, launch: None, overwrites }
+    }
+
+    /// Makes `member` follow the other members' uses that conflict with `step`.
+    fn add_edges(
+        &mut self,
+        streams: &mut Streams,
+        member: usize,
+        step: &Step,
+        call: &'static str,
+    ) -> Result<()> {
         let mut ordered = Ok(());
-        for &(entry, range, access) in &step {
-            self.entries[entry].tracker.order(range, access, |earlier, _| {
-                if earlier.member != member && ordered.is_ok() {
-                    ordered = streams.follow(member, earlier.member, earlier.operation, call);
+        for used in &step.uses {
+            self.entries[used.entry].tracker.order(used.range, used.access, |earlier, _| {
+                if ordered.is_ok() {
+                    ordered = streams.follow(member, *earlier, call);
                 }
                 ordered.is_ok()
             });
         }
-        // Even after a failure, since it stands for the uses that it has replaced.
-        let when = When { member, operation: streams.next_operation(member) };
-        for &(entry, range, access) in &step {
-            add(&mut self.entries[entry].tracker, range, access, when);
-            let steps = &mut self.entries[entry].steps;
-            if steps.last() != Some(&self.steps.len()) {
-                steps.push(self.steps.len());
+        ordered
+    }
+
+    fn push_step(&mut self, step: Step, when: When) {
+        let index = self.steps.len();
+        for used in &step.uses {
+            let entry = &mut self.entries[used.entry];
+            track(&mut entry.tracker, used.range, used.access, when);
+            if entry.steps.last() != Some(&index) {
+                entry.steps.push(index);
             }
         }
-        let has_empty_view = uses.iter().any(|each| each.access_to_data().is_none());
-        let overwrites = operation.effect == Effect::Replaces && !has_empty_view && !self.in_body();
-        self.steps.push(Step { uses: step, launch: None, overwrites });
-        ordered
+        self.steps.push(step);
     }
 
     /// Says that the call captured last is a launch of the user's.
@@ -156,9 +202,9 @@ impl Uses {
 
     /// Whether the first use of an entry overwrites all of it.
     pub(crate) fn is_overwritten_first(&self, entry: usize) -> bool {
-        self.steps_of(entry).next().is_some_and(|first| {
-            first.overwrites && first.uses_of(entry).eq([(ByteRange::ALL, Access::Write)])
-        })
+        let Some(first) = self.steps_of(entry).next() else { return false };
+        let writes_all = |used: &EntryUse| used.range.is_all() && used.access == Access::Write;
+        first.overwrites && first.uses_of(entry).all(writes_all)
     }
 
     /// Hands over [`Self::fills`], with the older buffers that are overwritten first.
@@ -180,17 +226,29 @@ impl Uses {
         self.steps_of(entry).filter_map(|step| step.launch).collect()
     }
 
-    pub(crate) fn note_set_up(&mut self, resource: &Arc<Resource>) {
+    /// Says that this thread's real work has used `resource` during the capture.
+    pub(super) fn note_set_up(&mut self, resource: &Arc<Resource>) {
         self.set_up.insert(Arc::as_ptr(resource));
     }
 
-    /// The sizes of the buffers from before the capture that it reads, and that nothing else has now.
+    fn is_set_up(&self, resource: &Arc<Resource>) -> bool {
+        self.set_up.contains(&Arc::as_ptr(resource))
+    }
+
+    /// The sizes of the buffers from before the capture that the capture reads, and that the user has
+    /// dropped since.
     pub(crate) fn sizes_of_dropped_inputs(&self) -> FxHashSet<usize> {
-        let read = (0..self.entries.len()).filter(|&entry| !self.is_overwritten_first(entry));
-        let resources = read.filter_map(|entry| self.entries[entry].resource.as_ref());
-        let dropped = resources.filter(|resource| Arc::strong_count(resource) == 1);
-        let inputs = dropped.filter(|resource| !self.set_up.contains(&Arc::as_ptr(resource)));
-        inputs.map(|resource| resource.bytes()).collect()
+        let mut sizes = FxHashSet::default();
+        for (index, entry) in self.entries.iter().enumerate() {
+            if let Some(resource) = &entry.resource
+                && Arc::strong_count(resource) == 1
+                && !self.is_overwritten_first(index)
+                && !self.is_set_up(resource)
+            {
+                sizes.insert(resource.bytes());
+            }
+        }
+        sizes
     }
 
     pub(crate) fn mark(&self) -> Mark {
@@ -199,52 +257,63 @@ impl Uses {
 
     /// The sizes of the buffers that were used after `mark`, and neither allocated nor set up there.
     pub(crate) fn sizes_of_older_buffers_used(&self, mark: Mark) -> FxHashSet<usize> {
-        let is_older = |&entry: &usize| {
-            let is_input = |resource: &Arc<Resource>| !self.set_up.contains(&Arc::as_ptr(resource));
-            entry < mark.entries || self.entries[entry].resource.as_ref().is_some_and(is_input)
-        };
-        let uses = self.steps[mark.steps..].iter().flat_map(|step| &step.uses);
-        let used = uses.map(|&(entry, ..)| entry);
-        used.filter(is_older).map(|entry| self.entries[entry].bytes).collect()
+        let mut sizes = FxHashSet::default();
+        for used in self.steps[mark.steps..].iter().flat_map(|step| &step.uses) {
+            let entry = &self.entries[used.entry];
+            let is_input =
+                entry.resource.as_ref().is_some_and(|resource| !self.is_set_up(resource));
+            if used.entry < mark.entries || is_input {
+                sizes.insert(entry.bytes);
+            }
+        }
+        sizes
     }
 
     /// Whether a new use would have to follow one that has been captured.
     pub(crate) fn conflicts_with(&self, new: Use<'_>) -> bool {
         let Some(&entry) = self.index.get(&Arc::as_ptr(new.resource)) else { return false };
         let mut captured = self.steps_of(entry).flat_map(|step| step.uses_of(entry));
-        captured.any(|(range, access)| {
-            range.overlaps(new.range) && (access == Access::Write || new.access == Access::Write)
+        captured.any(|used| {
+            let either_writes = used.access == Access::Write || new.access == Access::Write;
+            either_writes && used.range.overlaps(new.range)
         })
     }
 
-    /// What each of the user's launches uses, and what all other calls do.
-    pub(crate) fn kept_uses(&self) -> (Vec<Vec<KeptUse>>, Vec<KeptUse>) {
-        let keep = |&(entry, range, access): &(usize, _, _)| {
-            Some(Use::new(self.entries[entry].resource.as_ref()?, range, access).keep())
+    /// The uses of all resources but the temporaries.
+    pub(crate) fn kept_uses(&self) -> KeptUses {
+        let keep = |used: &EntryUse| {
+            let resource = self.entries[used.entry].resource.as_ref()?;
+            Some(Use::new(resource, used.range, used.access).keep())
         };
-        let mut of_launches = Vec::new();
-        let mut of_others = Vec::new();
+        let mut kept = KeptUses::default();
         for step in &self.steps {
-            let kept = step.uses.iter().filter_map(keep);
+            let of_step = step.uses.iter().filter_map(keep);
             if step.launch.is_some() {
-                of_launches.push(kept.collect());
+                kept.of_launches.push(of_step.collect());
             } else {
-                of_others.extend(kept);
+                kept.of_other_calls.extend(of_step);
             }
         }
-        (of_launches, of_others)
+        kept
     }
 
+    /// Whether the capture is in the body of a conditional node.
     pub(crate) fn in_body(&self) -> bool {
         self.scope != 0
     }
 
-    /// Enters a new conditional body, or goes `back` to a scope. Returns the scope that it leaves.
-    pub(crate) fn switch_scope(&mut self, back: Option<u64>) -> u64 {
+    /// Enters the scope of a new conditional body. Returns the scope that it leaves.
+    pub(super) fn enter_scope(&mut self) -> u64 {
         self.switches += 1;
-        std::mem::replace(&mut self.scope, back.unwrap_or(self.switches))
+        std::mem::replace(&mut self.scope, self.switches)
     }
 
+    pub(super) fn return_to_scope(&mut self, scope: u64) {
+        self.switches += 1;
+        self.scope = scope;
+    }
+
+    /// The value of [`Self::switches`] at which the current body began, or 0 outside one.
     pub(crate) fn scope(&self) -> u64 {
         self.scope
     }
@@ -254,6 +323,7 @@ impl Uses {
         self.switches
     }
 
+    /// Whether any captured call uses `resource`.
     pub(crate) fn has(&self, resource: &Arc<Resource>) -> bool {
         self.index.contains_key(&Arc::as_ptr(resource))
     }
@@ -262,7 +332,9 @@ impl Uses {
     /// being reused.
     pub(crate) fn add_temporary(&mut self, resource: &Arc<Resource>, after: Option<When>) -> usize {
         let mut tracker = AccessTracker::default();
-        after.into_iter().for_each(|when| tracker.add(ByteRange::ALL, Access::Write, when));
+        if let Some(when) = after {
+            tracker.add(ByteRange::ALL, Access::Write, when);
+        }
         self.index.insert(Arc::as_ptr(resource), self.entries.len());
         self.entries.push(Entry {
             resource: None,
@@ -277,12 +349,12 @@ impl Uses {
     /// The uses of an entry that later work is not sure to follow.
     pub(crate) fn last_uses(&self, entry: usize) -> impl Iterator<Item = When> {
         let Entry { tracker, switches, .. } = &self.entries[entry];
-        tracker.iter().filter(move |_| *switches == self.switches).map(|each| each.when)
+        tracker.iter().filter(move |_| *switches == self.switches).map(|tracked| tracked.when)
     }
 }
 
 /// Adds a use in place of the same stream's earlier ones that it covers.
-fn add(tracker: &mut AccessTracker<When>, mut range: ByteRange, access: Access, when: When) {
+fn track(tracker: &mut AccessTracker<When>, mut range: ByteRange, access: Access, when: When) {
     let is_crowded = tracker.len() > MOST_TRACKED;
     tracker.list(access).retain(|earlier| {
         let is_replaced =

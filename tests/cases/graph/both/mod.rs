@@ -2,6 +2,7 @@
 
 mod bodies;
 mod captures;
+pub mod set_launch;
 mod set_up;
 mod survivors;
 mod unreplayed;
@@ -11,5 +12,5 @@ use cuda_tests::Case;
 pub fn cases() -> Vec<Case> {
     let cached = [bodies::cases(), captures::cases(), set_up::cases()].concat();
     let cached = cached.into_iter().map(Case::cached).collect();
-    [cached, survivors::cases(), unreplayed::cases()].concat()
+    [cached, set_launch::cases(), survivors::cases(), unreplayed::cases()].concat()
 }

@@ -1,4 +1,7 @@
-//! Which real work may use a buffer that was allocated in a capture.
+//! Which real work, as opposed to captured work, may use a buffer that was allocated in a capture.
+//!
+//! The host has such a buffer at once, but its contents come only with a replay. Its [`BufferState`]
+//! says how far it has come, and work that would see anything else than the eager code gives is refused.
 
 use std::sync::Arc;
 
@@ -29,7 +32,7 @@ fn check_state(state: &BufferState, operation: &Operation, real: Use<'_>) -> Res
 fn check_contents(state: &BufferState, call: &'static str, real: Use<'_>) -> Result<()> {
     // An `Unordered` argument counts as a read, but its kernel may write.
     let only_reads = real.access == Access::Read && real.range != ByteRange::NO_PART;
-    if state.awaits_set_up() || state.awaits_replay() && only_reads {
+    if state.awaits_set_up() || (state.awaits_replay() && only_reads) {
         let why = "this uses a buffer that was allocated and filled in a capture, whose graph \
             has never run; replay that graph first, overwrite the whole buffer with a fill or \
             a copy, or set it up with `Stream::eagerly`";
@@ -38,7 +41,8 @@ fn check_contents(state: &BufferState, call: &'static str, real: Use<'_>) -> Res
     Ok(())
 }
 
-pub(crate) fn overwrites_all(operation: &Operation, used: Use<'_>) -> bool {
+/// Whether `operation` sets every byte of the resource of `used`, and reads none.
+pub(super) fn overwrites_all(operation: &Operation, used: Use<'_>) -> bool {
     let writes = used.access_to_data() == Some(Access::Write);
     // A fill or an upload in several parts begins with a marker that writes the whole.
     let reads_output = !matches!(operation.effect, Effect::Replaces | Effect::Nothing);
@@ -59,16 +63,18 @@ impl Fills {
     }
 
     pub(crate) fn add_all(&mut self, other: &Self) {
-        other.states.values().for_each(|state| self.add(state));
+        for state in other.states.values() {
+            self.add(state);
+        }
     }
 
     /// Refuses the graph's replay if it uses a buffer that another graph has yet to fill.
     pub(crate) fn check(&self, call: &'static str, uses: &[KeptUse]) -> Result<()> {
-        for each in uses.iter().map(KeptUse::as_use) {
-            if let Some(state) = &each.resource.captured
+        for used in uses.iter().map(KeptUse::as_use) {
+            if let Some(state) = &used.resource.captured
                 && !self.states.contains_key(&Arc::as_ptr(state).addr())
             {
-                check_contents(state, call, each)?;
+                check_contents(state, call, used)?;
             }
         }
         Ok(())
