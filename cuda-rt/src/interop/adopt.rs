@@ -46,11 +46,10 @@ impl Stream {
                 "the per-thread stream cannot be shared; pass a stream of its own, or use `dlpack::consumer_stream`",
             ));
         }
-        if raw.addr().cast_signed() < 0 {
-            let why = format!(
-                "{} is no stream; for DLPack's -1, use `dlpack::consumer_stream`",
-                raw.addr().cast_signed()
-            );
+        let number = raw.addr().cast_signed();
+        if number < 0 {
+            let why =
+                format!("{number} is no stream; for DLPack's -1, use `dlpack::consumer_stream`");
             return Err(Error::invalid(CALL, why));
         }
         let mut context = std::ptr::null_mut();
@@ -61,10 +60,9 @@ impl Stream {
                 format!("the stream is not in the primary context of device {}", device.ordinal());
             return Err(Error::invalid(CALL, why));
         }
-        // SAFETY: checked above, and the caller's promise.
-        Ok(Self::from_queue(device, unsafe {
-            QueueHandle::adopt(device.context(), raw, Owner::new(owner))
-        }))
+        // SAFETY: the stream is in this context, and the caller promises that `owner` keeps it alive.
+        let queue = unsafe { QueueHandle::adopt(device.context(), raw, Owner::new(owner)) };
+        Ok(Self::from_queue(device, queue))
     }
 }
 
@@ -86,9 +84,8 @@ impl Event {
             return Err(Error::invalid("Event::from_raw", "the event is null"));
         }
         // SAFETY: the caller's promise.
-        Ok(Self::foreign(device, unsafe {
-            TrackedEvent::adopt(device.context(), raw, Owner::new(owner))
-        }))
+        let event = unsafe { TrackedEvent::adopt(device.context(), raw, Owner::new(owner)) };
+        Ok(Self::foreign(device, event))
     }
 }
 
@@ -110,8 +107,9 @@ impl Kernel {
         if raw.is_null() {
             return Err(Error::invalid("Kernel::from_raw", "the function is null"));
         }
-        // SAFETY: the caller's promise.
-        unsafe { Self::new(Arc::new(Resource::owning(device, 0, Owner::new(owner))), raw, name) }
+        let module = Arc::new(Resource::owning(device, 0, Owner::new(owner)));
+        // SAFETY: the caller promises that `owner` keeps the function alive.
+        unsafe { Self::new(module, raw, name) }
     }
 }
 

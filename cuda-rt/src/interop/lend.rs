@@ -2,7 +2,8 @@
 //!
 //! No lock is held while the foreign code runs, so it may call us, or nest loans as an NCCL group
 //! does. Instead the uses are declared twice: before, to order the foreign work, and after, to give
-//! it a stamp.
+//! it a stamp. We cannot check what the foreign code does: work on another stream, or on memory that
+//! was not lent, is not ordered.
 
 use std::cell::RefCell;
 
@@ -80,11 +81,10 @@ impl<'a> Lender<'a> {
     }
 
     fn add(&self, loan: Loan<'a>) -> Result<CUdeviceptr> {
-        let Loan { address, uses, .. } = loan;
         let operation = Operation { effect: Effect::Updates, ..Operation::marker(LEND_EACH) };
-        submit(self.stream, operation, [uses], |_| Ok(()))?;
+        submit(self.stream, operation, loan.all_uses(), |_| Ok(()))?;
         self.loans.borrow_mut().push(loan);
-        Ok(address)
+        Ok(loan.address)
     }
 }
 
@@ -104,20 +104,24 @@ fn take_back(stream: &Stream, operation: &Operation, loans: &[Loan<'_>]) {
         ..Operation::marker(operation.call)
     };
     let uses = loans.iter().flat_map(Loan::all_uses);
-    if submit(stream, marker, uses.clone(), |_| Ok(())).is_err_and(|error| !error.is_fatal()) {
-        // A free could overtake the foreign work.
-        uses.for_each(|each| std::mem::forget(each.keep()));
+    if let Err(error) = submit(stream, marker, uses.clone(), |_| Ok(()))
+        && !error.is_fatal()
+    {
+        // The foreign work has no stamp, so a free could overtake it. Leak the memory instead.
+        for used in uses {
+            std::mem::forget(used.keep());
+        }
     }
 }
 
 /// Calls [`take_back`] when dropped, also during a panic.
-struct Returned<'a> {
+struct TakeBack<'a> {
     stream: &'a Stream,
     operation: Operation,
     loans: &'a [Loan<'a>],
 }
 
-impl Drop for Returned<'_> {
+impl Drop for TakeBack<'_> {
     fn drop(&mut self) {
         take_back(self.stream, &self.operation, self.loans);
     }
@@ -166,13 +170,13 @@ impl Stream {
     ) -> Result<R> {
         const CALL: &str = "Stream::lend_waiting";
         // The submissions' own blockers leave a gap while `work` runs.
-        let raise = || Blocker::raise(self.device().context(), CALL, Kind::Wait);
-        let _blocker = (!capture::is_active()).then(raise).transpose()?;
-        self.lend_as(
-            Operation { may_wait: true, may_overlap: true, ..Operation::new(CALL) },
-            loans,
-            work,
-        )
+        let _blocker = if capture::is_active() {
+            None
+        } else {
+            Some(Blocker::raise(self.device().context(), CALL, Kind::Wait)?)
+        };
+        let operation = Operation { may_wait: true, may_overlap: true, ..Operation::new(CALL) };
+        self.lend_as(operation, loans, work)
     }
 
     /// Like [`Stream::lend`], for a C function with many pointers: each buffer is lent in its place
@@ -197,16 +201,18 @@ impl Stream {
         work(&Lender { stream: self, loans: RefCell::default() })
     }
 
+    /// [`Stream::lend`], for foreign work that `operation` describes.
     pub(crate) fn lend_as<'a, L: Loans<'a>, R>(
         &self,
         operation: Operation,
         loans: L,
         work: impl FnOnce(CUstream, L::Addresses) -> R,
     ) -> Result<R> {
-        let (addresses, loans) = (loans.addresses(), loans.as_ref());
+        let addresses = loans.addresses();
+        let loans = loans.as_ref();
         let _lent =
             submit_unlocked(self, operation, loans.iter().flat_map(Loan::all_uses))?.for_loan();
-        let _returned = Returned { stream: self, operation, loans };
+        let _take_back = TakeBack { stream: self, operation, loans };
         Ok(work(self.queue().raw(), addresses))
     }
 }

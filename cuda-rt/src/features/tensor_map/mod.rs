@@ -7,7 +7,8 @@
 //! # fn demo(stream: &Stream, scale: &Kernel, x: &DeviceBuffer<f32>, y: &mut DeviceBuffer<f32>) -> Result<()> {
 //! // 512 rows of 1024 columns, in tiles of 64 rows and 32 columns. The innermost size comes first.
 //! let tiling = Tiling::new(Element::F32, &[1024, 512], &[32, 64]).swizzle(Swizzle::Bytes128);
-//! let (from, mut to) = (TensorMap::tiled(x, &tiling)?, TensorMap::tiled(y, &tiling)?);
+//! let from = TensorMap::tiled(x, &tiling)?;
+//! let mut to = TensorMap::tiled(y, &tiling)?;
 //! // SAFETY: `scale` takes two `const __grid_constant__ CUtensorMap`, and stores through the first.
 //! unsafe { stream.launch(scale, LaunchConfig::new((32, 8), 128), (&mut to, &from)) }
 //! # }
@@ -21,10 +22,9 @@ use bytemuck::Pod;
 use cuda_sys::driver::{CUtensorMap, CUtensorMapInterleave};
 pub use tiling::{Element, L2Promotion, Swizzle, Tiling};
 
-use crate::args::{ArgFor, Argument, AsArgument};
 use crate::base::error::{Result, driver};
 use crate::device::{Device, DeviceAttribute, KeptUse, Use};
-use crate::kernel::args::parameter;
+use crate::kernel::args::{ArgFor, Argument, AsArgument, parameter};
 use crate::memory::{Region, View};
 use crate::track::Access;
 
@@ -123,10 +123,8 @@ impl AsArgument for &TensorMap {
 impl AsArgument for &mut TensorMap {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
-        Argument::describing(
-            &self.raw.opaque,
-            Use { access: Access::Write, ..self.memory.as_use() },
-        )
+        let memory = Use { access: Access::Write, ..self.memory.as_use() };
+        Argument::describing(&self.raw.opaque, memory)
     }
 }
 

@@ -128,11 +128,10 @@ impl Tiling {
     /// A tensor with no gaps. Each size is from 1 to 2³¹, and each of the tile's from 1 to 256. A row
     /// of the tile, and each stride, must be a multiple of 16 bytes.
     pub fn new(element: Element, sizes: &[usize], tile: &[usize]) -> Self {
-        let (sizes, tile) = (sizes.into(), tile.into());
         Self {
             element,
-            sizes,
-            tile,
+            sizes: sizes.into(),
+            tile: tile.into(),
             strides: None,
             steps: None,
             swizzle: None,
@@ -170,7 +169,7 @@ impl Tiling {
         Self { fills_with_nan: true, ..self }
     }
 
-    /// The driver checks neither the address nor the extent.
+    /// Checks the tiling against a view at `address`. The driver checks neither the address nor the extent.
     pub(super) fn check(
         &self,
         address: u64,
@@ -187,7 +186,8 @@ impl Tiling {
         element_bytes: usize,
     ) -> Result<Checked, String> {
         let Self { element, sizes, tile, .. } = self;
-        let ((raw_element, bytes), rank) = (element.raw_and_bytes(), sizes.len());
+        let (raw_element, bytes) = element.raw_and_bytes();
+        let rank = sizes.len();
         if element_bytes != bytes {
             return Err(format!(
                 "{element:?} has {bytes} bytes, and the view's elements {element_bytes}; cast it"
@@ -216,7 +216,8 @@ impl Tiling {
             .map(|(&size, &stride)| (size as u128 - 1) * stride as u128);
         // A store writes whole granules, also at the end of a row.
         let row = (sizes[0] as u128).next_multiple_of((GRANULE_BYTES / bytes) as u128);
-        let (spanned, len) = (outer.sum::<u128>() + row, view_bytes / bytes);
+        let spanned = outer.sum::<u128>() + row;
+        let len = view_bytes / bytes;
         if spanned > len as u128 {
             return Err(format!(
                 "sizes {sizes:?} with strides {strides:?} span {spanned} elements in rows of whole {GRANULE_BYTES}-byte pieces, and the view has {len}"
@@ -236,14 +237,16 @@ impl Tiling {
                 Some(L2Promotion::Bytes128) => RawPromotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 Some(L2Promotion::Bytes256) => RawPromotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             },
-            fill: match self.fills_with_nan {
-                true => RawFill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA,
-                false => RawFill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            fill: if self.fills_with_nan {
+                RawFill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA
+            } else {
+                RawFill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
             },
             spanned_bytes: spanned as usize * bytes,
         })
     }
 
+    /// Checks a row of the tile against the swizzle, and returns the swizzle in the driver's type.
     fn check_tile_row(&self, bytes: usize) -> Result<RawSwizzle, String> {
         let (raw, span) = match self.swizzle {
             None => (RawSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE, usize::MAX),
@@ -262,6 +265,7 @@ impl Tiling {
         }
     }
 
+    /// Returns the strides that were set, or else those of a tensor with no gaps.
     fn check_strides(&self, element_bytes: usize) -> Result<Sizes, String> {
         let inner = &self.sizes[..self.sizes.len() - 1];
         let strides = self.strides.clone().unwrap_or_else(|| {
@@ -270,15 +274,16 @@ impl Tiling {
         });
         check_each("strides", &strides, inner.len(), LARGEST_STRIDE_BYTES / element_bytes as u64)?;
         let step = GRANULE_BYTES / element_bytes;
-        match strides.iter().all(|stride| stride.is_multiple_of(step)) {
-            true => Ok(strides),
-            false => Err(format!(
+        if !strides.iter().all(|stride| stride.is_multiple_of(step)) {
+            return Err(format!(
                 "the strides {strides:?} must be multiples of {step} elements; pad the rows"
-            )),
+            ));
         }
+        Ok(strides)
     }
 }
 
+/// Requires `count` numbers, each from 1 to `most`.
 fn check_each(what: &str, numbers: &[usize], count: usize, most: u64) -> Result<(), String> {
     if numbers.len() != count {
         Err(format!("there are {} {what}, and should be {count}", numbers.len()))

@@ -45,14 +45,14 @@ pub struct Array<T> {
 pub(super) struct Levels {
     pub(super) resource: Arc<Resource>,
     pub(super) allocation: Arc<Allocation>,
-    /// `None` stands for all.
+    /// The one level of several, or `None` for all.
     only: Option<usize>,
 }
 
 /// The driver's array. Texture and surface objects share it, so that they are destroyed first.
 pub(super) struct Allocation {
     context: Context,
-    /// With one level there is none.
+    /// `None` if there is only one level.
     mipmap: Option<Raw<CUmipmappedArray>>,
     levels: Vec<Raw<CUarray>>,
     shape: Shape,
@@ -64,22 +64,21 @@ pub(super) struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let (mipmap, first) = (self.mipmap, self.levels.first().copied());
-        // SAFETY: the array is ours, and its last use has ended. A mipmap owns its levels.
-        let destroy = move || unsafe {
-            match mipmap {
-                Some(raw) => driver!(cuMipmappedArrayDestroy(raw.get())),
-                None => first.map_or(Ok(()), |raw| driver!(cuArrayDestroy(raw.get()))),
-            }
-        };
-        if mipmap.is_some() || first.is_some() {
+        // A mipmap owns its levels. With neither, the allocation has failed.
+        if let Some(mipmap) = self.mipmap {
+            // SAFETY: this value owns the mipmap, and is dropped only after the last use has ended.
+            let destroy = move || unsafe { driver!(cuMipmappedArrayDestroy(mipmap.get())) };
+            deferred::free_when_idle(&self.context, self.bytes, destroy);
+        } else if let Some(&array) = self.levels.first() {
+            // SAFETY: this value owns the array, and is dropped only after the last use has ended.
+            let destroy = move || unsafe { driver!(cuArrayDestroy(array.get())) };
             deferred::free_when_idle(&self.context, self.bytes, destroy);
         }
     }
 }
 
 impl Allocation {
-    /// The context must be current.
+    /// Has the driver make the array. The context must be current.
     fn create(&mut self, descriptor: &CUDA_ARRAY3D_DESCRIPTOR, levels: usize) -> Result<()> {
         if levels == 1 {
             let mut raw = null_mut();
@@ -117,9 +116,9 @@ impl Levels {
                 format!("{shape:?} can have 1 to {} levels, and not {count}", shape.max_levels());
             return Err(Error::invalid(call, why));
         }
-        // Neither flag costs anything, but each lowers the limits.
-        let (mut descriptor, allows_surfaces) =
-            (shape.descriptor(format), shape.fits_surface(device)?);
+        let mut descriptor = shape.descriptor(format);
+        // Neither of these flags costs anything, but each lowers the limits.
+        let allows_surfaces = shape.fits_surface(device)?;
         if allows_surfaces {
             descriptor.Flags |= CUDA_ARRAY3D_SURFACE_LDST;
         }
@@ -130,10 +129,17 @@ impl Levels {
         let bytes = (0..count).map(|level| shape.at_level(level).texels() * format.bytes()).sum();
         deferred::limit_backlog();
         let allocation = Arc::new(with_reclaim(device, bytes, || {
-            let (context, levels) = (device.context().clone(), Vec::new());
-            let mut new =
-                Allocation { context, mipmap: None, levels, shape, format, allows_surfaces, bytes };
-            new.create(&descriptor, count).map(|()| new)
+            let mut allocation = Allocation {
+                context: device.context().clone(),
+                mipmap: None,
+                levels: Vec::new(),
+                shape,
+                format,
+                allows_surfaces,
+                bytes,
+            };
+            allocation.create(&descriptor, count)?;
+            Ok(allocation)
         })?);
         let resource = Arc::new(Resource::owning(device, bytes, allocation.clone()));
         Ok(Self { resource, allocation, only: None })
@@ -143,12 +149,12 @@ impl Levels {
         self.only.map_or(self.allocation.levels.len(), |_| 1)
     }
 
-    /// The shape of the first.
+    /// The shape of the first level.
     pub(super) fn shape(&self) -> Shape {
         self.allocation.shape.at_level(self.only.unwrap_or(0))
     }
 
-    /// The handle of the first.
+    /// The handle of the first level.
     pub(super) fn raw(&self) -> CUarray {
         self.allocation.levels[self.only.unwrap_or(0)].get()
     }
@@ -158,23 +164,25 @@ impl Levels {
             let why = format!("there is no level {level}; the array has {}", self.count());
             return Err(Error::invalid("Array::level", why));
         }
-        Ok(if self.count() == 1 {
-            self.clone()
-        } else {
-            Self { only: Some(level), ..self.clone() }
-        })
+        if self.count() == 1 {
+            return Ok(self.clone());
+        }
+        Ok(Self { only: Some(level), ..self.clone() })
     }
 
+    /// The first of these levels, alone.
     pub(super) fn first(&self) -> Self {
-        self.level(0).unwrap_or_else(|_| self.clone())
+        if self.count() == 1 { self.clone() } else { Self { only: Some(0), ..self.clone() } }
     }
 
     /// An array has no addresses, so each of several levels is tracked as one byte. Byte 0 is left to
     /// `ByteRange::NO_PART`.
     pub(super) fn used(&self, access: Access) -> Use<'_> {
-        let one = |level| ByteRange { start: level as u64 + 1, end: level as u64 + 2 };
-        let only = self.only.filter(|_| self.allocation.levels.len() > 1);
-        Use::new(&self.resource, only.map_or(ByteRange::ALL, one), access)
+        let range = match self.only {
+            Some(level) => ByteRange { start: level as u64 + 1, end: level as u64 + 2 },
+            None => ByteRange::ALL,
+        };
+        Use::new(&self.resource, range, access)
     }
 
     fn loan(&self, access: Access) -> Loan<'_> {
@@ -183,7 +191,9 @@ impl Levels {
 
     pub(super) fn descriptor(&self) -> CUDA_RESOURCE_DESC {
         let mut descriptor = CUDA_RESOURCE_DESC::default();
-        if let (Some(mipmap), None) = (self.allocation.mipmap, self.only) {
+        if let Some(mipmap) = self.allocation.mipmap
+            && self.only.is_none()
+        {
             descriptor.resType = CUresourcetype::CU_RESOURCE_TYPE_MIPMAPPED_ARRAY;
             descriptor.res.mipmap.hMipmappedArray = mipmap.get();
         } else {

@@ -1,6 +1,6 @@
 //! Copies to and from arrays.
 
-use cuda_sys::driver::{CUDA_MEMCPY3D, CUmemorytype};
+use cuda_sys::driver::{CUDA_MEMCPY3D, CUdeviceptr, CUmemorytype};
 
 use super::array::Levels;
 use super::{Array, Shape, Texel};
@@ -41,39 +41,95 @@ impl Part {
         Self { row_stride: Some(elements), ..self }
     }
 
-    /// Returns the extent, and the stride of the rows in a buffer of `len` elements.
-    fn check(self, call: &'static str, shape: Shape, len: usize) -> Result<([usize; 3], usize)> {
-        let (origin, whole) = (self.origin, shape.extent());
-        let extent @ [width, height, depth] = self.extent.unwrap_or(whole);
-        if (0..3)
-            .any(|axis| origin[axis].checked_add(extent[axis]).is_none_or(|end| end > whole[axis]))
-        {
+    /// Checks the part against an array of `shape` and a buffer of `len` elements.
+    fn check(self, call: &'static str, shape: Shape, len: usize) -> Result<CheckedPart> {
+        let origin = self.origin;
+        let whole = shape.extent();
+        let extent = self.extent.unwrap_or(whole);
+        let is_within = |axis: usize| {
+            origin[axis].checked_add(extent[axis]).is_some_and(|end| end <= whole[axis])
+        };
+        if !(0..3).all(is_within) {
             let why =
                 format!("{extent:?} texels from {origin:?} are not within the array's {whole:?}");
             return Err(Error::invalid(call, why));
         }
-        let (rows, stride) = (height * depth, self.row_stride.unwrap_or(width));
-        let end =
-            rows.saturating_sub(1).checked_mul(stride).and_then(|last| last.checked_add(width));
-        let why = match self.row_stride {
-            None if len != width * rows => {
-                format!(
-                    "{extent:?} are {} texels, and the buffer has {len}; slice it, or give a row stride",
-                    width * rows
-                )
+
+        let [width, height, depth] = extent;
+        let rows = height * depth;
+        let texels = width * rows;
+        let Some(stride) = self.row_stride else {
+            if len != texels {
+                let why = format!(
+                    "{extent:?} are {texels} texels, and the buffer has {len}; slice it, or give a row stride"
+                );
+                return Err(Error::invalid(call, why));
             }
-            Some(_) if stride < width => {
-                format!("the width {width} exceeds the row stride of {stride}")
-            }
-            Some(_) if width * rows > 0 && end.is_none_or(|end| end > len) => {
-                format!(
-                    "{rows} rows of {width} with a stride of {stride} do not fit the buffer's {len} elements"
-                )
-            }
-            // A lone row's stride is unused, and may be any number.
-            _ => return Ok((extent, if rows == 1 { width } else { stride })),
+            return Ok(CheckedPart { origin, extent, row_stride: width });
         };
-        Err(Error::invalid(call, why))
+        if stride < width {
+            let why = format!("the width {width} exceeds the row stride of {stride}");
+            return Err(Error::invalid(call, why));
+        }
+        let last_row = rows.saturating_sub(1).checked_mul(stride);
+        let end = last_row.and_then(|start| start.checked_add(width));
+        if texels > 0 && end.is_none_or(|end| end > len) {
+            let why = format!(
+                "{rows} rows of {width} with a stride of {stride} do not fit the buffer's {len} elements"
+            );
+            return Err(Error::invalid(call, why));
+        }
+        // A lone row's stride is unused, and may be any number.
+        Ok(CheckedPart { origin, extent, row_stride: if rows == 1 { width } else { stride } })
+    }
+}
+
+/// A [`Part`] that lies within its array, and whose rows lie within its buffer.
+struct CheckedPart {
+    origin: [usize; 3],
+    extent: [usize; 3],
+    row_stride: usize,
+}
+
+impl CheckedPart {
+    /// The driver's description of a copy. `access` is what the copy does to the array.
+    fn as_raw(&self, array: &Levels, access: Access, buffer: CUdeviceptr) -> CUDA_MEMCPY3D {
+        let texel_bytes = array.allocation.format.bytes();
+        let [x, y, z] = self.origin;
+        let [width, height, depth] = self.extent;
+        let size = CUDA_MEMCPY3D {
+            WidthInBytes: width * texel_bytes,
+            Height: height,
+            Depth: depth,
+            ..Default::default()
+        };
+        if access == Access::Write {
+            CUDA_MEMCPY3D {
+                dstMemoryType: CUmemorytype::CU_MEMORYTYPE_ARRAY,
+                dstArray: array.raw(),
+                dstXInBytes: x * texel_bytes,
+                dstY: y,
+                dstZ: z,
+                srcMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+                srcDevice: buffer,
+                srcPitch: self.row_stride * texel_bytes,
+                srcHeight: height,
+                ..size
+            }
+        } else {
+            CUDA_MEMCPY3D {
+                srcMemoryType: CUmemorytype::CU_MEMORYTYPE_ARRAY,
+                srcArray: array.raw(),
+                srcXInBytes: x * texel_bytes,
+                srcY: y,
+                srcZ: z,
+                dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
+                dstDevice: buffer,
+                dstPitch: self.row_stride * texel_bytes,
+                dstHeight: height,
+                ..size
+            }
+        }
     }
 }
 
@@ -154,13 +210,14 @@ fn copy(
     buffer: Region<'_>,
     part: Part,
 ) -> Result<()> {
-    let (array, texel) = (array.first(), array.allocation.format.bytes());
-    let (extent @ [width, height, depth], stride) =
-        part.check(call, array.shape(), buffer.bytes / texel)?;
+    let array = array.first();
+    let texel_bytes = array.allocation.format.bytes();
+    let part = part.check(call, array.shape(), buffer.bytes / texel_bytes)?;
     if array.resource.device != *stream.device() {
-        let (owner, user) = (array.resource.device.ordinal(), stream.device().ordinal());
         let why = format!(
-            "the array is on device {owner} and the stream on device {user}; use a stream of its device"
+            "the array is on device {} and the stream on device {}; use a stream of its device",
+            array.resource.device.ordinal(),
+            stream.device().ordinal()
         );
         return Err(Error::invalid(call, why));
     }
@@ -169,38 +226,21 @@ fn copy(
             "CUDA allows no copy of an array in a conditional's body; use a kernel with a surface";
         return Err(Error::capture(call, why));
     }
-    if extent.contains(&0) {
+    if part.extent.contains(&0) {
         return Ok(());
     }
-    let buffer = buffer.part(0, ((height * depth - 1) * stride + width) * texel);
-    let ([x, y, z], pitch) = (part.origin, stride * texel);
-    let mut raw = CUDA_MEMCPY3D {
-        WidthInBytes: width * texel,
-        Height: height,
-        Depth: depth,
-        ..Default::default()
-    };
-    let (in_array, in_buffer) =
-        (CUmemorytype::CU_MEMORYTYPE_ARRAY, CUmemorytype::CU_MEMORYTYPE_DEVICE);
-    let buffer_use = if access == Access::Write {
-        (raw.dstMemoryType, raw.dstArray) = (in_array, array.raw());
-        (raw.dstXInBytes, raw.dstY, raw.dstZ) = (x * texel, y, z);
-        (raw.srcMemoryType, raw.srcDevice) = (in_buffer, buffer.address);
-        (raw.srcPitch, raw.srcHeight) = (pitch, height);
-        buffer.read()
-    } else {
-        (raw.srcMemoryType, raw.srcArray) = (in_array, array.raw());
-        (raw.srcXInBytes, raw.srcY, raw.srcZ) = (x * texel, y, z);
-        (raw.dstMemoryType, raw.dstDevice) = (in_buffer, buffer.address);
-        (raw.dstPitch, raw.dstHeight) = (pitch, height);
-        buffer.write()
-    };
+
+    let [width, height, depth] = part.extent;
+    let spanned_texels = (height * depth - 1) * part.row_stride + width;
+    let buffer = buffer.part(0, spanned_texels * texel_bytes);
+    let raw = part.as_raw(&array, access, buffer.address);
+    let writes_array = access == Access::Write;
+    let buffer_use = if writes_array { buffer.read() } else { buffer.write() };
     let is_local = !buffer.resource.is_on_host() && buffer.resource.device == *stream.device();
     // Across the bus, the driver may copy each slice by itself.
     let count = if is_local { 1 } else { 1 + depth / 16 };
-    let written_bytes =
-        if access == Access::Write { array.shape().texels() * texel } else { buffer.bytes };
-    let is_whole = written_bytes == width * height * depth * texel;
+    let destination_texels = if writes_array { array.shape().texels() } else { spanned_texels };
+    let is_whole = destination_texels == width * height * depth;
     let effect = if is_whole { Effect::Replaces } else { Effect::WritesPart };
     let operation = Operation { count, effect, ..Operation::new(call) };
     // SAFETY: the box lies within the array and its rows within the buffer, and the stream may use both.

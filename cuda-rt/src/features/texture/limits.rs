@@ -41,12 +41,12 @@ impl Shape {
             ));
         }
         let limits = self.texture_limits(is_mipmapped);
-        if self.fits(device, limits)?
-            || matches!(self, Self::D3 { .. }) && self.fits(device, NARROW_3D)?
-        {
+        let is_volume = matches!(self, Self::D3 { .. });
+        if self.fits(device, limits)? || (is_volume && self.fits(device, NARROW_3D)?) {
             return Ok(());
         }
-        let (sizes, most) = (self.sizes(), read_all(device, limits)?);
+        let sizes = self.sizes();
+        let most = read_all(device, limits)?;
         let why = format!("{self:?} needs {sizes:?}, and the device allows {most:?}; split it");
         Err(Error::invalid(call, why))
     }

@@ -24,36 +24,44 @@ pub(super) struct Object {
     memory: KeptUse,
 }
 
+/// Owns the driver's object.
 struct Created {
     context: Context,
     raw: u64,
     destroy: Destroy,
+    /// The array that the object is over, which must be freed after it.
     array: Option<Arc<Allocation>>,
 }
 
 impl Drop for Created {
     fn drop(&mut self) {
+        let Self { raw, destroy, .. } = *self;
         // If the object has to be leaked, so is its array.
-        let (raw, destroy, array) = (self.raw, self.destroy, ManuallyDrop::new(self.array.take()));
+        let array = ManuallyDrop::new(self.array.take());
         self.context.destroy(move || {
             let _freed_afterwards = ManuallyDrop::into_inner(array);
-            // SAFETY: the object is ours, and its last launch has ended.
+            // SAFETY: this value owned the object, and is dropped only after the last launch has ended.
             unsafe { destroy(raw) }
         });
     }
 }
 
 impl Object {
-    /// `create` makes an object over `memory`, with the context current, which `destroy` can destroy.
-    pub(super) fn new(
+    /// Calls `create` with the context current.
+    ///
+    /// # Safety
+    /// `create` writes the handle of a new object, which reaches nothing outside `memory`, and which
+    /// `destroy` can destroy. If the object is over an array, `array` is that array.
+    pub(super) unsafe fn new(
         call: &'static str,
         memory: Use<'_>,
         array: Option<&Arc<Allocation>>,
         create: &dyn Fn(&mut u64) -> Result<()>,
         destroy: Destroy,
     ) -> Result<Self> {
-        let (device, mut raw) = (&memory.resource.device, 0);
+        let device = &memory.resource.device;
         let _current = device.context().enter(call)?;
+        let mut raw = 0;
         with_reclaim(device, 0, || create(&mut raw))?;
         let created =
             Created { context: device.context().clone(), raw, destroy, array: array.cloned() };

@@ -13,11 +13,13 @@ use super::array::{Allocation, Levels};
 use super::object::Object;
 use super::texel::Format;
 use super::{Array, Sampler, Texel, limits};
-use crate::args::{ArgFor, Argument, AsArgument};
 use crate::base::error::{Error, Result, driver};
 use crate::device::{Device, DeviceAttribute as A, Use};
+use crate::kernel::args::{ArgFor, Argument, AsArgument};
 use crate::memory::{Loan, Region, View};
 use crate::track::Access;
+
+const PITCHED: &str = "Texture::pitched";
 
 /// An array or a buffer, as a kernel's `cudaTextureObject_t`. Pass `&texture`.
 ///
@@ -75,8 +77,8 @@ impl Texture {
     #[doc(alias = "cuMemAllocPitch", alias = "cudaMallocPitch")]
     pub fn row_stride<T: Texel>(device: &Device, width: usize) -> Result<usize> {
         const CALL: &str = "Texture::row_stride";
-        let stride = width.checked_next_multiple_of(stride_step(device, Format::of::<T>(CALL)?)?);
-        stride.ok_or_else(|| {
+        let step = stride_step(device, Format::of::<T>(CALL)?)?;
+        width.checked_next_multiple_of(step).ok_or_else(|| {
             Error::invalid(CALL, format!("a row of {width} overflows the address space"))
         })
     }
@@ -94,7 +96,8 @@ impl Texture {
 
     fn over_array(levels: &Levels, sampler: Sampler) -> Result<Self> {
         const CALL: &str = "Texture::new";
-        let (channel, is_cubemap) = (levels.allocation.format.channel, levels.shape().is_cubemap());
+        let channel = levels.allocation.format.channel;
+        let is_cubemap = levels.shape().is_cubemap();
         let sampling = sampler.descriptor(CALL, channel, levels.count(), is_cubemap)?;
         let memory = levels.used(Access::Read);
         // SAFETY: the description is of those levels.
@@ -116,14 +119,15 @@ impl Texture {
             return Err(Error::invalid(call, why));
         }
         let sampling = sampler.descriptor(call, format.channel, 1, false)?;
-        let (len, mut most, handle) = (texels.bytes / format.bytes(), 0, device.context().handle());
+        let len = texels.bytes / format.bytes();
+        let mut most = 0;
         // SAFETY: `most` is writable.
         unsafe {
             driver!(cuDeviceGetTexture1DLinearMaxWidth(
                 &mut most,
                 format.channel.raw(),
                 format.channels,
-                handle
+                device.context().handle()
             ))
         }?;
         if !(1..=most).contains(&len) {
@@ -174,7 +178,7 @@ impl Texture {
     }
 
     /// # Safety
-    /// `source` describes nothing outside `memory`.
+    /// `source` describes nothing outside `memory`. If it describes an array, `array` is that array.
     unsafe fn create(
         call: &'static str,
         memory: Use<'_>,
@@ -186,17 +190,16 @@ impl Texture {
         let create =
             |raw: &mut u64| unsafe { driver!(cuTexObjectCreate(raw, source, sampling, null())) };
         // SAFETY: the promise of `Destroy`.
-        Object::new(call, memory, array, &create, |raw| unsafe { driver!(cuTexObjectDestroy(raw)) })
-            .map(Self)
+        let destroy = |raw| unsafe { driver!(cuTexObjectDestroy(raw)) };
+        // SAFETY: the caller's promise, and both closures are for a texture.
+        unsafe { Object::new(call, memory, array, &create, destroy) }.map(Self)
     }
 }
 
-const PITCHED: &str = "Texture::pitched";
-
 /// Row strides are multiples of so many texels.
 fn stride_step(device: &Device, format: Format) -> Result<usize> {
-    Ok((limits::read(device, A::CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT)? / format.bytes())
-        .max(1))
+    let alignment = limits::read(device, A::CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT)?;
+    Ok((alignment / format.bytes()).max(1))
 }
 
 /// Returns the part of `texels` that the rows span. The driver accepts rows beyond the allocation.
@@ -206,34 +209,42 @@ fn check_rows(
     [width, height]: [usize; 2],
     stride: usize,
 ) -> Result<Region<'_>> {
-    let (device, len) = (&texels.resource.device, texels.bytes / format.bytes());
+    let device = &texels.resource.device;
     let widest = limits::read(device, A::CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_WIDTH)?;
     let highest = limits::read(device, A::CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_HEIGHT)?;
-    let farthest = limits::read(device, A::CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_PITCH)?
-        / format.bytes();
-    let step = stride_step(device, format)?;
-    let why = if !(1..=widest).contains(&width) || !(1..=highest).contains(&height) {
-        format!(
+    if !(1..=widest).contains(&width) || !(1..=highest).contains(&height) {
+        let why = format!(
             "the size is {width} by {height}, and the device allows from 1 by 1 to {widest} by {highest}"
-        )
-    } else if !(width..=farthest).contains(&stride) || !stride.is_multiple_of(step) {
-        format!(
-            "the row stride {stride} is not a multiple of {step} from {width} to {farthest}; see `Texture::row_stride`"
-        )
-    } else {
-        match (height - 1) * stride + width {
-            end if end <= len => return Ok(texels.part(0, end * format.bytes())),
-            _ => format!(
-                "{height} rows of {width} with a stride of {stride} do not fit the view's {len} elements"
-            ),
-        }
-    };
-    Err(Error::invalid(PITCHED, why))
+        );
+        return Err(Error::invalid(PITCHED, why));
+    }
+
+    let most_pitch = limits::read(device, A::CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_PITCH)?;
+    let most_stride = most_pitch / format.bytes();
+    let step = stride_step(device, format)?;
+    if !(width..=most_stride).contains(&stride) || !stride.is_multiple_of(step) {
+        let why = format!(
+            "the row stride {stride} is not a multiple of {step} from {width} to {most_stride}; see \
+             `Texture::row_stride`"
+        );
+        return Err(Error::invalid(PITCHED, why));
+    }
+
+    let len = texels.bytes / format.bytes();
+    let spanned = (height - 1) * stride + width;
+    if spanned > len {
+        let why = format!(
+            "{height} rows of {width} with a stride of {stride} do not fit the view's {len} elements"
+        );
+        return Err(Error::invalid(PITCHED, why));
+    }
+    Ok(texels.part(0, spanned * format.bytes()))
 }
 
 fn check_alignment(call: &'static str, texels: Region<'_>) -> Result<()> {
-    let (address, device) = (texels.address, &texels.resource.device);
-    let alignment = limits::read(device, A::CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT)?;
+    let address = texels.address;
+    let alignment =
+        limits::read(&texels.resource.device, A::CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT)?;
     if address.is_multiple_of(alignment as u64) {
         return Ok(());
     }

@@ -137,34 +137,47 @@ impl Sampler {
         Self { has_normalized_values: false, is_srgb: false, ..self } == Self::new()
     }
 
-    /// The first thing that the driver would ignore, or refuse with no reason given.
-    fn objection(self, channel: Channel, levels: usize, is_cubemap: bool) -> Option<String> {
+    /// Refuses what the driver would ignore, or would refuse with no reason given.
+    fn check(self, channel: Channel, levels: usize, is_cubemap: bool) -> Result<(), String> {
         let repeats = self
             .addressing
             .iter()
             .any(|mode| matches!(mode, Addressing::Wrap | Addressing::Mirror));
         let can_normalize = !channel.is_float() && channel.bytes() <= 2;
         let blends = [self.filter, self.level_filter].contains(&Filter::Linear);
-        Some(if repeats && !self.has_normalized_coordinates {
-            "wrapping and mirroring need `Sampler::normalized_coordinates`".into()
-        } else if levels > 1 && !self.has_normalized_coordinates {
-            "a mipmap needs `Sampler::normalized_coordinates`".into()
-        } else if self.is_srgb && channel != Channel::U8 {
-            format!("sRGB needs channels of U8, and not {channel:?}")
-        } else if self.has_normalized_values && !can_normalize {
-            format!("only 8-bit and 16-bit integers can be normalized, and not {channel:?}")
-        } else if blends && !channel.is_float() && !self.has_normalized_values {
+        if repeats && !self.has_normalized_coordinates {
+            return Err("wrapping and mirroring need `Sampler::normalized_coordinates`".into());
+        }
+        if levels > 1 && !self.has_normalized_coordinates {
+            return Err("a mipmap needs `Sampler::normalized_coordinates`".into());
+        }
+        if self.is_srgb && channel != Channel::U8 {
+            return Err(format!("sRGB needs channels of U8, and not {channel:?}"));
+        }
+        if self.has_normalized_values && !can_normalize {
+            return Err(format!(
+                "only 8-bit and 16-bit integers can be normalized, and not {channel:?}"
+            ));
+        }
+        if blends && !channel.is_float() && !self.has_normalized_values {
             let advice =
                 if can_normalize { "add `Sampler::normalized_values`" } else { "use floats" };
-            format!("channels of {channel:?} cannot be filtered as integers; {advice}")
-        } else if self.is_seamless && !is_cubemap {
-            "only a cubemap can be seamless".into()
-        } else if !self.level_bias.is_finite() {
-            format!("the level bias {} is not finite", self.level_bias)
-        } else {
-            let ratio = self.anisotropy.filter(|ratio| !(1..=MOST_ANISOTROPY).contains(ratio))?;
-            format!("the anisotropy {ratio} is not from 1 to {MOST_ANISOTROPY}")
-        })
+            return Err(format!(
+                "channels of {channel:?} cannot be filtered as integers; {advice}"
+            ));
+        }
+        if self.is_seamless && !is_cubemap {
+            return Err("only a cubemap can be seamless".into());
+        }
+        if !self.level_bias.is_finite() {
+            return Err(format!("the level bias {} is not finite", self.level_bias));
+        }
+        if let Some(ratio) = self.anisotropy
+            && !(1..=MOST_ANISOTROPY).contains(&ratio)
+        {
+            return Err(format!("the anisotropy {ratio} is not from 1 to {MOST_ANISOTROPY}"));
+        }
+        Ok(())
     }
 
     pub(super) fn descriptor(
@@ -174,9 +187,7 @@ impl Sampler {
         levels: usize,
         is_cubemap: bool,
     ) -> Result<CUDA_TEXTURE_DESC> {
-        if let Some(why) = self.objection(channel, levels, is_cubemap) {
-            return Err(Error::invalid(call, why));
-        }
+        self.check(channel, levels, is_cubemap).map_err(|why| Error::invalid(call, why))?;
         let gives_integers = !channel.is_float() && !self.has_normalized_values;
         let flags = [
             (gives_integers, CU_TRSF_READ_AS_INTEGER),

@@ -47,8 +47,9 @@ impl Shape {
     /// The levels of a whole mipmap, whose last is one texel wide, high and deep.
     pub fn max_levels(self) -> usize {
         let [width, height, depth] = self.extent();
-        let longest =
-            width.max(height).max(if matches!(self, Self::D3 { .. }) { depth } else { 1 });
+        // Layers and faces do not shrink.
+        let depth = if matches!(self, Self::D3 { .. }) { depth } else { 1 };
+        let longest = width.max(height).max(depth);
         longest.max(1).ilog2() as usize + 1
     }
 

@@ -7,9 +7,9 @@ use cuda_sys::driver::CUsurfObject;
 use super::array::Levels;
 use super::object::Object;
 use super::{Array, Texel};
-use crate::args::{ArgFor, Argument, AsArgument};
 use crate::base::error::{Error, Result, driver};
 use crate::device::Device;
+use crate::kernel::args::{ArgFor, Argument, AsArgument};
 use crate::memory::Loan;
 use crate::track::Access;
 
@@ -55,8 +55,9 @@ impl Surface {
             |raw: &mut u64| unsafe { driver!(cuSurfObjectCreate(raw, &level.descriptor())) };
         // SAFETY: the promise of `Destroy`.
         let destroy = |raw| unsafe { driver!(cuSurfObjectDestroy(raw)) };
-        Object::new(CALL, level.used(Access::Read), Some(&level.allocation), &create, destroy)
-            .map(Self)
+        let memory = level.used(Access::Read);
+        // SAFETY: both closures are for a surface, which is over that level of that array.
+        unsafe { Object::new(CALL, memory, Some(&level.allocation), &create, destroy) }.map(Self)
     }
 
     /// The device whose kernels can use it.
