@@ -35,7 +35,7 @@ pub(crate) struct Mutex<T> {
 
 pub(crate) struct MutexGuard<'a, T> {
     inner: std::sync::MutexGuard<'a, T>,
-    _held: Held,
+    _counted: Counted,
 }
 
 impl<T> Mutex<T> {
@@ -45,9 +45,11 @@ impl<T> Mutex<T> {
 
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        Held::assert_all(|held| held < self.rank || [held, self.rank] == [Rank::Resource; 2]);
+        Counted::assert_all(|taken| {
+            taken < self.rank || (taken == self.rank && taken == Rank::Resource)
+        });
         let inner = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
-        MutexGuard { inner, _held: Held::new(self.rank) }
+        MutexGuard { inner, _counted: Counted::new(self.rank) }
     }
 
     /// This cannot deadlock, so it is allowed in any order.
@@ -58,7 +60,7 @@ impl<T> Mutex<T> {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return None,
         };
-        Some(MutexGuard { inner, _held: Held::new(self.rank) })
+        Some(MutexGuard { inner, _counted: Counted::new(self.rank) })
     }
 
     #[inline]
@@ -71,9 +73,9 @@ impl<T> MutexGuard<'_, T> {
     /// Unlocks, sleeps until `changed` is notified or `limit` has passed, and locks again. It may
     /// also wake for no reason.
     pub(crate) fn wait(self, changed: &Condvar, limit: Duration) -> Self {
-        let Self { inner, _held } = self;
+        let Self { inner, _counted } = self;
         let (inner, _) = changed.wait_timeout(inner, limit).unwrap_or_else(PoisonError::into_inner);
-        Self { inner, _held }
+        Self { inner, _counted }
     }
 }
 
@@ -128,40 +130,40 @@ impl Turn {
 #[inline]
 #[track_caller]
 pub(crate) fn assert_unlocked() {
-    Held::assert_all(|_| false);
+    Counted::assert_all(|_| false);
 }
 
-/// Counts a lock among this thread's, in a debug build.
-struct Held(#[cfg(debug_assertions)] Rank);
+/// Counts a lock among those that this thread has taken, in a debug build.
+struct Counted(#[cfg(debug_assertions)] Rank);
 
 #[cfg(debug_assertions)]
-thread_local!(static HELD: [std::cell::Cell<usize>; RANKS.len()] = const { [const { std::cell::Cell::new(0) }; RANKS.len()] });
+thread_local!(static LOCKS_TAKEN: [std::cell::Cell<usize>; RANKS.len()] = const { [const { std::cell::Cell::new(0) }; RANKS.len()] });
 
 #[cfg(debug_assertions)]
-impl Held {
+impl Counted {
     fn new(rank: Rank) -> Self {
-        HELD.with(|counts| counts[rank as usize].update(|count| count + 1));
+        LOCKS_TAKEN.with(|counts| counts[rank as usize].update(|count| count + 1));
         Self(rank)
     }
 
     #[track_caller]
     fn assert_all(is_allowed: impl Fn(Rank) -> bool) {
         for rank in RANKS {
-            let is_held = HELD.with(|counts| counts[rank as usize].get() > 0);
-            assert!(!is_held || is_allowed(rank), "a lock of rank {rank:?} must not be held here");
+            let is_taken = LOCKS_TAKEN.with(|counts| counts[rank as usize].get() > 0);
+            assert!(!is_taken || is_allowed(rank), "a lock of rank {rank:?} must not be held here");
         }
     }
 }
 
 #[cfg(debug_assertions)]
-impl Drop for Held {
+impl Drop for Counted {
     fn drop(&mut self) {
-        HELD.with(|counts| counts[self.0 as usize].update(|count| count - 1));
+        LOCKS_TAKEN.with(|counts| counts[self.0 as usize].update(|count| count - 1));
     }
 }
 
 #[cfg(not(debug_assertions))]
-impl Held {
+impl Counted {
     #[inline]
     fn new(_: Rank) -> Self {
         Self()

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::mem::replace;
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -19,10 +18,10 @@ pub(crate) fn read(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     bytes.try_reserve_exact(expected as usize)?;
     // Pipes and devices report no length, and may never end.
     file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    match bytes.len() > limit {
-        true => Err(too_large()),
-        false => Ok(bytes),
+    if bytes.len() > limit {
+        return Err(too_large());
     }
+    Ok(bytes)
 }
 
 /// Says that an input is longer than `limit` bytes.
@@ -32,7 +31,7 @@ pub(crate) fn over(limit: usize) -> String {
 
 /// Gives text with no byte-order mark, no NUL, and `\n` line ends, or says why it is not text.
 ///
-/// UTF-16 becomes UTF-8. Other bytes pass unchanged, as the compilers take any 8-bit encoding in
+/// No encoding is guessed. UTF-16 with a byte-order mark becomes UTF-8. Other bytes pass unchanged, as the compilers take any 8-bit encoding in
 /// comments and strings.
 pub(crate) fn clean(bytes: &[u8]) -> Result<Vec<u8>, String> {
     let mut text = Vec::new();
@@ -40,6 +39,18 @@ pub(crate) fn clean(bytes: &[u8]) -> Result<Vec<u8>, String> {
     let mut decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(bytes);
     decoder.read_to_end(&mut text).map_err(|why| why.to_string())?;
 
+    trim_marks(&mut text);
+    unify_line_ends(&mut text);
+    if text.contains(&0) {
+        let nul = text.iter().take_while(|&&byte| byte != 0).count();
+        let line = line_at(&text, nul);
+        return Err(format!("line {line} holds a NUL byte; if this is text, save it as UTF-8"));
+    }
+    Ok(text)
+}
+
+/// Removes the marks that tools put before and after a text.
+fn trim_marks(text: &mut Vec<u8>) {
     let mut kept = &text[..];
     // A tool that adds a byte-order mark may have found one there already.
     while let [0xef, 0xbb, 0xbf, rest @ ..] = kept {
@@ -52,17 +63,22 @@ pub(crate) fn clean(bytes: &[u8]) -> Result<Vec<u8>, String> {
     }
     text.truncate(start + kept.len());
     text.drain(..start);
+}
 
-    if text.contains(&b'\r') {
-        let mut last = 0;
-        text.retain(|&byte| (replace(&mut last, byte), byte) != (b'\r', b'\n'));
-        text.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+/// Turns `\r\n` and a lone `\r` into `\n`.
+fn unify_line_ends(text: &mut Vec<u8>) {
+    if !text.contains(&b'\r') {
+        return;
     }
-    if text.contains(&0) {
-        let line = line_at(&text, text.iter().take_while(|&&byte| byte != 0).count());
-        return Err(format!("line {line} holds a NUL byte; if this is text, save it as UTF-8"));
-    }
-    Ok(text)
+    let mut follows_return = false;
+    text.retain_mut(|byte| {
+        let ends_pair = follows_return && *byte == b'\n';
+        follows_return = *byte == b'\r';
+        if follows_return {
+            *byte = b'\n';
+        }
+        !ends_pair
+    });
 }
 
 /// The number, from 1, of the line that holds byte `at`.

@@ -39,6 +39,7 @@ pub(crate) fn this_thread() -> u64 {
 /// if a thread that is not relaxed queries, waits, allocates or frees.
 #[must_use]
 pub(crate) struct RelaxedCaptureMode {
+    /// The mode that the drop puts back.
     before: CUstreamCaptureMode,
     _this_thread: PhantomData<*const ()>,
 }

@@ -1,8 +1,8 @@
 //! The crate's time constants, and the one loop that polls.
 //!
 //! The host cannot tell whether work that waits for a signal will ever go on. So some waits give up.
-//! Three limits decide when, and so can change what a program does. The other constants only tune
-//! how often we look.
+//! Three limits decide when, and so can change what a program does. Two more bound the exit. The other
+//! constants only tune how often we look.
 
 use std::time::{Duration, Instant};
 
@@ -44,6 +44,33 @@ pub(crate) const COPY_THREAD_LINGER: Duration = Duration::from_secs(1);
 pub(crate) const COPY_TURN: Duration = Duration::from_micros(200);
 /// How long a thread stays awake for another of ours that is copying.
 const COPY_CATCH_UP: Duration = Duration::from_millis(10);
+
+/// How long the exit waits for calls that other threads have under way.
+pub(super) const EXIT_WAITS_FOR_CALLS: Duration = Duration::from_secs(1);
+/// How long a call that starts during the exit sleeps, before it fails.
+pub(super) const CALLS_WAIT_FOR_EXIT: Duration = Duration::from_secs(3);
+
+/// How often pending futures are looked at. See `wait::schedule` and `wait::forecast`.
+pub(super) mod futures {
+    use std::ops::Range;
+    use std::time::Duration;
+
+    /// The poller's nap between two looks is a small share of the work's age, and at least this.
+    pub(crate) const SHORTEST_NAP: Duration = Duration::from_micros(16);
+    /// This keeps a wait of seconds at a few percent of a core, even where a wake-up costs 50 µs.
+    pub(crate) const LONGEST_NAP: Duration = Duration::from_micros(4200);
+    /// Work of up to this age is looked at most often, since its end may come any moment.
+    pub(crate) const YOUNG: Duration = Duration::from_millis(1);
+    /// Old work is looked at once in this time for each thing to look at, which caps the share of a core.
+    pub(crate) const NAP_PER_LOOK: Duration = Duration::from_micros(100);
+    /// However much is pending, a fault is seen well within a second.
+    pub(crate) const LONGEST_CROWDED_NAP: Duration = Duration::from_millis(256);
+    /// A task is woken this long before the expected end of its work.
+    pub(crate) const LEAD: Duration = Duration::from_micros(60);
+    /// Shorter waits are over before a sleep would be, and to longer ones a wake-up adds little.
+    pub(crate) const WORTH_A_FORECAST: Range<Duration> =
+        Duration::from_micros(200)..Duration::from_millis(2);
+}
 
 /// Calls `look` until it gives a value, or `limit` has passed. `Duration::MAX` is no limit.
 ///

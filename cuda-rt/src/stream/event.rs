@@ -30,14 +30,14 @@ use crate::track::{Checkpoint, Position, StreamGuard, TrackedEvent};
 /// ```
 #[derive(Clone)]
 #[doc(alias = "CUevent", alias = "cudaEvent_t")]
-pub struct Event(Arc<EventState>);
+pub struct Event(Arc<SharedEvent>);
 
-struct EventState {
+struct SharedEvent {
     raw: Arc<TrackedEvent>,
     recorded: Recorded,
-    /// Those of the work before it.
+    /// The taints of the work before the event.
     taints: Taints,
-    /// After a fault the driver reports it even for events that had finished.
+    /// Kept because, after a fault, the driver reports the fault even for events that had finished.
     seen_complete: AtomicBool,
     device: Device,
 }
@@ -50,7 +50,8 @@ enum Recorded {
     Elsewhere,
 }
 
-impl EventState {
+impl SharedEvent {
+    /// The driver's event, unless it was recorded in a capture.
     fn real(&self, call: &'static str) -> Result<&TrackedEvent> {
         let why = "the event was recorded in a capture, where it only orders streams; record one after a replay";
         match self.recorded {
@@ -78,9 +79,13 @@ impl EventState {
     }
 }
 
-impl Watch for EventState {
+impl Watch for SharedEvent {
     fn outcome(&self) -> Option<Result<()>> {
-        self.query("Event::wait").map(|complete| complete.then_some(())).transpose()
+        match self.query("Event::wait") {
+            Ok(false) => None,
+            Ok(true) => Some(Ok(())),
+            Err(error) => Some(Err(error)),
+        }
     }
 
     fn finish(&self) {
@@ -101,7 +106,7 @@ impl Watch for EventState {
 impl Event {
     fn new(device: &Device, raw: Arc<TrackedEvent>, recorded: Recorded, taints: Taints) -> Self {
         let seen_complete = AtomicBool::new(false);
-        Self(Arc::new(EventState { raw, recorded, taints, seen_complete, device: device.clone() }))
+        Self(Arc::new(SharedEvent { raw, recorded, taints, seen_complete, device: device.clone() }))
     }
 
     /// An event for all the stream's work. The caller still has the guard that recorded `checkpoint`.
@@ -151,11 +156,8 @@ impl Event {
         const CALL: &str = "Event::wait";
         let was_seen_complete = self.0.seen_complete.load(Ordering::Acquire);
         self.0.observe(|| self.0.real(CALL)?.wait(CALL).map(|()| true))?;
-        self.0.device.after_wait(if was_seen_complete {
-            Waited::ByPolling
-        } else {
-            Waited::InDriver
-        });
+        let waited = if was_seen_complete { Waited::ByPolling } else { Waited::InDriver };
+        self.0.device.after_wait(waited);
         Ok(())
     }
 
@@ -185,7 +187,8 @@ impl Event {
     #[doc(alias = "cuEventElapsedTime", alias = "cudaEventElapsedTime")]
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
         const CALL: &str = "Event::elapsed_since";
-        let (from, to) = (start.0.real(CALL)?, self.0.real(CALL)?);
+        let from = start.0.real(CALL)?;
+        let to = self.0.real(CALL)?;
         if from.is_untimed() || to.is_untimed() {
             return Err(Error::invalid(CALL, "both events must come from `Stream::record_timed`"));
         }

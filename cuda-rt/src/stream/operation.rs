@@ -15,12 +15,12 @@ pub(crate) enum Effect {
     Replaces,
 }
 
-/// What `submit` has to know of a piece of work.
+/// What `submit` has to know of a piece of work. In the comments on the fields, "it" is that work.
 #[derive(Clone, Copy)]
 pub(crate) struct Operation {
     /// The public function, for errors.
     pub(crate) call: &'static str,
-    /// How many operations it counts as (see `track::room`). It is 0 if it runs nothing on the device.
+    /// How many operations it counts as (see `track::room`). That is 0 if it runs nothing on the device.
     pub(crate) count: usize,
     /// What it counts as behind a gate, if that is more. A graph counts its nodes there.
     pub(crate) count_behind_gate: usize,
@@ -81,10 +81,9 @@ impl Operation {
     /// How far it advances the stamp of the guard's stream.
     pub(super) fn stamps(&self, guard: &StreamGuard<'_>) -> Stamp {
         let is_behind_gate = guard.gates().any(GateState::is_bound_to_a_thread);
-        room::stamps(if is_behind_gate {
-            self.count.max(self.count_behind_gate)
-        } else {
-            self.count
-        })
+        if is_behind_gate {
+            return room::stamps(self.count.max(self.count_behind_gate));
+        }
+        room::stamps(self.count)
     }
 }

@@ -4,10 +4,10 @@ use super::Operation;
 use super::submit::Uses;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::device::Use;
-use crate::track::{self, Access, Stamper, StreamGuard};
+use crate::track::{self, Access, StreamGuard};
 
 /// Like [`order`], for buffers that pass whole from one writing stream to the next, which needs no
-/// list. `None` if that was not all that the stream lacked.
+/// list. `None` if the stream still lacks the right to some use.
 #[inline]
 pub(crate) fn try_take_over<'u>(
     guard: &mut StreamGuard<'_>,
@@ -15,15 +15,17 @@ pub(crate) fn try_take_over<'u>(
     uses: impl Iterator<Item = Use<'u>> + Clone,
 ) -> Result<Option<bool>> {
     let mut has_taken = false;
-    for each in uses.clone().filter(|each| each.access == Access::Write && each.range.is_all()) {
-        has_taken |= take_over(guard, call, each)?;
+    for used in uses.clone().filter(|used| used.access == Access::Write && used.range.is_all()) {
+        has_taken |= take_over(guard, call, used)?;
     }
-    let repeat =
-        |stamper: &mut Stamper<'_>| uses.into_iter().all(|each| each.request().try_repeat(stamper));
-    Ok(if has_taken { guard.try_repeat(repeat) } else { None })
+    if !has_taken {
+        return Ok(None);
+    }
+    Ok(guard.try_repeat(|stamper| uses.into_iter().all(|used| used.request().try_repeat(stamper))))
 }
 
 /// Makes the stream the owner, by a write that queues nothing but a wait for the last owner.
+/// False if the resource has no other owner, or has further uses.
 fn take_over(guard: &mut StreamGuard<'_>, call: &'static str, write: Use<'_>) -> Result<bool> {
     let usage = &write.resource.usage;
     let Some(earlier) = usage.try_take_over(guard.timeline(), guard.next_stamp()) else {
@@ -44,21 +46,18 @@ pub(super) fn order(
     operation: &Operation,
     uses: &dyn Uses<'_>,
 ) -> Result<bool> {
-    let repeated = guard.try_repeat(|stamper| match operation.graph {
+    let mut repeated = guard.try_repeat(|stamper| match operation.graph {
         Some(version) => stamper.try_replay(version),
         None => uses.try_repeat(stamper),
     });
-    let repeated = match repeated {
-        None if operation.graph.is_none() && !operation.is_awaited => {
-            uses.try_take_over(guard, operation.call)?
-        }
-        repeated => repeated,
-    };
+    if repeated.is_none() && operation.graph.is_none() && !operation.is_awaited {
+        repeated = uses.try_take_over(guard, operation.call)?;
+    }
     if let Some(wants_checkpoint) = repeated {
         return Ok(wants_checkpoint);
     }
     let uses = uses.merged();
-    let requests: Vec<_> = uses.iter().map(|each| each.request()).collect();
+    let requests: Vec<_> = uses.iter().map(|used| used.request()).collect();
     let timeline = guard.timeline();
     let Some(acquired) = track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
     else {
@@ -67,10 +66,11 @@ pub(super) fn order(
     };
     for (at, dependency) in acquired.dependencies.iter().enumerate() {
         if let Err(error) = guard.follow(operation.call, dependency, operation.is_awaited) {
+            // The uses are recorded as if they followed these too, so later work has to do that itself.
             for missed in &acquired.dependencies[at..] {
-                uses.iter().for_each(|each| {
-                    each.resource.usage.add_unordered(&missed.timeline, missed.stamp)
-                });
+                for used in &uses {
+                    used.resource.usage.add_unordered(&missed.timeline, missed.stamp);
+                }
             }
             guard.advance(1, false);
             return Err(error);

@@ -169,7 +169,7 @@ pub(crate) fn check_uses<'u>(
     uses: impl Iterator<Item = Use<'u>>,
 ) -> Result<()> {
     let mut uses = SmallVec::<[Use<'_>; 8]>::from_iter(uses);
-    uses.sort_unstable_by_key(|each| Arc::as_ptr(each.resource));
+    uses.sort_unstable_by_key(|used| Arc::as_ptr(used.resource));
     let by_resource = uses.chunk_by(|a, b| Arc::ptr_eq(a.resource, b.resource));
     for uses_of_one in by_resource.filter(|uses| uses.len() > 1) {
         let mut operands = Vec::from_iter(uses_of_one.iter().filter_map(operand_of));

@@ -1,11 +1,16 @@
 //! The one way by which work reaches a stream.
 //!
-//! An operation describes itself, and [`submit`] does the rest in this order: it checks that the
-//! stream can reach the memory and that no output overlaps another operand, hands the work to an open
-//! capture, refuses to read what failed work wrote, raises a blocker, makes the context current, waits
-//! for room, records a checkpoint that is due, orders the uses, counts the work against closed gates,
-//! and spreads taints. Only a warm launch, replay or allocation goes round it, through
-//! `Queue::lock_if_warm`.
+//! An operation describes itself, and [`submit`] does the rest, in this order:
+//!
+//! 1. It checks that the stream can reach the memory, and that no output overlaps another operand.
+//! 2. It hands the work to an open capture, and then skips to the work itself.
+//! 3. It refuses to read what failed work wrote.
+//! 4. It raises a blocker, if the work may wait for the host or a peer.
+//! 5. It makes the context current, and locks the stream once that has room.
+//! 6. It records a checkpoint that is due, orders the uses, and counts the work against closed gates.
+//! 7. It queues the work, and spreads taints.
+//!
+//! Only a warm launch, replay or allocation goes round this, through `Queue::lock_if_warm`.
 
 use super::order::{order, try_take_over};
 use super::{Effect, Operation, Stream, capture, overlap, taints, throttle};
@@ -25,7 +30,7 @@ pub(crate) fn submit<'u, T>(
     uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
     work: impl FnOnce(&mut StreamGuard<'_>) -> Result<T>,
 ) -> Result<T> {
-    let uses = Cloned(uses.into_iter());
+    let uses = UseIter(uses.into_iter());
     let mut submission = Submission::begin(stream, &operation, &uses)?;
     let result = work(&mut submission.guard);
     if taint::any_can_fail() {
@@ -54,8 +59,8 @@ pub(crate) fn submit_unlocked<'s, 'u>(
     operation: Operation,
     uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
 ) -> Result<CaptureBlock<'s>> {
-    let uses = Cloned(uses.into_iter());
-    let Submission { guard, _waiting } = Submission::begin(stream, &operation, &uses)?;
+    let uses = UseIter(uses.into_iter());
+    let Submission { guard, _blocker } = Submission::begin(stream, &operation, &uses)?;
     if taint::any_can_fail() {
         uses.spread_taints(stream, &guard, operation.effect);
     }
@@ -79,19 +84,22 @@ pub(super) trait Uses<'u> {
     fn merged(&self) -> Vec<Use<'u>>;
 }
 
-struct Cloned<I>(I);
+/// Each method runs over a fresh clone of the iterator.
+struct UseIter<I>(I);
 
-impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
+impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for UseIter<I> {
     fn check_reach(&self, call: &'static str, device: &Device) -> Result<()> {
-        self.0.clone().try_for_each(|each| check_reach(call, device, &each.resource.device))
+        self.0.clone().try_for_each(|used| check_reach(call, device, &used.resource.device))
     }
 
     fn check_against_captures(&self, operation: &Operation) -> Result<()> {
-        self.0.clone().try_for_each(|each| capture::check_real_use(operation, each))
+        self.0.clone().try_for_each(|used| capture::check_real_use(operation, used))
     }
 
     fn note_real_uses(&self) {
-        self.0.clone().for_each(capture::note_real_use);
+        for used in self.0.clone() {
+            capture::note_real_use(used);
+        }
     }
 
     fn check_overlap(&self, call: &'static str) -> Result<()> {
@@ -119,7 +127,7 @@ impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
     }
 
     fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool {
-        self.0.clone().all(|each| each.request().try_repeat(stamper))
+        self.0.clone().all(|used| used.request().try_repeat(stamper))
     }
 
     fn merged(&self) -> Vec<Use<'u>> {
@@ -131,21 +139,24 @@ impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for Cloned<I> {
 struct Submission<'s> {
     guard: StreamGuard<'s>,
     /// Dropped after the guard, when the work has been queued.
-    _waiting: Option<Waiting>,
+    _blocker: Option<QueuedBlocker>,
 }
 
 /// Leaves a blocker standing until the device has passed the work, even if queueing it failed.
-struct Waiting(Option<(Blocker, Position)>);
+struct QueuedBlocker(Option<(Blocker, Position)>);
 
-impl Drop for Waiting {
+impl Drop for QueuedBlocker {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|(blocker, end)| blocker.until(end));
+        if let Some((blocker, end)) = self.0.take() {
+            blocker.until(end);
+        }
     }
 }
 
 impl<'s> Submission<'s> {
     fn begin(stream: &'s Stream, operation: &Operation, uses: &dyn Uses<'_>) -> Result<Self> {
-        let (call, device) = (operation.call, stream.device());
+        let call = operation.call;
+        let device = stream.device();
         if !operation.reaches_any_device {
             uses.check_reach(call, device)?;
         }
@@ -153,21 +164,25 @@ impl<'s> Submission<'s> {
             uses.check_overlap(call)?;
         }
         if capture::is_active() {
-            operation.instead_of_capture.map_or(Ok(()), |advice| capture::refuse(call, advice))?;
+            if let Some(advice) = operation.instead_of_capture {
+                capture::refuse(call, advice)?;
+            }
             let guard = capture::order(stream, operation, uses.merged())?;
-            return Ok(Self { guard, _waiting: None });
+            return Ok(Self { guard, _blocker: None });
         }
         uses.check_against_captures(operation)?;
         if taint::any_can_fail() && operation.effect != Effect::Nothing && !operation.is_queued {
             process::check(call)?;
             uses.check_taints(operation.effect)?;
         }
-        let raise = || Blocker::raise(device.context(), call, Kind::Wait);
-        let blocker = operation.may_wait.then(raise).transpose()?;
+        let mut blocker = None;
+        if operation.may_wait {
+            blocker = Some(Blocker::raise(device.context(), call, Kind::Wait)?);
+        }
         let guard = lock_and_order(stream, operation, uses)?;
         uses.note_real_uses();
-        let waiting = blocker.map(|blocker| Waiting(Some((blocker, guard.position()))));
-        Ok(Self { guard, _waiting: waiting })
+        let queued = blocker.map(|blocker| QueuedBlocker(Some((blocker, guard.position()))));
+        Ok(Self { guard, _blocker: queued })
     }
 }
 
@@ -179,7 +194,7 @@ fn lock_and_order<'s>(
     let call = operation.call;
     let is_work = operation.count > 0;
     let mut guard = throttle::lock_with_room(stream, operation)?;
-    if !operation.follows_directly || is_work && guard.is_checkpoint_overdue() {
+    if !operation.follows_directly || (is_work && guard.is_checkpoint_overdue()) {
         guard.checkpoint_if_due(call, operation.stamps(&guard), operation.may_wait)?;
     }
     // Refused before its uses are ordered, a call leaves nothing behind the gate.

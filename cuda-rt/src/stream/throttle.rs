@@ -45,12 +45,16 @@ pub(super) fn lock_with_room<'s>(
 /// Whether to stop waiting for a stream that has had no room for so long.
 fn is_stalled(stream: &Stream, gates: &PendingGates, waited: Duration) -> bool {
     if gates.any(GateState::is_another_threads) {
-        // That thread may need this stream before it opens the gate.
+        // A call that blocked in the driver would keep the stream locked, and that thread may need the
+        // stream before it opens the gate.
         return false;
     }
     if gates.any_closed() {
         return waited > PATIENCE;
     }
-    let may_be_held = || !blocker::is_clear(Scope::Device(stream.device().ordinal()));
-    waited > LONG_PATIENCE || waited > SHORT_PATIENCE && may_be_held()
+    if waited > LONG_PATIENCE {
+        return true;
+    }
+    // While the device has a blocker, the stream may be held.
+    waited > SHORT_PATIENCE && !blocker::is_clear(Scope::Device(stream.device().ordinal()))
 }

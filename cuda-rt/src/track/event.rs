@@ -14,7 +14,7 @@ pub(crate) struct TrackedEvent {
     raw: RawEvent,
     /// The gates that must open before the device can reach it.
     gates: PendingGates,
-    /// Unfinished work before it may wait for the host or a peer.
+    /// Unfinished work before the event may wait for the host or a peer.
     pub(super) may_be_held: bool,
     /// The stamp of the last such work on its stream, or 0.
     pub(super) last_wait: Stamp,

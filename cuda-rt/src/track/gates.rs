@@ -3,6 +3,8 @@
 //! A stream is *behind* a gate if the gate is on it, or if it waits for an event that is. Streams
 //! also share a few hardware queues, in a way that CUDA does not document. So once a thread's gates
 //! hold as many streams as there are queues, all other work of that thread counts as behind them too.
+//!
+//! Limit: a stream that waits for a signal is not known to be behind the gate of the signal's writer.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use rustc_hash::FxHashSet;
 
-use super::{Stamp, room};
+use super::{Stamp, Timeline, room};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::sync::{Mutex, Rank};
 use crate::base::thread::{OWN_GATES, this_thread};
@@ -21,28 +23,37 @@ static CLOSED: Mutex<BTreeMap<u64, GateState>> = Mutex::new(Rank::Leaf, BTreeMap
 
 /// Whether a gate is closed, and who can open it. A clone is the same gate.
 #[derive(Clone, Debug)]
-pub(crate) struct GateState(Arc<Shared>);
+pub(crate) struct GateState(Arc<SharedGate>);
 
 #[derive(Debug)]
-struct Shared {
+struct SharedGate {
     serial: u64,
+    /// The device of the stream that the gate is on.
     ordinal: usize,
-    /// The thread that closed it.
+    /// The [`device_bit`] of each device that has a stream behind the gate.
+    held_devices: AtomicU64,
+    /// The thread that closed the gate.
     maker: u64,
     is_closed: AtomicBool,
-    /// It is a `SendGate`, which any thread may open.
+    /// The gate is a `SendGate`, which any thread may open.
     is_send: AtomicBool,
-    /// The ids of the streams that are behind it.
+    /// The ids of the streams that are behind the gate.
     streams: Mutex<FxHashSet<u64>>,
+}
+
+/// Beyond 64 devices some share a bit, which errs towards a refusal.
+fn device_bit(ordinal: usize) -> u64 {
+    1 << (ordinal % 64)
 }
 
 impl GateState {
     /// A closed gate that only this thread can open.
     pub(crate) fn new(ordinal: usize) -> Self {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
-        let gate = Self(Arc::new(Shared {
+        let gate = Self(Arc::new(SharedGate {
             serial: NEXT_SERIAL.fetch_add(1, Relaxed),
             ordinal,
+            held_devices: AtomicU64::new(device_bit(ordinal)),
             maker: this_thread(),
             is_closed: AtomicBool::new(true),
             is_send: AtomicBool::new(false),
@@ -70,34 +81,38 @@ impl GateState {
         self.0.is_closed.load(Relaxed)
     }
 
-    /// Whether it is closed, and only its maker can open it.
+    fn holds_work_on(&self, ordinal: usize) -> bool {
+        self.0.held_devices.load(Relaxed) & device_bit(ordinal) != 0
+    }
+
+    /// Whether the gate is closed, and only its maker can open it.
     pub(crate) fn is_bound_to_a_thread(&self) -> bool {
         self.is_closed() && !self.0.is_send.load(Relaxed)
     }
 
-    /// Whether this thread closed it. As a `SendGate`, it may belong to a task that waits for this thread.
+    /// Whether this thread closed the gate. As a `SendGate`, it may belong to a task that waits for this thread.
     pub(super) fn is_from_this_thread(&self) -> bool {
         self.0.maker == this_thread()
     }
 
-    /// Whether it is closed, and only this thread can open it.
+    /// Whether the gate is closed, and only this thread can open it.
     pub(super) fn is_own(&self) -> bool {
         self.is_bound_to_a_thread() && self.is_from_this_thread()
     }
 
-    /// Whether it is closed, and only another thread can open it.
+    /// Whether the gate is closed, and only another thread can open it.
     pub(crate) fn is_another_threads(&self) -> bool {
         self.is_bound_to_a_thread() && !self.is_from_this_thread()
     }
 }
 
-/// Whether `test` holds for a closed gate of one device, or of any.
+/// Whether `test` holds for a closed gate that holds work on one device, or on any.
 pub(super) fn any_closed(ordinal: Option<usize>, test: fn(&GateState) -> bool) -> bool {
-    let is_on_device = |gate: &GateState| ordinal.is_none_or(|ordinal| ordinal == gate.0.ordinal);
+    let is_on_device = |gate: &GateState| ordinal.is_none_or(|ordinal| gate.holds_work_on(ordinal));
     CLOSED.lock().values().any(|gate| is_on_device(gate) && test(gate))
 }
 
-/// Fails while a gate that only this thread can open is closed on the device.
+/// Fails while a gate that only this thread can open holds work on the device.
 pub(super) fn check_device(ordinal: usize, call: &'static str) -> Result<()> {
     if OWN_GATES.get() > 0 && any_closed(Some(ordinal), GateState::is_own) {
         return Err(would_deadlock(call));
@@ -126,7 +141,7 @@ struct PendingGate {
     state: GateState,
     /// The stream's stamp when it came to be behind the gate.
     since: Stamp,
-    /// The stream is behind it only if the two share a hardware queue.
+    /// The stream is behind the gate only if the two share a hardware queue.
     is_presumed: bool,
 }
 
@@ -148,21 +163,24 @@ impl PendingGate {
 pub(crate) struct PendingGates(Vec<PendingGate>);
 
 impl PendingGates {
-    /// Puts the stream with this id behind a gate, from the stamp `since` on.
-    pub(super) fn add(&mut self, gate: &GateState, stream: u64, since: Stamp) {
-        self.add_as(gate, stream, since, false);
-    }
-
-    fn add_as(&mut self, gate: &GateState, stream: u64, since: Stamp, is_presumed: bool) {
-        if gate.is_closed() && gate.0.streams.lock().insert(stream) {
-            self.0.push(PendingGate { state: gate.clone(), since, is_presumed });
-        }
+    /// Puts a stream behind a gate, from the stamp `since` on.
+    pub(super) fn add(&mut self, gate: &GateState, stream: &Timeline, since: Stamp) {
+        self.insert(stream, PendingGate { state: gate.clone(), since, is_presumed: false });
     }
 
     /// Adds the gates of an event that the stream now waits for.
-    pub(super) fn inherit(&mut self, of_event: &Self, stream: u64, since: Stamp) {
+    pub(super) fn inherit(&mut self, of_event: &Self, stream: &Timeline, since: Stamp) {
         for gate in &of_event.0 {
-            self.add_as(&gate.state, stream, since, gate.is_presumed);
+            self.insert(stream, PendingGate { since, ..gate.clone() });
+        }
+    }
+
+    /// Does nothing if the gate is open, or the stream is behind it already.
+    fn insert(&mut self, stream: &Timeline, gate: PendingGate) {
+        let shared = &gate.state.0;
+        if gate.state.is_closed() && shared.streams.lock().insert(stream.id()) {
+            shared.held_devices.fetch_or(device_bit(stream.ordinal()), Relaxed);
+            self.0.push(gate);
         }
     }
 
@@ -229,9 +247,10 @@ mod tests {
         let first = GateState::new(0);
         let second = GateState::new(0);
         let mut gates = PendingGates::default();
-        gates.add(&first, 1, 0);
+        let stream = Timeline::new(0, false);
+        gates.add(&first, &stream, 0);
         gates.check_room("test", full).unwrap();
-        gates.add(&second, 1, full);
+        gates.add(&second, &stream, full);
         assert!(gates.check_room("test", full + room::stamps(1)).is_err());
         first.open();
         gates.check_room("test", 2 * full + room::stamps(0)).unwrap();
@@ -241,11 +260,24 @@ mod tests {
     }
 
     #[test]
+    fn a_device_cannot_be_waited_for_once_its_stream_follows_another_devices_gate() {
+        let gate = GateState::new(3);
+        let mut of_event = PendingGates::default();
+        of_event.add(&gate, &Timeline::new(3, false), 0);
+        check_device(4, "test").unwrap();
+        PendingGates::default().inherit(&of_event, &Timeline::new(4, false), 0);
+        assert_eq!(check_device(4, "test").unwrap_err().kind(), ErrorKind::WouldDeadlock);
+        check_device(5, "test").unwrap();
+        gate.open();
+        check_device(4, "test").unwrap();
+    }
+
+    #[test]
     fn other_streams_count_as_held_once_each_hardware_queue_may_be() {
         let gate = GateState::new(1);
-        for stream in 0..SETTINGS.connections as u64 {
+        for _ in 0..SETTINGS.connections {
             assert!(PendingGates::presumed(1).is_empty());
-            PendingGates::default().add(&gate, stream, 0);
+            PendingGates::default().add(&gate, &Timeline::new(1, false), 0);
         }
         let error = PendingGates::presumed(1).check("test").unwrap_err();
         assert!(error.to_string().contains(MAX_CONNECTIONS), "{error}");

@@ -35,13 +35,13 @@ pub(crate) struct Queue {
     context: Context,
     /// How many [`QueueHandle`]s there are.
     handles: AtomicUsize,
-    /// It has a setting that a new stream would lack.
+    /// The stream has a setting that a new stream would lack.
     is_customised: AtomicBool,
-    origin: Origin,
+    origin: StreamOrigin,
 }
 
 #[derive(Debug)]
-enum Origin {
+enum StreamOrigin {
     Created { partition: Option<Arc<Green>>, priority: i32 },
     Adopted { _owner: Owner },
 }
@@ -68,8 +68,8 @@ impl Queue {
 
     pub(crate) fn partition(&self) -> Option<&Arc<Green>> {
         match &self.origin {
-            Origin::Created { partition, .. } => partition.as_ref(),
-            Origin::Adopted { .. } => None,
+            StreamOrigin::Created { partition, .. } => partition.as_ref(),
+            StreamOrigin::Adopted { .. } => None,
         }
     }
 
@@ -87,16 +87,15 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let Origin::Created { partition, priority } = &self.origin else { return };
+        let StreamOrigin::Created { partition, priority } = &self.origin else { return };
         let raw = self.raw;
         let is_like_new = !*self.is_customised.get_mut() && !self.timeline.is_exposed();
-        if is_like_new && !process::forked() {
-            // SAFETY: the stream came from this source, its work has ended, and only we knew it.
-            if unsafe { source_of(&self.context, partition.as_ref()).try_keep(raw, *priority) } {
-                return;
-            }
+        let source = source_of(&self.context, partition.as_ref());
+        // SAFETY: the stream came from this source, its work has ended, and no other library has it.
+        if is_like_new && !process::forked() && unsafe { source.try_keep(raw, *priority) } {
+            return;
         }
-        // SAFETY: the stream is ours, and this is its last use.
+        // SAFETY: this queue created the stream, and nothing uses it afterwards.
         self.context.destroy(move || unsafe { driver!(cuStreamDestroy_v2(raw.get())) });
     }
 }
@@ -124,17 +123,21 @@ impl QueueHandle {
             })?,
         };
         blocker::top_up_spare_streams(context, call);
-        Ok(Self::new(context, raw, Origin::Created { partition: partition.cloned(), priority }))
+        Ok(Self::new(
+            context,
+            raw,
+            StreamOrigin::Created { partition: partition.cloned(), priority },
+        ))
     }
 
     /// # Safety
     /// `raw` is a stream of `context` for as long as `owner` lives.
     pub(crate) unsafe fn adopt(context: &Context, raw: CUstream, owner: Owner) -> Self {
-        Self::new(context, Raw::new(raw), Origin::Adopted { _owner: owner })
+        Self::new(context, Raw::new(raw), StreamOrigin::Adopted { _owner: owner })
     }
 
-    fn new(context: &Context, raw: Raw<CUstream>, origin: Origin) -> Self {
-        let is_adopted = matches!(origin, Origin::Adopted { .. });
+    fn new(context: &Context, raw: Raw<CUstream>, origin: StreamOrigin) -> Self {
+        let is_adopted = matches!(origin, StreamOrigin::Adopted { .. });
         let queue = Arc::new(Queue {
             state: Mutex::new(Rank::Stream, StreamState::new()),
             raw,
@@ -183,5 +186,6 @@ fn retire(queue: Arc<Queue>) {
     let end = Position { timeline: queue.timeline.clone(), stamp: FINAL };
     defer(When::After(vec![end.into()]), move || {
         LIVE.lock().remove(&queue.timeline.id());
+        drop(queue);
     });
 }

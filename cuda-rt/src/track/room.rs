@@ -29,6 +29,12 @@ pub(crate) const fn stamps(operations: usize) -> Stamp {
     if operations == 0 { 1 } else { operations as Stamp * STAMPS_PER_OPERATION }
 }
 
+/// Whether something that takes so many stamps runs on the device.
+#[inline]
+pub(super) const fn is_work(stamps: Stamp) -> bool {
+    stamps > 1
+}
+
 /// The inverse of [`stamps`].
 pub(super) fn operations(stamps: Stamp) -> usize {
     (stamps / STAMPS_PER_OPERATION) as usize

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::{FINAL, Position, Queue, live_queues};
+use super::{FINAL, Position, Queue, Stamp, live_queues};
 use crate::base::error::{ErrorKind, Result};
 use crate::driver::Context;
 
 impl Queue {
-    /// Whether our work on the stream has ended, or never will after a fault. False where it cannot be asked.
+    /// Whether our work on the stream has ended, or never will after a fault. False where the driver may not be asked.
     pub(crate) fn is_idle(&self) -> bool {
         if self.timeline().queue().is_none() {
             return self.timeline().has_reached(FINAL);
@@ -30,17 +30,17 @@ impl Queue {
     /// not disturb, it is the last checkpoint that there is.
     pub(crate) fn tail(&self, call: &'static str) -> Result<Position> {
         let timeline = self.timeline().clone();
-        let recorded = self.try_lock_for_cleanup().map(|mut guard| {
+        if let Some(mut guard) = self.try_lock_for_cleanup() {
             guard.stamp_tail();
-            guard.checkpoint(call)
-        });
-        let stamp = match recorded {
-            Some(Ok(end)) => end.position.stamp,
-            // Unless another library has just begun to capture the stream.
-            Some(Err(error)) if error.kind() != ErrorKind::Capture => return Err(error),
-            _ if timeline.queue().is_none() => FINAL,
-            _ => timeline.last_checkpoint(),
-        };
+            match guard.checkpoint(call) {
+                Ok(end) => return Ok(end.position),
+                // Another library has just begun to capture the stream.
+                Err(error) if error.kind() == ErrorKind::Capture => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let is_dropped = timeline.queue().is_none();
+        let stamp = if is_dropped { FINAL } else { timeline.last_checkpoint() };
         Ok(Position { timeline, stamp })
     }
 }
@@ -50,8 +50,8 @@ pub(crate) fn ends_of_own_work(context: &Context, call: &'static str) -> Vec<Pos
     let mut ends = Vec::new();
     for queue in live_queues(Some(context.ordinal())) {
         if let Ok(tail) = queue.tail(call) {
-            let [before_hold, _] = tail.timeline.next_hold();
-            ends.push(Position { stamp: tail.stamp.min(before_hold), ..tail });
+            let stamp = tail.stamp.min(tail.timeline.next_hold().before);
+            ends.push(Position { stamp, ..tail });
         }
     }
     ends
@@ -65,15 +65,15 @@ pub(crate) fn wait_past_holds(
     deadline: Instant,
     patience: Duration,
 ) {
+    // Waits for the work up to `stamp`, and says whether to go on waiting for `end`.
+    let advance = |end: &Position, stamp: Stamp, until: Instant| {
+        let step = Position { stamp: stamp.min(end.stamp), ..end.clone() };
+        let is_reached = step.poll(call, |_| Instant::now() > until).unwrap_or(false);
+        is_reached && !end.is_known_reached()
+    };
     while !ends.is_empty() {
-        for is_held in [false, true] {
-            let until = if is_held { deadline.min(Instant::now() + patience) } else { deadline };
-            ends.retain(|end| {
-                let stamp = end.timeline.next_hold()[usize::from(is_held)].min(end.stamp);
-                let reached =
-                    Position { stamp, ..end.clone() }.poll(call, |_| Instant::now() > until);
-                reached.unwrap_or(false) && !end.is_known_reached()
-            });
-        }
+        ends.retain(|end| advance(end, end.timeline.next_hold().before, deadline));
+        let end_of_patience = deadline.min(Instant::now() + patience);
+        ends.retain(|end| advance(end, end.timeline.next_hold().after, end_of_patience));
     }
 }

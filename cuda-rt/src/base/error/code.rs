@@ -63,14 +63,15 @@ impl ErrorCode {
             && matches!(self.value(), 100 | 803 | 804);
         match library.check(call) {
             Err(Unavailable::Library(why)) => (ErrorKind::LibraryNotFound, why.to_string()),
-            Ok(()) | Err(Unavailable::UnknownFunction { .. }) if meaning.is_empty() => {
-                (kind, self.to_string())
-            }
-            Ok(()) | Err(Unavailable::UnknownFunction { .. }) if is_about_the_driver => {
-                (kind, format!("{self}: {meaning}{}", driver_files()))
-            }
             Ok(()) | Err(Unavailable::UnknownFunction { .. }) => {
-                (kind, format!("{self}: {meaning}"))
+                let mut message = self.to_string();
+                if !meaning.is_empty() {
+                    message += &format!(": {meaning}");
+                    if is_about_the_driver {
+                        message += &driver_files();
+                    }
+                }
+                (kind, message)
             }
             Err(why) => (ErrorKind::Unsupported, why.to_string()),
         }

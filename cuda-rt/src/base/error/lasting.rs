@@ -34,7 +34,7 @@ fn probe() -> Result<CUresult> {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Ok(CUresult::CUDA_SUCCESS),
         code => return Ok(code),
     }
-    // SAFETY: the event is ours, and is not used after this.
+    // SAFETY: the event was created above, and is not used after this.
     unsafe {
         let code = sys::cuEventQuery(event);
         let _ = sys::cuEventDestroy_v2(event);

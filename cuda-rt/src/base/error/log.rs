@@ -20,20 +20,29 @@ struct Lines {
 
 thread_local!(static LINES: RefCell<Lines> = RefCell::default());
 
-fn with_lines<T>(f: impl FnOnce(&mut Lines) -> T) -> Option<T> {
-    LINES.try_with(|lines| lines.try_borrow_mut().ok().map(|mut lines| f(&mut lines))).ok()?
+/// `None` while the thread is ending, or if the driver logs from inside `change`.
+fn with_lines<T>(change: impl FnOnce(&mut Lines) -> T) -> Option<T> {
+    let outcome = LINES.try_with(|lines| {
+        let mut lines = lines.try_borrow_mut().ok()?;
+        Some(change(&mut lines))
+    });
+    outcome.ok()?
 }
 
+/// The reason that the driver has just logged on this thread, if it was for `call`.
 pub(super) fn take(call: &str) -> Option<String> {
     let Lines { reason, function } = with_lines(std::mem::take)?;
-    (call.starts_with(&function?) && !reason.is_empty()).then_some(reason)
+    let is_for_call = call.starts_with(&function?);
+    (is_for_call && !reason.is_empty()).then_some(reason)
 }
 
+/// # Safety
+/// `text` is null, or points to `len` readable bytes.
 unsafe extern "C" fn on_line(_: *mut c_void, _: sys::CUlogLevel, text: *mut c_char, len: usize) {
     if text.is_null() {
         return;
     }
-    // SAFETY: the driver passes `len` readable bytes.
+    // SAFETY: the caller's promise.
     let line = String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(text.cast(), len) });
     with_lines(|lines| {
         if lines.function.is_some() {

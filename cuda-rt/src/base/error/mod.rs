@@ -53,10 +53,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// | [`WouldDeadlock`](ErrorKind::WouldDeadlock) | The [room](crate::Gate#room) behind a gate of this thread is used up |
 /// | [`Capture`](ErrorKind::Capture) | Another thread is capturing the stream, or the work would tie a capture to work outside it |
 #[derive(Clone)]
-pub struct Error(Box<Report>);
+pub struct Error(Box<Details>);
 
 #[derive(Clone)]
-struct Report {
+struct Details {
     kind: ErrorKind,
     call: &'static str,
     code: Option<ErrorCode>,
@@ -149,7 +149,7 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, call: &'static str, message: impl Into<String>) -> Self {
-        Self(Box::new(Report {
+        Self(Box::new(Details {
             kind,
             call,
             code: None,
@@ -179,12 +179,12 @@ impl Error {
             kind = ErrorKind::Forked;
             message += "; NVRTC started CUDA before this process forked, so fork before compiling";
         }
-        let log = matches!(code, ErrorCode::Driver(_)).then(|| log::take(call)).flatten();
+        let log = if matches!(code, ErrorCode::Driver(_)) { log::take(call) } else { None };
         if code.may_be_lasting(kind) && lasting::is_lasting(CUresult(code.value() as _)) {
             kind = ErrorKind::DeviceFault;
             message += "; every call on the device now fails so, and it is lost to this process";
         }
-        Self(Box::new(Report { kind, call, code: Some(code), message, log, source: None }))
+        Self(Box::new(Details { kind, call, code: Some(code), message, log, source: None }))
     }
 
     pub(crate) fn with_detail(mut self, detail: impl fmt::Display) -> Self {
@@ -216,7 +216,10 @@ impl fmt::Display for Error {
             return f.write_str(&self.0.message);
         }
         write!(f, "{}: {}", self.0.call, self.0.message)?;
-        self.log().map_or(Ok(()), |log| write!(f, "\n{}", log.trim_end()))
+        if let Some(log) = self.log() {
+            write!(f, "\n{}", log.trim_end())?;
+        }
+        Ok(())
     }
 }
 

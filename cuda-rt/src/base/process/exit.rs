@@ -16,14 +16,9 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
 
 use crate::base::error::{Error, ErrorKind, Result};
-
-/// How long the exit waits for calls that are under way.
-const TIME_TO_RETURN: Duration = Duration::from_secs(1);
-/// How long after the start of the exit new calls sleep, before they fail.
-const TIME_TO_EXIT: Duration = Duration::from_secs(3);
+use crate::base::time::{self, CALLS_WAIT_FOR_EXIT, EXIT_WAITS_FOR_CALLS};
 
 /// Evaluates `$body`, which calls C code and gives a `Result`, unless the process is exiting.
 ///
@@ -56,7 +51,7 @@ struct Counters([AtomicUsize; 2]);
 static COUNTERS: [Counters; 64] = [const { Counters([const { AtomicUsize::new(0) }; 2]) }; 64];
 static THREADS_SEEN: AtomicUsize = AtomicUsize::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
-/// Set when [`TIME_TO_EXIT`] has passed.
+/// Set when [`CALLS_WAIT_FOR_EXIT`] has passed.
 static IS_EXIT_SLOW: AtomicBool = AtomicBool::new(false);
 
 // These have no destructor, so they serve in the destructors of other thread-locals too.
@@ -117,7 +112,7 @@ impl Drop for CallGuard {
 #[cold]
 fn sleep_through_exit(call: &'static str) -> Error {
     if !IS_EXIT_SLOW.load(Relaxed) {
-        std::thread::sleep(TIME_TO_EXIT);
+        std::thread::sleep(CALLS_WAIT_FOR_EXIT);
         IS_EXIT_SLOW.store(true, Relaxed);
     }
     Error::new(ErrorKind::Other, call, "the process is exiting")
@@ -141,14 +136,8 @@ fn stop_other_threads() -> bool {
     let is_idle = |callee: Callee| {
         COUNTERS.iter().all(|counters| counters.0[callee as usize].load(SeqCst) == 0)
     };
-    let start = Instant::now();
-    while start.elapsed() < TIME_TO_RETURN {
-        if is_idle(Callee::Driver) && is_idle(Callee::Library) {
-            return true;
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    is_idle(Callee::Library)
+    let have_all_returned = || is_idle(Callee::Driver) && is_idle(Callee::Library);
+    time::poll_until(EXIT_WAITS_FOR_CALLS, have_all_returned) || is_idle(Callee::Library)
 }
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -84,7 +84,8 @@ pub(crate) fn note_compilation() {
 }
 
 pub(crate) fn forked_after_compilation() -> bool {
-    ![0, std::process::id()].contains(&COMPILED_IN.load(Relaxed))
+    let compiled_in = COMPILED_IN.load(Relaxed);
+    compiled_in != 0 && compiled_in != std::process::id()
 }
 
 /// Locks a mutex that has no [rank](crate::base::sync::Rank), because it goes with a condition variable

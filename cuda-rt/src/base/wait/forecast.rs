@@ -9,11 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::base::time::SPIN;
-
-/// A task is woken this long before the expected end.
-const LEAD: Duration = Duration::from_micros(60);
-/// Shorter waits are over before a sleep would be, and to longer ones a wake-up adds little.
-const WORTH_A_FORECAST: Range<Duration> = Duration::from_micros(200)..Duration::from_millis(2);
+use crate::base::time::futures::{LEAD, WORTH_A_FORECAST};
 
 /// The usual wait, in microseconds. It leans to the shorter ones, since to be early costs little.
 #[derive(Debug, Default)]
@@ -26,15 +22,14 @@ impl Forecast {
     pub(super) fn learn(&self, waited: Duration) {
         let waited = waited.min(WORTH_A_FORECAST.end * 2).as_micros() as u32;
         let usual = self.0.load(Relaxed);
-        self.0.store(waited.min(usual + waited.saturating_sub(usual) / 4), Relaxed);
+        let learnt = if waited <= usual { waited } else { usual + (waited - usual) / 4 };
+        self.0.store(learnt, Relaxed);
     }
 
     /// The ages at which a future polls without sleeping.
     pub(super) fn eager_ages(&self) -> Range<Duration> {
-        match Duration::from_micros(self.0.load(Relaxed).into()) {
-            usual if WORTH_A_FORECAST.contains(&usual) => usual - LEAD..usual + SPIN,
-            _ => Self::UNKNOWN,
-        }
+        let usual = Duration::from_micros(self.0.load(Relaxed).into());
+        if WORTH_A_FORECAST.contains(&usual) { usual - LEAD..usual + SPIN } else { Self::UNKNOWN }
     }
 }
 
@@ -44,7 +39,9 @@ mod tests {
 
     fn after(waits: impl IntoIterator<Item = u64>) -> Range<Duration> {
         let forecast = Forecast::default();
-        waits.into_iter().for_each(|wait| forecast.learn(Duration::from_micros(wait)));
+        for wait in waits {
+            forecast.learn(Duration::from_micros(wait));
+        }
         forecast.eager_ages()
     }
 

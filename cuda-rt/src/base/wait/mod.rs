@@ -24,7 +24,7 @@ pub(crate) trait Watch: Send + Sync + 'static {
     /// `None` while the work is pending.
     fn outcome(&self) -> Option<Result<()>>;
 
-    /// The poller's look. The task that it wakes then asks for the outcome.
+    /// What the poller asks. The task that the poller wakes then asks for the outcome.
     fn may_have_ended(&self) -> bool {
         self.outcome().is_some()
     }
@@ -80,7 +80,9 @@ impl Future for Completion {
         // The old ticket goes first, so that a wake-up is never left with an old waker alone.
         this.ticket = None;
         if let Some(outcome) = this.work.outcome() {
-            if let Some((forecast, since)) = this.work.forecast().zip(this.first_poll) {
+            if let Some(forecast) = this.work.forecast()
+                && let Some(since) = this.first_poll
+            {
                 forecast.learn(since.elapsed());
             }
             this.work.finish();
@@ -92,7 +94,8 @@ impl Future for Completion {
         if eager.contains(&(now - since)) {
             context.waker().wake_by_ref();
         } else {
-            let times = Times { since, wake_at: Some(since + eager.start).filter(|&at| at > now) };
+            let eager_from = since + eager.start;
+            let times = Times { since, wake_at: (eager_from > now).then_some(eager_from) };
             this.ticket = Some(poller::watch(this.work.clone(), times, context.waker().clone())?);
         }
         Poll::Pending

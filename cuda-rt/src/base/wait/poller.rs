@@ -15,26 +15,26 @@ struct Pending {
     waker: Waker,
 }
 
-struct State {
+struct Poller {
     schedule: Schedule<Pending>,
     is_started: bool,
 }
 
-static STATE: Mutex<State> =
-    Mutex::new(Rank::Leaf, State { schedule: Schedule::new(), is_started: false });
+static POLLER: Mutex<Poller> =
+    Mutex::new(Rank::Leaf, Poller { schedule: Schedule::new(), is_started: false });
 /// The next look has come forward.
 static SOONER: Condvar = Condvar::new();
 
 /// Changes the schedule, and wakes the thread if it now sleeps too long.
 fn reschedule<T>(
-    mut state: MutexGuard<'_, State>,
+    mut poller: MutexGuard<'_, Poller>,
     change: impl FnOnce(&mut Schedule<Pending>) -> T,
 ) -> T {
-    let next_look = |state: &State| state.schedule.next().map(|(when, ..)| when);
-    let before = next_look(&state);
-    let result = change(&mut state.schedule);
-    let is_sooner = next_look(&state).is_some_and(|now| before.is_none_or(|before| now < before));
-    drop(state);
+    let next_look = |poller: &Poller| poller.schedule.next().map(|(when, ..)| when);
+    let before = next_look(&poller);
+    let result = change(&mut poller.schedule);
+    let is_sooner = next_look(&poller).is_some_and(|now| before.is_none_or(|before| now < before));
+    drop(poller);
     if is_sooner {
         SOONER.notify_one();
     }
@@ -49,20 +49,22 @@ impl Drop for Ticket {
         if !process::forked() {
             // Dropped outside the lock: a waker's drop is the user's code.
             let _pending =
-                reschedule(STATE.lock(), |schedule| schedule.remove(self.0, Instant::now()));
+                reschedule(POLLER.lock(), |schedule| schedule.remove(self.0, Instant::now()));
         }
     }
 }
 
 pub(super) fn watch(work: Arc<dyn Watch>, times: Times, waker: Waker) -> Result<Ticket> {
     let place = work.place();
-    let mut state = STATE.lock();
-    if !state.is_started {
+    let mut poller = POLLER.lock();
+    if !poller.is_started {
         start()?;
-        state.is_started = true;
+        poller.is_started = true;
     }
     let pending = Pending { work, waker };
-    Ok(Ticket(reschedule(state, |schedule| schedule.insert(place, times, Instant::now(), pending))))
+    Ok(Ticket(reschedule(poller, |schedule| {
+        schedule.insert(place, times, Instant::now(), pending)
+    })))
 }
 
 fn start() -> Result<()> {
@@ -92,34 +94,34 @@ fn run() {
 
 /// Looks at work that is due. Returns its task's waker if that should run now.
 ///
-/// Our handles on the work are dropped before the task is woken, so that the last drop, which may
+/// The poller drops its `Arc`s of the work before it wakes the task, so that the last drop, which may
 /// block, is not on the poller.
 fn look(key: Key, work: Arc<dyn Watch>) -> Option<Waker> {
     let has_ended = work.may_have_ended();
-    let mut state = STATE.lock();
+    let mut poller = POLLER.lock();
     let now = Instant::now();
-    let ended = if has_ended || state.schedule.is_time_to_wake(key, now) {
-        state.schedule.remove(key, now)
+    let ended = if has_ended || poller.schedule.is_time_to_wake(key, now) {
+        poller.schedule.remove(key, now)
     } else {
-        state.schedule.postpone(key, now);
+        poller.schedule.postpone(key, now);
         None
     };
-    drop(state);
+    drop(poller);
     ended.map(|pending| pending.waker)
 }
 
 /// Sleeps until the next look is due.
 fn next_due() -> (Key, Arc<dyn Watch>) {
-    let mut state = STATE.lock();
+    let mut poller = POLLER.lock();
     loop {
         let mut sleep = Duration::MAX;
-        if let Some((when, key, pending)) = state.schedule.next() {
+        if let Some((when, key, pending)) = poller.schedule.next() {
             sleep = when.saturating_duration_since(Instant::now());
             if sleep.is_zero() {
                 return (key, pending.work.clone());
             }
         }
-        state = state.wait(&SOONER, sleep);
+        poller = poller.wait(&SOONER, sleep);
     }
 }
 

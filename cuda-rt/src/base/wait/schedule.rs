@@ -7,17 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use crate::base::time::SLEEP_DIVISOR;
-
-/// The nap is a small share of the work's age, within these limits. The longest keeps a wait of
-/// seconds at a few percent of a core, even where a wake-up costs 50 µs.
-const SHORTEST_NAP: Duration = Duration::from_micros(16);
-const LONGEST_NAP: Duration = Duration::from_micros(4200);
-/// Work of up to this age is looked at most often, since its end may come any moment.
-const YOUNG: Duration = Duration::from_millis(1);
-/// Old work is looked at once in this time for each thing to look at, which caps the share of a core.
-const NAP_PER_LOOK: Duration = Duration::from_micros(100);
-/// However much is pending, a fault is seen well within a second.
-const LONGEST_CROWDED_NAP: Duration = Duration::from_millis(256);
+use crate::base::time::futures::{
+    LONGEST_CROWDED_NAP, LONGEST_NAP, NAP_PER_LOOK, SHORTEST_NAP, YOUNG,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Times {
@@ -38,7 +30,7 @@ pub(super) struct Key {
 struct Entry<V> {
     value: V,
     times: Times,
-    /// Its place in `Schedule::looks`.
+    /// The entry's place in `Schedule::looks`.
     next_look: Option<Instant>,
 }
 
@@ -92,20 +84,23 @@ impl<V> Schedule<V> {
     /// Sets the next look at work that is still pending.
     pub(super) fn postpone(&mut self, key: Key, now: Instant) {
         let Some(&Entry { times, .. }) = self.entries.get(&key) else { return };
-        let age = now.saturating_duration_since(times.since);
-        let is_first = key.timeline.is_none_or(|timeline| self.first_of(timeline) == Some(key));
-        let when = is_first.then(|| match times.wake_at {
+        if key.timeline.is_some_and(|timeline| self.first_of(timeline) != Some(key)) {
+            return self.set_look(key, None);
+        }
+        let when = match times.wake_at {
             // The end is not expected yet, so a few looks will do.
             Some(wake_at) => wake_at.min(now + SHORTEST_NAP * 4),
-            None => self.after_nap(age, now),
-        });
-        self.set_look(key, when);
+            None => self.after_nap(now.saturating_duration_since(times.since), now),
+        };
+        self.set_look(key, Some(when));
     }
 
     pub(super) fn is_time_to_wake(&self, key: Key, now: Instant) -> bool {
-        self.entries.get(&key).and_then(|entry| entry.times.wake_at).is_some_and(|at| at <= now)
+        let Some(entry) = self.entries.get(&key) else { return false };
+        entry.times.wake_at.is_some_and(|wake_at| wake_at <= now)
     }
 
+    /// When to look next at work of this age.
     fn after_nap(&mut self, age: Duration, now: Instant) -> Instant {
         if age < YOUNG {
             return now + SHORTEST_NAP;
@@ -113,18 +108,15 @@ impl<V> Schedule<V> {
         let crowded = NAP_PER_LOOK.saturating_mul(self.looks.len().try_into().unwrap_or(u32::MAX));
         let nap = (age / SLEEP_DIVISOR).min(crowded.clamp(LONGEST_NAP, LONGEST_CROWDED_NAP));
         let step = 1 << nap.as_nanos().ilog2();
-        let past_step =
-            now.saturating_duration_since(*self.epoch.get_or_insert(now)).as_nanos() % step;
+        let epoch = *self.epoch.get_or_insert(now);
+        let past_step = now.saturating_duration_since(epoch).as_nanos() % step;
         now + Duration::from_nanos((step - past_step) as u64)
     }
 
     fn first_of(&self, timeline: u64) -> Option<Key> {
         let start = Key { timeline: Some(timeline), stamp: 0, serial: 0 };
-        self.entries
-            .range(start..)
-            .next()
-            .map(|(&key, _)| key)
-            .filter(|key| key.timeline == start.timeline)
+        let (&first, _) = self.entries.range(start..).next()?;
+        (first.timeline == start.timeline).then_some(first)
     }
 
     fn set_look(&mut self, key: Key, when: Option<Instant>) {
@@ -132,7 +124,9 @@ impl<V> Schedule<V> {
         if let Some(before) = std::mem::replace(&mut entry.next_look, when) {
             self.looks.remove(&(before, key));
         }
-        self.looks.extend(when.map(|when| (when, key)));
+        if let Some(when) = when {
+            self.looks.insert((when, key));
+        }
     }
 }
 
@@ -156,9 +150,12 @@ mod tests {
 
     #[test]
     fn idle_futures_take_few_looks_from_a_young_one() {
-        let (mut schedule, start) = (Schedule::new(), Instant::now());
+        let mut schedule = Schedule::new();
+        let start = Instant::now();
         let now = start + Duration::from_secs(5);
-        (0..1000).for_each(|_| _ = schedule.insert(None, since(start), now, 0));
+        for _ in 0..1000 {
+            schedule.insert(None, since(start), now, 0);
+        }
         let now = now + Duration::from_secs(1);
         count_looks(&mut schedule, now);
         schedule.insert(Some((1, 1)), since(now), now, 1);
@@ -170,7 +167,8 @@ mod tests {
 
     #[test]
     fn only_the_first_work_of_a_timeline_is_looked_at() {
-        let (mut schedule, now) = (Schedule::new(), Instant::now());
+        let mut schedule = Schedule::new();
+        let now = Instant::now();
         schedule.insert(Some((1, 20)), since(now), now, 1);
         let first = schedule.insert(Some((1, 10)), since(now), now, 0);
         let later = now + Duration::from_secs(1);
@@ -182,7 +180,8 @@ mod tests {
 
     #[test]
     fn work_with_a_forecast_takes_few_looks_until_its_task_is_woken() {
-        let (mut schedule, now) = (Schedule::new(), Instant::now());
+        let mut schedule = Schedule::new();
+        let now = Instant::now();
         let wake_at = now + YOUNG / 2;
         let key = schedule.insert(None, Times { since: now, wake_at: Some(wake_at) }, now, 0);
         assert_eq!(count_looks(&mut schedule, wake_at), [7, 0]);

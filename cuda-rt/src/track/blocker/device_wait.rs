@@ -145,8 +145,8 @@ fn wait_once(scope: Scope, patience: Duration) -> Option<Permit> {
         return Some(permit);
     }
     let mut known = OUTLASTING.lock().clone();
-    known.retain(|each| each.scope == scope && TABLE.still_stands(&each.blocker));
-    if let Some(since) = known.iter().map(|each| each.since).min() {
+    known.retain(|old| old.scope == scope && TABLE.still_stands(&old.blocker));
+    if let Some(since) = known.iter().map(|old| old.since).min() {
         return Permit::wait_for(scope, patience.saturating_sub(since.elapsed()));
     }
 
@@ -155,7 +155,7 @@ fn wait_once(scope: Scope, patience: Duration) -> Option<Permit> {
     let permit = Permit::wait_for(scope, patience);
     blockers.retain(|blocker| TABLE.still_stands(blocker));
     let mut outlasting = OUTLASTING.lock();
-    outlasting.retain(|each| each.scope != scope);
+    outlasting.retain(|old| old.scope != scope);
     outlasting.extend(blockers.into_iter().map(|blocker| Outlasting { scope, blocker, since }));
     permit
 }

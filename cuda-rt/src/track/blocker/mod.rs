@@ -6,7 +6,10 @@
 //! background thread is no cure, because of that stall.
 //!
 //! So work that may wait raises a [`Blocker`], and such a call takes a [`Permit`]. Each keeps the other
-//! out. Limit: the work of other libraries raises no blocker.
+//! out.
+//!
+//! Limits: the work of other libraries raises no blocker. A blocker counts on its own device, and not on
+//! others whose streams wait for its work.
 
 mod device_wait;
 mod table;
@@ -72,7 +75,10 @@ impl Blocker {
             if let Some(serial) = TABLE.try_raise(ordinal, kind, this_thread()) {
                 return Some(Ok(Self { serial }));
             }
-            check_may_wait_for_permit(ordinal, call, waited).err().map(Err)
+            match check_may_wait_for_permit(ordinal, call, waited) {
+                Ok(()) => None,
+                Err(error) => Some(Err(error)),
+            }
         })
     }
 
@@ -90,7 +96,7 @@ impl Drop for Blocker {
     }
 }
 
-/// Holds a new blocker back a little. Otherwise a busy program would never be free of blockers.
+/// Delays a new blocker a little while a permit is wanted. Otherwise a busy program would never be free of blockers.
 fn yield_to_permits(ordinal: usize, kind: Kind) {
     let is_wanted = || WANTED.lock().iter().any(|scope| scope.includes(ordinal, kind));
     if is_wanted() && !gates::any_closed(None, GateState::is_from_this_thread) {
@@ -115,7 +121,12 @@ fn check_may_wait_for_permit(ordinal: usize, call: &'static str, waited: Duratio
 
 /// Makes the streams that `Stream::new` gives out while there is a blocker, unless there is one now.
 fn fill_spare_streams(context: &Context, call: &'static str) {
-    if let Some(_permit) = Permit::try_new(Scope::Device(context.ordinal())) {
+    let ordinal = context.ordinal();
+    // A stream may be behind a gate whose blocker is on another device.
+    if gates::any_closed(Some(ordinal), |_| true) {
+        return;
+    }
+    if let Some(_permit) = Permit::try_new(Scope::Device(ordinal)) {
         // After a failure there are only fewer.
         let _ = context.fill_spare_streams(call);
     }
@@ -152,12 +163,12 @@ impl Permit {
         if TABLE.try_permit(scope) { Some(Self(scope)) } else { None }
     }
 
-    /// Waits for the blockers to go, and holds new ones back a little.
+    /// Waits for the blockers to go, and delays new ones a little.
     pub(crate) fn wait_for(scope: Scope, patience: Duration) -> Option<Self> {
         WANTED.lock().push(scope);
         let permit = time::poll(patience, |_| Self::try_new(scope));
         let mut wanted = WANTED.lock();
-        if let Some(index) = wanted.iter().position(|each| *each == scope) {
+        if let Some(index) = wanted.iter().position(|other| *other == scope) {
             wanted.swap_remove(index);
         }
         permit

@@ -65,10 +65,10 @@ struct Raised {
     thread: u64,
 }
 
-pub(crate) struct Table<E>(Mutex<State<E>>);
+pub(crate) struct Table<E>(Mutex<Lists<E>>);
 
-struct State<E> {
-    /// The blockers that a thread still holds, by their serial numbers.
+struct Lists<E> {
+    /// The blockers that a thread still owns, by their serial numbers.
     raised: BTreeMap<u64, Raised>,
     last_serial: u64,
     /// Those that stand until the device has passed them: the last of each stream, by its id.
@@ -80,25 +80,25 @@ struct State<E> {
 
 impl<E: WaitEnd> Table<E> {
     pub(crate) fn new() -> Self {
-        let state = State {
+        let lists = Lists {
             raised: BTreeMap::new(),
             last_serial: 0,
             queued: BTreeMap::new(),
             prune_at: 0,
             permits: Vec::new(),
         };
-        Self(Mutex::new(Rank::Leaf, state))
+        Self(Mutex::new(Rank::Leaf, lists))
     }
 
     /// Adds a blocker and returns its serial number, unless a permit keeps it out.
     pub(crate) fn try_raise(&self, ordinal: usize, kind: Kind, thread: u64) -> Option<u64> {
-        let mut state = self.0.lock();
-        if state.permits.iter().any(|scope| scope.includes(ordinal, kind)) {
+        let mut lists = self.0.lock();
+        if lists.permits.iter().any(|scope| scope.includes(ordinal, kind)) {
             return None;
         }
-        state.last_serial += 1;
-        let serial = state.last_serial;
-        state.raised.insert(serial, Raised { ordinal, kind, thread });
+        lists.last_serial += 1;
+        let serial = lists.last_serial;
+        lists.raised.insert(serial, Raised { ordinal, kind, thread });
         Some(serial)
     }
 
@@ -106,41 +106,42 @@ impl<E: WaitEnd> Table<E> {
         self.0.lock().raised.remove(&serial);
     }
 
-    /// Adds a blocker that stands until the device reaches `end`. The caller still holds one for the
+    /// Adds a blocker that stands until the device reaches `end`. The caller still owns one for the
     /// same work, so no permit can be in the way.
     pub(crate) fn add_queued(&self, end: E) {
-        let mut state = self.0.lock();
-        if state.queued.len() >= state.prune_at {
-            state.queued.retain(|_, end| !end.is_known_reached());
-            state.prune_at = state.queued.len() * 2 + 16;
+        let mut lists = self.0.lock();
+        if lists.queued.len() >= lists.prune_at {
+            lists.queued.retain(|_, end| !end.is_known_reached());
+            lists.prune_at = lists.queued.len() * 2 + 16;
         }
-        if state.queued.get(&end.stream_id()).is_none_or(|last| last.stamp() < end.stamp()) {
-            state.queued.insert(end.stream_id(), end);
+        if lists.queued.get(&end.stream_id()).is_none_or(|last| last.stamp() < end.stamp()) {
+            lists.queued.insert(end.stream_id(), end);
         }
     }
 
     /// Locks the table, if the device has passed every queued blocker within `scope`.
-    fn lock_if_none_queued(&self, scope: Scope) -> Option<MutexGuard<'_, State<E>>> {
+    fn lock_if_none_queued(&self, scope: Scope) -> Option<MutexGuard<'_, Lists<E>>> {
         let is_in_scope = |end: &&E| scope.includes(end.ordinal(), Kind::Wait);
-        let mut state = self.0.lock();
-        while let Some(end) = state.queued.values().find(is_in_scope).cloned() {
-            drop(state);
+        let mut lists = self.0.lock();
+        while let Some(end) = lists.queued.values().find(is_in_scope).cloned() {
+            drop(lists);
             if !end.is_reached() {
                 return None;
             }
-            state = self.0.lock();
+            lists = self.0.lock();
             // The stream may have got a later wait meanwhile.
-            if state.queued.get(&end.stream_id()).is_some_and(E::is_known_reached) {
-                state.queued.remove(&end.stream_id());
+            if lists.queued.get(&end.stream_id()).is_some_and(E::is_known_reached) {
+                lists.queued.remove(&end.stream_id());
             }
         }
-        Some(state)
+        Some(lists)
     }
 
-    fn lock_if_clear(&self, scope: Scope) -> Option<MutexGuard<'_, State<E>>> {
-        let state = self.lock_if_none_queued(scope)?;
-        let is_blocked = state.raised.values().any(|each| scope.includes(each.ordinal, each.kind));
-        (!is_blocked).then_some(state)
+    fn lock_if_clear(&self, scope: Scope) -> Option<MutexGuard<'_, Lists<E>>> {
+        let lists = self.lock_if_none_queued(scope)?;
+        let is_blocked =
+            lists.raised.values().any(|raised| scope.includes(raised.ordinal, raised.kind));
+        if is_blocked { None } else { Some(lists) }
     }
 
     /// Whether there is no blocker within `scope`, at this moment.
@@ -155,8 +156,8 @@ impl<E: WaitEnd> Table<E> {
 
     /// Adds a permit, unless there is a blocker within its scope.
     pub(crate) fn try_permit(&self, scope: Scope) -> bool {
-        let Some(mut state) = self.lock_if_clear(scope) else { return false };
-        state.permits.push(scope);
+        let Some(mut lists) = self.lock_if_clear(scope) else { return false };
+        lists.permits.push(scope);
         true
     }
 
@@ -171,23 +172,24 @@ impl<E: WaitEnd> Table<E> {
         self.0.lock().permits.contains(&scope)
     }
 
-    /// Whether `thread` holds a blocker within `scope`.
+    /// Whether `thread` owns a blocker within `scope`.
     pub(crate) fn is_blocked_by(&self, thread: u64, scope: Scope) -> bool {
-        let is_match =
-            |each: &Raised| each.thread == thread && scope.includes(each.ordinal, each.kind);
+        let is_match = |raised: &Raised| {
+            raised.thread == thread && scope.includes(raised.ordinal, raised.kind)
+        };
         self.0.lock().raised.values().any(is_match)
     }
 
     /// The blockers within `scope`, as far as the host knows.
     pub(crate) fn blockers(&self, scope: Scope) -> Vec<BlockerId<E>> {
-        let state = self.0.lock();
+        let lists = self.0.lock();
         let mut blockers = Vec::new();
-        for (&serial, each) in &state.raised {
-            if scope.includes(each.ordinal, each.kind) {
+        for (&serial, raised) in &lists.raised {
+            if scope.includes(raised.ordinal, raised.kind) {
                 blockers.push(BlockerId::Raised(serial));
             }
         }
-        for end in state.queued.values() {
+        for end in lists.queued.values() {
             if scope.includes(end.ordinal(), Kind::Wait) {
                 blockers.push(BlockerId::Queued(end.clone()));
             }

@@ -35,7 +35,7 @@ static BACKLOG: Mutex<Backlog> = Mutex::new(
 );
 
 thread_local! {
-    /// This thread has decided to wait for the device, so a free need not ask whether that is idle.
+    /// This thread has decided to wait for the device, so a free need not ask whether the device is idle.
     static IS_FREEING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -61,7 +61,7 @@ pub(super) fn free(bytes: usize, job: Job) {
 
 /// See `When::Unblocked`.
 pub(super) fn drop_value(job: Job) {
-    // No permit is held: the drop may need a lock of the user's, whose holder waits to raise a blocker.
+    // This takes no permit: the drop may need a lock of the user's, whose holder waits to raise a blocker.
     if may_collect() && blocker::is_clear(Scope::Frees) {
         sync::assert_unlocked();
         let _relaxed = RelaxedCaptureMode::enter();
@@ -77,7 +77,8 @@ pub(super) fn collect(may_wait: bool) {
     let has_drops = !backlog.drops.is_empty();
     drop(backlog);
     let runs_frees = has_frees && (may_wait || all_streams_are_idle());
-    if !(runs_frees || has_drops) || !blocker::is_clear(Scope::Frees) {
+    let has_work = runs_frees || has_drops;
+    if !has_work || !blocker::is_clear(Scope::Frees) {
         return;
     }
     let mut backlog = BACKLOG.lock();
@@ -114,7 +115,8 @@ pub(crate) fn limit_backlog() {
     let bytes = backlog.bytes_in_frees + backlog.drops.len() * LEAST_BYTES;
     let failed_waits = backlog.failed_waits;
     drop(backlog);
-    if bytes >> failed_waits < MOST_BACKLOG_BYTES || blocker::is_blocked_by_this_thread() {
+    let is_small = (bytes >> failed_waits) < MOST_BACKLOG_BYTES;
+    if is_small || blocker::is_blocked_by_this_thread() {
         return;
     }
     let patience = SHORT_PATIENCE * (1 << failed_waits.min(3));

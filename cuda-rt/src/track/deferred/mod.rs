@@ -4,6 +4,8 @@
 //! They are [collected](collect) when the user waits anyway, now and then as they pile up, when memory
 //! runs out, and when a device's last handle goes. A job holds a `Context` and no `Device`, so that
 //! the last handle can go.
+//!
+//! Limit: a program that stops calling us keeps whatever is still deferred.
 
 mod blocking;
 mod owner;
@@ -52,7 +54,7 @@ pub(crate) enum When {
     /// Like `After`, without asking the device now: for work that was only just queued.
     AfterNewWork(Position),
     /// For a free that waits for the whole device: when our streams are idle anyway, or when memory
-    /// needs it, and never beside a blocker. It gives back about so many bytes.
+    /// needs it, and never beside a blocker. The free gives back about `bytes`.
     DeviceIdle { bytes: usize },
     /// For the drop of a user's value, which may wait for the whole device: when there is no blocker.
     Unblocked,
@@ -124,7 +126,9 @@ fn add_job(push: impl FnOnce()) {
 /// Runs jobs that [`add_job`] has counted.
 fn run(jobs: Vec<Job>) {
     PENDING.fetch_sub(jobs.len(), Relaxed);
-    jobs.into_iter().for_each(process::contain);
+    for job in jobs {
+        process::contain(job);
+    }
 }
 
 /// How much [`collect`] does.
@@ -155,7 +159,9 @@ pub(crate) fn collect(how_much: Collect) {
 fn run_due(most_unfinished_streams: usize) {
     sync::assert_unlocked();
     IS_COLLECTING.set(true);
-    later::take_all().into_iter().for_each(process::contain);
+    for job in later::take_all() {
+        process::contain(job);
+    }
     run(QUEUES.take_due(most_unfinished_streams, Timeline::has_reached));
     IS_COLLECTING.set(false);
 }
@@ -168,10 +174,13 @@ fn close_dropped_device() {
 
 /// Called when the last handle on a device has gone, so that its context is released.
 pub(crate) fn close_device(ordinal: usize) {
-    if IS_COLLECTING.get() {
+    if !IS_COLLECTING.get() {
+        finish(Some(ordinal), SHORT_PATIENCE);
+    } else if DEVICE_TO_CLOSE.get().is_none() {
         DEVICE_TO_CLOSE.set(Some(ordinal));
     } else {
-        finish(Some(ordinal), SHORT_PATIENCE);
+        // Closing that other device begins with a collection, which runs this job.
+        later::push(Box::new(move || close_device(ordinal)));
     }
 }
 
@@ -200,7 +209,9 @@ pub(crate) fn finish(ordinal: Option<usize>, patience: Duration) {
                 has_progressed |= end.wait("drop").is_ok();
             }
         }
-        rounds_without_progress += usize::from(!has_progressed);
+        if !has_progressed {
+            rounds_without_progress += 1;
+        }
     }
     collect(Collect::All);
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use cuda_sys::driver as sys;
 
-use super::StreamGuard;
+use super::{Followed, StreamGuard};
 use crate::base::error::{Result, driver, finished};
+use crate::base::process::guarded;
 use crate::driver::RawEvent;
-use crate::track::{Checkpoint, Dependency, FINAL, Stamp, TrackedEvent};
+use crate::track::{Checkpoint, Dependency, FINAL, FIRST, Stamp, TrackedEvent};
 
 /// Passed checkpoints are looked for each time that so many more are pending.
 const REFRESH_EVERY: usize = 64;
@@ -47,8 +48,10 @@ impl StreamGuard<'_> {
             drop(event.never_reused());
             return Err(error);
         }
-        let (event, stamp) = (Arc::new(event), self.state.last_stamp);
-        (self.state.last_checkpoint, self.state.is_checkpoint_due) = (stamp, false);
+        let event = Arc::new(event);
+        let stamp = self.state.last_stamp;
+        self.state.last_checkpoint = stamp;
+        self.state.is_checkpoint_due = false;
         let pending = self.timeline().add_checkpoint(stamp, self.last_work(), event.clone());
         if pending.is_multiple_of(REFRESH_EVERY) {
             self.timeline().refresh();
@@ -68,24 +71,28 @@ impl StreamGuard<'_> {
         stamps: Stamp,
         may_wait: bool,
     ) -> Result<()> {
-        let is_covered = self.state.last_checkpoint.max(self.completed()) >= self.state.last_stamp;
-        let is_due = self.state.is_checkpoint_due && self.completed() < self.state.last_work.max(1)
-            || may_wait
-            || self.ends_period(stamps);
+        let is_covered = self.covered() >= self.state.last_stamp;
+        let is_last_work_pending = self.completed() < self.state.last_work.max(FIRST);
+        let follows_last_work = self.state.is_checkpoint_due && is_last_work_pending;
+        let is_due = !is_covered && (follows_last_work || may_wait || self.ends_period(stamps));
         self.state.is_checkpoint_due = false;
-        if (is_due && !is_covered || self.queue.timeline().wants_checkpoint())
-            && !self.is_captured_by_others()
-        {
+        if (is_due || self.timeline().wants_checkpoint()) && !self.is_captured_by_others() {
             self.record_checkpoint(call, false)?;
         }
         Ok(())
     }
 
+    /// Gives the work so far a checkpoint, before the stream comes to be held.
+    pub(super) fn checkpoint_before_hold(&mut self, call: &'static str) -> Result<()> {
+        self.checkpoint_if_due(call, 0, true)
+    }
+
     /// Orders later work after `event`.
     pub(crate) fn wait(&mut self, call: &'static str, event: &TrackedEvent) -> Result<()> {
-        let is_gated = !self.is_captured() && event.gates().any_closed();
-        if is_gated || event.may_be_held && !self.is_captured() {
-            self.checkpoint_if_due(call, 0, true)?;
+        let is_real = !self.is_captured();
+        let is_gated = is_real && event.gates().any_closed();
+        if is_gated || (is_real && event.may_be_held) {
+            self.checkpoint_before_hold(call)?;
             self.note_wait();
         }
         // SAFETY: the stream and the event are alive.
@@ -114,38 +121,42 @@ impl StreamGuard<'_> {
         dependency: &Dependency,
         awaits: bool,
     ) -> Result<()> {
-        let id = dependency.timeline.id();
-        let place = id as usize % self.state.followed.len();
-        let (last_id, last_stamp) = self.state.followed[place];
-        if last_id == id && last_stamp >= dependency.stamp && !dependency.to_tail {
+        let timeline_id = dependency.timeline.id();
+        let slot = timeline_id as usize % self.state.followed.len();
+        let last = self.state.followed[slot];
+        if last.timeline_id == timeline_id && last.stamp >= dependency.stamp && !dependency.to_tail
+        {
             return Ok(());
         }
         self.refuse_foreign_capture(call)?;
         // The thread that has the other stream may be waiting for a checkpoint on this one.
-        let serve_others = || match self.queue.timeline().wants_checkpoint() {
-            true => self.record_checkpoint(call, false).map(drop),
-            false => Ok(()),
-        };
-        if let Some((stamp, event)) = dependency.checkpoint(call, serve_others)? {
-            if awaits {
-                event.gates().check(call)?;
+        let serve_others = || {
+            if self.timeline().wants_checkpoint() {
+                self.record_checkpoint(call, false)?;
             }
-            self.wait(call, &event)?;
-            self.state.followed[place] = (id, stamp);
+            Ok(())
+        };
+        let Some((stamp, event)) = dependency.checkpoint(call, serve_others)? else {
+            return Ok(());
+        };
+        if awaits {
+            event.gates().check(call)?;
         }
+        self.wait(call, &event)?;
+        self.state.followed[slot] = Followed { timeline_id, stamp };
         Ok(())
     }
 
     /// Whether all that is in the driver's queue has ended. The stream must not be in a capture of ours.
     pub(crate) fn has_ended(&self, call: &'static str) -> Result<bool> {
         self.refuse_foreign_capture(call)?;
-        crate::base::process::guarded!(Driver, "cuStreamQuery", {
+        guarded!(Driver, "cuStreamQuery", {
             // SAFETY: the stream is alive.
             finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.raw()) })
         })
     }
 
-    /// Sends on the work that the driver has held back. See `Device::holds_work_back`.
+    /// Sends on the work that the driver has kept in its own buffer. See `Device::holds_work_back`.
     #[cold]
     pub(crate) fn flush(&self) {
         if !self.is_captured() {
@@ -161,22 +172,24 @@ impl StreamGuard<'_> {
 
     /// Ends the timeline of a stream that has no handle left.
     pub(in crate::track) fn finish(mut self) -> Result<()> {
-        let timeline = self.queue.timeline();
-        let ended = self.is_idle("drop").and_then(|is_idle| {
-            if !is_idle {
-                timeline.add_checkpoint(
-                    FINAL,
-                    self.last_work(),
-                    Arc::new(self.record_event(false)?),
-                );
-            }
-            Ok(is_idle)
-        });
-        match timeline.observe(FINAL, ended) {
-            Err(error) if !error.is_fatal() => return Err(error),
-            _ => self.state.is_finished = true,
+        let timeline = self.timeline();
+        if let Err(error) = timeline.observe(FINAL, self.checkpoint_at_end())
+            && !error.is_fatal()
+        {
+            return Err(error);
         }
+        self.state.is_finished = true;
         timeline.set_queue(None);
         Ok(())
+    }
+
+    /// Returns whether the stream is idle. If not, it records the checkpoint at [`FINAL`].
+    fn checkpoint_at_end(&self) -> Result<bool> {
+        if self.is_idle("drop")? {
+            return Ok(true);
+        }
+        let event = Arc::new(self.record_event(false)?);
+        self.timeline().add_checkpoint(FINAL, self.last_work(), event);
+        Ok(false)
     }
 }

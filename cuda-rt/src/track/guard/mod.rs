@@ -24,6 +24,7 @@ pub(super) struct StreamState {
     last_stamp: Stamp,
     /// The start of the last work that runs on the device, as opposed to an event or an allocation.
     last_work: Stamp,
+    /// The stamp of the newest checkpoint.
     last_checkpoint: Stamp,
     /// The start of the last work that may wait for the host or a peer, itself or through an event.
     last_wait: Stamp,
@@ -32,18 +33,26 @@ pub(super) struct StreamState {
     is_checkpoint_due: bool,
     /// One of our captures has the stream.
     is_captured: bool,
-    /// It has no handle left, and its last checkpoint has been recorded.
+    /// The stream has no handle left, and its last checkpoint has been recorded.
     is_finished: bool,
     gates: PendingGates,
-    /// How many [`CaptureBlock`]s there are, and how many of them are for loans.
+    /// How many [`CaptureBlock`]s there are.
     capture_blocks: usize,
+    /// How many of those are for loans.
     loans: usize,
-    /// See `room::most_unfinished`. It is kept here for the warm path.
+    /// `room::most_unfinished` in stamps, kept here for the warm path.
     most_unfinished: Stamp,
     /// The stream stood still for long before this stamp, so it is not throttled until it is there.
     stalled_before: Stamp,
-    /// The last checkpoint that was waited for, of a few other timelines, by their ids.
-    followed: [(u64, Stamp); 8],
+    /// A small cache that saves repeated waits. A timeline's id picks its slot.
+    followed: [Followed; 8],
+}
+
+/// The last checkpoint of another timeline that a stream was made to wait for.
+#[derive(Clone, Copy, Debug, Default)]
+struct Followed {
+    timeline_id: u64,
+    stamp: Stamp,
 }
 
 impl StreamState {
@@ -61,7 +70,7 @@ impl StreamState {
             loans: 0,
             most_unfinished: room::stamps(room::most_unfinished()),
             stalled_before: 0,
-            followed: [(0, 0); 8],
+            followed: Default::default(),
         }
     }
 }
@@ -94,7 +103,9 @@ impl Drop for CaptureBlock<'_> {
     fn drop(&mut self) {
         let mut state = self.queue.state.lock();
         state.capture_blocks -= 1;
-        state.loans -= usize::from(self.is_loan);
+        if self.is_loan {
+            state.loans -= 1;
+        }
     }
 }
 
@@ -128,18 +139,23 @@ impl Queue {
         patience: Duration,
     ) -> Result<Option<StreamGuard<'_>>> {
         let current = self.context().enter(call)?;
-        let state = time::poll(patience, |_| self.state.try_lock());
-        let state = state.filter(|state| !state.is_finished);
-        Ok(state.map(|state| StreamGuard { queue: self, state, current }))
+        match time::poll(patience, |_| self.state.try_lock()) {
+            Some(state) if !state.is_finished => {
+                Ok(Some(StreamGuard { queue: self, state, current }))
+            }
+            _ => Ok(None),
+        }
     }
 
     /// A guard for real work, unless the stream is in use in a way that could make a call block or
     /// break a capture.
     #[inline]
     pub(crate) fn try_lock_for_cleanup(&self) -> Option<StreamGuard<'_>> {
-        self.try_lock("drop", CLEANUP_SPIN).ok()?.filter(|guard| {
-            !guard.is_captured() && guard.state.loans == 0 && !guard.is_captured_by_others()
-        })
+        let Ok(Some(guard)) = self.try_lock("drop", CLEANUP_SPIN) else { return None };
+        if guard.is_captured() || guard.state.loans > 0 || guard.is_captured_by_others() {
+            return None;
+        }
+        Some(guard)
     }
 
     /// A guard under which work of `stamps` needs nothing but its stamps: no change of context,
@@ -153,11 +169,13 @@ impl Queue {
         let current = self.context().enter_to_launch()?;
         let guard = StreamGuard { queue: self, state: self.state.lock(), current };
         let state = &*guard.state;
-        let is_warm =
-            !(state.is_captured | state.is_checkpoint_due | self.timeline().wants_checkpoint())
-                && state.gates.is_empty()
-                && !guard.ends_period(stamps)
-                && guard.has_room(stamps);
+        // With `|`, the three flags cost one branch.
+        let has_extra_step =
+            state.is_captured | state.is_checkpoint_due | self.timeline().wants_checkpoint();
+        let is_warm = !has_extra_step
+            && state.gates.is_empty()
+            && !guard.ends_period(stamps)
+            && guard.has_room(stamps);
         is_warm.then_some(guard)
     }
 
@@ -223,7 +241,7 @@ impl<'a> StreamGuard<'a> {
     /// Puts the stream's later work behind a gate.
     pub(crate) fn add_gate(&mut self, gate: &GateState) {
         let since = self.state.last_stamp;
-        self.state.gates.add(gate, self.queue.timeline().id(), since);
+        self.state.gates.add(gate, self.queue.timeline(), since);
     }
 
     /// Forgets the gates that have opened, and adds those that the next work is presumed to be behind.
@@ -231,7 +249,7 @@ impl<'a> StreamGuard<'a> {
         self.state.gates.forget_open();
         let presumed = PendingGates::presumed(self.queue.context().ordinal());
         if !presumed.is_empty() {
-            self.checkpoint_if_due(call, 0, true)?;
+            self.checkpoint_before_hold(call)?;
             self.inherit_gates(&presumed);
         }
         Ok(())
@@ -239,7 +257,7 @@ impl<'a> StreamGuard<'a> {
 
     fn inherit_gates(&mut self, gates: &PendingGates) {
         let since = self.state.last_stamp;
-        self.state.gates.inherit(gates, self.queue.timeline().id(), since);
+        self.state.gates.inherit(gates, self.queue.timeline(), since);
     }
 
     /// Fails if work of `stamps` does not fit behind a gate of this thread.

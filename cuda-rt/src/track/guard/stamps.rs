@@ -36,7 +36,7 @@ impl<'a> StreamGuard<'a> {
     /// Moves the stream past the next work, which takes `stamps`.
     #[inline]
     pub(crate) fn advance(&mut self, stamps: Stamp, wants_checkpoint: bool) {
-        if stamps > 1 {
+        if room::is_work(stamps) {
             self.state.last_work = self.next_stamp();
         }
         self.state.last_stamp += stamps;
@@ -54,7 +54,8 @@ impl<'a> StreamGuard<'a> {
         if repeat(&mut stamper) {
             return Some(stamper.wants_checkpoint);
         }
-        // Other threads may wait for the stamp that some uses got, while we wait for those threads.
+        // Some uses may have got the stamp. Other threads may wait for a checkpoint there, while this
+        // thread waits for theirs, so the stamp is used up now.
         self.state.last_stamp += 1;
         None
     }
@@ -62,7 +63,9 @@ impl<'a> StreamGuard<'a> {
     /// A stamp that comes after all real work that is queued now, foreign work included.
     #[inline]
     pub(crate) fn stamp_tail(&mut self) -> Stamp {
-        self.state.last_stamp += Stamp::from(!self.is_captured());
+        if !self.is_captured() {
+            self.state.last_stamp += 1;
+        }
         self.state.last_stamp
     }
 
@@ -71,11 +74,16 @@ impl<'a> StreamGuard<'a> {
         self.queue.timeline().progress().completed()
     }
 
+    /// The stamp of the last checkpoint or host wait. Work before it needs no further checkpoint.
+    #[inline]
+    pub(super) fn covered(&self) -> Stamp {
+        self.state.last_checkpoint.max(self.completed())
+    }
+
     /// Whether work of `stamps` would go past the period since the last checkpoint or host wait.
     #[inline]
     pub(super) fn ends_period(&self, stamps: Stamp) -> bool {
-        let start = self.state.last_checkpoint.max(self.completed());
-        (self.state.last_stamp + stamps).saturating_sub(start) > self.period()
+        (self.state.last_stamp + stamps).saturating_sub(self.covered()) > self.period()
     }
 
     /// The most work between two checkpoints. A throttled thread waits for one, so there must be several.
@@ -87,8 +95,7 @@ impl<'a> StreamGuard<'a> {
     /// Whether even a programmatic launch must follow a checkpoint, and lose its overlap. A throttled
     /// thread waits for a checkpoint, so with fewer the device would run out of work meanwhile.
     pub(crate) fn is_checkpoint_overdue(&self) -> bool {
-        let start = self.state.last_checkpoint.max(self.completed());
-        self.state.last_stamp.saturating_sub(start) > 2 * self.period()
+        self.state.last_stamp.saturating_sub(self.covered()) > 2 * self.period()
     }
 
     /// Whether a warm submission may add work of `stamps` without [`Self::throttle`].
@@ -103,9 +110,9 @@ impl<'a> StreamGuard<'a> {
     pub(crate) fn throttle(&self, stamps: Stamp) -> Option<Position> {
         let end = self.state.last_stamp + stamps;
         let stamp = end.saturating_sub(self.state.most_unfinished).min(self.state.last_work);
-        let is_work = stamps > 1;
+        let has_room = !room::is_work(stamps) || self.completed() >= stamp;
         let is_stalled = self.completed() < self.state.stalled_before;
-        if !is_work || self.completed() >= stamp || is_stalled || self.is_captured_by_others() {
+        if has_room || is_stalled || self.is_captured_by_others() {
             return None;
         }
         Some(Position { stamp, ..self.position() })

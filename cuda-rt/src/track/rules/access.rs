@@ -12,6 +12,10 @@ pub(crate) enum Access {
     Write,
 }
 
+impl Access {
+    pub(super) const BOTH: [Self; 2] = [Self::Read, Self::Write];
+}
+
 /// The device addresses that work uses within a resource. It is never empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ByteRange {
@@ -85,7 +89,8 @@ impl<W> AccessTracker<W> {
         let mut stays = |earlier: &mut StreamUse<W>, earlier_access| {
             let is_followed = follow(&earlier.when, earlier_access);
             earlier.is_followed |= is_followed;
-            !(is_followed && access == Access::Write && range.covers(earlier.range))
+            let is_replaced = is_followed && access == Access::Write && range.covers(earlier.range);
+            !is_replaced
         };
         self.writes.retain_overlapping(range, |write| stays(write, Access::Write));
         if access == Access::Write {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::access::{Access, ByteRange};
 use super::grant::{Progress, Stamp};
-use super::usage::{Dependency, LastUses, Request, Usage, acquire};
+use super::usage::{Dependency, Request, Usage, acquire};
 
 pub(super) struct Timeline(pub(super) Progress);
 
@@ -47,12 +47,11 @@ struct Model {
 impl Model {
     fn new(takes_over: bool) -> Self {
         let timelines = [1, 2, 3].map(|id| Arc::new(Timeline(Progress::new(id, false))));
-        let (history, uses) = Default::default();
         Self {
             usage: Usage::new(None),
             timelines,
-            history,
-            uses,
+            history: Vec::new(),
+            uses: Vec::new(),
             seen: 0,
             has_handed_over: false,
             takes_over,
@@ -77,7 +76,8 @@ impl Model {
         uses: &[(ByteRange, Access)],
         graph: Option<u64>,
     ) -> Vec<Dependency<Timeline>> {
-        let (timeline, stamp) = (&self.timelines[stream], self.history.len() as Stamp + 1);
+        let timeline = &self.timelines[stream];
+        let stamp = self.history.len() as Stamp + 1;
         let requests = Vec::from_iter(uses.iter().map(|&(range, access)| Request {
             usage: &self.usage,
             range,
@@ -103,7 +103,8 @@ impl Model {
 
     /// Returns how many waits it took.
     fn step(&mut self, stream: usize, step: Step) -> Result<usize, &'static str> {
-        let (at, timeline) = (self.history.len(), &self.timelines[stream]);
+        let at = self.history.len();
+        let timeline = &self.timelines[stream];
         let mut before = self.tail(stream);
         let (uses, graph): (&[_], _) = match step {
             Step::Use(range, access) => (&[(range, access)], None),
@@ -141,10 +142,7 @@ impl Model {
     }
 
     fn finish(mut self) -> Result<(), &'static str> {
-        let last_uses = match self.usage.finish() {
-            LastUses::OneStream(last) => vec![last],
-            LastUses::Streams(all) => all,
-        };
+        let last_uses = self.usage.finish().into_vec();
         let ended = self.covered(&last_uses) | self.seen;
         if self.uses.iter().any(|&(at, ..)| ended >> at & 1 == 0) {
             return Err("a free that overtakes a use");

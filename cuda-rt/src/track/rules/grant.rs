@@ -36,7 +36,7 @@ pub(crate) struct Progress {
 #[derive(Debug, Default)]
 struct Grants {
     open: FxHashMap<GrantKey, Arc<Grant>>,
-    /// The entry of `open` that was replayed last, which a loop finds here without hashing.
+    /// The version and the grant of the graph that was replayed last, which a loop finds without hashing.
     last_graph: Option<(u64, Arc<Grant>)>,
 }
 
@@ -78,14 +78,16 @@ impl Progress {
 
     /// Ends a grant of this stream. Its stamp is final afterwards.
     pub(super) fn revoke(&self, grant: &Grant) {
-        if let Some(key) = grant.key.filter(|_| grant.is_open()) {
-            let mut grants = self.grants.lock();
-            // A graph's grant can be revoked through several resources at once.
-            if grant.is_open() {
-                grants.open.remove(&key);
-                grants.last_graph.take_if(|(version, _)| key == GrantKey::Graph(*version));
-                grant.is_open.store(false, Release);
-            }
+        let Some(key) = grant.key else { return };
+        if !grant.is_open() {
+            return;
+        }
+        let mut grants = self.grants.lock();
+        // A graph's grant can be revoked through several resources at once.
+        if grant.is_open() {
+            grants.open.remove(&key);
+            grants.last_graph.take_if(|(version, _)| key == GrantKey::Graph(*version));
+            grant.is_open.store(false, Release);
         }
     }
 }
@@ -138,7 +140,7 @@ impl LastUse {
 /// A use that a stream has made, and may repeat while the grant is open.
 #[derive(Debug)]
 pub(super) struct Grant {
-    /// `None` if it was never open.
+    /// `None` for a grant that was never open.
     pub(super) key: Option<GrantKey>,
     is_open: AtomicBool,
     pub(super) last: LastUse,
@@ -156,6 +158,7 @@ impl Grant {
 
 /// Stamps the uses of one piece of work, as far as the stream has the right to them.
 pub(crate) struct Stamper<'a> {
+    /// The id of the stream's timeline.
     pub(super) id: u64,
     stamp: Stamp,
     /// One of the uses has been waited for by another stream before, and probably will be again.

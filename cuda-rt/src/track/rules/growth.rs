@@ -42,9 +42,9 @@ fn a_search_finds_what_a_scan_does() {
         };
         let stays = |other: u32| !(other + id).is_multiple_of(8);
         let mut found = Vec::new();
-        set.retain_overlapping(range, |each| {
-            found.push(each.when);
-            stays(each.when)
+        set.retain_overlapping(range, |entry| {
+            found.push(entry.when);
+            stays(entry.when)
         });
         found.sort_unstable();
         let overlapping = all.iter().filter(|(other, _)| other.overlaps(range));

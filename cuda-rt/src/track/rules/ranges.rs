@@ -77,7 +77,7 @@ impl<W> UseSet<W> {
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(&mut StreamUse<W>) -> bool) {
         self.scanned.retain_mut(&mut keep);
         if let Some(sorted) = &mut self.sorted {
-            sorted.uses.retain(|_, each| keep(each));
+            sorted.uses.retain(|_, entry| keep(entry));
         }
     }
 
@@ -87,7 +87,7 @@ impl<W> UseSet<W> {
         range: ByteRange,
         mut keep: impl FnMut(&mut StreamUse<W>) -> bool,
     ) {
-        let mut keep = |each: &mut StreamUse<W>| !each.range.overlaps(range) || keep(each);
+        let mut keep = |entry: &mut StreamUse<W>| !entry.range.overlaps(range) || keep(entry);
         self.scanned.retain_mut(&mut keep);
         let Some(sorted) = &mut self.sorted else { return };
         let mut removed = Vec::new();
@@ -95,8 +95,8 @@ impl<W> UseSet<W> {
             let longest = u64::MAX >> (u64::BITS - 1 - order);
             let first = Key { order, start: range.start.saturating_sub(longest), serial: 0 };
             let end = Key { order, start: range.end, serial: 0 };
-            for (key, each) in sorted.uses.range_mut(first..end) {
-                if !keep(each) {
+            for (key, entry) in sorted.uses.range_mut(first..end) {
+                if !keep(entry) {
                     removed.push(*key);
                 }
             }

@@ -44,10 +44,10 @@ impl Marks {
 
     /// Calls `visit` with each mark on `range`, and forgets those whose work has ended well.
     fn visit(&mut self, range: ByteRange, mut visit: impl FnMut(ByteRange, &mut Mark)) {
-        self.by_range.retain_overlapping(range, |each| {
-            let is_live = !each.when.taint.has_ended_well();
+        self.by_range.retain_overlapping(range, |entry| {
+            let is_live = !entry.when.taint.has_ended_well();
             if is_live {
-                visit(each.range, &mut each.when);
+                visit(entry.range, &mut entry.when);
             }
             is_live
         });
@@ -55,11 +55,11 @@ impl Marks {
 
     fn clear(&mut self, cleared: ByteRange) {
         let mut remainders = Vec::new();
-        self.by_range.retain_overlapping(cleared, |each| {
-            let before = ByteRange { end: cleared.start, ..each.range };
-            let after = ByteRange { start: cleared.end, ..each.range };
+        self.by_range.retain_overlapping(cleared, |entry| {
+            let before = ByteRange { end: cleared.start, ..entry.range };
+            let after = ByteRange { start: cleared.end, ..entry.range };
             for range in [before, after].into_iter().filter(|range| range.start < range.end) {
-                remainders.push((range, each.when.clone()));
+                remainders.push((range, entry.when.clone()));
             }
             false
         });
@@ -82,7 +82,7 @@ impl Marks {
         if let (Some(start), Some(end)) = (gap_start, gap_end)
             && end.saturating_sub(start) >= resource_bytes as u64
         {
-            self.by_range.retain(|each| each.range.start > 0 && each.range.end < u64::MAX);
+            self.by_range.retain(|entry| entry.range.start > 0 && entry.range.end < u64::MAX);
         }
     }
 }

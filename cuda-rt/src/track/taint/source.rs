@@ -55,11 +55,18 @@ struct Log {
     pending: VecDeque<Position>,
     /// The threads that have been given the failure.
     told: FxHashSet<u64>,
-    /// The threads that have queued tainted work and hold no event for it, with the latest taint's number.
+    /// The threads that have queued tainted work and have no event for it, with the latest taint's number.
     without_event: FxHashMap<u64, u64>,
-    /// The other sources whose work passes our results on to peers, with the latest of our numbers.
-    senders: Vec<(Weak<TaintSource>, u64)>,
+    senders: Vec<Sender>,
     has_closed_well: bool,
+}
+
+/// Another source, whose work passes this source's results on to its peers.
+#[derive(Debug)]
+struct Sender {
+    source: Weak<TaintSource>,
+    /// The number of the latest work whose results it sends.
+    latest: u64,
 }
 
 impl TaintSource {
@@ -131,8 +138,8 @@ impl TaintSource {
     /// The other sources that have queued work on what this one's unfinished work writes.
     pub(crate) fn senders_of_lost_data(&self) -> Vec<Arc<Self>> {
         let log = self.log.lock();
-        let senders = log.senders.iter().filter(|(_, number)| *number > self.ended());
-        senders.filter_map(|(sender, _)| sender.upgrade()).collect()
+        let senders = log.senders.iter().filter(|sender| sender.latest > self.ended());
+        senders.filter_map(|sender| sender.source.upgrade()).collect()
     }
 
     pub(crate) fn has_failed(&self) -> bool {
@@ -254,7 +261,10 @@ impl Taints {
 
     /// Fails if any of the work was lost. The answer is final once the tainted work has ended.
     pub(crate) fn check(&self) -> Result<()> {
-        self.iter().filter(|taint| taint.has_failed()).try_for_each(|taint| taint.source.check())
+        match self.iter().find(|taint| taint.has_failed()) {
+            Some(taint) => taint.source.check(),
+            None => Ok(()),
+        }
     }
 
     /// Like [`Self::check`], for the taints of a buffer.
@@ -271,10 +281,11 @@ impl Taints {
     pub(crate) fn note_sent_through(&self, sender: &Arc<TaintSource>) {
         for taint in self.iter().filter(|taint| !Arc::ptr_eq(&taint.source, sender)) {
             let mut log = taint.source.log.lock();
-            log.senders.retain(|(_, number)| *number > taint.source.ended());
-            match log.senders.iter_mut().find(|(known, _)| known.as_ptr() == Arc::as_ptr(sender)) {
-                Some((_, number)) => *number = taint.number.max(*number),
-                None => log.senders.push((Arc::downgrade(sender), taint.number)),
+            log.senders.retain(|known| known.latest > taint.source.ended());
+            let source = Arc::downgrade(sender);
+            match log.senders.iter_mut().find(|known| known.source.ptr_eq(&source)) {
+                Some(known) => known.latest = known.latest.max(taint.number),
+                None => log.senders.push(Sender { source, latest: taint.number }),
             }
         }
     }
