@@ -23,7 +23,8 @@ pub(super) struct Summary {
 /// Checks that every entry lies inside `bytes`.
 pub(super) fn check(bytes: &[u8]) -> Result<Summary, String> {
     let header = region(bytes, 0, HEADER_SIZE, "the fatbin's header")?;
-    let (version, header_len) = (field(header, 4, 2), field(header, 6, 2));
+    let version = field(header, 4, 2);
+    let header_len = field(header, 6, 2);
     if version != 1 || header_len < HEADER_SIZE {
         let what = format!("the fatbin has version {version} and a {header_len}-byte header");
         return Err(damaged(what));
@@ -33,11 +34,13 @@ pub(super) fn check(bytes: &[u8]) -> Result<Summary, String> {
     let mut index = 0;
     while !rest.is_empty() {
         let entry = entry(rest).map_err(|why| format!("in entry {index} of the fatbin, {why}"))?;
-        if field(entry, 0, 2) == KIND_PTX {
-            let version = (field(entry, 26, 2) as u32, field(entry, 24, 2) as u32);
-            summary.newest_ptx = summary.newest_ptx.max(Some(version));
+        let kind = field(entry, 0, 2);
+        if kind == KIND_PTX {
+            let minor = field(entry, 24, 2) as u32;
+            let major = field(entry, 26, 2) as u32;
+            summary.newest_ptx = summary.newest_ptx.max(Some((major, minor)));
         }
-        summary.is_lto_only &= field(entry, 0, 2) == KIND_LTO_IR;
+        summary.is_lto_only &= kind == KIND_LTO_IR;
         rest = &rest[entry.len()..];
         index += 1;
     }
@@ -54,11 +57,13 @@ fn entry(bytes: &[u8]) -> Result<&[u8], String> {
     let payload = region(bytes, header_len, field(header, 8, 8), "the payload")?;
     let entry = &bytes[..header_len as usize + payload.len()];
 
-    let (name, name_len) = (field(header, 32, 4), field(header, 36, 4));
-    region(entry, name, name_len, "the name")?;
+    let name_offset = field(header, 32, 4);
+    let name_len = field(header, 36, 4);
+    region(entry, name_offset, name_len, "the name")?;
     region(entry, field(header, 20, 4), 0, "the list of options")?;
 
-    let (packed_len, unpacked_len) = (field(header, 16, 4), field(header, 56, 8));
+    let packed_len = field(header, 16, 4);
+    let unpacked_len = field(header, 56, 8);
     region(payload, 0, packed_len, "the compressed payload")?;
     if unpacked_len > LIMIT as u64 {
         let over = crate::base::text::over(LIMIT);

@@ -17,7 +17,7 @@ use std::ffi::c_void;
 use std::path::Path;
 use std::sync::Arc;
 
-use cuda_sys::Library;
+use cuda_sys::{Library, Loaded};
 pub(crate) use symbols::Symbols;
 
 use crate::base::error::{Error, ErrorKind, Result};
@@ -42,18 +42,23 @@ impl Format {
     /// What starts like no binary format is taken for PTX.
     pub(crate) fn of(bytes: &[u8]) -> Self {
         let bytes = cubin::without_cupy_checksum(bytes);
-        let binary = [
-            (cubin::MAGIC, Self::Cubin),
-            (fatbin::MAGIC, Self::Fatbin),
-            (tile_ir::MAGIC, Self::TileIr),
-        ];
-        binary.iter().find(|(magic, _)| bytes.starts_with(magic)).map_or(Self::Ptx, |it| it.1)
+        if bytes.starts_with(cubin::MAGIC) {
+            Self::Cubin
+        } else if bytes.starts_with(fatbin::MAGIC) {
+            Self::Fatbin
+        } else if bytes.starts_with(tile_ir::MAGIC) {
+            Self::TileIr
+        } else {
+            Self::Ptx
+        }
     }
 }
 
 /// An image that the driver can be given.
 pub(crate) struct Image {
+    /// The bytes and at least one NUL, in words for the sake of their alignment.
     words: Vec<u64>,
+    /// The number of bytes in the image itself.
     len: usize,
     ptx_version: Option<(u32, u32)>,
     symbols: Arc<Symbols>,
@@ -95,8 +100,9 @@ impl Image {
 
     /// The checked bytes, and the NUL that follows them if they are PTX.
     pub(crate) fn contents(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)
-            [..self.len + usize::from(Format::of(bytemuck::cast_slice(&self.words)) == Format::Ptx)]
+        let bytes = bytemuck::cast_slice(&self.words);
+        let is_text = Format::of(bytes) == Format::Ptx;
+        &bytes[..self.len + usize::from(is_text)]
     }
 
     /// The names that the image defines and needs.
@@ -129,12 +135,16 @@ impl Image {
     /// The error says why the image is refused.
     pub(crate) fn check(bytes: &[u8]) -> Result<Self, String> {
         let bytes = cubin::without_cupy_checksum(bytes);
+        if bytes.len() > LIMIT {
+            return Err(text::over(LIMIT));
+        }
         match Format::of(bytes) {
-            _ if bytes.len() > LIMIT => Err(text::over(LIMIT)),
             Format::Cubin => {
-                // The copy ends with a zero.
                 let mut image = Self::copy(bytes, None, Symbols::default())?;
-                image.len += usize::from(cubin::lacks_last_zero(bytes));
+                if cubin::lacks_last_zero(bytes) {
+                    // The NUL after the copy stands in for the missing byte.
+                    image.len += 1;
+                }
                 let whole = &bytemuck::cast_slice(&image.words)[..image.len];
                 image.symbols = Arc::new(cubin::check(whole)?);
                 Ok(image)
@@ -144,7 +154,8 @@ impl Image {
                 Ok(Self { is_lto_only, ..Self::copy(bytes, newest_ptx, Symbols::default())? })
             }
             Format::TileIr => {
-                tile_ir::check(bytes, Library::Driver.load().ok().and_then(|it| it.version()))?;
+                let driver = Library::Driver.load().ok().and_then(Loaded::version);
+                tile_ir::check(bytes, driver)?;
                 Self::copy(bytes, None, Symbols::default())
             }
             Format::Ptx => {

@@ -1,67 +1,52 @@
 //! Telling whole PTX from other text. Its grammar is left to the driver, whose log says more.
 
+use std::ops::Range;
+
 use super::symbols::{Names, Symbols};
 use crate::base::text::line_at;
 
 pub(super) const FOREIGN: &str = "it is not PTX, a cubin or a fatbin";
+
+/// The words of `.version 8.0 .target sm_80`.
+const HEADER_WORDS: usize = 4;
 
 /// Checks that `text` starts as PTX does and is not cut off inside a block, and gives its version
 /// and its symbols.
 ///
 /// Older drivers refuse bytes outside ASCII even in comments and file names, so those are replaced.
 pub(super) fn prepare(text: &mut [u8]) -> Result<((u32, u32), Symbols), String> {
-    let mut words = Vec::new();
-    let (mut kernels, mut exported) = (Names::default(), Names::default());
-    // The next name is that of a `.visible` function or variable.
-    let mut is_visible = false;
-    let mut last_two = [0..0, 0..0];
-    // How many blocks are open, and where the outermost starts.
-    let (mut depth, mut outermost) = (0_usize, 0);
+    let mut header = Vec::new();
+    let mut declarations = Declarations::default();
+    // How many blocks or comments are open.
+    let mut depth = 0_usize;
+    // Where the outermost of them starts.
+    let mut outermost = 0;
     let mut at = 0;
-    while let Some(&byte) = text.get(at) {
-        let rest = &text[at..];
+    while let Some(&first_byte) = text.get(at) {
         if depth == 0 {
             outermost = at;
         }
-        let (len, is_code) = match rest {
-            [b'/', b'/', ..] | [b'#', ..] => (span(rest, |byte| byte != b'\n'), false),
-            [b'/', b'*', comment @ ..] => match comment.windows(2).position(|end| end == b"*/") {
-                Some(len) => (len + 4, false),
-                None => {
-                    depth += 1;
-                    (rest.len(), false)
-                }
-            },
-            [b'"', ..] => (string_len(rest), false),
-            _ if byte.is_ascii_whitespace() => (span(rest, |b| b.is_ascii_whitespace()), false),
-            _ => (span(rest, is_word).max(1), true),
-        };
-        if !is_code {
-            let foreign = text[at..at + len].iter_mut().filter(|b| !b.is_ascii());
-            foreign.for_each(|byte| *byte = b'?');
-        } else if words.len() < 4 {
-            words.push(at..at + len);
-        } else if matches!(byte, b'{' | b'(') {
+        let (token, len) = next_token(&text[at..]);
+        let range = at..at + len;
+        at += len;
+        if token != Token::Code {
+            replace_non_ascii(&mut text[range]);
+            if token == Token::UnclosedComment {
+                depth += 1;
+            }
+        } else if header.len() < HEADER_WORDS {
+            header.push(range);
+        } else if matches!(first_byte, b'{' | b'(') {
             depth += 1;
-        } else if matches!(byte, b'}' | b')') {
+        } else if matches!(first_byte, b'}' | b')') {
             depth = depth.saturating_sub(1);
         } else if depth == 0 {
-            let [linkage, directive] = last_two;
-            if &text[directive.clone()] == b".entry" && &text[linkage] != b".extern" {
-                kernels.push(&text[at..at + len])?;
-            }
-            if is_visible && is_word(byte) && byte != b'.' && !byte.is_ascii_digit() {
-                exported.push(&text[at..at + len])?;
-                is_visible = false;
-            }
-            is_visible |= &text[at..at + len] == b".visible";
-            last_two = [directive, at..at + len];
+            declarations.read(text, range)?;
         }
-        at += len;
     }
 
-    let words: Vec<_> = words.into_iter().map(|word| &text[word]).collect();
-    let version = match words[..] {
+    let header: Vec<_> = header.into_iter().map(|word| &text[word]).collect();
+    let version = match header[..] {
         [] => return Err(format!("{FOREIGN}: it is empty, or holds only comments")),
         [b".version", number, b".target", _] => version(number),
         [b".version", ..] => None,
@@ -77,15 +62,74 @@ pub(super) fn prepare(text: &mut [u8]) -> Result<((u32, u32), Symbols), String> 
             "line {line} holds a character outside ASCII, such as a no-break space"
         ));
     }
-    match (version, depth) {
-        (Some(version), 0) => {
-            Ok((version, Symbols { kernels: Some(kernels), exported, ..Symbols::default() }))
+    let Some(version) = version else {
+        return Err("PTX must start like `.version 8.0`, then `.target sm_80`".into());
+    };
+    if depth > 0 {
+        let line = line_at(text, outermost);
+        return Err(format!("the PTX is truncated: what line {line} opens is never closed"));
+    }
+    let Declarations { kernels, exported, .. } = declarations;
+    Ok((version, Symbols { kernels: Some(kernels), exported, ..Symbols::default() }))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Token {
+    /// A word, or one sign.
+    Code,
+    /// White space, a comment, a string or a line for the preprocessor.
+    Ignored,
+    UnclosedComment,
+}
+
+/// The token that `text` starts with, and its length. `text` is not empty.
+fn next_token(text: &[u8]) -> (Token, usize) {
+    match text {
+        [b'/', b'/', ..] | [b'#', ..] => (Token::Ignored, span(text, |byte| byte != b'\n')),
+        [b'/', b'*', comment @ ..] => match comment.windows(2).position(|end| end == b"*/") {
+            Some(len) => (Token::Ignored, len + 4),
+            None => (Token::UnclosedComment, text.len()),
+        },
+        [b'"', ..] => (Token::Ignored, string_len(text)),
+        [first, ..] if first.is_ascii_whitespace() => {
+            (Token::Ignored, span(text, |byte| byte.is_ascii_whitespace()))
         }
-        (None, _) => Err("PTX must start like `.version 8.0`, then `.target sm_80`".into()),
-        _ => Err(format!(
-            "the PTX is truncated: what line {} opens is never closed",
-            line_at(text, outermost)
-        )),
+        _ => (Token::Code, span(text, is_word).max(1)),
+    }
+}
+
+fn replace_non_ascii(text: &mut [u8]) {
+    for byte in text.iter_mut().filter(|byte| !byte.is_ascii()) {
+        *byte = b'?';
+    }
+}
+
+/// Collects names from the tokens that are outside all blocks.
+#[derive(Default)]
+struct Declarations {
+    kernels: Names,
+    exported: Names,
+    /// The next name is that of a `.visible` function or variable.
+    is_visible: bool,
+    /// Where the two tokens before the next one are.
+    last_two: [Range<usize>; 2],
+}
+
+impl Declarations {
+    fn read(&mut self, text: &[u8], token: Range<usize>) -> Result<(), String> {
+        let word = &text[token.clone()];
+        let [linkage, directive] = self.last_two.clone();
+        if &text[directive.clone()] == b".entry" && &text[linkage] != b".extern" {
+            self.kernels.push(word)?;
+        }
+        let is_name = is_word(word[0]) && word[0] != b'.' && !word[0].is_ascii_digit();
+        if self.is_visible && is_name {
+            self.exported.push(word)?;
+            self.is_visible = false;
+        }
+        self.is_visible |= word == b".visible";
+        self.last_two = [directive, token];
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ pub(crate) struct Symbols {
     pub(crate) kernels: Option<Names>,
     /// The functions and variables that a cubin expects a linker to supply.
     pub(crate) undefined: Names,
-    /// Those that a cubin or PTX defines for others, and not weakly.
+    /// The names that a cubin or PTX defines for others, and not weakly.
     pub(crate) exported: Names,
 }
 

@@ -269,7 +269,7 @@ fn a_cubin_tells_its_kernels_from_what_it_lacks() {
         let bytes = with(with(cubin(), &fields), &[(SYMBOL + 6, 2, section)]);
         let symbols = Image::parse(&bytes).unwrap().symbols();
         [symbols.kernels.as_ref().unwrap(), &symbols.undefined]
-            .map(|it| String::from_iter(it.iter()))
+            .map(|names| String::from_iter(names.iter()))
     };
     assert_eq!(names(b"blur", 1, 0x10, 3), ["blur", ""]);
     assert_eq!(names(b"blur", 1, 0x10, 0), ["", "blur"]);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cuda_sys::{Library, Version};
+use cuda_sys::Version;
 
 use super::{folder, raw};
 
@@ -11,21 +11,20 @@ pub(super) fn folder_name(version: Version) -> String {
     format!("headers-{version}")
 }
 
-/// Unpacks them into the cache folder, unless they are there, and gives the folders to search.
+/// Unpacks the headers into the cache folder, unless they are there, and gives the folders to search.
 /// Gives `None` if this NVRTC has none.
 pub(super) fn unpack() -> Result<Option<[PathBuf; 2]>, String> {
-    let version = Library::Nvrtc.load().ok().and_then(|nvrtc| nvrtc.version());
-    let Some(version) = version.filter(|_| raw::has_bundled_headers()) else {
+    let Some(version) = raw::version() else { return Ok(None) };
+    if !raw::has_bundled_headers() {
         return Ok(None);
-    };
-    let unpack = || {
-        let root = folder::create().map_err(|why| why.to_string())?.join(folder_name(version));
-        raw::install_bundled_headers(&root)?;
-        Ok(Some([root.clone(), root.join("cccl")]))
-    };
-    unpack().map_err(|why: String| {
+    }
+    let advice = |why: String| {
         format!(
             "or set CUDA_RT_CACHE to a folder into which NVRTC can unpack its own headers ({why})"
         )
-    })
+    };
+    let cache = folder::create().map_err(|why| advice(why.to_string()))?;
+    let root = cache.join(folder_name(version));
+    raw::install_bundled_headers(&root).map_err(advice)?;
+    Ok(Some([root.clone(), root.join("cccl")]))
 }

@@ -8,19 +8,22 @@ pub(super) fn path() -> io::Result<PathBuf> {
     if is_privileged() {
         return Err(io::Error::other("a set-user-ID program has no cache"));
     }
-    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(folder) = variable("CUDA_RT_CACHE") {
         return std::path::absolute(folder);
     }
     let system = variable(if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" });
-    let candidates = system.into_iter().chain(env::home_dir().map(|home| home.join(".cache")));
-    let caches = candidates.into_iter().find(|it| it.is_absolute());
-    Ok(caches.ok_or_else(|| io::Error::other("the user has no home folder"))?.join("cuda-rt"))
+    let in_home = env::home_dir().map(|home| home.join(".cache"));
+    match [system, in_home].into_iter().flatten().find(|caches| caches.is_absolute()) {
+        Some(caches) => Ok(caches.join("cuda-rt")),
+        None => Err(io::Error::other("the user has no home folder")),
+    }
 }
 
 /// Like [`path`], and makes the folder if it is missing. It holds code, so only its owner may enter.
 pub(super) fn create() -> io::Result<PathBuf> {
-    let (path, mut builder) = (path()?, fs::DirBuilder::new());
+    let path = path()?;
+    let mut builder = fs::DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(&path)?;

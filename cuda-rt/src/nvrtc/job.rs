@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
 use std::path::PathBuf;
 
-use cuda_sys::Library;
+use cuda_sys::Version;
 
 use super::includes::{self, Files};
 use super::options::Search;
-use super::raw::Compilation;
+use super::raw::{self, Compilation};
 use super::{COMPILE, Compiled, bundled, hints, log, standard};
 use crate::base::error::{Error, Result};
 
@@ -43,7 +43,7 @@ pub(super) enum Output {
 }
 
 /// The first NVRTC that we have seen give lowered names without generating code.
-const HAS_SYNTAX_ONLY: (u32, u32) = (12, 9);
+const HAS_SYNTAX_ONLY: Version = Version::new(12, 9);
 
 /// What an attempt to compile is given besides the job.
 #[derive(Default)]
@@ -99,7 +99,7 @@ impl Extras {
 }
 
 impl Job {
-    /// Takes the result from the cache, if the job is for that and it is there.
+    /// Compiles, or takes the result from the cache if the job asks for that.
     pub(super) fn compile(&self) -> Result<Compiled> {
         #[cfg(feature = "cache")]
         if self.is_cached {
@@ -131,35 +131,20 @@ impl Job {
 
     fn attempt(&self, extras: &Extras, files: &mut Files) -> Result<Compiled> {
         let sources = includes::gather(self, extras, files);
-        let headers = sources.headers.into_iter();
-        let headers = headers
-            .map(|(name, text)| Ok((c_string(name, "header name")?, c_string(text, "header")?)));
+        let mut headers = Vec::new();
+        for (name, text) in sources.headers {
+            headers.push((c_string(name, "header name")?, c_string(text, "header")?));
+        }
         let mut compilation = Compilation::new(
             &c_string(self.name.as_encoded_bytes(), "path")?,
             &c_string(sources.main, "source")?,
-            &headers.collect::<Result<Vec<_>>>()?,
+            &headers,
         )?;
         let expressions = c_strings(&self.name_expressions, "name expression")?;
         for expression in &expressions {
             compilation.add_name_expression(expression)?;
         }
-        let implicit =
-            Vec::from_iter(extras.implicit.iter().map(|name| format!("-include={name}")));
-        let mut options = c_strings(implicit.iter().chain(&self.options), "option")?;
-        options.push(c_string(format!("-arch={}", self.architecture), "target")?);
-        options.extend(extras.default_device.then(|| c"-default-device".into()));
-        let version = Library::Nvrtc.load().ok().and_then(|nvrtc| nvrtc.version());
-        if self.output == Output::Names
-            && version.is_some_and(|it| (it.major, it.minor) >= HAS_SYNTAX_ONLY)
-        {
-            options.push(c"-fdevice-syntax-only".into());
-        }
-        for folder in &extras.toolkit {
-            options
-                .push(c_string([b"-I", folder.as_os_str().as_encoded_bytes()].concat(), "folder")?);
-        }
-
-        let outcome = compilation.compile(&options);
+        let outcome = compilation.compile(&self.all_options(extras)?);
         let log = compilation.log();
         if let Err(error) = outcome {
             return Err(error.with_log(log));
@@ -183,6 +168,27 @@ impl Job {
             names.insert(expression.clone(), compilation.lowered_name(c_expression)?);
         }
         Ok(Compiled::new(image.into(), self.architecture.clone(), log, names))
+    }
+
+    /// The user's options, and those that the target, the output and `extras` need.
+    fn all_options(&self, extras: &Extras) -> Result<Vec<CString>> {
+        let mut options = Vec::new();
+        for name in &extras.implicit {
+            options.push(c_string(format!("-include={name}"), "option")?);
+        }
+        options.extend(c_strings(&self.options, "option")?);
+        options.push(c_string(format!("-arch={}", self.architecture), "target")?);
+        if extras.default_device {
+            options.push(c"-default-device".into());
+        }
+        if self.output == Output::Names && raw::version() >= Some(HAS_SYNTAX_ONLY) {
+            options.push(c"-fdevice-syntax-only".into());
+        }
+        for folder in &extras.toolkit {
+            let option = [b"-I", folder.as_os_str().as_encoded_bytes()].concat();
+            options.push(c_string(option, "folder")?);
+        }
+        Ok(options)
     }
 }
 

@@ -20,7 +20,7 @@ impl<'a> Diagnostic<'a> {
 
     /// The name in quotes that follows `words` in the message.
     pub(super) fn name_after(&self, words: &str) -> Option<&'a str> {
-        self.message.split_once(words)?.1.strip_prefix(" \"")?.split('"').next()
+        quoted_after(self.message, words)
     }
 
     /// The name, if the error is that an identifier is undefined.
@@ -33,10 +33,16 @@ pub(super) fn errors(log: &str) -> impl Iterator<Item = Diagnostic<'_>> {
     log.lines().filter_map(Diagnostic::parse)
 }
 
-/// The header that NVRTC stopped at. That of an `-include` option has no place in a file.
+/// The header that NVRTC stopped at. This reads the log by itself, since the error for an `-include`
+/// option has no place in a file, and so is no [`Diagnostic`].
 pub(super) fn missing_header(log: &str) -> Option<&str> {
-    let errors = log.lines().filter_map(|line| line.split_once("error: "));
-    errors
-        .filter_map(|(_, error)| error.split_once("not open source file \"")?.1.split('"').next())
-        .next()
+    log.lines().find_map(|line| {
+        let (_, message) = line.split_once("error: ")?;
+        quoted_after(message, "not open source file")
+    })
+}
+
+fn quoted_after<'a>(message: &'a str, words: &str) -> Option<&'a str> {
+    let (_, rest) = message.split_once(words)?;
+    rest.strip_prefix(" \"")?.split('"').next()
 }

@@ -31,7 +31,8 @@ impl Search {
                 }
                 _ => option.split_once(['=', ' ']).unwrap_or((option, "")),
             };
-            let mut value = || Some(value).filter(|it| !it.is_empty()).or_else(|| options.next());
+            // The value may follow as a word of its own.
+            let mut value = || if value.is_empty() { options.next() } else { Some(value) };
             match name {
                 "-I" | "--include-path" => search.folders.extend(value().map(PathBuf::from)),
                 "-D" | "--define-macro" => search.definitions.extend(value().map(String::from)),

@@ -6,17 +6,15 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
-
-use rustc_hash::FxHashMap;
+use std::sync::{Arc, Weak};
 
 use super::Compiled;
 use super::includes::Probe;
 use super::job::{Job, Output};
-use crate::base::process::lock;
+use crate::base::sync::{self, Mutex, Rank};
 use crate::image::Image;
 
-/// Its second argument lists the size of what each parameter points to, or 0. The names are unlikely
+/// The probe. Its second argument lists the size of what each parameter points to, or 0. The names are unlikely
 /// to be a program's macros.
 const PROBE: &str = "
 
@@ -34,19 +32,23 @@ __global__ void cuda_rt_probe() {}
 ";
 
 /// Every [`Origin`], by the address of its image. `Module::load` is given nothing but the bytes.
-static LIVE: LazyLock<Mutex<FxHashMap<usize, Weak<Origin>>>> = LazyLock::new(Mutex::default);
+static LIVE: Mutex<BTreeMap<usize, Weak<Origin>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+
+/// The probe's symbol, or why there is none.
+type Answer = Result<String, String>;
 
 /// A program that went into an image.
 pub(super) struct Part {
     job: Job,
-    /// What it was compiled to.
+    /// What the job was compiled to.
     image: Arc<[u8]>,
     /// Where headers were sought, and what was there.
     stamps: Vec<(PathBuf, Option<Vec<u8>>)>,
-    /// The probe's symbol, or why there is none, by the kernel's name.
-    answers: Mutex<BTreeMap<String, Result<String, String>>>,
+    /// By the kernel's name.
+    answers: Mutex<BTreeMap<String, Answer>>,
 }
 
+/// The programs that one image was made of.
 pub(crate) struct Origin {
     image: Arc<[u8]>,
     parts: Vec<Part>,
@@ -55,26 +57,30 @@ pub(crate) struct Origin {
 impl Origin {
     pub(super) fn new(image: &Arc<[u8]>, parts: Vec<Part>) -> Arc<Self> {
         let origin = Arc::new(Self { image: image.clone(), parts });
-        lock(&LIVE).insert(image.as_ptr().addr(), Arc::downgrade(&origin));
+        LIVE.lock().insert(image.as_ptr().addr(), Arc::downgrade(&origin));
         origin
     }
 
     /// `None` unless `bytes` are those of a `Compiled`, and no copy of them.
     pub(crate) fn of(bytes: &[u8]) -> Option<Arc<Self>> {
-        let origin = lock(&LIVE).get(&bytes.as_ptr().addr()).and_then(Weak::upgrade);
+        let origin = LIVE.lock().get(&bytes.as_ptr().addr()).and_then(Weak::upgrade);
         origin.filter(|origin| origin.image.len() == bytes.len())
     }
 
     /// The mangled name of the probe for an `extern "C"` kernel, or why there is none.
     pub(crate) fn probe_symbol(&self, kernel: &str) -> Result<String, String> {
-        let (found, failed): (Vec<_>, Vec<_>) =
-            self.parts.iter().filter_map(|part| part.probe_symbol(kernel)).partition(Result::is_ok);
-        // Of LTO-IR we cannot tell whether it defines the kernel, or only declares it.
-        if found.windows(2).any(|pair| pair[0] != pair[1]) {
-            return Err("the linked programs disagree on its signature".into());
+        let mut best: Option<Answer> = None;
+        for answer in self.parts.iter().filter_map(|part| part.probe_symbol(kernel)) {
+            match (&best, &answer) {
+                // Of LTO-IR we cannot tell whether it defines the kernel, or only declares it.
+                (Some(Ok(first)), Ok(symbol)) if first != symbol => {
+                    return Err("the linked programs disagree on its signature".into());
+                }
+                (None, _) | (Some(Err(_)), Ok(_)) => best = Some(answer),
+                _ => {}
+            }
         }
-        let first = found.into_iter().chain(failed).next();
-        first.unwrap_or_else(|| Err("no program that we compiled defines it".into()))
+        best.unwrap_or_else(|| Err("no program that we compiled defines it".into()))
     }
 }
 
@@ -83,27 +89,38 @@ impl Part {
     pub(super) fn new(job: Job, compiled: &mut Compiled) -> Self {
         let stamp = |path: PathBuf| (path.clone(), Probe::Stamp.ask(&path));
         let stamps = std::mem::take(&mut compiled.header_paths).into_iter().map(stamp).collect();
-        Self { job, image: compiled.image.clone(), stamps, answers: Mutex::default() }
+        let answers = Mutex::new(Rank::Leaf, BTreeMap::new());
+        Self { job, image: compiled.image.clone(), stamps, answers }
     }
 
     /// `None` if this program is known not to define the kernel.
-    fn probe_symbol(&self, kernel: &str) -> Option<Result<String, String>> {
-        let mut answers = lock(&self.answers);
-        if !answers.contains_key(kernel) {
-            let alone = vec![kernel.to_owned()];
-            let all = unmangled_kernels(&self.image).unwrap_or_else(|| alone.clone());
-            all.iter().find(|name| *name == kernel)?;
-            // One kernel that cannot be named, such as one in a namespace, fails the whole parse.
-            let retry = |why| if all == alone { Err(why) } else { self.ask(&alone) };
-            match self.ask(&all).or_else(retry) {
-                Ok(found) => answers.extend(found),
-                Err(why) => answers.extend([(kernel.to_owned(), Err(why))]),
-            }
+    ///
+    /// No lock is held over the compilation, so threads that ask at the same time each compile.
+    fn probe_symbol(&self, kernel: &str) -> Option<Answer> {
+        if let Some(answer) = self.answers.lock().get(kernel) {
+            return Some(answer.clone());
+        }
+        let alone = vec![kernel.to_owned()];
+        let all = unmangled_kernels(&self.image).unwrap_or_else(|| alone.clone());
+        if !all.iter().any(|name| name == kernel) {
+            return None;
+        }
+        let mut found = self.ask(&all);
+        // One kernel that cannot be named, such as one in a namespace, fails the whole parse.
+        if found.is_err() && all != alone {
+            found = self.ask(&alone);
+        }
+        let mut answers = self.answers.lock();
+        match found {
+            Ok(found) => answers.extend(found),
+            Err(why) => _ = answers.entry(kernel.to_owned()).or_insert(Err(why)),
         }
         answers.get(kernel).cloned()
     }
 
-    fn ask(&self, kernels: &[String]) -> Result<BTreeMap<String, Result<String, String>>, String> {
+    /// Compiles a probe for each of `kernels`, of which there is at least one.
+    fn ask(&self, kernels: &[String]) -> Result<BTreeMap<String, Answer>, String> {
+        sync::assert_unlocked();
         let changed = self.stamps.iter().find(|(path, stamp)| Probe::Stamp.ask(path) != *stamp);
         if let Some((path, _)) = changed {
             return Err(format!("{} has changed since it was compiled", path.display()));
@@ -118,14 +135,15 @@ impl Part {
             ..self.job.clone()
         };
         let compiled = job.compile().map_err(|error| {
-            let first = error.log().and_then(|log| log.lines().find(|it| it.contains("error")));
+            let first = error.log().and_then(|log| log.lines().find(|line| line.contains("error")));
             let reason = first.map_or_else(|| error.to_string(), String::from);
             format!("the compiler could not name `::{}` ({reason})", kernels[0])
         })?;
-        let answer = |kernel: &String| match expressions(kernel).map(|it| compiled.names.get(&it)) {
-            [Some(own), Some(probe)] if own == kernel => Ok(probe.clone()),
-            _ => Err(format!("at the end of the source, `::{kernel}` means something else")),
-        };
+        let answer =
+            |kernel: &String| match expressions(kernel).map(|name| compiled.names.get(&name)) {
+                [Some(own), Some(probe)] if own == kernel => Ok(probe.clone()),
+                _ => Err(format!("at the end of the source, `::{kernel}` means something else")),
+            };
         Ok(kernels.iter().map(|kernel| (kernel.clone(), answer(kernel))).collect())
     }
 }
@@ -139,6 +157,6 @@ fn unmangled_kernels(image: &[u8]) -> Option<Vec<String>> {
 
 impl Drop for Origin {
     fn drop(&mut self) {
-        lock(&LIVE).remove(&self.image.as_ptr().addr());
+        LIVE.lock().remove(&self.image.as_ptr().addr());
     }
 }

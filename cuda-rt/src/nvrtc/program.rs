@@ -134,7 +134,8 @@ impl Program {
 
     /// Refuses what is wrong with the program itself before it needs NVRTC.
     pub(super) fn job(&self, target: &Target) -> Result<Job> {
-        let sets_target = |it: &&String| matches!(options::name(it), "arch" | "gpu-architecture");
+        let sets_target =
+            |option: &&String| matches!(options::name(option), "arch" | "gpu-architecture");
         if let Some(option) = self.options.iter().find(sets_target) {
             let message = format!(
                 "the option {option:?} would override the target; \
@@ -142,6 +143,7 @@ impl Program {
             );
             return Err(Error::invalid(COMPILE, message));
         }
+        // A NUL byte is refused before NVRTC is loaded.
         c_strings(&self.options, "option")?;
         c_strings(&self.name_expressions, "name expression")?;
         c_strings(self.headers.keys(), "header name")?;

@@ -7,6 +7,7 @@ use std::ptr;
 use cuda_sys::nvrtc::{
     NVRTC_INSTALL_HEADERS_SKIP_IF_EXISTS, nvrtcBundledHeadersInfo, nvrtcProgram, nvrtcResult,
 };
+use cuda_sys::{Library, Version};
 
 use crate::base::error::{Error, ErrorCode, Result};
 
@@ -44,6 +45,11 @@ fn check(call: &'static str, code: nvrtcResult) -> Result<()> {
     }
 }
 
+/// `None` if NVRTC cannot be loaded, or does not tell.
+pub(super) fn version() -> Option<Version> {
+    Library::Nvrtc.load().ok()?.version()
+}
+
 /// The architectures that this NVRTC compiles for, such as 90.
 pub(super) fn architectures() -> Result<Vec<u32>> {
     let mut count = 0;
@@ -62,7 +68,7 @@ pub(super) fn has_bundled_headers() -> bool {
     outcome.is_ok() && info.available != 0
 }
 
-/// Does nothing if they are in `folder` already. NVRTC locks out other threads and processes.
+/// Does nothing if the headers are in `folder` already. NVRTC locks out other threads and processes.
 pub(super) fn install_bundled_headers(folder: &Path) -> Result<(), String> {
     let folder =
         CString::new(folder.as_os_str().as_encoded_bytes()).map_err(|why| why.to_string())?;
@@ -142,7 +148,7 @@ impl Compilation {
 
 impl Drop for Compilation {
     fn drop(&mut self) {
-        // SAFETY: the program is ours, and is not used again.
+        // SAFETY: `new` created the program, which is not used again.
         let _ = unsafe { nvrtc!(nvrtcDestroyProgram(&mut self.0)) };
     }
 }

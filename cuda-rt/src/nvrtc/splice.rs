@@ -27,16 +27,17 @@ pub(super) fn check(text: &[u8]) -> Result<(), String> {
     Ok(())
 }
 
-/// False when in doubt.
+/// Whether a `/*` comment is open at the end of `line`. False when in doubt.
 fn ends_in_block_comment(line: &[u8], starts_in_one: bool) -> bool {
     let last = |mark: &[u8]| line.windows(2).rposition(|pair| pair == mark);
-    match (last(b"/*"), last(b"*/")) {
-        (None, None) => starts_in_one,
-        (Some(open), close) if Some(open) > close.map(|at| at + 1) => {
-            !line[..open].contains(&b'"') && !line[..=open].windows(2).any(|pair| pair == b"//")
-        }
-        _ => false,
+    let close = last(b"*/");
+    let Some(open) = last(b"/*") else { return starts_in_one && close.is_none() };
+    if close.is_some_and(|close| close + 1 >= open) {
+        return false;
     }
+    let may_be_in_string = line[..open].contains(&b'"');
+    let may_be_in_line_comment = line[..=open].windows(2).any(|pair| pair == b"//");
+    !may_be_in_string && !may_be_in_line_comment
 }
 
 #[cfg(test)]

@@ -92,9 +92,9 @@ fn named(name: &str, known: &[u32]) -> Result<String> {
     }
 }
 
-/// A driver that runs a device which NVRTC does not know is newer than NVRTC, so it takes its PTX.
+/// A driver that runs a device which NVRTC does not know is newer than NVRTC, and so takes NVRTC's PTX.
 fn nearest(capability: u32, known: &[u32]) -> Result<String> {
-    match known.iter().filter(|&&it| it <= capability).max() {
+    match known.iter().filter(|&&number| number <= capability).max() {
         Some(&exact) if exact == capability => Ok(format!("sm_{exact}")),
         Some(older) => Ok(format!("compute_{older}")),
         None => Err(unsupported(&format!("this sm_{capability} device"), known)),
@@ -102,10 +102,10 @@ fn nearest(capability: u32, known: &[u32]) -> Result<String> {
 }
 
 fn specific(capability: u32, known: &[u32]) -> Result<String> {
-    match capability >= FIRST_SPECIFIC && known.contains(&capability) {
-        true => Ok(format!("sm_{capability}a")),
-        false => nearest(capability, known),
+    if capability >= FIRST_SPECIFIC && known.contains(&capability) {
+        return Ok(format!("sm_{capability}a"));
     }
+    nearest(capability, known)
 }
 
 fn unsupported(what: &str, known: &[u32]) -> Error {

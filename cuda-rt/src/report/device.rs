@@ -50,7 +50,8 @@ impl Description {
 impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (major, minor) = self.compute_capability;
-        let (free, total) = (self.memory.free >> 20, self.memory.total >> 20);
+        let free = self.memory.free >> 20;
+        let total = self.memory.total >> 20;
         writeln!(
             f,
             "{}, compute capability {major}.{minor}, {free} of {total} MiB free",
@@ -68,9 +69,8 @@ impl fmt::Display for Description {
         writeln!(f, "  Signals")?;
         for ((name, _), value) in SIGNALS.iter().zip(&self.signals) {
             match value {
-                Ok(value) => {
-                    writeln!(f, "    {name:<30}{}", if *value == 0 { "no" } else { "yes" })?
-                }
+                Ok(0) => writeln!(f, "    {name:<30}no")?,
+                Ok(_) => writeln!(f, "    {name:<30}yes")?,
                 Err(error) => writeln!(f, "    {name:<30}{error}")?,
             }
         }

@@ -50,11 +50,13 @@ impl Report {
 
     fn of(libraries: impl Iterator<Item = Library>) -> Self {
         let libraries: Vec<_> = libraries.map(|library| (library, library.load())).collect();
-        let needed = libraries.iter().filter(|(library, outcome)| {
-            library.is_enabled() && (outcome.is_ok() || !is_extra(*library))
-        });
-        let needed = || needed.clone().map(|(library, _)| *library);
-        let mut problems: Vec<_> = needed().filter_map(Problem::of_library).collect();
+        let mut needed = Vec::new();
+        for &(library, outcome) in &libraries {
+            if library.is_enabled() && (outcome.is_ok() || !is_extra(library)) {
+                needed.push(library);
+            }
+        }
+        let mut problems = Vec::from_iter(needed.iter().copied().filter_map(Problem::of_library));
 
         let mut devices = Vec::new();
         if Library::Driver.load().is_ok() {
@@ -66,7 +68,7 @@ impl Report {
         }
         for (ordinal, device) in devices.iter().enumerate() {
             match device {
-                Ok(device) => problems.extend(needed().filter_map(|library| {
+                Ok(device) => problems.extend(needed.iter().filter_map(|&library| {
                     Problem::of_dropped_device(ordinal, device.compute_capability, library)
                 })),
                 Err(error) => problems.push(Problem::of_device(ordinal, error)),
@@ -92,13 +94,9 @@ impl Report {
         for (library, outcome) in &self.libraries {
             let skipped = match outcome {
                 Ok(loaded) => {
-                    let version = match (loaded.version(), loaded.cuda_major()) {
-                        (Some(own), Some(major)) if own.major != major => {
-                            format!("{own} for CUDA {major}, ")
-                        }
-                        (own, _) => own.map(|own| format!("{own}, ")).unwrap_or_default(),
-                    };
-                    let (path, found_by) = (loaded.path().display(), loaded.found_by());
+                    let version = version_text(loaded);
+                    let path = loaded.path().display();
+                    let found_by = loaded.found_by();
                     writeln!(f, "{library:<14}{version}{path} ({found_by})")?;
                     loaded.skipped()
                 }
@@ -110,8 +108,11 @@ impl Report {
                     error.tried()
                 }
             };
+            write_refused_files(f, skipped)?;
             // The extra libraries are looked for in the same places as the others.
-            write_places(f, skipped, !is_extra(*library))?;
+            if !is_extra(*library) {
+                write_empty_places(f, skipped)?;
+            }
         }
         if self.headers.is_empty() {
             writeln!(
@@ -145,11 +146,13 @@ impl fmt::Display for Report {
         for problem in &self.problems {
             writeln!(f, "\nProblem: {problem}")?;
         }
-        f.write_str(match (self.is_usable(), self.problems.is_empty()) {
-            (true, true) => "\nNo problems found.",
-            (true, false) => "\nA GPU can be used.",
-            (false, _) => "\nNo GPU can be used.",
-        })
+        if !self.is_usable() {
+            f.write_str("\nNo GPU can be used.")
+        } else if self.problems.is_empty() {
+            f.write_str("\nNo problems found.")
+        } else {
+            f.write_str("\nA GPU can be used.")
+        }
     }
 }
 
@@ -159,15 +162,28 @@ fn is_extra(library: Library) -> bool {
     !is_opencl && !matches!(library, Library::Driver | Library::Runtime | Library::Nvrtc)
 }
 
-/// Each refused file on its own line, and then the places that had none, one line for each step.
-fn write_places(f: &mut fmt::Formatter<'_>, places: &[Skipped], with_empty: bool) -> fmt::Result {
-    let (empty, refused): (Vec<_>, Vec<_>) =
-        places.iter().partition(|it| *it.reason() == SkipReason::NotFound);
-    for skipped in refused {
-        writeln!(f, "  skipped     {skipped}")?;
+/// Such as `11.4 for CUDA 12, `, or nothing if the library does not tell its version.
+fn version_text(loaded: &Loaded) -> String {
+    let Some(version) = loaded.version() else { return String::new() };
+    match loaded.cuda_major() {
+        Some(major) if major != version.major => format!("{version} for CUDA {major}, "),
+        _ => format!("{version}, "),
     }
-    for step in empty.chunk_by(|a, b| a.found_by() == b.found_by()).filter(|_| with_empty) {
-        let paths: Vec<_> = step.iter().map(|it| it.path().to_string_lossy()).collect();
+}
+
+fn write_refused_files(f: &mut fmt::Formatter<'_>, places: &[Skipped]) -> fmt::Result {
+    for place in places.iter().filter(|place| *place.reason() != SkipReason::NotFound) {
+        writeln!(f, "  skipped     {place}")?;
+    }
+    Ok(())
+}
+
+/// The places that had no file, on one line for each step of the search.
+fn write_empty_places(f: &mut fmt::Formatter<'_>, places: &[Skipped]) -> fmt::Result {
+    let empty =
+        Vec::from_iter(places.iter().filter(|place| *place.reason() == SkipReason::NotFound));
+    for step in empty.chunk_by(|a, b| a.found_by() == b.found_by()) {
+        let paths: Vec<_> = step.iter().map(|place| place.path().to_string_lossy()).collect();
         writeln!(f, "  tried       {}: {}", step[0].found_by(), paths.join(", "))?;
     }
     Ok(())

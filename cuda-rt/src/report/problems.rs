@@ -32,13 +32,14 @@ impl Problem {
             Library::Driver => "no GPU can be used",
             _ => "calls to it fail",
         };
-        let (version, cuda_major) = match library.load() {
-            Ok(loaded) => (loaded.version()?, loaded.cuda_major()),
+        let loaded = match library.load() {
+            Ok(loaded) => loaded,
             Err(error) => {
                 let what = format!("There is no usable {library} library, so {effect}.");
                 return Some(Self::new(what, error.advice()));
             }
         };
+        let version = loaded.version()?;
         let driver = Library::Driver.load().ok().and_then(Loaded::version)?;
         if library == Library::Driver && driver < OLDEST_DRIVER {
             let what = format!(
@@ -49,18 +50,20 @@ impl Problem {
                 "Update NVIDIA's display driver to release 525 or later.",
             ));
         }
-        (cuda_major? > driver.major).then(|| {
-            let built_for = cuda_major.filter(|major| *major != version.major);
-            let built_for = built_for.map(|major| format!(", for CUDA {major},")).unwrap_or_default();
-            let what = format!(
-                "The {library} library is {version}{built_for} and the driver supports {driver}, so {effect}."
-            );
-            let or = match driver < OLDEST_DRIVER {
-                true => String::new(),
-                false => format!(", or use the {library} library of CUDA {}", driver.major),
-            };
-            Self::new(what, format!("Update NVIDIA's display driver{or}."))
-        })
+        let cuda_major = loaded.cuda_major()?;
+        if cuda_major <= driver.major {
+            return None;
+        }
+        let mut what = format!("The {library} library is {version}");
+        if cuda_major != version.major {
+            what += &format!(", for CUDA {cuda_major},");
+        }
+        what += &format!(" and the driver supports {driver}, so {effect}.");
+        let mut next_step = String::from("Update NVIDIA's display driver");
+        if driver >= OLDEST_DRIVER {
+            next_step += &format!(", or use the {library} library of CUDA {}", driver.major);
+        }
+        Some(Self::new(what, next_step + "."))
     }
 
     /// A library of CUDA 13 has no kernels for a GPU before Turing, and cannot compile any.
@@ -70,13 +73,14 @@ impl Problem {
         library: Library,
     ) -> Option<Self> {
         let is_of_13 = library.load().is_ok_and(|loaded| loaded.cuda_major() == Some(13));
-        (is_of_13 && library != Library::Runtime && (major, minor) < (7, 5)).then(|| {
-            let what = format!(
-                "The {library} library is of CUDA 13, which has dropped device {ordinal}'s compute \
-                 capability, {major}.{minor}."
-            );
-            Self::new(what, format!("Use the {library} library of CUDA 12."))
-        })
+        if !is_of_13 || library == Library::Runtime || (major, minor) >= (7, 5) {
+            return None;
+        }
+        let what = format!(
+            "The {library} library is of CUDA 13, which has dropped device {ordinal}'s compute \
+             capability, {major}.{minor}."
+        );
+        Some(Self::new(what, format!("Use the {library} library of CUDA 12.")))
     }
 
     pub(super) fn no_device() -> Self {

@@ -38,7 +38,7 @@ pub fn cudaGetDevice() -> Result<usize> {
 pub fn cudaSetDevice(ordinal: usize) -> Result<()> {
     // No machine has that many, so the runtime refuses it and sets the last error as usual.
     let raw = c_int::try_from(ordinal).unwrap_or(c_int::MAX);
-    // SAFETY: it takes no pointer.
+    // SAFETY: the call takes no pointer.
     checked("cudaSetDevice", || unsafe { sys::cudaSetDevice(raw) })
         .map_err(|error| detail(error, format!("choosing device {ordinal}")))
 }
@@ -50,7 +50,7 @@ pub fn cudaSetDevice(ordinal: usize) -> Result<()> {
 /// [`Capture`](ErrorKind::Capture) where it would break a capture of ours.
 pub fn cudaDeviceSynchronize() -> Result<()> {
     const CALL: &str = "cudaDeviceSynchronize";
-    // SAFETY: it takes no argument.
+    // SAFETY: the call takes no argument.
     let wait = || checked(CALL, || unsafe { sys::cudaDeviceSynchronize() });
     synchronize(current_device(CALL)?, CALL, wait)
 }
@@ -76,7 +76,8 @@ pub unsafe fn cudaDeviceReset() -> Result<()> {
 /// # Errors
 /// [`UnsupportedLimit`](ErrorKind::UnsupportedLimit) if the device lacks it.
 pub fn cudaDeviceGetLimit(limit: Limit) -> Result<usize> {
-    let (mut value, raw) = (0, cudaLimit(limit.raw()));
+    let raw = cudaLimit(limit.raw());
+    let mut value = 0;
     // SAFETY: `value` is writable.
     checked("cudaDeviceGetLimit", || unsafe { sys::cudaDeviceGetLimit(&mut value, raw) })
         .map_err(|error| detail(error, format!("reading {limit:?}")))?;
@@ -94,21 +95,20 @@ pub fn cudaDeviceGetLimit(limit: Limit) -> Result<usize> {
 /// - The error may be that of an earlier asynchronous launch.
 pub fn cudaDeviceSetLimit(limit: Limit, value: usize) -> Result<()> {
     let raw = cudaLimit(limit.raw());
-    // SAFETY: it takes no pointer.
-    change_setting("cudaDeviceSetLimit", || unsafe { sys::cudaDeviceSetLimit(raw, value) }).map_err(
-        |error| {
-            let rule = match (error.kind(), limit) {
-                (ErrorKind::InvalidInput, Limit::PrintfFifoSize) => {
-                    ", which must come before any kernel prints"
-                }
-                (ErrorKind::InvalidInput, Limit::MallocHeapSize) => {
-                    ", which must come before any kernel calls malloc"
-                }
-                _ => "",
-            };
-            detail(error, format!("setting {limit:?} to {value}{rule}"))
-        },
-    )
+    // SAFETY: the call takes no pointer.
+    let set = || unsafe { sys::cudaDeviceSetLimit(raw, value) };
+    change_setting("cudaDeviceSetLimit", set).map_err(|error| {
+        let rule = match (error.kind(), limit) {
+            (ErrorKind::InvalidInput, Limit::PrintfFifoSize) => {
+                ", which must come before any kernel prints"
+            }
+            (ErrorKind::InvalidInput, Limit::MallocHeapSize) => {
+                ", which must come before any kernel calls malloc"
+            }
+            _ => "",
+        };
+        detail(error, format!("setting {limit:?} to {value}{rule}"))
+    })
 }
 
 /// The current device's preferred split between L1 cache and shared memory.
@@ -129,7 +129,7 @@ pub fn cudaDeviceGetCacheConfig() -> Result<CacheConfig> {
 /// Those of [`cudaDeviceSynchronize`].
 pub fn cudaDeviceSetCacheConfig(config: CacheConfig) -> Result<()> {
     let raw = cudaFuncCache(config.raw());
-    // SAFETY: it takes no pointer.
+    // SAFETY: the call takes no pointer.
     change_setting("cudaDeviceSetCacheConfig", || unsafe { sys::cudaDeviceSetCacheConfig(raw) })
 }
 

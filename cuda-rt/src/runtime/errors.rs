@@ -26,7 +26,7 @@ use crate::base::error::{Error, ErrorCode, ErrorKind, Result};
 /// # Errors
 /// That error, of whatever kind.
 pub fn cudaGetLastError() -> Result<()> {
-    // SAFETY: it takes no argument.
+    // SAFETY: the call takes no argument.
     checked("cudaGetLastError", || unsafe { sys::cudaGetLastError() })
 }
 
@@ -35,7 +35,7 @@ pub fn cudaGetLastError() -> Result<()> {
 /// # Errors
 /// That error, of whatever kind.
 pub fn cudaPeekAtLastError() -> Result<()> {
-    // SAFETY: it takes no argument.
+    // SAFETY: the call takes no argument.
     checked("cudaPeekAtLastError", || unsafe { sys::cudaPeekAtLastError() })
 }
 
@@ -46,7 +46,8 @@ pub fn cudaPeekAtLastError() -> Result<()> {
 /// # Errors
 /// [`LibraryNotFound`](ErrorKind::LibraryNotFound) with no libcudart.
 pub fn cudaGetErrorString(code: cudaError_t) -> Result<&'static str> {
-    describe("cudaGetErrorString", sys::cudaGetErrorString, code)
+    // SAFETY: the function accepts any code, and returns a constant string.
+    unsafe { describe("cudaGetErrorString", sys::cudaGetErrorString, code) }
 }
 
 /// The name of a code, such as `cudaErrorInvalidValue`.
@@ -56,11 +57,14 @@ pub fn cudaGetErrorString(code: cudaError_t) -> Result<&'static str> {
 /// # Errors
 /// [`LibraryNotFound`](ErrorKind::LibraryNotFound) for any other code, with no libcudart.
 pub fn cudaGetErrorName(code: cudaError_t) -> Result<&'static str> {
-    describe("cudaGetErrorName", sys::cudaGetErrorName, code)
-        .or_else(|error| code.name().ok_or(error))
+    // SAFETY: the function accepts any code, and returns a constant string.
+    let name = unsafe { describe("cudaGetErrorName", sys::cudaGetErrorName, code) };
+    name.or_else(|error| code.name().ok_or(error))
 }
 
-fn describe(
+/// # Safety
+/// `function` may be called with `code`, and returns null or a constant string of libcudart.
+unsafe fn describe(
     call: &'static str,
     function: unsafe fn(cudaError_t) -> *const c_char,
     code: cudaError_t,
@@ -69,13 +73,13 @@ fn describe(
         let refusal = ErrorCode::Runtime(cudaError_t::cudaErrorSharedObjectInitFailed);
         return Err(Error::from_code(call, refusal));
     }
-    // SAFETY: both functions accept any code, and return a constant string in a library that is
-    // never unloaded.
-    let text = unsafe {
-        let text = function(code);
-        (!text.is_null()).then(|| CStr::from_ptr(text))
-    };
-    text.and_then(|text| text.to_str().ok()).ok_or_else(|| {
-        Error::new(ErrorKind::Other, call, format!("the runtime has no text for code {}", code.0))
-    })
+    // SAFETY: the caller's promise.
+    let text = unsafe { function(code) };
+    if !text.is_null()
+        // SAFETY: the string is constant, and libcudart is never unloaded.
+        && let Ok(text) = unsafe { CStr::from_ptr(text) }.to_str()
+    {
+        return Ok(text);
+    }
+    Err(Error::new(ErrorKind::Other, call, format!("the runtime has no text for code {}", code.0)))
 }

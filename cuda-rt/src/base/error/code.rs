@@ -152,7 +152,8 @@ pub(crate) fn driver_files() -> String {
     let skipped = driver.skipped().iter().map(|skipped| skipped.path());
     let tried: Vec<_> =
         skipped.chain([driver.path()]).map(|path| path.canonicalize().ok()).collect();
-    for file in Library::Driver.files().iter().filter(|it| !tried.contains(&it.canonicalize().ok()))
+    for file in
+        Library::Driver.files().iter().filter(|file| !tried.contains(&file.canonicalize().ok()))
     {
         text += &format!("; to try {} instead, name it in CUDA_SYS_DRIVER", file.display());
     }
@@ -161,7 +162,8 @@ pub(crate) fn driver_files() -> String {
 
 /// The libraries number their errors differently, but name them alike.
 fn library_meaning(status: StatusError) -> (ErrorKind, &'static str) {
-    let is = |parts: &[&str]| parts.iter().any(|it| status.name().unwrap_or_default().contains(it));
+    let name = status.name().unwrap_or_default();
+    let is = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
     if is(&["ALLOC_FAILED", "ALLOCATION_FAILED", "NVML_ERROR_MEMORY"]) {
         (ErrorKind::OutOfMemory, "out of memory")
     } else if is(&["_INVALID_", "BAD_PARAM", "OUT_OF_RANGE", "InvalidArgument"]) {

@@ -65,10 +65,12 @@ pub(super) fn check(bytes: &[u8]) -> Result<Symbols, String> {
         return Err(damaged("the header's flags name several forms of code"));
     }
 
-    let (offset, stride) = (field(header, 40, 8), field(header, 58, 2));
+    let offset = field(header, 40, 8);
+    let stride = field(header, 58, 2);
     let first = table::<SECTION_SIZE>(bytes, offset, 1, stride, "section")?.as_flattened();
     // Section 0 is all zeros, but for the values that are too large for the header.
     let mut expected = [0; SECTION_SIZE];
+    // A value of the header. If that is `escape`, the real one is the field of section 0 at `at`.
     let mut widened = |short: u64, escape: u64, at: usize, width: usize| {
         if short != escape {
             return short;
@@ -77,24 +79,27 @@ pub(super) fn check(bytes: &[u8]) -> Result<Symbols, String> {
         field(first, at, width)
     };
     let section_count = widened(field(header, 60, 2), 0, 32, 8);
-    let names = widened(field(header, 62, 2), EXTENDED, 40, 4);
+    let section_of_names = widened(field(header, 62, 2), EXTENDED, 40, 4);
     let segment_count = widened(field(header, 56, 2), EXTENDED, 44, 4);
     if first != expected {
         return Err(damaged("section 0 is not empty"));
     }
 
     let sections = Sections::new(bytes, table(bytes, offset, section_count, stride, "section")?);
-    sections.check(names)?;
+    sections.check(section_of_names)?;
     if segment_count > 0 {
-        let (offset, stride) = (field(header, 32, 8), field(header, 54, 2));
+        let offset = field(header, 32, 8);
+        let stride = field(header, 54, 2);
         for record in table::<SEGMENT_SIZE>(bytes, offset, segment_count, stride, "segment")? {
-            let (offset, len) = (field(record, 8, 8), field(record, 32, 8));
+            let offset = field(record, 8, 8);
+            let len = field(record, 32, 8);
             region(bytes, offset, len, "a segment of the cubin")?;
         }
     }
     tables::check(&sections, bytes.len())
 }
 
+/// The `count` records of a table. `of` names them in errors.
 fn table<'a, const SIZE: usize>(
     bytes: &'a [u8],
     offset: u64,

@@ -5,7 +5,14 @@ use crate::image::region::{damaged, field, region};
 pub(super) const SECTION_SIZE: usize = 64;
 pub(super) const SYMBOL_SIZE: usize = 24;
 
+const SHT_PROGBITS: u64 = 1;
 const SHT_SYMTAB: u64 = 2;
+const SHT_STRTAB: u64 = 3;
+const SHT_RELA: u64 = 4;
+const SHT_NOTE: u64 = 7;
+const SHT_NOBITS: u64 = 8;
+const SHT_REL: u64 = 9;
+const SHT_SYMTAB_SHNDX: u64 = 18;
 const SHT_CUDA_CAPMERC: u64 = 0x7000_0016;
 const SHF_EXECINSTR: u64 = 4;
 const SHF_INFO_LINK: u64 = 0x40;
@@ -36,15 +43,17 @@ pub(super) enum Kind {
 impl Kind {
     fn of(record: &[u8]) -> Self {
         match field(record, 4, 4) {
-            1 if field(record, 8, 8) & SHF_EXECINSTR != 0 => Self::Code,
+            SHT_PROGBITS if field(record, 8, 8) & SHF_EXECINSTR != 0 => Self::Code,
             SHT_CUDA_CAPMERC => Self::Code,
             SHT_SYMTAB | 0x7000_0085 => Self::Symbols,
-            3 => Self::Strings,
-            4 | 0x7000_0082 => Self::Relocations(24),
-            7 => Self::Notes,
-            8 | 0x7000_0007 | 0x7000_0009 | 0x7000_000a | 0x7000_0015 => Self::Uninitialized,
-            9 => Self::Relocations(16),
-            18 => Self::SymbolSections,
+            SHT_STRTAB => Self::Strings,
+            SHT_RELA | 0x7000_0082 => Self::Relocations(24),
+            SHT_NOTE => Self::Notes,
+            SHT_NOBITS | 0x7000_0007 | 0x7000_0009 | 0x7000_000a | 0x7000_0015 => {
+                Self::Uninitialized
+            }
+            SHT_REL => Self::Relocations(16),
+            SHT_SYMTAB_SHNDX => Self::SymbolSections,
             0x7000_0000 | 0x7000_0083 => Self::Attributes,
             0x7000_0001 | 0x7000_008a => Self::CallGraph,
             0x7000_0002 | 0x7000_008b => Self::Prototypes,
@@ -74,7 +83,7 @@ pub(super) struct Section<'a> {
 }
 
 impl Section<'_> {
-    /// Whether a symbol or a relocation may cover these bytes of it.
+    /// Whether a symbol or a relocation may cover these bytes of the section.
     pub(super) fn holds(&self, offset: u64, len: u64) -> bool {
         // Offsets into encoded code count its decoded bytes. Before linking, the value of a symbol
         // in uninitialized memory is its alignment.
@@ -113,7 +122,7 @@ pub(super) struct Sections<'a> {
 
 impl<'a> Sections<'a> {
     pub(super) fn new(bytes: &'a [u8], records: &'a [[u8; SECTION_SIZE]]) -> Self {
-        let symbol_table = records.iter().position(|it| field(it, 4, 4) == SHT_SYMTAB);
+        let symbol_table = records.iter().position(|record| field(record, 4, 4) == SHT_SYMTAB);
         Self { bytes, records, symbol_table: symbol_table.unwrap_or(0) as u64 }
     }
 
@@ -124,7 +133,8 @@ impl<'a> Sections<'a> {
         let contents = if index == 0 || kind == Kind::Uninitialized {
             &[]
         } else {
-            let (offset, len) = (field(record, 24, 8), field(record, 32, 8));
+            let offset = field(record, 24, 8);
+            let len = field(record, 32, 8);
             region(self.bytes, offset, len, format_args!("section {index}"))?
         };
         Ok(Section { index, kind, contents, record })
@@ -148,7 +158,7 @@ impl<'a> Sections<'a> {
     /// The symbol table that `section` links to, or else the main one. NVIDIA's tools may leave the
     /// link out, and with debug information CUDA 12.0 gets it wrong.
     pub(super) fn symbols_of(&self, section: &Section) -> Result<Section<'a>, String> {
-        let table = |index| self.get(index).ok().filter(|it| it.kind == Kind::Symbols);
+        let table = |index| self.get(index).ok().filter(|table| table.kind == Kind::Symbols);
         let symbols = table(section.link()).or_else(|| table(self.symbol_table));
         symbols.ok_or_else(|| damaged(format!("section {} has no symbol table", section.index)))
     }
@@ -159,28 +169,35 @@ impl<'a> Sections<'a> {
         for section in self.iter() {
             let section = section?;
             let refuse = |what| Err(damaged(format!("section {} {what}", section.index)));
-            let (alignment, stride) = (field(section.record, 48, 8), field(section.record, 56, 8));
-            let whole = |size| stride == size as u64 && section.contents.len() % size == 0;
             if field(section.record, 0, 4) >= names {
                 return refuse("has no name");
-            } else if alignment != 0 && !alignment.is_power_of_two() {
+            }
+            let alignment = field(section.record, 48, 8);
+            if alignment != 0 && !alignment.is_power_of_two() {
                 return refuse("has an impossible alignment");
-            } else if !section.kind.record_size().is_none_or(whole) {
+            }
+            let stride = field(section.record, 56, 8);
+            if let Some(size) = section.kind.record_size()
+                && (stride != size as u64 || section.contents.len() % size != 0)
+            {
                 return refuse("has records of the wrong size");
-            } else if section.link() >= self.records.len() as u64 || !self.info_fits(&section)? {
+            }
+            if section.link() >= self.records.len() as u64 || !self.info_fits(&section)? {
                 return refuse(
                     "refers to a section or symbol that is missing, or of the wrong kind",
                 );
-            } else if section.is_main_symbol_table() && section.index != self.symbol_table {
+            }
+            if section.is_main_symbol_table() && section.index != self.symbol_table {
                 return Err(damaged("the cubin has several symbol tables"));
             }
         }
         Ok(())
     }
 
+    /// Whether a section's `sh_info` is valid. Its meaning depends on the section's kind.
     fn info_fits(&self, section: &Section) -> Result<bool, String> {
         let info = section.info();
-        let about = self.get(info).ok().map(|it| it.kind);
+        let about = self.get(info).ok().map(|other| other.kind);
         let is_index = field(section.record, 8, 8) & SHF_INFO_LINK != 0;
         Ok(match section.kind {
             // How many of the symbols are local.
@@ -189,13 +206,14 @@ impl<'a> Sections<'a> {
             Kind::Code => {
                 let symbols = self.symbols_of(section)?;
                 let symbol = symbols.symbols().get(info as usize & 0xff_ffff);
-                symbol.is_some_and(|it| [section.index, super::EXTENDED].contains(&field(it, 6, 2)))
+                let home = symbol.map(|symbol| field(symbol, 6, 2));
+                home == Some(section.index) || home == Some(super::EXTENDED)
             }
             Kind::Relocations(_) => info != 0 && about.is_some(),
             Kind::Notes if !is_index && info == u32::MAX.into() => true,
             Kind::Notes => info == 0 || about == Some(Kind::Compatibility),
             // A function's own attributes, constants or memory.
-            _ if is_index || section.kind == Kind::Attributes && info != 0 => {
+            _ if is_index || (section.kind == Kind::Attributes && info != 0) => {
                 about == Some(Kind::Code)
             }
             _ => about.is_some(),

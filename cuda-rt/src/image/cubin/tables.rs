@@ -35,36 +35,42 @@ const TOOLKIT_STRINGS: usize = 24;
 /// Checks each table of a cubin of `len` bytes, and gives the names in its symbol table.
 pub(super) fn check(sections: &Sections, len: usize) -> Result<Symbols, String> {
     let mut found = Symbols::default();
-    let (mut tables, mut names) = (Budget(len), Budget(len));
-    let wide = sections.iter().flatten().filter(|it| it.kind == Kind::SymbolSections);
+    let mut table_budget = Budget(len);
+    let mut name_budget = Budget(len);
+    let wide = sections.iter().flatten().filter(|section| section.kind == Kind::SymbolSections);
     let wide: Vec<_> = wide.take(2).collect();
     for section in sections.iter() {
         let section = section?;
-        let symbols = || Ok::<_, String>(sections.symbols_of(&section)?.symbols().len() as u64);
+        let symbol_count =
+            || Ok::<_, String>(sections.symbols_of(&section)?.symbols().len() as u64);
         match section.kind {
             Kind::Strings | Kind::Code | Kind::Uninitialized | Kind::Other => continue,
             Kind::Symbols => {
-                let wide = wide.iter().find(|it| it.link() == section.index);
-                check_symbols(sections, &section, wide.map_or(&[], |it| it.contents))?;
+                let wide = wide.iter().find(|wide| wide.link() == section.index);
+                check_symbols(sections, &section, wide.map_or(&[], |wide| wide.contents))?;
                 if section.is_main_symbol_table() {
-                    found = read_names(&section, sections.strings(section.link())?, &mut names)?;
+                    found =
+                        read_names(&section, sections.strings(section.link())?, &mut name_budget)?;
                 }
             }
-            Kind::SymbolSections => symbols().map(drop)?,
+            Kind::SymbolSections => _ = symbol_count()?,
             Kind::Relocations(size) => {
-                let (symbols, target) = (symbols()?, sections.get(section.info())?);
-                each(&section, size, "relocation", |it| {
-                    target.holds(field(it, 0, 8), 1) && field(it, 12, 4) < symbols
+                let symbols = symbol_count()?;
+                let target = sections.get(section.info())?;
+                check_records(&section, size, "relocation", |record| {
+                    let offset = field(record, 0, 8);
+                    let symbol = field(record, 12, 4);
+                    target.holds(offset, 1) && symbol < symbols
                 })?;
             }
             Kind::CallGraph | Kind::Prototypes => {
                 check_calls(&section, sections.symbols_of(&section)?.symbols())?;
             }
-            Kind::Attributes => check_attributes(&section, Some(symbols()?))?,
+            Kind::Attributes => check_attributes(&section, Some(symbol_count()?))?,
             Kind::Compatibility => check_attributes(&section, None)?,
             Kind::Notes => check_notes(&section)?,
         }
-        tables.spend(section.contents.len())?;
+        table_budget.spend(section.contents.len())?;
     }
     Ok(found)
 }
@@ -81,7 +87,7 @@ impl Budget {
 }
 
 /// Requires `fits` of each record of `size` bytes, which is a `what`.
-fn each(
+fn check_records(
     section: &Section,
     size: usize,
     what: &str,
@@ -101,30 +107,34 @@ fn stray(what: &str, index: usize, section: &Section) -> String {
 fn check_symbols(sections: &Sections, table: &Section, wide: &[u8]) -> Result<(), String> {
     let names = sections.strings(table.link())?.len() as u64;
     let mut wide = wide.chunks_exact(4);
-    each(table, SYMBOL_SIZE, "symbol", |symbol| {
-        let (offset, len) = (field(symbol, 8, 8), field(symbol, 16, 8));
-        let inside = |index| sections.get(index).is_ok_and(|it| it.holds(offset, len));
-        field(symbol, 0, 4) < names
-            && match (field(symbol, 6, 2), wide.next()) {
-                (SHN_UNDEF | SHN_ABS | SHN_COMMON, _) => true,
-                (EXTENDED, index) => index.is_some_and(|index| inside(field(index, 0, 4))),
-                (index, _) => inside(index),
-            }
+    check_records(table, SYMBOL_SIZE, "symbol", |symbol| {
+        let offset = field(symbol, 8, 8);
+        let len = field(symbol, 16, 8);
+        let is_inside = |index| sections.get(index).is_ok_and(|home| home.holds(offset, len));
+        let wide_index = wide.next();
+        let has_home = match field(symbol, 6, 2) {
+            SHN_UNDEF | SHN_ABS | SHN_COMMON => true,
+            EXTENDED => wide_index.is_some_and(|index| is_inside(field(index, 0, 4))),
+            index => is_inside(index),
+        };
+        let has_name = field(symbol, 0, 4) < names;
+        has_name && has_home
     })
 }
 
 fn read_names(table: &Section, strings: &[u8], budget: &mut Budget) -> Result<Symbols, String> {
-    let [mut kernels, mut undefined, mut exported]: [Names; 3] = Default::default();
+    let mut kernels = Names::default();
+    let mut undefined = Names::default();
+    let mut exported = Names::default();
     for symbol in table.symbols() {
-        let (binding, flags) = (symbol[4] >> 4, symbol[5]);
-        let is_defined = field(symbol, 6, 2) != SHN_UNDEF;
+        let is_global = symbol[4] >> 4 == STB_GLOBAL;
+        let flags = symbol[5];
+        let home = field(symbol, 6, 2);
+        let is_defined = home != SHN_UNDEF;
         let is_kernel = is_defined && flags & STO_CUDA_ENTRY != 0;
-        let is_exported = is_defined && binding == STB_GLOBAL && field(symbol, 6, 2) != SHN_COMMON;
-        let is_wanted = match is_defined {
-            true => is_kernel || is_exported,
-            false => binding == STB_GLOBAL && flags & STO_CUDA_SHARED == 0,
-        };
-        if !is_wanted {
+        let is_exported = is_defined && is_global && home != SHN_COMMON;
+        let is_needed = !is_defined && is_global && flags & STO_CUDA_SHARED == 0;
+        if !(is_kernel || is_exported || is_needed) {
             continue;
         }
         let rest = strings.get(field(symbol, 0, 4) as usize..).unwrap_or_default();
@@ -133,15 +143,18 @@ fn read_names(table: &Section, strings: &[u8], budget: &mut Budget) -> Result<Sy
         if is_kernel {
             kernels.push(name)?;
         }
-        if !BUILT_IN.contains(&name) && !BUILT_IN_PREFIXES.iter().any(|it| name.starts_with(it)) {
-            match is_defined {
-                true if is_exported => exported.push(name)?,
-                true => {}
-                false => undefined.push(name)?,
-            }
+        if is_exported && !is_built_in(name) {
+            exported.push(name)?;
+        }
+        if is_needed && !is_built_in(name) {
+            undefined.push(name)?;
         }
     }
     Ok(Symbols { kernels: Some(kernels), undefined, exported })
+}
+
+fn is_built_in(name: &[u8]) -> bool {
+    BUILT_IN.contains(&name) || BUILT_IN_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// Each record starts with a symbol. In a call graph, records whose second word is -1, -2 and so on
@@ -150,8 +163,9 @@ fn check_calls(section: &Section, symbols: &[[u8; SYMBOL_SIZE]]) -> Result<(), S
     let kind = |index: u64| symbols.get(index as usize).map(|symbol| symbol[4] & 0xf);
     let is_function = |index| matches!(kind(index), Some(STT_NOTYPE | STT_FUNC));
     let mut list = 0;
-    each(section, 8, "function", |record| {
-        let (first, second) = (field(record, 0, 4), field(record, 4, 4));
+    check_records(section, 8, "function", |record| {
+        let first = field(record, 0, 4);
+        let second = field(record, 4, 4);
         if first == 0 && (second as i32) < 0 {
             list = second as i32;
             return true;
@@ -162,7 +176,8 @@ fn check_calls(section: &Section, symbols: &[[u8; SYMBOL_SIZE]]) -> Result<(), S
 
 /// Each attribute is a format, a number, and two bytes that are its value or its value's length.
 fn check_attributes(section: &Section, symbols: Option<u64>) -> Result<(), String> {
-    let (mut rest, mut index) = (section.contents, 0);
+    let mut rest = section.contents;
+    let mut index = 0;
     while !rest.is_empty() {
         let stray = || stray("attribute", index, section);
         let (head, tail) = rest.split_first_chunk::<4>().ok_or_else(stray)?;
@@ -176,14 +191,16 @@ fn check_attributes(section: &Section, symbols: Option<u64>) -> Result<(), Strin
         if value.chunks(4).take(indices).any(missing) {
             return Err(stray());
         }
-        (rest, index) = (tail.get(len.next_multiple_of(4)..).unwrap_or_default(), index + 1);
+        rest = tail.get(len.next_multiple_of(4)..).unwrap_or_default();
+        index += 1;
     }
     Ok(())
 }
 
 /// Each note is two lengths and a type, then its owner's name and its contents, each padded to 4.
 fn check_notes(section: &Section) -> Result<(), String> {
-    let (mut rest, mut index) = (section.contents, 0);
+    let mut rest = section.contents;
+    let mut index = 0;
     while !rest.is_empty() {
         let part = |at, len| region(rest, at, len, "").map_err(|_| stray("note", index, section));
         let head = part(0, 12)?;

@@ -100,9 +100,9 @@ fn split(mut bytes: &[u8]) -> Option<Vec<&[u8]>> {
     let mut fields = Vec::new();
     while !bytes.is_empty() {
         let (len, rest) = bytes.split_first_chunk()?;
-        let field;
-        (field, bytes) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
+        let (field, rest) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
         fields.push(field);
+        bytes = rest;
     }
     Some(fields)
 }

@@ -26,7 +26,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::includes::Files;
 use super::job::Job;
-use super::{Compiled, bundled, folder, options, standard};
+use super::{Compiled, bundled, folder, options, raw, standard};
 use crate::base::error::Result;
 
 type Digest = [u8; 32];
@@ -52,7 +52,9 @@ const LIBRARY_SAMPLE: u64 = 64 << 10;
 pub(super) fn compile(job: &Job) -> Result<Compiled> {
     let key = key(job);
     let roots = toolkit_roots(job);
-    if let Some(mut compiled) = key.as_ref().ok().and_then(|key| load(key, &roots)) {
+    if let Ok(key) = &key
+        && let Some(mut compiled) = load(key, &roots)
+    {
         compiled.cache = Some("hit".into());
         return Ok(compiled);
     }
@@ -66,15 +68,18 @@ pub(super) fn compile(job: &Job) -> Result<Compiled> {
     Ok(compiled)
 }
 
+/// The error says why the job cannot be cached.
 fn key(job: &Job) -> Result<Digest, String> {
-    let option_among =
-        |names: &[&str]| job.options.iter().find(|it| names.contains(&options::name(it)));
-    // ptxas can take its options from a file.
-    let is_indirect = |it: &&String| it.contains("-optf") || it.contains("--options-file");
-    if let Some(option) = option_among(&UNCACHEABLE).or(job.options.iter().find(is_indirect)) {
-        return Err(format!("the option {option} uses other files"));
+    let is_among = |names: &[&str], option: &str| names.contains(&options::name(option));
+    for option in &job.options {
+        // ptxas can take its options from a file.
+        let is_indirect = option.contains("-optf") || option.contains("--options-file");
+        if is_indirect || is_among(&UNCACHEABLE, option) {
+            return Err(format!("the option {option} uses other files"));
+        }
     }
-    let paths = option_among(&DEBUG).map(|_| (std::env::current_dir().ok(), &job.toolkit));
+    let is_debug = job.options.iter().any(|option| is_among(&DEBUG, option));
+    let paths = is_debug.then(|| (std::env::current_dir().ok(), &job.toolkit));
     let placeless = Job { toolkit: vec![PathBuf::new(); job.toolkit.len()], ..job.clone() };
     Ok(digest((entry::FORMAT, env!("CARGO_PKG_VERSION"), fixed_inputs()?, placeless, paths)))
 }
@@ -107,8 +112,9 @@ fn library_sample(path: &Path) -> io::Result<(u64, Vec<u8>)> {
 /// The folders of the toolkit's headers, and the one that NVRTC's own headers are unpacked into.
 fn toolkit_roots(job: &Job) -> Vec<PathBuf> {
     let mut roots = job.toolkit.clone();
-    let version = Library::Nvrtc.load().ok().and_then(|nvrtc| nvrtc.version());
-    if let (Ok(cache), Some(version)) = (folder::path(), version) {
+    if let Ok(cache) = folder::path()
+        && let Some(version) = raw::version()
+    {
         roots.push(cache.join(bundled::folder_name(version)));
     }
     roots

@@ -3,7 +3,7 @@
 use std::fs::{self, DirEntry, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::Digest;
@@ -30,8 +30,10 @@ pub(super) fn read(key: &Digest) -> io::Result<Vec<u8>> {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let bytes = text::read(&path, ENTRY_LIMIT)?;
-    // Marks it as used. A folder that is read-only still serves what it has.
-    _ = File::options().write(true).open(&path).and_then(|it| it.set_modified(SystemTime::now()));
+    // The time marks the entry as used. A folder that is read-only still serves what it has.
+    if let Ok(file) = File::options().write(true).open(&path) {
+        _ = file.set_modified(SystemTime::now());
+    }
     Ok(bytes)
 }
 
@@ -39,10 +41,11 @@ pub(super) fn write(key: &Digest, bytes: &[u8]) -> io::Result<()> {
     if bytes.len() > ENTRY_LIMIT {
         return Err(io::Error::other(text::over(ENTRY_LIMIT)));
     }
-    let (folder, name) = (folder::create()?, file_name(key));
+    let folder = folder::create()?;
+    let name = file_name(key);
     // Process IDs repeat among containers that share a folder.
-    let partial =
-        folder.join(format!("{name}.{:x}", RandomState::new().hash_one(std::process::id())));
+    let random = RandomState::new().hash_one(std::process::id());
+    let partial = folder.join(format!("{name}.{random:x}"));
     let mut file = File::create_new(&partial)?;
     let written = file.write_all(bytes);
     drop(file);
@@ -54,23 +57,37 @@ pub(super) fn write(key: &Digest, bytes: &[u8]) -> io::Result<()> {
     outcome
 }
 
+/// An entry's file. The order is that of their last use.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Stored {
+    last_use: SystemTime,
+    size: u64,
+    path: PathBuf,
+}
+
+impl Stored {
+    /// `None` for the other files that the folder may hold, which must not be removed.
+    fn of(file: DirEntry) -> Option<Self> {
+        let name = file.file_name();
+        let (key, rest) = name.to_str()?.split_at_checked(2 * size_of::<Digest>())?;
+        if !key.bytes().all(|digit| digit.is_ascii_hexdigit()) || !rest.starts_with(EXTENSION) {
+            return None;
+        }
+        let metadata = file.metadata().ok()?;
+        let last_use = metadata.modified().ok()?;
+        Some(Self { last_use, size: metadata.len().max(LEAST_SIZE), path: file.path() })
+    }
+}
+
 /// Removes the entries that were used longest ago, until the rest are within the limit.
 fn evict(folder: &Path) -> io::Result<()> {
-    let describe = |entry: DirEntry| {
-        // The folder may hold other files, which are not ours to remove.
-        let name = entry.file_name();
-        let (key, rest) = name.to_str()?.split_at_checked(2 * size_of::<Digest>())?;
-        let is_ours = key.bytes().all(|it| it.is_ascii_hexdigit()) && rest.starts_with(EXTENSION);
-        let file = is_ours.then(|| entry.metadata())?.ok()?;
-        Some((file.modified().ok()?, file.len().max(LEAST_SIZE), entry.path()))
-    };
-    let mut entries: Vec<_> = folder.read_dir()?.flatten().filter_map(describe).collect();
+    let mut entries: Vec<_> = folder.read_dir()?.flatten().filter_map(Stored::of).collect();
     entries.sort_unstable();
     let mut total = 0_u64;
-    for (_, size, path) in entries.iter().rev() {
-        total = total.saturating_add(*size);
+    for entry in entries.iter().rev() {
+        total = total.saturating_add(entry.size);
         if total > TOTAL_LIMIT {
-            _ = fs::remove_file(path);
+            _ = fs::remove_file(&entry.path);
         }
     }
     Ok(())

@@ -58,11 +58,16 @@ pub(super) fn in_source(job: &Job) -> Option<(usize, &'static str)> {
     if source.contains("__CUDACC_RTC__") || options::asks_for_relocatable(&job.options) {
         return None;
     }
-    source.lines().zip(1..).find_map(|(line, number)| {
-        let code =
-            line.split("//").next().filter(|code| !code.trim_start().starts_with(['*', '/']))?;
-        HOST_SOURCE.into_iter().find(|sign| code.contains(sign)).map(|sign| (number, sign))
-    })
+    for (line, number) in source.lines().zip(1..) {
+        let code = line.split("//").next().unwrap_or_default();
+        let is_block_comment = code.trim_start().starts_with(['*', '/']);
+        if !is_block_comment
+            && let Some(sign) = HOST_SOURCE.iter().find(|sign| code.contains(*sign))
+        {
+            return Some((number, sign));
+        }
+    }
+    None
 }
 
 /// The advice for the user's own host code. `evidence` says where it is.

@@ -4,11 +4,11 @@ mod host_code;
 
 use std::path::Path;
 
-use cuda_sys::{Library, Version};
+use cuda_sys::Version;
 
-use super::includes;
 use super::job::{Extras, Job};
 use super::log::{self, Diagnostic};
+use super::{includes, raw};
 use crate::base::error::{Error, ErrorKind};
 
 /// The wheels of the toolkit's headers, each with a header that every version of it has, and the
@@ -40,6 +40,13 @@ const PACKAGES: [(&str, &str, &[&str]); 4] = [
 /// Standard headers that we lack, and libcu++ has in some version.
 const IN_LIBCUDACXX: &str = "barrier bitset charconv chrono concepts expected latch mdspan memory \
     numbers numeric random ranges semaphore source_location string_view variant version";
+
+/// Characters that a source may hold unseen, each with its advice.
+const STRAY_CHARACTERS: [(char, &str); 3] = [
+    ('\u{a0}', "it holds no-break spaces, as pasted text may; replace them with spaces"),
+    ('\u{feff}', "it holds a byte-order mark, as files that were joined may; remove that"),
+    ('\x1b', "it holds a terminal's colour codes; remove them"),
+];
 
 /// The wheel for CUDA 13 that has a header of the toolkit, and another header of that wheel.
 pub(super) fn package(header: &str) -> Option<(&'static str, &'static str)> {
@@ -76,18 +83,11 @@ impl Failure<'_> {
         if let Some(header) = log::missing_header(log) {
             return Some(self.for_missing_header(header));
         }
-        if log.contains("unrecognized token") && log.contains('\u{a0}') {
-            return Some(
-                "it holds no-break spaces, as pasted text may; replace them with spaces".into(),
-            );
-        }
-        if log.contains("unrecognized token") && log.contains('\u{feff}') {
-            return Some(
-                "it holds a byte-order mark, as files that were joined may; remove that".into(),
-            );
-        }
-        if log.contains("unrecognized token") && log.contains('\x1b') {
-            return Some("it holds a terminal's colour codes; remove them".into());
+        if log.contains("unrecognized token")
+            && let Some((_, advice)) =
+                STRAY_CHARACTERS.iter().find(|(stray, _)| log.contains(*stray))
+        {
+            return Some((*advice).into());
         }
         if let Some(specific) = specific_target(log, &self.job.architecture) {
             return Some(format!(
@@ -102,7 +102,7 @@ impl Failure<'_> {
         // A host call is in host code only if some function had no `__device__`.
         let shows_host_code = |error: &Diagnostic| {
             host_code::is_host_function(error)
-                || self.extras.default_device && host_code::is_host_call(error)
+                || (self.extras.default_device && host_code::is_host_call(error))
         };
         let Some(error) = log::errors(self.log).find(shows_host_code) else {
             let launches = log::errors(self.log).any(|error| host_code::is_launch(&error));
@@ -136,8 +136,7 @@ impl Failure<'_> {
             );
             return self.with_host_code(advice);
         }
-        let version = Library::Nvrtc.load().ok().and_then(|nvrtc| nvrtc.version());
-        let command = install_command(package, version);
+        let command = install_command(package, raw::version());
         self.with_host_code(format!("{sought}; set CUDA_HOME to a toolkit, or run `{command}`"))
     }
 
@@ -185,7 +184,7 @@ impl Failure<'_> {
         advice
     }
 
-    /// Adds to `advice` that following it will not be enough, if the source has host code too.
+    /// Adds to `advice` that following that advice will not be enough, if the source has host code too.
     fn with_host_code(&self, advice: String) -> String {
         let Some((line, sign)) = host_code::in_source(self.job) else { return advice };
         let evidence = format!("line {line} of the source has host code (`{sign}`)");

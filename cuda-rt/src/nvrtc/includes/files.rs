@@ -15,7 +15,7 @@ pub(in crate::nvrtc) enum Probe {
     Stamp,
     /// The bytes of the file there.
     Contents,
-    /// Where it leads, with links resolved.
+    /// Where the path leads, with links resolved.
     RealPath,
 }
 
@@ -26,7 +26,7 @@ impl Probe {
         let file = || path.metadata().ok().filter(Metadata::is_file);
         match self {
             Self::Stamp => {
-                file().map(|it| stamp(&it).iter().flat_map(|it| it.to_le_bytes()).collect())
+                Some(stamp(&file()?).iter().flat_map(|number| number.to_le_bytes()).collect())
             }
             Self::Contents => file().and_then(|_| text::read(path, LIMIT).ok()),
             Self::RealPath => Some(path.canonicalize().ok()?.into_os_string().into_encoded_bytes()),

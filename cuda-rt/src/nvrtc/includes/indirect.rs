@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::macros::{self, Macros, Token};
 use super::scan::{self, Directive, HeaderName, Operand};
-use super::walk::Walk;
+use super::walk::{Operator, Walk};
 
 /// A header that a macro names may define the macro that names the next. This is the longest such
 /// chain that is followed.
@@ -16,7 +16,7 @@ const WRAPPER_LIMIT: usize = 16;
 struct Site {
     node: usize,
     directive: Directive,
-    /// `None` if it is too long to read.
+    /// `None` if the operand is too long to read.
     operand: Option<Vec<Token>>,
     followed: BTreeSet<HeaderName>,
     /// Whether the last expansion may have missed a name.
@@ -33,6 +33,7 @@ impl Walk<'_> {
             macros.define(&format!("{name} {body}"));
         }
         let mut sites = Vec::new();
+        // How many nodes have had their macros read.
         let mut read = 0;
         for _ in 0..ROUND_LIMIT {
             self.visit_new_nodes();
@@ -80,7 +81,7 @@ impl Walk<'_> {
     /// libcu++'s `_CCCL_HAS_INCLUDE`.
     fn follow_questions(&mut self) {
         let mut next = 0;
-        while let Some((operator, scanned)) = self.operators.get(next).cloned() {
+        while let Some(Operator { name: operator, scanned }) = self.operators.get(next).cloned() {
             let count = self.nodes.len();
             for index in scanned..count {
                 for mention in scan::questions(&self.nodes[index].text, &operator) {
@@ -90,24 +91,24 @@ impl Walk<'_> {
                         }
                         Operand::ParameterOf(wrapper) if self.add_operator(&wrapper) => {}
                         // The toolkit asks only about what it goes on to include by name.
-                        _ if !self.nodes[index].origin.is_users() => {}
+                        _ if !self.nodes[index].provider.is_users() => {}
                         _ => self.note_unknown_header(index),
                     }
                 }
             }
-            self.operators[next].1 = count;
+            self.operators[next].scanned = count;
             next += 1;
         }
     }
 
     /// False if there are too many operators already.
     fn add_operator(&mut self, name: &str) -> bool {
-        if self.operators.iter().any(|(known, _)| known == name) {
+        if self.operators.iter().any(|known| known.name == name) {
             return true;
         }
         let has_room = self.operators.len() < WRAPPER_LIMIT;
         if has_room {
-            self.operators.push((name.into(), 0));
+            self.operators.push(Operator { name: name.into(), scanned: 0 });
         }
         has_room
     }

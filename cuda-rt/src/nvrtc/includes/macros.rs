@@ -89,15 +89,16 @@ impl Macros {
 
     /// Whether `word` may be a macro whose definition we lack, as we do `__CUDA_ARCH__`'s.
     fn is_unknown(&self, word: &str) -> bool {
-        let may_be_built_in = word.len() > 1 && word.starts_with('_') || word.starts_with("CUDA");
-        self.unreadable.contains(word) || may_be_built_in && !self.definitions.contains_key(word)
+        let may_be_built_in = (word.len() > 1 && word.starts_with('_')) || word.starts_with("CUDA");
+        self.unreadable.contains(word) || (may_be_built_in && !self.definitions.contains_key(word))
     }
 }
 
 impl Definition {
     /// `tokens` follow the macro's name. `None` if the parameter list never closes.
     fn parse(tokens: &[Token]) -> Option<Self> {
-        let is_function_like = tokens.first().is_some_and(|it| it.text == "(" && !it.is_spaced);
+        let is_function_like =
+            tokens.first().is_some_and(|token| token.text == "(" && !token.is_spaced);
         if !is_function_like {
             return Some(Self { parameters: None, is_variadic: false, body: tokens.into() });
         }
@@ -159,7 +160,7 @@ impl Definition {
                 piece.push(Token { text: String::new(), is_spaced: false });
             }
             piece[0].is_spaced = token.is_spaced;
-            if let Some(last) = result.last_mut().filter(|_| is_pasting) {
+            if is_pasting && let Some(last) = result.last_mut() {
                 last.text += &piece.remove(0).text;
             }
             is_pasting = false;

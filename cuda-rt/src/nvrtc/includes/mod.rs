@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub(super) use files::{Files, Probe};
-use walk::{Origin, Walk};
+use walk::{Provider, Walk};
 
 use super::job::{Extras, Job};
 use super::standard;
@@ -45,12 +45,15 @@ pub(super) fn routes_to(file: &Path, job: &Job, extras: &Extras) -> BTreeSet<Str
     let is_the_file = |&index: &usize| Path::new(&walk.nodes[index].name) == file;
     let start = (0..walk.nodes.len()).filter(is_the_file).collect();
     let leads_there = with_includers(&walk, start);
-    let users = walk.nodes.iter().filter(|node| node.origin.is_users());
-    let links = users.flat_map(|node| &node.links);
-    links
-        .filter(|link| leads_there[link.target] && !walk.nodes[link.target].origin.is_users())
-        .map(|link| link.name.header.text.clone())
-        .collect()
+    let mut routes = BTreeSet::new();
+    for node in walk.nodes.iter().filter(|node| node.provider.is_users()) {
+        for link in &node.links {
+            if leads_there[link.target] && !walk.nodes[link.target].provider.is_users() {
+                routes.insert(link.name.header.text.clone());
+            }
+        }
+    }
+    routes
 }
 
 fn walk<'a>(job: &'a Job, extras: &'a Extras, files: &'a mut Files) -> Walk<'a> {
@@ -76,7 +79,7 @@ fn with_includers(walk: &Walk, mut pending: Vec<usize>) -> Vec<bool> {
     }
     let mut is_reached = vec![false; walk.nodes.len()];
     while let Some(index) = pending.pop() {
-        if walk.nodes[index].origin.is_file() && !is_reached[index] {
+        if walk.nodes[index].provider.is_file() && !is_reached[index] {
             is_reached[index] = true;
             pending.extend(&includers[index]);
         }
@@ -84,18 +87,21 @@ fn with_includers(walk: &Walk, mut pending: Vec<usize>) -> Vec<bool> {
     is_reached
 }
 
+/// Decides which headers go to NVRTC in memory, and rewrites the `#include`s that lead to them.
 fn hand_over(walk: &Walk) -> Sources {
     let nodes = &walk.nodes;
+    // Whether a header in memory would win over the file that the link means.
     let is_shadowed = |link: &walk::Link| {
-        nodes[link.target].origin.is_file() && walk.in_memory.contains_key(&link.name.header.text)
+        nodes[link.target].provider.is_file() && walk.in_memory.contains_key(&link.name.header.text)
     };
     let must_be_handed =
         |&index: &usize| nodes[index].is_misread || nodes[index].links.iter().any(is_shadowed);
     let is_handed = with_includers(walk, (0..nodes.len()).filter(must_be_handed).collect());
 
     let rewritten = |node: &walk::Node| {
-        let (mut text, mut done) = (Vec::new(), 0);
-        if node.origin == Origin::Standard && walk.has_libcudacxx {
+        let mut text = Vec::new();
+        let mut done = 0;
+        if node.provider == Provider::Standard && walk.has_libcudacxx {
             text.extend(standard::BESIDE_LIBCUDACXX.as_bytes());
         }
         for link in node.links.iter().filter(|link| is_handed[link.target] || is_shadowed(link)) {
@@ -106,14 +112,16 @@ fn hand_over(walk: &Walk) -> Sources {
         text.extend(&node.text[done..]);
         text
     };
-    let headers = nodes.iter().zip(&is_handed).skip(1);
-    let headers = headers.filter(|&(node, &is_handed)| is_handed || !node.origin.is_file());
-    let headers = headers.map(|(node, _)| (node.name.clone(), rewritten(node)));
-    let alias = |(name, target): (&str, usize)| {
-        (name.into(), format!("#include \"{}\"", nodes[target].name).into())
-    };
-    let aliases = aliases(walk, &is_handed).into_iter().map(alias);
-    Sources { main: rewritten(&nodes[0]), headers: aliases.chain(headers).collect() }
+    let mut headers = Vec::new();
+    for (name, target) in aliases(walk, &is_handed) {
+        headers.push((name.into(), format!("#include \"{}\"", nodes[target].name).into()));
+    }
+    for (index, node) in nodes.iter().enumerate().skip(1) {
+        if is_handed[index] || !node.provider.is_file() {
+            headers.push((node.name.clone(), rewritten(node)));
+        }
+    }
+    Sources { main: rewritten(&nodes[0]), headers }
 }
 
 /// A name that comes from a macro or an `-include` option cannot be rewritten. If its file is handed

@@ -43,7 +43,7 @@ pub(super) struct HeaderName {
 #[derive(Debug, PartialEq)]
 pub(super) struct Name {
     pub(super) header: HeaderName,
-    /// Where it is, with its quotes or brackets.
+    /// Where the name is in the text, with its quotes or brackets.
     pub(super) range: Range<usize>,
 }
 

@@ -15,7 +15,7 @@ use crate::nvrtc::{splice, standard};
 const CLOCK_MACROS: [&str; 3] = ["__DATE__", "__TIME__", "__TIMESTAMP__"];
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Origin {
+pub(super) enum Provider {
     /// The source itself, or a header from `Program::header`.
     Given,
     Standard,
@@ -23,7 +23,7 @@ pub(super) enum Origin {
     ToolkitFile,
 }
 
-impl Origin {
+impl Provider {
     pub(super) fn is_file(self) -> bool {
         matches!(self, Self::UserFile | Self::ToolkitFile)
     }
@@ -33,15 +33,16 @@ impl Origin {
     }
 }
 
+/// The source, or one header.
 pub(super) struct Node<'a> {
-    /// What NVRTC knows it by if it is in memory. For a file, that is its full path.
+    /// What NVRTC knows the text by if it is in memory. For a file, that is its full path.
     pub(super) name: String,
-    pub(super) origin: Origin,
+    pub(super) provider: Provider,
     pub(super) text: Cow<'a, [u8]>,
     /// Whether NVRTC would reject or misread the file on disk.
     pub(super) is_misread: bool,
     pub(super) links: Vec<Link>,
-    /// Whether it has an `#include` whose operand is not a plain name.
+    /// Whether the text has an `#include` whose operand is not a plain name.
     pub(super) has_computed_include: bool,
     /// Where its quoted includes are sought first.
     folder: PathBuf,
@@ -53,6 +54,14 @@ pub(super) struct Link {
     pub(super) target: usize,
 }
 
+/// `__has_include`, or a macro that wraps it.
+#[derive(Clone)]
+pub(super) struct Operator {
+    pub(super) name: String,
+    /// How many nodes have been scanned for it.
+    pub(super) scanned: usize,
+}
+
 pub(super) struct Walk<'a> {
     /// The first is the source itself.
     pub(super) nodes: Vec<Node<'a>>,
@@ -62,15 +71,15 @@ pub(super) struct Walk<'a> {
     pub(super) pre_includes: Vec<(&'a str, usize)>,
     /// Each header that a macro may name, and its node.
     pub(super) computed: Vec<(String, usize)>,
-    /// `__has_include` and the macros that wrap it, each with how many nodes were scanned for it.
-    pub(super) operators: Vec<(String, usize)>,
+    pub(super) operators: Vec<Operator>,
     pub(super) has_libcudacxx: bool,
     pub(super) job: &'a Job,
-    user_folders: Vec<(&'a Path, Origin)>,
+    user_folders: Vec<(&'a Path, Provider)>,
     toolkit: &'a [PathBuf],
     files: &'a mut Files,
     /// The files, by their folder's real path and their own name.
     on_disk: HashMap<(Vec<u8>, OsString), usize>,
+    /// How many of the nodes have been scanned for `#include`s.
     visited: usize,
 }
 
@@ -80,15 +89,15 @@ impl<'a> Walk<'a> {
         let mut real = |folder: &Path| files.ask(Probe::RealPath, folder).map(<[u8]>::to_vec);
         let user_folders = job.search.folders.iter().map(|folder| {
             let own = real(folder);
-            let is_toolkit = toolkit.iter().any(|it| real(it) == own);
-            (&**folder, if is_toolkit { Origin::ToolkitFile } else { Origin::UserFile })
+            let is_toolkit = toolkit.iter().any(|other| real(other) == own);
+            (&**folder, if is_toolkit { Provider::ToolkitFile } else { Provider::UserFile })
         });
         let mut walk = Self {
             nodes: Vec::new(),
             in_memory: HashMap::new(),
             pre_includes: Vec::new(),
             computed: Vec::new(),
-            operators: vec![("__has_include".into(), 0)],
+            operators: vec![Operator { name: "__has_include".into(), scanned: 0 }],
             has_libcudacxx: false,
             job,
             user_folders: user_folders.collect(),
@@ -97,13 +106,13 @@ impl<'a> Walk<'a> {
             on_disk: HashMap::new(),
             visited: 0,
         };
-        walk.add(String::new(), Path::new(&job.name), Origin::Given, job.source[..].into());
+        walk.add(String::new(), Path::new(&job.name), Provider::Given, job.source[..].into());
         for (name, text) in &job.headers {
-            let index = walk.add(name.clone(), Path::new(name), Origin::Given, text[..].into());
+            let index = walk.add(name.clone(), Path::new(name), Provider::Given, text[..].into());
             walk.in_memory.insert(name.clone(), index);
         }
         for name in &job.search.pre_includes {
-            walk.add_pre_include(name, Some((Path::new(""), Origin::UserFile)));
+            walk.add_pre_include(name, Some((Path::new(""), Provider::UserFile)));
         }
         for text in &job.options {
             walk.check_clock(text);
@@ -122,7 +131,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    pub(super) fn add_pre_include(&mut self, name: &'a str, beside: Option<(&Path, Origin)>) {
+    pub(super) fn add_pre_include(&mut self, name: &'a str, beside: Option<(&Path, Provider)>) {
         if let Some(target) = self.resolve(name, beside) {
             self.pre_includes.push((name, target));
         }
@@ -131,17 +140,17 @@ impl<'a> Walk<'a> {
     pub(super) fn add_standard(&mut self, name: &str) -> Option<usize> {
         if !self.in_memory.contains_key(name) {
             let text = standard::text(name)?.into_bytes().into();
-            let index = self.add(name.into(), Path::new(name), Origin::Standard, text);
+            let index = self.add(name.into(), Path::new(name), Provider::Standard, text);
             self.in_memory.insert(name.into(), index);
         }
         self.in_memory.get(name).copied()
     }
 
-    fn add(&mut self, name: String, path: &Path, origin: Origin, text: Cow<'a, [u8]>) -> usize {
+    fn add(&mut self, name: String, path: &Path, provider: Provider, text: Cow<'a, [u8]>) -> usize {
         let folder = path.parent().unwrap_or(path).into();
         self.nodes.push(Node {
             name,
-            origin,
+            provider,
             text,
             is_misread: false,
             links: Vec::new(),
@@ -152,7 +161,7 @@ impl<'a> Walk<'a> {
     }
 
     fn visit(&mut self, index: usize) {
-        if self.nodes[index].origin.is_users() && self.job.is_cached {
+        if self.nodes[index].provider.is_users() && self.job.is_cached {
             let text = &self.nodes[index].text;
             let spliced = scan::spliced(text);
             let is_hidden_by_splice = plain_names(spliced.as_bytes()) != plain_names(text);
@@ -165,7 +174,7 @@ impl<'a> Walk<'a> {
             let Operand::Name(name) = mention.operand else {
                 // `note_found` follows the only such `#include` in our own headers.
                 let node = &mut self.nodes[index];
-                node.has_computed_include = node.origin != Origin::Standard;
+                node.has_computed_include = node.provider != Provider::Standard;
                 continue;
             };
             if let Some(target) = self.follow(index, mention.directive, &name.header) {
@@ -183,11 +192,12 @@ impl<'a> Walk<'a> {
     ) -> Option<usize> {
         let node = &self.nodes[index];
         let folder = node.folder.clone();
-        let origin = if node.origin.is_users() { Origin::UserFile } else { Origin::ToolkitFile };
-        let beside = (&*folder, origin);
+        let provider =
+            if node.provider.is_users() { Provider::UserFile } else { Provider::ToolkitFile };
+        let beside = (&*folder, provider);
         if directive == Directive::IncludeNext {
-            for (folder, origin) in self.folders().chain([beside]) {
-                self.open(folder, &name.text, origin);
+            for (folder, provider) in self.folders().chain([beside]) {
+                self.open(folder, &name.text, provider);
             }
             return None;
         }
@@ -207,24 +217,26 @@ impl<'a> Walk<'a> {
     }
 
     /// The `-I` folders, in order.
-    fn folders<'b>(&self) -> impl Iterator<Item = (&'b Path, Origin)> + use<'a, 'b>
+    fn folders<'b>(&self) -> impl Iterator<Item = (&'b Path, Provider)> + use<'a, 'b>
     where
         'a: 'b,
     {
-        let toolkit = self.toolkit.iter().map(|it| (&**it, Origin::ToolkitFile));
+        let toolkit = self.toolkit.iter().map(|folder| (&**folder, Provider::ToolkitFile));
         self.user_folders.clone().into_iter().chain(toolkit)
     }
 
     /// The node that a name leads to, if any.
-    fn resolve(&mut self, name: &str, beside: Option<(&Path, Origin)>) -> Option<usize> {
+    fn resolve(&mut self, name: &str, beside: Option<(&Path, Provider)>) -> Option<usize> {
         if self.job.headers.contains_key(name) {
             return self.in_memory.get(name).copied();
-        } else if Path::new(name).is_absolute() {
-            return self.open(Path::new(""), name, Origin::UserFile);
+        }
+        if Path::new(name).is_absolute() {
+            return self.open(Path::new(""), name, Provider::UserFile);
         }
         let mut folders = beside.into_iter().chain(self.folders());
+        // The standard headers come after these folders, and before the toolkit's.
         let own = usize::from(beside.is_some()) + self.user_folders.len();
-        let mut open = |(folder, origin)| self.open(folder, name, origin);
+        let mut open = |(folder, provider)| self.open(folder, name, provider);
         if let Some(found) = folders.by_ref().take(own).find_map(&mut open) {
             self.note_found(name);
             return Some(found);
@@ -235,61 +247,74 @@ impl<'a> Walk<'a> {
             return Some(found);
         }
         // A program may ask `__has_include(<tuple>)`, and do without.
-        let can_work = !standard::is_forwarded(name) || {
-            let name = format!("cuda/std/{name}");
-            self.folders().any(|(folder, origin)| self.find(folder, &name, origin).is_some())
-        };
-        can_work.then(|| self.add_standard(name))?
+        if standard::is_forwarded(name) {
+            let target = format!("cuda/std/{name}");
+            if !self
+                .folders()
+                .any(|(folder, provider)| self.find(folder, &target, provider).is_some())
+            {
+                return None;
+            }
+        }
+        self.add_standard(name)
     }
 
     /// Once a header of libcu++ has been found, our `stdint.h` includes one too.
     fn note_found(&mut self, name: &str) {
         if name.starts_with("cuda/std/") && !self.has_libcudacxx {
             let mut folders = self.folders();
-            let stdint = folders.find_map(|(folder, origin)| {
-                self.open(folder, standard::LIBCUDACXX_STDINT, origin)
+            let stdint = folders.find_map(|(folder, provider)| {
+                self.open(folder, standard::LIBCUDACXX_STDINT, provider)
             });
-            self.computed.extend(stdint.map(|node| (standard::LIBCUDACXX_STDINT.into(), node)));
-            self.has_libcudacxx = stdint.is_some();
+            if let Some(node) = stdint {
+                self.computed.push((standard::LIBCUDACXX_STDINT.into(), node));
+                self.has_libcudacxx = true;
+            }
         }
     }
 
     /// The path of the file `name` in `folder`, if it is there.
-    fn find(&mut self, folder: &Path, name: &str, origin: Origin) -> Option<PathBuf> {
+    fn find(&mut self, folder: &Path, name: &str, provider: Provider) -> Option<PathBuf> {
         let path = folder.join(name);
-        if origin == Origin::UserFile {
+        if provider == Provider::UserFile {
             self.files.users_paths.insert(path.clone());
         }
         // One answer about `cuda` saves hundreds about the files that would be in it.
-        if let Some((first, _)) = name.split_once('/').filter(|it| !it.0.is_empty()) {
+        if let Some((first, _)) = name.split_once('/')
+            && !first.is_empty()
+        {
             self.files.ask(Probe::RealPath, folder.join(first))?;
         }
         self.files.ask(Probe::Stamp, &path).is_some().then_some(path)
     }
 
-    fn open(&mut self, folder: &Path, name: &str, origin: Origin) -> Option<usize> {
-        let path = self.find(folder, name, origin)?;
+    /// The node of the file `name` in `folder`, which is added if it is new.
+    fn open(&mut self, folder: &Path, name: &str, provider: Provider) -> Option<usize> {
+        let path = self.find(folder, name, provider)?;
         let real_folder = self.files.ask(Probe::RealPath, Path::new(".").join(path.parent()?))?;
         let identity = (real_folder.to_vec(), path.file_name()?.into());
-        let bytes = match (origin, self.on_disk.get(&identity)) {
-            (Origin::UserFile, _) => self.files.ask(Probe::Contents, &path).map(Cow::from),
-            (_, None) => Probe::Contents.ask(&path).map(Cow::from),
-            (_, Some(_)) => None,
-        };
+        let mut bytes = None;
+        if provider == Provider::UserFile {
+            // The cache needs the contents under each path that leads to the file.
+            bytes = self.files.ask(Probe::Contents, &path).map(Cow::from);
+        }
         if let Some(&index) = self.on_disk.get(&identity) {
             return Some(index);
         }
-        let full =
-            std::path::absolute(&path).ok().and_then(|it| it.into_os_string().into_string().ok());
-        let full = full.filter(|it| !it.contains(['"', '\n']));
-        let read = bytes.and_then(|bytes| readable(&bytes, origin));
-        let is_whole = read.is_some() && full.is_some();
-        if !is_whole {
-            self.files.note_gap(|| format!("{} cannot be followed", path.display()));
+        if provider != Provider::UserFile {
+            bytes = Probe::Contents.ask(&path).map(Cow::from);
         }
-        let (text, is_misread) = read.filter(|_| is_whole).unwrap_or_default();
-        let index = self.add(full.unwrap_or_else(|| name.into()), &path, origin, text.into());
-        self.nodes[index].is_misread = is_misread;
+        let full_name = includable_name(&path);
+        let contents = match bytes.and_then(|bytes| readable(&bytes, provider)) {
+            Some(contents) if full_name.is_some() => contents,
+            _ => {
+                self.files.note_gap(|| format!("{} cannot be followed", path.display()));
+                Readable::default()
+            }
+        };
+        let name = full_name.unwrap_or_else(|| name.into());
+        let index = self.add(name, &path, provider, contents.text.into());
+        self.nodes[index].is_misread = contents.is_misread;
         self.on_disk.insert(identity, index);
         Some(index)
     }
@@ -305,18 +330,32 @@ fn plain_names(text: &[u8]) -> Vec<Option<HeaderName>> {
     mentions.map(plain_name).collect()
 }
 
-/// The text that NVRTC should see of a file, and whether reading `bytes` itself would not give that.
-fn readable(bytes: &[u8], origin: Origin) -> Option<(Vec<u8>, bool)> {
+/// The full path of a file, if an `#include` can spell it.
+fn includable_name(path: &Path) -> Option<String> {
+    let name = std::path::absolute(path).ok()?.into_os_string().into_string().ok()?;
+    if name.contains(['"', '\n']) { None } else { Some(name) }
+}
+
+/// What NVRTC should see of a file.
+#[derive(Default)]
+struct Readable {
+    text: Vec<u8>,
+    /// NVRTC would not get that text if it read the file itself.
+    is_misread: bool,
+}
+
+/// `None` if the bytes are not text.
+fn readable(bytes: &[u8], provider: Provider) -> Option<Readable> {
     let text = text::clean(bytes).ok()?;
-    if origin == Origin::ToolkitFile {
-        return Some((text, false));
+    if provider == Provider::ToolkitFile {
+        return Some(Readable { text, is_misread: false });
     }
     if let Err(why) = splice::check(&text) {
         // The file may never be included, so the compiler is left to refuse it.
-        return Some((format!("#error {why}\n").into(), true));
+        return Some(Readable { text: format!("#error {why}\n").into(), is_misread: true });
     }
     let is_crlf = |at: usize| bytes[at..].starts_with(b"\r\n");
     let with_lf = (0..bytes.len()).filter(|&at| !is_crlf(at)).map(|at| &bytes[at]);
     let is_misread = text != bytes && !with_lf.eq(&text);
-    Some((text, is_misread))
+    Some(Readable { text, is_misread })
 }

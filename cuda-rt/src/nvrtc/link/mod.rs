@@ -19,8 +19,10 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::image::{Format, Image, LIBRARY_MAGIC, LTO_IR_MAGIC};
 
 const CALL: &str = "Linker::link";
-/// The type in a relocatable cubin's header, and its place.
-const ET_REL: (usize, u8) = (16, 1);
+/// Where a cubin's header has its type.
+const TYPE_OFFSET: usize = 16;
+/// The type of a relocatable cubin.
+const ET_REL: u8 = 1;
 const DEVICE_RUNTIME: &str = if cfg!(windows) { "cudadevrt.lib" } else { "libcudadevrt.a" };
 
 /// Programs, cubins, PTX and LTO-IR that call each other, or kernels that launch kernels.
@@ -115,8 +117,7 @@ impl Linker {
 
     fn link_for(&self, target: &Target) -> Result<Compiled> {
         let architecture = self.check(target)?;
-        let (mut inputs, mut parts) = (Vec::new(), Vec::new());
-        let (mut names, mut log) = (BTreeMap::new(), String::new());
+        let mut inputs = Vec::new();
         for (at, image) in self.images.iter().enumerate() {
             let input = input(format!("image {at}"), &image.bytes)?;
             if !image.is_trusted && input.kind != InputType::NVJITLINK_INPUT_PTX {
@@ -128,6 +129,9 @@ impl Linker {
             }
             inputs.push(input);
         }
+        let mut parts = Vec::new();
+        let mut names = BTreeMap::new();
+        let mut log = String::new();
         for (at, program) in self.programs.iter().enumerate() {
             let mut job = program.job(target)?;
             job.output = Output::Object;
@@ -147,20 +151,21 @@ impl Linker {
         if inputs.iter().any(|input| input.needs_lto) {
             options.push("-lto".into());
         }
-        let cubin = raw::link(&options, &inputs).or_else(|error| {
-            if !error.log().is_some_and(needs_device_runtime) {
-                return Err(error);
+        let cubin = match raw::link(&options, &inputs) {
+            Err(error) if error.log().is_some_and(needs_device_runtime) => {
+                inputs.push(device_runtime(error)?);
+                raw::link(&options, &inputs)?
             }
-            inputs.push(device_runtime(error)?);
-            raw::link(&options, &inputs)
-        })?;
+            outcome => outcome?,
+        };
         Ok(Compiled::new(cubin.into(), architecture, log, names).made_from(parts))
     }
 
     /// Refuses what is wrong before anything is compiled. Returns the architecture's name.
     fn check(&self, target: &Target) -> Result<String> {
         let name = target.name();
-        let changes_output = |it: &&String| matches!(options::name(it), "arch" | "ptx" | "r");
+        let changes_output =
+            |option: &&String| matches!(options::name(option), "arch" | "ptx" | "r");
         let why = if self.programs.is_empty() && self.images.is_empty() {
             "there is nothing to link".into()
         } else if !is_architecture(&name) {
@@ -176,7 +181,7 @@ impl Linker {
     }
 }
 
-/// nvJitLink ends the process or hangs on some names that are none.
+/// nvJitLink ends the process or hangs on some names that are no architecture.
 fn is_architecture(name: &str) -> bool {
     let number = name.strip_suffix(['a', 'f']).unwrap_or(name).strip_prefix("sm_");
     number.and_then(|number| number.parse::<u8>().ok()).is_some_and(|number| number >= 50)
@@ -196,20 +201,22 @@ fn input(name: String, bytes: &[u8]) -> Result<Input> {
             needs_lto,
         })
     };
+    if bytes.starts_with(LTO_IR_MAGIC) {
+        return unchecked(InputType::NVJITLINK_INPUT_LTOIR);
+    }
+    if bytes.starts_with(LIBRARY_MAGIC) {
+        archive::check(bytes).map_err(refused)?;
+        return unchecked(InputType::NVJITLINK_INPUT_LIBRARY);
+    }
     let kind = match Format::of(bytes) {
-        _ if bytes.starts_with(LTO_IR_MAGIC) => return unchecked(InputType::NVJITLINK_INPUT_LTOIR),
-        _ if bytes.starts_with(LIBRARY_MAGIC) => {
-            archive::check(bytes).map_err(refused)?;
-            return unchecked(InputType::NVJITLINK_INPUT_LIBRARY);
-        }
         Format::Ptx => InputType::NVJITLINK_INPUT_PTX,
         Format::Cubin => InputType::NVJITLINK_INPUT_CUBIN,
         Format::Fatbin => InputType::NVJITLINK_INPUT_FATBIN,
         Format::TileIr => return Err(refused("Tile IR cannot be linked".into())),
     };
     let image = Image::check(bytes).map_err(refused)?;
-    // nvJitLink would leave it out without a word.
-    if kind == InputType::NVJITLINK_INPUT_CUBIN && image.contents()[ET_REL.0] != ET_REL.1 {
+    // nvJitLink would leave such a cubin out without a word.
+    if kind == InputType::NVJITLINK_INPUT_CUBIN && image.contents()[TYPE_OFFSET] != ET_REL {
         return Err(refused("it is not relocatable; compile it with `-rdc=true`".into()));
     }
     Ok(Input {
@@ -246,12 +253,14 @@ fn needs_device_runtime(log: &str) -> bool {
 /// The library that lies beside the first of the toolkit's header folders that has one.
 fn device_runtime(unlinked: Error) -> Result<Input> {
     let roots = Vec::from_iter(
-        cuda_sys::include_dirs().into_iter().filter_map(|it| it.parent().map(PathBuf::from)),
+        cuda_sys::include_dirs()
+            .into_iter()
+            .filter_map(|headers| headers.parent().map(PathBuf::from)),
     );
     let debian = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
     let folders = ["lib", "lib64", "lib/x64", &debian];
     let mut files =
-        roots.iter().flat_map(|root| folders.map(|it| root.join(it).join(DEVICE_RUNTIME)));
+        roots.iter().flat_map(|root| folders.map(|folder| root.join(folder).join(DEVICE_RUNTIME)));
     let Some(file) = files.find(|file| file.is_file()) else {
         return Err(unlinked.with_kind(ErrorKind::LibraryNotFound).with_detail(format_args!(
             "this needs {DEVICE_RUNTIME}, which none of {roots:?} has; \

@@ -47,7 +47,7 @@ pub(super) struct Input {
     pub(super) kind: nvJitLinkInputType,
     pub(super) bytes: Vec<u8>,
     pub(super) symbols: Arc<Symbols>,
-    /// Whether it has no code but LTO-IR, and so needs the option `-lto`.
+    /// Whether the input has no code but LTO-IR, and so needs the option `-lto`.
     pub(super) needs_lto: bool,
 }
 
@@ -131,7 +131,7 @@ impl Link {
 impl Drop for Link {
     fn drop(&mut self) {
         if !self.0.is_null() {
-            // SAFETY: the link is ours, and is not used again.
+            // SAFETY: `run` created the link, which is not used again.
             let _ = unsafe { nvjitlink!(nvJitLinkDestroy(&mut self.0)) };
         }
     }

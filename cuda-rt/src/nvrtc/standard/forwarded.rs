@@ -21,7 +21,8 @@ impl Forwarded {
         let mut text = format!("#pragma once\n#include <cuda/std/{}>\n", self.header);
         text.extend(self.includes.iter().map(|header| format!("#include <{header}>\n")));
         for (condition, names) in self.names {
-            let (mut plain, mut suffixed) = (String::new(), String::new());
+            let mut plain = String::new();
+            let mut suffixed = String::new();
             for name in names.split_whitespace() {
                 let (name, suffix) = name.split_once('/').unwrap_or((name, ""));
                 _ = write!(plain, "using ::cuda::std::{name}; ");

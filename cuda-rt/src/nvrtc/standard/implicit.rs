@@ -26,7 +26,7 @@ pub(in crate::nvrtc) fn header_for(error: &Diagnostic) -> Option<&'static str> {
     }
     // As in `sqrt(2)`, for which NVRTC has only the overloads of float and double.
     if let Some(name) = error.name_after("more than one instance of overloaded function") {
-        return Some("math.h").filter(|header| has_line(header, |line| mentions(line, name)));
+        return has_line("math.h", |line| mentions(line, name)).then_some("math.h");
     }
     let name = error.undefined()?;
     IMPLICIT.into_iter().find(|header| has_line(header, |line| declares_globally(line, name)))

@@ -54,18 +54,19 @@ pub(super) fn exists(name: &str) -> bool {
 
 /// Whether this header needs libcu++'s `cuda/std/{name}`.
 pub(super) fn is_forwarded(name: &str) -> bool {
-    FORWARDED.iter().any(|it| it.header == name)
+    FORWARDED.iter().any(|forwarded| forwarded.header == name)
 }
 
 pub(super) fn text(name: &str) -> Option<String> {
-    match OWN.iter().find(|(names, _)| names.contains(&name)) {
-        Some((_, files)) => Some(files.concat()),
-        None => Some(STDDEF.to_owned() + &FORWARDED.iter().find(|it| it.header == name)?.text()),
+    if let Some((_, files)) = OWN.iter().find(|(names, _)| names.contains(&name)) {
+        return Some(files.concat());
     }
+    let forwarded = FORWARDED.iter().find(|forwarded| forwarded.header == name)?;
+    Some(STDDEF.to_owned() + &forwarded.text())
 }
 
 /// The text of every header, for the cache's key.
 #[cfg(feature = "cache")]
 pub(super) fn all() -> impl std::hash::Hash {
-    (OWN, FORWARDED.each_ref().map(|it| it.text()), BESIDE_LIBCUDACXX)
+    (OWN, FORWARDED.each_ref().map(|forwarded| forwarded.text()), BESIDE_LIBCUDACXX)
 }

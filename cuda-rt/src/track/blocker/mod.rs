@@ -96,7 +96,8 @@ impl Drop for Blocker {
     }
 }
 
-/// Delays a new blocker a little while a permit is wanted. Otherwise a busy program would never be free of blockers.
+/// Delays a new blocker a little while a permit is wanted. Otherwise a busy program would never be
+/// free of blockers.
 fn yield_to_permits(ordinal: usize, kind: Kind) {
     let is_wanted = || WANTED.lock().iter().any(|scope| scope.includes(ordinal, kind));
     if is_wanted() && !gates::any_closed(None, GateState::is_from_this_thread) {
