@@ -39,8 +39,8 @@ impl Change {
 }
 
 impl Graph {
-    /// The kernel of each captured [`Stream::launch`], in the order of the calls. A launch of an
-    /// empty grid is not among them.
+    /// The kernel of each captured [`Stream::launch`](crate::Stream::launch), in the order of the
+    /// calls. A launch of an empty grid is not among them.
     pub fn kernels(&self) -> impl ExactSizeIterator<Item = &Kernel> {
         self.captured.launches.iter().map(|launch| &launch.captured.kernel)
     }
@@ -53,16 +53,18 @@ impl Graph {
     /// whole graph. They are then gathered, and applied by the next replay, upload or [`Graph::as_raw`].
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) as for [`Stream::launch`], and if there is
-    /// no such launch, the grid is empty, the cooperative, cluster or dependent mode would change,
-    /// or a buffer was allocated in the graph's capture, in a pool or in the bytes of an earlier
-    /// temporary. In the last case a launch that was captured with the buffer may keep it.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) as for
+    /// [`Stream::launch`](crate::Stream::launch), and if there is no such launch, the grid is empty,
+    /// the cooperative, cluster or dependent mode would change, or a buffer was allocated in the
+    /// graph's capture, in a pool or in the bytes of an earlier temporary. In the last case a launch
+    /// that was captured with the buffer may keep it.
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind a gate of this thread, if the driver
     /// has to make the graph anew.
     ///
     /// # Safety
-    /// As for [`Stream::launch`]. The graph's edges stay as they are, so the launch must not write
-    /// a buffer that a parallel branch uses, nor read one that such a branch writes.
+    /// As for [`Stream::launch`](crate::Stream::launch). The graph's edges stay as they are, so the
+    /// launch must not write a buffer that a parallel branch uses, nor read one that such a branch
+    /// writes.
     #[doc(alias = "cuGraphExecKernelNodeSetParams", alias = "cudaGraphExecKernelNodeSetParams")]
     pub unsafe fn set_launch(
         &mut self,
