@@ -35,7 +35,7 @@ pub(super) const MOST_BYTES: usize = Class::Large.slab_bytes();
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Staging {
-    /// The most pinned memory held for staging: at first 64 MiB. 0 turns staging off. An eighth of it
+    /// The most memory that is pinned for staging: at first 64 MiB. 0 turns staging off. An eighth of it
     /// is for copies of up to 128 KiB. A queued upload takes its own size, until it has run.
     pub max_bytes: usize,
     /// The most threads that work on one copy, the caller's included: at first 12. No more are used

@@ -9,8 +9,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::Pages;
 use super::slabs::{Part, Slabs};
-use super::{ALIGNMENT, Pages};
 use crate::base::error::{ErrorKind, Result};
 use crate::base::process::{self, Raw};
 use crate::base::sync::{Mutex, Rank};
@@ -158,7 +158,7 @@ impl PooledMemory {
     /// `bytes` is from 1 to `isize::MAX`.
     pub(super) fn new(device: &Device, call: &'static str, bytes: usize) -> Result<Self> {
         let pool = device.local::<Arc<PinnedPool>>()?.clone();
-        let part_bytes = bytes.next_multiple_of(ALIGNMENT);
+        let part_bytes = Pages::size_for(bytes);
         let slab_bytes = bytes.max(SMALLEST_SLAB);
         let band = Pages::size_for(slab_bytes).ilog2();
 
@@ -180,7 +180,7 @@ impl PooledMemory {
         Ok(Self { pool, band, part, start, is_new: true })
     }
 
-    /// Aligned to [`ALIGNMENT`].
+    /// It is the start of a page.
     pub(super) fn start(&self) -> *mut u8 {
         self.start.get()
     }

@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         with_a_limit_of_0_every_drop_reaches_the_driver,
         memory_that_another_device_used_last_is_found.cached(),
         the_pinned_pool_makes_room_for_new_sizes,
+        small_pinned_buffers_share_slabs_and_keep_no_large_one,
         dropped_streams_give_their_staging_back,
         staging_pins_no_more_than_64_mib,
         // No thread can have a stack this large.
@@ -83,6 +84,22 @@ fn the_pinned_pool_makes_room_for_new_sizes() -> Outcome {
     let before = driver::calls("cuMemHostRegister");
     drop(PinnedBuffer::<u8>::zeros(&device, 4096)?);
     assert_eq!((driver::calls("cuMemHostRegister"), driver::live().pinned), (before, 1));
+    Ok(())
+}
+
+fn small_pinned_buffers_share_slabs_and_keep_no_large_one() -> Outcome {
+    let (device, [a, ..], _) = rig()?;
+    let gate = a.gate()?;
+    let before = driver::live().pinned;
+    // Too large to be kept, but the gate puts its unpinning off.
+    drop(PinnedBuffer::<u8>::zeros(&device, 257 << 20)?);
+    let first = PinnedBuffer::from_slice(&device, &[1_u8; 100])?;
+    let second = PinnedBuffer::from_slice(&device, &[2_u8; 100])?;
+    assert_eq!(driver::live().pinned, before + 2);
+    gate.open();
+    device.synchronize()?;
+    assert_eq!(driver::live().pinned, before + 1);
+    assert_eq!([&*first, &*second], [[1; 100], [2; 100]]);
     Ok(())
 }
 
