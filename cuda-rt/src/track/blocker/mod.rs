@@ -67,7 +67,8 @@ impl Blocker {
         process::check(call)?;
         sync::assert_unlocked();
         let ordinal = context.ordinal();
-        if kind != Kind::Capture && !context.wants_spare_streams() {
+        // Each gate gets a full set of spare streams. Waits are too frequent for that check.
+        if kind == Kind::Gate || kind == Kind::Wait && !context.wants_spare_streams() {
             fill_spare_streams(context, call);
         }
         yield_to_permits(ordinal, kind);
