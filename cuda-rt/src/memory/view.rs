@@ -10,6 +10,7 @@ use cuda_sys::driver::CUdeviceptr;
 
 use crate::base::error::{Error, Result};
 use crate::device::{Resource, Touch, Use};
+use crate::stream::overlap::Operand;
 use crate::track::{Access, ByteRange};
 
 /// A range of bytes within a resource.
@@ -18,6 +19,20 @@ pub(crate) struct Region<'a> {
     pub(crate) resource: &'a Arc<Resource>,
     pub(crate) address: CUdeviceptr,
     pub(crate) bytes: usize,
+}
+
+impl Operand {
+    /// All of `region` is read.
+    #[inline]
+    pub(crate) fn input(name: &'static str, region: Region<'_>) -> Self {
+        Self::new(name, Access::Read, region.address, region.bytes as u64)
+    }
+
+    /// All of `region` is written, and may be read too.
+    #[inline]
+    pub(crate) fn output(name: &'static str, region: Region<'_>) -> Self {
+        Self::new(name, Access::Write, region.address, region.bytes as u64)
+    }
 }
 
 impl<'a> Region<'a> {

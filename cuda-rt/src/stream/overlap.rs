@@ -14,7 +14,6 @@ use smallvec::SmallVec;
 
 use crate::base::error::{Error, Result};
 use crate::device::Use;
-use crate::memory::Region;
 use crate::track::Access;
 
 /// The bytes that an operation reads or writes through one of its arguments.
@@ -47,20 +46,9 @@ impl Dimension {
 }
 
 impl Operand {
-    /// All of `region` is read.
+    /// One row of `width` bytes.
     #[inline]
-    pub(crate) fn input(name: &'static str, region: Region<'_>) -> Self {
-        Self::new(name, Access::Read, region.address, region.bytes as u64)
-    }
-
-    /// All of `region` is written, and may be read too.
-    #[inline]
-    pub(crate) fn output(name: &'static str, region: Region<'_>) -> Self {
-        Self::new(name, Access::Write, region.address, region.bytes as u64)
-    }
-
-    #[inline]
-    fn new(name: &'static str, access: Access, start: u64, width: u64) -> Self {
+    pub(crate) fn new(name: &'static str, access: Access, start: u64, width: u64) -> Self {
         Self { name, access, start, width, dimensions: [Dimension::ONE; 2] }
     }
 
