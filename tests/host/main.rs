@@ -6,6 +6,7 @@ mod exit;
 mod harness;
 #[cfg(target_os = "linux")]
 mod install;
+mod layers;
 mod libraries;
 mod loader;
 mod manual;
@@ -23,6 +24,7 @@ fn main() -> std::process::ExitCode {
         harness::cases(),
         #[cfg(target_os = "linux")]
         install::cases(),
+        layers::cases(),
         libraries::cases(),
         loader::cases(),
         manual::cases(),
