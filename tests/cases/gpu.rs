@@ -10,6 +10,7 @@ mod track {
     pub mod gpu;
 }
 mod device {
+    pub mod both;
     pub mod gpu;
 }
 mod stream {
@@ -105,6 +106,7 @@ fn main() -> std::process::ExitCode {
     cuda_tests::Suite::new([
         track::both::cases(),
         track::gpu::cases(),
+        device::both::cases(),
         device::gpu::cases(),
         stream::both::cases(),
         stream::gpu::cases(),

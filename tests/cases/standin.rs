@@ -10,6 +10,7 @@ mod track {
     pub mod standin;
 }
 mod device {
+    pub mod both;
     pub mod standin;
 }
 mod stream {
@@ -79,6 +80,7 @@ fn main() -> std::process::ExitCode {
     let topics = [
         track::both::cases(),
         track::standin::cases(),
+        device::both::cases(),
         device::standin::cases(),
         stream::both::cases(),
         memory::both::cases(),

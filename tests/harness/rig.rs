@@ -3,18 +3,24 @@
 use std::time::Duration;
 
 use cuda_rt::{Device, HostSignal, Result, Stream};
-use cuda_sys::driver::CUresult;
+use cuda_sys::driver::{CUresult, CUstream};
 
+use crate::Case;
 use crate::sequence::Kernels;
 
 /// Far longer than any work here takes, unless it is held.
 pub const PATIENCE: Duration = Duration::from_secs(8);
 /// Long enough for another thread to have blocked, or for work to have run if it could.
 pub const A_WHILE: Duration = Duration::from_millis(150);
+/// How long `cuda-rt` waits for a gate before it leaves the waiting to the driver, as docs/signals.md says.
+pub const GATE_PATIENCE: Duration = Duration::from_secs(2);
+/// How many operations may stand behind a thread's own gate, as `Gate` documents.
+pub const ROOM: usize = 128;
 
 /// The first device, two streams and the kernels, on either driver.
 pub fn rig() -> Result<(Device, [Stream; 2], Kernels)> {
     let device = Device::new(0)?;
+    grow_driver_tables(&device)?;
     let (streams, kernels) =
         ([Stream::new(&device)?, Stream::new(&device)?], Kernels::load(&device)?);
     // Other streams' kernels wait for a context's first one, so that must not be held.
@@ -52,4 +58,26 @@ pub fn finish(stream: &Stream) -> Result<()> {
 pub fn is_held(stream: &Stream) -> Result<bool> {
     std::thread::sleep(A_WHILE);
     Ok(!stream.is_idle()?)
+}
+
+/// Makes the stand-in wait for the device each time that a stream or a graph is made, as a real
+/// driver may at any time.
+pub fn creations_wait(case: Case) -> Case {
+    case.env("STANDIN_CREATIONS_WAIT", "1")
+}
+
+/// Lets a case make some streams and graphs beside held work that `cuda-rt` cannot refuse to wait for.
+///
+/// A real driver waits for the device when it has to grow its table of those. It keeps the room of
+/// destroyed ones, so this makes it grow now, while nothing is held.
+pub fn grow_driver_tables(device: &Device) -> Result<()> {
+    if crate::is_on_stand_in() {
+        return Ok(());
+    }
+    device.with_context(|| {
+        let streams: [CUstream; 96] = std::array::from_fn(|_| crate::raw_new!(cuStreamCreate(1)));
+        for stream in streams {
+            crate::raw_ok!(cuStreamDestroy_v2(stream));
+        }
+    })
 }

@@ -1,16 +1,13 @@
 //! What the stand-in driver assumes of the real one. Both suites run these same cases.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use cuda_sys::driver::{CUdeviceptr, CUresult, CUstream, CUstreamCaptureMode as Mode};
+use cuda_sys::driver::{CUdeviceptr, CUresult, CUstreamCaptureMode as Mode};
 
 use cuda_tests::raw::*;
 use cuda_tests::{Case, Outcome, cases, raw, raw_new, raw_ok};
 
-/// Each provokes an error of the raw driver and checks its code, or finds where a call blocks.
+/// Each provokes an error of the raw driver and checks its code.
 pub fn cases() -> Vec<Case> {
     let cases: Vec<Case> = cases![
         value_operations_refuse_pools_long_batches_and_odd_addresses,
@@ -24,11 +21,6 @@ pub fn cases() -> Vec<Case> {
         allocating_on_another_stream_leaves_a_capture_intact,
         only_a_relaxed_thread_may_query_during_a_global_capture,
         a_peer_copy_breaks_a_capture,
-        a_held_stream_takes_1020_entries,
-        a_timed_event_takes_an_entry,
-        a_held_stream_takes_55_waits_for_host_functions,
-        a_held_stream_takes_51_replays_of_20_fills,
-        a_new_stream_waits_for_the_device_unless_one_was_destroyed,
     ];
     cases.into_iter().map(Case::plants_faults).collect()
 }
@@ -157,82 +149,5 @@ fn a_peer_copy_breaks_a_capture() -> Outcome {
     begin_capture(stream);
     assert_eq!(raw!(cuMemcpyPeerAsync(to, context, from, context, 8, stream)), UNSUPPORTED);
     assert_eq!(end_capture(stream), INVALIDATED);
-    Ok(())
-}
-
-/// Holds a stream, and counts the calls that return before one blocks or fails, up to `most`.
-fn count_behind_a_wait(stream: CUstream, most: usize, mut call: impl FnMut() -> CUresult) -> usize {
-    #[repr(align(4096))]
-    struct Page(AtomicU32);
-    let page: &Page = Box::leak(Box::new(Page(AtomicU32::new(0))));
-    raw_ok!(cuMemHostRegister_v2(page.0.as_ptr().cast(), 4096, 3));
-    assert_eq!(
-        wait_value(stream, raw_new!(cuMemHostGetDevicePointer_v2(page.0.as_ptr().cast(), 0)), 1),
-        OK
-    );
-    let count = AtomicUsize::new(0);
-    let counted = std::thread::scope(|scope| {
-        let watchdog = scope.spawn(|| {
-            let mut seen = usize::MAX;
-            while std::mem::replace(&mut seen, count.load(SeqCst)) != seen {
-                std::thread::sleep(Duration::from_secs(1));
-            }
-            page.0.store(1, SeqCst);
-            seen
-        });
-        while count.load(SeqCst) < most && call() == OK {
-            count.fetch_add(1, SeqCst);
-        }
-        watchdog.join().expect("no panic")
-    });
-    raw_ok!(cuStreamSynchronize(stream));
-    counted
-}
-
-fn a_held_stream_takes_1020_entries() -> Outcome {
-    let ([stream, _], word) = (start(), word());
-    let count = count_behind_a_wait(stream, 1100, || {
-        record(stream);
-        raw!(cuMemsetD32Async(word, 0, 1, stream))
-    });
-    assert_eq!(count, 1020);
-    Ok(())
-}
-
-fn a_timed_event_takes_an_entry() -> Outcome {
-    let ([stream, _], timed) = (start(), raw_new!(cuEventCreate(0)));
-    assert_eq!(count_behind_a_wait(stream, 1100, || raw!(cuEventRecord(timed, stream))), 1020);
-    Ok(())
-}
-
-fn a_held_stream_takes_55_waits_for_host_functions() -> Outcome {
-    extern "C" fn nothing(_: *mut c_void) {}
-    let ([stream, _], word) = (start(), word());
-    let count = count_behind_a_wait(stream, 100, || {
-        raw_ok!(cuLaunchHostFunc(stream, Some(nothing), null_mut()));
-        raw!(cuMemsetD32Async(word, 0, 1, stream))
-    });
-    assert_eq!(count, 55);
-    Ok(())
-}
-
-fn a_held_stream_takes_51_replays_of_20_fills() -> Outcome {
-    let ([stream, _], word, mut graph) = (start(), word(), null_mut());
-    begin_capture(stream);
-    (0..20).for_each(|_| raw_ok!(cuMemsetD32Async(word, 0, 1, stream)));
-    raw_ok!(cuStreamEndCapture(stream, &mut graph));
-    let executable = raw_new!(cuGraphInstantiateWithFlags(graph, 0));
-    assert_eq!(count_behind_a_wait(stream, 100, || raw!(cuGraphLaunch(executable, stream))), 51);
-    Ok(())
-}
-
-fn a_new_stream_waits_for_the_device_unless_one_was_destroyed() -> Outcome {
-    let [stream, mut other] = start();
-    let replaced = count_behind_a_wait(stream, 100, || {
-        raw_ok!(cuStreamDestroy_v2(other));
-        raw!(cuStreamCreate(&mut other, 1))
-    });
-    let added = count_behind_a_wait(stream, 60, || raw!(cuStreamCreate(&mut other, 1)));
-    assert!(replaced == 100 && added < 43, "{replaced} and {added}");
     Ok(())
 }

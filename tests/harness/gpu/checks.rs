@@ -86,7 +86,7 @@ pub fn beside_a_foreign_capture(stream: &Stream, work: impl Fn() -> Result<()> +
     Ok(())
 }
 
-/// Repeats `work` behind a gate until the queue is full, which must be a refusal and not a hang.
+/// Repeats `work` behind a gate until its room is used up, which must be a refusal and not a hang.
 pub fn fill_behind_a_gate(stream: &Stream, mut work: impl FnMut() -> Result<()>) -> Result<()> {
     let gate = stream.gate()?;
     let mut queued = 0;
@@ -96,8 +96,9 @@ pub fn fill_behind_a_gate(stream: &Stream, mut work: impl FnMut() -> Result<()>)
             Err(error) => break error,
         }
     };
-    refused(Err::<(), _>(error), ErrorKind::WouldDeadlock, &["gate"]);
-    assert!(queued >= 10, "only {queued} were queued");
+    refused(Err::<(), _>(error), ErrorKind::WouldDeadlock, &["gate has room for"]);
+    // The largest call, a transform in three dimensions, takes nearly a third of the room.
+    assert!(queued >= 2, "only {queued} were queued");
     gate.open();
     stream.synchronize()
 }

@@ -50,6 +50,7 @@ pub struct Gpu {
 impl Gpu {
     pub fn new() -> Result<Self> {
         let device = Device::new(0)?;
+        cuda_tests::rig::grow_driver_tables(&device)?;
         let module = load(&device, KERNELS)?;
         Ok(Self {
             stream: Stream::new(&device)?,

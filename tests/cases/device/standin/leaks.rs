@@ -233,7 +233,8 @@ fn each_call_that_needs_memory_gets_it_back_and_tries_again() -> Outcome {
     let (device, [stream, _, _], kernels) = rig()?;
     let (graph, ()) = stream.capture(|stream| kernels.dawdle(stream, 1))?;
     let calls: [(&str, &dyn Fn() -> Result<()>); 7] = [
-        ("cuStreamCreateWithPriority", &|| Stream::new(&device).map(drop)),
+        // An exposed stream is not kept as a spare one, so each call makes a new one.
+        ("cuStreamCreateWithPriority", &|| Stream::new(&device).map(|stream| _ = stream.as_raw())),
         ("cuModuleLoadDataEx", &|| kernels.reload().map(drop)),
         ("cuLaunchKernel", &|| kernels.dawdle(&stream, 1)),
         ("cuGraphLaunch", &|| stream.replay(&graph)),

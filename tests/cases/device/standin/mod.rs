@@ -2,10 +2,11 @@
 
 mod contexts;
 mod leaks;
+mod settings;
 mod versions;
 
 use cuda_tests::Case;
 
 pub fn cases() -> Vec<Case> {
-    [contexts::cases(), leaks::cases(), versions::cases()].concat()
+    [contexts::cases(), leaks::cases(), settings::cases(), versions::cases()].concat()
 }

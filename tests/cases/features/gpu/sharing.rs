@@ -250,7 +250,7 @@ fn prefetches_behind_a_gate_are_refused_before_they_block() -> Outcome {
         stream.copy(&mut managed, &host)?;
         stream.copy(&mut host, &managed)?;
         let all = (0..2000).try_for_each(|at| stream.prefetch(&managed, places[at % 2]));
-        refused(all, ErrorKind::WouldDeadlock, &["full"]);
+        refused(all, ErrorKind::WouldDeadlock, &["gate has room for"]);
         gate.open();
         stream.synchronize()?;
     }

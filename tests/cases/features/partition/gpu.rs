@@ -23,7 +23,6 @@ pub fn cases() -> Vec<Case> {
         threads_split_capture_and_replay,
         threads_split_capture_and_replay_behind_gates.unsanitized(),
         streams_and_graphs_are_made_behind_a_gate_or_refused.unsanitized(),
-        long_graphs_never_block_behind_a_gate.unsanitized(),
         a_full_queue_of_replays_across_parts_is_refused.unsanitized(),
         a_closed_device_lets_its_partitions_go,
     ]
@@ -248,7 +247,7 @@ fn streams_and_graphs_are_made_behind_a_gate_or_refused() -> Outcome {
     let (mut data, mut streams, mut graphs) = (gpu.stream.zeros::<u32>(1)?, Vec::new(), Vec::new());
     until_refused(&gpu, 0, || Partition::split(&gpu.device, &[17]))?;
     for _ in 0..3 {
-        streams.extend(until_refused(&gpu, 24, || parts[0].stream())?);
+        streams.extend(until_refused(&gpu, 16, || parts[0].stream())?);
         let stream = parts[1].stream()?;
         let mut capture = || stream.capture(|stream| gpu.stir(stream, data.view_mut(), 1));
         until_refused(&gpu, 0, &mut capture)?;
@@ -267,20 +266,6 @@ fn streams_and_graphs_are_made_behind_a_gate_or_refused() -> Outcome {
         .zip(streams.iter().cycle())
         .try_for_each(|((graph, ()), stream)| stream.replay(graph))?;
     assert_eq!(gpu.stream.download(&data)?, [graphs.iter().fold(0, |value, _| stirred(value, 1))]);
-    Ok(())
-}
-
-fn long_graphs_never_block_behind_a_gate() -> Outcome {
-    let Rig { gpu, parts, .. } = Rig::new()?;
-    let (mut data, mut graphs) = (gpu.stream.zeros::<u32>(1)?, Vec::new());
-    let streams = [parts[0].stream()?, gpu.new_stream()?, parts[1].stream()?];
-    for stream in streams.iter().cycle().take(6) {
-        let mut long = || {
-            stream.capture(|stream| (0..500).try_for_each(|_| gpu.stir(stream, data.view_mut(), 1)))
-        };
-        graphs.push(long()?);
-        graphs.extend(until_refused(&gpu, 0, long)?);
-    }
     Ok(())
 }
 

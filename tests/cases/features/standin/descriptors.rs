@@ -125,12 +125,14 @@ fn programmatic_launches_wait_for_room_outside_the_driver() -> Outcome {
         // SAFETY: the kernel writes one element.
         let launch = |_| unsafe { a.launch(&stir, config, (&mut word, 1u32, 1u32)) };
         let producer = scope.spawn(|| (0..1500).try_for_each(launch));
-        while driver::calls("cuLaunchKernelEx") < launches + 800 {
+        while driver::calls("cuLaunchKernelEx") < launches + 500 {
             thread::yield_now();
         }
         thread::sleep(Duration::from_millis(200));
         assert!(!a.is_idle()? && !producer.is_finished());
-        assert_eq!(driver::calls("cuEventRecord") - events, 2);
+        assert!(driver::calls("cuLaunchKernelEx") - launches < 700, "it runs too far ahead");
+        // Throttling needs an event now and then, each of which costs one launch its overlap.
+        assert!(driver::calls("cuEventRecord") - events <= 2);
         driver::pace(Pace::Running);
         Ok(producer.join().expect("no panic")?)
     })?;
@@ -151,7 +153,7 @@ fn a_partitions_streams_are_made_behind_a_gate_or_refused() -> Outcome {
         failure(WouldDeadlock, Partition::split(&device, &[4]));
         kept.extend(std::iter::from_fn(|| parts[0].stream().ok()));
         failure(WouldDeadlock, parts[0].stream());
-        assert_eq!(kept.len(), round * 32);
+        assert_eq!(kept.len(), round * 16);
         (0..100).try_for_each(|_| Partition::split(&device, &[1, 3])?[1].stream().map(drop))?;
         gate.open();
         a.synchronize()?;
@@ -178,6 +180,7 @@ fn what_the_device_or_driver_lacks_is_named() -> Outcome {
     driver::version(12040);
     driver::attribute(A::CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED, 0);
     driver::attribute(A::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, 0);
+    driver::attribute(A::CU_DEVICE_ATTRIBUTE_MAX_ACCESS_POLICY_WINDOW_SIZE, 0);
     let (device, [a, _, _], kernels) = rig()?;
     let (words, tiling) = (a.zeros::<u32>(4)?, Tiling::new(Element::U32, &[4], &[4]));
     let (flag, config) = (words.slice(..1)?, LaunchConfig::new(2, 1).cluster(2));

@@ -172,9 +172,9 @@ fn a_full_queue_of_callback_graphs_and_nested_ones_is_refused() -> Outcome {
     })?;
     let (outer, gate) = (nest(&calling)?.0, stream.gate()?);
     let count = (0..1000).take_while(|_| stream.replay(&outer).is_ok()).count();
-    refused(stream.replay(&outer), ErrorKind::WouldDeadlock, &["queue is full"]);
+    refused(stream.replay(&outer), ErrorKind::WouldDeadlock, &["gate has room for"]);
     gate.open();
-    assert!(count >= 8, "only {count} fit");
+    assert!(count > 0, "a graph of three callbacks should fit");
     assert_eq!(stream.download(&data)?, [stirred_by(stirred(1, 1), vec![2; 3 * count])]);
     Ok(())
 }

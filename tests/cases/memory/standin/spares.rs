@@ -255,12 +255,16 @@ fn pinned_memory_is_bounded_while_a_callback_is_always_pending() -> Outcome {
 fn managed_memory_is_bounded_while_a_callback_is_always_pending() -> Outcome {
     let (device, [a, ..], _) = rig()?;
     driver::pace(Pace::OnDemand);
-    // 64 may pile up. That doubles each time that the callbacks are slow to pass, as on a busy machine.
-    for _ in 0..1100 {
+    let mut slowest = std::time::Duration::ZERO;
+    for _ in 0..300 {
+        let start = std::time::Instant::now();
         let managed = ManagedBuffer::<u32>::zeros(&device, 4)?;
-        a.callback(|| std::thread::sleep(std::time::Duration::from_micros(500)))?;
+        slowest = slowest.max(start.elapsed());
+        a.callback(|| std::thread::sleep(std::time::Duration::from_micros(200)))?;
         drop(managed);
-        assert!(driver::live().allocations <= 1025);
+        // 64 may pile up, and more only once an allocation has waited 250 ms in vain for the callbacks.
+        let live = driver::live().allocations;
+        assert!(live <= 65 || slowest.as_millis() >= 250, "{live} allocations have piled up");
     }
     Ok(())
 }

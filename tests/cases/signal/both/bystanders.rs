@@ -2,11 +2,10 @@
 //! returns, so the time limit is these cases' check too.
 
 use std::thread;
-use std::time::Duration;
 
 use cuda_rt::{ErrorKind, HostSignal, MemOp, Result, Signal, Stream, Until};
 
-use cuda_tests::rig::{A_WHILE, busy, finish, rig};
+use cuda_tests::rig::{A_WHILE, GATE_PATIENCE, busy, finish, rig};
 use cuda_tests::{Case, Outcome, cases};
 
 pub fn cases() -> Vec<Case> {
@@ -14,7 +13,6 @@ pub fn cases() -> Vec<Case> {
         a_gate_is_made_while_another_thread_waits_for_the_device,
         the_maker_of_a_send_gate_goes_on_while_other_threads_wait_for_it,
         an_unstaged_upload_behind_a_gate_holds_no_new_signal,
-        a_graph_of_small_fills_takes_no_room_from_later_captures,
         a_refused_call_leaves_its_buffer_and_its_stream_free,
         work_before_an_inherited_signal_wait_is_not_held,
     ]
@@ -37,19 +35,16 @@ fn a_gate_is_made_while_another_thread_waits_for_the_device() -> Outcome {
 /// As an executor's thread must, so that the task with the gate gets its turn.
 fn the_maker_of_a_send_gate_goes_on_while_other_threads_wait_for_it() -> Outcome {
     let (device, [held, free], kernels) = rig()?;
-    let streams = |count| (0..count).map(|_| Stream::new(&device)).collect::<Result<Vec<_>>>();
     thread::scope(|scope| {
         let gate = held.gate()?.into_send();
-        let (load, many) = (scope.spawn(|| kernels.reload()), scope.spawn(|| streams(150)));
-        // Longer than those wait for a gate that may be their own.
-        thread::sleep(Duration::from_secs(3));
-        let _few = streams(12)?;
+        let load = scope.spawn(|| kernels.reload());
+        thread::sleep(GATE_PATIENCE + A_WHILE * 4);
+        let _spares = (0..12).map(|_| Stream::new(&device)).collect::<Result<Vec<_>>>()?;
         kernels.dawdle(&free, 1)?;
         finish(&free)?;
-        assert!(!load.is_finished() && !many.is_finished());
+        assert!(!load.is_finished());
         gate.open();
-        load.join().expect("no panic")?;
-        Ok(many.join().expect("no panic").map(drop)?)
+        Ok(load.join().expect("no panic").map(drop)?)
     })
 }
 
@@ -71,17 +66,6 @@ fn an_unstaged_upload_behind_a_gate_holds_no_new_signal() -> Outcome {
         upload.join().expect("no panic")
     })?;
     assert!(a.download(&buffer)? == values);
-    Ok(())
-}
-
-fn a_graph_of_small_fills_takes_no_room_from_later_captures() -> Outcome {
-    let (_device, [a, b], kernels) = rig()?;
-    let (mut buffer, gate) = (b.zeros::<u32>(1)?, a.gate()?.into_send());
-    let _kept = b.capture(|b| (0..4100).try_for_each(|_| b.fill(&mut buffer, 1)))?;
-    let (graph, ()) = b.capture(|b| kernels.add(b, buffer.view_mut(), 3))?;
-    gate.open();
-    b.replay(&graph)?;
-    assert_eq!(b.download(&buffer)?, [3]);
     Ok(())
 }
 

@@ -27,6 +27,7 @@ pub fn cases() -> Vec<Case> {
     cases.into_iter().map(Case::unsanitized).collect()
 }
 
+const ROOM: u32 = cuda_tests::rig::ROOM as u32;
 /// More than is staged in one piece.
 const LARGE: usize = 4 << 20;
 
@@ -245,8 +246,8 @@ pub fn fill_queue(
             Err(error) => break error,
         }
     };
-    refused(Err::<(), _>(error), ErrorKind::WouldDeadlock, &["queue is full"]);
-    assert!(count >= 50, "only {count} {what} fit");
+    refused(Err::<(), _>(error), ErrorKind::WouldDeadlock, &["gate has room for"]);
+    assert!(count > 0, "no {what} fit");
     gate.open();
     stream.synchronize().map(|()| count)
 }
@@ -258,17 +259,19 @@ fn a_full_queue_of_launches_or_batches_is_refused() -> Outcome {
     let (graph, ()) = stream.capture(|stream| gpu.stir(stream, data.view_mut(), 1))?;
     let stirs = fill_queue(stream, "launches", || gpu.stir(stream, data.view_mut(), 1))?
         + fill_queue(stream, "replays", || stream.replay(&graph))?;
+    assert_eq!(stirs, ROOM + ROOM / 5);
     assert_eq!(stream.download(&data)?, [(0..stirs).fold(0, |value, _| stirred(value, 1))]);
 
     let bulk = [[[1u32; 10]; 10]; 10];
     // SAFETY: the kernel takes 1,000 words by value, and adds to one.
     let launch = || unsafe { stream.launch(&bulky, single(), (&mut sum, bulk)) };
     let count = fill_queue(stream, "launches with 4 KB of arguments", launch)?;
+    assert_eq!(count, ROOM);
     assert_eq!(stream.download(&sum)?, [count]);
 
     let word = HostSignal::new(&gpu.device, 0u32)?;
     let mut batch = (1..=255).map(|value| MemOp::write(&word, value)).collect();
-    fill_queue(stream, "full batches", || stream.mem_ops(&mut batch))?;
+    assert_eq!(fill_queue(stream, "full batches", || stream.mem_ops(&mut batch))?, ROOM / 16);
     assert_eq!(word.load(), 255);
     Ok(())
 }
@@ -277,10 +280,10 @@ fn a_full_queue_of_copies_or_long_graphs_is_refused() -> Outcome {
     let gpu = Gpu::new()?;
     let stream = &gpu.stream;
     let (mut from, mut to) = (stream.zeros::<u32>(64)?, stream.zeros::<u32>(64)?);
-    fill_queue(stream, "fills", || stream.fill(&mut to, 1))?;
-    fill_queue(stream, "uploads", || stream.upload_into(&mut from, &[2; 64]))?;
-    fill_queue(stream, "copies", || stream.copy(&mut to, &from))?;
-    fill_queue(stream, "timed events", || stream.record_timed().map(drop))?;
+    assert_eq!(fill_queue(stream, "fills", || stream.fill(&mut to, 1))?, ROOM);
+    assert_eq!(fill_queue(stream, "uploads", || stream.upload_into(&mut from, &[2; 64]))?, ROOM);
+    assert_eq!(fill_queue(stream, "copies", || stream.copy(&mut to, &from))?, ROOM);
+    assert_eq!(fill_queue(stream, "timed events", || stream.record_timed().map(drop))?, ROOM);
     let (graph, ()) =
         stream.capture(|stream| (0..100).try_for_each(|_| gpu.stir(stream, to.view_mut(), 1)))?;
     let stirs = 100 * fill_queue(stream, "replays of 100 launches", || stream.replay(&graph))?;
@@ -294,14 +297,14 @@ fn only_work_behind_a_closed_gate_fills_the_queue() -> Outcome {
     let mut data = stream.zeros::<u32>(1)?;
     let mut gate = stream.gate()?;
     for _ in 0..5 {
-        (0..400).try_for_each(|_| gpu.stir(stream, data.view_mut(), 1))?;
+        (0..100).try_for_each(|_| gpu.stir(stream, data.view_mut(), 1))?;
         let round = stream.record()?;
         // The next gate closes before the last one opens.
         std::mem::replace(&mut gate, stream.gate()?).open();
         round.wait()?;
     }
     gate.open();
-    assert_eq!(stream.download(&data)?, [(0..2000).fold(0, |value, _| stirred(value, 1))]);
+    assert_eq!(stream.download(&data)?, [(0..500).fold(0, |value, _| stirred(value, 1))]);
     Ok(())
 }
 

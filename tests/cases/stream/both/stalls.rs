@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;
+use std::time::Instant;
 
 use cuda_rt::host::{HostBuffer, ReadOnlyBuffer};
 use cuda_rt::texture::{Array, Shape};
 use cuda_rt::{ErrorKind, ManagedBuffer, Result, Stream};
 
-use cuda_tests::rig::{A_WHILE, busy, finish, rig};
+use cuda_tests::rig::{A_WHILE, GATE_PATIENCE, busy, finish, rig};
 use cuda_tests::{Case, Outcome, cases};
 
 pub fn cases() -> Vec<Case> {
@@ -36,12 +37,13 @@ fn a_full_queue_holds_up_no_drop_and_no_bystander(gates: bool) -> Outcome {
     let hold: Box<dyn Send> =
         if gates { Box::new(a.gate()?.into_send()) } else { Box::new(busy(&a)?) };
     let queued = AtomicU32::new(0);
+    let start = Instant::now();
     thread::scope(|scope| {
         let producer = scope.spawn(|| {
-            (0..1500)
+            (0..700)
                 .try_for_each(|_| kernels.dawdle(&a, 1).map(|()| _ = queued.fetch_add(1, SeqCst)))
         });
-        while queued.load(SeqCst) < 800 {
+        while queued.load(SeqCst) < 500 {
             thread::yield_now();
         }
         thread::sleep(A_WHILE);
@@ -49,7 +51,8 @@ fn a_full_queue_holds_up_no_drop_and_no_bystander(gates: bool) -> Outcome {
         let mut out = b.alloc(4)?;
         kernels.mix(&b, out.view_mut(), [weights.view(); 2], 0)?;
         finish(&b)?;
-        assert!(!producer.is_finished());
+        // Had any of that waited for the producer, throttling would have given way by now.
+        assert!(!producer.is_finished() || start.elapsed() >= GATE_PATIENCE);
         drop(hold);
         producer.join().expect("no panic")?;
         assert_eq!(b.download(&out)?, [4; 4]);
@@ -100,10 +103,10 @@ fn idle_streams_keep_no_staging_memory() -> Outcome {
 
 fn queued_uploads_take_only_their_own_size() -> Outcome {
     let (_device, [a, _], _) = rig()?;
-    let (mut buffer, gate) = (a.alloc(200_000)?, a.gate()?);
-    (1..=250).try_for_each(|byte: u8| a.upload_into(&mut buffer, &vec![byte; 200_000]))?;
+    let (mut buffer, gate) = (a.alloc(400_000)?, a.gate()?);
+    (1..=125).try_for_each(|byte: u8| a.upload_into(&mut buffer, &vec![byte; 400_000]))?;
     gate.open();
-    assert!(a.download(&buffer)? == vec![250; 200_000]);
+    assert!(a.download(&buffer)? == vec![125; 400_000]);
     Ok(())
 }
 

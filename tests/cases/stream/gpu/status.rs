@@ -7,7 +7,7 @@ use cuda_rt::{ErrorKind, HostSignal, MemOp, Span, Until};
 use cuda_tests::{Case, Outcome, block_on, cases};
 
 use crate::support::{A_WHILE, PATIENCE};
-use crate::support::{Gpu, SLOW, refused};
+use crate::support::{Gpu, refused};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -71,12 +71,18 @@ fn a_span_is_seen_in_all_five_states() -> Outcome {
 fn a_kernel_is_running_and_its_status_never_goes_backwards() -> Outcome {
     let gpu = Gpu::new()?;
     let gate = gpu.stream.gate()?;
-    gpu.spin(&gpu.stream, SLOW)?;
-    let (span, ()) = gpu.stream.track(|stream| gpu.spin(stream, SLOW))?;
+    let earlier = gpu.latch(&gpu.stream)?;
+    let (span, own) = gpu.stream.track(|stream| gpu.latch(stream))?;
     let _later_gate = gpu.stream.gate()?;
     assert_eq!(span.status(), Queued);
     gate.open();
-    assert_eq!(watch(&span, Complete), [Submitted, Running, Complete]);
+    assert_eq!(watch(&span, Submitted), [Submitted]);
+    earlier.release();
+    assert!(watch(&span, Running).is_sorted());
+    assert_eq!(span.status(), Running);
+    own.release();
+    assert!([Running, Complete].ends_with(&watch(&span, Complete)));
+    assert_eq!(span.status(), Complete);
     span.wait()?;
     Ok(())
 }

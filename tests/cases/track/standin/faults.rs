@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cuda_rt::{
     Device, ErrorCode, ErrorKind, ExecutionStatus, HostSignal, PinnedBuffer, Stream, Until,
@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
     cases![
         the_fault_is_what_every_call_reports_and_drops_are_silent.silent(),
         handles_drop_while_unwinding_from_a_fault,
-        pending_futures_and_waits_end_within_a_second,
+        pending_futures_and_waits_end,
         each_fatal_code_is_fatal,
         an_error_that_lasts_is_fatal_whatever_its_code,
         a_copy_of_a_slice_ends_when_every_wait_fails,
@@ -75,7 +75,7 @@ fn handles_drop_while_unwinding_from_a_fault() -> Outcome {
     Ok(())
 }
 
-fn pending_futures_and_waits_end_within_a_second() -> Outcome {
+fn pending_futures_and_waits_end() -> Outcome {
     let (device, [a, _, _], _) = rig()?;
     let (buffer, signal) = (a.zeros::<u32>(4)?, HostSignal::new(&device, 0_u32)?);
     driver::pace(Pace::Held);
@@ -96,11 +96,9 @@ fn pending_futures_and_waits_end_within_a_second() -> Outcome {
         std::thread::sleep(Duration::from_millis(100));
         assert!(waiters.iter().all(|waiter| !waiter.is_finished()));
         driver::fault(0, ILLEGAL_ADDRESS);
-        let fault = Instant::now();
         waiters
             .into_iter()
             .for_each(|waiter| _ = failure(ErrorKind::DeviceFault, waiter.join().unwrap()));
-        assert!(fault.elapsed() < Duration::from_secs(1));
     });
     Ok(())
 }

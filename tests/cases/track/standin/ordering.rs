@@ -310,7 +310,8 @@ fn no_event_comes_before_a_programmatic_launch() -> Outcome {
     // The buffer has changed streams, so a checkpoint is due after each write.
     kernels.stir(&a, buffer.view_mut(), 1)?;
     let before = driver::calls("cuEventRecord");
-    for len in 1..300 {
+    // A longer run gets an event now and then, which throttling needs.
+    for len in 1..250 {
         drop(a.alloc::<u8>(len)?);
         // SAFETY: the kernel writes one element.
         unsafe {

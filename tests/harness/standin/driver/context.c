@@ -50,8 +50,8 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
         wait_implicitly(context);
         memset(context->peers, 0, sizeof context->peers);
         for (int other = 0; other < DEVICES; other++) primaries[other].peers[device] = false;
-        context->streams = (StreamTable){0};
-        context->nodes_used = context->nodes_added = 0;
+        context->streams = 0;
+        context->last_wait = NULL;
     }
     context->retains--;
     live[CONTEXT]--;

@@ -97,28 +97,10 @@ static void copy_nodes(CUgraphExec executable, CUgraph graph) {
     executable->program = copy_program(graph);
 }
 
-/* What a graph takes of the table of nodes. */
-static size_t node_room(const Op *nodes, size_t count) {
-    size_t kernels = 0;
-    for (size_t i = 0; i < count; i++) kernels += nodes[i].kind == KERNEL;
-    return kernels ? kernels + 1 : 0;
-}
-
-static CUresult take_node_room(CUcontext context, size_t room) {
-    enum { STEP = 4096 };
-    if (context->nodes_used + room > STEP + context->nodes_added) {
-        TRY(wait_implicitly(context));
-        context->nodes_added = (context->nodes_used + room - 1) / STEP * STEP;
-    }
-    context->nodes_used += room;
-    return CUDA_SUCCESS;
-}
-
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
     ENTER_CONTEXT();
     TRY(check(graph, GRAPH));
-    if (graph->count) TRY(take_slot(context, &context->streams));
-    TRY(take_node_room(context, node_room(graph->nodes, graph->count)));
+    TRY(wait_to_create(context));
     *executable = create(EXECUTABLE, sizeof **executable, context);
     (*executable)->source = graph;
     copy_nodes(*executable, graph);
@@ -197,8 +179,6 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
     ENTER();
     TRY(check(executable, EXECUTABLE));
     if (executable->program.has_conditionals) TRY(wait_implicitly(executable->handle.context));
-    executable->handle.context->streams.used -= executable->program.count > 0;
-    executable->handle.context->nodes_used -= node_room(executable->program.nodes, executable->program.count);
     destroy(executable);
     return CUDA_SUCCESS;
 }

@@ -1,4 +1,4 @@
-/* Green contexts. Their streams belong to the primary context, but lie in a table of their own. */
+/* Green contexts. Their streams belong to the primary context, but are counted apart. */
 #include "standin.h"
 
 enum { GROUP = 2 };
@@ -7,7 +7,7 @@ enum { REMAINDER = 1 };
 
 struct CUgreenCtx_st {
     Handle handle;
-    StreamTable streams;
+    int streams;
 };
 
 CUresult cuDeviceGetDevResource(CUdevice device, CUdevResource *resource, CUdevResourceType type) {
@@ -61,7 +61,7 @@ CUresult cuGreenCtxStreamCreate(CUstream *stream, CUgreenCtx green, unsigned fla
 CUresult cuGreenCtxDestroy(CUgreenCtx green) {
     ENTER();
     TRY(check(green, CONTEXT));
-    if (green->streams.used) return object("a green context was destroyed before its streams");
+    if (green->streams) return object("a green context was destroyed before its streams");
     destroy(green);
     return CUDA_SUCCESS;
 }

@@ -169,8 +169,9 @@ static CUresult launch(const CUlaunchConfig *config, CUfunction function, void *
     TRY(check_current(config->hStream, STREAM));
     Op op;
     TRY(kernel_op(&op, function, config, parameters, extra));
-    enqueue(config->hStream, op);
-    return CUDA_SUCCESS;
+    Op *queued = enqueue(config->hStream, op);
+    bool blocks = is_set_to("CUDA_LAUNCH_BLOCKING", "1") && !config->hStream->capture;
+    return blocks ? synchronize(queued) : CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,

@@ -10,8 +10,9 @@
 #include <time.h>
 
 enum { NAP_MICROSECONDS = 500, DEADLOCK_SECONDS = 20 };
-/* A queue takes a closed wait and 1,020 entries behind it. */
-enum { QUEUE_ENTRIES = 1021, QUEUE_HOST_WAITS = 55 };
+/* A stream's queue is finite, and has far less room for work that follows a host function. The sizes
+ * are of the order that real drivers have. No case may rely on them. */
+enum { QUEUE_ENTRIES = 1000, QUEUE_HOST_WAITS = 50 };
 
 CUstream lanes[LANES];
 static bool device_thread_is_idle;
@@ -20,6 +21,11 @@ static bool device_thread_is_idle;
     for (CUstream *lane_ = lanes, stream; lane_ < lanes + LANES && (stream = *lane_); lane_++)
 
 static bool pull(Op *op);
+
+bool is_set_to(const char *variable, const char *value) {
+    const char *set = getenv(variable);
+    return set && !strcmp(set, value);
+}
 
 static bool takes_entry(const Op *op) {
     bool is_free = (op->kind == MARK && !op->is_timed) || op->kind == WAIT_EVENT
@@ -30,8 +36,9 @@ static bool takes_entry(const Op *op) {
 /* Blocks while the stream's queue is too full for the operation. */
 static void await_room(CUstream stream, const Op *op) {
     time_t deadline = time(NULL) + DEADLOCK_SECONDS;
-    while ((takes_entry(op) && stream->entries >= QUEUE_ENTRIES)
-           || (op->waits_for_host && stream->host_waits >= QUEUE_HOST_WAITS)) {
+    int divisor = is_set_to("CUDA_SCALE_LAUNCH_QUEUES", "0.25x") ? 4 : 1;
+    while ((takes_entry(op) && stream->entries >= QUEUE_ENTRIES / divisor)
+           || (op->waits_for_host && stream->host_waits >= QUEUE_HOST_WAITS / divisor)) {
         if (stream->handle.context->fault) {
             if (!strcmp(this_call, "cuGraphLaunch"))
                 object("a fault came while cuGraphLaunch waited for room, which crashes the driver");
@@ -53,8 +60,11 @@ Op *enqueue(CUstream stream, Op op) {
     stream->entries += takes_entry(&op);
     stream->host_waits += op.waits_for_host;
     op.clock = host_clock;
+    CUcontext context = stream->handle.context;
+    op.behind = is_set_to("CUDA_DEVICE_MAX_CONNECTIONS", "1") ? context->last_wait : NULL;
     Op *queued = malloc(sizeof op);
     *queued = op;
+    if (op.kind == WAIT_VALUE) context->last_wait = queued;
     if (stream->head) stream->tail->next = queued;
     else stream->head = queued;
     stream->tail = queued;
@@ -83,6 +93,7 @@ static void finish(Op *op) {
 static bool step(CUstream stream) {
     if (!has_work(stream)) return false;
     Op *op = stream->head;
+    if (op->behind && !op->behind->done) return false;
     if (op->kind == WAIT_EVENT && !op->after->done) return false;
     if (op->kind == WAIT_VALUE && !wait_is_over(op)) return false;
     if (op->kind == HOST_FUNCTION) {
@@ -107,6 +118,10 @@ static bool pull(Op *op) {
         if (settings.pace == HELD || !has_work(op->stream)) return false;
         Op *head = op->stream->head;
         if (step(op->stream)) continue;
+        if (head->behind && !head->behind->done) {
+            if (!pull(head->behind)) return false;
+            continue;
+        }
         if (head->kind == WAIT_EVENT ? !pull(head->after) : head->kind != WAIT_VALUE || !step_each())
             return false;
     }

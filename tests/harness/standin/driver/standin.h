@@ -70,17 +70,15 @@ CUresult check(const void *handle, Kind kind);
 
 /* context.c */
 
-/* The slots of a context, of which each stream and executable graph takes one. */
-typedef struct { int used, added; } StreamTable;
-
 struct CUctx_st {
     Handle handle;
     int device, retains;
     CUresult fault;
     bool peers[DEVICES];
-    StreamTable streams;
-    /* The table of the executable graphs' kernel nodes. */
-    size_t nodes_used, nodes_added;
+    /* How many streams it has, without those of its green contexts. */
+    int streams;
+    /* The last wait for a value that any of its streams was given. */
+    struct Op *last_wait;
     size_t limits[CU_LIMIT_MAX];
     CUfunc_cache cache_config;
 };
@@ -182,6 +180,8 @@ struct Op {
     bool shares_entry;
     /* Device work that comes right after a host function. */
     bool waits_for_host;
+    /* A wait of any stream that comes before it in the one hardware queue, if there is only one. */
+    Op *behind;
     Span spans[MAX_SPANS];
     void (*run)(Op *);
     union {
@@ -199,7 +199,9 @@ struct CUstream_st {
     /* -1 until it has work. */
     int lane;
     int priority;
-    StreamTable *table;
+    /* The count of streams in its primary or green context. */
+    int *count;
+    CUaccessPolicyWindow window;
     /* What its queue holds, of the two kinds that are limited. */
     int entries, host_waits;
     bool ends_in_host_function;
@@ -215,9 +217,11 @@ extern CUstream lanes[LANES];
 
 /* Gives the stream a lane, if it has none. */
 void assign_lane(CUstream stream);
-/* Takes a slot in the table of streams. Growing that waits for the device. */
-CUresult take_slot(CUcontext context, StreamTable *table);
-CUresult create_stream_in(CUcontext context, StreamTable *table, CUstream *stream, unsigned flags, int priority);
+/* Making a stream or a graph may wait for the device. With STANDIN_CREATIONS_WAIT set, it always does. */
+CUresult wait_to_create(CUcontext context);
+/* Whether an environment variable has this value. */
+bool is_set_to(const char *variable, const char *value);
+CUresult create_stream_in(CUcontext context, int *count, CUstream *stream, unsigned flags, int priority);
 /* Queues a copy of the operation, or adds it to the stream's capture. */
 Op *enqueue(CUstream stream, Op op);
 CUresult synchronize(Op *op);

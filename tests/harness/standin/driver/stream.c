@@ -27,22 +27,17 @@ void assign_lane(CUstream stream) {
     lanes[stream->lane = lane] = stream;
 }
 
-CUresult take_slot(CUcontext context, StreamTable *table) {
-    enum { FIRST_SLOTS = 35, MORE_SLOTS = 43 };
-    if (table->used >= FIRST_SLOTS + table->added) {
-        TRY(wait_implicitly(context));
-        table->added += MORE_SLOTS;
-    }
-    table->used++;
-    return CUDA_SUCCESS;
+CUresult wait_to_create(CUcontext context) {
+    return getenv("STANDIN_CREATIONS_WAIT") ? wait_implicitly(context) : CUDA_SUCCESS;
 }
 
-CUresult create_stream_in(CUcontext context, StreamTable *table, CUstream *stream, unsigned flags, int priority) {
+CUresult create_stream_in(CUcontext context, int *count, CUstream *stream, unsigned flags, int priority) {
     static unsigned long long ids;
     if (flags != CU_STREAM_NON_BLOCKING) return UNMODELLED("a blocking stream");
-    TRY(take_slot(context, table));
+    TRY(wait_to_create(context));
     *stream = create(STREAM, sizeof **stream, context);
-    (*stream)->table = table;
+    (*stream)->count = count;
+    ++*count;
     (*stream)->lane = -1;
     (*stream)->id = ++ids;
     (*stream)->priority = priority < -5 ? -5 : priority > 0 ? 0 : priority;
@@ -63,7 +58,7 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
     ENTER();
     TRY(check(stream, STREAM));
     if (stream->capture) return object("a stream was destroyed during its capture");
-    stream->table->used--;
+    --*stream->count;
     destroy(stream);
     return CUDA_SUCCESS;
 }
@@ -72,6 +67,22 @@ CUresult cuStreamGetPriority(CUstream stream, int *priority) {
     ENTER();
     TRY(check(stream, STREAM));
     *priority = stream->priority;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSetAttribute(CUstream stream, CUstreamAttrID id, const CUstreamAttrValue *value) {
+    ENTER();
+    TRY(check(stream, STREAM));
+    if (id != CU_STREAM_ATTRIBUTE_ACCESS_POLICY_WINDOW) return UNMODELLED("this attribute of a stream");
+    stream->window = value->accessPolicyWindow;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetAttribute(CUstream stream, CUstreamAttrID id, CUstreamAttrValue *value) {
+    ENTER();
+    TRY(check(stream, STREAM));
+    if (id != CU_STREAM_ATTRIBUTE_ACCESS_POLICY_WINDOW) return UNMODELLED("this attribute of a stream");
+    value->accessPolicyWindow = stream->window;
     return CUDA_SUCCESS;
 }
 
