@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use cuda_rt::nccl::{Communicator, UniqueId};
 use cuda_rt::sys::driver::cuGraphLaunch;
-use cuda_rt::{DeviceBuffer, Graph, LaunchConfig, ManagedBuffer, Stream, ViewMut};
+use cuda_rt::{DeviceBuffer, Graph, LaunchConfig, Stream, ViewMut};
 
 use crate::All;
 use crate::common::{BURST, launch};
@@ -33,7 +33,7 @@ pub fn run(all: &All) {
     let changes = ["update", "set_launch", AFTER_UPDATE].map(|way| change_launches(ours, way));
     compare("move 3,000 launches to other buffers", 5, None, changes.into());
 
-    compare("drop beside a kernel of 400 ms", 3, None, vec![drop_beside_work(ours)]);
+    crate::stalls::run(ours);
 
     let id = UniqueId::new().unwrap();
     let _open = Communicator::new(&ours.device, id, 0, 1, Duration::from_secs(60)).unwrap();
@@ -149,19 +149,4 @@ fn set_each_launch(graph: &mut Graph, buffers: &mut [DeviceBuffer<f32>]) {
         // SAFETY: as in `touch`, and the graph has one branch.
         unsafe { graph.set_launch(index, LaunchConfig::new(1, 1), (buffer, 0_u64)) }.unwrap();
     }
-}
-
-/// The driver waits for the whole device to free managed memory.
-fn drop_beside_work(ours: &Ours) -> Contender<'_> {
-    let stream = ours.stream();
-    let round = move || {
-        let managed = ManagedBuffer::<u8>::zeros(&ours.device, 1).unwrap();
-        ours.spin(&stream, Duration::from_millis(400));
-        let start = Instant::now();
-        drop(managed);
-        let seconds = start.elapsed().as_secs_f64();
-        stream.synchronize().unwrap();
-        seconds
-    };
-    ("a managed buffer", Box::new(round))
 }

@@ -17,6 +17,7 @@ mod partitions;
 mod products;
 mod scatter;
 mod special;
+mod stalls;
 mod streams;
 
 use cuda_rt::{Device, nvrtc};

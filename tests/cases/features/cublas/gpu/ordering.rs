@@ -1,12 +1,13 @@
 //! cuBLAS beside threads, captures, gates and faults.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use cuda_rt::ErrorKind::{DeviceFault, WouldDeadlock};
 use cuda_rt::cublas::{Blas, Layout, Matrix, MatrixMut, Precision, Product};
 use cuda_rt::half::bf16;
 use cuda_rt::partition::Partition;
-use cuda_rt::{DeviceBuffer, Result, SharedBuffer, Stream};
+use cuda_rt::{DeviceBuffer, HostSignal, MemOp, Result, SharedBuffer, Stream, Until};
 use cuda_tests::{Case, Outcome, cases};
 use fastrand::Rng;
 
@@ -23,6 +24,7 @@ pub fn cases() -> Vec<Case> {
         behind_a_gate_only_first_calls_are_refused.unsanitized(),
         no_factor_or_length_blocks_behind_a_gate.unsanitized(),
         a_first_call_lets_another_thread_open_its_gate.unsanitized(),
+        a_new_shape_of_a_known_algorithm_passes_a_signal_wait.unsanitized(),
         products_run_in_partitions.unsanitized(),
         a_fault_is_reported_as_one.plants_faults(),
     ]
@@ -183,6 +185,52 @@ fn a_first_call_lets_another_thread_open_its_gate() -> Outcome {
         first.join().expect("no panic")
     })?;
     assert_eq!(held.download(&out)?, [K as f32; 256]);
+    Ok(())
+}
+
+/// A call that gives a signal wait time to pass takes 2 s, so the wait is ended for it after half of that.
+/// cuBLAS may choose a new algorithm for any one shape, so only one of several has to pass.
+fn a_new_shape_of_a_known_algorithm_passes_a_signal_wait() -> Outcome {
+    const WIDTH: usize = 1024;
+    let (blas, stream) = open()?;
+    let waiting = Stream::new(stream.device())?;
+    let ones = filled(&stream, 1)?;
+    let mut out = stream.alloc::<f32>(128 * WIDTH)?;
+    let multiply_rows = |out: &mut DeviceBuffer<f32>, rows| {
+        let layout = Layout::row_major(rows, WIDTH);
+        let out = MatrixMut::new(out, layout)?;
+        let input = Matrix::new(&ones, layout)?;
+        let weights = Matrix::new(&ones, Layout::row_major(WIDTH, WIDTH).transposed())?;
+        blas.matmul(&stream, out, input, weights, Product::new(Precision::F32))
+    };
+    for rows in (100..=112).step_by(2) {
+        multiply_rows(&mut out, rows)?;
+    }
+
+    let mut passed = 0;
+    for rows in (101..112).step_by(2) {
+        stream.fill(&mut out, 0.0)?;
+        stream.synchronize()?;
+        let signal = &HostSignal::new(stream.device(), 0_u32)?;
+        waiting.mem_op(MemOp::wait(signal, Until::Equal(1)))?;
+        let (has_returned, on_return) = mpsc::channel();
+        std::thread::scope(|scope| {
+            let passed = &mut passed;
+            scope.spawn(move || {
+                if on_return.recv_timeout(Duration::from_secs(1)).is_ok() {
+                    *passed += 1;
+                }
+                signal.store(1);
+            });
+            let outcome = multiply_rows(&mut out, rows);
+            let _ = has_returned.send(());
+            outcome
+        })?;
+        waiting.synchronize()?;
+        let product = stream.download(out.slice(..rows * WIDTH)?)?;
+        assert!(product.iter().all(|&sum| sum == WIDTH as f32), "{rows} rows");
+    }
+    assert!(passed > 0, "every new shape waited for the signal");
     Ok(())
 }
 
