@@ -151,6 +151,14 @@ fn is_reliable(symbol: &str, identifiers: &[String]) -> bool {
     for identifier in identifiers {
         codes = codes.replace(&format!("{}{identifier}", identifier.len()), " ");
     }
+    // An anonymous namespace is not printed by its identifier, which holds the name of its file.
+    for (start, _) in symbol.match_indices("_GLOBAL__N") {
+        let two_digits = symbol.get(start.saturating_sub(2)..start).unwrap_or_default();
+        let len = two_digits.parse::<usize>().unwrap_or(0);
+        if let Some(identifier) = symbol.get(start..start + len) {
+            codes = codes.replace(&format!("{len}{identifier}"), " ");
+        }
+    }
     // This `Z` is a digit in the number of a substitution.
     codes = codes.replace("Z_", " ");
     !UNRELIABLE_CODES.iter().any(|code| codes.contains(code))
@@ -245,6 +253,7 @@ mod tests {
             ("_Z1kPA3_A2_KfPPFviE", "k(float const[3][2]*, void(int)**)"),
             // Identifiers that look like unreliable codes.
             ("_Z3usrP3Dp41Z", "usr(Dp4*, Z)"),
+            ("_ZN20_GLOBAL__N__6_usr_cu1kEPf", "(anonymous namespace)::k(float*)"),
             // A pack, a member type, a lambda, and an expression that is not understood.
             ("_Z1kIJifEEvDpPT_", "k<int, float>(...)"),
             ("_Z1kI3CfgEvNT_1pE", "k<Cfg>(...)"),
