@@ -31,6 +31,11 @@ pub(crate) const ABORT_HEAD_START: Duration = Duration::from_millis(500);
 #[allow(dead_code, reason = "only for collectives")]
 pub(crate) const WATCHDOG_TICK: Duration = Duration::from_millis(20);
 
+/// How often the allocator looks for memory that lies unused.
+pub(crate) const IDLE_TICK: Duration = Duration::from_secs(1);
+/// After so many ticks, such memory goes back to the device.
+pub(crate) const IDLE_TICKS: usize = 8;
+
 /// A wait this young does not sleep, since waking a thread takes longer than a small kernel.
 pub(crate) const SPIN: Duration = Duration::from_micros(100);
 /// The longest sleep of a thread that polls.

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use super::Device;
 use crate::base::error::Result;
+use crate::track::Position;
 
 /// A value of which each device has one, from its first use until the device is closed.
 ///
@@ -18,9 +19,19 @@ pub(crate) trait Local: Any + Send + Sync {
     /// Called when the host has waited for some of the device's work. It must not wait itself.
     fn after_wait(&self) {}
 
-    /// Called when memory has run out, to give back what is only kept for reuse.
-    fn give_back(&self, _device: &Device) -> Result<()> {
+    /// The work that must end before [`Self::give_back`] can give all.
+    fn awaited_work(&self) -> Vec<Position> {
+        Vec::new()
+    }
+
+    /// Called when the device's memory has run out, to give back what is only kept for reuse. It must not wait.
+    fn give_back(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Says what holds the device's memory, for an `OutOfMemory` error.
+    fn describe_memory(&self) -> Option<String> {
+        None
     }
 }
 
@@ -77,12 +88,12 @@ impl Device {
 
     #[cold]
     fn make_local<T: Local>(&self) -> Result<()> {
-        self.0.locals.add(T::new(self)?);
+        self.shared().locals.add(T::new(self)?);
         Ok(())
     }
 
     #[inline]
     pub(crate) fn existing_local<T: Local>(&self) -> Option<&T> {
-        self.0.locals.get()
+        self.shared().locals.get()
     }
 }

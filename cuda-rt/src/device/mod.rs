@@ -5,6 +5,7 @@ mod local;
 mod peers;
 mod profiler;
 mod properties;
+mod reclaim;
 mod resource;
 mod version;
 mod waits;
@@ -21,11 +22,12 @@ use local::Locals;
 pub(crate) use peers::{can_reach, check_reach};
 use properties::Identity;
 pub use properties::{DeviceAttribute, MemoryInfo, PeerAttribute};
+pub(crate) use reclaim::{WhenHeld, with_reclaim};
 pub(crate) use resource::{
-    Backing, KeptUse, MOST_RANGES, Resource, ResourceKind, Touch, Use, merge_uses,
+    Backing, KeptUse, MOST_RANGES, Resource, ResourceKind, StaysMapped, Touch, Use, merge_uses,
 };
 pub(crate) use version::Version;
-pub(crate) use waits::{Waited, synchronize, with_reclaim};
+pub(crate) use waits::{Waited, synchronize};
 
 use crate::base::error::{Error, ErrorKind, Result, driver};
 use crate::base::process;
@@ -49,7 +51,16 @@ use crate::track::taint::WaitTaints;
 /// ```
 #[derive(Clone)]
 #[doc(alias = "CUdevice", alias = "CUcontext")]
-pub struct Device(Arc<Shared>);
+pub struct Device {
+    /// A copy of the context's, so that comparing two handles follows no pointer.
+    ordinal: usize,
+    counter: Arc<Counter>,
+}
+
+/// Counts some of a device's handles. Each buffer holds one, so with a single count, threads that
+/// allocate would all write one cache line.
+#[repr(align(128))]
+struct Counter(Arc<Shared>);
 
 /// The open devices, by ordinal.
 static OPEN: Mutex<BTreeMap<usize, Weak<Shared>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
@@ -155,7 +166,7 @@ impl Device {
         let internal_queue = QueueHandle::create(&context, None, CALL, 0)?;
         let mut open = OPEN.lock();
         if let Some(shared) = open.get(&ordinal).and_then(Weak::upgrade) {
-            return Ok(Self(shared));
+            return Ok(Self::from_shared(shared));
         }
         let shared = Arc::new(Shared {
             identity,
@@ -167,11 +178,25 @@ impl Device {
             context,
         });
         open.insert(ordinal, Arc::downgrade(&shared));
-        Ok(Self(shared))
+        Ok(Self::from_shared(shared))
+    }
+
+    fn from_shared(shared: Arc<Shared>) -> Self {
+        Self { ordinal: shared.context.ordinal(), counter: Arc::new(Counter(shared)) }
+    }
+
+    /// A handle whose clones have a count of their own. See [`Counter`].
+    pub(crate) fn counted_apart(&self) -> Self {
+        Self::from_shared(self.counter.0.clone())
+    }
+
+    #[inline]
+    fn shared(&self) -> &Shared {
+        &self.counter.0
     }
 
     fn if_open(ordinal: usize) -> Option<Self> {
-        OPEN.lock().get(&ordinal).and_then(Weak::upgrade).map(Self)
+        OPEN.lock().get(&ordinal).and_then(Weak::upgrade).map(Self::from_shared)
     }
 
     /// Destroys everything that the process has on a device. It does not mend a dead context.
@@ -192,8 +217,9 @@ impl Device {
     }
 
     /// The number that [`Device::new`] took.
+    #[inline]
     pub fn ordinal(&self) -> usize {
-        self.context().ordinal()
+        self.ordinal
     }
 
     /// Waits for all work on the device, other libraries' included.
@@ -216,7 +242,7 @@ impl Device {
 
     /// The taints of all work on the device.
     pub(crate) fn taints(&self) -> &WaitTaints {
-        &self.0.taints
+        &self.shared().taints
     }
 
     /// Calls `work` with the device's primary context current, for a library or a raw call that
@@ -245,20 +271,21 @@ impl Device {
 
     #[inline]
     pub(crate) fn context(&self) -> &Context {
-        &self.0.context
+        &self.shared().context
     }
 
     /// A stream that is never held or captured, for work that belongs to none of the user's: late
     /// frees, a signal's first value, and what a capture needs for real.
     pub(crate) fn internal_queue(&self) -> &QueueHandle {
-        &self.0.internal_queue
+        &self.shared().internal_queue
     }
 }
 
 impl PartialEq for Device {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        // While a handle lives, opening its device again gives the same state.
+        self.ordinal == other.ordinal
     }
 }
 

@@ -7,7 +7,7 @@ use crate::base::process;
 impl Device {
     /// Notes that work on `user` can now address this device's memory.
     pub(crate) fn add_peer(&self, user: &Device) {
-        let mut peers = self.0.peers.lock();
+        let mut peers = self.shared().peers.lock();
         peers.retain(|known| known.is_open() && !known.is(user.context()));
         peers.push(user.context().id());
     }
@@ -15,7 +15,7 @@ impl Device {
 
 /// Whether work on `user` can address memory of `owner`.
 pub(crate) fn can_reach(user: &Device, owner: &Device) -> bool {
-    user == owner || owner.0.peers.lock().iter().any(|peer| peer.is(user.context()))
+    user == owner || owner.shared().peers.lock().iter().any(|peer| peer.is(user.context()))
 }
 
 /// Fails unless [`can_reach`].

@@ -68,26 +68,26 @@ impl Device {
     /// The product name, such as `NVIDIA H100 80GB HBM3`.
     #[doc(alias = "cuDeviceGetName")]
     pub fn name(&self) -> &str {
-        &self.0.identity.name
+        &self.shared().identity.name
     }
 
     /// The identifier that `nvidia-smi -L` shows. Unlike the ordinal, it is the same in every process.
     #[doc(alias = "cuDeviceGetUuid")]
     pub fn uuid(&self) -> [u8; 16] {
-        self.0.identity.uuid
+        self.shared().identity.uuid
     }
 
     /// Whether the driver may keep queued work from the device until its stream is queried, as
     /// Windows' WDDM does. Whoever waits for a signal from that work would then wait for ever.
     #[inline]
     pub(crate) fn holds_work_back(&self) -> bool {
-        self.0.identity.holds_work_back
+        self.shared().identity.holds_work_back
     }
 
     /// Major and minor: `(9, 0)` for an H100.
     #[doc(alias = "cuDeviceComputeCapability")]
     pub fn compute_capability(&self) -> (u32, u32) {
-        self.0.identity.compute_capability
+        self.shared().identity.compute_capability
     }
 
     /// Reads any attribute.

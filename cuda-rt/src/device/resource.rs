@@ -22,9 +22,14 @@ pub(crate) trait Backing: Send + Sync {
     /// The user has the address, and may pass it to work that we do not track.
     fn note_address_taken(&self) {}
 
-    /// A graph, a texture or a tensor map goes on using `range` after the borrow of its view has ended.
-    fn note_kept(&self, _range: ByteRange) {}
+    /// For memory that can shrink: keeps `range` mapped after the borrow of its view has ended.
+    fn keep_mapped(&self, _range: ByteRange) -> Option<StaysMapped> {
+        None
+    }
 }
+
+/// Keeps some bytes mapped while any clone of it is alive. Graphs, textures and tensor maps have these.
+pub(crate) type StaysMapped = Arc<()>;
 
 /// Drops a value when the host has seen the last use end.
 struct Owned<T>(T);
@@ -129,11 +134,9 @@ impl Resource {
         }
     }
 
-    /// See [`Backing::note_kept`].
-    pub(crate) fn note_kept(&self, range: ByteRange) {
-        if let Some(backing) = &self.backing {
-            backing.note_kept(range);
-        }
+    /// See [`Backing::keep_mapped`].
+    pub(crate) fn keep_mapped(&self, range: ByteRange) -> Option<StaysMapped> {
+        self.backing.as_ref()?.keep_mapped(range)
     }
 
     /// Marks a buffer that was allocated in a capture, from memory that is ready at `made`.
@@ -223,14 +226,17 @@ impl<'a> Use<'a> {
     }
 
     pub(crate) fn keep(self) -> KeptUse {
-        KeptUse { resource: self.resource.clone(), range: self.range, access: self.access }
+        self.keep_with(None)
     }
 
     /// Like [`Self::keep`], for a use that outlasts the borrow of its view. Memory that can shrink
     /// then keeps those bytes mapped.
     pub(crate) fn keep_mapped(self) -> KeptUse {
-        self.resource.note_kept(self.range);
-        self.keep()
+        self.keep_with(self.resource.keep_mapped(self.range))
+    }
+
+    pub(crate) fn keep_with(self, mapped: Option<StaysMapped>) -> KeptUse {
+        KeptUse { resource: self.resource.clone(), range: self.range, access: self.access, mapped }
     }
 }
 
@@ -246,6 +252,7 @@ pub(crate) struct KeptUse {
     resource: Arc<Resource>,
     range: ByteRange,
     access: Access,
+    pub(crate) mapped: Option<StaysMapped>,
 }
 
 impl KeptUse {

@@ -1,8 +1,7 @@
-//! What goes with a wait: before a call that waits for the whole device, after any wait of the
-//! host, and after a call that has run out of memory.
+//! What goes with a wait: before a call that waits for the whole device, and after any wait of the host.
 
-use super::Device;
-use crate::base::error::{Error, ErrorKind, Result};
+use super::{Device, with_reclaim};
+use crate::base::error::Result;
 use crate::track::blocker::{self, DeviceWait};
 use crate::track::deferred::{self, Collect};
 use crate::track::live_queues;
@@ -25,7 +24,7 @@ impl Device {
             self.context().flush_printf();
         }
         deferred::collect(if waited == Waited::ForDevice { Collect::All } else { Collect::Most });
-        for local in self.0.locals.iter() {
+        for local in self.shared().locals.iter() {
             local.after_wait();
         }
     }
@@ -41,44 +40,6 @@ impl Device {
         with_reclaim(self, 0, || {
             blocker::with_device_wait(self.ordinal(), call, wait, &mut waiting_call)
         })
-    }
-
-    /// Gives back all memory that is only kept for reuse, or whose free was put off. No lock may be held.
-    #[cold]
-    pub(crate) fn give_back(&self) -> Result<()> {
-        deferred::collect(Collect::NonBlocking);
-        for local in self.0.locals.iter() {
-            local.give_back(self)?;
-        }
-        deferred::collect(Collect::All);
-        Ok(())
-    }
-}
-
-/// Runs `allocate`, and if memory runs out, once more after [`Device::give_back`]. `bytes` is for the
-/// error, and 0 if only the driver knows.
-#[inline]
-pub(crate) fn with_reclaim<T>(
-    device: &Device,
-    bytes: usize,
-    mut allocate: impl FnMut() -> Result<T>,
-) -> Result<T> {
-    match allocate() {
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => device.give_back()?,
-        result => return result,
-    }
-    allocate().map_err(|error| explain(error, device, bytes))
-}
-
-#[cold]
-fn explain(error: Error, device: &Device, bytes: usize) -> Error {
-    let memory = device.memory().ok().filter(|_| error.kind() == ErrorKind::OutOfMemory);
-    let Some((free, total)) = memory.map(|it| (it.free, it.total)) else { return error };
-    match bytes {
-        0 => error.with_detail(format_args!("{free} of {total} bytes are free")),
-        _ => {
-            error.with_detail(format_args!("asked for {bytes} bytes, with {free} of {total} free"))
-        }
     }
 }
 

@@ -57,15 +57,29 @@ pub(crate) fn check_stream(call: &'static str, own: &Device, stream: &Stream) ->
     Err(Error::invalid(call, format!("this is for device {own}, and the stream on device {other}")))
 }
 
+/// A library that finds no memory for its kernels or tables reports all kinds of errors, and may have
+/// queued some work by then. So with less than this free, the cache is emptied before a first call.
+const ROOM_FOR_FIRST_CALLS: usize = 512 << 20;
+
 /// Runs `create`, which makes a library's object and may wait for the whole device.
 pub(crate) fn set_up<T>(
     device: &Device,
     call: &'static str,
     wait: DeviceWait,
-    create: impl FnMut() -> Result<T>,
+    mut create: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     deferred::limit_backlog();
-    device.with_device_wait(call, wait, create).map_err(|error| or_fault(device.context(), error))
+    device.make_room(ROOM_FOR_FIRST_CALLS)?;
+    let mut attempt = || {
+        let outcome = device.with_device_wait(call, wait, &mut create);
+        outcome.map_err(|error| or_fault(device.context(), error))
+    };
+    match attempt() {
+        // A large FFT plan can need more room than that, and then fails with an "internal error".
+        Err(error) if error.kind() == ErrorKind::Other => device.give_back()?,
+        outcome => return outcome,
+    }
+    attempt()
 }
 
 type Destroy = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
@@ -135,6 +149,9 @@ pub(crate) fn first_call<T>(
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let _current = device.context().enter(call)?;
+    if load != DeviceWait::Unexpected {
+        device.make_room(ROOM_FOR_FIRST_CALLS)?;
+    }
     let outcome = blocker::with_device_wait(device.ordinal(), call, load, work);
     outcome.map_err(|error| match error.kind() {
         ErrorKind::WouldDeadlock => error.with_detail(

@@ -8,7 +8,7 @@ use super::splice::splice;
 use super::survivors::{self, Displaced};
 use crate::base::error::Result;
 use crate::base::process::Raw;
-use crate::device::{Device, KeptUse};
+use crate::device::{Device, KeptUse, StaysMapped};
 use crate::driver::Green;
 use crate::kernel::CapturedLaunch;
 use crate::memory::arena::Arena;
@@ -33,6 +33,8 @@ pub(super) struct Captured {
     pub(super) launches: Vec<Launch>,
     /// What all other work uses.
     pub(super) other_uses: Vec<KeptUse>,
+    /// What the graphs that were copied into it keep mapped.
+    mapped_for_inner_graphs: Vec<StaysMapped>,
     /// The memory that it shares with other graphs.
     pub(super) pool: Option<Arc<Arena>>,
     pub(super) displaced: Displaced,
@@ -97,6 +99,7 @@ impl Captured {
             bodies,
             launches,
             other_uses: kept.of_other_calls,
+            mapped_for_inner_graphs: std::mem::take(&mut session.uses.mapped_for_inner_graphs),
             pool: None,
             displaced: Displaced::default(),
             fills: session.uses.take_fills(),
@@ -119,10 +122,17 @@ impl Captured {
                 session.streams.note_partition(partition);
             }
             session.uses.fills.add_all(&self.fills);
+            session.uses.mapped_for_inner_graphs.extend(self.mapped().cloned());
             let Depth(depth) = session.extras.get();
             *depth = (self.depth + 1).max(*depth);
             Ok(())
         })
+    }
+
+    /// All that keeps the graph's parts of growable buffers mapped.
+    fn mapped(&self) -> impl Iterator<Item = &StaysMapped> {
+        let uses = self.launches.iter().flat_map(|launch| &launch.uses).chain(&self.other_uses);
+        uses.filter_map(|used| used.mapped.as_ref()).chain(&self.mapped_for_inner_graphs)
     }
 }
 

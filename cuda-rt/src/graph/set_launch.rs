@@ -106,12 +106,12 @@ impl Graph {
         let kept = &mut self.captured.launches[index].uses;
         let has_same_uses =
             kept.iter().map(KeptUse::as_use).eq(change.uses.iter().map(KeptUse::as_use));
+        // After a failure the source has the new buffers and the executable the old, so keep both.
+        if applied.is_ok() {
+            kept.clear();
+        }
+        kept.extend(change.uses);
         if !has_same_uses {
-            // After a failure the source has the new buffers and the executable the old, so keep both.
-            if applied.is_ok() {
-                kept.clear();
-            }
-            kept.extend(change.uses);
             self.note_changed_uses();
         }
         applied

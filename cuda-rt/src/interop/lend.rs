@@ -109,7 +109,7 @@ fn take_back(stream: &Stream, operation: &Operation, loans: &[Loan<'_>]) {
     {
         // The foreign work has no stamp, so a free could overtake it. Leak the memory instead.
         for used in uses {
-            std::mem::forget(used.keep());
+            std::mem::forget(used.keep_mapped());
         }
     }
 }

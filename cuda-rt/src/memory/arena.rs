@@ -1,34 +1,32 @@
 //! The memory of graphs' temporaries: of one graph, or of all that share a pool.
 //!
-//! An arena only grows, by *chunks*. Each is a resource that a replay writes, which keeps it alive and
-//! makes graphs that share it take turns. Beyond the first few MiB, chunks are mapped side by side, so
-//! that a larger temporary reuses all the memory of smaller ones.
+//! An arena grows by *chunks*. Each is a resource that a replay writes, which keeps it alive and
+//! makes graphs that share it take turns. Chunks for small temporaries come from the cache. The others
+//! are pages that are mapped side by side, so that a larger temporary reuses all the memory of smaller ones.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cuda_sys::driver::CUdeviceptr;
 
 use super::heap::GRANULE;
-use super::pool::{self, Counted};
-use super::virtual_range::{self, Chunk as Physical, Piece, VirtualRange};
+use super::pool::{self, Holder, PAGE, Page, map_pages};
+use super::virtual_range::{self, VirtualRange};
 use crate::base::error::Result;
-use crate::base::process::lock;
+use crate::base::sync::{Mutex, Rank};
 use crate::device::{Device, Resource, ResourceKind, with_reclaim};
 use crate::stream::capture;
 use crate::track::Position;
 
-/// Mapping takes 2 MiB at a time, so this much of an arena comes from the device's pool, for buffers
-/// of less than half of it.
-const SMALL: usize = 4 << 20;
-/// A buffer that outlives its graph keeps the chunks that it lies in, so they are no larger than this.
-const MOST_CHUNK_BYTES: usize = 64 << 20;
+/// A buffer that outlives its graph keeps the chunks that it lies in. So each page is at most this
+/// share of those before it, and at most [`LARGEST_PAGE`].
+const PAGE_SHARE: usize = 16;
+const LARGEST_PAGE: usize = 64 << 20;
 /// Where addresses are plentiful, a range has at least so many.
 const AMPLE_ADDRESSES: usize = 4 << 30;
 
 #[derive(Clone)]
 pub(crate) struct Chunk {
-    /// Its own count of bytes is 0, since it holds nothing that a user can read.
+    /// It is an object, since it holds nothing that a user can read.
     pub(crate) resource: Arc<Resource>,
     pub(crate) address: CUdeviceptr,
     pub(crate) bytes: usize,
@@ -38,58 +36,96 @@ pub(crate) struct Chunk {
     pub(crate) made: Option<Position>,
 }
 
+impl Chunk {
+    fn bytes_from_cache(&self) -> usize {
+        if self.made.is_some() { self.bytes } else { 0 }
+    }
+}
+
 pub(crate) struct Arena {
     pub(crate) device: Device,
-    /// Only captures take this lock, and they hold no other.
-    state: Mutex<State>,
-    /// A copy of the state's count, which is read with no lock.
-    bytes: AtomicUsize,
+    contents: Mutex<Contents>,
 }
 
 #[derive(Default)]
-struct State {
+struct Contents {
     chunks: Vec<Chunk>,
     bytes: usize,
-    /// The newest range, and how much of it is mapped.
-    range: Option<(Arc<VirtualRange>, usize)>,
+    /// The part of `bytes` that is not on the arena's own pages.
+    bytes_from_cache: usize,
+    /// The newest range, whose first bytes are mapped.
+    range: Option<Arc<VirtualRange>>,
+    mapped: usize,
+}
+
+/// Which kind of chunk an arena grows by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    /// A block of the cache, which lies within one page.
+    Cache,
+    Pages,
 }
 
 impl Arena {
     pub(crate) fn new(device: &Device) -> Self {
-        Self { device: device.clone(), state: Mutex::default(), bytes: AtomicUsize::new(0) }
+        Self { device: device.clone(), contents: Mutex::new(Rank::Object, Contents::default()) }
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.bytes.load(Relaxed)
+        self.contents.lock().bytes
     }
 
-    /// The chunks after the `known` first ones. If there are none, the arena grows enough for a
-    /// buffer of `bytes`. `room_at` says how many free bytes end at an address, so that only the
-    /// rest is mapped.
-    pub(crate) fn more(
+    pub(super) fn chunk_count(&self) -> usize {
+        self.contents.lock().chunks.len()
+    }
+
+    /// The chunks after the first `known` ones.
+    pub(super) fn chunks_after(&self, known: usize) -> Vec<Chunk> {
+        self.contents.lock().chunks[known..].to_vec()
+    }
+
+    /// Grows enough for a buffer of `bytes`. `room_at` says how many free bytes end at an address, so
+    /// that only the rest is mapped.
+    pub(super) fn grow(
         &self,
         call: &'static str,
-        known: usize,
+        source: Source,
         bytes: usize,
-        room_at: impl FnOnce(CUdeviceptr) -> usize,
-    ) -> Result<Vec<Chunk>> {
-        let (device, state) = (&self.device, &mut *lock(&self.state));
-        if state.chunks.len() == known {
-            let _current = device.context().enter(call)?;
-            let bytes = bytes.next_multiple_of(GRANULE);
-            let room = SMALL.saturating_sub(state.bytes);
-            let new = if bytes < SMALL / 2 && bytes <= room {
-                vec![allocate(device, call, bytes.max(state.bytes.min(room).min(SMALL / 8)))?]
-            } else if virtual_range::is_supported(device)? && bytes <= device.memory()?.total {
-                state.map(device, call, bytes, room_at)?
-            } else {
-                vec![allocate(device, call, bytes.max(state.bytes.min(4 * MOST_CHUNK_BYTES)))?]
-            };
-            state.bytes += new.iter().map(|chunk| chunk.bytes).sum::<usize>();
-            state.chunks.extend(new);
-            self.bytes.store(state.bytes, Relaxed);
+        room_at: impl Fn(CUdeviceptr) -> usize,
+    ) -> Result<()> {
+        let device = &self.device;
+        let bytes = bytes.next_multiple_of(GRANULE);
+        if source == Source::Pages
+            && virtual_range::is_supported(device)?
+            && bytes <= device.memory()?.total
+        {
+            return with_reclaim(device, bytes, || {
+                self.contents.lock().map(device, call, bytes, &room_at)
+            });
         }
-        Ok(state.chunks[known..].to_vec())
+        // Each such chunk doubles their total, up to a limit, so that growing temporaries make few.
+        let most = if source == Source::Cache { PAGE - GRANULE } else { 4 * LARGEST_PAGE };
+        let so_far = self.contents.lock().bytes_from_cache;
+        let chunk = allocate(device, call, bytes.max(so_far.min(most)))?;
+        self.contents.lock().push(chunk);
+        Ok(())
+    }
+
+    /// Gives back the newest chunks that no graph or capture has, but keeps the first `kept`.
+    pub(super) fn shrink_to(&self, kept: usize) {
+        // Dropped after the lock.
+        let mut unused = Vec::new();
+        let mut contents = self.contents.lock();
+        while contents.chunks.len() > kept
+            && let Some(chunk) =
+                contents.chunks.pop_if(|chunk| Arc::strong_count(&chunk.resource) == 1)
+        {
+            contents.bytes -= chunk.bytes;
+            contents.bytes_from_cache -= chunk.bytes_from_cache();
+            // The chunk may be unmapped only later, so its addresses are not used again.
+            contents.range = None;
+            unused.push(chunk);
+        }
     }
 }
 
@@ -106,61 +142,60 @@ pub(crate) fn allocate(device: &Device, call: &'static str, bytes: usize) -> Res
     })
 }
 
-/// Reserves addresses for `bytes` more, in an arena that has `before`.
-///
-/// A buffer cannot span two ranges, so room to grow saves memory. But addresses can be scarce, as on
-/// Jetson, and every allocation needs some. So a range is ample only if that leaves as many addresses
-/// as the device has memory, which a trial reservation shows.
-fn reserve(
-    device: &Device,
-    call: &'static str,
-    before: usize,
-    bytes: usize,
-) -> Result<VirtualRange> {
-    let ample = AMPLE_ADDRESSES.max((before + bytes) * 8);
-    let is_plentiful = VirtualRange::reserve(device, call, ample + device.memory()?.total).is_ok();
-    let wanted = if is_plentiful { ample } else { (before + bytes) * 2 };
-    VirtualRange::reserve(device, call, wanted)
-        .or_else(|_| VirtualRange::reserve(device, call, bytes))
-}
+impl Contents {
+    fn push(&mut self, chunk: Chunk) {
+        self.bytes += chunk.bytes;
+        self.bytes_from_cache += chunk.bytes_from_cache();
+        self.chunks.push(chunk);
+    }
 
-impl State {
     fn map(
         &mut self,
         device: &Device,
         call: &'static str,
         bytes: usize,
-        room_at: impl FnOnce(CUdeviceptr) -> usize,
-    ) -> Result<Vec<Chunk>> {
-        let missing = self.range.as_ref().and_then(|(range, mapped)| {
-            let missing = bytes.saturating_sub(room_at(range.start() + *mapped as CUdeviceptr));
-            (missing <= range.reserved() - mapped).then(|| (range.clone(), *mapped, missing))
-        });
-        let (range, start, missing) = match missing {
-            Some(missing) => missing,
+        room_at: &dyn Fn(CUdeviceptr) -> usize,
+    ) -> Result<()> {
+        let (range, start, missing) = match self.room_in_range(bytes, room_at) {
+            Some((range, missing)) => (range, self.mapped, missing),
             None => {
-                let range =
-                    with_reclaim(device, bytes, || reserve(device, call, self.bytes, bytes))?;
+                // A buffer cannot span two ranges, so room to grow saves memory.
+                let total = self.bytes + bytes;
+                let ample = AMPLE_ADDRESSES.max(8 * total);
+                let range = VirtualRange::reserve_ample(device, call, 2 * total, ample)
+                    .or_else(|_| VirtualRange::reserve(device, call, bytes))?;
                 (Arc::new(range), 0, bytes)
             }
         };
-        // Many small temporaries should not each make a chunk.
-        let more = missing.max((self.bytes / 16).min(MOST_CHUNK_BYTES));
-        let end = (start + more).next_multiple_of(range.granularity()).min(range.reserved());
-        let step = MOST_CHUNK_BYTES.next_multiple_of(range.granularity());
-        let pool = device.open_pool()?;
-        let map = |offset: usize| {
-            let size = step.min(end - offset);
-            let physical =
-                Physical::create(device, call, size, &virtual_range::properties(device))?;
-            let memory: (Piece, Counted) =
-                (range.map_piece(call, offset, &physical)?, pool.count_outside(size));
-            let resource = Arc::new(Resource::owning(device, 0, memory));
-            let address = range.start() + offset as CUdeviceptr;
-            Ok(Chunk { resource, address, bytes: size, continues: offset > 0, made: None })
-        };
-        let chunks = with_reclaim(device, bytes, || (start..end).step_by(step).map(map).collect())?;
-        self.range = Some((range, end));
-        Ok(chunks)
+        let page_bytes_at = |offset: usize| (offset / PAGE_SHARE).min(LARGEST_PAGE);
+        let end = start + missing.max(page_bytes_at(start)).max(1);
+        let end = end.next_multiple_of(range.granularity()).min(range.reserved());
+        for page in map_pages(device, call, Holder::Graphs, &range, start..end, page_bytes_at)? {
+            self.push(chunk_of(device, page));
+        }
+        self.range = Some(range);
+        self.mapped = end;
+        Ok(())
+    }
+
+    /// The newest range and how many more bytes a buffer needs there, if it has that many addresses left.
+    fn room_in_range(
+        &self,
+        bytes: usize,
+        room_at: &dyn Fn(CUdeviceptr) -> usize,
+    ) -> Option<(Arc<VirtualRange>, usize)> {
+        let range = self.range.as_ref()?;
+        let missing = bytes.saturating_sub(room_at(range.start() + self.mapped as CUdeviceptr));
+        (missing.max(1) <= range.reserved() - self.mapped).then(|| (range.clone(), missing))
+    }
+}
+
+fn chunk_of(device: &Device, page: Page) -> Chunk {
+    Chunk {
+        address: page.address(),
+        bytes: page.bytes(),
+        continues: page.offset() > 0,
+        made: None,
+        resource: Arc::new(Resource::owning(device, 0, page)),
     }
 }

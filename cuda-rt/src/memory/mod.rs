@@ -28,7 +28,7 @@ pub(crate) use methods::buffer_methods;
 pub(crate) use pages::{Pages, advise_huge_pages, device_address};
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_pool::{pin_pages, with_unpinning};
-pub(crate) use pool::allocate_plain;
+pub(crate) use pool::{Holder, Page, allocate_plain, map_pages};
 pub use pool::{MemoryPool, PoolUsage};
 pub use shared::SharedBuffer;
 pub(crate) use view::Region;

@@ -1,7 +1,8 @@
 //! One device's kernels using another's memory.
 
-use cuda_sys::driver::{CUmemAccess_flags, CUmemAccessDesc, CUmemLocationType, CUresult};
+use cuda_sys::driver::CUresult;
 
+use super::pool::OrderedPool;
 use super::virtual_range;
 use crate::base::error::{Error, ErrorKind, Result, driver};
 use crate::base::process;
@@ -56,15 +57,7 @@ impl Device {
             result => result?,
         }
         let _current = peer.context().enter(CALL)?;
-        let pool = peer.open_pool()?;
-        if let Some(raw) = pool.raw {
-            let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-            let mut access = CUmemAccessDesc { flags, ..Default::default() };
-            access.location.type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-            access.location.id = self.context().handle();
-            // SAFETY: the pool is alive, and there is one description.
-            unsafe { driver!(cuMemPoolSetAccess(raw.get(), &access, 1)) }?;
-        }
+        OrderedPool::allow_peer(peer, self)?;
         virtual_range::allow_peer(peer.context().handle(), self.context().handle())?;
         peer.add_peer(self);
         Ok(())

@@ -3,6 +3,7 @@
 //! None of these calls waits for the device, not even `cuMemUnmap`: work that still uses the memory
 //! faults. So a [`Piece`] is dropped only after the host has seen its last use end.
 
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
@@ -19,26 +20,24 @@ use crate::driver::Context;
 
 /// `cuCtxEnablePeerAccess` does not cover mapped memory, so [`allow_peer`] has to find it all.
 static MAPPINGS: Mutex<Mappings> =
-    Mutex::new(Rank::Leaf, Mappings { pieces: Vec::new(), peers: Vec::new() });
+    Mutex::new(Rank::Leaf, Mappings { pieces: BTreeMap::new(), peers: Vec::new() });
 
 struct Mappings {
-    /// Sorted by address.
-    pieces: Vec<Mapped>,
-    /// An owner, and a device that may use its memory.
-    peers: Vec<(CUdevice, CUdevice)>,
+    /// By address.
+    pieces: BTreeMap<CUdeviceptr, Mapped>,
+    peers: Vec<Peering>,
 }
 
 struct Mapped {
     owner: CUdevice,
-    address: CUdeviceptr,
     bytes: usize,
 }
 
-impl Mappings {
-    /// Where the piece at `address` is in the list, or would be.
-    fn place(&self, address: CUdeviceptr) -> Result<usize, usize> {
-        self.pieces.binary_search_by_key(&address, |piece| piece.address)
-    }
+/// `user` may address the memory of `owner`.
+#[derive(PartialEq)]
+struct Peering {
+    owner: CUdevice,
+    user: CUdevice,
 }
 
 pub(crate) fn is_supported(device: &Device) -> Result<bool> {
@@ -46,7 +45,7 @@ pub(crate) fn is_supported(device: &Device) -> Result<bool> {
     Ok(device.capability(which)? != 0)
 }
 
-fn location(device: CUdevice) -> CUmemLocation {
+pub(super) fn location(device: CUdevice) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
 }
 
@@ -57,6 +56,23 @@ pub(crate) fn properties(device: &Device) -> CUmemAllocationProp {
         location: location(device.context().handle()),
         ..Default::default()
     }
+}
+
+/// What the sizes and addresses of mappings are multiples of.
+pub(super) fn granularity(device: &Device) -> Result<usize> {
+    let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    let mut granularity = 0;
+    // SAFETY: `granularity` is writable.
+    unsafe {
+        driver!(cuMemGetAllocationGranularity(&mut granularity, &properties(device), least))
+    }?;
+    Ok(granularity)
+}
+
+/// Lets a device read and write.
+pub(super) fn full_access(device: CUdevice) -> CUmemAccessDesc {
+    let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    CUmemAccessDesc { location: location(device), flags }
 }
 
 /// Physical memory. It is freed when this and all its mappings are gone.
@@ -120,20 +136,33 @@ impl VirtualRange {
             return Err(Error::new(ErrorKind::Unsupported, call, why));
         }
         let _current = device.context().enter(call)?;
-        let (mut granularity, mut start) = (0, 0);
-        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: `granularity` is writable.
-        unsafe {
-            driver!(cuMemGetAllocationGranularity(&mut granularity, &properties(device), least))
-        }?;
+        let granularity = granularity(device)?;
         let Some(reserved) = bytes.max(1).checked_next_multiple_of(granularity) else {
             return Err(Error::invalid(call, format!("{bytes} bytes overflow the address space")));
         };
+        let mut start = 0;
         // SAFETY: `start` is writable.
         unsafe { driver!(cuMemAddressReserve(&mut start, reserved, granularity, 0, 0)) }
             .map_err(|error| error.with_detail(format_args!("reserving {bytes} addresses")))?;
         let context = device.context().clone();
         Ok(Self { context, start, reserved, granularity })
+    }
+
+    /// Reserves `ample` addresses, or only `least` where addresses are scarce, as on Jetson.
+    ///
+    /// Every allocation needs some. So they count as scarce unless the ample range leaves as many as the
+    /// device has memory, which a trial reservation shows.
+    pub(super) fn reserve_ample(
+        device: &Device,
+        call: &'static str,
+        least: usize,
+        ample: usize,
+    ) -> Result<Self> {
+        let is_plentiful = Self::reserve(device, call, ample + device.memory()?.total).is_ok();
+        if is_plentiful && let Ok(range) = Self::reserve(device, call, ample) {
+            return Ok(range);
+        }
+        Self::reserve(device, call, least)
     }
 
     pub(crate) fn start(&self) -> CUdeviceptr {
@@ -156,29 +185,32 @@ impl VirtualRange {
         offset: usize,
         chunk: &Chunk,
     ) -> Result<Piece> {
-        let (bytes, end) = (chunk.bytes, offset.saturating_add(chunk.bytes));
+        let bytes = chunk.bytes;
+        let end = offset.saturating_add(bytes);
         if end > self.reserved {
             let why = format!("{end} bytes exceed the {} reserved addresses", self.reserved);
             return Err(Error::new(ErrorKind::OutOfMemory, call, why));
         }
         let _current = self.context.enter(call)?;
-        let (owner, address) = (self.context.handle(), self.start + offset as CUdeviceptr);
+        let owner = self.context.handle();
+        let address = self.start + offset as CUdeviceptr;
         // SAFETY: these addresses are ours, and the driver refuses any that have memory.
         unsafe { driver!(cuMemMap(address, bytes, 0, chunk.handle, 0)) }?;
         // After a failure it is dropped last, when the list is unlocked.
         let piece = Piece { range: self.clone(), offset, bytes };
         let mut mappings = MAPPINGS.lock();
-        let peers = mappings.peers.iter().filter(|pair| pair.0 == owner).map(|pair| pair.1);
-        peers.chain([owner]).try_for_each(|to| allow(address, bytes, to))?;
-        let (Ok(at) | Err(at)) = mappings.place(address);
-        mappings.pieces.insert(at, Mapped { owner, address, bytes });
+        allow(address, bytes, owner)?;
+        for peering in mappings.peers.iter().filter(|peering| peering.owner == owner) {
+            allow(address, bytes, peering.user)?;
+        }
+        mappings.pieces.insert(address, Mapped { owner, bytes });
         Ok(piece)
     }
 }
 
 impl Drop for VirtualRange {
     fn drop(&mut self) {
-        let (start, reserved) = (self.start, self.reserved);
+        let Self { start, reserved, .. } = *self;
         // SAFETY: the range is ours, and each piece kept it until that was unmapped.
         self.context.destroy(move || unsafe { driver!(cuMemAddressFree(start, reserved)) });
     }
@@ -192,17 +224,20 @@ pub(crate) struct Piece {
     pub(crate) bytes: usize,
 }
 
+impl Piece {
+    pub(super) fn address(&self) -> CUdeviceptr {
+        self.range.start + self.offset as CUdeviceptr
+    }
+}
+
 impl Drop for Piece {
     fn drop(&mut self) {
         // The addresses stay reserved unless the memory is unmapped.
-        let (range, bytes) = (ManuallyDrop::new(self.range.clone()), self.bytes);
-        let address = range.start + self.offset as CUdeviceptr;
+        let range = ManuallyDrop::new(self.range.clone());
+        let address = self.address();
+        let bytes = self.bytes;
         self.range.context.destroy(move || {
-            let mut mappings = MAPPINGS.lock();
-            if let Ok(at) = mappings.place(address) {
-                mappings.pieces.remove(at);
-            }
-            drop(mappings);
+            MAPPINGS.lock().pieces.remove(&address);
             // SAFETY: it is one whole mapping, and its holder has seen its last use end.
             unsafe { driver!(cuMemUnmap(address, bytes)) }?;
             drop(ManuallyDrop::into_inner(range));
@@ -212,20 +247,19 @@ impl Drop for Piece {
 }
 
 fn allow(address: CUdeviceptr, bytes: usize, device: CUdevice) -> Result<()> {
-    let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    let access = CUmemAccessDesc { location: location(device), flags };
     // SAFETY: there is one description, and it takes no right away.
-    unsafe { driver!(cuMemSetAccess(address, bytes, &access, 1)) }
+    unsafe { driver!(cuMemSetAccess(address, bytes, &full_access(device), 1)) }
 }
 
-/// Lets `peer` use all that is or will be mapped on `owner`, whose context is current.
-pub(super) fn allow_peer(owner: CUdevice, peer: CUdevice) -> Result<()> {
+/// Lets `user` address all that is or will be mapped on `owner`, whose context is current.
+pub(super) fn allow_peer(owner: CUdevice, user: CUdevice) -> Result<()> {
     let mut mappings = MAPPINGS.lock();
-    for piece in mappings.pieces.iter().filter(|piece| piece.owner == owner) {
-        allow(piece.address, piece.bytes, peer)?;
+    for (&address, piece) in mappings.pieces.iter().filter(|(_, piece)| piece.owner == owner) {
+        allow(address, piece.bytes, user)?;
     }
-    if !mappings.peers.contains(&(owner, peer)) {
-        mappings.peers.push((owner, peer));
+    let peering = Peering { owner, user };
+    if !mappings.peers.contains(&peering) {
+        mappings.peers.push(peering);
     }
     Ok(())
 }

@@ -93,7 +93,7 @@ impl Stream {
     }
 
     pub(crate) fn from_queue(device: &Device, queue: QueueHandle) -> Self {
-        Self { queue, device: device.clone() }
+        Self { queue, device: device.counted_apart() }
     }
 
     /// The device that runs the work.

@@ -1,6 +1,6 @@
 //! Runs the raw driver, cuda-rt and its peers on the same work, interleaved in one process.
 //!
-//! Arguments choose groups of rows: `calls`, `memory`, `copies`, `medium`, `scatter`, `sizes`,
+//! Arguments choose groups of rows: `calls`, `memory`, `pages`, `copies`, `medium`, `scatter`, `sizes`,
 //! `signals`, `graphs`, `futures`, `streams`, `partitions`, `flat`, `history`, `products`, `collectives`,
 //! `cache`.
 
@@ -13,6 +13,7 @@ mod history;
 mod libraries;
 mod measure;
 mod memory;
+mod pages;
 mod partitions;
 mod products;
 mod scatter;
@@ -48,9 +49,10 @@ pub struct All {
 
 type Group = (&'static str, fn(&All));
 
-const GROUPS: [Group; 16] = [
+const GROUPS: [Group; 17] = [
     ("calls", common::calls),
     ("memory", memory::run),
+    ("pages", pages::run),
     ("copies", common::copies),
     ("medium", common::medium),
     ("scatter", scatter::run),

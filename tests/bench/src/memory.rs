@@ -1,6 +1,7 @@
 //! The allocator on mixed sizes, and the memory of graphs.
 
 use std::ptr::null_mut;
+use std::sync::Barrier;
 
 use cuda_rt::sys::driver::{self as sys, CUmemPool_attribute as Attr};
 use cuda_rt::{GraphPool, Result, Stream};
@@ -68,10 +69,10 @@ fn run_trace<L: Library>(library: &L, sizes: Sizes, seed: u64) {
 }
 
 /// The device's default pool, which keeps its memory until this is dropped.
-struct RawPool(sys::CUmemoryPool);
+pub struct RawPool(sys::CUmemoryPool);
 
 impl RawPool {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let mut pool = Self(null_mut());
         // SAFETY: the handle is writable.
         ok(unsafe { sys::cuDeviceGetDefaultMemPool(&mut pool.0, 0) });
@@ -155,6 +156,31 @@ fn graph_memory(all: &All) -> Result<()> {
     Ok(())
 }
 
+/// The total rate of threads that allocate and drop on streams of their own, against one thread's.
+fn many_threads(all: &All) {
+    let (_, sizes) = RANDOM[1];
+    let contender = |name, threads: usize| -> Contender<'_> {
+        let round = move || {
+            let start_together = Barrier::new(threads);
+            let client = |seed| {
+                let mut trace = Trace::new(&all.ours, seed);
+                (0..TRACE).for_each(|_| trace.step(&all.ours, sizes, false));
+                start_together.wait();
+                time(TRACE, || trace.step(&all.ours, sizes, false))
+            };
+            let slowest = std::thread::scope(|scope| {
+                let client = &client;
+                let handles = Vec::from_iter((0..threads as u64).map(|seed| scope.spawn(move || client(seed))));
+                handles.into_iter().map(|handle| handle.join().unwrap()).fold(0.0, f64::max)
+            });
+            slowest / threads as f64
+        };
+        (name, Box::new(round))
+    };
+    let pair = vec![contender("1 thread", 1), contender("16 threads", 16)];
+    compare("allocate and drop, time divided by all threads' steps", 11, None, pair);
+}
+
 pub fn run(all: &All) {
     for (name, sizes) in RANDOM {
         for (launches, what) in [(false, "allocate and drop"), (true, "allocate, launch and drop")]
@@ -179,4 +205,5 @@ pub fn run(all: &All) {
         println!();
     }
     graph_memory(all).unwrap();
+    many_threads(all);
 }

@@ -17,14 +17,14 @@ use crate::driver::{self, Live, Pace};
 use crate::rig::{every_handle, failure, rig};
 
 pub fn cases() -> Vec<Case> {
-    let no_pools =
-        || driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
     cases![
         a_graph_outlives_its_buffers_module_and_stream,
         a_graph_holds_only_the_nodes_asked_for,
         blocking_calls_are_refused_and_the_capture_survives,
         drops_on_any_thread_leave_a_capture_intact,
-        drops_on_any_thread_leave_a_capture_intact.variant("no_pools").first(no_pools),
+        drops_on_any_thread_leave_a_capture_intact
+            .variant("no_pools")
+            .first(driver::only_plain_memory),
         another_thread_reads_a_buffer_whose_stream_is_being_captured,
         a_capture_that_ends_by_error_or_panic_leaves_its_streams_working,
         queued_replays_keep_the_buffers_that_an_update_lets_go,

@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         several_threads_are_ordered.cached().variant("cached"),
         work_behind_gates_is_ordered.cached().variant("cached"),
         two_devices_are_ordered.cached().variant("cached"),
+        a_device_without_virtual_memory_is_ordered,
         a_device_without_pools_is_ordered,
         copies_without_staging_are_ordered,
         a_replay_that_races_another_thread_is_ordered,
@@ -78,8 +79,17 @@ fn two_devices_are_ordered() -> Outcome {
     run(Plan { threads: 2, ..plan }, 0..20)
 }
 
+fn a_device_without_virtual_memory_is_ordered() -> Outcome {
+    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 0);
+    let plan = plan()?;
+    plan.devices[0].0.pool().set_retained_limit(1 << 30)?;
+    run(Plan { threads: 2, ..plan }, 0..10)?;
+    assert!(driver::calls("cuMemAllocFromPool") > 0);
+    Ok(())
+}
+
 fn a_device_without_pools_is_ordered() -> Outcome {
-    driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
+    driver::only_plain_memory();
     run(Plan { threads: 2, ..plan()? }, 0..10)?;
     run(Plan { gates: true, ..plan()? }, 0..10)?;
     assert_eq!(driver::calls("Pool"), 0);

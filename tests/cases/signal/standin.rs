@@ -1,6 +1,6 @@
 //! Nothing blocks behind a closed wait. The stand-in objects to any call that would.
 
-use cuda_rt::{Device, DeviceAttribute, ErrorKind, HostSignal, MemOp, PinnedBuffer, Stream, Until};
+use cuda_rt::{Device, ErrorKind, HostSignal, MemOp, PinnedBuffer, Stream, Until};
 use cuda_tests::sequence::Kernels;
 use cuda_tests::{Case, Outcome, cases};
 
@@ -8,12 +8,12 @@ use crate::driver::{self, Live};
 use crate::rig::{every_handle, failure, rig};
 
 pub fn cases() -> Vec<Case> {
-    let no_pools =
-        || driver::attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
     cases![
         a_device_wait_behind_another_devices_gate_is_refused,
         drops_behind_a_closed_gate_return_at_once,
-        drops_behind_a_closed_gate_return_at_once.variant("no_pools").first(no_pools),
+        drops_behind_a_closed_gate_return_at_once
+            .variant("no_pools")
+            .first(driver::only_plain_memory),
         drops_behind_a_signal_wait_return_at_once,
         drops_behind_a_replayed_signal_wait_return_at_once,
         the_last_handle_drops_behind_a_signal_wait,

@@ -166,6 +166,12 @@ pub fn attribute(which: CUdevice_attribute, value: c_int) {
     control!(standin_attribute(which => CUdevice_attribute, value => c_int));
 }
 
+/// Takes pools and virtual memory from the devices.
+pub fn only_plain_memory() {
+    attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 0);
+    attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 0);
+}
+
 /// Makes copies of pageable memory as asynchronous as those of pinned memory.
 pub fn late_pageable_copies() {
     control!(standin_late_pageable_copies());

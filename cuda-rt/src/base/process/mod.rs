@@ -5,7 +5,6 @@ pub(crate) mod exit;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use exit::guarded;
 
@@ -86,13 +85,6 @@ pub(crate) fn note_compilation() {
 pub(crate) fn forked_after_compilation() -> bool {
     let compiled_in = COMPILED_IN.load(Relaxed);
     compiled_in != 0 && compiled_in != std::process::id()
-}
-
-/// Locks a mutex that has no [rank](crate::base::sync::Rank), because it goes with a condition variable
-/// or lies outside the path of work. It ignores poison, as the ranked ones do.
-#[inline]
-pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A driver handle or an address, which means the same on every thread.

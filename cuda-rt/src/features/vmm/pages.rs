@@ -1,31 +1,28 @@
 //! The memory under a growable buffer: reserved addresses, of which the first are mapped.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use cuda_sys::driver::CUdeviceptr;
 
 use super::RESIZE;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::Result;
 use crate::base::sync::{Mutex, Rank};
-use crate::device::{Backing, Device, Resource, ResourceKind, with_reclaim};
-use crate::memory::most_available;
-use crate::memory::virtual_range::{self, Chunk, Piece, VirtualRange};
+use crate::device::{Backing, Device, Resource, ResourceKind, StaysMapped, with_reclaim};
+use crate::memory::virtual_range::VirtualRange;
+use crate::memory::{Holder, Page, map_pages};
 use crate::track::deferred::{When, defer};
 use crate::track::{ByteRange, LastUses};
 
-/// Only whole chunks can be unmapped. So each is at most this share of all before it, and at most
-/// [`LARGEST_CHUNK`], which is what a shrink can fail to give back.
-const CHUNK_SHARE: usize = 8;
-const LARGEST_CHUNK: usize = 256 << 20;
+/// Only whole pages can be unmapped. So each is at most this share of all before it, and at most
+/// [`LARGEST_PAGE`], which is what a shrink can fail to give back.
+const PAGE_SHARE: usize = 8;
+const LARGEST_PAGE: usize = 256 << 20;
 
 pub(super) struct Pages {
     resource: Arc<Resource>,
     shared: Arc<Shared>,
     address: CUdeviceptr,
-    /// So many bytes are used by graphs, textures or tensor maps that may be alive.
-    kept: usize,
 }
 
 impl Pages {
@@ -33,12 +30,15 @@ impl Pages {
     pub(super) fn reserve(device: &Device, call: &'static str, bytes: usize) -> Result<Self> {
         let range = Arc::new(VirtualRange::reserve(device, call, bytes)?);
         let address = range.start();
-        let memory = Memory { range, pieces: Vec::new(), shrinks: BTreeMap::new(), next_shrink: 0 };
+        let claims =
+            Claims { address, granularity: range.granularity(), bytes: 0, by_end: BTreeMap::new() };
+        let memory = Memory { range, pages: Vec::new(), shrinks: BTreeMap::new(), next_shrink: 0 };
         let memory = Mutex::new(Rank::Object, memory);
-        let shared = Arc::new(Shared { memory, kept_end: AtomicU64::new(0) });
+        let claims = Mutex::new(Rank::Leaf, claims);
+        let shared = Arc::new(Shared { memory, claims });
         let resource = Resource::new(device, 0, None, Some(Box::new(shared.clone())));
         let resource = Arc::new(resource.with_kind(ResourceKind::DeviceMemory));
-        Ok(Self { resource, shared, address, kept: 0 })
+        Ok(Self { resource, shared, address })
     }
 
     #[inline]
@@ -67,20 +67,16 @@ impl Pages {
                 ByteRange { start: self.address + bytes as u64, end: self.address + before as u64 };
             self.resource.taints.clear(cut_off, before);
         }
-        let newly_kept = self.shared.kept_end.swap(0, Relaxed).saturating_sub(self.address);
-        self.kept = match Arc::strong_count(&self.resource) {
-            1 => 0,
-            _ => self.kept.max(newly_kept.min(before as u64) as usize),
-        };
         self.resource.set_bytes(bytes);
-        self.release_past(bytes.max(self.kept));
+        let needed = self.shared.claims.lock().resize(bytes);
+        self.release_past(needed);
         Ok(())
     }
 
-    /// Unmaps the chunks past the first `bytes`, after the work that is queued now.
+    /// Unmaps the pages past the first `bytes`, after the work that is queued now.
     fn release_past(&self, bytes: usize) {
         let mut memory = self.shared.memory.lock();
-        if memory.pieces_for(bytes) == memory.pieces.len() {
+        if memory.pages_for(bytes) == memory.pages.len() {
             return;
         }
         let id = memory.next_shrink;
@@ -102,8 +98,39 @@ impl Pages {
 /// What a buffer shares with its resource.
 struct Shared {
     memory: Mutex<Memory>,
-    /// The greatest end of a use that a graph, texture or tensor map has taken since the last resize.
-    kept_end: AtomicU64,
+    claims: Mutex<Claims>,
+}
+
+/// The bytes that graphs, textures and tensor maps have been given.
+struct Claims {
+    address: CUdeviceptr,
+    granularity: usize,
+    /// The buffer's length, which is as far as a use of all of it reaches.
+    bytes: usize,
+    /// By the offset at which they end, rounded up to the granularity.
+    by_end: BTreeMap<usize, Weak<()>>,
+}
+
+impl Claims {
+    fn add(&mut self, range: ByteRange) -> StaysMapped {
+        let end = range.end.saturating_sub(self.address).min(self.bytes as u64) as usize;
+        let shared_claim = self.by_end.entry(end.next_multiple_of(self.granularity)).or_default();
+        let claim = shared_claim.upgrade().unwrap_or_default();
+        *shared_claim = Arc::downgrade(&claim);
+        claim
+    }
+
+    /// Notes the buffer's new length. Returns how many bytes must stay mapped.
+    fn resize(&mut self, bytes: usize) -> usize {
+        self.bytes = bytes;
+        while let Some(last) = self.by_end.last_entry() {
+            if last.get().strong_count() > 0 {
+                return bytes.max(*last.key());
+            }
+            last.remove();
+        }
+        bytes
+    }
 }
 
 impl Backing for Arc<Shared> {
@@ -111,15 +138,15 @@ impl Backing for Arc<Shared> {
         defer(When::After(last_uses.into_vec()), move || drop(self));
     }
 
-    fn note_kept(&self, range: ByteRange) {
-        self.kept_end.fetch_max(range.end, Relaxed);
+    fn keep_mapped(&self, range: ByteRange) -> Option<StaysMapped> {
+        Some(self.claims.lock().add(range))
     }
 }
 
 struct Memory {
     range: Arc<VirtualRange>,
     /// Side by side, from the start of the range.
-    pieces: Vec<Piece>,
+    pages: Vec<Page>,
     /// For each shrink that waits for earlier work, the most bytes that were in use since.
     shrinks: BTreeMap<u64, usize>,
     next_shrink: u64,
@@ -127,40 +154,30 @@ struct Memory {
 
 impl Memory {
     fn mapped(&self) -> usize {
-        self.pieces.last().map_or(0, |last| last.offset + last.bytes)
+        self.pages.last().map_or(0, |last| last.offset() + last.bytes())
     }
 
-    /// How many pieces hold some of the first `bytes`.
-    fn pieces_for(&self, bytes: usize) -> usize {
-        self.pieces.partition_point(|piece| piece.offset < bytes)
+    /// How many pages hold some of the first `bytes`.
+    fn pages_for(&self, bytes: usize) -> usize {
+        self.pages.partition_point(|page| page.offset() < bytes)
     }
 
-    /// Unmaps each piece that lies wholly past the first `bytes`.
+    /// Unmaps each page that lies wholly past the first `bytes`.
     ///
     /// # Safety
-    /// The host has seen every use of those pieces end, and no more can be queued.
+    /// The host has seen every use of those pages end, and no more can be queued.
     unsafe fn shrink_to(&mut self, bytes: usize) {
-        self.pieces.truncate(self.pieces_for(bytes));
+        self.pages.truncate(self.pages_for(bytes));
     }
 
     /// Maps the first `bytes`, or changes nothing.
     fn grow_to(&mut self, device: &Device, bytes: usize) -> Result<()> {
-        let (before, granularity) = (self.mapped(), self.range.granularity());
-        let end = bytes.next_multiple_of(granularity);
-        // Trying would take all the device's memory from other threads for a moment.
-        if end.saturating_sub(before) > LARGEST_CHUNK && end - before > most_available(device)? {
-            return Err(Error::new(ErrorKind::OutOfMemory, RESIZE, "out of device memory"));
-        }
-        while let at = self.mapped()
-            && at < end
-        {
-            let most = (at / CHUNK_SHARE).min(LARGEST_CHUNK) / granularity * granularity;
-            let size = most.clamp(granularity, end - at);
-            let piece = Chunk::create(device, RESIZE, size, &virtual_range::properties(device))
-                .and_then(|chunk| self.range.map_piece(RESIZE, at, &chunk))
-                // SAFETY: the pieces past `before` are new, and nothing has used them.
-                .inspect_err(|_| unsafe { self.shrink_to(before) })?;
-            self.pieces.push(piece);
+        let offsets = self.mapped()..bytes.next_multiple_of(self.range.granularity());
+        if !offsets.is_empty() {
+            let page_bytes_at = |offset: usize| (offset / PAGE_SHARE).min(LARGEST_PAGE);
+            let pages =
+                map_pages(device, RESIZE, Holder::Growable, &self.range, offsets, page_bytes_at)?;
+            self.pages.extend(pages);
         }
         self.shrinks.values_mut().for_each(|keep| *keep = bytes.max(*keep));
         Ok(())

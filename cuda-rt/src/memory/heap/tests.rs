@@ -30,7 +30,8 @@ fn owner(stream: usize) -> u64 {
 
 impl Model {
     fn granules(&mut self, block: Taken) -> &mut [Granule] {
-        &mut self.granules[block.address as usize / GRANULE..][..block.bytes / GRANULE]
+        &mut self.granules[block.address as usize / GRANULE..]
+            [..self.heap.block(block.id).bytes / GRANULE]
     }
 
     /// Whether all that follows `last_use` follows this stamp of a stream.
@@ -68,7 +69,7 @@ impl Model {
             self.heap.take(owner(stream), bytes).expect("room was added")
         });
         assert!([0, owner(stream)].contains(&block.last_use.owner));
-        assert_eq!(block.bytes, bytes.next_multiple_of(GRANULE));
+        assert_eq!(self.heap.block(block.id).bytes, bytes.next_multiple_of(GRANULE));
         self.check(block, Granule::Live);
         self.live.push(block);
     }
@@ -105,10 +106,14 @@ impl Model {
     }
 
     fn remove_segment(&mut self) -> bool {
-        let Some(segment) = self.heap.remove_segment(|_| true) else { return false };
+        let Some((id, addresses)) = self.heap.unused().next() else { return false };
+        let bytes = (addresses.end - addresses.start) as usize;
+        let segment = self.heap.take_from(id, bytes);
         self.check(segment, Granule::Absent);
+        self.heap.free(id, segment.last_use);
+        self.heap.remove_unused(id);
         let start = segment.address as usize / GRANULE;
-        let neighbours = [start.wrapping_sub(1), start + segment.bytes / GRANULE];
+        let neighbours = [start.wrapping_sub(1), start + bytes / GRANULE];
         assert!(
             neighbours
                 .iter()
@@ -142,7 +147,7 @@ fn blocks_never_overlap_and_are_reused_only_after_their_last_use() {
         }
         (0..STREAMS).for_each(|stream| model.finish(stream, model.stamps[stream]));
         while model.remove_segment() {}
-        assert_eq!((model.heap.free_bytes(), model.heap.segments().count()), (0, 0), "seed {seed}");
+        assert_eq!((model.heap.free_bytes(), model.heap.unused().count()), (0, 0), "seed {seed}");
     }
 }
 

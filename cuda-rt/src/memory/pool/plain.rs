@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cuda_sys::driver::CUdeviceptr;
 
-use super::usage::{Counted, Counters};
+use super::ledger::{Charge, Holder, Ledger};
 use crate::base::error::{Result, driver};
 use crate::device::{Device, Resource, with_reclaim};
 use crate::driver::Context;
@@ -14,17 +14,19 @@ use crate::track::deferred::{self, Collect};
 #[cold]
 pub(super) fn allocate_without_pool(
     device: &Device,
-    counters: &Arc<Counters>,
+    ledger: &Arc<Ledger>,
     call: &'static str,
     bytes: usize,
 ) -> Result<(Arc<Resource>, CUdeviceptr)> {
     deferred::collect(Collect::Most);
     deferred::limit_backlog();
+    let charge = with_reclaim(device, bytes, || ledger.charge(call, Holder::Uncached, bytes))?;
     let (mut memory, address) = allocate_plain(device, call, bytes, |address| {
         // SAFETY: `address` is writable.
         unsafe { driver!(cuMemAlloc_v2(address, bytes)) }
     })?;
-    memory.counted = Some(counters.count_outside(bytes));
+    memory.charge = Some(charge);
+    ledger.note_peaks();
     Ok((Arc::new(Resource::owning(device, bytes, memory)), address))
 }
 
@@ -34,14 +36,15 @@ pub(crate) struct Plain {
     context: Context,
     address: CUdeviceptr,
     bytes: usize,
-    counted: Option<Counted>,
+    charge: Option<Charge>,
 }
 
 impl Drop for Plain {
     fn drop(&mut self) {
-        let (address, bytes, counted) = (self.address, self.bytes, self.counted.take());
-        deferred::free_when_idle(&self.context, bytes, move || {
-            drop(counted);
+        let address = self.address;
+        let charge = self.charge.take();
+        deferred::free_when_idle(&self.context, self.bytes, move || {
+            drop(charge);
             // SAFETY: it is ours, and its holder has seen its last use end.
             unsafe { driver!(cuMemFree_v2(address)) }
         });
@@ -58,5 +61,5 @@ pub(crate) fn allocate_plain(
     let _current = device.context().enter(call)?;
     let mut address = 0;
     with_reclaim(device, bytes, || allocate(&mut address))?;
-    Ok((Plain { context: device.context().clone(), address, bytes, counted: None }, address))
+    Ok((Plain { context: device.context().clone(), address, bytes, charge: None }, address))
 }

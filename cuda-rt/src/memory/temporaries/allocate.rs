@@ -66,15 +66,21 @@ fn grow(
     purpose: Purpose,
     member: usize,
 ) -> Result<()> {
-    let (arena, known) = with_temporaries(call, purpose, |temporaries| {
-        let arena = temporaries.arena.get_or_insert_with(|| Arc::new(Arena::new(stream.device())));
-        (arena.clone(), temporaries.chunks().len())
+    let (arena, source, known) = with_temporaries(call, purpose, |temporaries| {
+        let arena =
+            temporaries.arena.get_or_insert_with(|| Arc::new(Arena::new(stream.device()))).clone();
+        (arena, temporaries.source_for(bytes), temporaries.chunks().len())
     })?;
-    let room_at = |end| {
-        with_temporaries(call, purpose, |temporaries| temporaries.room_at(end, member)).unwrap_or(0)
-    };
-    let chunks = arena.more(call, known, bytes, room_at)?;
-    with_temporaries(call, purpose, |temporaries| temporaries.add_chunks(chunks, member))
+    // Another capture in the same pool may have made the arena grow.
+    if arena.chunk_count() == known {
+        let room_at = |end| {
+            with_temporaries(call, purpose, |temporaries| temporaries.room_at(end, member))
+                .unwrap_or(0)
+        };
+        arena.grow(call, source, bytes, room_at)?;
+    }
+    let chunks = arena.chunks_after(known);
+    with_temporaries(call, purpose, |temporaries| temporaries.add_chunks(chunks, bytes, member))
 }
 
 fn with_temporaries<T>(

@@ -2,6 +2,9 @@
 //!
 //! The memory of a dropped one goes to the stream that used it last, and to another stream once that
 //! follows the use anyway. So reuse adds no edge, and branches stay independent.
+//!
+//! With no pool, any temporary may outlive the graph and keep its chunks. So there, small ones have
+//! chunks of their own, each within one page.
 
 mod allocate;
 
@@ -11,13 +14,20 @@ use std::sync::{Arc, Weak};
 pub(crate) use allocate::{CaptureMemory, Purpose, allocate};
 use cuda_sys::driver::CUdeviceptr;
 
-use super::arena::{Arena, Chunk};
+use super::arena::{Arena, Chunk, Source};
 use super::heap::{BlockId, Heap, LastUse};
+use super::pool::PAGE;
 use crate::base::error::Result;
 use crate::base::sync::{Mutex, Rank};
 use crate::device::{Backing, BufferState, Device, Resource};
 use crate::stream::capture::{Point, Streams, Uses, When};
 use crate::track::{Dependency, LastUses, Position, Stamp};
+
+/// So much of a pool's arena comes from the cache, where a whole page would be too much.
+const POOL_BYTES_FROM_CACHE: usize = PAGE;
+
+const MAIN_HEAP: usize = 0;
+const SMALL_HEAP: usize = 1;
 
 /// The numbers of temporaries that have been dropped, on any thread.
 type Drops = Arc<Mutex<Vec<usize>>>;
@@ -37,10 +47,10 @@ impl Backing for Part {
     fn release(self: Box<Self>, _: &Device, last_uses: LastUses) {
         let last_uses = last_uses.into_vec();
         let is_allocation = |last: &Dependency| {
-            let is_it = |made: &Position| {
+            let is_same = |made: &Position| {
                 Arc::ptr_eq(&made.timeline, &last.timeline) && made.stamp >= last.stamp
             };
-            !last.to_tail && self.made.as_ref().is_some_and(is_it)
+            !last.to_tail && self.made.as_ref().is_some_and(is_same)
         };
         for last in last_uses.iter().filter(|last| !last.is_over() && !is_allocation(last)) {
             for chunk in &self.chunks {
@@ -60,6 +70,7 @@ struct Temporary {
     addresses: Range<CUdeviceptr>,
     /// See [`Survivor::allocated_at`].
     allocated_at: Point,
+    heap: usize,
     block: BlockId,
     /// Its place in [`Uses`].
     entry: usize,
@@ -72,17 +83,20 @@ pub(crate) struct Temporaries {
     arena: Option<Arc<Arena>>,
     /// Other graphs use the arena too.
     pub(crate) is_shared: bool,
-    /// Those of the arena that `heap` has, sorted by address.
+    /// Those of the arena that `heaps` have, sorted by address.
     chunks: Vec<Chunk>,
-    /// Its owners are members, counted from 1, and its stamps are their operations.
-    heap: Heap,
+    /// How many chunks the pool had before this capture.
+    chunks_before: usize,
+    /// Indexed by [`Self::heap_for`]. Their owners are members, counted from 1, and their stamps are the
+    /// members' operations.
+    heaps: [Heap; 2],
     all: Vec<Temporary>,
     drops: Drops,
     /// Dropped after uses on several streams, none of which is known to follow the others.
     spread: Vec<usize>,
     /// Dropped in a conditional body but made outside it, so that a loop's next round may read them.
-    held: Vec<usize>,
-    /// The value of [`Uses::switches`] that the heap's stamps belong to.
+    read_by_loop: Vec<usize>,
+    /// The value of [`Uses::switches`] that the heaps' stamps belong to.
     switches: u64,
     /// The point before the latest conditional that is in no other.
     before_conditional: Point,
@@ -114,8 +128,13 @@ pub(crate) struct OutlivingBody {
     pub(crate) has_reused_bytes: bool,
 }
 
+/// A member of the capture, as a heap knows it.
+fn owner(member: usize) -> u64 {
+    member as u64 + 1
+}
+
 fn last_use(When { member, operation }: When) -> LastUse {
-    LastUse { owner: member as u64 + 1, stamp: operation as Stamp }
+    LastUse { owner: owner(member), stamp: operation as Stamp }
 }
 
 impl Default for Temporaries {
@@ -124,11 +143,12 @@ impl Default for Temporaries {
             arena: None,
             is_shared: false,
             chunks: Vec::new(),
-            heap: Heap::default(),
+            chunks_before: 0,
+            heaps: Default::default(),
             all: Vec::new(),
             drops: Arc::new(Mutex::new(Rank::Leaf, Vec::new())),
             spread: Vec::new(),
-            held: Vec::new(),
+            read_by_loop: Vec::new(),
             switches: 0,
             before_conditional: Point::new(),
             first_in_conditional: 0,
@@ -141,6 +161,22 @@ impl Temporaries {
     pub(crate) fn share(&mut self, pool: &Arc<Arena>) {
         self.arena = Some(pool.clone());
         self.is_shared = true;
+        self.chunks_before = pool.chunk_count();
+    }
+
+    fn heap_for(&self, bytes: usize) -> usize {
+        if bytes < PAGE && !self.is_shared { SMALL_HEAP } else { MAIN_HEAP }
+    }
+
+    /// What the arena should grow by, for a temporary of `bytes`.
+    fn source_for(&self, bytes: usize) -> Source {
+        let so_far: usize = self.chunks.iter().map(|chunk| chunk.bytes).sum();
+        let is_small_pool = self.is_shared && so_far + bytes < POOL_BYTES_FROM_CACHE;
+        if is_small_pool || self.heap_for(bytes) == SMALL_HEAP {
+            Source::Cache
+        } else {
+            Source::Pages
+        }
     }
 
     pub(crate) fn chunks(&self) -> impl ExactSizeIterator<Item = &Arc<Resource>> {
@@ -149,19 +185,20 @@ impl Temporaries {
 
     /// How many bytes a member may have just before `address`.
     pub(crate) fn room_at(&self, address: CUdeviceptr, member: usize) -> usize {
-        self.heap.room_at_end(address, last_use(When { member, operation: 0 }).owner)
+        self.heaps[MAIN_HEAP].room_at_end(address, owner(member))
     }
 
-    pub(crate) fn add_chunks(&mut self, chunks: Vec<Chunk>, member: usize) {
-        let owner = last_use(When { member, operation: 0 }).owner;
+    /// Adds chunks that the arena has grown by, for a member's temporary of `bytes`.
+    fn add_chunks(&mut self, chunks: Vec<Chunk>, bytes: usize, member: usize) {
+        let heap = self.heap_for(bytes);
         for chunk in chunks {
-            let (address, bytes) = (chunk.address, chunk.bytes);
+            let address = chunk.address;
             if chunk.continues {
-                self.heap.extend(address, bytes, owner);
+                self.heaps[heap].extend(address, chunk.bytes, owner(member));
             } else {
-                self.heap.add_segment(address, bytes, LastUse::NONE);
+                self.heaps[heap].add_segment(address, chunk.bytes, LastUse::NONE);
             }
-            self.chunks.insert(self.chunks.partition_point(|it| it.address < address), chunk);
+            self.chunks.insert(self.chunks.partition_point(|other| other.address < address), chunk);
         }
     }
 
@@ -175,10 +212,10 @@ impl Temporaries {
         bytes: usize,
     ) -> Result<Option<(Arc<Resource>, CUdeviceptr)>> {
         self.collect_drops(uses, streams);
-        let owner = last_use(When { member, operation: 0 }).owner;
-        let taken = self.heap.take(owner, bytes).or_else(|| {
+        let heap = self.heap_for(bytes);
+        let taken = self.heaps[heap].take(owner(member), bytes).or_else(|| {
             self.inherit(uses, streams, member);
-            self.heap.take(owner, bytes)
+            self.heaps[heap].take(owner(member), bytes)
         });
         let Some(taken) = taken else { return Ok(None) };
         // If this segment has used the block, the allocation is an operation that all uses follow.
@@ -199,6 +236,7 @@ impl Temporaries {
             state,
             addresses,
             allocated_at,
+            heap,
             block: taken.id,
             entry: uses.add_temporary(&resource, allocation),
             made_at: uses.switches(),
@@ -237,23 +275,30 @@ impl Temporaries {
         // All of an earlier segment comes before all of this one.
         if std::mem::replace(&mut self.switches, uses.switches()) != uses.switches() {
             for member in 0..streams.len() {
-                self.heap.transfer(last_use(When { member, operation: usize::MAX }), LastUse::NONE);
+                self.transfer(last_use(When { member, operation: usize::MAX }), LastUse::NONE);
             }
-            dropped.extend(self.held.drain(..).chain(self.spread.drain(..)));
+            dropped.extend(self.read_by_loop.drain(..).chain(self.spread.drain(..)));
         }
         for number in dropped {
-            let Temporary { block, entry, made_at, .. } = self.all[number];
+            let Temporary { heap, block, entry, made_at, .. } = self.all[number];
             let last_uses = || uses.last_uses(entry);
-            let follows_all = |last: &When| last_uses().all(|it| streams.follows(last.member, it));
+            let follows_all =
+                |last: &When| last_uses().all(|other| streams.follows(last.member, other));
             if made_at < uses.scope() {
-                self.held.push(number);
+                self.read_by_loop.push(number);
             } else if let Some(last) = last_uses().find(follows_all) {
-                self.heap.free(block, last_use(streams.now(last.member)));
+                self.heaps[heap].free(block, last_use(streams.now(last.member)));
             } else if last_uses().next().is_none() {
-                self.heap.free(block, LastUse::NONE);
+                self.heaps[heap].free(block, LastUse::NONE);
             } else {
                 self.spread.push(number);
             }
+        }
+    }
+
+    fn transfer(&mut self, up_to: LastUse, to: LastUse) {
+        for heap in &mut self.heaps {
+            heap.transfer(up_to, to);
         }
     }
 
@@ -262,13 +307,13 @@ impl Temporaries {
         let now = last_use(streams.now(member));
         for other in (0..streams.len()).filter(|&other| other != member) {
             let followed = When { member: other, operation: streams.followed(member, other) };
-            self.heap.transfer(last_use(followed), now);
+            self.transfer(last_use(followed), now);
         }
         self.spread.retain(|&number| {
-            let Temporary { block, entry, .. } = self.all[number];
-            let follows_all = uses.last_uses(entry).all(|it| streams.follows(member, it));
+            let Temporary { heap, block, entry, .. } = self.all[number];
+            let follows_all = uses.last_uses(entry).all(|other| streams.follows(member, other));
             if follows_all {
-                self.heap.free(block, now);
+                self.heaps[heap].free(block, now);
             }
             !follows_all
         });
@@ -288,7 +333,7 @@ impl Temporaries {
         if alive.is_empty() {
             return Vec::new();
         }
-        let dropped = self.all[self.first_in_conditional..].iter().filter(|it| !is_alive(it));
+        let dropped = self.all[self.first_in_conditional..].iter().filter(|other| !is_alive(other));
         let of_dropped = union(dropped.map(|temporary| temporary.addresses.clone()).collect());
         let describe = |Temporary { addresses, .. }: &Temporary| OutlivingBody {
             bytes: (addresses.end - addresses.start) as usize,
@@ -322,6 +367,17 @@ impl Temporaries {
             survivor.reused = hull_of_overlap(&of_others, &survivor.addresses);
         }
         survivors
+    }
+}
+
+impl Drop for Temporaries {
+    /// A capture that has failed leaves its pool no larger than it was. After one that has ended well,
+    /// its graph has the new chunks.
+    fn drop(&mut self) {
+        self.chunks.clear();
+        if let Some(pool) = self.arena.as_ref().filter(|_| self.is_shared) {
+            pool.shrink_to(self.chunks_before);
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::real_use::{Fills, overwrites_all};
 use super::streams::Streams;
 use crate::base::error::Result;
-use crate::device::{KeptUse, Resource, Use};
+use crate::device::{KeptUse, Resource, StaysMapped, Use};
 use crate::stream::{Effect, Operation};
 use crate::track::{Access, AccessTracker, ByteRange};
 
@@ -41,11 +41,11 @@ struct Entry {
 }
 
 /// A use of the resource at `entry` in `Uses::entries`.
-#[derive(Clone, Copy)]
 struct EntryUse {
     entry: usize,
     range: ByteRange,
     access: Access,
+    mapped: Option<StaysMapped>,
 }
 
 /// One captured call.
@@ -86,6 +86,8 @@ pub(crate) struct Uses {
     steps: Vec<Step>,
     launch_count: usize,
     pub(crate) fills: Fills,
+    /// What the graphs that were copied into this one keep mapped.
+    pub(crate) mapped_for_inner_graphs: Vec<StaysMapped>,
     /// What this thread's real work has used during the capture. These are only compared.
     set_up: FxHashSet<*const Resource>,
     /// The value of `switches` at which the current conditional body began, or 0 outside one.
@@ -137,19 +139,19 @@ impl Uses {
         ordered
     }
 
-    /// Tells each resource that a graph will use it, and gives it an entry.
+    /// Gives each resource an entry, and keeps the used bytes mapped.
     fn new_step(&mut self, operation: &Operation, uses: &[Use<'_>]) -> Step {
         let mut entry_uses = Vec::with_capacity(uses.len());
         for &used in uses {
             let Use { resource, range, access, .. } = used;
-            resource.note_kept(range);
             if access == Access::Write
                 && let Some(state) = &resource.captured
                 && state.note_captured_write(overwrites_all(operation, used))
             {
                 self.fills.add(state);
             }
-            entry_uses.push(EntryUse { entry: self.entry(resource), range, access });
+            let mapped = resource.keep_mapped(range);
+            entry_uses.push(EntryUse { entry: self.entry(resource), range, access, mapped });
         }
         let has_empty_view = uses.iter().any(|used| used.access_to_data().is_none());
         let overwrites = operation.effect == Effect::Replaces && !has_empty_view && !self.in_body();
@@ -283,7 +285,7 @@ impl Uses {
     pub(crate) fn kept_uses(&self) -> KeptUses {
         let keep = |used: &EntryUse| {
             let resource = self.entries[used.entry].resource.as_ref()?;
-            Some(Use::new(resource, used.range, used.access).keep())
+            Some(Use::new(resource, used.range, used.access).keep_with(used.mapped.clone()))
         };
         let mut kept = KeptUses::default();
         for step in &self.steps {

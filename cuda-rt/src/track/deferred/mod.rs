@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use blocking::{limit_backlog, run_frees};
 pub(crate) use owner::Owner;
-use queues::Queues;
+pub(crate) use queues::Queues;
 
 use super::blocker::{self, Permit, Scope};
 use super::{Dependency, Position, Timeline};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::base::sync::{Mutex, Rank};
 use crate::track::{Progress, Stamp};
 
-pub(super) struct Queues<T, J>(Mutex<Lists<T, J>>);
+pub(crate) struct Queues<T, J>(Mutex<Lists<T, J>>);
 
 struct Lists<T, J> {
     /// By the timeline's id. None is empty.
@@ -26,11 +26,11 @@ struct JobList<T, J> {
 }
 
 impl<T: AsRef<Progress>, J> Queues<T, J> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(Mutex::new(Rank::Leaf, Lists { queues: BTreeMap::new(), serial: 0, cursor: 0 }))
     }
 
-    pub(super) fn push(&self, timeline: &Arc<T>, stamp: Stamp, job: J) {
+    pub(crate) fn push(&self, timeline: &Arc<T>, stamp: Stamp, job: J) {
         let mut lists = self.0.lock();
         lists.serial += 1;
         let key = (stamp, lists.serial);
@@ -43,7 +43,7 @@ impl<T: AsRef<Progress>, J> Queues<T, J> {
     ///
     /// `poll` is called with no lock held. It raises the timeline's completed stamp to the one given
     /// and returns true, if the device has come that far.
-    pub(super) fn take_due(
+    pub(crate) fn take_due(
         &self,
         mut most_unfinished: usize,
         poll: impl Fn(&Arc<T>, Stamp) -> bool,
@@ -98,7 +98,7 @@ impl<T: AsRef<Progress>, J> Queues<T, J> {
     }
 
     /// Each timeline that has jobs, with the stamp of its last one.
-    pub(super) fn tails(&self) -> Vec<(Arc<T>, Stamp)> {
+    pub(crate) fn tails(&self) -> Vec<(Arc<T>, Stamp)> {
         let mut tails = Vec::new();
         for queue in self.0.lock().queues.values() {
             if let Some(&(stamp, _)) = queue.jobs.keys().next_back() {

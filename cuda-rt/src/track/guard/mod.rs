@@ -12,6 +12,7 @@ use cuda_sys::driver::{self as sys, CUresult, CUstream, CUstreamCaptureStatus};
 
 use super::{FIRST, GateState, PendingGates, Queue, Stamp, room, taint};
 use crate::base::error::{Error, Result};
+use crate::base::process;
 use crate::base::sync::MutexGuard;
 use crate::base::thread::{CAPTURING, Capturing, OWN_GATES};
 use crate::base::time::{self, CLEANUP_SPIN};
@@ -177,6 +178,12 @@ impl Queue {
             && !guard.ends_period(stamps)
             && guard.has_room(stamps);
         is_warm.then_some(guard)
+    }
+
+    /// Whether no capture has the stream, as far as that is known with no driver call.
+    #[inline]
+    pub(crate) fn is_surely_uncaptured(&self) -> bool {
+        process::may_call() && !self.timeline().is_exposed() && !self.state.lock().is_captured
     }
 
     /// Gives the stream back after a capture. It makes no driver call, so it cannot fail.

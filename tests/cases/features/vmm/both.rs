@@ -19,6 +19,8 @@ pub fn cases() -> Vec<Case> {
         resizing_and_dropping_behind_a_gate_return_at_once.unsanitized(),
         a_graph_keeps_what_it_was_captured_with,
         a_graph_keeps_what_a_changed_launch_uses,
+        an_updated_graph_keeps_only_what_it_now_uses,
+        an_outer_graph_keeps_what_its_inner_graph_was_given,
         a_texture_keeps_its_texels,
         strided_work_spans_chunks,
         an_unordered_graph_reaches_new_pages_and_holds_none,
@@ -155,6 +157,38 @@ fn a_graph_keeps_what_a_changed_launch_uses() -> Outcome {
     b.replay(&graph)?;
     buffer.resize(GRANULE + 1)?;
     assert_eq!(a.download(buffer.slice(GRANULE..)?)?, [6]);
+    Ok(())
+}
+
+fn an_updated_graph_keeps_only_what_it_now_uses() -> Outcome {
+    let (device, [stream, _], _) = rig()?;
+    let mut buffer = granules(&stream, 8)?;
+    let (mut graph, ()) = stream.capture(|stream| stream.fill(&mut buffer, 1))?;
+    let mut counts = Vec::new();
+    for len in [1000, 999] {
+        buffer.resize(len)?;
+        graph.update(&stream, |stream| stream.fill(&mut buffer, 2))?;
+        stream.replay(&graph)?;
+        device.synchronize()?;
+        counts.push(mapped(&buffer));
+    }
+    assert_eq!(counts, [8, 1]);
+    assert_eq!(stream.download(&buffer)?, [2; 999]);
+    Ok(())
+}
+
+fn an_outer_graph_keeps_what_its_inner_graph_was_given() -> Outcome {
+    let (device, [stream, _], _) = rig()?;
+    let mut buffer = granules(&stream, 3)?;
+    let (inner, ()) = stream.capture(|stream| stream.fill(&mut buffer, 7))?;
+    buffer.resize(1)?;
+    let (outer, ()) = stream.capture(|stream| stream.replay(&inner))?;
+    drop(inner);
+    buffer.resize(2)?;
+    device.synchronize()?;
+    assert_eq!(mapped(&buffer), 3);
+    stream.replay(&outer)?;
+    assert_eq!(stream.download(&buffer)?, [7; 2]);
     Ok(())
 }
 

@@ -114,7 +114,7 @@ fn freed_blocks_are_split_and_joined() -> Outcome {
 fn the_limit_holds_in_a_program_that_only_awaits() -> Outcome {
     let (device, [a, b], _) = rig()?;
     device.pool().set_retained_limit(64 * MIB)?;
-    // From the driver, from the cache's large segments, and from its small ones.
+    // On large pages, on several small ones, and within one.
     let sizes = [256 * MIB, 4 * MIB, MIB / 2];
     for (size, is_shuffled) in [false, true].into_iter().flat_map(|it| sizes.map(|size| (size, it)))
     {
@@ -125,7 +125,7 @@ fn the_limit_holds_in_a_program_that_only_awaits() -> Outcome {
             stream.fill(buffer.slice_mut(..4)?, 1u8)?;
         }
         if is_shuffled {
-            // What the cache keeps is then spread over all of the driver's blocks.
+            // What the cache keeps is then spread over all of its pages.
             fastrand::Rng::with_seed(1).shuffle(&mut buffers);
         }
         drop(buffers);
@@ -179,9 +179,11 @@ fn freed_memory_is_found_beside_captures_and_held_streams() -> Outcome {
     drop(gate);
     finish(&b)?;
 
-    let (gate, scratch) = (held.gate()?, held.alloc::<u8>(most)?);
+    let gate = held.gate()?;
+    let mut scratch = held.alloc::<u8>(most)?;
+    held.fill(scratch.slice_mut(..4)?, 1)?;
     drop(scratch);
-    assert_eq!(work(&a).unwrap_err().kind(), ErrorKind::OutOfMemory, "its free is behind the gate");
+    assert_eq!(work(&a).unwrap_err().kind(), ErrorKind::OutOfMemory, "its use is behind the gate");
     drop(gate);
     Ok(work(&a)?)
 }

@@ -52,8 +52,8 @@ fn the_retained_limit_holds_beside_any_live_memory() -> Outcome {
         let _live = stream.alloc::<u8>(live)?;
         let usage = churn(&stream, 1024 * MIB)?;
         assert_eq!(usage.used, live);
-        // The driver gives memory back in blocks.
-        assert!((192 * MIB..=320 * MIB).contains(&(usage.reserved - live)), "{usage:?}");
+        // Only whole pages go back.
+        assert!((192 * MIB..=256 * MIB).contains(&(usage.reserved - live)), "{usage:?}");
     }
     pool.set_retained_limit(0)?;
     assert_eq!(churn(&stream, 128 * MIB)?.reserved, 0);
