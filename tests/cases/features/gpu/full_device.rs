@@ -1,7 +1,7 @@
 //! The libraries' first calls, on a device whose only free memory is in the cache.
 
 use cuda_rt::cublas::{Blas, Layout, Matrix, MatrixMut, Precision, Product};
-use cuda_rt::cufft::{Direction, Fft};
+use cuda_rt::cufft::{Complex, Direction, Fft};
 use cuda_rt::curand::Generator;
 use cuda_rt::{DeviceBuffer, Result, Stream};
 use cuda_sys::Library::{Cublas, Cufft, Curand};
@@ -52,7 +52,7 @@ fn a_transform_finds_room() -> Outcome {
     const POINTS: usize = 1_000_003;
     let stream = stream()?;
     let mut data = stream.zeros(POINTS)?;
-    stream.upload_into(data.slice_mut(..1)?, &[num_complex::Complex::new(1.0f32, 0.0)])?;
+    stream.upload_into(data.slice_mut(..1)?, &[Complex::new(1.0f32, 0.0)])?;
     let fft = with_only_the_cache_free(&stream, || Fft::<f32>::new(stream.device(), &[POINTS], 1))?;
     with_only_the_cache_free(&stream, || {
         fft.transform_in_place(&stream, &mut data, Direction::Forward)
