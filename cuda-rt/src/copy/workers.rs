@@ -37,7 +37,9 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn new(stream: &Stream, bytes: usize) -> Self {
         let wanted = bytes / BYTES_PER_THREAD;
-        let threads = if wanted < 2 { 1 } else { wanted.min(most_threads(stream.device())) };
+        // Helpers queue their own chunks, which they cannot on this thread's per-thread stream.
+        let is_alone = wanted < 2 || stream.queue().is_per_thread();
+        let threads = if is_alone { 1 } else { wanted.min(most_threads(stream.device())) };
         let chunk = (bytes / threads / 2).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
         // Two threads that fault on one huge page would each clear it.
         let portion = if bytes / threads >= 4 * LARGEST_CHUNK { 2 * LARGEST_CHUNK } else { chunk };

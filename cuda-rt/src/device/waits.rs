@@ -54,7 +54,9 @@ pub(crate) fn synchronize(
     let taints = device.as_ref().map(|device| device.taints().for_this_thread());
     let mut ends = Vec::new();
     for queue in live_queues(Some(ordinal)) {
-        if let Ok(guard) = queue.lock(call) {
+        if let Ok(guard) = queue.lock_to_observe(call)
+            && !guard.is_captured()
+        {
             // The stream may follow a gate on another device.
             guard.gates().check(call)?;
             ends.push(guard.position());

@@ -57,6 +57,7 @@ impl Stream {
         let stamps = room::stamps(graph.count.ahead);
         if is_usual
             && let Some(mut guard) = self.queue().lock_if_warm(stamps)
+            && !guard.is_captured_by_others()
             && let Some(wants_checkpoint) =
                 guard.try_repeat(|stamper| stamper.try_replay(graph.version.number()))
         {
@@ -83,6 +84,8 @@ impl Stream {
         graph.captured.fills.check(CALL, graph.uses())?;
         let operation = Operation {
             may_wait: graph.captured.may_wait,
+            // Our own capture has got a copy above. Another library's would not keep the graph's memory.
+            instead_of_capture: Some("replay the graph after the capture"),
             // Reach was checked at the capture, where a copy between devices needs it too.
             reaches_any_device: true,
             may_overlap: true,

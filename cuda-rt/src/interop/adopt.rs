@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUdeviceptr, CUevent, CUfunction, CUstream};
+use cuda_sys::driver::{CUdeviceptr, CUevent, CUfunction, CUstream};
 
 use crate::base::error::{Error, Result, driver};
 use crate::device::{Device, Resource};
@@ -22,17 +22,20 @@ impl Stream {
     /// Adopts another library's stream, or the NULL stream, and keeps `owner` until its work ends.
     /// While a handle lives, work that must follow ours on this stream follows all that it holds.
     ///
-    /// For the number that `__dlpack__` is given, which may stand for the per-thread stream or for
-    /// none, see `dlpack::consumer_stream`.
+    /// `CU_STREAM_PER_THREAD` is the calling thread's stream. Other threads may use and drop the buffers
+    /// that it has worked on, and drop the handle, but their calls on the stream itself fail with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput). Adopt it once on each thread.
+    ///
+    /// For the number that `__dlpack__` is given, see `dlpack::consumer_stream`.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a stream of another context, and for
-    /// the per-thread stream, which is a different one on each thread.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a stream of another context.
     ///
     /// # Safety
     /// `raw` is valid until we drop `owner`: at the latest, until this handle and all that was used
-    /// on it are dropped, and the device has been synchronised. Until then the stream is captured
-    /// only through this handle.
+    /// on it are dropped, and the device has been synchronised. If another library captures the
+    /// stream, each buffer and kernel that we use in its graph must outlive that graph's replays, unless
+    /// it is a buffer that was allocated in the capture.
     pub unsafe fn from_raw(
         device: &Device,
         raw: CUstream,
@@ -40,12 +43,6 @@ impl Stream {
     ) -> Result<Self> {
         const CALL: &str = "Stream::from_raw";
         let _current = device.context().enter(CALL)?;
-        if raw == CU_STREAM_PER_THREAD {
-            return Err(Error::invalid(
-                CALL,
-                "the per-thread stream cannot be shared; pass a stream of its own, or use `dlpack::consumer_stream`",
-            ));
-        }
         let number = raw.addr().cast_signed();
         if number < 0 {
             let why =
@@ -61,7 +58,7 @@ impl Stream {
             return Err(Error::invalid(CALL, why));
         }
         // SAFETY: the stream is in this context, and the caller promises that `owner` keeps it alive.
-        let queue = unsafe { QueueHandle::adopt(device.context(), raw, Owner::new(owner)) };
+        let queue = unsafe { QueueHandle::adopt(device.context(), CALL, raw, Owner::new(owner)) }?;
         Ok(Self::from_queue(device, queue))
     }
 }

@@ -67,7 +67,8 @@ impl Stream {
         let blocker = Blocker::raise(self.device().context(), CALL, Kind::Gate)?;
         let state = GateState::new(self.device().ordinal());
         let gate = SendGate { signal, state, blocker: Some(blocker) };
-        let operation = Operation { may_wait: true, ..Operation::new(CALL) };
+        let operation =
+            Operation { may_wait: true, instead_of_capture: Some(advice), ..Operation::new(CALL) };
         submit(self, operation, [gate.signal.used()], |guard| {
             guard.add_gate(&gate.state);
             // SAFETY: the submission uses the signal.

@@ -91,15 +91,17 @@ impl Stream {
     /// work](crate::Error#errors-of-queued-work).
     pub fn track<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Span, R)> {
         const CALL: &str = "Stream::track";
-        capture::refuse(CALL, "track the replay instead")?;
+        let advice = "track the replay instead";
+        capture::refuse(CALL, advice)?;
+        let operation = Operation { instead_of_capture: Some(advice), ..Operation::new(CALL) };
         let marker = HostSignal::new(self.device(), 0)?;
-        let gates = submit(self, Operation::new(CALL), [marker.used()], |guard| {
+        let gates = submit(self, operation, [marker.used()], |guard| {
             // SAFETY: the submission uses the marker.
             unsafe { MemOp::write(&marker, STARTED).queue(guard) }?;
             Ok(guard.gates().clone())
         })?;
         let value = work(self)?;
-        let end = submit(self, Operation::new(CALL), [marker.used()], |guard| {
+        let end = submit(self, operation, [marker.used()], |guard| {
             // SAFETY: the submission uses the marker.
             unsafe { MemOp::write(&marker, ENDED).queue(guard) }?;
             Ok(Event::at(self.device(), guard.checkpoint(CALL)?))

@@ -316,7 +316,11 @@ impl Stream {
         submit(self, Operation::marker(CALL), [], |guard| {
             guard.timeline().taints.add(&event.0.taints);
             self.device().taints().add(&event.0.taints);
-            guard.wait(CALL, raw)
+            guard.wait(CALL, raw)?;
+            if matches!(event.0.recorded, Recorded::Elsewhere) {
+                guard.note_if_taken_into_capture();
+            }
+            Ok(())
         })
     }
 }

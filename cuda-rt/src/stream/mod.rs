@@ -33,7 +33,8 @@ use crate::track::{Queue, QueueHandle};
 /// Calls add work and return without waiting for it, unless their docs say otherwise. Work on
 /// different streams runs concurrently, except where it shares bytes of a buffer: then a write is
 /// ordered after all earlier uses, and a read after the last write. A clone is the same stream, and
-/// any thread may use it. Work still runs after its stream is dropped.
+/// any thread may use it, unless it is an [adopted](Stream::from_raw) per-thread stream. Work still
+/// runs after its stream is dropped.
 ///
 /// The host can run 512 [operations](crate::Gate#room) ahead of a stream. Beyond that, a call waits for room.
 ///
@@ -108,7 +109,9 @@ impl Stream {
     /// Only [those of any call](crate::Error#errors-of-any-call).
     #[doc(alias = "cuStreamGetPriority")]
     pub fn priority(&self) -> Result<i32> {
-        let _current = self.queue.context().enter("Stream::priority")?;
+        const CALL: &str = "Stream::priority";
+        self.queue.check_thread(CALL)?;
+        let _current = self.queue.context().enter(CALL)?;
         let mut priority = 0;
         // SAFETY: the stream is alive, and `priority` is writable.
         unsafe { driver!(cuStreamGetPriority(self.queue.raw(), &mut priority)) }?;
@@ -158,6 +161,9 @@ impl Stream {
 
     /// The driver's handle, valid while the stream lives: for binding another library to it once.
     /// Foreign work that touches our buffers belongs inside [`Stream::lend`].
+    ///
+    /// For an adopted per-thread stream, other threads get the legacy stream, which CUDA keeps in order
+    /// with it. For the NULL stream, a thread that is capturing it gets the per-thread stream.
     pub fn as_raw(&self) -> CUstream {
         self.queue.expose()
     }

@@ -24,7 +24,7 @@ pub(crate) struct Operation {
     pub(crate) count: usize,
     /// What it counts as behind a gate, if that is more. A graph counts its nodes there.
     pub(crate) count_behind_gate: usize,
-    /// If it cannot be captured, what to do instead.
+    /// If it cannot be captured, by us or by another library, what to do instead.
     pub(crate) instead_of_capture: Option<&'static str>,
     /// On the device, it may wait for the host or for a peer.
     pub(crate) may_wait: bool,

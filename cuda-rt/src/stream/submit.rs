@@ -194,6 +194,9 @@ fn lock_and_order<'s>(
     let call = operation.call;
     let is_work = operation.count > 0;
     let mut guard = throttle::lock_with_room(stream, operation)?;
+    if operation.instead_of_capture.is_some() || operation.is_awaited {
+        guard.refuse_foreign_capture(call)?;
+    }
     if !operation.follows_directly || (is_work && guard.is_checkpoint_overdue()) {
         guard.checkpoint_if_due(call, operation.stamps(&guard), operation.may_wait)?;
     }

@@ -5,12 +5,14 @@
 //! | [`rules`] | Which uses of a resource conflict. It has no FFI |
 //! | [`timeline`] | A stream's checkpoints, and how far the host has seen it come |
 //! | [`queue`], [`guard`] | The driver's stream, and the right to add work to it |
+//! | [`default_streams`] | The per-thread and legacy streams, whose handles are constants |
 //! | [`gates`], [`room`] | Which gates stand before some work, and how much work may be unfinished |
 //! | [`blocker`] | What forbids a wait for the whole device |
 //! | [`deferred`] | Clean-up that has to wait |
 //! | [`taint`] | What depends on work that may yet be aborted |
 
 pub(crate) mod blocker;
+mod default_streams;
 pub(crate) mod deferred;
 mod event;
 pub(crate) mod gates;
@@ -24,7 +26,7 @@ mod timeline;
 
 pub(crate) use event::TrackedEvent;
 pub(crate) use gates::{GateState, PendingGates};
-pub(crate) use guard::{CaptureBlock, StreamGuard};
+pub(crate) use guard::{CaptureBlock, ForeignCapture, StreamGuard};
 pub(crate) use queue::{Queue, QueueHandle, live_queues};
 pub(crate) use rules::access::{Access, AccessTracker, ByteRange, StreamUse};
 pub(crate) use rules::grant::{FINAL, FIRST, Progress, Stamp, Stamper};

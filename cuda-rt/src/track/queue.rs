@@ -5,9 +5,10 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use cuda_sys::driver::CUstream;
+use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUstream};
 
 use super::blocker::{self, DeviceWait};
+use super::default_streams::{self, BoundThread};
 use super::deferred::{Owner, When, defer};
 use super::guard::StreamState;
 use super::{FINAL, Position, Timeline};
@@ -31,6 +32,7 @@ pub(crate) fn live_queues(ordinal: Option<usize>) -> Vec<Arc<Queue>> {
 pub(crate) struct Queue {
     pub(super) state: Mutex<StreamState>,
     raw: Raw<CUstream>,
+    pub(super) thread: BoundThread,
     timeline: Arc<Timeline>,
     context: Context,
     /// How many [`QueueHandle`]s there are.
@@ -56,8 +58,15 @@ impl Queue {
         &self.context
     }
 
+    /// The handle to pass to the driver on this thread. See [`default_streams`].
     #[inline]
     pub(crate) fn raw(&self) -> CUstream {
+        self.thread.handle_for(self.raw.get())
+    }
+
+    /// The handle that the queue was made of.
+    #[inline]
+    pub(super) fn own_handle(&self) -> CUstream {
         self.raw.get()
     }
 
@@ -131,9 +140,18 @@ impl QueueHandle {
     }
 
     /// # Safety
-    /// `raw` is a stream of `context` for as long as `owner` lives.
-    pub(crate) unsafe fn adopt(context: &Context, raw: CUstream, owner: Owner) -> Self {
-        Self::new(context, Raw::new(raw), StreamOrigin::Adopted { _owner: owner })
+    /// `context` is current, and `raw` is a stream of it for as long as `owner` lives.
+    pub(crate) unsafe fn adopt(
+        context: &Context,
+        call: &'static str,
+        raw: CUstream,
+        owner: Owner,
+    ) -> Result<Self> {
+        let handle = Self::new(context, Raw::new(raw), StreamOrigin::Adopted { _owner: owner });
+        if raw == CU_STREAM_PER_THREAD {
+            default_streams::finish_at_thread_exit(call, &handle.0)?;
+        }
+        Ok(handle)
     }
 
     fn new(context: &Context, raw: Raw<CUstream>, origin: StreamOrigin) -> Self {
@@ -141,6 +159,7 @@ impl QueueHandle {
         let queue = Arc::new(Queue {
             state: Mutex::new(Rank::Stream, StreamState::new()),
             raw,
+            thread: BoundThread::of(raw.get()),
             timeline: Arc::new(Timeline::new(context.ordinal(), is_adopted)),
             context: context.clone(),
             handles: AtomicUsize::new(1),
@@ -179,7 +198,9 @@ impl Drop for QueueHandle {
 
 /// Ends the timeline with a last checkpoint, and lets go of the stream once the device is there.
 fn retire(queue: Arc<Queue>) {
-    let is_finished = queue.try_lock_for_cleanup().is_some_and(|guard| guard.finish().is_ok());
+    // The timeline of a per-thread stream ends with its thread, if that comes first.
+    let is_finished = queue.timeline.queue().is_none()
+        || queue.try_lock_for_cleanup().is_some_and(|guard| guard.finish().is_ok());
     if !is_finished {
         return defer(When::Soon, move || retire(queue));
     }

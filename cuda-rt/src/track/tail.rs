@@ -12,7 +12,13 @@ impl Queue {
         if self.timeline().queue().is_none() {
             return self.timeline().has_reached(FINAL);
         }
-        let Some(guard) = self.try_lock_for_cleanup() else { return false };
+        // A stream that is bound to another thread is exposed, so only its checkpoints are queried.
+        let guard = if self.thread.is_another() {
+            self.try_lock("drop", Duration::ZERO).ok().flatten()
+        } else {
+            self.try_lock_for_cleanup()
+        };
+        let Some(guard) = guard else { return false };
         let timeline = self.timeline();
         let last_work = guard.last_work();
         if timeline.progress().completed() >= last_work {

@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use cuda_rt::ErrorKind::{InvalidInput, TimedOut};
 use cuda_rt::nvrtc::Program;
 use cuda_rt::{DeviceBuffer, Event, Kernel, LaunchConfig, Loan, Stream};
-use cuda_sys::driver::{
-    CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUcontext, CUdeviceptr, CUevent, CUmodule, CUstream,
-};
+use cuda_sys::driver::{CU_STREAM_LEGACY, CUcontext, CUdeviceptr, CUevent, CUmodule, CUstream};
 use cuda_tests::{Case, Outcome, cases, raw_new, raw_ok};
 
 use crate::support::{Gpu, SLOW, refused, stirred};
@@ -83,7 +81,6 @@ fn the_null_stream_is_adopted_and_strangers_are_refused() -> Outcome {
         gpu.stir(&null, buffer.view_mut(), 1)?;
         assert_eq!(gpu.stream.download(&buffer)?, [stirred(3, 1)]);
     }
-    refused(adopt(CU_STREAM_PER_THREAD), InvalidInput, &["per-thread"]);
     let context: CUcontext = raw_new!(cuCtxCreate_v2(0, 0));
     refused(adopt(raw_new!(cuStreamCreate(1))), InvalidInput, &["primary context"]);
     raw_ok!(cuCtxDestroy_v2(context));

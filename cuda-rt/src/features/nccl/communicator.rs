@@ -272,6 +272,11 @@ impl Communicator {
         work: impl FnOnce(ncclComm_t, CUstream, L::Addresses) -> ncclResult_t,
     ) -> Result<()> {
         let call = operation.call;
+        if stream.queue().is_per_thread() {
+            let why = "NCCL may queue work from a thread of its own, so it cannot use the per-thread \
+                stream, nor a capture of the NULL stream; use `Stream::new`";
+            return Err(Error::invalid(call, why));
+        }
         self.handle.source.check()?;
         operation.may_wait = true;
         operation.count += Beacon::OPERATIONS;

@@ -3,6 +3,13 @@
 //! The driver gives freed memory back to the device only after a *synchronising* call on work that
 //! follows the free. A query does not count. So a checkpoint follows each free, and we synchronise with
 //! it once a query has shown that this will not block.
+//!
+//! While another library captures the stream, an allocation becomes a node of that graph, and so does the
+//! free of a buffer that is dropped before the capture ends. The driver then reuses the bytes within the
+//! graph, and the graph can be replayed again and again.
+//!
+//! Limit: we do not see that graph's replays. A buffer that outlives the capture has memory only once the
+//! graph has run, and the driver refuses a second run unless the graph frees such memory on launch.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -15,7 +22,7 @@ use rustc_hash::FxHashMap;
 
 use super::ledger::{Charge, Holder, Ledger};
 use super::{only_unfinished, plain, ready_at};
-use crate::base::error::{Result, driver};
+use crate::base::error::{Error, Result, driver};
 use crate::base::process::Raw;
 use crate::base::sync::{Mutex, Rank};
 use crate::device::{Backing, Device, DeviceAttribute, Local, Resource, with_reclaim};
@@ -23,7 +30,9 @@ use crate::driver::Context;
 use crate::memory::virtual_range;
 use crate::stream::{Operation, Stream, submit};
 use crate::track::deferred::{When, defer};
-use crate::track::{Checkpoint, Dependency, LastUses, Position, Queue, QueueHandle};
+use crate::track::{
+    Checkpoint, Dependency, ForeignCapture, LastUses, Position, Queue, QueueHandle, Timeline,
+};
 
 const CALL: &str = "MemoryPool";
 
@@ -156,10 +165,30 @@ struct Ordered {
     pool: Arc<OrderedPool>,
     address: CUdeviceptr,
     is_address_taken: AtomicBool,
+    node: Option<Node>,
     _charge: Charge,
 }
 
+/// An allocation that another library has captured.
+struct Node {
+    capture: ForeignCapture,
+    timeline: Arc<Timeline>,
+}
+
 impl Ordered {
+    /// Adds the free to the capture that has the allocation. False if there is none, or it has ended.
+    ///
+    /// # Safety
+    /// Nothing uses the block afterwards.
+    unsafe fn try_free_in_capture(&self) -> bool {
+        let Some(node) = &self.node else { return false };
+        let Some(queue) = node.timeline.queue() else { return false };
+        let Some(guard) = queue.try_lock_in(node.capture) else { return false };
+        // SAFETY: every use was on this stream. Another stream would have needed a checkpoint after the
+        // allocation, and none is recorded in a capture.
+        unsafe { driver!(cuMemFreeAsync(self.address, guard.raw())) }.is_ok()
+    }
+
     fn free_after(self: Box<Self>, last_uses: Vec<Dependency>) {
         defer(When::After(last_uses), move || {
             // SAFETY: the host has seen every use of the block end.
@@ -172,6 +201,10 @@ impl Ordered {
 
 impl Backing for Ordered {
     fn release(self: Box<Self>, _: &Device, last_uses: LastUses) {
+        // SAFETY: the block's resource is gone.
+        if unsafe { self.try_free_in_capture() } {
+            return;
+        }
         match only_unfinished(last_uses, self.is_address_taken.load(Relaxed)) {
             Ok(last) => {
                 // SAFETY: the block's resource is gone, and only this stream may still use it.
@@ -201,15 +234,23 @@ pub(super) fn allocate(
     let device = stream.device();
     let pool = device.local::<Arc<OrderedPool>>()?;
     let Some(raw) = pool.raw else {
+        if stream.queue().lock(call)?.is_captured_by_others() {
+            let why = "this device has no memory pools, so another library's graph cannot own a buffer; \
+                allocate it before the capture";
+            return Err(Error::capture(call, why));
+        }
         return plain::allocate_without_pool(device, ledger, call, bytes);
     };
     // An allocation may stand between a kernel and its programmatic dependent.
     let operation =
         Operation { follows_directly: true, is_retried: true, ..Operation::marker(call) };
     let mut address = 0;
+    let mut node = None;
     let (charge, stamp) = with_reclaim(device, bytes, || {
         let charge = ledger.charge(call, Holder::Uncached, bytes)?;
         submit(stream, operation, [], |guard| {
+            let capture = guard.foreign_capture(call)?;
+            node = capture.map(|capture| Node { capture, timeline: guard.timeline().clone() });
             // SAFETY: the pool and the stream are alive, and `address` is writable.
             unsafe {
                 driver!(cuMemAllocFromPoolAsync(&mut address, bytes, raw.get(), guard.raw()))
@@ -220,7 +261,7 @@ pub(super) fn allocate(
     ledger.note_peaks();
     let is_address_taken = AtomicBool::new(false);
     let backing =
-        Box::new(Ordered { pool: pool.clone(), address, is_address_taken, _charge: charge });
+        Box::new(Ordered { pool: pool.clone(), address, is_address_taken, node, _charge: charge });
     let resource = Resource::new(device, bytes, Some(ready_at(stream, stamp)), Some(backing));
     Ok((Arc::new(resource), address))
 }

@@ -9,9 +9,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use cuda_sys::Library;
-use cuda_sys::driver::{
-    CU_STREAM_LEGACY, CUgraph, CUgraphNode, CUstreamCaptureMode, CUstreamCaptureStatus,
-};
+use cuda_sys::driver::{CUgraph, CUgraphNode, CUstreamCaptureMode, CUstreamCaptureStatus};
 
 use super::CALL;
 use super::source::node_array;
@@ -100,12 +98,6 @@ impl Streams {
 
     /// Makes `stream` a member, which keeps other threads off it, and returns its index.
     fn add(&mut self, stream: &Stream, call: &'static str) -> Result<usize> {
-        if [null_mut(), CU_STREAM_LEGACY].contains(&stream.queue().raw()) {
-            return Err(Error::capture(
-                call,
-                "the NULL stream cannot be captured; use `Stream::new`",
-            ));
-        }
         let mut guard = stream.queue().lock(call)?;
         if guard.blocks_captures() {
             let why = "the stream is lent or being waited for; capture on a stream that is not";

@@ -41,6 +41,7 @@ impl StreamGuard<'_> {
         call: &'static str,
         is_timed: bool,
     ) -> Result<Arc<TrackedEvent>> {
+        self.queue.check_legacy_checkpoint(call)?;
         self.refuse_foreign_capture(call)?;
         let event = self.record_event(is_timed)?;
         // Such a capture may have begun just now, and a query of the event would break it.

@@ -4,11 +4,13 @@
 //! all work with a lower stamp. A thread never waits for a second guard while it has one.
 
 mod events;
+mod foreign;
 mod stamps;
 
 use std::time::Duration;
 
-use cuda_sys::driver::{self as sys, CUresult, CUstream, CUstreamCaptureStatus};
+use cuda_sys::driver::CUstream;
+pub(crate) use foreign::ForeignCapture;
 
 use super::{FIRST, GateState, PendingGates, Queue, Stamp, room, taint};
 use crate::base::error::{Error, Result};
@@ -113,6 +115,12 @@ impl Drop for CaptureBlock<'_> {
 impl Queue {
     /// A guard whether or not the stream is being captured.
     pub(crate) fn lock_any(&self, call: &'static str) -> Result<StreamGuard<'_>> {
+        self.check_thread(call)?;
+        self.lock_to_observe(call)
+    }
+
+    /// A guard on any thread and in any state, for adding checkpoints but no work.
+    pub(crate) fn lock_to_observe(&self, call: &'static str) -> Result<StreamGuard<'_>> {
         let current = self.context().enter(call)?;
         Ok(StreamGuard { queue: self, state: self.state.lock(), current })
     }
@@ -131,7 +139,7 @@ impl Queue {
         Ok(guard)
     }
 
-    /// Like [`Self::lock_any`], but `None` if another thread keeps its guard for longer than
+    /// Like [`Self::lock_to_observe`], but `None` if another thread keeps its guard for longer than
     /// `patience`, or the stream is finished.
     #[inline]
     pub(super) fn try_lock(
@@ -149,11 +157,15 @@ impl Queue {
     }
 
     /// A guard for real work, unless the stream is in use in a way that could make a call block or
-    /// break a capture.
+    /// break a capture, or is bound to another thread.
     #[inline]
     pub(crate) fn try_lock_for_cleanup(&self) -> Option<StreamGuard<'_>> {
         let Ok(Some(guard)) = self.try_lock("drop", CLEANUP_SPIN) else { return None };
-        if guard.is_captured() || guard.state.loans > 0 || guard.is_captured_by_others() {
+        if guard.is_captured()
+            || guard.state.loans > 0
+            || self.thread.is_another()
+            || guard.is_captured_by_others()
+        {
             return None;
         }
         Some(guard)
@@ -174,6 +186,7 @@ impl Queue {
         let has_extra_step =
             state.is_captured | state.is_checkpoint_due | self.timeline().wants_checkpoint();
         let is_warm = !has_extra_step
+            && !self.thread.is_another()
             && state.gates.is_empty()
             && !guard.ends_period(stamps)
             && guard.has_room(stamps);
@@ -188,7 +201,9 @@ impl Queue {
 
     /// Gives the stream back after a capture. It makes no driver call, so it cannot fail.
     pub(crate) fn end_capture(&self) {
-        self.state.lock().is_captured = false;
+        let mut state = self.state.lock();
+        state.is_captured = false;
+        self.unbind_after_capture();
     }
 }
 
@@ -207,32 +222,11 @@ impl<'a> StreamGuard<'a> {
         self.state.capture_blocks > 0
     }
 
-    /// Whether another library is capturing the stream. An event, a query or a free of ours would
-    /// end up in that capture, or break it.
-    pub(crate) fn is_captured_by_others(&self) -> bool {
-        if !self.timeline().is_exposed() || self.is_captured() {
-            return false;
-        }
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the stream is alive, and `status` is writable.
-        let code = unsafe { sys::cuStreamIsCapturing(self.raw(), &mut status) };
-        code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
-            || status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
-    }
-
-    pub(crate) fn refuse_foreign_capture(&self, call: &'static str) -> Result<()> {
-        if self.is_captured_by_others() {
-            let why =
-                "another library is capturing a stream that this needs; call it after that capture";
-            return Err(Error::capture(call, why));
-        }
-        Ok(())
-    }
-
     /// Takes the stream into one of our captures, behind a checkpoint that stands for all real work.
     pub(crate) fn begin_capture(&mut self, call: &'static str) -> Result<()> {
         self.checkpoint(call)?;
         self.state.is_captured = true;
+        self.queue.bind_for_capture();
         Ok(())
     }
 

@@ -35,7 +35,7 @@ static bool straddles(Span span) {
 typedef enum { ON_DEVICE, ANYWHERE } Side;
 
 static CUresult copy(Span to, Side to_side, Span from, Side from_side, CUstream stream) {
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (!extent(to)) return CUDA_SUCCESS;
     if (overlap(to, from)) return object("%s: the source and destination overlap", this_call);
     REQUIRE(!(to_side == ANYWHERE && straddles(to)) && !(from_side == ANYWHERE && straddles(from)));
@@ -89,7 +89,7 @@ static bool belongs(CUdeviceptr address, CUcontext context) {
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
                            CUcontext from_context, size_t size, CUstream stream) {
     ENTER();
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
     if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     if (!belongs(to, to_context) || !belongs(from, from_context))
         return object("cuMemcpyPeerAsync: an address is not of the context given with it");
@@ -120,7 +120,7 @@ static void run_fill(Op *op) {
 }
 
 static CUresult fill(Span to, uint32_t value, unsigned size, CUstream stream) {
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (!extent(to)) return CUDA_SUCCESS;
     REQUIRE(to.start % size == 0 && to.pitch % size == 0 && (to.rows == 1 || to.pitch >= to.width));
     TRY(check_span(to));

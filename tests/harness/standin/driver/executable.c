@@ -153,14 +153,14 @@ CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec executable, CUgraphNode n
 
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     return check(executable, EXECUTABLE);
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     TRY(check(executable, EXECUTABLE));
     if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     /* Launches of one executable graph never overlap. */
@@ -169,6 +169,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     for (size_t i = 0; i < program->count; i++) {
         Op op = program->nodes[program->order[i]];
         for (int j = 0; j < MAX_SPANS; j++) TRY(check_span(op.spans[j]));
+        TRY(launch_memory_node(&op));
         op.shares_entry = i && runs_as_kernel(&op) && runs_as_kernel(&program->nodes[program->order[i - 1]]);
         executable->last_launch = enqueue(stream, op);
     }

@@ -119,8 +119,9 @@ CUresult check_global_captures(void) {
 }
 
 static CUresult begin_capture(CUstream stream, CUgraph graph, CUgraphNode after, CUstreamCaptureMode mode) {
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) return UNMODELLED("this capture mode");
+    if (is_legacy(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     if (!graph) graph = new_graph();
     assign_lane(stream);
@@ -151,7 +152,7 @@ CUresult cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgra
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
     __attribute__((cleanup(leave), unused)) CUresult planted = enter(__func__);
     *out = NULL;
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     CUgraph graph = stream->capture;
     if (!graph) return CUDA_ERROR_ILLEGAL_STATE;
     if (graph->origin != stream) return CUDA_ERROR_STREAM_CAPTURE_UNMATCHED;
@@ -175,7 +176,8 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *out) {
 
 static CUresult capture_info(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
                              CUgraph *graph, const CUgraphNode **nodes, size_t *count) {
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
+    if (implicit_capture(stream)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
     *status = !stream->capture ? CU_STREAM_CAPTURE_STATUS_NONE
             : stream->capture->broken ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
             : CU_STREAM_CAPTURE_STATUS_ACTIVE;
@@ -219,7 +221,7 @@ CUresult cuGraphAddChildGraphNode(CUgraphNode *node, CUgraph parent, const CUgra
 
 CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (!stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     CUgraph child = count == 1 ? graph_of(*nodes) : stream->capture;
     if (child == stream->capture) return UNMODELLED("a dependency that is no child graph");
@@ -340,6 +342,8 @@ CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) {
     case COPY: *type = CU_GRAPH_NODE_TYPE_MEMCPY; break;
     case FILL: *type = CU_GRAPH_NODE_TYPE_MEMSET; break;
     case HOST_FUNCTION: *type = CU_GRAPH_NODE_TYPE_HOST; break;
+    case ALLOCATE: *type = CU_GRAPH_NODE_TYPE_MEM_ALLOC; break;
+    case FREE: *type = CU_GRAPH_NODE_TYPE_MEM_FREE; break;
     case MARK: *type = CU_GRAPH_NODE_TYPE_CONDITIONAL; break;
     default: *type = CU_GRAPH_NODE_TYPE_BATCH_MEM_OP;
     }

@@ -14,7 +14,7 @@ CUresult cuMemAdvise(CUdeviceptr start, size_t size, CUmem_advise advice, CUdevi
 
 CUresult cuMemPrefetchAsync(CUdeviceptr start, size_t size, CUdevice device, CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     TRY(check_managed(start, size, device));
     enqueue(stream, (Op){COPY, .spans = {span(start, size, false)}});

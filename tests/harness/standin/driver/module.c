@@ -166,10 +166,11 @@ CUresult kernel_op(Op *op, CUfunction function, const CUlaunchConfig *c, void **
 }
 
 static CUresult launch(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
-    TRY(check_current(config->hStream, STREAM));
+    CUstream stream = config->hStream;
+    TRY(find_current_stream(&stream));
     Op op;
     TRY(kernel_op(&op, function, config, parameters, extra));
-    Op *queued = enqueue(config->hStream, op);
+    Op *queued = enqueue(stream, op);
     bool blocks = is_set_to("CUDA_LAUNCH_BLOCKING", "1") && !config->hStream->capture;
     return blocks ? synchronize(queued) : CUDA_SUCCESS;
 }

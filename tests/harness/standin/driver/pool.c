@@ -96,12 +96,38 @@ CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc *map, size_
     return CUDA_SUCCESS;
 }
 
+static CUresult allocate_in_capture(CUdeviceptr *address, size_t size, CUmemoryPool pool, CUstream stream) {
+    Region *region = new_region(POOLED, size, stream->handle.context);
+    live[MEMORY]--;
+    region->pool = pool;
+    region->is_of_graph = true;
+    *address = region->start;
+    enqueue(stream, (Op){ALLOCATE, .spans = {span(*address, size, true)}});
+    return CUDA_SUCCESS;
+}
+
+CUresult launch_memory_node(const Op *node) {
+    if (node->kind != ALLOCATE && node->kind != FREE) return CUDA_SUCCESS;
+    Region *region = find_region(node->spans[0].start);
+    REQUIRE(region->is_live_in_graph == (node->kind == FREE));
+    region->is_live_in_graph = node->kind == ALLOCATE;
+    live[MEMORY] += region->is_live_in_graph ? 1 : -1;
+    return CUDA_SUCCESS;
+}
+
+static CUresult free_graph_memory(const Region *region, CUstream stream) {
+    Op op = {FREE, .spans = {span(region->start, region->size, true)}};
+    if (!stream->capture) TRY(launch_memory_node(&op));
+    enqueue(stream, op);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool pool, CUstream stream) {
     ENTER();
     TRY(check(pool, POOL));
-    TRY(check_current(stream, STREAM));
-    if (stream->capture) return UNMODELLED("a memory node");
+    TRY(find_current_stream(&stream));
     REQUIRE(size);
+    if (stream->capture) return allocate_in_capture(address, size, pool, stream);
     /* The real driver reuses a queued free on its own stream, but on no other. */
     uint64_t spare = pool->reserved - pool->used - pool->freeing, growth = size > spare ? size - spare : 0;
     if (growth > DEVICE_BYTES - bytes_taken[pool->device]) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -129,11 +155,12 @@ static void run_free(Op *op) {
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
-    if (stream->capture) return UNMODELLED("a memory node");
+    TRY(find_current_stream(&stream));
     Region *region = find_region(address);
     if (!region || region->start != address || region->free_queued || !region->pool)
         return object("cuMemFreeAsync: %#llx is not a live allocation from a pool", address);
+    if (region->is_of_graph) return free_graph_memory(region, stream);
+    if (stream->capture) return object("a capture frees %#llx, which no graph allocated", address);
     region->free_queued = true;
     region->pool->used -= region->size;
     region->pool->freeing += region->size;

@@ -54,6 +54,7 @@ Op *enqueue(CUstream stream, Op op) {
     if (!op.call) op.call = this_call;
     op.stream = stream;
     if (stream->capture) return capture(stream, op);
+    if (op.kind != WAIT_EVENT) follow_default_streams(stream);
     op.waits_for_host = stream->ends_in_host_function && takes_entry(&op);
     if (op.kind == HOST_FUNCTION || op.waits_for_host) stream->ends_in_host_function = !op.waits_for_host;
     await_room(stream, &op);

@@ -103,7 +103,7 @@ CUresult cuStreamBatchMemOp_v2(CUstream stream, unsigned count, CUstreamBatchMem
                                unsigned flags) {
     static Op ops[MAX_BATCH];
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     REQUIRE(count <= MAX_BATCH && !flags);
     for (unsigned i = 0; i < count; i++) TRY(translate(&ops[i], &batch[i]));
     for (unsigned i = 0; i < count; i++) {

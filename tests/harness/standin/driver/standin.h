@@ -124,6 +124,8 @@ typedef struct {
     CUcontext context;
     CUmemoryPool pool;
     bool free_queued, freed;
+    /* A graph's node allocates it. It is live from a launch of that node to a free. */
+    bool is_of_graph, is_live_in_graph;
     struct Access *accesses;
     size_t access_count;
     /* The clock that each signal word hands to the streams that wait on it. */
@@ -157,6 +159,8 @@ struct CUmemPoolHandle_st {
     uint64_t used, freeing, reserved, used_high, reserved_high, threshold;
     bool is_closing;
 };
+/* Does the books for a node that is being launched. It fails if the node's memory is live already. */
+CUresult launch_memory_node(const Op *node);
 void trim_pools_to_thresholds(const Clock *reached);
 
 /* schedule.c: queues of operations */
@@ -204,7 +208,7 @@ struct CUstream_st {
     CUaccessPolicyWindow window;
     /* What its queue holds, of the two kinds that are limited. */
     int entries, host_waits;
-    bool ends_in_host_function;
+    bool ends_in_host_function, is_per_thread;
     unsigned long long id;
     Op *head, *tail;
     Clock clock;
@@ -231,6 +235,18 @@ CUresult synchronize_context(CUcontext context);
 CUresult wait_implicitly(CUcontext context);
 void run_everything(void);
 void start_device_thread(void);
+
+/* default_streams.c */
+
+/* Replaces a default stream's constant with the stream that it names here, and `check`s the result. */
+CUresult find_stream(CUstream *stream);
+/* `find_stream`, and the stream's context must be current. */
+CUresult find_current_stream(CUstream *stream);
+bool is_legacy(CUstream stream);
+/* For the legacy stream, the capture of a per-thread stream that its work would break. */
+CUgraph implicit_capture(CUstream stream);
+/* Makes the legacy stream wait for the per-thread streams, or one of those for the legacy stream. */
+void follow_default_streams(CUstream stream);
 
 /* signal.c */
 

@@ -65,14 +65,14 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
 
 CUresult cuStreamGetPriority(CUstream stream, int *priority) {
     ENTER();
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
     *priority = stream->priority;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSetAttribute(CUstream stream, CUstreamAttrID id, const CUstreamAttrValue *value) {
     ENTER();
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
     if (id != CU_STREAM_ATTRIBUTE_ACCESS_POLICY_WINDOW) return UNMODELLED("this attribute of a stream");
     stream->window = value->accessPolicyWindow;
     return CUDA_SUCCESS;
@@ -80,7 +80,7 @@ CUresult cuStreamSetAttribute(CUstream stream, CUstreamAttrID id, const CUstream
 
 CUresult cuStreamGetAttribute(CUstream stream, CUstreamAttrID id, CUstreamAttrValue *value) {
     ENTER();
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
     if (id != CU_STREAM_ATTRIBUTE_ACCESS_POLICY_WINDOW) return UNMODELLED("this attribute of a stream");
     value->accessPolicyWindow = stream->window;
     return CUDA_SUCCESS;
@@ -88,35 +88,35 @@ CUresult cuStreamGetAttribute(CUstream stream, CUstreamAttrID id, CUstreamAttrVa
 
 CUresult cuStreamGetFlags(CUstream stream, unsigned *flags) {
     ENTER();
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
     *flags = CU_STREAM_NON_BLOCKING;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {
     ENTER();
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
     *id = stream->id;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
     ENTER();
-    TRY(check(stream, STREAM));
+    TRY(find_stream(&stream));
     *context = stream->handle.context;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamQuery(CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     return query(stream->tail);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (stream->capture) return break_capture(stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     return synchronize(stream->tail);
 }
@@ -140,7 +140,7 @@ static bool ignores_this_wait(void) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     TRY(check(event, EVENT));
     if (flags) return UNMODELLED("an external wait");
     bool ignored = ignores_this_wait();
@@ -153,7 +153,7 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     enqueue(stream, (Op){HOST_FUNCTION, .host = {function, data}});
     return CUDA_SUCCESS;
 }
@@ -175,7 +175,7 @@ CUresult cuEventDestroy_v2(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     TRY(check_current(event, EVENT));
     if (event->capture && event->capture->origin && event->capture != stream->capture)
         return object("an event of an open capture was recorded elsewhere, which crashes the driver");

@@ -81,7 +81,7 @@ static void run_copy(Op *op) { memcpy(bytes_at(op->copy.to.start), bytes_at(op->
 
 CUresult cuMemcpy3DAsync_v2(const CUDA_MEMCPY3D *c, CUstream stream) {
     ENTER();
-    TRY(check_current(stream, STREAM));
+    TRY(find_current_stream(&stream));
     if (c->Height != 1 || c->Depth != 1 || !c->dstArray == !c->srcArray) return UNMODELLED("this copy");
     TRY(check_current(c->dstArray ? c->dstArray : c->srcArray, MEMORY));
     Span to = span((c->dstArray ? c->dstArray->region->start : c->dstDevice) + c->dstXInBytes, c->WidthInBytes, true);
