@@ -16,10 +16,10 @@
 //! | use host memory directly, copy many pieces, grow a buffer, or share one between processes | `host`, `scatter`, `vmm`, `ipc` (features of those names) |
 //! | run kernels | [`nvrtc`], [`Module`], [`TypedKernel`], [`Stream::launch`], [`args`] |
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
-//! | replay work cheaply | [`Graph`], [`GraphPool`] |
+//! | replay work cheaply | [`Graph`], [`Capture`], [`GraphPool`] |
 //! | sample images, or make bulk copies | `texture`, `tensor_map` (features `texture`, `tensor-map`) |
 //! | keep multiprocessors free for urgent work | `partition` (feature `partition`) |
-//! | work beside other libraries | [`Stream::lend`], and each type's `from_raw` |
+//! | work beside other libraries | [`Stream::lend`], [`Stream::loan`], and each type's `from_raw` |
 //! | call the runtime under its C names | [`runtime`] |
 //! | see what a machine has, and lacks | [`Report`] |
 #![warn(missing_docs, clippy::missing_errors_doc)]
@@ -94,8 +94,8 @@ pub use base::wait::Completion;
 pub use copy::{Rows, Staging, Transfer};
 pub use device::{Device, DeviceAttribute, MemoryInfo, PeerAttribute};
 pub use features::*;
-pub use graph::{Graph, GraphPool, GraphUpdate, NodeCounts};
-pub use interop::{Lender, Loans};
+pub use graph::{Capture, Graph, GraphPool, GraphUpdate, NodeCounts};
+pub use interop::{Lender, LoanGuard, Loans};
 pub use kernel::{
     Arg, Args, Dims, Kernel, KernelAttribute, LaunchConfig, Module, TypedKernel, args,
 };

@@ -13,6 +13,7 @@ mod track {
     pub mod rules {
         pub mod access;
         pub mod grant;
+        pub mod loans;
         pub mod ranges;
         pub mod usage;
     }

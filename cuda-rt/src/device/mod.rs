@@ -1,5 +1,6 @@
 //! Devices, what other modules keep for each, and the resources that belong to one.
 
+mod borrowers;
 mod captured;
 mod local;
 mod peers;

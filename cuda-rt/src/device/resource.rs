@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::borrowers::Borrowers;
 use super::{BufferState, Device};
 use crate::base::process;
 use crate::track::deferred::{When, defer};
@@ -53,6 +54,7 @@ pub(crate) enum ResourceKind {
 
 pub(crate) struct Resource {
     pub(crate) usage: Usage,
+    pub(crate) borrowers: Borrowers,
     pub(crate) taints: ResourceTaints,
     pub(crate) kind: ResourceKind,
     /// See [`Self::bytes`].
@@ -76,6 +78,7 @@ impl Resource {
     ) -> Self {
         Self {
             usage: Usage::new(made.map(|made| (made.timeline, made.stamp))),
+            borrowers: Borrowers::new(),
             taints: ResourceTaints::default(),
             kind: if bytes == 0 { ResourceKind::Object } else { ResourceKind::DeviceMemory },
             bytes: AtomicUsize::new(bytes),
@@ -165,9 +168,16 @@ impl Drop for Resource {
             // Another thread of the parent may have held the locks that these drops take.
             std::mem::forget(backing);
             std::mem::forget(std::mem::replace(&mut self.usage, Usage::new(None)));
+            std::mem::forget(std::mem::replace(&mut self.borrowers, Borrowers::new()));
             return;
         }
-        let last_uses = self.usage.finish();
+        let mut last_uses = self.usage.finish();
+        // The loans of a capture's temporary are the capture's affair.
+        if !self.borrowers.is_empty()
+            && self.captured.as_ref().is_none_or(|state| state.is_in_real_use())
+        {
+            last_uses = self.borrowers.extend(last_uses);
+        }
         if let Some(backing) = backing {
             backing.release(&self.device, last_uses);
         }

@@ -1,4 +1,4 @@
-//! Running a capture, and gathering what each layer has kept of it.
+//! Ending a capture, and gathering what each layer has kept of it.
 
 use std::sync::Arc;
 
@@ -12,10 +12,9 @@ use crate::device::{Device, KeptUse, StaysMapped};
 use crate::driver::Green;
 use crate::kernel::CapturedLaunch;
 use crate::memory::arena::Arena;
-use crate::memory::temporaries::CaptureMemory;
 use crate::stream::Stream;
 use crate::stream::capture::source::SourceGraph;
-use crate::stream::capture::{self, Fills, Finished, Open, Session};
+use crate::stream::capture::{self, Fills, Finished, Session};
 
 /// One of the user's launches.
 pub(super) struct Launch {
@@ -57,31 +56,20 @@ pub(super) struct Captured {
 struct Depth(usize);
 
 impl Captured {
-    /// Runs `work`, and captures what it queues. However it ends, the streams work as before.
-    pub(super) fn run<R>(
-        stream: &Stream,
+    /// Ends this thread's capture, and adds the copies that its surviving buffers need. The context
+    /// must be current.
+    pub(super) fn finish(
+        root: &Stream,
         call: &'static str,
-        pool: Option<&Arc<Arena>>,
-        work: impl FnOnce(&Stream) -> Result<R>,
-    ) -> Result<(Self, R)> {
-        let _current = stream.queue().context().enter(call)?;
-        let _open = begin(stream, call, pool)?;
-        let value = work(stream)?;
-        let mut captured = Self::finish(stream, call, pool)?;
-        // A closure that returns a buffer may only have consumed its input, which any replay can repeat.
-        captured.rebinds_input &= !std::mem::needs_drop::<R>();
-        Ok((captured, value))
-    }
-
-    /// Ends this thread's capture, and adds the copies that its surviving buffers need.
-    fn finish(root: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Self> {
+        pool: Option<Arc<Arena>>,
+    ) -> Result<Self> {
+        capture::with(call, |session| session.take_in_loans(call))?;
         let upkeep = survivors::finish(root, call)?;
         let mut captured = capture::with(call, |session| Self::take_from(session, call))?;
-        captured.pool = pool.cloned();
+        captured.pool = pool;
         captured.other_uses.extend(upkeep.uses);
         captured.displaced = upkeep.displaced;
         captured.rebinds_input = upkeep.may_replace_input;
-        let _current = captured.device.context().enter(call)?;
         // SAFETY: no other thread has the graph, the points are from its capture, and its uses keep
         // the memory of the copies.
         unsafe { splice(&captured.device, captured.source.get_mut(), &upkeep.copies) }?;
@@ -134,16 +122,4 @@ impl Captured {
         let uses = self.launches.iter().flat_map(|launch| &launch.uses).chain(&self.other_uses);
         uses.filter_map(|used| used.mapped.as_ref()).chain(&self.mapped_for_inner_graphs)
     }
-}
-
-/// Begins a capture, whose temporaries come from `pool` if there is one.
-fn begin(stream: &Stream, call: &'static str, pool: Option<&Arc<Arena>>) -> Result<Open> {
-    let open = Open::begin(stream, call)?;
-    if let Some(pool) = pool {
-        capture::with(call, |session| {
-            session.extras.get::<CaptureMemory>().buffers.share(pool);
-            Ok(())
-        })?;
-    }
-    Ok(open)
 }

@@ -23,7 +23,7 @@ use crate::image::Image;
 use crate::kernel::{Kernel, Loaded, Module};
 use crate::memory::View;
 use crate::stream::Stream;
-use crate::stream::capture::{self, Frontier, OpenBody};
+use crate::stream::capture::{self, Frontier, Nested, OpenBody};
 
 /// The first driver that has `else` and `switch`.
 const SEVERAL_BODIES_SINCE: Version = Version::new(12, 8);
@@ -85,6 +85,8 @@ pub(super) struct ConditionalNode {
     /// The graphs of all its bodies.
     graphs: Vec<CUgraph>,
     first_body: OpenBody,
+    /// The node and its bodies belong to the capture, so that must outlast them.
+    _nested: Nested,
 }
 
 impl ConditionalNode {
@@ -145,7 +147,7 @@ impl ConditionalNode {
         };
         // SAFETY: `add_node` returns the node that it has added, and its first body.
         let first_body = unsafe { begin_body(call, add_node) }?;
-        Ok(Self { call, setter, condition, node, graphs, first_body })
+        Ok(Self { call, setter, condition, node, graphs, first_body, _nested: Nested::enter() })
     }
 
     /// Copies `flag`, of one element, into the condition, for a loop's next round.
@@ -161,7 +163,7 @@ impl ConditionalNode {
 
     /// Calls `work` in each body, with the body's index, and ends the node.
     pub(super) fn fill_bodies(self, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
-        let Self { call, node, graphs, first_body, .. } = self;
+        let Self { call, node, graphs, first_body, _nested, .. } = self;
         work(0)?;
         end_body(call, first_body, BodyKind::Branch)?;
         for (index, graph) in graphs.into_iter().enumerate().skip(1) {

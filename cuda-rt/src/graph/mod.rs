@@ -16,6 +16,7 @@ mod clusters;
 mod conditional;
 mod conditional_node;
 mod executable;
+mod guard;
 mod inspect;
 mod pool;
 mod replay;
@@ -31,6 +32,7 @@ use std::sync::atomic::AtomicBool;
 use captured::Captured;
 use clusters::Clustered;
 use executable::Executable;
+pub use guard::Capture;
 pub use inspect::NodeCounts;
 pub use pool::GraphPool;
 use replay::ReplayCount;
@@ -148,7 +150,8 @@ impl Stream {
     /// The capture takes in all that this thread queues meanwhile, on any stream of the device.
     /// Other threads cannot use those streams until it ends. A call that cannot be captured, such
     /// as a download, fails with [`Capture`](crate::ErrorKind::Capture) and leaves the capture
-    /// intact. After an error or a panic, the streams work as before.
+    /// intact. After an error or a panic, the streams work as before. [`Stream::begin_capture`] does
+    /// the same with a guard.
     ///
     /// # Errors
     /// Those of `work`. [`Capture`](crate::ErrorKind::Capture) if this thread is capturing already, the
@@ -164,7 +167,7 @@ impl Stream {
     )]
     pub fn capture<R>(&self, work: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         const CALL: &str = "Stream::capture";
-        let (captured, value) = Captured::run(self, CALL, None, work)?;
+        let (captured, value) = Capture::begin(self, CALL, None)?.run(CALL, work)?;
         Ok((Graph::new(captured, CALL)?, value))
     }
 

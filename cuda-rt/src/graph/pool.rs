@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Captured, Graph, OwnError};
+use super::{Capture, Graph, OwnError};
 use crate::base::error::{Error, Result};
 use crate::device::Device;
 use crate::memory::arena::Arena;
@@ -62,16 +62,29 @@ impl GraphPool {
         work: impl FnOnce(&Stream) -> Result<R>,
     ) -> Result<(Graph, R)> {
         const CALL: &str = "GraphPool::capture";
+        let (captured, value) = self.begin(stream, CALL)?.run(CALL, work)?;
+        Ok((Graph::new(captured, CALL)?, value))
+    }
+
+    /// Like [`Stream::begin_capture`], with temporaries from this pool.
+    ///
+    /// # Errors
+    /// Those of `Stream::begin_capture`, and [`InvalidInput`](crate::ErrorKind::InvalidInput) for a
+    /// stream of another device.
+    pub fn begin_capture(&self, stream: &Stream) -> Result<Capture> {
+        self.begin(stream, "GraphPool::begin_capture")
+    }
+
+    fn begin(&self, stream: &Stream, call: &'static str) -> Result<Capture> {
         if self.0.device != *stream.device() {
             let why = format!(
                 "the pool is for device {}, and the stream on device {}",
                 self.0.device.ordinal(),
                 stream.device().ordinal()
             );
-            return Err(Error::invalid(CALL, why));
+            return Err(Error::invalid(call, why));
         }
-        let (captured, value) = Captured::run(stream, CALL, Some(&self.0), work)?;
-        Ok((Graph::new(captured, CALL)?, value))
+        Capture::begin(stream, call, Some(&self.0))
     }
 
     /// Like [`GraphPool::capture`], for a closure that fails with an error type of your own.

@@ -3,7 +3,7 @@
 use super::clusters::clusters_of;
 use super::executable::Route;
 use super::replay::ReplayCount;
-use super::{Captured, Graph, OwnError};
+use super::{Capture, Captured, Graph, OwnError};
 use crate::base::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -32,8 +32,35 @@ impl Graph {
         work: impl FnOnce(&Stream) -> Result<R>,
     ) -> Result<(GraphUpdate, R)> {
         const CALL: &str = "Graph::update";
-        self.check_stream(CALL, stream)?;
-        let (mut captured, value) = Captured::run(stream, CALL, self.captured.pool.as_ref(), work)?;
+        let (captured, value) = self.begin(stream, CALL)?.run(CALL, work)?;
+        Ok((self.replace_work(captured, CALL)?, value))
+    }
+
+    /// Like [`Stream::begin_capture`], with this graph's pool if it has one. End the capture with
+    /// [`Capture::finish_update`]. The graph is not borrowed meanwhile, and keeps its old work.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::*;
+    /// # fn demo(stream: &Stream, graph: &mut Graph, numbers: &mut DeviceBuffer<u32>) -> Result<()> {
+    /// let capture = graph.begin_update(stream)?;
+    /// stream.fill(numbers, 8)?;
+    /// capture.finish_update(graph)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `Stream::begin_capture`, and [`InvalidInput`](crate::ErrorKind::InvalidInput) for a
+    /// stream of another device.
+    pub fn begin_update(&self, stream: &Stream) -> Result<Capture> {
+        self.begin(stream, "Graph::begin_update")
+    }
+
+    fn begin(&self, stream: &Stream, call: &'static str) -> Result<Capture> {
+        self.check_stream(call, stream)?;
+        Capture::begin(stream, call, self.captured.pool.as_ref())
+    }
+
+    fn replace_work(&mut self, mut captured: Captured, call: &'static str) -> Result<GraphUpdate> {
         let count = ReplayCount::of(&captured)?;
         let clusters = clusters_of(&captured)?;
         let old_clusters = match self.clusters.take() {
@@ -41,10 +68,10 @@ impl Graph {
             None => clusters_of(&self.captured)?,
         };
         let is_in_place =
-            clusters == old_clusters && self.executable.update(&mut captured, CALL)?;
+            clusters == old_clusters && self.executable.update(&mut captured, call)?;
         if !is_in_place {
-            *self = Self::new(captured, CALL)?;
-            return Ok((GraphUpdate::Reinstantiated, value));
+            *self = Self::new(captured, call)?;
+            return Ok(GraphUpdate::Reinstantiated);
         }
         self.executable.route = Route::SourceNow;
         self.captured = captured;
@@ -52,7 +79,7 @@ impl Graph {
         self.count = count;
         *self.has_run.get_mut() = false;
         self.note_changed_uses();
-        Ok((GraphUpdate::InPlace, value))
+        Ok(GraphUpdate::InPlace)
     }
 
     /// Like [`Graph::update`], for a closure that fails with an error type of your own.
@@ -67,5 +94,19 @@ impl Graph {
         let mut own = OwnError::new();
         let outcome = self.update(stream, |stream| own.keep(work(stream)));
         own.restore(outcome)
+    }
+}
+
+impl Capture {
+    /// Ends the capture, and replaces the work of `graph` with it, as [`Graph::update`] does. From then
+    /// on the graph has the capture's pool, or none.
+    ///
+    /// # Errors
+    /// Those of [`Capture::finish`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) for a graph
+    /// of another device. The graph is then unchanged.
+    pub fn finish_update(self, graph: &mut Graph) -> Result<GraphUpdate> {
+        const CALL: &str = "Capture::finish_update";
+        graph.check_stream(CALL, self.stream())?;
+        graph.replace_work(self.end(CALL)?, CALL)
     }
 }

@@ -6,6 +6,7 @@
 //! was not lent, is not ordered.
 
 use std::cell::RefCell;
+use std::fmt;
 
 use bytemuck::Pod;
 use cuda_sys::driver::{CUdeviceptr, CUstream};
@@ -13,7 +14,9 @@ use smallvec::SmallVec;
 
 use crate::base::error::Result;
 use crate::memory::{Loan, View, ViewMut};
-use crate::stream::{Effect, Operation, Stream, capture, submit, submit_unlocked};
+use crate::stream::capture::{self, Nested, Paused};
+use crate::stream::{Effect, Operation, Stream, submit, submit_unlocked};
+use crate::track::CaptureBlock;
 use crate::track::blocker::{Blocker, Kind};
 
 /// What [`Stream::lend`] takes: an array of [`Loan`]s, which gives an array of addresses, or a
@@ -50,9 +53,8 @@ impl<'a> Loans<'a> for Vec<Loan<'a>> {
 }
 
 /// Lends buffers one by one, within [`Stream::lend_each`].
-#[derive(Debug)]
 pub struct Lender<'a> {
-    stream: &'a Stream,
+    lent: LentStream<'a>,
     loans: RefCell<SmallVec<[Loan<'a>; 16]>>,
 }
 
@@ -61,7 +63,7 @@ const LEND_EACH: &str = "Stream::lend_each";
 impl<'a> Lender<'a> {
     /// The stream to queue the foreign work on.
     pub fn stream(&self) -> CUstream {
-        self.stream.queue().raw()
+        self.lent.stream.queue().raw()
     }
 
     /// The device address of a buffer, for work that only reads it.
@@ -82,7 +84,7 @@ impl<'a> Lender<'a> {
 
     fn add(&self, loan: Loan<'a>) -> Result<CUdeviceptr> {
         let operation = Operation { effect: Effect::Updates, ..Operation::marker(LEND_EACH) };
-        submit(self.stream, operation, loan.all_uses(), |_| Ok(()))?;
+        submit(self.lent.stream, operation, loan.all_uses(), |_| Ok(()))?;
         self.loans.borrow_mut().push(loan);
         Ok(loan.address)
     }
@@ -90,12 +92,25 @@ impl<'a> Lender<'a> {
 
 impl Drop for Lender<'_> {
     fn drop(&mut self) {
-        take_back(self.stream, &Operation::new(LEND_EACH), self.loans.get_mut());
+        self.lent.take_back(self.loans.get_mut());
+    }
+}
+
+impl fmt::Debug for Lender<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lender")
+            .field("stream", self.lent.stream)
+            .field("loans", &self.loans)
+            .finish()
     }
 }
 
 /// Declares the uses again, after the foreign work of `operation`.
-fn take_back(stream: &Stream, operation: &Operation, loans: &[Loan<'_>]) {
+pub(super) fn declare_again(
+    stream: &Stream,
+    operation: &Operation,
+    loans: &[Loan<'_>],
+) -> Result<()> {
     let marker = Operation {
         follows_directly: true,
         may_wait: operation.may_wait,
@@ -103,27 +118,53 @@ fn take_back(stream: &Stream, operation: &Operation, loans: &[Loan<'_>]) {
         is_queued: true,
         ..Operation::marker(operation.call)
     };
-    let uses = loans.iter().flat_map(Loan::all_uses);
-    if let Err(error) = submit(stream, marker, uses.clone(), |_| Ok(()))
-        && !error.is_fatal()
-    {
-        // The foreign work has no stamp, so a free could overtake it. Leak the memory instead.
-        for used in uses {
-            std::mem::forget(used.keep_mapped());
+    submit(stream, marker, loans.iter().flat_map(Loan::all_uses), |_| Ok(()))
+}
+
+/// A stream that is lent to a closure. Meanwhile it neither joins a capture nor leaves one.
+struct LentStream<'a> {
+    stream: &'a Stream,
+    operation: Operation,
+    is_captured: bool,
+    _block: CaptureBlock<'a>,
+    _nested: Nested,
+}
+
+impl<'a> LentStream<'a> {
+    fn new(stream: &'a Stream, operation: Operation, loans: &[Loan<'_>]) -> Result<Self> {
+        let block = submit_unlocked(stream, operation, loans.iter().flat_map(Loan::all_uses))?;
+        Ok(Self {
+            stream,
+            operation,
+            is_captured: capture::is_active(),
+            _block: block.for_loan(),
+            _nested: Nested::enter(),
+        })
+    }
+
+    fn take_back(&self, loans: &[Loan<'_>]) {
+        // The closure may have begun a capture on another stream.
+        let _paused = (!self.is_captured && capture::is_active()).then(Paused::new);
+        if let Err(error) = declare_again(self.stream, &self.operation, loans)
+            && !error.is_fatal()
+        {
+            // The foreign work has no stamp, so a free could overtake it. Leak the memory instead.
+            for used in loans.iter().flat_map(Loan::all_uses) {
+                std::mem::forget(used.keep_mapped());
+            }
         }
     }
 }
 
-/// Calls [`take_back`] when dropped, also during a panic.
+/// Takes its loans back when dropped, also during a panic.
 struct TakeBack<'a> {
-    stream: &'a Stream,
-    operation: Operation,
+    lent: LentStream<'a>,
     loans: &'a [Loan<'a>],
 }
 
 impl Drop for TakeBack<'_> {
     fn drop(&mut self) {
-        take_back(self.stream, &self.operation, self.loans);
+        self.lent.take_back(self.loans);
     }
 }
 
@@ -197,8 +238,8 @@ impl Stream {
     /// # Errors
     /// Those of `work`, and of [queued work](crate::Error#errors-of-queued-work).
     pub fn lend_each<'a, R>(&'a self, work: impl FnOnce(&Lender<'a>) -> Result<R>) -> Result<R> {
-        let _lent = submit_unlocked(self, Operation::new(LEND_EACH), [])?.for_loan();
-        work(&Lender { stream: self, loans: RefCell::default() })
+        let lent = LentStream::new(self, Operation::new(LEND_EACH), &[])?;
+        work(&Lender { lent, loans: RefCell::default() })
     }
 
     /// [`Stream::lend`], for foreign work that `operation` describes.
@@ -210,9 +251,7 @@ impl Stream {
     ) -> Result<R> {
         let addresses = loans.addresses();
         let loans = loans.as_ref();
-        let _lent =
-            submit_unlocked(self, operation, loans.iter().flat_map(Loan::all_uses))?.for_loan();
-        let _take_back = TakeBack { stream: self, operation, loans };
+        let _take_back = TakeBack { lent: LentStream::new(self, operation, loans)?, loans };
         Ok(work(self.queue().raw(), addresses))
     }
 }

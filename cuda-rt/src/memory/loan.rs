@@ -1,7 +1,7 @@
 //! An address, with the use that work makes of the memory there.
 //!
 //! This is the one way to hand memory to code that we cannot see into. Foreign code gets the address
-//! from `Stream::lend`, and a kernel from an `Argument`, which holds a [`Loan`].
+//! from `Stream::lend` or `Stream::loan`, and a kernel from an `Argument`, which holds a [`Loan`].
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use super::{View, ViewMut};
 use crate::device::{KeptUse, Resource, Use};
 use crate::track::{Access, Stamper};
 
-/// A buffer that [`Stream::lend`](crate::Stream::lend) lends or a kernel [reaches](crate::args::Reaching), and what for.
+/// A buffer that [`Stream::lend`](crate::Stream::lend) or [`Stream::loan`](crate::Stream::loan) lends,
+/// or that a kernel [reaches](crate::args::Reaching), and what for.
 ///
 /// A reference to a texture, surface or array converts to one too, whose address is its handle.
 #[derive(Clone, Copy)]
@@ -35,6 +36,16 @@ impl<'a> Loan<'a> {
     /// For work that may write it.
     #[inline]
     pub fn write<T: Pod>(view: impl Into<ViewMut<'a, T>>) -> Self {
+        let region = view.into().region();
+        Self::new(region.address, region.write())
+    }
+
+    /// For work that may write it, though it is only borrowed with `&`, as many tensor libraries
+    /// pass their outputs. It is ordered as any other write.
+    ///
+    /// The work must not write memory that is read-only, such as a `host::ReadOnlyBuffer`.
+    #[inline]
+    pub fn write_shared<T: Pod>(view: impl Into<View<'a, T>>) -> Self {
         let region = view.into().region();
         Self::new(region.address, region.write())
     }
@@ -64,6 +75,15 @@ impl<'a> Loan<'a> {
             is_granted &= object_use.request().try_repeat(stamper);
         }
         is_granted
+    }
+
+    /// Calls `f` with each of [`Self::all_uses`], with no loop, for a warm loan.
+    #[inline(always)]
+    pub(crate) fn with_each_use(&self, mut f: impl FnMut(Use<'a>)) {
+        f(self.uses);
+        if let Some(object_use) = self.object_use() {
+            f(object_use);
+        }
     }
 
     pub(crate) fn keep(self) -> KeptLoan {

@@ -47,7 +47,8 @@ impl<'a, T: Pod> Mapping<'a, T> {
         capture::refuse(call, "map the buffer before the capture, or after a replay")?;
         capture::check_real_use(&Operation::new(call), write)?;
         capture::note_real_use(write);
-        let last_uses = write.resource.usage.map(write.range);
+        let mut last_uses = write.resource.usage.map(write.range);
+        last_uses.extend(write.open_loans());
         let mapped = Mapped(write.resource);
         for last_use in last_uses.iter() {
             last_use.wait(call)?;

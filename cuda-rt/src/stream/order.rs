@@ -4,7 +4,7 @@ use super::Operation;
 use super::submit::Uses;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::device::Use;
-use crate::track::{self, Access, StreamGuard};
+use crate::track::{self, Access, Dependency, StreamGuard};
 
 /// Like [`order`], for buffers that pass whole from one writing stream to the next, which needs no
 /// list. `None` if the stream still lacks the right to some use.
@@ -25,8 +25,11 @@ pub(crate) fn try_take_over<'u>(
 }
 
 /// Makes the stream the owner, by a write that queues nothing but a wait for the last owner.
-/// False if the resource has no other owner, or has further uses.
+/// False if the resource has no other owner, or has further uses or an open loan.
 fn take_over(guard: &mut StreamGuard<'_>, call: &'static str, write: Use<'_>) -> Result<bool> {
+    if !write.resource.borrowers.is_empty() && !loans_elsewhere(guard, write).is_empty() {
+        return Ok(false);
+    }
     let usage = &write.resource.usage;
     let Some(earlier) = usage.try_take_over(guard.timeline(), guard.next_stamp()) else {
         return Ok(false);
@@ -59,11 +62,15 @@ pub(super) fn order(
     let uses = uses.merged();
     let requests: Vec<_> = uses.iter().map(|used| used.request()).collect();
     let timeline = guard.timeline();
-    let Some(acquired) = track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
+    let Some(mut acquired) =
+        track::acquire(timeline, guard.next_stamp(), &requests, operation.graph)
     else {
         let why = "a buffer that this uses is mapped on the host; drop the mapping first";
         return Err(Error::new(ErrorKind::InUse, operation.call, why));
     };
+    for &used in &uses {
+        acquired.dependencies.extend(loans_elsewhere(guard, used));
+    }
     for (at, dependency) in acquired.dependencies.iter().enumerate() {
         if let Err(error) = guard.follow(operation.call, dependency, operation.is_awaited) {
             // The uses are recorded as if they followed these too, so later work has to do that itself.
@@ -77,4 +84,11 @@ pub(super) fn order(
         }
     }
     Ok(acquired.wants_checkpoint)
+}
+
+/// The tails of the other streams whose open loans conflict with a use.
+fn loans_elsewhere(guard: &StreamGuard<'_>, used: Use<'_>) -> Vec<Dependency> {
+    let mut tails = used.open_loans();
+    tails.retain(|tail| tail.timeline.id() != guard.timeline().id());
+    tails
 }

@@ -30,6 +30,7 @@ pub(crate) use guard::{CaptureBlock, ForeignCapture, StreamGuard};
 pub(crate) use queue::{Queue, QueueHandle, live_queues};
 pub(crate) use rules::access::{Access, AccessTracker, ByteRange, StreamUse};
 pub(crate) use rules::grant::{FINAL, FIRST, Progress, Stamp, Stamper};
+pub(crate) use rules::loans::{OpenLoan, OpenLoans};
 pub(crate) use rules::ranges::UseSet;
 pub(crate) use rules::usage::acquire;
 pub(crate) use tail::{ends_of_own_work, wait_past_holds};

@@ -8,11 +8,11 @@ use cuda_sys::driver::CUdeviceptr;
 use super::RESIZE;
 use crate::base::error::Result;
 use crate::base::sync::{Mutex, Rank};
-use crate::device::{Backing, Device, Resource, ResourceKind, StaysMapped, with_reclaim};
+use crate::device::{Backing, Device, Resource, ResourceKind, StaysMapped, Use, with_reclaim};
 use crate::memory::virtual_range::VirtualRange;
 use crate::memory::{Holder, Page, map_pages};
 use crate::track::deferred::{When, defer};
-use crate::track::{ByteRange, LastUses};
+use crate::track::{Access, ByteRange, LastUses};
 
 /// Only whole pages can be unmapped. So each is at most this share of all before it, and at most
 /// [`LARGEST_PAGE`], which is what a shrink can fail to give back.
@@ -84,7 +84,9 @@ impl Pages {
         memory.shrinks.insert(id, bytes);
         drop(memory);
         let shared = self.shared.clone();
-        defer(When::After(self.resource.usage.unfinished(ByteRange::ALL)), move || {
+        let mut last_uses = self.resource.usage.unfinished(ByteRange::ALL);
+        last_uses.extend(Use::whole(&self.resource, Access::Write).open_loans());
+        defer(When::After(last_uses), move || {
             let mut memory = shared.memory.lock();
             if let Some(keep) = memory.shrinks.remove(&id) {
                 // SAFETY: the work from before the shrink has ended. Later work keeps below `keep`,

@@ -268,7 +268,7 @@ impl Temporaries {
     }
 
     /// Frees the blocks of dropped temporaries, as far as their uses allow.
-    fn collect_drops(&mut self, uses: &Uses, streams: &Streams) {
+    fn collect_drops(&mut self, uses: &mut Uses, streams: &mut Streams) {
         let mut dropped = std::mem::take(&mut *self.drops.lock());
         // Every replay needs what real work has left in such a temporary.
         dropped.retain(|&number| !self.all[number].state.is_in_real_use());
@@ -281,6 +281,7 @@ impl Temporaries {
         }
         for number in dropped {
             let Temporary { heap, block, entry, made_at, .. } = self.all[number];
+            uses.extend_to_borrowers(entry, streams);
             let last_uses = || uses.last_uses(entry);
             let follows_all =
                 |last: &When| last_uses().all(|other| streams.follows(last.member, other));

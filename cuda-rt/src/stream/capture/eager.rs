@@ -1,6 +1,6 @@
 //! Real work in the middle of a capture.
 
-use super::{is_active, with};
+use super::{Nested, is_active, with};
 use crate::base::error::{Error, Result};
 use crate::base::thread::{CAPTURING, Capturing};
 use crate::device::{Device, ResourceKind, Use};
@@ -8,17 +8,19 @@ use crate::stream::Stream;
 use crate::track::Access;
 
 /// Keeps this thread's work out of its capture, until it is dropped.
-struct Paused {
+pub(crate) struct Paused {
     before: Capturing,
+    /// Dropped after `before` has been put back, since its drop may end the capture.
+    _nested: Nested,
 }
 
 impl Paused {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let before = CAPTURING.get();
         if before == Capturing::Yes {
             CAPTURING.set(Capturing::Paused);
         }
-        Self { before }
+        Self { before, _nested: Nested::enter() }
     }
 }
 

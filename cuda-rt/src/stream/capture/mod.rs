@@ -7,9 +7,11 @@
 //!
 //! | File | Has |
 //! |---|---|
+//! | `open` | its beginning and its end, wherever the user's guard is dropped |
 //! | `session` | the capture's state, and its segments around conditional nodes |
 //! | `streams` | the streams that it has taken in, and the edges between them |
 //! | `uses` | what each captured call uses, from which the edges follow |
+//! | `loans` | the loans that are open in it |
 //! | `eager`, `real_use` | work that is not captured, during a capture and on a capture's buffers |
 //!
 //! Higher layers keep their part of a capture in [`Session::extras`], and `graph` puts the parts
@@ -18,6 +20,8 @@
 mod eager;
 mod extras;
 mod handles;
+mod loans;
+mod open;
 mod real_use;
 mod session;
 pub(crate) mod source;
@@ -28,8 +32,10 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-pub(crate) use eager::eagerly;
+pub(crate) use eager::{Paused, eagerly};
 pub(crate) use handles::{note_handle_dropped, note_handle_made};
+pub(crate) use loans::{CapturedLoan, begin_loan, end_loan};
+pub(crate) use open::{Nested, Open};
 pub(crate) use real_use::{Fills, check_real_use, note_real_use};
 pub(crate) use session::{Finished, OpenBody, Segment, Session};
 pub(crate) use streams::{Frontier, Point, Streams, frontier};
@@ -39,7 +45,6 @@ use super::{Operation, Stream};
 use crate::base::error::{Error, Result};
 use crate::base::thread::{CAPTURING, Capturing};
 use crate::device::Use;
-use crate::track::deferred::{self, Collect};
 use crate::track::{StreamGuard, TrackedEvent};
 
 /// Names the call in errors, where no other call is at hand.
@@ -92,37 +97,6 @@ pub(crate) fn segment() -> Option<Segment> {
 /// Whether this thread is capturing the body of a conditional node.
 pub(crate) fn in_conditional() -> bool {
     is_active() && with(CALL, |session| Ok(session.uses.in_body())).unwrap_or(false)
-}
-
-/// This thread's capture. Dropping it ends the session, and gives the streams back.
-pub(crate) struct Open(());
-
-impl Open {
-    /// Begins a capture on `root`.
-    pub(crate) fn begin(root: &Stream, call: &'static str) -> Result<Self> {
-        if is_open() {
-            let why = "this thread is capturing already; call the inner closure directly";
-            return Err(Error::capture(call, why));
-        }
-        let session = Session::new(root, call)?;
-        SESSION.with(|slot| slot.replace(Some(session)));
-        CAPTURING.set(Capturing::Paused);
-        // From here on, its drop cleans up after a failure.
-        let open = Self(());
-        with(call, |session| session.streams.start(call, None))?;
-        CAPTURING.set(Capturing::Yes);
-        Ok(open)
-    }
-}
-
-impl Drop for Open {
-    fn drop(&mut self) {
-        CAPTURING.set(Capturing::No);
-        if let Some(session) = SESSION.with(|slot| slot.take()) {
-            session.close(CALL);
-        }
-        deferred::collect(Collect::Most);
-    }
 }
 
 /// Takes `stream` into the capture, and adds the edges that `uses` need before its next work.

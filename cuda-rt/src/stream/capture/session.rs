@@ -13,6 +13,7 @@ use cuda_sys::driver::{CUgraph, CUgraphNode};
 
 use super::extras::Extras;
 use super::handles::Handles;
+use super::loans::Loans;
 use super::source::SourceGraph;
 use super::{Frontier, Mark, Point, Streams, Uses};
 use crate::base::error::{Error, Result};
@@ -35,6 +36,7 @@ pub(crate) struct Session {
     pub(crate) streams: Streams,
     pub(crate) uses: Uses,
     pub(crate) extras: Extras,
+    pub(super) loans: Loans,
     /// The whole graph, once its first segment has ended.
     graph: Option<SourceGraph>,
     /// The bodies of conditional nodes, which `graph` owns.
@@ -79,6 +81,7 @@ impl Session {
             streams: Streams::new(root, call)?,
             uses: Uses::default(),
             extras: Extras::default(),
+            loans: Loans::default(),
             graph: None,
             bodies: Vec::new(),
             unfinished_changes: 0,
@@ -100,7 +103,19 @@ impl Session {
         uses: &[Use<'_>],
     ) -> Result<()> {
         let member = self.streams.fork(stream, operation.call)?;
+        self.take_in_loans(operation.call)?;
+        self.order_member(member, operation, uses)
+    }
+
+    /// Like [`Self::order`], for a member that is in this segment.
+    pub(super) fn order_member(
+        &mut self,
+        member: usize,
+        operation: &Operation,
+        uses: &[Use<'_>],
+    ) -> Result<()> {
         self.may_wait |= operation.may_wait;
+        self.loans.order(&mut self.streams, member, uses, operation.call)?;
         self.uses.order(&mut self.streams, member, operation, uses)
     }
 
@@ -123,7 +138,7 @@ impl Session {
         let outer = self.streams.join(call)?;
         self.end_segment(call)?;
         let (node, body) = add_node(&outer)?;
-        self.streams.start(call, Some(Frontier { graph: body, nodes: Point::new() }))?;
+        self.start_segment(call, Frontier { graph: body, nodes: Point::new() })?;
         self.bodies.push(Raw::new(body));
         self.handles.push(Handles::default());
         let is_first_body = outer.nodes != [node];
@@ -139,7 +154,7 @@ impl Session {
         self.handles.pop();
         // This fails if any segment has, so the session still owns the outer graph afterwards.
         self.end_segment(call)?;
-        self.streams.start(call, Some(body.after_node))?;
+        self.start_segment(call, body.after_node)?;
         self.uses.return_to_scope(body.outer_scope);
         self.unfinished_changes -= 1;
         Ok(())
@@ -175,6 +190,11 @@ impl Session {
         if self.streams.is_capturing() {
             let _ = self.end_segment(call);
         }
+    }
+
+    fn start_segment(&mut self, call: &'static str, at: Frontier) -> Result<()> {
+        self.streams.start(call, Some(at))?;
+        self.loans.fork_lent_members(&mut self.streams, call)
     }
 
     /// The first segment to end gives the session the whole graph.

@@ -129,9 +129,9 @@ impl Streams {
 
     /// Takes a stream into this segment, and returns its index among the members.
     pub(crate) fn fork(&mut self, stream: &Stream, call: &'static str) -> Result<usize> {
-        let Some(origin) = self.origin.clone() else {
+        if self.origin.is_none() {
             return Err(has_failed(call));
-        };
+        }
         if stream.device() != self.device() {
             let why = "a capture covers one device; capture each device's work apart";
             return Err(Error::capture(call, why));
@@ -140,11 +140,22 @@ impl Streams {
             Some(known) => known,
             None => self.add(stream, call)?,
         };
+        self.fork_member(member, call)?;
+        Ok(member)
+    }
+
+    /// Like [`Self::fork`], for a stream that is a member already.
+    pub(super) fn fork_member(&mut self, member: usize, call: &'static str) -> Result<()> {
+        let Some(origin) = &self.origin else { return Err(has_failed(call)) };
         if member != ROOT && !self.members[member].is_forked {
-            self.lock(member, call)?.wait(call, &origin)?;
+            self.lock(member, call)?.wait(call, origin)?;
             self.members[member].is_forked = true;
         }
-        Ok(member)
+        Ok(())
+    }
+
+    pub(super) fn stream(&self, member: usize) -> &Stream {
+        &self.members[member].stream
     }
 
     pub(super) fn record(

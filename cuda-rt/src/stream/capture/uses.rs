@@ -38,6 +38,24 @@ struct Entry {
     switches: u64,
     /// The calls that use it, as indices into `Uses::steps`.
     steps: Vec<usize>,
+    /// The members on which it has been lent with a guard.
+    borrowers: Vec<usize>,
+}
+
+impl Entry {
+    fn new(resource: Option<Arc<Resource>>, bytes: usize, switches: u64) -> Self {
+        let tracker = AccessTracker::default();
+        Self { resource, bytes, tracker, switches, steps: Vec::new(), borrowers: Vec::new() }
+    }
+
+    /// The tracker of the segment that `switches` names. All of an earlier one comes before all of that.
+    fn tracker_at(&mut self, switches: u64) -> &mut AccessTracker<When> {
+        if self.switches != switches {
+            self.switches = switches;
+            self.tracker = AccessTracker::default();
+        }
+        &mut self.tracker
+    }
 }
 
 /// A use of the resource at `entry` in `Uses::entries`.
@@ -97,25 +115,12 @@ pub(crate) struct Uses {
 }
 
 impl Uses {
-    /// The place of `resource` in `entries`, with a tracker that belongs to this segment.
+    /// The place of `resource` in `entries`.
     fn entry(&mut self, resource: &Arc<Resource>) -> usize {
-        let at = *self.index.entry(Arc::as_ptr(resource)).or_insert_with(|| {
-            self.entries.push(Entry {
-                resource: Some(resource.clone()),
-                bytes: resource.bytes(),
-                tracker: AccessTracker::default(),
-                switches: self.switches,
-                steps: Vec::new(),
-            });
+        *self.index.entry(Arc::as_ptr(resource)).or_insert_with(|| {
+            self.entries.push(Entry::new(Some(resource.clone()), resource.bytes(), self.switches));
             self.entries.len() - 1
-        });
-        let entry = &mut self.entries[at];
-        // All of an earlier segment comes before all of this one.
-        if entry.switches != self.switches {
-            entry.switches = self.switches;
-            entry.tracker = AccessTracker::default();
-        }
-        at
+        })
     }
 
     /// Makes a member of `streams` wait for what conflicts with its next operation, and records that
@@ -168,7 +173,8 @@ impl Uses {
     ) -> Result<()> {
         let mut ordered = Ok(());
         for used in &step.uses {
-            self.entries[used.entry].tracker.order(used.range, used.access, |earlier, _| {
+            let tracker = self.entries[used.entry].tracker_at(self.switches);
+            tracker.order(used.range, used.access, |earlier, _| {
                 if ordered.is_ok() {
                     ordered = streams.follow(member, *earlier, call);
                 }
@@ -182,7 +188,7 @@ impl Uses {
         let index = self.steps.len();
         for used in &step.uses {
             let entry = &mut self.entries[used.entry];
-            track(&mut entry.tracker, used.range, used.access, when);
+            track(entry.tracker_at(self.switches), used.range, used.access, when);
             if entry.steps.last() != Some(&index) {
                 entry.steps.push(index);
             }
@@ -333,19 +339,31 @@ impl Uses {
     /// Adds an entry whose uses all follow `after`. The caller keeps the address of `resource` from
     /// being reused.
     pub(crate) fn add_temporary(&mut self, resource: &Arc<Resource>, after: Option<When>) -> usize {
-        let mut tracker = AccessTracker::default();
+        let mut entry = Entry::new(None, resource.bytes(), self.switches);
         if let Some(when) = after {
-            tracker.add(ByteRange::ALL, Access::Write, when);
+            entry.tracker.add(ByteRange::ALL, Access::Write, when);
         }
         self.index.insert(Arc::as_ptr(resource), self.entries.len());
-        self.entries.push(Entry {
-            resource: None,
-            bytes: resource.bytes(),
-            tracker,
-            switches: self.switches,
-            steps: Vec::new(),
-        });
+        self.entries.push(entry);
         self.entries.len() - 1
+    }
+
+    pub(super) fn note_loan(&mut self, resource: &Arc<Resource>, member: usize) {
+        let entry = self.entry(resource);
+        let borrowers = &mut self.entries[entry].borrowers;
+        if !borrowers.contains(&member) {
+            borrowers.push(member);
+        }
+    }
+
+    /// Makes a dropped temporary's uses last to the tail of each member on which it was lent, since
+    /// foreign work may have used its address there until the drop.
+    pub(crate) fn extend_to_borrowers(&mut self, entry: usize, streams: &mut Streams) {
+        let entry = &mut self.entries[entry];
+        for member in std::mem::take(&mut entry.borrowers) {
+            let when = When { member, operation: streams.next_operation(member) };
+            track(entry.tracker_at(self.switches), ByteRange::ALL, Access::Write, when);
+        }
     }
 
     /// The uses of an entry that later work is not sure to follow.

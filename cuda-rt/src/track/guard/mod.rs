@@ -5,6 +5,7 @@
 
 mod events;
 mod foreign;
+mod loans;
 mod stamps;
 
 use std::time::Duration;
@@ -224,6 +225,8 @@ impl<'a> StreamGuard<'a> {
 
     /// Takes the stream into one of our captures, behind a checkpoint that stands for all real work.
     pub(crate) fn begin_capture(&mut self, call: &'static str) -> Result<()> {
+        // An earlier checkpoint may have the last stamp too, and yet come before foreign work.
+        self.stamp_tail();
         self.checkpoint(call)?;
         self.state.is_captured = true;
         self.queue.bind_for_capture();

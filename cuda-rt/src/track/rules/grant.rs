@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustc_hash::FxHashMap;
 
 use super::access::{Access, ByteRange};
+use super::loans::OpenLoans;
 use crate::base::sync::{AtomicBool, AtomicU32, AtomicU64, Mutex, MutexGuard, Rank};
 
 /// A place in one stream's work. Later work has a greater stamp, and 0 is before all work.
@@ -38,6 +39,8 @@ struct Grants {
     open: FxHashMap<GrantKey, Arc<Grant>>,
     /// The version and the grant of the graph that was replayed last, which a loop finds without hashing.
     last_graph: Option<(u64, Arc<Grant>)>,
+    /// They are under this lock because a warm loan takes it anyway.
+    loans: OpenLoans,
 }
 
 impl Progress {
@@ -61,6 +64,11 @@ impl Progress {
     #[inline]
     pub(crate) fn stamper(&self, stamp: Stamp) -> Stamper<'_> {
         Stamper { id: self.id, stamp, wants_checkpoint: false, grants: self.grants.lock() }
+    }
+
+    /// Calls `f` with the stream's open loans, under a lock.
+    pub(crate) fn with_loans<R>(&self, f: impl FnOnce(&mut OpenLoans) -> R) -> R {
+        f(&mut self.grants.lock().loans)
     }
 
     /// Returns once no [`Stamper`] is left that may have seen a right which was revoked before.
@@ -172,10 +180,15 @@ impl Stamper<'_> {
         self.wants_checkpoint |= last.repeat(self.stamp);
     }
 
+    #[inline]
+    pub(crate) fn loans(&mut self) -> &mut OpenLoans {
+        &mut self.grants.loans
+    }
+
     /// Stamps all uses of a graph's version. False if the stream has no grant for it.
     #[inline]
     pub(crate) fn try_replay(&mut self, version: u64) -> bool {
-        let Grants { open, last_graph } = &mut *self.grants;
+        let Grants { open, last_graph, .. } = &mut *self.grants;
         if last_graph.as_ref().is_none_or(|(last, _)| *last != version) {
             *last_graph = open.get(&GrantKey::Graph(version)).map(|grant| (version, grant.clone()));
         }

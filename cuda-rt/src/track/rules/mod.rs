@@ -6,5 +6,6 @@ mod exhaustive;
 pub(super) mod grant;
 #[cfg(test)]
 mod growth;
+pub(super) mod loans;
 pub(super) mod ranges;
 pub(super) mod usage;

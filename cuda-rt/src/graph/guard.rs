@@ -1,0 +1,115 @@
+//! The guard of an open capture. Every way of capturing goes through it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Captured, Graph};
+use crate::base::error::Result;
+use crate::memory::arena::Arena;
+use crate::memory::temporaries::CaptureMemory;
+use crate::stream::Stream;
+use crate::stream::capture::{self, Open};
+
+/// A capture in progress, for code that begins one in one function and ends it in another.
+///
+/// While it lives, all that this thread queues is captured, as in [`Stream::capture`]. It borrows
+/// nothing, and stays on its thread.
+///
+/// ```no_run
+/// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
+/// let mut numbers = stream.zeros::<u32>(4)?;
+/// let capture = stream.begin_capture()?;
+/// stream.fill(&mut numbers, 7)?;
+/// let graph = capture.finish()?;
+/// stream.replay(&graph)?;
+/// assert_eq!(stream.download(&numbers)?, [7; 4]);
+/// # Ok::<(), cuda_rt::Error>(())
+/// ```
+///
+/// Dropping it abandons the capture: none of the work runs, and the streams work as before. Inside a
+/// conditional's body, [`Stream::eagerly`] or a loan's closure, that happens when that call returns.
+/// If it is forgotten, the capture stays open until the thread exits.
+#[must_use = "a capture is abandoned when it is dropped"]
+pub struct Capture {
+    open: Open,
+    root: Stream,
+    pool: Option<Arc<Arena>>,
+}
+
+impl Capture {
+    /// Begins a capture, whose temporaries come from `pool` if there is one.
+    pub(super) fn begin(
+        root: &Stream,
+        call: &'static str,
+        pool: Option<&Arc<Arena>>,
+    ) -> Result<Self> {
+        let open = Open::begin(root, call)?;
+        if let Some(pool) = pool {
+            capture::with(call, |session| {
+                session.extras.get::<CaptureMemory>().buffers.share(pool);
+                Ok(())
+            })?;
+        }
+        Ok(Self { open, root: root.clone(), pool: pool.cloned() })
+    }
+
+    /// The stream that it was begun on.
+    pub fn stream(&self) -> &Stream {
+        &self.root
+    }
+
+    /// Ends the capture, and makes its graph. Buffers that were allocated in it and are still alive
+    /// hold their results after each replay.
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) if a failed conditional or a foreign call has broken the
+    /// capture, and inside a conditional's body, [`Stream::eagerly`] or a loan's closure.
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind a gate of this thread, since making a
+    /// graph may wait for the device. After any error the capture is abandoned.
+    #[doc(alias = "cuStreamEndCapture", alias = "cudaStreamEndCapture", alias = "end_capture")]
+    pub fn finish(self) -> Result<Graph> {
+        const CALL: &str = "Capture::finish";
+        Graph::new(self.end(CALL)?, CALL)
+    }
+
+    pub(super) fn end(self, call: &'static str) -> Result<Captured> {
+        self.open.check_may_finish(call)?;
+        let _current = self.root.device().context().enter(call)?;
+        Captured::finish(&self.root, call, self.pool)
+    }
+
+    /// The closure form: runs `work` with the context current, and ends the capture.
+    pub(super) fn run<R>(
+        self,
+        call: &'static str,
+        work: impl FnOnce(&Stream) -> Result<R>,
+    ) -> Result<(Captured, R)> {
+        let _current = self.root.device().context().enter(call)?;
+        let value = work(&self.root)?;
+        let mut captured = self.end(call)?;
+        // A closure that returns a buffer may only have consumed its input, which any replay can repeat.
+        captured.rebinds_input &= !std::mem::needs_drop::<R>();
+        Ok((captured, value))
+    }
+}
+
+impl Stream {
+    /// Begins a capture, which lasts until its guard is [finished](Capture::finish) or dropped. In all
+    /// else it is like [`Stream::capture`].
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) if this thread is capturing already, or the stream is
+    /// lent to a closure or in another capture.
+    #[doc(alias = "cuStreamBeginCapture", alias = "cudaStreamBeginCapture")]
+    pub fn begin_capture(&self) -> Result<Capture> {
+        Capture::begin(self, "Stream::begin_capture", None)
+    }
+}
+
+impl fmt::Debug for Capture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Capture").field("stream", &self.root).finish_non_exhaustive()
+    }
+}
+
+static_assertions::assert_not_impl_any!(Capture: Send, Sync);

@@ -1,0 +1,177 @@
+//! Lending one buffer with a guard.
+//!
+//! As in `lend`, the use is declared before the foreign work and again after it. But a guard may be
+//! dropped in any order, on any thread or never, so nothing rests on its drop:
+//!
+//! - It keeps no lock, no current context and no claim on the stream.
+//! - Until it is dropped, the loan is on its stream's list of open loans. A conflicting use on another
+//!   stream then waits for this stream's tail, and a capture of this stream takes the loan in.
+//! - The stream stays one of the resource's borrowers for good, so the free follows the stream's tail.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cuda_sys::driver::CUdeviceptr;
+
+use super::lend::declare_again;
+use crate::base::error::Result;
+use crate::base::process;
+use crate::base::thread::OWN_GATES;
+use crate::device::{check_reach, merge_uses};
+use crate::memory::Loan;
+use crate::stream::capture::{self, CapturedLoan, Paused};
+use crate::stream::{Operation, Stream, submit};
+use crate::track::{OpenLoan, OpenLoans};
+
+const CALL: &str = "Stream::loan";
+
+/// A buffer that is lent to foreign work on one stream. See [`Stream::loan`].
+#[must_use = "the loan ends when its guard is dropped"]
+pub struct LoanGuard<'a> {
+    stream: &'a Stream,
+    loan: Loan<'a>,
+    /// Set if the loan was made in a capture.
+    captured: Option<CapturedLoan>,
+}
+
+impl Stream {
+    /// Lends one buffer until the guard is dropped. What foreign code queues on this stream meanwhile
+    /// is ordered, kept alive and captured like a launch of ours.
+    ///
+    /// A loan of a buffer that this stream has used before makes no driver call and no allocation.
+    /// So unlike [`Stream::lend`], it does not make the device's context current.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::{sys::driver::CUstream, *};
+    /// # unsafe extern "C" { fn negate(to: *mut f32, from: *const f32, n: usize, stream: CUstream); }
+    /// # fn demo(stream: &Stream, from: &DeviceBuffer<f32>, to: &mut DeviceBuffer<f32>) -> Result<()> {
+    /// let n = from.len().min(to.len());
+    /// let to = stream.loan(Loan::write(to))?;
+    /// let from = stream.loan(Loan::read(from))?;
+    /// // SAFETY: both buffers have `n` elements.
+    /// unsafe { negate(to.address() as _, from.address() as _, n, stream.as_raw()) };
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # After the guard
+    ///
+    /// The address stays valid on this stream while the buffer lives, and the buffer's free follows all
+    /// that is queued here by then. But other streams and the host need not wait for work that comes
+    /// after the guard, and a later capture does not know that such work uses the buffer.
+    ///
+    /// A forgotten guard leaves the loan open while the buffer lives: a conflicting use elsewhere waits
+    /// for all of this stream's work, and graphs that are captured on this stream keep the buffer.
+    ///
+    /// # Captures
+    ///
+    /// A capture of this stream takes in the loans that are open. A loan that is made in a capture ends
+    /// with that capture at the latest.
+    ///
+    /// # Errors
+    /// Those of [queued work](crate::Error#errors-of-queued-work).
+    #[doc(alias = "device_ptr", alias = "device_ptr_mut")]
+    #[inline]
+    pub fn loan<'a>(&'a self, loan: Loan<'a>) -> Result<LoanGuard<'a>> {
+        let queue = self.queue();
+        loan.with_each_use(|used| used.resource.borrowers.add(queue.timeline()));
+        let is_warm = loan.uses.resource.device == *self.device()
+            && queue.try_begin_loan(|stamper| {
+                let is_granted = loan.try_repeat(stamper);
+                if is_granted {
+                    open(stamper.loans(), &loan);
+                }
+                is_granted
+            });
+        let captured = if is_warm { None } else { self.submit_loan(&loan)? };
+        Ok(LoanGuard { stream: self, loan, captured })
+    }
+
+    #[inline(never)]
+    fn submit_loan(&self, loan: &Loan<'_>) -> Result<Option<CapturedLoan>> {
+        if capture::is_active() {
+            process::check(CALL)?;
+            check_reach(CALL, self.device(), &loan.uses.resource.device)?;
+            let uses = merge_uses(loan.all_uses().collect());
+            return capture::begin_loan(self, &uses, CALL).map(Some);
+        }
+        // Behind a gate, too much foreign work would block for ever, so there each loan takes room.
+        let count = usize::from(OWN_GATES.get() > 0);
+        let operation = Operation { count, may_overlap: true, ..Operation::new(CALL) };
+        submit(self, operation, loan.all_uses(), |guard| {
+            guard.timeline().progress().with_loans(|loans| open(loans, loan));
+            Ok(None)
+        })
+    }
+}
+
+#[inline(always)]
+fn open(loans: &mut OpenLoans, loan: &Loan<'_>) {
+    loan.with_each_use(|used| {
+        let resource = Arc::downgrade(used.resource);
+        loans.open(OpenLoan { resource, range: used.range, access: used.access });
+    });
+}
+
+#[inline(always)]
+fn close(loans: &mut OpenLoans, loan: &Loan<'_>) {
+    loan.with_each_use(|used| {
+        loans.close(Arc::as_ptr(used.resource).cast(), used.range, used.access)
+    });
+}
+
+impl LoanGuard<'_> {
+    /// The device address of the first lent element, or the handle of a texture, surface or array.
+    #[inline]
+    pub fn address(&self) -> CUdeviceptr {
+        self.loan.address
+    }
+
+    /// The general path of the drop. If it fails, the loan stays open, as if the guard were forgotten.
+    #[inline(never)]
+    fn submit_end(&self) -> Result<()> {
+        let Self { stream, loan, captured } = self;
+        if let Some(captured) = *captured {
+            capture::end_loan(captured, stream, &merge_uses(loan.all_uses().collect()), CALL);
+            return Ok(());
+        }
+        let timeline = stream.queue().timeline();
+        // A capture that has begun since must not get the end of a real loan.
+        let _paused = Paused::new();
+        if declare_again(stream, &Operation::new(CALL), &[*loan]).is_err() {
+            // A capture has the stream, or the buffer is mapped. The foreign work is queued all the same.
+            let tail = stream.queue().lock_to_observe(CALL)?.stamp_tail();
+            loan.with_each_use(|used| used.resource.usage.add_unordered(timeline, tail));
+        }
+        timeline.progress().with_loans(|loans| close(loans, loan));
+        Ok(())
+    }
+}
+
+impl Drop for LoanGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if process::forked() {
+            return;
+        }
+        let loan = &self.loan;
+        let is_warm = self.captured.is_none()
+            && self.stream.queue().try_end_loan(|stamper| {
+                let is_granted = loan.try_repeat(stamper);
+                if is_granted {
+                    close(stamper.loans(), loan);
+                }
+                is_granted
+            });
+        if !is_warm {
+            let _ = self.submit_end();
+        }
+    }
+}
+
+impl fmt::Debug for LoanGuard<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoanGuard").field("stream", self.stream).field("loan", &self.loan).finish()
+    }
+}
+
+static_assertions::assert_impl_all!(LoanGuard<'static>: Send, Sync);
