@@ -153,7 +153,7 @@ impl<W: SignalWord> Signal<W> {
     ///
     /// # Safety
     /// The device may read and write the word at `address` while `owner` lives, and no value that
-    /// it writes there can break anything. The driver refuses pool and managed memory.
+    /// it writes there can break anything. The driver refuses managed memory, and that of its pools.
     pub unsafe fn from_raw(
         device: &Device,
         address: CUdeviceptr,

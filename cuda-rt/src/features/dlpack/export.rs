@@ -28,7 +28,8 @@ const CALL: &str = "Tensor::into_raw";
 /// [`InvalidInput`](crate::ErrorKind::InvalidInput) below -1, and for a stream of another context.
 ///
 /// # Safety
-/// A number above 2 is a stream, as [`Stream::from_raw`] asks with `()` for its owner.
+/// A number above 2 is a stream, as [`Stream::from_raw`] asks with `()` for its owner. So it must
+/// outlive the result, and each tensor that is exported on it.
 pub unsafe fn consumer_stream(device: &Device, stream: Option<isize>) -> Result<Stream> {
     let raw = match stream {
         None | Some(0..=2) => CU_STREAM_LEGACY,
@@ -94,6 +95,7 @@ impl Tensor {
         if let Err(error) = submit(consumer, operation, [region.write()], |_| Ok(())) {
             return Err(error.giving_back(Some(self)));
         }
+        // From now on, work that we do not track uses the memory.
         region.resource.usage.set_foreign();
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
         let strides = row_major(&self.shape);
@@ -127,10 +129,12 @@ struct Export<M> {
 }
 
 impl<M> Drop for Export<M> {
-    /// A replay may have taken the memory over from the consumer, whose work went on.
+    /// Makes the buffer's free follow all work that is now on the consumer's stream. The export's own
+    /// record of that stream is not enough, since a graph that uses the buffer may have replaced it.
     fn drop(&mut self) {
         if !process::forked() {
             let resource = self.bytes.view().region().resource;
+            // Any stamp does, since a use of foreign memory lasts to its stream's tail.
             resource.usage.add_unordered(self.consumer.queue().timeline(), FIRST);
         }
     }

@@ -9,6 +9,9 @@ use crate::memory::{Region, View, ViewMut};
 use crate::stream::{Effect, Operation, Stream, capture, submit};
 use crate::track::Access;
 
+/// So many slices of a copy across the bus count as one operation. See `track::room`.
+const SLICES_PER_OPERATION: usize = 16;
+
 /// The texels of an array that a copy covers, and how they lie in the buffer.
 ///
 /// ```
@@ -210,6 +213,7 @@ fn copy(
     buffer: Region<'_>,
     part: Part,
 ) -> Result<()> {
+    // Of a mipmap, only the largest level is copied.
     let array = array.first();
     let texel_bytes = array.allocation.format.bytes();
     let part = part.check(call, array.shape(), buffer.bytes / texel_bytes)?;
@@ -237,8 +241,8 @@ fn copy(
     let writes_array = access == Access::Write;
     let buffer_use = if writes_array { buffer.read() } else { buffer.write() };
     let is_local = !buffer.resource.is_on_host() && buffer.resource.device == *stream.device();
-    // Across the bus, the driver may copy each slice by itself.
-    let count = if is_local { 1 } else { 1 + depth / 16 };
+    // Across the bus the driver may copy each slice by itself, which takes more room on the stream.
+    let count = if is_local { 1 } else { 1 + depth / SLICES_PER_OPERATION };
     let destination_texels = if writes_array { array.shape().texels() } else { spanned_texels };
     let is_whole = destination_texels == width * height * depth;
     let effect = if is_whole { Effect::Replaces } else { Effect::WritesPart };

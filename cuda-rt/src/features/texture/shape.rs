@@ -53,7 +53,7 @@ impl Shape {
         longest.max(1).ilog2() as usize + 1
     }
 
-    /// `level` is below [`Self::max_levels`].
+    /// The shape of a mipmap level. `level` is below [`Self::max_levels`].
     pub(super) fn at_level(self, level: usize) -> Self {
         let shrunk = |size: usize| (size >> level).max(1);
         let [width, height, depth] = self.extent().map(shrunk);

@@ -85,8 +85,8 @@ fn take_permits(
 }
 
 fn would_break_capture(call: &'static str) -> Error {
-    let why = "this waits for the whole device, which would break an open capture; call it after \
-        the capture";
+    let why = "this waits for the whole device, which would break an open capture; call it before \
+        the capture or after the capture";
     Error::capture(call, why)
 }
 

@@ -193,6 +193,8 @@ fn threads_started(stream: &Stream, len: usize) -> Result<u64> {
         let id = thread::spawn(|| format!("{:?}", thread::current().id())).join().unwrap();
         id.trim_matches(|it: char| !it.is_ascii_digit()).parse::<u64>().unwrap()
     };
+    // The allocator starts its thread with the first buffer.
+    stream.alloc::<u8>(1)?;
     let before = next_number();
     stream.download(&stream.upload(&vec![1u8; len])?)?;
     Ok(next_number() - before - 1)

@@ -179,7 +179,8 @@ fn dropped_temporaries_are_reused() -> Outcome {
     // `last` lies in a temporary's bytes, so the graph sets its contents aside and puts them back.
     assert_nodes(&graph, [100, 2, 0, 0, 0]);
     assert_eq!(addresses.len(), 2);
-    assert_eq!(rig.bytes_in_use()? - before, 4 * LEN * 4);
+    // Four buffers, and the rest of a chunk that is at most a page.
+    assert!((4 * LEN * 4..=5 * LEN * 4).contains(&(rig.bytes_in_use()? - before)));
     for _ in 0..2 {
         rig.stream.replay(&graph)?;
         assert!(rig.stream.download(&kept)? == vec![mixed(1, 1); LEN]);

@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
         a_block_goes_to_another_stream_only_once_its_use_has_ended.unsanitized(),
         a_block_whose_address_was_taken_outlasts_all_work_of_its_stream.unsanitized(),
         freed_blocks_are_split_and_joined,
-        the_limit_holds_in_a_program_that_only_awaits,
+        the_limit_holds_in_a_program_that_only_awaits.alone(),
         the_peaks_last_until_they_are_reset,
         freed_memory_is_found_beside_captures_and_held_streams.alone().unsanitized(),
         a_full_device_is_emptied_for_streams_modules_and_graphs.alone().unsanitized(),

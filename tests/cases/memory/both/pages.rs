@@ -10,14 +10,15 @@ const MIB: usize = 1 << 20;
 const PAGE: usize = 2 * MIB;
 
 pub fn cases() -> Vec<Case> {
+    // Mapping a page takes far longer while other processes start, so cases with many run alone.
     let cases = cases![
         survivors_between_larger_buffers_keep_only_their_pages.alone(),
         each_small_survivor_keeps_one_page,
         a_failed_allocation_keeps_nothing_and_a_small_buffer_splits_nothing.alone(),
-        memory_that_is_freed_once_goes_back_and_a_steps_is_kept,
+        memory_that_is_freed_once_goes_back_and_a_steps_is_kept.alone(),
         an_idle_program_gives_its_memory_back.limit(Duration::from_secs(90)),
-        a_producer_waits_for_a_slow_consumer,
-        a_producer_goes_on_behind_its_own_gate,
+        a_producer_waits_for_a_slow_consumer.alone(),
+        a_producer_goes_on_behind_its_own_gate.alone(),
         the_hard_limit_holds_and_its_error_says_where_the_memory_is,
         the_hard_limit_comes_from_a_variable.env("CUDA_RT_HARD_LIMIT", "8388608"),
         threads_near_the_limit_never_run_out,

@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Case> {
         warm_allocations_of_any_size_make_no_allocator_call.cached(),
         a_cached_block_is_reused_only_after_its_readers.cached(),
         cached_blocks_are_bounded_and_given_back.cached(),
+        a_producer_gets_its_blocks_back_from_a_consumer_that_never_catches_up.cached(),
         with_a_limit_of_0_every_drop_reaches_the_driver,
         memory_that_another_device_used_last_is_found.cached(),
         the_pinned_pool_makes_room_for_new_sizes,
@@ -66,6 +67,22 @@ fn cached_blocks_are_bounded_and_given_back() -> Outcome {
     assert_eq!(device.pool().usage()?.reserved, 32 << 20);
     device.pool().trim()?;
     assert_eq!(driver::live().allocations, 0);
+    Ok(())
+}
+
+fn a_producer_gets_its_blocks_back_from_a_consumer_that_never_catches_up() -> Outcome {
+    let (device, [producer, consumer, _], _) = rig()?;
+    driver::pace(Pace::OnDemand);
+    let limit = device.pool().retained_limit()?;
+    for _ in 0..100 {
+        let mut batch = producer.alloc::<u8>(limit / 16)?;
+        producer.fill(batch.slice_mut(..4)?, 1)?;
+        let mut temporary = consumer.alloc::<u8>(limit / 64)?;
+        consumer.copy(temporary.slice_mut(..4)?, batch.slice(..4)?)?;
+        consumer.fill(batch.slice_mut(..4)?, 2)?;
+    }
+    let usage = device.pool().usage()?;
+    assert!(usage.peak_reserved <= limit / 2 * 3, "{usage:?}");
     Ok(())
 }
 

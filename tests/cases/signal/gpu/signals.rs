@@ -185,18 +185,16 @@ fn a_foreign_word_keeps_its_owner_until_its_operations_pass() -> Outcome {
     let device = Device::new(0)?;
     let stream = Stream::new(&device)?;
     let address: CUdeviceptr = stream.lend([], |_, []| raw_new!(cuMemAlloc_v2(8)))?;
-    let (owner, pooled) = (Arc::new(()), stream.zeros::<u64>(1)?);
-    // SAFETY: both allocations outlive the signals, and nothing else uses them.
-    let (doorbell, observer, odd, in_pool) = unsafe {
+    let owner = Arc::new(());
+    // SAFETY: the allocation outlives the signals, and nothing else uses it.
+    let (doorbell, observer, odd) = unsafe {
         (
             Signal::<u64>::from_raw(&device, address, owner.clone())?,
             Signal::<u64>::from_raw(&device, address, ())?,
             Signal::<u64>::from_raw(&device, address + 4, ()),
-            Signal::<u64>::from_raw(&device, pooled.as_raw(), ())?,
         )
     };
     refused(odd, ErrorKind::InvalidInput, &["aligned to 8"]);
-    refused(stream.mem_op(MemOp::write(&in_pool, 1)), ErrorKind::InvalidInput, &[]);
 
     let gate = stream.gate()?;
     stream.mem_op(MemOp::write(&doorbell, u64::MAX - 1))?;

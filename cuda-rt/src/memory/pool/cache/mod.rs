@@ -66,7 +66,8 @@ struct Block {
     bytes: usize,
 }
 
-/// A dropped buffer that several streams may still use, or whose one stream could not be locked.
+/// A dropped buffer that several streams may still use, that is in a producer's backlog, or whose one
+/// stream could not be locked.
 struct Waiting {
     block: Block,
     /// The uses that have not been waited for yet.
@@ -86,8 +87,14 @@ impl Backing for Cached {
         let Some(Pool { cache, .. }) = device.existing_local() else { return };
         match only_unfinished(last_uses, self.is_address_taken.load(Relaxed)) {
             Ok(last) => {
-                cache.note_flight(&self, &last);
-                cache.free(self.block, last);
+                // A stream's free blocks join, and then have the latest of their last uses. So behind
+                // a consumer that never catches up, the producer would get none of them back.
+                let has_backlog = cache.note_flight(&self, &last);
+                if has_backlog {
+                    cache.free_later(self.block, vec![last]);
+                } else {
+                    cache.free(self.block, last);
+                }
             }
             Err(all) => {
                 if let Some(last) = all.iter().find(|last| last.timeline.id() != self.producer) {
@@ -186,14 +193,16 @@ impl Cache {
         Some((index, found))
     }
 
+    /// Counts a buffer that another stream than its producer may still use. True if it joins a backlog.
     #[inline]
-    fn note_flight(&self, buffer: &Cached, last: &Dependency) {
-        if last.timeline.id() != buffer.producer
-            && last.timeline.progress().completed() < last.stamp
+    fn note_flight(&self, buffer: &Cached, last: &Dependency) -> bool {
+        if last.timeline.id() == buffer.producer
+            || last.timeline.progress().completed() >= last.stamp
         {
-            let last_use = Position { timeline: last.timeline.clone(), stamp: last.stamp };
-            self.in_flight.add(buffer.producer, last_use, buffer.block.bytes);
+            return false;
         }
+        let last_use = Position { timeline: last.timeline.clone(), stamp: last.stamp };
+        self.in_flight.add(buffer.producer, last_use, buffer.block.bytes)
     }
 
     /// Frees a block in the order of the one stream that may still use it.
