@@ -20,6 +20,7 @@
 //! | sample images, or make bulk copies | `texture`, `tensor_map` (features `texture`, `tensor-map`) |
 //! | keep multiprocessors free for urgent work | `partition` (feature `partition`) |
 //! | work beside other libraries | [`Stream::lend`], [`Stream::loan`], and each type's `from_raw` |
+//! | call NVIDIA's libraries | `cublas`, `cudnn`, `cufft`, `curand`, `cusolver`, `cusparse`, `nccl` (features of those names) |
 //! | call the runtime under its C names | [`runtime`] |
 //! | see what a machine has, and lacks | [`Report`] |
 #![warn(missing_docs, clippy::missing_errors_doc)]
@@ -27,8 +28,11 @@
 #![cfg_attr(
     not(all(
         feature = "cublas",
+        feature = "cudnn",
         feature = "cufft",
         feature = "curand",
+        feature = "cusolver",
+        feature = "cusparse",
         feature = "dlpack",
         feature = "host",
         feature = "ipc",

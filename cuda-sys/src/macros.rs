@@ -134,6 +134,7 @@ macro_rules! status {
             /// # Errors
             /// Every other status, even one that only says that work has not finished.
             #[inline]
+            #[track_caller]
             pub fn result(self) -> Result<(), $crate::StatusError> {
                 if self == Self::$success {
                     return Ok(());
@@ -143,6 +144,7 @@ macro_rules! status {
                     value: self.0.into(),
                     name: self.name(),
                     may_be_missing: self == Self::$no_library,
+                    location: ::std::panic::Location::caller(),
                 })
             }
         }
@@ -169,6 +171,7 @@ macro_rules! status_struct {
             /// # Errors
             /// Every other status. The error does not keep the struct's other fields.
             #[inline]
+            #[track_caller]
             pub fn result(self) -> Result<(), $crate::StatusError> {
                 self.$field.result()
             }

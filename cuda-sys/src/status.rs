@@ -2,6 +2,8 @@
 
 use std::error::Error;
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::panic::Location;
 
 use crate::Library;
 
@@ -9,6 +11,7 @@ use crate::Library;
 ///
 /// If the call failed because its library could not be loaded, [`source`](Error::source) is the
 /// [`LoadError`](crate::LoadError). `?` turns it into a `cuda_rt::Error`.
+/// `unwrap` and a failed `main` print its [`location`](Self::location) too.
 ///
 /// ```
 /// use cuda_sys::driver::CUresult;
@@ -23,13 +26,14 @@ use crate::Library;
 /// #![deny(unused_must_use)]
 /// unsafe { cuda_sys::driver::cuInit(0) };
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 pub struct StatusError {
     pub(crate) library: Library,
     pub(crate) value: i64,
     pub(crate) name: Option<&'static str>,
     /// Whether this is also the status that a call returns when there is no library.
     pub(crate) may_be_missing: bool,
+    pub(crate) location: &'static Location<'static>,
 }
 
 impl StatusError {
@@ -47,6 +51,26 @@ impl StatusError {
     pub fn name(&self) -> Option<&'static str> {
         self.name
     }
+
+    /// The place in your source that called `result()`. Errors from different places can be equal.
+    pub fn location(&self) -> &'static Location<'static> {
+        self.location
+    }
+}
+
+impl PartialEq for StatusError {
+    fn eq(&self, other: &Self) -> bool {
+        self.library == other.library && self.value == other.value
+    }
+}
+
+impl Eq for StatusError {}
+
+impl Hash for StatusError {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.library.hash(state);
+        self.value.hash(state);
+    }
 }
 
 impl fmt::Display for StatusError {
@@ -61,7 +85,7 @@ impl fmt::Display for StatusError {
 /// Readable, and with its source, because this is what `unwrap` and a failed `main` print.
 impl fmt::Debug for StatusError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self}")?;
+        write!(f, "{self} at {}:{}", self.location.file(), self.location.line())?;
         self.source().map_or(Ok(()), |source| write!(f, ": {source}"))
     }
 }

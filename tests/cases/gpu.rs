@@ -67,6 +67,10 @@ mod features {
     pub mod ipc {
         pub mod both;
     }
+    pub mod library {
+        pub mod both;
+        pub mod gpu;
+    }
     pub mod nccl {
         pub mod gpu;
     }
@@ -132,6 +136,7 @@ fn main() -> std::process::ExitCode {
         features::host::both::cases(),
         #[cfg(target_os = "linux")]
         features::ipc::both::cases(),
+        features::library::gpu::cases(),
         features::nccl::gpu::cases(),
         features::opencl::gpu::cases(),
         features::partition::gpu::cases(),

@@ -55,6 +55,10 @@ mod features {
     pub mod ipc {
         pub mod both;
     }
+    pub mod library {
+        pub mod both;
+        pub mod standin;
+    }
     pub mod nccl {
         pub mod standin;
     }
@@ -100,6 +104,7 @@ fn main() -> std::process::ExitCode {
         features::host::both::cases(),
         #[cfg(target_os = "linux")]
         features::ipc::both::cases(),
+        features::library::standin::cases(),
         features::nccl::standin::cases(),
         features::scatter::both::cases(),
         features::vmm::both::cases(),

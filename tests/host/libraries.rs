@@ -30,6 +30,7 @@ pub fn cases() -> Vec<Case> {
             nvjitlink_links_a_call_or_names_what_is_missing,
             every_symbol_resolves_or_is_another_versions,
             nvfatbin_wraps_a_cubin,
+            a_raw_error_has_its_line_and_the_librarys_text,
             cupti_names_a_callback_and_refuses_an_unknown_one,
             cufile_keeps_a_setting_and_returns_a_struct.env("CUFILE_LOGFILE_PATH", "/dev/null"),
         ];
@@ -124,6 +125,29 @@ fn curand_gives_the_sobol_sequence() -> Outcome {
     Ok(())
 }
 
+fn a_raw_error_has_its_line_and_the_librarys_text() -> Outcome {
+    let statuses = [
+        cuda_sys::runtime::cudaError_t::cudaErrorInvalidValue.result(),
+        nvfatbin::nvFatbinResult::NVFATBIN_ERROR_NULL_POINTER.result(),
+        CUptiResult::CUPTI_ERROR_INVALID_PARAMETER.result(),
+    ];
+    for (status, line) in statuses.into_iter().zip(line!() - 4..) {
+        let status = status.unwrap_err();
+        let place = format!(" at {}:{line}", file!());
+        assert!(format!("{status:?}").ends_with(&place), "{status:?}");
+        assert_eq!(cuda_rt::Error::from(status).log(), None, "an error loads no library");
+
+        status.library().load()?;
+        let error = cuda_rt::Error::from(status);
+        assert!(error.to_string().starts_with(&format!("raw call{place}: {status}")), "{error}");
+        // CUPTI may only repeat the name.
+        assert!(error.log().is_some() || status.library() == Library::Cupti, "{error}");
+    }
+    let first = CUptiResult::CUPTI_ERROR_UNKNOWN.result();
+    assert_eq!(first, CUptiResult::CUPTI_ERROR_UNKNOWN.result(), "the place does not count");
+    Ok(())
+}
+
 fn a_refused_argument_is_invalid_input() -> Outcome {
     let generator = create!(curandCreateGeneratorHost(curandRngType_t::CURAND_RNG_QUASI_SOBOL32));
     // SAFETY: the generator is live.
@@ -133,6 +157,7 @@ fn a_refused_argument_is_invalid_input() -> Outcome {
     let outcome: cuda_rt::Result<()> = set(0);
     let error = outcome.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert!(error.to_string().starts_with(&format!("raw call at {}:", file!())), "{error}");
     assert!(error.to_string().contains("CURAND_STATUS_OUT_OF_RANGE (104)"), "{error}");
     call!(curandDestroyGenerator(generator));
     Ok(())

@@ -2,10 +2,16 @@
 
 #[cfg(feature = "cublas")]
 pub mod cublas;
+#[cfg(feature = "cudnn")]
+pub mod cudnn;
 #[cfg(feature = "cufft")]
 pub mod cufft;
 #[cfg(feature = "curand")]
 pub mod curand;
+#[cfg(feature = "cusolver")]
+pub mod cusolver;
+#[cfg(feature = "cusparse")]
+pub mod cusparse;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;
 #[cfg(feature = "host")]
@@ -27,5 +33,13 @@ pub mod texture;
 #[cfg(feature = "vmm")]
 pub mod vmm;
 
-#[cfg(any(feature = "cublas", feature = "cufft", feature = "curand", feature = "nccl"))]
+#[cfg(any(
+    feature = "cublas",
+    feature = "cudnn",
+    feature = "cufft",
+    feature = "curand",
+    feature = "cusolver",
+    feature = "cusparse",
+    feature = "nccl"
+))]
 mod library;

@@ -61,6 +61,11 @@ impl Library {
         OUTCOMES[self as usize].get_or_init(|| search::find(self, &machine())).as_ref()
     }
 
+    /// The library, if it has been loaded already. This never searches for it.
+    pub fn if_loaded(self) -> Option<&'static Loaded> {
+        OUTCOMES[self as usize].get()?.as_ref().ok()
+    }
+
     /// Each file of this library in the folders of the search, whether usable or not. None is opened.
     pub fn files(self) -> Vec<PathBuf> {
         search::files(self, &machine())

@@ -19,6 +19,9 @@ pub trait OnStandIn {
 
     /// With the stand-in for NCCL, which is in the same library.
     fn with_nccl(self) -> Case;
+
+    /// With the stand-ins for cuDNN, cuRAND, cuSOLVER and cuSPARSE, which are in the same library.
+    fn with_libraries(self) -> Case;
 }
 
 impl OnStandIn for Case {
@@ -38,6 +41,28 @@ impl OnStandIn for Case {
     fn with_nccl(self) -> Case {
         self.without(&[]).env("CUDA_SYS_NCCL", library_without(&[]))
     }
+
+    fn with_libraries(self) -> Case {
+        let mut case = self.without(&[]).prepare(link_parts_of_cudnn);
+        for library in ["CUDNN", "CURAND", "CUSOLVER", "CUSPARSE"] {
+            case = case.env(format!("CUDA_SYS_{library}"), library_without(&[]));
+        }
+        case
+    }
+}
+
+/// The loader takes only a cuDNN that has its parts beside it.
+fn link_parts_of_cudnn() -> Result<(), String> {
+    #[cfg(unix)]
+    for part in ["graph", "ops", "cnn", "adv"] {
+        let name = folder().join(format!("libcudnn_{part}.so.9"));
+        if let Err(error) = std::os::unix::fs::symlink("libcuda-.so", name)
+            && error.kind() != std::io::ErrorKind::AlreadyExists
+        {
+            return Err(error.to_string());
+        }
+    }
+    Ok(())
 }
 
 /// Puts each case that has not chosen a driver on the whole stand-in.

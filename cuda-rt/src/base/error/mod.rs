@@ -5,8 +5,10 @@ mod lasting;
 pub(crate) mod log;
 mod status;
 mod with;
+mod words;
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 pub use code::ErrorCode;
@@ -19,7 +21,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What failed, and why.
 ///
-/// Printing one needs no CUDA library.
+/// Printing one needs no CUDA library. It can be cloned, to give one failure to several waiters.
 ///
 /// ```
 /// use cuda_rt::{Device, ErrorKind};
@@ -59,6 +61,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     call: &'static str,
+    /// Where the user checked the status of a raw call.
+    location: Option<&'static Location<'static>>,
     code: Option<ErrorCode>,
     message: String,
     log: Option<String>,
@@ -141,8 +145,9 @@ impl Error {
         self.0.kind == ErrorKind::DeviceFault
     }
 
-    /// The library's own words: the log of NVRTC or the PTX compiler, or the driver's reason for
-    /// refusing a call (from CUDA 12.9).
+    /// The library's own words: the log of NVRTC or the PTX compiler, or the reason why cuDNN, NCCL or
+    /// the driver (from CUDA 12.9) refused a call. For a raw call with no such reason, it is the library's
+    /// description of the status, if it has one.
     pub fn log(&self) -> Option<&str> {
         self.0.log.as_deref()
     }
@@ -152,6 +157,7 @@ impl Error {
         Self(Box::new(Details {
             kind,
             call,
+            location: None,
             code: None,
             message: message.into(),
             log: None,
@@ -179,12 +185,19 @@ impl Error {
             kind = ErrorKind::Forked;
             message += "; NVRTC started CUDA before this process forked, so fork before compiling";
         }
-        let log = if matches!(code, ErrorCode::Driver(_)) { log::take(call) } else { None };
+        let log = match code {
+            ErrorCode::Driver(_) => log::take(call),
+            ErrorCode::Library(status) => words::last_reason(status.library()),
+            _ => None,
+        };
         if code.may_be_lasting(kind) && lasting::is_lasting(CUresult(code.value() as _)) {
             kind = ErrorKind::DeviceFault;
             message += "; every call on the device now fails so, and it is lost to this process";
         }
-        Self(Box::new(Details { kind, call, code: Some(code), message, log, source: None }))
+        let mut error = Self::new(kind, call, message);
+        error.0.code = Some(code);
+        error.0.log = log;
+        error
     }
 
     pub(crate) fn with_detail(mut self, detail: impl fmt::Display) -> Self {
@@ -215,7 +228,11 @@ impl fmt::Display for Error {
         if self.0.kind == ErrorKind::Caller {
             return f.write_str(&self.0.message);
         }
-        write!(f, "{}: {}", self.0.call, self.0.message)?;
+        f.write_str(self.0.call)?;
+        if let Some(location) = self.0.location {
+            write!(f, " at {}:{}", location.file(), location.line())?;
+        }
+        write!(f, ": {}", self.0.message)?;
         if let Some(log) = self.log() {
             write!(f, "\n{}", log.trim_end())?;
         }
@@ -239,7 +256,7 @@ impl std::error::Error for Error {
     }
 }
 
-static_assertions::assert_impl_all!(Error: Send, Sync);
+static_assertions::assert_impl_all!(Error: Clone, Send, Sync);
 
 #[inline]
 pub(crate) fn check(call: &'static str, code: CUresult) -> Result<()> {
@@ -283,5 +300,12 @@ mod tests {
         assert_eq!(error.kind(), ErrorKind::Caller);
         assert_eq!(format!("{error} {error:?}"), "no such image no such image");
         assert!(error.source().is_some_and(|source| source.is::<std::io::Error>()));
+    }
+
+    #[test]
+    fn a_clone_outlives_the_original_with_its_log_and_source() {
+        let clone = Error::caller(std::io::Error::other("no such image")).with_log("why").clone();
+        assert_eq!(clone.log(), Some("why"));
+        assert!(clone.source().is_some_and(|source| source.is::<std::io::Error>()));
     }
 }

@@ -7,10 +7,14 @@ use cuda_sys::nvrtc::nvrtcResult;
 use cuda_sys::runtime::cudaError_t;
 use cuda_sys::{Library, StatusError};
 
-use super::{Error, ErrorCode, ErrorKind};
+use super::{Error, ErrorCode, ErrorKind, log, words};
 
 /// Lets `?` follow the `result()` of any status. A status does not know which function returned it,
-/// so [`Error::call`] is `"raw call"`.
+/// so [`Error::call`] is `"raw call"`. Instead the message names the place of that `result()`, as
+/// `file.rs:line`.
+///
+/// [`Error::log`] has the library's own text. A library keeps only its latest reason, so convert the
+/// status on the thread that made the call, and before the next call.
 ///
 /// ```no_run
 /// fn start_profiling() -> cuda_rt::Result<()> {
@@ -28,10 +32,18 @@ impl From<StatusError> for Error {
             Library::Nvrtc => ErrorCode::Nvrtc(nvrtcResult(status.value() as _)),
             _ => ErrorCode::Library(status),
         };
-        let error = Self::from_code("raw call", code);
-        match status.source() {
-            Some(why) => error.with_kind(ErrorKind::LibraryNotFound).with_detail(why),
-            None => error,
+        let drivers_reason = match code {
+            ErrorCode::Driver(_) | ErrorCode::Runtime(_) => log::take_for_code(status.value()),
+            _ => None,
+        };
+        let mut error = Self::from_code("raw call", code);
+        error.0.location = Some(status.location());
+        if let Some(why) = status.source() {
+            return error.with_kind(ErrorKind::LibraryNotFound).with_detail(why);
         }
+        if error.0.log.is_none() {
+            error.0.log = drivers_reason.or_else(|| words::description(status));
+        }
+        error
     }
 }

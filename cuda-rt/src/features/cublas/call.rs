@@ -1,6 +1,5 @@
 //! One product without its types: checking it, and queueing it with cuBLASLt.
 
-use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
@@ -86,6 +85,11 @@ impl<'a> ProductCall<'a> {
         let is_known = match precision {
             Precision::F64 => [a, b, out] == [Kind::F64; 3],
             Precision::Tf32 => [a, b, out] == [Kind::F32; 3],
+            #[cfg(feature = "half")]
+            Precision::F16 => [a, b, out] == [Kind::F16; 3],
+            Precision::Bf16 => {
+                a == b && [Kind::BF16, Kind::F32].contains(&a) && [a, Kind::F32].contains(&out)
+            }
             Precision::F32 if a.is_fp8() => b.is_fp8() && out != Kind::F64,
             Precision::F32 => a == b && a != Kind::F64 && [a, Kind::F32].contains(&out),
         };
@@ -194,6 +198,27 @@ impl<'a> ProductCall<'a> {
     }
 }
 
+/// `alpha` or `beta`, in the type that cuBLAS reads for a precision.
+#[repr(C)]
+union Factor {
+    double: f64,
+    single: f32,
+    #[cfg(feature = "half")]
+    half: half::f16,
+}
+
+impl Factor {
+    #[inline]
+    fn new(precision: Precision, value: f64) -> Self {
+        match precision {
+            Precision::F64 => Self { double: value },
+            Precision::F32 | Precision::Tf32 | Precision::Bf16 => Self { single: value as f32 },
+            #[cfg(feature = "half")]
+            Precision::F16 => Self { half: half::f16::from_f64(value) },
+        }
+    }
+}
+
 /// A call with all that it needs, so that little can fail between two passes over one output.
 struct Prepared<'c, 'a> {
     call: &'c ProductCall<'a>,
@@ -262,12 +287,8 @@ impl Blas {
         uses.extend(call.scales().map(Region::read));
         uses.extend(workspace.map(Region::write));
 
-        let doubles = [call.alpha, call.beta];
-        let singles = doubles.map(|factor| factor as f32);
-        let [alpha, beta] = [0, 1].map(|index| match call.precision {
-            Precision::F64 => from_ref(&doubles[index]).cast::<c_void>(),
-            Precision::F32 | Precision::Tf32 => from_ref(&singles[index]).cast(),
-        });
+        let alpha = Factor::new(call.precision, call.alpha);
+        let beta = Factor::new(call.precision, call.beta);
         let [a_layout, b_layout, out_layout] = plan.layouts();
         let operation = Operation {
             // A product, and perhaps a reset of counters before it and a reduction or an epilogue after.
@@ -283,12 +304,12 @@ impl Blas {
             library!(cublasLtMatmul(
                 self.shared.main_handle.as_lt(),
                 description,
-                alpha,
+                from_ref(&alpha).cast(),
                 a.address as _,
                 a_layout,
                 b.address as _,
                 b_layout,
-                beta,
+                from_ref(&beta).cast(),
                 out.address as _,
                 out_layout,
                 out.address as _,

@@ -78,6 +78,13 @@ impl Description {
             Precision::F32 => (Compute::CUBLAS_COMPUTE_32F, Kind::F32),
             Precision::Tf32 => (Compute::CUBLAS_COMPUTE_32F_FAST_TF32, Kind::F32),
             Precision::F64 => (Compute::CUBLAS_COMPUTE_64F, Kind::F64),
+            #[cfg(feature = "half")]
+            Precision::F16 => (Compute::CUBLAS_COMPUTE_16F, Kind::F16),
+            Precision::Bf16 if problem.options.kinds[0] == Kind::F32 => {
+                (Compute::CUBLAS_COMPUTE_32F_FAST_16BF, Kind::F32)
+            }
+            // These inputs are `bf16` already, and cuBLASLt has the fast mode only for `f32`.
+            Precision::Bf16 => (Compute::CUBLAS_COMPUTE_32F, Kind::F32),
         };
         let epilogue = match (problem.options.activation, pointers.bias) {
             (None, None) => Epilogue::CUBLASLT_EPILOGUE_DEFAULT,
@@ -153,10 +160,12 @@ impl Preference {
     pub(super) fn new(problem: &Problem) -> Result<Self> {
         let [a, b, out] = problem.options.alignments.map(u32::from);
         let out = problem.options.bias_alignment.map_or(out, |bias| out.min(bias.into()));
-        // The other schemes keep partial sums in the output's type.
-        let reduction = match problem.options.kinds[2] {
-            Kind::F32 | Kind::F64 => Reduction::CUBLASLT_REDUCTION_SCHEME_MASK,
-            _ => Reduction::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+        // The other schemes keep partial sums in the output's type, which `Precision::F32` rules out.
+        let is_output_small = problem.options.kinds[2].size() < size_of::<f32>();
+        let reduction = if is_output_small && problem.options.precision == Precision::F32 {
+            Reduction::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+        } else {
+            Reduction::CUBLASLT_REDUCTION_SCHEME_MASK
         };
         let words = [
             (PreferenceKey::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a),

@@ -17,6 +17,28 @@ pub enum Precision {
     Tf32,
     /// For `f64`.
     F64,
+    /// For `f16`: the sums and the factors are `f16` too. On some devices that doubles the speed. Long
+    /// sums lose accuracy, and a partial sum above 65,504 becomes infinite.
+    #[cfg(feature = "half")]
+    #[doc(alias = "CUBLAS_COMPUTE_16F")]
+    F16,
+    /// For `f32` and `bf16`: tensor cores may first round the inputs to `bf16`, and they sum in `f32`.
+    /// The parts of a long sum may be rounded to the output's type.
+    #[doc(alias = "CUBLAS_COMPUTE_32F_FAST_16BF")]
+    Bf16,
+}
+
+impl Precision {
+    /// `alpha` or `beta`, as cuBLAS will see it.
+    #[inline]
+    fn round(self, factor: f64) -> f64 {
+        match self {
+            Self::F64 => factor,
+            Self::F32 | Self::Tf32 | Self::Bf16 => f64::from(factor as f32),
+            #[cfg(feature = "half")]
+            Self::F16 => half::f16::from_f64(factor).to_f64(),
+        }
+    }
 }
 
 /// A function that a product applies to each element of its result.
@@ -32,7 +54,7 @@ pub enum Activation {
 /// How [`Blas::matmul`] computes `out = activation(alpha * a * b + beta * out + bias)`.
 ///
 /// `T` is the output's type. `alpha * a * b` may be rounded to it before the other terms are added, as
-/// it would be if those were separate operations.
+/// it would be if those were separate operations. `alpha` and `beta` are rounded to the type of the sums.
 ///
 /// ```no_run
 /// # use cuda_rt::cublas::{Activation, Precision, Product};
@@ -94,10 +116,6 @@ impl<'a, T: Float> Product<'a, T> {
     ) -> ProductCall<'a> {
         let scale = |index: usize| self.scales.map(|scales| scales[index]);
         let matrix = |region, layout, kind, scale| AnyMatrix { region, layout, kind, scale };
-        let round = |factor: f64| match self.precision {
-            Precision::F64 => factor,
-            Precision::F32 | Precision::Tf32 => f64::from(factor as f32),
-        };
         ProductCall {
             name,
             out: matrix(out.view.region(), out.layout, T::KIND, None),
@@ -106,8 +124,8 @@ impl<'a, T: Float> Product<'a, T> {
                 matrix(b.view.region(), b.layout, B::KIND, scale(1)),
             ],
             precision: self.precision,
-            alpha: round(self.alpha),
-            beta: round(self.beta),
+            alpha: self.precision.round(self.alpha),
+            beta: self.precision.round(self.beta),
             activation: self.activation,
             bias: self.bias.map(View::region),
         }
@@ -121,7 +139,9 @@ impl Blas {
     /// | `a` and `b` | `out` | [`Precision`] |
     /// |---|---|---|
     /// | `f16`, or `bf16` | the same, or `f32` | `F32` |
-    /// | `f32` | `f32` | `F32` or `Tf32` |
+    /// | `f16` | `f16` | `F16` |
+    /// | `bf16` | `bf16` or `f32` | `Bf16` |
+    /// | `f32` | `f32` | `F32`, `Tf32` or `Bf16` |
     /// | `f64` | `f64` | `F64` |
     /// | 8-bit, but not both `F8E5M2` | `f16`, `bf16` or `f32` | `F32` |
     ///

@@ -53,10 +53,6 @@ impl Kernels {
         Ok(Self { functions, module: Arc::new(Resource::owning(device, 0, loaded)) })
     }
 
-    pub(super) fn device(&self) -> &Device {
-        &self.module.device
-    }
-
     pub(super) fn used(&self) -> Use<'_> {
         Use::whole(&self.module, Access::Read)
     }

@@ -1,11 +1,11 @@
-//! Random numbers on the device: those of cuRAND's Philox generator, and the rest of cuRAND on loan.
+//! Random numbers on the device: those of cuRAND's Philox and XORWOW generators, and the rest of cuRAND on loan.
 //!
 //! ```no_run
 #![doc = include_str!("../../../examples/monte_carlo.rs")]
 //! ```
 
 mod kernels;
-mod lent;
+mod library_generator;
 mod position;
 mod ptx;
 
@@ -14,7 +14,7 @@ use std::fmt;
 use bytemuck::Pod;
 use cuda_sys::curand::curandGenerator_t;
 use kernels::{Fill, Kernels};
-use lent::LentGenerator;
+use library_generator::LibraryGenerator;
 use position::{Draw, Position};
 use ptx::{Output, Real};
 
@@ -58,14 +58,33 @@ struct Moments {
     deviation: f64,
 }
 
-/// A seeded sequence of random numbers, from Philox 4x32-10.
+/// Which of cuRAND's generators a [`Generator`] gives the numbers of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "curandRngType_t")]
+pub enum Algorithm {
+    /// Philox 4x32-10, from this crate's own kernels. No fill reuses the random bits of another.
+    #[default]
+    Philox,
+    /// XORWOW, from libcurand. It is cuRAND's default, and so gives the numbers of a new `CudaRng` of cudarc.
+    ///
+    /// Its state is on the device, which has these costs:
+    /// - Setting the state for a seed synchronises the device. [`Generator::with_algorithm`] does that,
+    ///   and so does the first fill or loan after [`Generator::set_seed`].
+    /// - Fills run one after another, on different streams too.
+    /// - Normal numbers come in pairs. A view of odd length, or one that starts at an odd element, is
+    ///   filled through a temporary buffer. An odd length uses up one number more.
+    #[doc(alias = "CURAND_RNG_PSEUDO_DEFAULT")]
+    Xorwow,
+}
+
+/// A seeded sequence of random numbers, from Philox 4x32-10 or another [`Algorithm`].
 ///
 /// The same seed and the same calls give the same numbers, on whichever streams and threads, and
-/// wherever the views start. No fill reuses the random bits of another. It may be dropped while its
-/// work is queued.
+/// wherever the views start. It may be dropped while its work is queued.
 ///
-/// Fills of one kind give the numbers of cuRAND's generator of that name, and normal ones do so up to
-/// rounding. They use this crate's own kernels, so only [`Generator::lend`] needs libcurand.
+/// Philox's fills of one kind give the numbers of cuRAND's generator of that name, and normal ones do so
+/// up to rounding. They use this crate's own kernels, so only [`Generator::lend`] needs libcurand.
 ///
 /// It cannot be captured, because every replay would repeat the numbers. Fill the graph's input before
 /// each replay instead.
@@ -79,18 +98,21 @@ struct Moments {
 /// ```
 #[doc(alias = "curandGenerator_t", alias = "CudaRng")]
 pub struct Generator {
-    kernels: Kernels,
+    algorithm: Algorithm,
     seed: u64,
+    /// Only Philox has these. Without them, `library` makes the fills.
+    kernels: Option<Kernels>,
+    /// How far the `kernels` have come.
     position: Position,
-    /// Made by the first loan after each seed. Dropping it may wait, so `set_seed` leaves that to the
-    /// next loan.
-    lent: Option<LentGenerator>,
-    /// Whether `lent` was made since the last `set_seed`.
-    is_lent_seeded: bool,
+    /// Made when it is first needed after each seed. Dropping it may wait, so `set_seed` does not.
+    library: Option<LibraryGenerator>,
+    /// Whether `library` was made since the last `set_seed`.
+    is_library_seeded: bool,
+    device: Device,
 }
 
 impl Generator {
-    /// Starts the sequence of `seed`.
+    /// Starts Philox's sequence of `seed`.
     ///
     /// This loads kernels, which waits for the device as [`Module::load`](crate::Module::load) does. To
     /// start a sequence later on, use [`Generator::set_seed`].
@@ -99,12 +121,50 @@ impl Generator {
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind this thread's gate.
     #[doc(alias = "curandCreateGenerator")]
     pub fn new(device: &Device, seed: u64) -> Result<Self> {
-        let kernels = Kernels::load(device, "Generator::new")?;
-        Ok(Self { kernels, seed, position: Position::default(), lent: None, is_lent_seeded: false })
+        Self::start(device, "Generator::new", Algorithm::Philox, seed)
+    }
+
+    /// Like [`Generator::new`], with a choice of algorithm.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::curand::{Algorithm, Generator};
+    /// # let device = cuda_rt::Device::new(0)?;
+    /// // The numbers of cudarc's `CudaRng::new(42, stream)`.
+    /// let generator = Generator::with_algorithm(&device, Algorithm::Xorwow, 42)?;
+    /// # Ok::<(), cuda_rt::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Generator::new`]. [`Algorithm::Xorwow`] synchronises the device, which breaks another
+    /// library's open capture, and can also give:
+    /// - [`LibraryNotFound`](crate::ErrorKind::LibraryNotFound) without libcurand.
+    /// - [`Capture`](crate::ErrorKind::Capture) in a capture, or if another thread's lasts for 2 s.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for cuRAND's state.
+    pub fn with_algorithm(device: &Device, algorithm: Algorithm, seed: u64) -> Result<Self> {
+        Self::start(device, "Generator::with_algorithm", algorithm, seed)
+    }
+
+    fn start(device: &Device, call: &'static str, algorithm: Algorithm, seed: u64) -> Result<Self> {
+        let mut generator = Self {
+            algorithm,
+            seed,
+            kernels: None,
+            position: Position::default(),
+            library: None,
+            is_library_seeded: false,
+            device: device.clone(),
+        };
+        if algorithm == Algorithm::Philox {
+            generator.kernels = Some(Kernels::load(device, call)?);
+        } else {
+            generator.library = Some(LibraryGenerator::new(device, call, algorithm, seed)?);
+            generator.is_library_seeded = true;
+        }
+        Ok(generator)
     }
 
     /// Starts the sequence of `seed`, as a new generator would. This waits for nothing, and fills that
-    /// are queued already keep their numbers.
+    /// are queued already keep their numbers. With [`Algorithm::Xorwow`] the next fill waits instead.
     ///
     /// # Errors
     /// [`Forked`](crate::ErrorKind::Forked) in the child of a `fork`, and
@@ -114,13 +174,13 @@ impl Generator {
         process::check("Generator::set_seed")?;
         self.seed = seed;
         self.position = Position::default();
-        self.is_lent_seeded = false;
+        self.is_library_seeded = false;
         Ok(())
     }
 
     /// The device that it generates on.
     pub fn device(&self) -> &Device {
-        self.kernels.device()
+        &self.device
     }
 
     /// Queues a fill with random bits.
@@ -128,6 +188,7 @@ impl Generator {
     /// # Errors
     /// - [`Capture`](crate::ErrorKind::Capture) in a capture, another library's too.
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
+    /// - Those of [`Generator::with_algorithm`], for XORWOW's first fill after [`Generator::set_seed`].
     #[doc(alias = "curandGenerate")]
     pub fn bits<'a>(&mut self, stream: &Stream, out: impl Into<ViewMut<'a, u32>>) -> Result<()> {
         self.fill(stream, "Generator::bits", out.into().region(), Output::Bits, Moments::default())
@@ -172,10 +233,11 @@ impl Generator {
     }
 
     /// Like [`Stream::lend`], for cuRAND's other distributions: `work` gets a generator of cuRAND's, set
-    /// to the stream. It has this seed, and a part of the sequence that fills do not use. Draw numbers
-    /// of one size from it, since cuRAND may repeat itself when the size changes.
+    /// to the stream. With XORWOW it is the generator of the fills. With Philox it has this seed, and a part
+    /// of the sequence that fills do not use. Draw numbers of one size from that, since cuRAND may repeat
+    /// itself when the size changes.
     ///
-    /// The first loan after each seed synchronises the device, which breaks another library's open
+    /// Philox's first loan after each seed synchronises the device, which breaks another library's open
     /// capture. The first use of each distribution loads a kernel, so keep that away from closed gates.
     ///
     /// # Errors
@@ -192,21 +254,31 @@ impl Generator {
     ) -> Result<R> {
         const CALL: &str = "Generator::lend";
         library::check_stream(CALL, self.device(), stream)?;
-        let operation = operation(CALL);
-        submit(stream, operation, [], |guard| guard.refuse_foreign_capture(CALL))?;
-        let lent = match self.lent.take() {
-            Some(lent) if self.is_lent_seeded => lent,
-            _ => LentGenerator::new(self.device(), CALL, self.seed)?,
-        };
-        self.is_lent_seeded = true;
-        let lent = self.lent.insert(lent);
-        let operation = Operation { count: 2, ..operation };
+        let lent = self.seeded_library(stream, CALL)?;
+        let operation = Operation { count: 2, ..operation(CALL) };
         let lending = Lending { operation, object: Some(lent.used()), workspace_bytes: 0 };
         library::lend(stream, lending, &loans, |binding, addresses| {
             // SAFETY: `&mut self` keeps other threads from the generator, and the stream is lent.
             let raw = unsafe { lent.bind(binding.stream) }?;
             library::run_users_call(CALL, || work(raw, addresses))
         })
+    }
+
+    /// cuRAND's generator with the current seed, for work on `stream`. A capture is refused first,
+    /// because seeding would break it.
+    fn seeded_library(
+        &mut self,
+        stream: &Stream,
+        call: &'static str,
+    ) -> Result<&mut LibraryGenerator> {
+        let check = Operation { count: 0, ..operation(call) };
+        submit(stream, check, [], |guard| guard.refuse_foreign_capture(call))?;
+        let library = match self.library.take() {
+            Some(library) if self.is_library_seeded => library,
+            _ => LibraryGenerator::new(&self.device, call, self.algorithm, self.seed)?,
+        };
+        self.is_library_seeded = true;
+        Ok(self.library.insert(library))
     }
 
     fn fill(
@@ -221,14 +293,19 @@ impl Generator {
         if out.bytes == 0 {
             return capture::refuse(call, INSTEAD_OF_CAPTURE);
         }
+        let operation = Operation { effect: Effect::Replaces, ..operation(call) };
+        let Some(kernels) = &self.kernels else {
+            return self
+                .seeded_library(stream, call)?
+                .fill(stream, operation, out, output, moments);
+        };
         let words = (out.bytes / size_of::<u32>()) as u64;
         let draw = Draw {
             count: words / output.width(),
             width: output.width(),
             is_in_pairs: matches!(output, Output::Normal(_)),
         };
-        let operation = Operation { effect: Effect::Replaces, ..operation(call) };
-        submit(stream, operation, [self.kernels.used(), out.write()], |guard| {
+        submit(stream, operation, [kernels.used(), out.write()], |guard| {
             guard.refuse_foreign_capture(call)?;
             let start = self.position.advance(draw);
             let fill = Fill {
@@ -241,7 +318,7 @@ impl Generator {
                 deviation: moments.deviation,
             };
             // SAFETY: the output is not empty, and both it and the kernels are among the uses.
-            unsafe { self.kernels.launch(guard, output, fill) }
+            unsafe { kernels.launch(guard, output, fill) }
         })
     }
 }
@@ -252,7 +329,10 @@ fn operation(call: &'static str) -> Operation {
 
 impl fmt::Debug for Generator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Generator").field("device", self.device()).finish_non_exhaustive()
+        f.debug_struct("Generator")
+            .field("algorithm", &self.algorithm)
+            .field("device", self.device())
+            .finish_non_exhaustive()
     }
 }
 

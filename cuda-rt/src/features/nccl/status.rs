@@ -40,43 +40,8 @@ fn interpret(name: &'static str, status: ncclResult_t) -> Result<Progress> {
     if error.kind() == ErrorKind::LibraryNotFound {
         return Err(error);
     }
-    let error = error.with_log(last_error_text().unwrap_or_default());
     if [ncclResult_t::ncclRemoteError, ncclResult_t::ncclSystemError].contains(&status) {
         return Err(error.with_kind(ErrorKind::PeerLost));
     }
     Err(error)
-}
-
-/// NCCL's own words on the last error of any thread.
-///
-/// They lie in a static buffer that NCCL's threads write at any time, under a lock that we cannot take.
-/// Reading that from Rust would be a data race. So the kernel copies the bytes, through a pipe.
-#[cfg(unix)]
-fn last_error_text() -> Option<String> {
-    use std::io::Read;
-    use std::os::fd::AsRawFd;
-
-    /// The size of NCCL's buffer. Any pipe takes this much without blocking.
-    const MOST_BYTES: usize = 1024;
-
-    let (mut reader, writer) = std::io::pipe().ok()?;
-    // SAFETY: NCCL ignores the argument. `write` reports an address that it cannot read as an error.
-    unsafe {
-        libc::write(
-            writer.as_raw_fd(),
-            sys::ncclGetLastError(std::ptr::null_mut()).cast(),
-            MOST_BYTES,
-        )
-    };
-    drop(writer);
-    let mut bytes = [0; MOST_BYTES];
-    let count = reader.read(&mut bytes).ok()?;
-    let text = bytes[..count].split(|&byte| byte == 0).next()?;
-    Some(String::from_utf8_lossy(text).into_owned())
-}
-
-/// NCCL exists only for Linux.
-#[cfg(not(unix))]
-fn last_error_text() -> Option<String> {
-    None
 }

@@ -3,6 +3,8 @@
 use std::ptr::{from_ref, null_mut};
 
 use cuda_rt::Loan;
+use cuda_rt::cusolver::Solver;
+use cuda_rt::cusparse::Sparse;
 use cuda_sys::cublas::*;
 use cuda_sys::cublaslt::*;
 use cuda_sys::cusolver::*;
@@ -106,16 +108,15 @@ pub fn cusolver_solves_a_system() -> Outcome {
     let (mut lu, mut b) = (stream.upload(&a)?, stream.upload(&product(&a, &x))?);
     let (mut pivots, mut info) = (stream.zeros::<i32>(N)?, stream.upload(&[-1, -1])?);
 
-    let (handle, size) = stream.lend([Loan::write(&mut lu)], |raw, [lu]| {
-        let (handle, mut size) = (create!(cusolverDnCreate()), 0);
-        call!(cusolverDnSetStream(handle, raw));
+    let solver = Solver::new(stream.device())?;
+    let mut size = 0;
+    solver.lend(&stream, [Loan::write(&mut lu)], |handle, [lu]| {
         call!(cusolverDnSgetrf_bufferSize(handle, n, n, lu as _, n, &mut size));
-        (handle, size)
     })?;
     let mut work = stream.zeros::<f32>(size as usize + 1)?;
     let floats = [&mut lu, &mut b, &mut work].map(Loan::write);
     let loans = Vec::from_iter(floats.into_iter().chain([&mut pivots, &mut info].map(Loan::write)));
-    stream.lend(loans, |_, addresses| {
+    solver.lend(&stream, loans, |handle, addresses| {
         let [lu, b, work, pivots, info] = addresses[..] else { unreachable!() };
         call!(cusolverDnSgetrf(handle, n, n, lu as _, n, work as _, pivots as _, info as _));
         let info = (info + 4) as _;
@@ -142,9 +143,8 @@ pub fn cusparse_multiplies_a_vector() -> Outcome {
         Loan::write(&mut y),
         Loan::write(&mut work),
     ];
-    stream.lend(loans, |raw, [rows, columns, values, x, y, work]| {
-        let handle = create!(cusparseCreate());
-        call!(cusparseSetStream(handle, raw));
+    let sparse = Sparse::new(stream.device())?;
+    sparse.lend(&stream, loans, |handle, [rows, columns, values, x, y, work]| {
         let int = cusparseIndexType_t::CUSPARSE_INDEX_32I;
         let base = cusparseIndexBase_t::CUSPARSE_INDEX_BASE_ZERO;
         let (rows, columns, values) = (rows as _, columns as _, values as _);

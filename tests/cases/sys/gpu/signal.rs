@@ -4,6 +4,7 @@ use std::f32::consts::TAU;
 use std::ptr::from_ref;
 
 use cuda_rt::Loan;
+use cuda_rt::cudnn::Dnn;
 use cuda_sys::cudnn::*;
 use cuda_sys::cufft::*;
 use cuda_sys::curand::*;
@@ -64,9 +65,7 @@ pub fn cudnn_convolves() -> Outcome {
     let (x, w) = (stream.upload(&image)?, stream.upload(&weights)?);
     let (mut y, mut work) = (stream.zeros::<f32>(36)?, stream.zeros::<u8>(1 << 24)?);
     let loans = [Loan::read(&x), Loan::read(&w), Loan::write(&mut y), Loan::write(&mut work)];
-    stream.lend(loans, |raw, [x, w, y, work]| {
-        let handle = create!(cudnnCreate());
-        call!(cudnnSetStream(handle, raw));
+    Dnn::new(stream.device())?.lend(&stream, loans, |handle, [x, w, y, work]| {
         let (nchw, float) =
             (cudnnTensorFormat_t::CUDNN_TENSOR_NCHW, cudnnDataType_t::CUDNN_DATA_FLOAT);
         let [input, output] = [8, 6].map(|side| {

@@ -4,6 +4,7 @@ mod ordering;
 mod overlap;
 mod partitioned;
 mod random;
+mod reduced;
 mod results;
 
 use cuda_rt::cublas::Blas;
@@ -14,6 +15,7 @@ pub fn cases() -> Vec<Case> {
     let cases: Vec<Case> = [
         results::cases(),
         random::cases(),
+        reduced::cases(),
         overlap::cases(),
         ordering::cases(),
         partitioned::cases(),

@@ -152,7 +152,13 @@ pub fn check_product<A: Element + Number, T: Float + Number>(
     if let Err(error) = outcome {
         panic!("{what}: {error}");
     }
-    let sums = if precision == Precision::F64 { 1e-13 } else { 2e-5 };
+    let sums = match precision {
+        Precision::F64 => 1e-13,
+        // Each term may be rounded, or the sum after it.
+        Precision::F16 => 2.0 * k as f64 * <f16 as Number>::EPSILON,
+        Precision::Bf16 => k as f64 * <bf16 as Number>::EPSILON / 2.0,
+        _ => 2e-5,
+    };
     // Some kernels round before the epilogue, and GELU's `tanh` is approximate.
     let has_epilogue = beta == 1.0 || bias.is_some() || activation.is_some();
     let epilogue = if has_epilogue { 4.0 * T::EPSILON } else { 0.0 };

@@ -1,5 +1,7 @@
 //! `cuda_rt::curand`.
 
+mod xorwow;
+
 use std::collections::HashSet;
 use std::sync::Mutex;
 
@@ -15,7 +17,7 @@ use crate::checks::*;
 use crate::support::{Gpu, assert_same, refused};
 
 pub fn cases() -> Vec<Case> {
-    let cases: Vec<Case> = cases![
+    let mut cases: Vec<Case> = cases![
         bits_are_those_of_the_host_generator,
         floats_are_those_of_the_host_generator,
         distributions_fill_any_length_and_no_more,
@@ -27,6 +29,7 @@ pub fn cases() -> Vec<Case> {
         a_capture_is_refused_and_left_intact,
         generating_never_blocks_or_breaks_a_foreign_capture.unsanitized(),
     ];
+    cases.extend(xorwow::cases());
     cases.into_iter().map(|case| crate::checks::using(cuda_sys::Library::Curand, case)).collect()
 }
 

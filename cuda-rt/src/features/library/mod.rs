@@ -1,10 +1,13 @@
-//! What the modules for cuBLAS, NCCL, cuRAND and cuFFT share: errors, making and destroying the
-//! libraries' objects, queueing their work, and lending their handles.
+//! What the modules for NVIDIA's libraries share: errors, making and destroying the libraries' objects,
+//! queueing their work, and lending their handles.
 //!
 //! A library loads each kernel when it first launches it, and loading waits for the whole device. No
 //! library tells us when it will. So each module remembers which calls have run, and makes any other
 //! through [`first_call`]. Limit: what a user calls on a lent handle is not remembered.
 #![allow(dead_code, unused_imports, unused_macros, reason = "no one feature needs all of it")]
+
+pub(crate) mod handle;
+pub(crate) mod owner;
 
 use std::sync::Arc;
 
