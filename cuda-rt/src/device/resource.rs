@@ -37,7 +37,7 @@ struct Owned<T>(T);
 
 impl<T: Send + Sync + 'static> Backing for Owned<T> {
     fn release(self: Box<Self>, _: &Device, last_uses: LastUses) {
-        defer(When::After(last_uses.into_vec()), move || drop(self));
+        defer(When::Unused(last_uses.into_vec()), move || drop(self));
     }
 }
 

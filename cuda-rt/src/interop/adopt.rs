@@ -34,8 +34,8 @@ impl Stream {
     /// # Safety
     /// `raw` is valid until we drop `owner`: at the latest, until this handle and all that was used
     /// on it are dropped, and the device has been synchronised. If another library captures the
-    /// stream, each buffer and kernel that we use in its graph must outlive that graph's replays, unless
-    /// it is a buffer that was allocated in the capture.
+    /// stream, what we use in its graph is dropped either by the capturing thread during that capture,
+    /// or after the last replay.
     pub unsafe fn from_raw(
         device: &Device,
         raw: CUstream,

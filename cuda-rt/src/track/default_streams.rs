@@ -147,9 +147,9 @@ impl Drop for Adoption {
             && let Ok(guard) = queue.lock("drop")
             // Where the driver's own thread-locals go first, the constant names a new stream by now.
             && per_thread_stream_id().is_ok_and(|id| id == self.stream_id)
+            && guard.finish().is_ok()
         {
-            let _ = guard.finish();
+            queue.thread.0.store(BoundThread::EXITED, Relaxed);
         }
-        queue.thread.0.store(BoundThread::EXITED, Relaxed);
     }
 }

@@ -137,7 +137,7 @@ impl Claims {
 
 impl Backing for Arc<Shared> {
     fn release(self: Box<Self>, _: &Device, last_uses: LastUses) {
-        defer(When::After(last_uses.into_vec()), move || drop(self));
+        defer(When::Unused(last_uses.into_vec()), move || drop(self));
     }
 
     fn keep_mapped(&self, range: ByteRange) -> Option<StaysMapped> {

@@ -190,7 +190,7 @@ impl Ordered {
     }
 
     fn free_after(self: Box<Self>, last_uses: Vec<Dependency>) {
-        defer(When::After(last_uses), move || {
+        defer(When::Unused(last_uses), move || {
             // SAFETY: the host has seen every use of the block end.
             if !unsafe { self.pool.try_free(self.address, &self.pool.internal_queue) } {
                 defer(When::Soon, move || self.free_after(Vec::new()));

@@ -8,6 +8,7 @@
 //! Limit: a program that stops calling us keeps whatever is still deferred.
 
 mod blocking;
+mod graph_hold;
 mod owner;
 mod queues;
 
@@ -17,6 +18,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 pub(crate) use blocking::{limit_backlog, run_frees};
+pub(crate) use graph_hold::GraphHold;
 pub(crate) use owner::Owner;
 pub(crate) use queues::Queues;
 
@@ -51,6 +53,8 @@ pub(crate) enum When {
     Soon,
     /// Once the host has seen all this work end.
     After(Vec<Dependency>),
+    /// Like `After`, for the last uses of a resource, which may be in [another library's graph](GraphHold).
+    Unused(Vec<Dependency>),
     /// Like `After`, without asking the device now: for work that was only just queued.
     AfterNewWork(Position),
     /// For a free that waits for the whole device: when our streams are idle anyway, or when memory
@@ -72,6 +76,10 @@ fn defer_boxed(when: When, job: Job) {
     match when {
         When::Soon => later::push(job),
         When::After(dependencies) => run_after(dependencies, job),
+        When::Unused(last_uses) => match GraphHold::of(&last_uses) {
+            Some(hold) => hold.then(move || run_after(last_uses, job)),
+            None => run_after(last_uses, job),
+        },
         When::AfterNewWork(end) => add_job(|| QUEUES.push(&end.timeline, end.stamp, job)),
         When::DeviceIdle { bytes } => blocking::free(bytes, job),
         When::Unblocked => blocking::drop_value(job),

@@ -76,7 +76,7 @@ impl<'a> StreamGuard<'a> {
 
     /// The stamp of the last checkpoint or host wait. Work before it needs no further checkpoint.
     #[inline]
-    pub(super) fn covered(&self) -> Stamp {
+    pub(in crate::track) fn covered(&self) -> Stamp {
         self.state.last_checkpoint.max(self.completed())
     }
 

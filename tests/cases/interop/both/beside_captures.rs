@@ -113,8 +113,7 @@ fn clean_up_keeps_off_our_stream_while_another_library_captures_it() -> Outcome 
         Ok(other.record()?.wait()?)
     })?;
     assert_eq!(nodes, 300);
-    shared.synchronize()?;
-    assert_eq!(device.pool().usage()?.used, 0);
+    assert_eq!(super::used_once_graphs_are_gone(&shared, 0)?, 0);
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use cuda_sys::driver::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUresult, CUstrea
 use cuda_tests::raw::{begin_capture, end_capture};
 use cuda_tests::rig::{A_WHILE, busy, rig};
 use cuda_tests::sequence::Kernels;
-use cuda_tests::{Case, Outcome, block_on, cases, raw_ok};
+use cuda_tests::{Case, Outcome, block_on, cases, raw_new, raw_ok};
 
 /// Clock cycles in which work that should have waited would overtake a kernel.
 const SLOW: u32 = 40_000_000;
@@ -18,6 +18,7 @@ const SLOW: u32 = 40_000_000;
 pub fn cases() -> Vec<Case> {
     let cases: Vec<Case> = cases![
         both_default_streams_are_captured_and_replayed,
+        adopted_memory_is_given_back_after_guards_on_both_default_streams,
         large_slices_pass_through_the_per_thread_stream,
         other_threads_are_refused_the_per_thread_stream,
         other_threads_follow_the_per_thread_streams_work,
@@ -72,6 +73,30 @@ fn both_default_streams_are_captured_and_replayed() -> Outcome {
     Ok(())
 }
 
+fn adopted_memory_is_given_back_after_guards_on_both_default_streams() -> Outcome {
+    let (device, [other, _], kernels) = rig()?;
+    let address = raw_new!(cuMemAlloc_v2(16));
+    for raw in [null_mut(), CU_STREAM_PER_THREAD] {
+        let stream = adopt(&device, raw)?;
+        let (owner, owner_is_dropped) = mpsc::channel::<()>();
+        // SAFETY: the memory is freed after its owner, and nothing else uses it.
+        let mut state = unsafe { DeviceBuffer::<u32>::from_raw(&stream, address, 4, owner) }?;
+        let capture = stream.begin_capture()?;
+        let loan = stream.loan(Loan::write(&mut state))?;
+        raw_ok!(cuMemsetD32Async(loan.address(), 1, 4, stream.as_raw()));
+        drop(loan);
+        kernels.stir(&stream, state.view_mut(), 2)?;
+        let graph = capture.finish()?;
+        stream.replay(&graph)?;
+        assert_eq!(elsewhere(|| other.download(&state))?, [7; 4], "on {raw:?}");
+        drop((graph, state));
+        device.synchronize()?;
+        assert_eq!(owner_is_dropped.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    }
+    raw_ok!(cuMemFree_v2(address));
+    Ok(())
+}
+
 fn large_slices_pass_through_the_per_thread_stream() -> Outcome {
     let device = Device::new(0)?;
     let stream = adopt(&device, CU_STREAM_PER_THREAD)?;
@@ -121,9 +146,9 @@ fn other_threads_follow_the_per_thread_streams_work() -> Outcome {
     assert_eq!(elsewhere(|| other.download(&buffer))?, [7; 4]);
 
     // The other library's work counts too.
-    kernels.dawdle(&stream, SLOW)?;
-    other.synchronize()?;
     let buffer = stream.zeros::<u32>(4)?;
+    stream.synchronize()?;
+    kernels.dawdle(&stream, SLOW)?;
     raw_ok!(cuMemsetD32Async(buffer.as_raw(), 8, 4, CU_STREAM_PER_THREAD));
     assert_eq!(elsewhere(|| adopt(&device, CU_STREAM_PER_THREAD)?.download(&buffer))?, [8; 4]);
 

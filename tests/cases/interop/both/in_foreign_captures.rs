@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
         temporaries_are_freed_in_the_graph,
         a_stream_that_joins_the_capture_frees_its_temporaries_there,
         a_buffer_that_outlives_the_capture_is_not_freed_in_the_next,
+        what_is_dropped_in_the_capture_lasts_as_long_as_the_graph,
         what_cannot_be_captured_is_refused_and_breaks_nothing,
     ];
     cases.into_iter().map(|case| case.cached().unsanitized()).collect()
@@ -106,6 +107,32 @@ fn a_buffer_that_outlives_the_capture_is_not_freed_in_the_next() -> Outcome {
     second.replay(&stream)?;
     stream.synchronize()?;
     assert_eq!(device.pool().usage()?.used, 0);
+    Ok(())
+}
+
+fn what_is_dropped_in_the_capture_lasts_as_long_as_the_graph() -> Outcome {
+    let (device, [stream, _], kernels) = rig()?;
+    let mut out = stream.zeros::<u32>(4)?;
+    for retained_limit in [1 << 30, 0] {
+        device.pool().set_retained_limit(retained_limit)?;
+        let input = stream.upload(&[1u32; 4])?;
+        let unrelated = stream.zeros::<u32>(100)?;
+        let own_kernels = kernels.reload()?;
+        stream.synchronize()?;
+        let (graph, ()) = ForeignGraph::capture(&stream, || {
+            stream.copy(&mut out, &input)?;
+            own_kernels.stir(&stream, out.view_mut(), 2)?;
+            drop((input, unrelated, own_kernels));
+            Ok(())
+        })?;
+        device.synchronize()?;
+        assert_eq!(device.pool().usage()?.used, 32, "only `out` and `input` are left");
+        let bystanders = [stream.upload(&[9u32; 4])?, stream.upload(&[9u32; 4])?];
+        graph.replay(&stream)?;
+        assert_eq!(stream.download(&out)?, [7; 4]);
+        drop((bystanders, graph));
+        assert_eq!(super::used_once_graphs_are_gone(&stream, 16)?, 16);
+    }
     Ok(())
 }
 

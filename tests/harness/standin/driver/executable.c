@@ -23,6 +23,7 @@ struct CUgraphExec_st {
     CUgraph source;
     Program program;
     Op *last_launch;
+    UserObjects user_objects;
 };
 
 /* A run of such nodes takes one entry of a stream's queue. */
@@ -103,6 +104,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
     TRY(wait_to_create(context));
     *executable = create(EXECUTABLE, sizeof **executable, context);
     (*executable)->source = graph;
+    (*executable)->user_objects = retain_user_objects(graph->user_objects);
     copy_nodes(*executable, graph);
     return CUDA_SUCCESS;
 }
@@ -181,5 +183,8 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
     TRY(check(executable, EXECUTABLE));
     if (executable->program.has_conditionals) TRY(wait_implicitly(executable->handle.context));
     destroy(executable);
+    /* A real driver does not wait here, but keeps them until the launch has ended. */
+    if (executable->user_objects.count) synchronize(executable->last_launch);
+    release_user_objects(executable->user_objects);
     return CUDA_SUCCESS;
 }

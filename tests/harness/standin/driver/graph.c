@@ -32,6 +32,7 @@ static void destroy_graph(CUgraph graph) {
             destroy_graph(conditional->bodies[body]);
     }
     destroy(graph);
+    release_user_objects(graph->user_objects);
 }
 
 static CUgraphNode append_node(CUgraph graph, Op op, const CUgraphNode *after, size_t count, bool is_added) {

@@ -257,6 +257,15 @@ bool wait_is_over(const Op *op);
 /* Where a texture's texels lie. Objects if it has been destroyed. */
 CUdeviceptr texels_of(CUtexObject texture);
 
+/* user_object.c */
+
+typedef struct {
+    CUuserObject *all;
+    size_t count;
+} UserObjects;
+UserObjects retain_user_objects(UserObjects objects);
+void release_user_objects(UserObjects objects);
+
 /* graph.c and executable.c */
 
 /* The nodes that one follows directly. */
@@ -272,6 +281,7 @@ struct CUgraph_st {
     unsigned long long id;
     CUstreamCaptureMode mode;
     bool broken;
+    UserObjects user_objects;
     /* In the order of their creation. A conditional node is a `MARK` whose `host.data` is its
      * `Conditional`. */
     Op *nodes;

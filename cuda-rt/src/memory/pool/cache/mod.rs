@@ -33,7 +33,7 @@ use crate::base::sync::{Mutex, Rank};
 use crate::device::{Backing, Device, Resource};
 use crate::memory::heap::LastUse;
 use crate::stream::Stream;
-use crate::track::deferred::{Queues, When, defer};
+use crate::track::deferred::{GraphHold, Queues, When, defer};
 use crate::track::{Dependency, LastUses, Position, Stamp, Timeline};
 
 /// Gives each shard's lock a cache line to itself.
@@ -231,13 +231,22 @@ impl Cache {
         }
     }
 
-    /// Frees a block once the host has seen all of `last_uses` end.
+    /// Frees a block once no graph of another library has it, and all of `last_uses` have ended.
     #[cold]
-    fn free_later(self: &Arc<Self>, block: Block, mut last_uses: Vec<Dependency>) {
+    fn free_later(self: &Arc<Self>, block: Block, last_uses: Vec<Dependency>) {
+        if let Some(hold) = GraphHold::of(&last_uses) {
+            let cache = self.clone();
+            return hold.then(move || cache.free_after(block, last_uses));
+        }
+        self.free_after(block, last_uses);
+    }
+
+    /// Frees a block once the host has seen all of `last_uses` end.
+    fn free_after(self: &Arc<Self>, block: Block, mut last_uses: Vec<Dependency>) {
         last_uses.retain(|last| !last.is_over());
         if !process::may_call() || !last_uses.iter_mut().all(Dependency::try_fix_tail) {
             let cache = self.clone();
-            return defer(When::Soon, move || cache.free_later(block, last_uses));
+            return defer(When::Soon, move || cache.free_after(block, last_uses));
         }
         self.wait_for_next(Waiting { block, rest: last_uses });
     }
