@@ -223,7 +223,7 @@ impl Communicator {
     /// locked meanwhile, so `work` must not use `self`. Keep a first operation away from closed gates.
     ///
     /// # Errors
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for another device's stream, or a per-thread one.
     /// - The communicator's [failure](super#when-a-peer-is-lost), which any bad status is.
     pub fn lend<'a, L: Loans<'a>>(
         &self,
