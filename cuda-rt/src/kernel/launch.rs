@@ -60,7 +60,7 @@ impl Stream {
     ///
     /// # Safety
     /// The [arguments](crate::Arg) have the types of the kernel's parameters. The kernel stays
-    /// within each buffer or view, and writes only those passed mutably. It never writes a
+    /// within each buffer or view, and writes only those passed mutably or declared as written. It never writes a
     /// `ReadOnlyBuffer`, not even through a tensor map. Whatever it reaches through a raw address is
     /// declared with [`Reaching`](crate::args::Reaching), or else alive and ordered by other means. A
     /// [programmatic dependent](LaunchConfig::programmatic_dependent) waits before it touches a

@@ -183,8 +183,8 @@ impl Communicator {
     ///
     /// # Errors
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a length or a rank does not fit, if an
-    ///   output overlaps another buffer of the group, or if the stream is another device's. Nothing is
-    ///   queued then.
+    ///   output overlaps another buffer of the group, or if the stream is another device's or a
+    ///   per-thread one. Nothing is queued then.
     /// - [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) for such a first one behind this thread's gate.
     /// - The communicator's [failure](super#when-a-peer-is-lost).
     #[doc(alias = "ncclGroupStart", alias = "ncclGroupEnd")]
