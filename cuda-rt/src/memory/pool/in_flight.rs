@@ -17,8 +17,6 @@ use crate::track::blocker::{self, Scope};
 
 /// So many bytes of one producer may be in flight, or twice its largest buffer if that is more.
 const MOST_BYTES: usize = 512 << 20;
-/// This share of those bytes counts as a backlog.
-const BACKLOG_SHARE: usize = 8;
 
 /// A dropped buffer whose last use is on another stream than its allocation.
 struct Flight {
@@ -70,19 +68,16 @@ impl InFlight {
         }
     }
 
-    /// True if the producer has a backlog already.
-    pub(super) fn add(&self, producer: u64, last_use: Position, bytes: usize) -> bool {
+    pub(super) fn add(&self, producer: u64, last_use: Position, bytes: usize) {
         // Dropped after the lock, since a flight may hold the last reference to its timeline.
         let mut ended = Vec::new();
         let mut producers = self.producers.lock();
         let producer = producers.entry(producer).or_default();
         producer.remove_ended(&mut ended);
-        let has_backlog = producer.bytes >= self.most_bytes / BACKLOG_SHARE;
         producer.flights.push_back(Flight { last_use, bytes });
         producer.bytes += bytes;
         producer.largest = producer.largest.max(bytes);
         self.has_producers.store(true, Relaxed);
-        has_backlog
     }
 
     /// Forgets the producers that have nothing in flight.

@@ -97,6 +97,18 @@ impl<T: AsRef<Progress>, J> Queues<T, J> {
         None
     }
 
+    /// Takes a timeline's last job, whether or not it is due.
+    pub(crate) fn pop_last(&self, timeline: &Arc<T>) -> Option<(Stamp, J)> {
+        let id = (**timeline).as_ref().id;
+        let mut lists = self.0.lock();
+        let queue = lists.queues.get_mut(&id)?;
+        let ((stamp, _), job) = queue.jobs.pop_last()?;
+        if queue.jobs.is_empty() {
+            lists.queues.remove(&id);
+        }
+        Some((stamp, job))
+    }
+
     /// Each timeline that has jobs, with the stamp of its last one.
     pub(crate) fn tails(&self) -> Vec<(Arc<T>, Stamp)> {
         let mut tails = Vec::new();

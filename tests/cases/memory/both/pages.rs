@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_rt::{Device, DeviceBuffer, ErrorKind, GraphPool, Result, Stream};
+use cuda_rt::{
+    Device, DeviceBuffer, ErrorKind, GraphPool, HostSignal, MemOp, Result, Stream, Until,
+};
 use cuda_tests::rig::{finish, rig};
 use cuda_tests::{Case, Outcome, cases};
 
@@ -18,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         memory_that_is_freed_once_goes_back_and_a_steps_is_kept.alone(),
         an_idle_program_gives_its_memory_back.limit(Duration::from_secs(90)),
         a_producer_waits_for_a_slow_consumer.alone(),
+        a_producer_gets_its_blocks_back_from_a_consumer_that_never_catches_up,
         a_producer_goes_on_behind_its_own_gate.alone(),
         the_hard_limit_holds_and_its_error_says_where_the_memory_is,
         the_hard_limit_comes_from_a_variable.env("CUDA_RT_HARD_LIMIT", "8388608"),
@@ -136,6 +139,28 @@ fn a_producer_waits_for_a_slow_consumer() -> Outcome {
     }
     let most = device.pool().retained_limit()? + 64 * MIB;
     assert!(device.pool().usage()?.peak_reserved <= most, "{:?}", device.pool().usage()?);
+    Ok(())
+}
+
+fn a_producer_gets_its_blocks_back_from_a_consumer_that_never_catches_up() -> Outcome {
+    const LAG: u32 = 4;
+    let (device, [producer, consumer], kernels) = rig()?;
+    let batch_bytes = device.pool().retained_limit()? / 32;
+    let released = HostSignal::new(&device, 0u32)?;
+    let mut consumed = Vec::new();
+    for round in 0..40 {
+        let mut batch = producer.alloc::<u32>(batch_bytes / 4)?;
+        consumer.mem_op(MemOp::wait(&released, Until::AtLeast(round + 1)))?;
+        kernels.stir(&consumer, batch.slice_mut(..4)?, 1)?;
+        consumed.push(consumer.record()?);
+        if let Some(earlier) = round.checked_sub(LAG) {
+            released.store(earlier + 1);
+            consumed[earlier as usize].wait()?;
+        }
+    }
+    released.store(40);
+    let usage = device.pool().usage()?;
+    assert!(usage.peak_reserved <= 3 * LAG as usize * batch_bytes, "{usage:?}");
     Ok(())
 }
 

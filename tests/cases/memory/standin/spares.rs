@@ -13,7 +13,6 @@ pub fn cases() -> Vec<Case> {
         warm_allocations_of_any_size_make_no_allocator_call.cached(),
         a_cached_block_is_reused_only_after_its_readers.cached(),
         cached_blocks_are_bounded_and_given_back.cached(),
-        a_producer_gets_its_blocks_back_from_a_consumer_that_never_catches_up.cached(),
         with_a_limit_of_0_every_drop_reaches_the_driver,
         memory_that_another_device_used_last_is_found.cached(),
         the_pinned_pool_makes_room_for_new_sizes,
@@ -47,15 +46,21 @@ fn warm_allocations_of_any_size_make_no_allocator_call() -> Outcome {
 fn a_cached_block_is_reused_only_after_its_readers() -> Outcome {
     let (_device, [a, b, _], _) = rig()?;
     driver::pace(Pace::OnDemand);
-    let (source, mut copy) = (a.upload(&[7_u32; 4])?, b.alloc(4)?);
+    // A whole page, so that no other free block has room.
+    const LEN: usize = 1 << 19;
+    let mut source = a.alloc::<u32>(LEN)?;
+    let mut copy = b.alloc(LEN)?;
     let address = source.as_raw();
+    a.fill(&mut source, 7)?;
+    let gate = b.gate()?;
     b.copy(&mut copy, &source)?;
     drop(source);
-    // The block has gone to the reader's stream.
-    let (elsewhere, mut next) = (a.zeros::<u32>(4)?, b.alloc::<u32>(4)?);
+    let elsewhere = a.zeros::<u32>(LEN)?;
+    let mut next = b.alloc::<u32>(LEN)?;
     assert_eq!([elsewhere.as_raw() == address, next.as_raw() == address], [false, true]);
     a.fill(&mut next, 0)?;
-    assert_eq!([a.download(&next)?, b.download(&copy)?], [[0; 4], [7; 4]]);
+    gate.open();
+    assert!(a.download(&next)? == vec![0; LEN] && b.download(&copy)? == vec![7; LEN]);
     Ok(())
 }
 
@@ -67,22 +72,6 @@ fn cached_blocks_are_bounded_and_given_back() -> Outcome {
     assert_eq!(device.pool().usage()?.reserved, 32 << 20);
     device.pool().trim()?;
     assert_eq!(driver::live().allocations, 0);
-    Ok(())
-}
-
-fn a_producer_gets_its_blocks_back_from_a_consumer_that_never_catches_up() -> Outcome {
-    let (device, [producer, consumer, _], _) = rig()?;
-    driver::pace(Pace::OnDemand);
-    let limit = device.pool().retained_limit()?;
-    for _ in 0..100 {
-        let mut batch = producer.alloc::<u8>(limit / 16)?;
-        producer.fill(batch.slice_mut(..4)?, 1)?;
-        let mut temporary = consumer.alloc::<u8>(limit / 64)?;
-        consumer.copy(temporary.slice_mut(..4)?, batch.slice(..4)?)?;
-        consumer.fill(batch.slice_mut(..4)?, 2)?;
-    }
-    let usage = device.pool().usage()?;
-    assert!(usage.peak_reserved <= limit / 2 * 3, "{usage:?}");
     Ok(())
 }
 

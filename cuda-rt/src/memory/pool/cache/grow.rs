@@ -1,7 +1,7 @@
 //! What an allocation does when its shard has no block for it.
 //!
-//! In this order, it tries: blocks that other streams have finished with; other shards; waiting for a
-//! slow consumer; new pages; new pages in place of idle ones; and all that again after waiting for
+//! In this order, it tries: blocks that other streams have finished with; other shards; blocks that wait
+//! for this stream alone; waiting for a slow consumer; new pages; new pages in place of idle ones; and all that again after waiting for
 //! the device's work.
 
 use std::collections::BTreeMap;
@@ -105,7 +105,7 @@ impl Cache {
             }
         }
         let others = (0..shard::in_use()).filter(|&index| index != home);
-        [home].into_iter().chain(others).find_map(|index| {
+        let in_heaps = [home].into_iter().chain(others).find_map(|index| {
             let lock = self.shard(index);
             let mut shard = if index == home { lock.lock() } else { lock.try_lock()? };
             let forgotten = shard.settle();
@@ -113,7 +113,8 @@ impl Cache {
             drop(shard);
             drop(forgotten);
             found
-        })
+        });
+        in_heaps.or_else(|| self.take_as_consumer(stream, bytes))
     }
 
     /// Maps new pages in the first of `options` that there is memory for.

@@ -9,16 +9,19 @@
 //!   use at once, and any other once the host has seen the use end.
 //! - A page is unmapped only after the host has seen all its uses end, since `cuMemUnmap` does not wait.
 //!
-//! This file is the way of one buffer, [`grow`] takes pages, and [`release`] gives them back.
+//! This file is the way of one buffer, [`waiting`] keeps blocks that other streams still use, [`grow`] takes
+//! pages, and [`release`] gives them back.
 
 mod grow;
 mod release;
+mod waiting;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use cuda_sys::driver::CUdeviceptr;
 use grow::Mappings;
+use waiting::WaitingBlocks;
 
 use super::in_flight::InFlight;
 use super::janitor::Janitor;
@@ -28,12 +31,9 @@ use super::shard::{self, SHARDS, Shard};
 use super::space::{Found, Place};
 use super::{Pool, only_unfinished, ready_at};
 use crate::base::error::Result;
-use crate::base::process;
 use crate::base::sync::{Mutex, Rank};
 use crate::device::{Backing, Device, Resource};
-use crate::memory::heap::LastUse;
 use crate::stream::Stream;
-use crate::track::deferred::{GraphHold, Queues, When, defer};
 use crate::track::{Dependency, LastUses, Position, Stamp, Timeline};
 
 /// Gives each shard's lock a cache line to itself.
@@ -45,9 +45,7 @@ pub(super) struct Cache {
     ledger: Arc<Ledger>,
     /// Held while pages are mapped or unmapped, which takes no shard's lock for long.
     mappings: Mutex<Mappings>,
-    /// Dropped buffers that wait for the host to see some work end.
-    waiting: Queues<Timeline, Waiting>,
-    waiting_count: AtomicUsize,
+    waiting: WaitingBlocks,
     in_flight: InFlight,
     retention: Mutex<Retention>,
     /// A copy of [`Retention::most_kept`], for a look without that lock.
@@ -66,14 +64,6 @@ struct Block {
     bytes: usize,
 }
 
-/// A dropped buffer that several streams may still use, that is in a producer's backlog, or whose one
-/// stream could not be locked.
-struct Waiting {
-    block: Block,
-    /// The uses that have not been waited for yet.
-    rest: Vec<Dependency>,
-}
-
 /// What stands behind a buffer of the cache.
 struct Cached {
     block: Block,
@@ -86,19 +76,11 @@ impl Backing for Cached {
     fn release(self: Box<Self>, device: &Device, last_uses: LastUses) {
         let Some(Pool { cache, .. }) = device.existing_local() else { return };
         match only_unfinished(last_uses, self.is_address_taken.load(Relaxed)) {
-            Ok(last) => {
-                // A stream's free blocks join, and then have the latest of their last uses. So behind
-                // a consumer that never catches up, the producer would get none of them back.
-                let has_backlog = cache.note_flight(&self, &last);
-                if has_backlog {
-                    cache.free_later(self.block, vec![last]);
-                } else {
-                    cache.free(self.block, last);
-                }
-            }
+            Ok(last) => cache.free(&self, last),
             Err(all) => {
                 if let Some(last) = all.iter().find(|last| last.timeline.id() != self.producer) {
-                    cache.note_flight(&self, last);
+                    let last_use = Position { timeline: last.timeline.clone(), stamp: last.stamp };
+                    cache.in_flight.add(self.producer, last_use, self.block.bytes);
                 }
                 cache.free_later(self.block, all);
             }
@@ -119,8 +101,7 @@ impl Cache {
             shards: std::array::from_fn(|_| ShardLock(Mutex::new(Rank::Leaf, Shard::new()))),
             ledger,
             mappings: Mutex::new(Rank::Object, Mappings::default()),
-            waiting: Queues::new(),
-            waiting_count: AtomicUsize::new(0),
+            waiting: WaitingBlocks::new(),
             in_flight: InFlight::new(device_bytes),
             most_kept: AtomicUsize::new(retention.most_kept()),
             retention: Mutex::new(Rank::Leaf, retention),
@@ -193,29 +174,22 @@ impl Cache {
         Some((index, found))
     }
 
-    /// Counts a buffer that another stream than its producer may still use. True if it joins a backlog.
+    /// Frees a buffer in the order of the one stream that may still use it.
     #[inline]
-    fn note_flight(&self, buffer: &Cached, last: &Dependency) -> bool {
-        if last.timeline.id() == buffer.producer
-            || last.timeline.progress().completed() >= last.stamp
-        {
-            return false;
-        }
-        let last_use = Position { timeline: last.timeline.clone(), stamp: last.stamp };
-        self.in_flight.add(buffer.producer, last_use, buffer.block.bytes)
-    }
-
-    /// Frees a block in the order of the one stream that may still use it.
-    #[inline]
-    fn free(self: &Arc<Self>, block: Block, last: Dependency) {
-        if !last.to_tail && !last.timeline.is_exposed() {
-            return self.put(block, &last.timeline, last.stamp);
-        }
+    fn free(self: &Arc<Self>, buffer: &Cached, last: Dependency) {
+        let mut stamp = last.stamp;
         // Work that we do not track may use the block too.
-        let queue = last.timeline.queue();
-        match queue.and_then(|queue| Some(queue.try_lock_for_cleanup()?.stamp_tail())) {
-            Some(tail) => self.put(block, &last.timeline, tail),
-            None => self.free_later(block, vec![last]),
+        if last.to_tail || last.timeline.is_exposed() {
+            let queue = last.timeline.queue();
+            match queue.and_then(|queue| Some(queue.try_lock_for_cleanup()?.stamp_tail())) {
+                Some(tail) => stamp = tail,
+                None => return self.free_later(buffer.block, vec![last]),
+            }
+        }
+        if last.timeline.id() == buffer.producer || last.timeline.progress().completed() >= stamp {
+            self.put(buffer.block, &last.timeline, stamp);
+        } else {
+            self.free_after_consumer(buffer, Position { timeline: last.timeline, stamp });
         }
     }
 
@@ -231,51 +205,6 @@ impl Cache {
         }
     }
 
-    /// Frees a block once no graph of another library has it, and all of `last_uses` have ended.
-    #[cold]
-    fn free_later(self: &Arc<Self>, block: Block, last_uses: Vec<Dependency>) {
-        if let Some(hold) = GraphHold::of(&last_uses) {
-            let cache = self.clone();
-            return hold.then(move || cache.free_after(block, last_uses));
-        }
-        self.free_after(block, last_uses);
-    }
-
-    /// Frees a block once the host has seen all of `last_uses` end.
-    fn free_after(self: &Arc<Self>, block: Block, mut last_uses: Vec<Dependency>) {
-        last_uses.retain(|last| !last.is_over());
-        if !process::may_call() || !last_uses.iter_mut().all(Dependency::try_fix_tail) {
-            let cache = self.clone();
-            return defer(When::Soon, move || cache.free_after(block, last_uses));
-        }
-        self.wait_for_next(Waiting { block, rest: last_uses });
-    }
-
-    fn wait_for_next(&self, mut waiting: Waiting) {
-        if let Some(next) = waiting.rest.pop() {
-            self.waiting_count.fetch_add(1, Relaxed);
-            return self.waiting.push(&next.timeline, next.stamp, waiting);
-        }
-        let block = waiting.block;
-        let mut shard = self.shard(block.shard).lock();
-        self.ledger.remove_buffer(block.shard, block.bytes);
-        shard.space.free(block.place, LastUse::NONE);
-    }
-
-    /// Frees the waiting blocks whose uses have ended, as `has_reached` tells.
-    pub(super) fn collect(&self, has_reached: impl Fn(&Arc<Timeline>, Stamp) -> bool) {
-        while self.waiting_count.load(Relaxed) > 0 {
-            let due = self.waiting.take_due(usize::MAX, &has_reached);
-            if due.is_empty() {
-                return;
-            }
-            self.waiting_count.fetch_sub(due.len(), Relaxed);
-            for waiting in due {
-                self.wait_for_next(waiting);
-            }
-        }
-    }
-
     /// Lets every stream have the blocks whose last use the host has seen end.
     fn settle(&self) {
         for shard in self.shards_in_use() {
@@ -285,9 +214,7 @@ impl Cache {
 
     /// The work that must end before all freed memory is idle.
     pub(super) fn awaited_work(&self) -> Vec<Position> {
-        let waiting = self.waiting.tails().into_iter();
-        let mut ends =
-            Vec::from_iter(waiting.map(|(timeline, stamp)| Position { timeline, stamp }));
+        let mut ends = self.waiting.last_uses();
         for shard in self.shards_in_use() {
             ends.extend(shard.lock().next_last_uses(usize::MAX));
         }
