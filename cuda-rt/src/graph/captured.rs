@@ -1,4 +1,4 @@
-//! Ending a capture, and gathering what each layer has kept of it.
+//! Ending a capture, and gathering its launches, uses and memory from the modules that keep them.
 
 use std::sync::Arc;
 
@@ -37,12 +37,14 @@ pub(super) struct Captured {
     /// The memory that it shares with other graphs.
     pub(super) pool: Option<Arc<Arena>>,
     pub(super) displaced: Displaced,
-    /// The buffers to which a replay gives their first contents.
+    /// The buffers that hold nothing yet, and that a replay writes.
     pub(super) fills: Fills,
     /// The closure has put a new buffer in the place of an input, as `x = f(x)` does. Called again, the
     /// closure would read the new buffer, but the graph goes on reading the old.
     pub(super) rebinds_input: bool,
-    /// Some of the work may wait for the host or for a peer.
+    /// How many buffers were allocated in the capture, and are alive at its end.
+    pub(super) result_count: usize,
+    /// Some of the work may wait for the host, or for another rank of a collective.
     pub(super) may_wait: bool,
     /// The partitions that it may have nodes in.
     pub(super) partitions: Vec<Arc<Green>>,
@@ -70,13 +72,14 @@ impl Captured {
         captured.other_uses.extend(upkeep.uses);
         captured.displaced = upkeep.displaced;
         captured.rebinds_input = upkeep.may_replace_input;
+        captured.result_count = upkeep.result_count;
         // SAFETY: no other thread has the graph, the points are from its capture, and its uses keep
         // the memory of the copies.
         unsafe { splice(&captured.device, captured.source.get_mut(), &upkeep.copies) }?;
         Ok(captured)
     }
 
-    /// Ends the session's last segment, and takes all that the session knows of the graph.
+    /// Ends the driver's capture, and takes all that the session knows of the graph.
     fn take_from(session: &mut Session, call: &'static str) -> Result<Self> {
         let Finished { source, bodies, may_wait, partitions } = session.finish(call)?;
         let kept = session.uses.kept_uses();
@@ -92,6 +95,7 @@ impl Captured {
             displaced: Displaced::default(),
             fills: session.uses.take_fills(),
             rebinds_input: false,
+            result_count: 0,
             may_wait,
             partitions,
             depth: session.extras.get::<Depth>().0,

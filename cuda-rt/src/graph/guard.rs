@@ -1,6 +1,7 @@
 //! The guard of an open capture. Every way of capturing goes through it.
 
 use std::fmt;
+use std::mem::needs_drop;
 use std::sync::Arc;
 
 use super::{Captured, Graph};
@@ -79,16 +80,19 @@ impl Capture {
     }
 
     /// The closure form: runs `work` with the context current, and ends the capture.
-    pub(super) fn run<R>(
+    pub(super) fn run<R, F: FnOnce(&Stream) -> Result<R>>(
         self,
         call: &'static str,
-        work: impl FnOnce(&Stream) -> Result<R>,
+        work: F,
     ) -> Result<(Captured, R)> {
+        let owns_something = needs_drop::<F>();
         let _current = self.root.device().context().enter(call)?;
         let value = work(&self.root)?;
         let mut captured = self.end(call)?;
-        // A closure that returns a buffer may only have consumed its input, which any replay can repeat.
-        captured.rebinds_input &= !std::mem::needs_drop::<R>();
+        // In `move |stream| f(stream, &x)` the closure owns its input and returns the graph's one result.
+        // That looks like `x = f(x)`, but replaces nothing.
+        let only_consumes_input = owns_something && needs_drop::<R>() && captured.result_count == 1;
+        captured.rebinds_input &= !only_consumes_input;
         Ok((captured, value))
     }
 }

@@ -155,8 +155,7 @@ impl Graph {
             let why = "the capture put a new buffer in the place of one that it read, as in \
                 `x = f(x)`, and every replay would read the old one, so the graph can be replayed \
                 only once and not nested; copy the result into the old buffer instead, or, if it \
-                replaces nothing, keep the old buffer until the capture has ended, or return the new one \
-                from the closure";
+                replaces nothing, keep the old buffer until the capture has ended";
             return Err(Error::capture(call, why));
         }
         Ok(())

@@ -10,10 +10,11 @@
 //! | No pool | copy the shared bytes aside | copy them back | | in the arena |
 //! | A pool | | copy it into the arena | copy it out | in memory of its own |
 //!
-//! The first two columns are left out if a fill or a copy overwrites the whole buffer before any
+//! The copies at the start and at the allocation are left out if a fill or a copy overwrites the whole buffer before any
 //! other use. A kernel never counts as that, since it may read a `&mut` argument or write only a part.
 //!
-//! A temporary that real work has used, as in `Stream::eagerly`, is a survivor even once it is dropped.
+//! A temporary that *real* work has used, which is work that runs at once as in `Stream::eagerly`, is a
+//! survivor even once it is dropped. That cannot happen in a pool, where such use is refused.
 
 use std::sync::Arc;
 
@@ -65,9 +66,12 @@ pub(super) struct Upkeep {
     pub(super) displaced: Displaced,
     /// The graph fills a survivor of the same size as an input that was dropped in the capture.
     pub(super) may_replace_input: bool,
+    /// How many survivors the user still has.
+    pub(super) result_count: usize,
 }
 
-/// Ends the allocating. `stream` is in the capture, and gets the copies out of a pool.
+/// Works out what the graph needs, once the user's calls have ended. In a pool, the copies at the graph's
+/// end are captured on `stream`.
 pub(super) fn finish(stream: &Stream, call: &'static str) -> Result<Upkeep> {
     let mut upkeep = Upkeep::default();
     let mut dropped_sizes = FxHashSet::default();
@@ -91,6 +95,7 @@ pub(super) fn finish(stream: &Stream, call: &'static str) -> Result<Upkeep> {
         Ok(survivors)
     })?;
     for survivor in survivors {
+        upkeep.result_count += usize::from(survivor.resource.is_some());
         if let Some(resource) = &survivor.resource
             && survivor.state.awaits_replay()
         {
@@ -119,6 +124,7 @@ impl Upkeep {
     ) -> Result<()> {
         if let Some(resource) = &survivor.resource {
             self.add_write(resource);
+            // Its bytes are now its own, so real work may use it.
             survivor.state.end_confinement();
         }
         let Some(reused) = survivor.reused else { return Ok(()) };
@@ -131,8 +137,9 @@ impl Upkeep {
         let bytes = (reused.end - reused.start) as usize;
         let aside = arena::allocate(device, call, bytes)?;
         self.add_write(&aside.resource);
+        let graph_start = Point::new();
         self.copies.extend([
-            SplicedCopy { at: Point::new(), to: aside.address, from: reused.start, bytes },
+            SplicedCopy { at: graph_start, to: aside.address, from: reused.start, bytes },
             SplicedCopy { at: survivor.allocated_at, to: reused.start, from: aside.address, bytes },
         ]);
         Ok(())
@@ -171,10 +178,9 @@ fn allocate_own(
     state: Arc<BufferState>,
 ) -> Result<Chunk> {
     let mut own = arena::allocate(device, call, bytes)?;
-    if let Some(resource) = Arc::get_mut(&mut own.resource) {
-        resource.kind = ResourceKind::DeviceMemory;
-        resource.set_bytes(bytes);
-        resource.set_captured(state, own.made.as_ref());
-    }
+    let resource = Arc::get_mut(&mut own.resource).expect("a new resource has one owner");
+    resource.kind = ResourceKind::DeviceMemory;
+    resource.set_bytes(bytes);
+    resource.set_captured(state, own.made.as_ref());
     Ok(own)
 }

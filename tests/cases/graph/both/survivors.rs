@@ -328,6 +328,25 @@ fn a_graph_that_rebinds_its_state_is_replayed_only_once() -> Outcome {
         a.replay(&graph)?;
         assert_eq!(a.download(&x)?, [16]);
 
+        // A step that also returns something, such as a loss.
+        let owned = String::from("step");
+        let state = &mut a.upload(&[1u32])?;
+        let borrowed_kernels = &kernels;
+        let (with_loss, _loss) = capture(&pool, &a, move |a| {
+            drop(owned);
+            *state = times_four(borrowed_kernels, a, state)?;
+            a.zeros::<f32>(3)
+        })?;
+        a.replay(&with_loss)?;
+        assert_refused(a.replay(&with_loss), ADVICE);
+        let mut x = a.upload(&[1u32])?;
+        let (with_text, _text) = capture(&pool, &a, |a| {
+            x = times_four(&kernels, a, &x)?;
+            Ok(String::from("done"))
+        })?;
+        a.replay(&with_text)?;
+        assert_refused(a.replay(&with_text), ADVICE);
+
         // Neither a consumed input nor an upload's constant is state.
         let input = a.upload(&[2u32])?;
         let kernels = &kernels;
