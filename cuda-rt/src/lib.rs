@@ -18,6 +18,7 @@
 //! | synchronise through memory | [`Signal`], [`MemOp`], [`Gate`] |
 //! | replay work cheaply | [`Graph`], [`Capture`], [`GraphPool`] |
 //! | sample images, or make bulk copies | `texture`, `tensor_map` (features `texture`, `tensor-map`) |
+//! | share memory and semaphores with Vulkan or Direct3D | `external` (feature `external`) |
 //! | keep multiprocessors free for urgent work | `partition` (feature `partition`) |
 //! | work beside other libraries | [`Stream::lend`], [`Stream::loan`], and each type's `from_raw` |
 //! | call NVIDIA's libraries | `cublas`, `cudnn`, `cufft`, `curand`, `cusolver`, `cusparse`, `nccl` (features of those names) |
@@ -34,6 +35,7 @@
         feature = "cusolver",
         feature = "cusparse",
         feature = "dlpack",
+        feature = "external",
         feature = "host",
         feature = "ipc",
         feature = "nccl",

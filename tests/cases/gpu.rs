@@ -22,6 +22,7 @@ mod memory {
     pub mod gpu;
 }
 mod copy {
+    pub mod both;
     pub mod gpu;
 }
 mod signal {
@@ -58,6 +59,11 @@ mod features {
         pub mod gpu;
     }
     pub mod curand {
+        pub mod gpu;
+    }
+    #[cfg(target_os = "linux")]
+    pub mod external {
+        pub mod both;
         pub mod gpu;
     }
     pub mod host {
@@ -116,6 +122,7 @@ fn main() -> std::process::ExitCode {
         stream::gpu::cases(),
         memory::both::cases(),
         memory::gpu::cases(),
+        copy::both::cases(),
         copy::gpu::cases(),
         signal::both::cases(),
         signal::gpu::cases(),
@@ -133,6 +140,8 @@ fn main() -> std::process::ExitCode {
         features::cublas::gpu::cases(),
         features::cufft::gpu::cases(),
         features::curand::gpu::cases(),
+        #[cfg(target_os = "linux")]
+        features::external::gpu::cases(),
         features::host::both::cases(),
         #[cfg(target_os = "linux")]
         features::ipc::both::cases(),

@@ -21,6 +21,7 @@ mod memory {
     pub mod standin;
 }
 mod copy {
+    pub mod both;
     pub mod standin;
 }
 mod signal {
@@ -46,6 +47,11 @@ mod report {
 mod features {
     pub mod standin;
     pub mod dlpack {
+        pub mod standin;
+    }
+    #[cfg(target_os = "linux")]
+    pub mod external {
+        pub mod both;
         pub mod standin;
     }
     pub mod host {
@@ -89,6 +95,7 @@ fn main() -> std::process::ExitCode {
         stream::both::cases(),
         memory::both::cases(),
         memory::standin::cases(),
+        copy::both::cases(),
         copy::standin::cases(),
         signal::both::cases(),
         signal::standin::cases(),
@@ -101,6 +108,10 @@ fn main() -> std::process::ExitCode {
         report::standin::cases(),
         features::standin::cases(),
         features::dlpack::standin::cases(),
+        #[cfg(target_os = "linux")]
+        features::external::both::cases(),
+        #[cfg(target_os = "linux")]
+        features::external::standin::cases(),
         features::host::both::cases(),
         #[cfg(target_os = "linux")]
         features::ipc::both::cases(),

@@ -19,6 +19,7 @@ pages! {
     changelog: "docs/changelog.md",
     coming_from: "docs/coming-from.md",
     finding_cuda: "docs/finding-cuda.md",
+    graphics: "docs/graphics.md",
     graphs: "docs/graphs.md",
     guide: "docs/guide.md",
     host_and_shared_memory: "docs/host-and-shared-memory.md",

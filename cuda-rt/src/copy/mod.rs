@@ -3,15 +3,17 @@
 mod download;
 mod fill;
 mod on_device;
+mod rows;
 mod staging;
 mod thread_pool;
 mod transfer;
 mod uncached;
 mod unstaged;
 mod upload;
+mod upload_rows;
 mod workers;
 
-pub use on_device::Rows;
+pub use rows::Rows;
 pub use staging::Staging;
 pub use transfer::Transfer;
 

@@ -4,58 +4,14 @@ use bytemuck::Pod;
 use cuda_sys::driver::{CUDA_MEMCPY2D, CUmemorytype};
 
 use super::check_lengths;
-use crate::base::error::{Error, Result, driver};
+use super::rows::{MAX_PITCH, Rows};
+use crate::base::error::{Result, driver};
 use crate::device::{can_reach, check_reach};
 use crate::memory::{DeviceBuffer, Region, View, ViewMut};
 use crate::stream::overlap::{self, Dimension, Operand};
 use crate::stream::{Effect, Operation, Stream, capture, submit};
 
 const COPY_2D: &str = "Stream::copy_2d";
-/// The driver's greatest pitch, in bytes: `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.
-const MAX_PITCH: usize = i32::MAX as usize;
-
-/// The shape of a [`Stream::copy_2d`], in elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rows {
-    /// How many rows are copied.
-    pub count: usize,
-    /// How many elements of each are copied.
-    pub width: usize,
-    /// From the start of one row to the next, in the destination.
-    pub to_stride: usize,
-    /// From the start of one row to the next, in the source.
-    pub from_stride: usize,
-}
-
-impl Rows {
-    /// Checks that the rows, of which there is at least one, fit the `len` elements of one side.
-    fn check(self, side: &str, stride: usize, len: usize) -> Result<()> {
-        let Self { count, width, .. } = self;
-        if width > stride {
-            let why = format!("the width {width} exceeds the {side}'s stride of {stride}");
-            return Err(Error::invalid(COPY_2D, why));
-        }
-        let end = (count - 1).checked_mul(stride).and_then(|last| last.checked_add(width));
-        if end.is_none_or(|end| end > len) {
-            let rows = format!("{count} rows of {width} with a stride of {stride}");
-            let why = format!("{rows} do not fit the {side}'s {len} elements");
-            return Err(Error::invalid(COPY_2D, why));
-        }
-        Ok(())
-    }
-
-    /// The same shape in bytes. It has passed [`Self::check`], so nothing overflows.
-    fn in_bytes(self, element_size: usize) -> Self {
-        // A lone row's stride is unused, and may be any number.
-        let pitch = |stride| element_size * if self.count == 1 { self.width } else { stride };
-        Self {
-            count: self.count,
-            width: element_size * self.width,
-            to_stride: pitch(self.to_stride),
-            from_stride: pitch(self.from_stride),
-        }
-    }
-}
 
 impl Stream {
     /// Copies between buffers of the same length, on one device or two. In a capture, a copy
@@ -109,12 +65,7 @@ impl Stream {
     ) -> Result<()> {
         let to = to.into();
         let from = from.into();
-        if rows.count == 0 || rows.width == 0 || size_of::<T>() == 0 {
-            return Ok(());
-        }
-        rows.check("destination", rows.to_stride, to.len())?;
-        rows.check("source", rows.from_stride, from.len())?;
-        let rows = rows.in_bytes(size_of::<T>());
+        let Some(rows) = rows.check::<T>(COPY_2D, to.len(), from.len())? else { return Ok(()) };
         let rectangle = |operand: Operand, stride| {
             operand.strided(rows.width, Dimension { count: rows.count, stride }, Dimension::ONE)
         };
@@ -123,27 +74,32 @@ impl Stream {
         let input = rectangle(input, rows.from_stride);
         overlap::check(COPY_2D, &mut [output, input])?;
         // SAFETY: the rows fit both views, as was checked above.
-        unsafe { copy_rows(self, to.region(), from.region(), rows) }
+        unsafe { copy_rows(self, COPY_2D, to.region(), from.region(), rows) }
     }
 }
 
 /// # Safety
 /// `rows` is in bytes. There is at least one row, and all lie within both regions.
-unsafe fn copy_rows(stream: &Stream, to: Region<'_>, from: Region<'_>, rows: Rows) -> Result<()> {
+pub(super) unsafe fn copy_rows(
+    stream: &Stream,
+    call: &'static str,
+    to: Region<'_>,
+    from: Region<'_>,
+    rows: Rows,
+) -> Result<()> {
     if to.resource.is_on_host() && from.resource.is_on_host() {
-        let source_bytes = (rows.count - 1) * rows.from_stride + rows.width;
-        let detour = via_device(stream, COPY_2D, from.part(0, source_bytes))?;
+        let detour = via_device(stream, call, from.part(0, rows.span(rows.from_stride)))?;
         // SAFETY: the detour has all the source's rows, in the same places.
-        return unsafe { copy_rows(stream, to, detour.view().region(), rows) };
+        return unsafe { copy_rows(stream, call, to, detour.view().region(), rows) };
     }
     if rows.from_stride.max(rows.to_stride) > MAX_PITCH {
-        check_reach(COPY_2D, stream.device(), &to.resource.device)?;
-        check_reach(COPY_2D, stream.device(), &from.resource.device)?;
+        check_reach(call, stream.device(), &to.resource.device)?;
+        check_reach(call, stream.device(), &from.resource.device)?;
         // Few rows this far apart fit in any device.
         for row in 0..rows.count {
             let to_row = to.part(row * rows.to_stride, rows.width);
             let from_row = from.part(row * rows.from_stride, rows.width);
-            copy(stream, COPY_2D, to_row, from_row)?;
+            copy(stream, call, to_row, from_row)?;
         }
         return Ok(());
     }
@@ -160,7 +116,7 @@ unsafe fn copy_rows(stream: &Stream, to: Region<'_>, from: Region<'_>, rows: Row
     };
     let writes_all = rows.width * rows.count == to.bytes;
     let effect = if writes_all { Effect::Replaces } else { Effect::WritesPart };
-    let operation = Operation { may_overlap: true, effect, ..operation(COPY_2D, to, from) };
+    let operation = Operation { may_overlap: true, effect, ..operation(call, to, from) };
     // SAFETY: every row lies within both regions, which the stream may use.
     submit(stream, operation, [to.write(), from.read()], |guard| unsafe {
         driver!(cuMemcpy2DAsync_v2(&shape, guard.raw()))

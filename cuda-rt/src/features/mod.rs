@@ -14,6 +14,8 @@ pub mod cusolver;
 pub mod cusparse;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;
+#[cfg(feature = "external")]
+pub mod external;
 #[cfg(feature = "host")]
 pub mod host;
 #[cfg(all(feature = "ipc", target_os = "linux"))]

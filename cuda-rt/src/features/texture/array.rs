@@ -6,12 +6,11 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cuda_sys::driver::{
-    CUDA_ARRAY3D_DESCRIPTOR, CUDA_ARRAY3D_SURFACE_LDST, CUDA_ARRAY3D_TEXTURE_GATHER,
-    CUDA_RESOURCE_DESC, CUarray, CUmipmappedArray, CUresourcetype,
+    CUDA_ARRAY3D_DESCRIPTOR, CUDA_ARRAY3D_TEXTURE_GATHER, CUDA_RESOURCE_DESC, CUarray,
+    CUmipmappedArray, CUresourcetype,
 };
 
-use super::texel::Format;
-use super::{Shape, Texel};
+use super::{Layout, Shape, Texel};
 use crate::base::error::{Error, Result, driver};
 use crate::base::process::Raw;
 use crate::device::{Device, Resource, Use, with_reclaim};
@@ -55,32 +54,39 @@ pub(super) struct Allocation {
     /// `None` if there is only one level.
     mipmap: Option<Raw<CUmipmappedArray>>,
     levels: Vec<Raw<CUarray>>,
-    shape: Shape,
-    pub(super) format: Format,
-    pub(super) allows_surfaces: bool,
-    /// Without the driver's padding.
-    bytes: usize,
+    pub(super) layout: Layout,
+    /// For an adopted array, the value whose drop destroys it.
+    owner: Option<Box<dyn Send + Sync>>,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if self.owner.is_some() {
+            return;
+        }
+        let bytes = self.layout.bytes();
         // A mipmap owns its levels. With neither, the allocation has failed.
         if let Some(mipmap) = self.mipmap {
             // SAFETY: this value owns the mipmap, and is dropped only after the last use has ended.
             let destroy = move || unsafe { driver!(cuMipmappedArrayDestroy(mipmap.get())) };
-            deferred::free_when_idle(&self.context, self.bytes, destroy);
+            deferred::free_when_idle(&self.context, bytes, destroy);
         } else if let Some(&array) = self.levels.first() {
             // SAFETY: this value owns the array, and is dropped only after the last use has ended.
             let destroy = move || unsafe { driver!(cuArrayDestroy(array.get())) };
-            deferred::free_when_idle(&self.context, self.bytes, destroy);
+            deferred::free_when_idle(&self.context, bytes, destroy);
         }
     }
 }
 
 impl Allocation {
+    /// It has no array yet.
+    fn new(device: &Device, layout: Layout, owner: Option<Box<dyn Send + Sync>>) -> Self {
+        Self { context: device.context().clone(), mipmap: None, levels: Vec::new(), layout, owner }
+    }
+
     /// Has the driver make the array. The context must be current.
-    fn create(&mut self, descriptor: &CUDA_ARRAY3D_DESCRIPTOR, levels: usize) -> Result<()> {
-        if levels == 1 {
+    fn create(&mut self, descriptor: &CUDA_ARRAY3D_DESCRIPTOR) -> Result<()> {
+        if self.layout.levels == 1 {
             let mut raw = null_mut();
             // SAFETY: `raw` is writable.
             unsafe { driver!(cuArray3DCreate_v2(&mut raw, descriptor)) }?;
@@ -89,9 +95,20 @@ impl Allocation {
         }
         let mut mipmap = null_mut();
         // SAFETY: `mipmap` is writable.
-        unsafe { driver!(cuMipmappedArrayCreate(&mut mipmap, descriptor, levels as _)) }?;
-        self.mipmap = Some(Raw::new(mipmap));
-        for level in 0..levels {
+        unsafe {
+            driver!(cuMipmappedArrayCreate(&mut mipmap, descriptor, self.layout.levels as _))
+        }?;
+        // SAFETY: the mipmap has this layout, and only this value's drop destroys it.
+        unsafe { self.set_mipmap(mipmap) }
+    }
+
+    /// # Safety
+    /// `mipmap` has this layout, and lives as long as this value. The context is current.
+    unsafe fn set_mipmap(&mut self, mipmap: CUmipmappedArray) -> Result<()> {
+        if self.layout.levels > 1 {
+            self.mipmap = Some(Raw::new(mipmap));
+        }
+        for level in 0..self.layout.levels {
             let mut raw = null_mut();
             // SAFETY: the mipmap has that level, and `raw` is writable.
             unsafe { driver!(cuMipmappedArrayGetLevel(&mut raw, mipmap, level as _)) }?;
@@ -102,47 +119,26 @@ impl Allocation {
 }
 
 impl Levels {
-    fn new(
-        call: &'static str,
-        device: &Device,
-        shape: Shape,
-        count: usize,
-        format: Format,
-    ) -> Result<Self> {
+    fn allocate(call: &'static str, device: &Device, layout: Layout) -> Result<Self> {
         let _current = device.context().enter(call)?;
-        shape.check(call, device, count > 1)?;
-        if !(1..=shape.max_levels()).contains(&count) {
-            let why =
-                format!("{shape:?} can have 1 to {} levels, and not {count}", shape.max_levels());
-            return Err(Error::invalid(call, why));
-        }
-        let mut descriptor = shape.descriptor(format);
-        // Neither of these flags costs anything, but each lowers the limits.
-        let allows_surfaces = shape.fits_surface(device)?;
-        if allows_surfaces {
-            descriptor.Flags |= CUDA_ARRAY3D_SURFACE_LDST;
-        }
-        if count == 1 && shape.fits_gather(device)? {
+        let mut descriptor = layout.descriptor();
+        // This flag costs nothing, but lowers the limits.
+        if layout.levels == 1 && layout.shape.fits_gather(device)? {
             descriptor.Flags |= CUDA_ARRAY3D_TEXTURE_GATHER;
         }
-        // The device's limits keep this far from overflow.
-        let bytes = (0..count).map(|level| shape.at_level(level).texels() * format.bytes()).sum();
         deferred::limit_backlog();
-        let allocation = Arc::new(with_reclaim(device, bytes, || {
-            let mut allocation = Allocation {
-                context: device.context().clone(),
-                mipmap: None,
-                levels: Vec::new(),
-                shape,
-                format,
-                allows_surfaces,
-                bytes,
-            };
-            allocation.create(&descriptor, count)?;
+        let allocation = with_reclaim(device, layout.bytes(), || {
+            let mut allocation = Allocation::new(device, layout, None);
+            allocation.create(&descriptor)?;
             Ok(allocation)
-        })?);
-        let resource = Arc::new(Resource::owning(device, bytes, allocation.clone()));
-        Ok(Self { resource, allocation, only: None })
+        })?;
+        Ok(Self::all_of(device, allocation))
+    }
+
+    fn all_of(device: &Device, allocation: Allocation) -> Self {
+        let allocation = Arc::new(allocation);
+        let resource = Resource::owning(device, allocation.layout.bytes(), allocation.clone());
+        Self { resource: Arc::new(resource), allocation, only: None }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -151,7 +147,7 @@ impl Levels {
 
     /// The shape of the first level.
     pub(super) fn shape(&self) -> Shape {
-        self.allocation.shape.at_level(self.only.unwrap_or(0))
+        self.allocation.layout.shape.at_level(self.only.unwrap_or(0))
     }
 
     /// The handle of the first level.
@@ -237,8 +233,24 @@ impl<T: Texel> Array<T> {
         shape: Shape,
         count: usize,
     ) -> Result<Self> {
-        let levels = Levels::new(call, device, shape, count, Format::of::<T>(call)?)?;
+        let levels = Levels::allocate(call, device, Layout::new::<T>(call, device, shape, count)?)?;
         Ok(Self { levels, _texels: PhantomData })
+    }
+
+    /// An array over a mipmap that `owner` destroys. `owner` is dropped after the last use has ended.
+    ///
+    /// # Safety
+    /// `mipmap` has this layout, which is for `T`, and lives as long as `owner`. The context is current.
+    pub(crate) unsafe fn adopt(
+        device: &Device,
+        layout: Layout,
+        mipmap: CUmipmappedArray,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let mut allocation = Allocation::new(device, layout, Some(Box::new(owner)));
+        // SAFETY: the caller's promise.
+        unsafe { allocation.set_mipmap(mipmap) }?;
+        Ok(Self { levels: Levels::all_of(device, allocation), _texels: PhantomData })
     }
 
     /// One level of a mipmap, as an array that shares its memory and keeps it alive. A copy or a

@@ -97,7 +97,7 @@ struct CheckedPart {
 impl CheckedPart {
     /// The driver's description of a copy. `access` is what the copy does to the array.
     fn as_raw(&self, array: &Levels, access: Access, buffer: CUdeviceptr) -> CUDA_MEMCPY3D {
-        let texel_bytes = array.allocation.format.bytes();
+        let texel_bytes = array.allocation.layout.format.bytes();
         let [x, y, z] = self.origin;
         let [width, height, depth] = self.extent;
         let size = CUDA_MEMCPY3D {
@@ -215,7 +215,7 @@ fn copy(
 ) -> Result<()> {
     // Of a mipmap, only the largest level is copied.
     let array = array.first();
-    let texel_bytes = array.allocation.format.bytes();
+    let texel_bytes = array.allocation.layout.format.bytes();
     let part = part.check(call, array.shape(), buffer.bytes / texel_bytes)?;
     if array.resource.device != *stream.device() {
         let why = format!(

@@ -23,6 +23,7 @@
 
 mod array;
 mod copy;
+mod layout;
 mod limits;
 mod object;
 mod sampled;
@@ -33,6 +34,7 @@ mod texel;
 
 pub use array::Array;
 pub use copy::Part;
+pub(crate) use layout::Layout;
 pub use sampled::Texture;
 pub use sampler::{Addressing, Filter, Sampler};
 pub use shape::Shape;

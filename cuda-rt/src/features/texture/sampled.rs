@@ -96,7 +96,7 @@ impl Texture {
 
     fn over_array(levels: &Levels, sampler: Sampler) -> Result<Self> {
         const CALL: &str = "Texture::new";
-        let channel = levels.allocation.format.channel;
+        let channel = levels.allocation.layout.format.channel;
         let is_cubemap = levels.shape().is_cubemap();
         let sampling = sampler.descriptor(CALL, channel, levels.count(), is_cubemap)?;
         let memory = levels.used(Access::Read);

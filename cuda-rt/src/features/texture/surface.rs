@@ -43,7 +43,7 @@ impl Surface {
 
     fn over(level: &Levels) -> Result<Self> {
         const CALL: &str = "Surface::new";
-        if !level.allocation.allows_surfaces {
+        if !level.allocation.layout.allows_surfaces {
             let why = format!(
                 "{:?} is beyond the device's `MAXIMUM_SURFACE` attributes; split it",
                 level.shape()

@@ -42,7 +42,7 @@ Region *new_region(Origin origin, size_t size, CUcontext context) {
 
 void release_region(Region *region) {
     region->freed = region->free_queued = true;
-    if (region->origin != HOST) free(region->bytes);
+    if (region->origin != HOST && region->origin != IMPORTED) free(region->bytes);
     for (size_t i = 0; i < host_count; i++)
         if (host_regions[i] == region) host_regions[i] = host_regions[--host_count];
 }
@@ -113,9 +113,10 @@ CUresult cuMemFree_v2(CUdeviceptr address) {
     Region *region = find_region(address);
     if (!region || region->start != address || region->free_queued)
         return object("cuMemFree: %#llx is not a live allocation", address);
-    if (region->origin != PLAIN && region->origin != MANAGED) return UNMODELLED("this kind of memory");
+    if (region->origin != PLAIN && region->origin != MANAGED && region->origin != IMPORTED)
+        return UNMODELLED("this kind of memory");
     TRY(wait_implicitly(region->context));
-    bytes_taken[region->context->device] -= region->size;
+    if (region->origin != IMPORTED) bytes_taken[region->context->device] -= region->size;
     live[MEMORY]--;
     check_unused(region);
     release_region(region);

@@ -38,14 +38,14 @@ bool wait_is_over(const Op *op) {
 }
 
 /* The host's reads and writes of a word cannot be seen, so each that could happen is assumed. */
-static void run_wait(Op *op) {
+void run_wait(Op *op) {
     Region *region = region_of(op);
     if (!region) return;
     join(&op->clock, clock_of(region, op->word.address));
     if (region->origin == HOST) join(&op->clock, &host_clock);
 }
 
-static void run_write(Op *op) {
+void run_write(Op *op) {
     Region *region = region_of(op);
     if (!region) return;
     join(clock_of(region, op->word.address), &op->clock);

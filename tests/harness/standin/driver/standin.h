@@ -115,7 +115,7 @@ void check_graph_races(const Op *nodes, size_t count);
 
 /* memory.c, pool.c and vmm.c */
 
-typedef enum { PLAIN, POOLED, MANAGED, HOST, GLOBAL, VIRTUAL } Origin;
+typedef enum { PLAIN, POOLED, MANAGED, HOST, GLOBAL, VIRTUAL, IMPORTED } Origin;
 typedef struct {
     Origin origin;
     CUdeviceptr start;
@@ -251,11 +251,16 @@ void follow_default_streams(CUstream stream);
 /* signal.c */
 
 bool wait_is_over(const Op *op);
+void run_wait(Op *op);
+void run_write(Op *op);
 
 /* texture.c */
 
 /* Where a texture's texels lie. Objects if it has been destroyed. */
 CUdeviceptr texels_of(CUtexObject texture);
+/* A mipmap whose levels lie side by side in imported bytes, unless those are null. It gives the region of the first. */
+CUresult map_mipmap(CUmipmappedArray *mipmap, const CUDA_ARRAY3D_DESCRIPTOR *descriptor, unsigned count,
+                    unsigned char *bytes, Region **first);
 
 /* user_object.c */
 

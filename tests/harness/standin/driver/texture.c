@@ -22,11 +22,15 @@ typedef struct {
     CUarray array;
 } Object;
 
-static CUresult new_array(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *d, unsigned level, CUcontext context) {
+/* With `imported` null, it has memory of its own. */
+static CUresult new_array(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *d, unsigned level, void *imported,
+                          CUcontext context) {
     if (d->Height > 1 || d->Depth || d->Format != CU_AD_FORMAT_UNSIGNED_INT32 || d->NumChannels != 1)
         return UNMODELLED("an array that is not one row of words");
     *array = create(MEMORY, sizeof **array, context);
-    (*array)->region = new_region(PLAIN, (d->Width >> level) * sizeof(uint32_t), context);
+    size_t size = (d->Width >> level) * sizeof(uint32_t);
+    (*array)->region = imported ? add_device_region(IMPORTED, imported, size, sizeof(uint32_t), context)
+                                : new_region(PLAIN, size, context);
     return CUDA_SUCCESS;
 }
 
@@ -40,7 +44,7 @@ static void free_array(CUarray array) {
 
 CUresult cuArray3DCreate_v2(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR *descriptor) {
     ENTER_CONTEXT();
-    return new_array(array, descriptor, 0, context);
+    return new_array(array, descriptor, 0, NULL, context);
 }
 
 CUresult cuArrayDestroy(CUarray array) {
@@ -51,13 +55,25 @@ CUresult cuArrayDestroy(CUarray array) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMipmappedArrayCreate(CUmipmappedArray *mipmap, const CUDA_ARRAY3D_DESCRIPTOR *descriptor, unsigned count) {
-    ENTER_CONTEXT();
-    REQUIRE(count <= MOST_LEVELS);
+CUresult map_mipmap(CUmipmappedArray *mipmap, const CUDA_ARRAY3D_DESCRIPTOR *descriptor, unsigned count,
+                    unsigned char *bytes, Region **first) {
+    CUcontext context;
+    TRY(get_current(&context));
+    REQUIRE(count && count <= MOST_LEVELS);
     *mipmap = create(MEMORY, sizeof **mipmap, context);
     (*mipmap)->count = count;
-    for (unsigned i = 0; i < count; i++) TRY(new_array(&(*mipmap)->levels[i], descriptor, i, context));
+    for (unsigned i = 0; i < count; i++) {
+        TRY(new_array(&(*mipmap)->levels[i], descriptor, i, bytes, context));
+        if (bytes) bytes += (*mipmap)->levels[i]->region->size;
+    }
+    *first = (*mipmap)->levels[0]->region;
     return CUDA_SUCCESS;
+}
+
+CUresult cuMipmappedArrayCreate(CUmipmappedArray *mipmap, const CUDA_ARRAY3D_DESCRIPTOR *descriptor, unsigned count) {
+    ENTER();
+    Region *first;
+    return map_mipmap(mipmap, descriptor, count, NULL, &first);
 }
 
 CUresult cuMipmappedArrayGetLevel(CUarray *array, CUmipmappedArray mipmap, unsigned level) {
