@@ -8,6 +8,7 @@ mod case;
 mod child;
 mod executor;
 pub mod exit;
+pub mod guards;
 pub mod libraries;
 pub mod manual;
 mod nvrtc;

@@ -3,6 +3,7 @@
 
 use std::ptr::null_mut;
 
+use cuda_rt::{Error, Stream};
 use cuda_sys::driver::*;
 
 /// Calls a driver function and gives its result.
@@ -90,4 +91,21 @@ fn batch(
     let pad = [operation.0 as u64, address, value.into(), 0, 0, 0];
     let mut operations = vec![CUstreamBatchMemOpParams { pad }; count];
     raw!(cuStreamBatchMemOp_v2(stream, count as _, operations.as_mut_ptr(), 0))
+}
+
+/// A copy of words that `cuda-rt` knows nothing of. It does not expose the stream, as `as_raw` would.
+pub fn foreign_copy(
+    stream: &Stream,
+    to: CUdeviceptr,
+    from: CUdeviceptr,
+    words: usize,
+) -> cuda_rt::Result<()> {
+    if words == 0 {
+        return Ok(());
+    }
+    match stream.lend([], |raw, []| raw!(cuMemcpyDtoDAsync_v2(to, from, words * 4, raw)))? {
+        // The next call of `cuda-rt` reports a fault.
+        CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_ILLEGAL_ADDRESS => Ok(()),
+        code => Err(Error::caller(format!("a foreign copy gave {code:?}"))),
+    }
 }

@@ -3,7 +3,7 @@
 //! A node knows its closure only by a number. After a device fault a graph counts as finished while
 //! its callback may still be running, so a pointer could dangle.
 //!
-//! As in `stream/callback.rs`, a fill before the node sets a flag. Without the flag the closure is
+//! As in `signal/callback.rs`, a fill before the node sets a flag. Without the flag the closure is
 //! skipped, so it does not run after a fault.
 
 use std::ffi::c_void;
@@ -58,7 +58,8 @@ extern "C" fn run(key: *mut c_void) {
 
 impl Stream {
     /// Like [`Stream::callback`], and it can be captured. The graph then keeps `callback`, and runs
-    /// it at each replay, also after it has panicked.
+    /// it at each replay, also after it has panicked. To read a result there, use
+    /// `Stream::read_in_callback`, of the `host` feature.
     ///
     /// ```no_run
     /// # let stream = cuda_rt::Stream::new(&cuda_rt::Device::new(0)?)?;
@@ -76,30 +77,34 @@ impl Stream {
     /// [`Capture`](crate::ErrorKind::Capture) in a conditional's body.
     #[doc(alias = "cuGraphAddHostNode", alias = "cudaGraphAddHostNode")]
     pub fn repeatable_callback(&self, callback: impl FnMut() + Send + 'static) -> Result<()> {
-        if capture::is_active() {
-            self.capture_callback(Box::new(callback))
-        } else {
-            self.callback(callback)
-        }
+        self.repeatable_callback_on(Box::new(callback), None, "Stream::repeatable_callback")
     }
 
-    fn capture_callback(&self, closure: Box<dyn FnMut() + Send>) -> Result<()> {
-        const CALL: &str = "Stream::repeatable_callback";
+    /// [`Stream::repeatable_callback`], for a closure that may read `input`.
+    pub(crate) fn repeatable_callback_on(
+        &self,
+        closure: Box<dyn FnMut() + Send>,
+        input: Option<Use<'_>>,
+        call: &'static str,
+    ) -> Result<()> {
+        if !capture::is_active() {
+            return self.boxed_callback(Box::new(closure), input);
+        }
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(1);
-        process::check(CALL)?;
+        process::check(call)?;
         if capture::in_conditional() {
             let why = "CUDA allows no callback in a conditional's body; add it after the node";
-            return Err(Error::capture(CALL, why));
+            return Err(Error::capture(call, why));
         }
         let key = NEXT_KEY.fetch_add(1, Relaxed);
-        let is_due = Flag::new(self.device(), CALL)?;
+        let is_due = Flag::new(self.device(), call)?;
         let callback =
             Arc::new(Callback { is_due, closure: Mutex::new(Rank::Leaf, Some(closure)) });
         CALLBACKS.lock().insert(key, callback.clone());
         let kept = Arc::new(Resource::owning(self.device(), 0, Owner::new(Registered(key))));
-        let operation = Operation { may_wait: true, ..Operation::new(CALL) };
+        let operation = Operation { may_wait: true, ..Operation::new(call) };
         // The use is a write, so that graphs that nest this one take turns at the flag.
-        let uses = [Use::whole(&kept, Access::Write)];
+        let uses = [Use::whole(&kept, Access::Write)].into_iter().chain(input);
         // SAFETY: the stream is alive, the graph keeps the flag, and `run` takes any number.
         submit(self, operation, uses, |guard| unsafe {
             callback.is_due.queue_write(guard.raw(), 1)?;

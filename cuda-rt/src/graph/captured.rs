@@ -12,6 +12,7 @@ use crate::device::{Device, KeptUse, StaysMapped};
 use crate::driver::Green;
 use crate::kernel::CapturedLaunch;
 use crate::memory::arena::Arena;
+use crate::memory::temporaries::CaptureMemory;
 use crate::stream::Stream;
 use crate::stream::capture::source::SourceGraph;
 use crate::stream::capture::{self, Fills, Finished, Session};
@@ -60,15 +61,10 @@ struct Depth(usize);
 impl Captured {
     /// Ends this thread's capture, and adds the copies that its surviving buffers need. The context
     /// must be current.
-    pub(super) fn finish(
-        root: &Stream,
-        call: &'static str,
-        pool: Option<Arc<Arena>>,
-    ) -> Result<Self> {
+    pub(super) fn finish(root: &Stream, call: &'static str) -> Result<Self> {
         capture::with(call, |session| session.take_in_loans(call))?;
         let upkeep = survivors::finish(root, call)?;
         let mut captured = capture::with(call, |session| Self::take_from(session, call))?;
-        captured.pool = pool;
         captured.other_uses.extend(upkeep.uses);
         captured.displaced = upkeep.displaced;
         captured.rebinds_input = upkeep.may_replace_input;
@@ -91,7 +87,7 @@ impl Captured {
             launches,
             other_uses: kept.of_other_calls,
             mapped_for_inner_graphs: std::mem::take(&mut session.uses.mapped_for_inner_graphs),
-            pool: None,
+            pool: session.extras.get::<CaptureMemory>().buffers.pool().cloned(),
             displaced: Displaced::default(),
             fills: session.uses.take_fills(),
             rebinds_input: false,

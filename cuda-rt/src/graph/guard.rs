@@ -32,9 +32,8 @@ use crate::stream::capture::{self, Open};
 /// If it is forgotten, the capture stays open until the thread exits.
 #[must_use = "a capture is abandoned when it is dropped"]
 pub struct Capture {
+    /// The session owns all else, so that a forgotten guard keeps no device open.
     open: Open,
-    root: Stream,
-    pool: Option<Arc<Arena>>,
 }
 
 impl Capture {
@@ -51,12 +50,7 @@ impl Capture {
                 Ok(())
             })?;
         }
-        Ok(Self { open, root: root.clone(), pool: pool.cloned() })
-    }
-
-    /// The stream that it was begun on.
-    pub fn stream(&self) -> &Stream {
-        &self.root
+        Ok(Self { open })
     }
 
     /// Ends the capture, and makes its graph. Buffers that were allocated in it and are still alive
@@ -75,8 +69,14 @@ impl Capture {
 
     pub(super) fn end(self, call: &'static str) -> Result<Captured> {
         self.open.check_may_finish(call)?;
-        let _current = self.root.device().context().enter(call)?;
-        Captured::finish(&self.root, call, self.pool)
+        let root = self.root(call)?;
+        let _current = root.device().context().enter(call)?;
+        Captured::finish(&root, call)
+    }
+
+    /// The stream that the capture was begun on.
+    pub(super) fn root(&self, call: &'static str) -> Result<Stream> {
+        capture::with(call, |session| Ok(session.streams.root().clone()))
     }
 
     /// The closure form: runs `work` with the context current, and ends the capture.
@@ -86,8 +86,9 @@ impl Capture {
         work: F,
     ) -> Result<(Captured, R)> {
         let owns_something = needs_drop::<F>();
-        let _current = self.root.device().context().enter(call)?;
-        let value = work(&self.root)?;
+        let root = self.root(call)?;
+        let _current = root.device().context().enter(call)?;
+        let value = work(&root)?;
         let mut captured = self.end(call)?;
         // In `move |stream| f(stream, &x)` the closure owns its input and returns the graph's one result.
         // That looks like `x = f(x)`, but replaces nothing.
@@ -112,7 +113,7 @@ impl Stream {
 
 impl fmt::Debug for Capture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Capture").field("stream", &self.root).finish_non_exhaustive()
+        f.debug_struct("Capture").finish_non_exhaustive()
     }
 }
 

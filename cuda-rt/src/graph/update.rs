@@ -106,7 +106,7 @@ impl Capture {
     /// of another device. The graph is then unchanged.
     pub fn finish_update(self, graph: &mut Graph) -> Result<GraphUpdate> {
         const CALL: &str = "Capture::finish_update";
-        graph.check_stream(CALL, self.stream())?;
+        graph.check_stream(CALL, &self.root(CALL)?)?;
         graph.replace_work(self.end(CALL)?, CALL)
     }
 }

@@ -15,6 +15,7 @@ use super::Flag;
 use crate::base::error::{Result, driver};
 use crate::base::process;
 use crate::base::sync::{Mutex, Rank};
+use crate::device::Use;
 use crate::stream::{Effect, Operation, Stream, capture, submit};
 use crate::track::deferred::{When, defer};
 use crate::track::room::{self, HOST_OPERATIONS};
@@ -125,10 +126,15 @@ impl Stream {
     /// work](crate::Error#errors-of-queued-work).
     #[doc(alias = "cuLaunchHostFunc", alias = "cudaLaunchHostFunc", alias = "cuStreamAddCallback")]
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.boxed_callback(Box::new(callback))
+        self.boxed_callback(Box::new(callback), None)
     }
 
-    fn boxed_callback(&self, closure: Box<dyn FnOnce() + Send>) -> Result<()> {
+    /// [`Stream::callback`], for a closure that may read `input`.
+    pub(crate) fn boxed_callback(
+        &self,
+        closure: Box<dyn FnOnce() + Send>,
+        input: Option<Use<'_>>,
+    ) -> Result<()> {
         let advice =
             "it runs once, so add one after each replay, or use `Stream::repeatable_callback`";
         capture::refuse(CALL, advice)?;
@@ -139,9 +145,12 @@ impl Stream {
                 closure.take().map(|closure| Callback { is_due: flag.clone(), closure });
             Attempt { end: guard.position(), outcome: queue(guard, &pending, flag) }
         };
-        let attempt = match self.with_last_callbacks_flag(&mut queue_with)? {
+        // An input may come from work on another stream, which could fault.
+        let shared =
+            if input.is_none() { self.with_last_callbacks_flag(&mut queue_with)? } else { None };
+        let attempt = match shared {
             Some(attempt) => attempt,
-            None => self.with_new_flag(queue_with)?,
+            None => self.with_new_flag(input, queue_with)?,
         };
         give_up_after(attempt.end, pending);
         attempt.outcome
@@ -167,10 +176,12 @@ impl Stream {
     /// Submits a fill that sets a new flag, and then `queue`, which must keep the flag until its work ends.
     fn with_new_flag(
         &self,
+        input: Option<Use<'_>>,
         queue: impl FnOnce(&StreamGuard<'_>, Arc<Flag>) -> Attempt,
     ) -> Result<Attempt> {
         let flag = Arc::new(Flag::new(self.device(), CALL)?);
-        submit(self, operation(HOST_OPERATIONS), [], |guard| {
+        let effect = if input.is_some() { Effect::Updates } else { Effect::Nothing };
+        submit(self, Operation { effect, ..operation(HOST_OPERATIONS) }, input, |guard| {
             guard.refuse_foreign_capture(CALL)?;
             // SAFETY: the guard has the stream, and `queue` keeps the flag until the work ends.
             unsafe { flag.queue_write(guard.raw(), 1) }?;

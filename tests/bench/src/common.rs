@@ -5,7 +5,8 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Instant;
 
-use cuda_rt::{LaunchConfig, PinnedBuffer};
+use cuda_rt::{LaunchConfig, Loan, PinnedBuffer};
+use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use crate::All;
 use crate::libraries::{Library, Ours, THREADS};
@@ -115,11 +116,51 @@ fn typed_launch(ours: &Ours) -> Contender<'_> {
     ("cuda-rt, typed", Box::new(round))
 }
 
+/// Taking the addresses of three buffers and giving them back, with no work between. The time is for one.
+fn loans(all: &All) -> Vec<Contender<'_>> {
+    let mut guarded = Bench::<_, 3>::new(&all.ours, THREADS);
+    let with_guards = move || {
+        let (stream, [c, a, b]) = guarded.parts();
+        let lend_three = || {
+            let c = stream.loan(Loan::write(&mut *c)).unwrap();
+            let a = stream.loan(Loan::read(&*a)).unwrap();
+            let b = stream.loan(Loan::read(&*b)).unwrap();
+            black_box([c.address(), a.address(), b.address()]);
+        };
+        time(BURST, lend_three) / 3.0
+    };
+    let mut closed = Bench::<_, 3>::new(&all.ours, THREADS);
+    let with_closure = move || {
+        let (stream, [c, a, b]) = closed.parts();
+        let seconds = time(BURST, || {
+            let loans = [Loan::write(&mut *c), Loan::read(&*a), Loan::read(&*b)];
+            stream.lend(loans, |_, addresses| black_box(addresses)).unwrap();
+        });
+        stream.synchronize().unwrap();
+        seconds / 3.0
+    };
+    let mut theirs = Bench::<_, 3>::new(&all.cudarc, THREADS);
+    let with_cudarc = move || {
+        let (stream, [c, a, b]) = theirs.parts();
+        let seconds = time(BURST, || {
+            black_box([c.device_ptr_mut(stream), a.device_ptr(stream), b.device_ptr(stream)]);
+        });
+        stream.synchronize().unwrap();
+        seconds / 3.0
+    };
+    vec![
+        ("cuda-rt, guard", Box::new(with_guards)),
+        ("cuda-rt, closure", Box::new(with_closure)),
+        ("cudarc", Box::new(with_cudarc)),
+    ]
+}
+
 pub fn calls(all: &All) {
     let mut launches = each!(all, launch());
     launches.push(typed_launch(&all.ours));
     compare("launch", 301, None, launches);
     compare("launch from 8 threads", 21, None, each!(all, launch_from_threads(8)));
+    compare("lend a buffer", 301, None, loans(all));
     compare("allocate and drop 1 MiB", 201, None, each!(all, allocate(MIB, false)));
     compare("allocate, drop and sync 64 MiB", 21, None, each!(all, allocate(64 * MIB, true)));
 }

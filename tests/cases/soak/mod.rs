@@ -4,6 +4,7 @@
 
 mod descriptors;
 mod foreign;
+mod guards;
 mod libraries;
 mod monitor;
 mod placement;

@@ -17,7 +17,7 @@ use cuda_rt::{
 use fastrand::Rng;
 
 use super::descriptors::sampled;
-use super::{LEN, Server, WEIGHT, placement};
+use super::{LEN, Server, WEIGHT, guards, placement};
 use cuda_tests::raw;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +36,8 @@ pub(super) enum Kind {
     Mailbox,
     Parts,
     Loan,
+    LoanGuards,
+    CaptureGuards,
     Arguments,
     DlPack,
     Texture,
@@ -45,6 +47,7 @@ pub(super) enum Kind {
     Growable,
     // The rest block, so only threads serve them.
     Update,
+    ReadingCallback,
     Conditional,
     LargeCopies,
     Managed,
@@ -57,7 +60,7 @@ pub(super) enum Kind {
     Housekeeping,
 }
 
-pub(super) const KINDS: [Kind; 32] = {
+pub(super) const KINDS: [Kind; 35] = {
     use Kind::*;
     [
         Plain,
@@ -74,6 +77,8 @@ pub(super) const KINDS: [Kind; 32] = {
         Mailbox,
         Parts,
         Loan,
+        LoanGuards,
+        CaptureGuards,
         Arguments,
         DlPack,
         Texture,
@@ -82,6 +87,7 @@ pub(super) const KINDS: [Kind; 32] = {
         HostMemory,
         Growable,
         Update,
+        ReadingCallback,
         Conditional,
         LargeCopies,
         Managed,
@@ -276,6 +282,14 @@ impl Client {
                 }?;
                 out = input;
             }
+            Kind::LoanGuards => {
+                let copy = guards::through_loans(&server, [&a, &b], &input, &mut self.rng)?;
+                self.mix(&a, &mut out, &copy)?;
+            }
+            Kind::CaptureGuards => {
+                let copy = guards::through_a_capture(&server, [&a, &b], &input, &mut self.rng)?;
+                self.mix(&a, &mut out, &copy)?;
+            }
             Kind::Arguments => {
                 let (mut list, config) = (ArgList::new(), LaunchConfig::for_elements(len));
                 list.push(&mut out).push(&server.weights).push(input.as_raw());
@@ -341,6 +355,7 @@ impl Client {
                 graph.update(&a, |a| self.mix(a, out, input))?;
                 return a.replay(&graph);
             }
+            Kind::ReadingCallback => guards::read_in_a_callback([&a, &b], input)?,
             Kind::Conditional if !cuda_tests::is_on_stand_in() => {
                 let flag = a.upload(&[1])?;
                 let mut branch = |is_taken: bool| {

@@ -9,6 +9,7 @@ use super::buffers::Locked;
 use super::step::{Lane, Step, noise};
 use super::{BUFFERS, GRAPHS, Replayable, STREAMS, World};
 use crate::block_on;
+use crate::guards::forget_a_capture;
 
 pub(super) struct Actor<'a> {
     world: &'a World<'a>,
@@ -177,12 +178,36 @@ impl<'a> Actor<'a> {
         if locked.any_dropped() {
             return Ok(());
         }
-        let work = |stream: &Stream| {
+        let mut work = |stream: &Stream| {
             assert_eq!(stream.synchronize().map_err(|error| error.kind()), Err(ErrorKind::Capture));
             steps.iter().try_for_each(|step| step.queue(lanes, &mut locked))
         };
+        // None of the work in these two captures may ever run.
+        match self.rng.u8(..8) {
+            0 => {
+                let _abandoned = a.begin_capture()?;
+                work(&a)?;
+            }
+            1 => {
+                let second: &Stream = second;
+                forget_a_capture(&a, || second.zeros::<u32>(8).map(drop))?;
+            }
+            _ => {}
+        }
+        let has_guard = self.rng.bool();
         let graph = match old.filter(|old| old.graph.device() == a.device()) {
+            Some(mut old) if has_guard => {
+                let capture = old.graph.begin_update(&a)?;
+                work(&a)?;
+                capture.finish_update(&mut old.graph)?;
+                old.graph
+            }
             Some(mut old) => old.graph.update(&a, work).map(|_| old.graph)?,
+            None if has_guard => {
+                let capture = a.begin_capture()?;
+                work(&a)?;
+                capture.finish()?
+            }
             None => a.capture(work)?.0,
         };
         drop(locked);

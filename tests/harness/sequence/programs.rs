@@ -12,6 +12,7 @@ use fastrand::Rng;
 
 use super::Kernels;
 use super::step::noise;
+use crate::guards::{ENDINGS, lent_copy};
 
 const KEPT: usize = 10;
 const GRAPHS: usize = 3;
@@ -193,9 +194,14 @@ impl<'a> Machine<'a> {
         }
         let stream = self.streams[0].clone();
         let pool = &self.plan.pool;
-        let work = |_: &Stream| self.run(&program, inner.map(|(_, graph)| graph));
+        let mut work = |_: &Stream| self.run(&program, inner.map(|(_, graph)| graph));
         let graph = match old {
             Some((_, mut graph)) => graph.update(&stream, work).map(|_| graph)?,
+            None if is_in_pool && rng.bool() => {
+                let capture = pool.begin_capture(&stream)?;
+                work(&stream)?;
+                capture.finish()?
+            }
             None if is_in_pool => pool.capture(&stream, work)?.0,
             None => stream.capture(work)?.0,
         };
@@ -284,12 +290,16 @@ impl<'a> Machine<'a> {
             return kernels.stir(stream, to.view_mut(), salt);
         };
         let len = to.len().min(from.len());
-        match rng.u8(..7) {
+        match rng.u8(..9) {
             0 => stream.fill(to.view_mut(), salt),
             1 => stream.copy(to.view_mut().slice(..len)?, &from.slice(..len)?),
             2 => stream.copy_many(to.view_mut(), from, &[Piece { to: 0, from: 0, len }]),
             3 => stream.copy(to.view_mut(), &set_up(stream, &noise(salt, to.len()), scope)?),
             4 => kernels.stir(stream, to.view_mut(), salt),
+            5 | 6 => {
+                let ending = ENDINGS[rng.usize(..ENDINGS.len())];
+                lent_copy(stream, to.view().slice(..len)?, from.view().slice(..len)?, ending)
+            }
             // The kernel gets all of `to`, but stops at the end of the shorter buffer.
             _ => kernels.mix(stream, to.view_mut(), [from.view(); 2], salt),
         }

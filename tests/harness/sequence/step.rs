@@ -5,6 +5,7 @@ use fastrand::Rng;
 
 use super::Kernels;
 use super::buffers::{Locked, Part};
+use crate::guards::{Ending, lent_copy};
 
 /// Up to about half a millisecond on a real device.
 const MOST_CYCLES: u32 = 1_000_000;
@@ -23,11 +24,13 @@ enum Kind {
     Stir,
     /// Through a temporary that both streams use, dropped at once.
     Detour,
+    /// A copy by foreign work, under guards.
+    Lent(Ending),
     HandOver,
     Dawdle,
 }
 
-const KINDS: [Kind; 14] = {
+const KINDS: [Kind; 17] = {
     use Kind::*;
     [
         Fill,
@@ -41,6 +44,9 @@ const KINDS: [Kind; 14] = {
         Mix,
         Stir,
         Detour,
+        Lent(Ending::Dropped),
+        Lent(Ending::Forgotten),
+        Lent(Ending::AddressKept),
         HandOver,
         HandOver,
         Dawdle,
@@ -116,6 +122,7 @@ impl Step {
                 other_kernels.stir(other, temporary.view_mut(), salt)?;
                 stream.copy(to, &temporary)
             }
+            Kind::Lent(ending) => lent_copy(stream, to.view(), a, ending),
             Kind::HandOver => stream.hand_over(&to).and_then(|()| stream.hand_over(a)),
             Kind::Dawdle => kernels.dawdle(stream, salt % MOST_CYCLES),
         }
@@ -132,7 +139,7 @@ impl Step {
             Kind::Fill => to.fill(salt),
             Kind::FillPattern => to.as_chunks_mut().0.fill(self.pattern()),
             Kind::Upload => to.copy_from_slice(&noise(salt, len)),
-            Kind::Copy => to.copy_from_slice(a),
+            Kind::Copy | Kind::Lent(_) => to.copy_from_slice(a),
             Kind::CopyRows => {
                 let Rows { count, width, to_stride, from_stride } = self.rows();
                 for row in 0..count {

@@ -34,7 +34,7 @@ use crate::memory::{Mapping, PinnedBuffer, View, buffer_methods, device_address}
 /// [`Stream::copy`]: crate::Stream::copy
 /// [`Stream::copy_2d`]: crate::Stream::copy_2d
 #[doc(alias = "cuMemHostGetDevicePointer", alias = "cudaHostAllocMapped", alias = "zero-copy")]
-pub struct HostBuffer<T>(Pinned<T>);
+pub struct HostBuffer<T>(pub(super) Pinned<T>);
 
 impl<T: Pod> HostBuffer<T> {
     /// `len` zeroed elements, from the pool that [`PinnedBuffer`]s come from.

@@ -6,7 +6,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use cuda_sys::driver::{
@@ -27,6 +27,8 @@ const ALREADY_REGISTERED: CUresult = CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_RE
 pub(crate) struct Pinned<T> {
     pub(crate) on_device: DeviceBuffer<T>,
     pub(crate) on_host: Raw<*mut T>,
+    /// Keeps the elements valid while it is upgraded. The resource owns it.
+    pub(super) memory: Weak<dyn Send + Sync>,
 }
 
 impl<T: Pod> Pinned<T> {
@@ -38,11 +40,13 @@ impl<T: Pod> Pinned<T> {
         address: CUdeviceptr,
         keep: impl Send + Sync + 'static,
     ) -> Self {
+        let keep: Arc<dyn Send + Sync> = Arc::new(keep);
+        let memory = Arc::downgrade(&keep);
         let resource = Resource::owning(device, elements.len() * size_of::<T>(), keep);
         let resource = resource.with_kind(ResourceKind::HostMemory);
         // SAFETY: the caller's promise.
         let on_device = unsafe { DeviceBuffer::new(Arc::new(resource), address, elements.len()) };
-        Self { on_device, on_host: Raw::new(elements.cast().as_ptr()) }
+        Self { on_device, on_host: Raw::new(elements.cast().as_ptr()), memory }
     }
 
     /// A second owner of the memory, which sees it as another type.
@@ -59,7 +63,7 @@ impl<T: Pod> Pinned<T> {
                 format!("the address {on_host:p} is not aligned to {} bytes", align_of::<U>());
             return Err(Error::invalid("cast", why));
         }
-        Ok(Pinned { on_device, on_host: Raw::new(on_host) })
+        Ok(Pinned { on_device, on_host: Raw::new(on_host), memory: self.memory.clone() })
     }
 }
 

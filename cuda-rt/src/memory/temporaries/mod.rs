@@ -164,6 +164,11 @@ impl Temporaries {
         self.chunks_before = pool.chunk_count();
     }
 
+    /// The arena, if it is a pool's.
+    pub(crate) fn pool(&self) -> Option<&Arc<Arena>> {
+        self.arena.as_ref().filter(|_| self.is_shared)
+    }
+
     fn heap_for(&self, bytes: usize) -> usize {
         if bytes < PAGE && !self.is_shared { SMALL_HEAP } else { MAIN_HEAP }
     }
@@ -376,7 +381,7 @@ impl Drop for Temporaries {
     /// its graph has the new chunks.
     fn drop(&mut self) {
         self.chunks.clear();
-        if let Some(pool) = self.arena.as_ref().filter(|_| self.is_shared) {
+        if let Some(pool) = self.pool() {
             pool.shrink_to(self.chunks_before);
         }
     }

@@ -103,7 +103,7 @@ impl Session {
             let member = self.loans.members_seen;
             self.loans.members_seen += 1;
             let progress = self.streams.stream(member).queue().timeline().progress();
-            for loan in progress.with_loans(|loans| loans.to_vec()) {
+            for loan in progress.with_loans(|loans| loans.distinct()) {
                 let resource = loan.resource.upgrade().and_then(|any| any.downcast().ok());
                 if let Some(resource) = resource {
                     self.streams.fork_member(member, call)?;

@@ -83,8 +83,12 @@ impl Streams {
         Ok(streams)
     }
 
+    pub(crate) fn root(&self) -> &Stream {
+        self.stream(ROOT)
+    }
+
     pub(crate) fn device(&self) -> &Device {
-        self.members[ROOT].stream.device()
+        self.root().device()
     }
 
     /// Whether the driver is capturing. It is not between two segments, nor after a failure.

@@ -66,7 +66,12 @@ impl OpenLoans {
         })
     }
 
-    pub(crate) fn to_vec(&self) -> Vec<OpenLoan> {
-        self.0.clone()
+    /// Each use once, however often it is lent.
+    pub(crate) fn distinct(&self) -> Vec<OpenLoan> {
+        let key = |loan: &OpenLoan| (loan.resource.as_ptr().addr(), loan.range, loan.access);
+        let mut loans = self.0.clone();
+        loans.sort_unstable_by_key(key);
+        loans.dedup_by_key(|loan| key(loan));
+        loans
     }
 }

@@ -1,13 +1,13 @@
 //! Pinned memory that is ordered like a buffer, and managed memory in parts.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use cuda_rt::host::{Advice, HostBuffer, Location, ReadOnlyBuffer};
 use cuda_rt::{
     ErrorKind, LaunchConfig, ManagedBuffer, PinnedBuffer, Result, Rows, Stream, ViewMut,
 };
 
-use cuda_tests::rig::{busy, finish, is_held, rig};
+use cuda_tests::rig::{A_WHILE, busy, finish, is_held, rig};
 use cuda_tests::{Case, Outcome, cases};
 
 pub fn cases() -> Vec<Case> {
@@ -15,6 +15,8 @@ pub fn cases() -> Vec<Case> {
         parts_are_copied_each_way_and_kernels_use_them_directly,
         rows_are_copied_to_and_from_the_host,
         a_graph_copies_parts_and_is_refused_during_a_mapping,
+        a_callback_reads_each_replays_result,
+        writes_and_mappings_wait_for_a_callback_that_reads,
         threads_share_the_parts_of_one_buffer,
         no_use_blocks_behind_a_gate.unsanitized(),
         mapping_a_part_waits_only_for_that_part.unsanitized(),
@@ -252,5 +254,51 @@ fn managed_parts_take_hints_and_keep_their_values() -> Outcome {
         Ok(())
     })?;
     assert_eq!(*managed.map()?, [0, 0, 6, 6]);
+    Ok(())
+}
+
+fn a_callback_reads_each_replays_result() -> Outcome {
+    let (device, [a, b], kernels) = rig()?;
+    let mut counter = a.zeros::<u32>(1)?;
+    let mut host = HostBuffer::<u32>::zeros(&device, 1)?;
+    let (sender, receiver) = mpsc::channel();
+    let (graph, ()) = a.capture(|a| {
+        kernels.dawdle(a, 2_000_000)?;
+        kernels.add(a, counter.view_mut(), 1)?;
+        a.copy(&mut host, &counter)?;
+        b.read_in_callback(&host, move |count| _ = sender.send(count[0]))?;
+        a.fill(&mut host, 0)
+    })?;
+    let mapping = host.map()?;
+    assert_eq!(a.replay(&graph).unwrap_err().kind(), ErrorKind::InUse);
+    drop(mapping);
+    drop(host);
+    for stream in [&a, &b, &a] {
+        stream.replay(&graph)?;
+    }
+    drop(graph);
+    a.synchronize()?;
+    assert_eq!(Vec::from_iter(receiver.try_iter()), [1, 2, 3]);
+    Ok(())
+}
+
+fn writes_and_mappings_wait_for_a_callback_that_reads() -> Outcome {
+    let (device, [a, b], _) = rig()?;
+    let mut host = HostBuffer::register(&device, vec![0u32; 2])?;
+    let (sender, receiver) = mpsc::channel();
+    let read_slowly = move |elements: &[u32]| {
+        std::thread::sleep(A_WHILE);
+        _ = sender.send(elements.to_vec());
+    };
+    b.fill(&mut host, 1)?;
+    a.read_in_callback(&host, read_slowly.clone())?;
+    b.fill(&mut host, 2)?;
+    a.read_in_callback(&host, read_slowly.clone())?;
+    host.map()?.fill(3);
+    a.read_in_callback(&host, read_slowly.clone())?;
+    a.read_in_callback(&HostBuffer::zeros(&device, 0)?, read_slowly)?;
+    drop(host);
+    a.synchronize()?;
+    assert_eq!(Vec::from_iter(receiver.try_iter()), [&[1, 1][..], &[2, 2], &[3, 3], &[]]);
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod bodies;
 mod captures;
+mod guards;
 pub mod set_launch;
 mod set_up;
 mod survivors;
@@ -10,7 +11,7 @@ mod unreplayed;
 use cuda_tests::Case;
 
 pub fn cases() -> Vec<Case> {
-    let cached = [bodies::cases(), captures::cases(), set_up::cases()].concat();
+    let cached = [bodies::cases(), captures::cases(), guards::cases(), set_up::cases()].concat();
     let cached = cached.into_iter().map(Case::cached).collect();
     [cached, set_launch::cases(), survivors::cases(), unreplayed::cases()].concat()
 }

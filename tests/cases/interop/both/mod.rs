@@ -1,6 +1,7 @@
 mod beside_captures;
 mod default_streams;
 mod in_foreign_captures;
+mod loan_guards;
 
 use std::time::Instant;
 
@@ -8,7 +9,13 @@ use cuda_rt::{Result, Stream};
 use cuda_tests::rig::PATIENCE;
 
 pub fn cases() -> Vec<cuda_tests::Case> {
-    [beside_captures::cases(), default_streams::cases(), in_foreign_captures::cases()].concat()
+    [
+        beside_captures::cases(),
+        default_streams::cases(),
+        in_foreign_captures::cases(),
+        loan_guards::cases(),
+    ]
+    .concat()
 }
 
 /// The bytes in use, as soon as they are no more than `expected`. The driver lets go of what a destroyed

@@ -57,6 +57,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = cases![
         a_short_list_of_arguments_makes_no_heap_allocation,
         a_warm_launch_makes_no_heap_allocation_and_no_event_call,
+        a_warm_loan_makes_no_heap_allocation_and_no_driver_call,
         a_mark_lets_another_stream_overtake_later_work,
         a_branch_of_a_graph_waits_for_the_write_that_it_reads,
         a_drop_while_other_streams_read_never_waits_for_the_device,
@@ -157,6 +158,32 @@ fn a_warm_launch_makes_no_heap_allocation_and_no_event_call() -> Outcome {
     let (allocations, ..) = count(1280)?;
     assert_eq!(driver::calls("cuEventRecord") - records, 10);
     assert!(allocations < 20, "{allocations}");
+    Ok(())
+}
+
+fn a_warm_loan_makes_no_heap_allocation_and_no_driver_call() -> Outcome {
+    let (_device, [a, b, _], _) = rig()?;
+    let mut out = a.alloc::<u32>(64)?;
+    // This one lives on another stream, and is lent there too, as shared weights are.
+    let shared = b.zeros::<u32>(64)?;
+    drop(b.loan(Loan::read(&shared))?);
+    let counts = || [ALLOCATIONS.get(), driver::calls("")];
+    // Asking for the calls allocates.
+    let allocations_to_count = counts()[0].abs_diff(counts()[0]);
+    let cost_of = |rounds: usize, out: &mut DeviceBuffer<u32>| {
+        let before = counts();
+        for _ in 0..rounds {
+            let _out = a.loan(Loan::write(&mut *out))?;
+            let _part = a.loan(Loan::read(shared.slice(8..)?))?;
+        }
+        let after = counts();
+        Ok::<_, cuda_rt::Error>([after[0] - before[0] - allocations_to_count, after[1] - before[1]])
+    };
+    let cold = cost_of(2, &mut out)?;
+    assert!(cold[0] > 0 && cold[1] > 0, "the first loan should show that both are counted");
+    assert_eq!(cost_of(10_000, &mut out)?, [0, 0]);
+    let mut new = a.alloc::<u32>(64)?;
+    assert_eq!(cost_of(1, &mut new)?, [0, 0], "the first loan of a new buffer");
     Ok(())
 }
 

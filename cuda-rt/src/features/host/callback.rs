@@ -1,0 +1,67 @@
+//! A callback that reads a [`HostBuffer`].
+//!
+//! The callback counts as a read of the buffer, so writes on any stream, and mappings, are ordered
+//! against it. Two cases escape that order:
+//!
+//! - After a device fault the callback counts as finished while it may still be running. So it keeps
+//!   the memory itself while it reads.
+//! - Another thread's replay may overlap a library's work on the buffer. So the user's closure gets a
+//!   copy, which nothing changes while it is borrowed.
+
+use bytemuck::Pod;
+
+use super::HostBuffer;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::stream::Stream;
+
+impl Stream {
+    /// Like [`Stream::repeatable_callback`], and `callback` gets a copy of the elements of `buffer`. It is ordered
+    /// as a kernel that reads them: it sees every earlier write, and later writes wait until it returns.
+    ///
+    /// In a capture it runs at each replay. So a graph can hand each step's result to the host, while
+    /// further replays are queued behind it.
+    ///
+    /// ```no_run
+    /// # use cuda_rt::{host::HostBuffer, *};
+    /// # fn demo(stream: &Stream, token: &DeviceBuffer<u32>) -> Result<()> {
+    /// let mut on_host = HostBuffer::<u32>::zeros(stream.device(), 1)?;
+    /// let (sender, tokens) = std::sync::mpsc::channel();
+    /// let (step, ()) = stream.capture(|stream| {
+    ///     stream.copy(&mut on_host, token)?;
+    ///     stream.read_in_callback(&on_host, move |token| _ = sender.send(token[0]))
+    /// })?;
+    /// stream.replay(&step)?;
+    /// println!("{:?}", tokens.recv());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) in a conditional's body and in another library's capture,
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room for the copy, and those
+    /// of [queued work](crate::Error#errors-of-queued-work).
+    pub fn read_in_callback<T: Pod + Send>(
+        &self,
+        buffer: &HostBuffer<T>,
+        mut callback: impl FnMut(&[T]) + Send + 'static,
+    ) -> Result<()> {
+        const CALL: &str = "Stream::read_in_callback";
+        let start = buffer.0.on_host;
+        let memory = buffer.0.memory.clone();
+        let len = buffer.len();
+        let mut copy = Vec::new();
+        if copy.try_reserve_exact(len).is_err() {
+            let why = format!("the host has no room for a copy of {len} elements");
+            return Err(Error::new(ErrorKind::OutOfMemory, CALL, why));
+        }
+        copy.resize(len, T::zeroed());
+        let read = move || {
+            let Some(memory) = memory.upgrade() else { return };
+            // SAFETY: `memory` keeps the elements valid, `copy` is as long, and any bytes are a `T`.
+            unsafe { start.get().copy_to_nonoverlapping(copy.as_mut_ptr(), len) };
+            drop(memory);
+            callback(&copy);
+        };
+        let input = buffer.view().region().read();
+        self.repeatable_callback_on(Box::new(read), Some(input), CALL)
+    }
+}
