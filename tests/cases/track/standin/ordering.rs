@@ -167,17 +167,14 @@ fn a_warm_loan_makes_no_heap_allocation_and_no_driver_call() -> Outcome {
     // This one lives on another stream, and is lent there too, as shared weights are.
     let shared = b.zeros::<u32>(64)?;
     drop(b.loan(Loan::read(&shared))?);
-    let counts = || [ALLOCATIONS.get(), driver::calls("")];
-    // Asking for the calls allocates.
-    let allocations_to_count = counts()[0].abs_diff(counts()[0]);
     let cost_of = |rounds: usize, out: &mut DeviceBuffer<u32>| {
-        let before = counts();
+        let calls = driver::calls("");
+        let allocations = ALLOCATIONS.get();
         for _ in 0..rounds {
             let _out = a.loan(Loan::write(&mut *out))?;
             let _part = a.loan(Loan::read(shared.slice(8..)?))?;
         }
-        let after = counts();
-        Ok::<_, cuda_rt::Error>([after[0] - before[0] - allocations_to_count, after[1] - before[1]])
+        Ok::<_, cuda_rt::Error>([ALLOCATIONS.get() - allocations, driver::calls("") - calls])
     };
     let cold = cost_of(2, &mut out)?;
     assert!(cold[0] > 0 && cold[1] > 0, "the first loan should show that both are counted");
