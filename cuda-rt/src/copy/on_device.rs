@@ -175,7 +175,9 @@ pub(super) fn copy(
             return capture::refuse(call, advice);
         }
     }
-    let operation = Operation { reaches_any_device: true, ..operation(call, to, from) };
+    let instead_of_capture = (!is_direct).then_some("copy between the devices outside the capture");
+    let operation =
+        Operation { reaches_any_device: true, instead_of_capture, ..operation(call, to, from) };
     // SAFETY: both regions have that length, and the stream may use them.
     submit(stream, operation, [to.write(), from.read()], |guard| unsafe {
         if is_direct {

@@ -99,7 +99,6 @@ impl Stream {
                 let why = "both sides are host memory; map the `HostBuffer`, and copy the slice";
                 return Err(Error::invalid(call, why));
             }
-            guard.refuse_foreign_capture(call)?;
             if region.bytes > 0 {
                 // SAFETY: the lengths match, and the buffer's memory is kept until the copy ends.
                 unsafe {
