@@ -11,7 +11,7 @@ use cuda_sys::driver::CUdeviceptr;
 use super::heap::GRANULE;
 use super::pool::{self, Holder, PAGE, Page, map_pages};
 use super::virtual_range::{self, VirtualRange};
-use crate::base::error::Result;
+use crate::base::error::{ErrorKind, Result};
 use crate::base::sync::{Mutex, Rank};
 use crate::device::{Device, Resource, ResourceKind, with_reclaim};
 use crate::stream::capture;
@@ -168,13 +168,21 @@ impl Contents {
             }
         };
         let page_bytes_at = |offset: usize| (offset / PAGE_SHARE).min(LARGEST_PAGE);
-        let end = start + missing.max(page_bytes_at(start)).max(1);
-        let end = end.next_multiple_of(range.granularity()).min(range.reserved());
-        for page in map_pages(device, call, Holder::Graphs, &range, start..end, page_bytes_at)? {
+        let map = |bytes: usize| {
+            let end = (start + bytes.max(1)).next_multiple_of(range.granularity());
+            let offsets = start..end.min(range.reserved());
+            map_pages(device, call, Holder::Graphs, &range, offsets, page_bytes_at)
+        };
+        // A whole page may not fit where the missing bytes do.
+        let pages = match map(missing.max(page_bytes_at(start))) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => map(missing),
+            outcome => outcome,
+        }?;
+        for page in pages {
+            self.mapped = page.offset() + page.bytes();
             self.push(chunk_of(device, page));
         }
         self.range = Some(range);
-        self.mapped = end;
         Ok(())
     }
 

@@ -49,6 +49,23 @@ impl Producer {
             self.largest = 0;
         }
     }
+
+    /// Like [`Self::remove_ended`], also for flights behind an unfinished one on another consumer.
+    fn remove_all_ended(&mut self, ended: &mut Vec<Flight>) {
+        self.remove_ended(ended);
+        for flight in std::mem::take(&mut self.flights) {
+            if flight.last_use.is_known_reached() {
+                self.bytes -= flight.bytes;
+                ended.push(flight);
+            } else {
+                self.flights.push_back(flight);
+            }
+        }
+    }
+
+    fn has_too_many(&self, most_bytes: usize) -> bool {
+        !self.is_stalled && self.bytes > most_bytes.max(2 * self.largest)
+    }
 }
 
 pub(super) struct InFlight {
@@ -85,7 +102,7 @@ impl InFlight {
         let mut ended = Vec::new();
         let mut producers = self.producers.lock();
         producers.retain(|_, producer| {
-            producer.remove_ended(&mut ended);
+            producer.remove_all_ended(&mut ended);
             !producer.flights.is_empty()
         });
         self.has_producers.store(!producers.is_empty(), Relaxed);
@@ -97,7 +114,10 @@ impl InFlight {
         let mut producers = self.producers.lock();
         let producer = producers.get_mut(&producer)?;
         producer.remove_ended(&mut ended);
-        if producer.is_stalled || producer.bytes <= self.most_bytes.max(2 * producer.largest) {
+        if producer.has_too_many(self.most_bytes) {
+            producer.remove_all_ended(&mut ended);
+        }
+        if !producer.has_too_many(self.most_bytes) {
             return None;
         }
         Some(producer.flights.front()?.last_use.clone())

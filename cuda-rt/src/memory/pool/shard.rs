@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 
-use super::space::{Found, Place, Space};
+use super::space::{Found, PageRun, Place, Space};
 use crate::memory::heap::LastUse;
 use crate::track::{Position, Stamp, Timeline};
 
@@ -55,6 +55,8 @@ struct Owner {
     last_use: Position,
     /// It has no block with a stamp up to this.
     settled: Stamp,
+    /// The stamp of `last_use` at the last tick.
+    at_last_tick: Stamp,
 }
 
 pub(super) struct Shard {
@@ -112,6 +114,7 @@ impl Shard {
         let owner = self.owners.entry(stream.id()).or_insert_with(|| Owner {
             last_use: Position { timeline: stream.clone(), stamp },
             settled: 0,
+            at_last_tick: 0,
         });
         owner.last_use.stamp = owner.last_use.stamp.max(stamp);
         self.space.free(place, LastUse { owner: stream.id(), stamp });
@@ -148,6 +151,28 @@ impl Shard {
         self.next_owner = start + most.min(count);
         let owners = self.owners.values().cycle().skip(start).take(most.min(count));
         owners.map(|owner| owner.last_use.clone()).collect()
+    }
+
+    /// The owners that have freed a block after new work, since the last call.
+    pub(super) fn take_active_owners(&mut self) -> Vec<u64> {
+        let mut active = Vec::new();
+        for (&id, owner) in &mut self.owners {
+            let stamp = owner.last_use.stamp;
+            if std::mem::replace(&mut owner.at_last_tick, stamp) < stamp {
+                active.push(id);
+            }
+        }
+        active
+    }
+
+    /// Takes out an owner's free pages until they come to `bytes`, with the end of their last uses.
+    pub(super) fn take_pages_of(
+        &mut self,
+        owner: u64,
+        bytes: usize,
+    ) -> Option<(Position, Vec<PageRun>)> {
+        let last_use = self.owners.get(&owner)?.last_use.clone();
+        Some((last_use, self.space.take_free_pages(owner, bytes)))
     }
 
     /// Starts a new tick.

@@ -1,10 +1,11 @@
 //! Buffers and the allocator, on the stand-in.
 
 mod input;
+mod lagging;
 mod spares;
 
 use cuda_tests::Case;
 
 pub fn cases() -> Vec<Case> {
-    [input::cases(), spares::cases()].concat()
+    [input::cases(), lagging::cases(), spares::cases()].concat()
 }

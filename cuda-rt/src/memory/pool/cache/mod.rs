@@ -21,6 +21,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use cuda_sys::driver::CUdeviceptr;
 use grow::Mappings;
+use release::Retired;
 use waiting::WaitingBlocks;
 
 use super::in_flight::InFlight;
@@ -34,6 +35,7 @@ use crate::base::error::Result;
 use crate::base::sync::{Mutex, Rank};
 use crate::device::{Backing, Device, Resource};
 use crate::stream::Stream;
+use crate::track::deferred::Queues;
 use crate::track::{Dependency, LastUses, Position, Stamp, Timeline};
 
 /// Gives each shard's lock a cache line to itself.
@@ -46,6 +48,8 @@ pub(super) struct Cache {
     /// Held while pages are mapped or unmapped, which takes no shard's lock for long.
     mappings: Mutex<Mappings>,
     waiting: WaitingBlocks,
+    /// Pages that go back once some work has ended.
+    retired: Queues<Timeline, Retired>,
     in_flight: InFlight,
     retention: Mutex<Retention>,
     /// A copy of [`Retention::most_kept`], for a look without that lock.
@@ -102,6 +106,7 @@ impl Cache {
             ledger,
             mappings: Mutex::new(Rank::Object, Mappings::default()),
             waiting: WaitingBlocks::new(),
+            retired: Queues::new(),
             in_flight: InFlight::new(device_bytes),
             most_kept: AtomicUsize::new(retention.most_kept()),
             retention: Mutex::new(Rank::Leaf, retention),
@@ -217,6 +222,9 @@ impl Cache {
         let mut ends = self.waiting.last_uses();
         for shard in self.shards_in_use() {
             ends.extend(shard.lock().next_last_uses(usize::MAX));
+        }
+        for (timeline, stamp) in self.retired.tails() {
+            ends.push(Position { timeline, stamp });
         }
         ends.retain(|end| !end.is_known_reached());
         ends

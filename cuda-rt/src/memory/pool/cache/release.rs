@@ -4,15 +4,26 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Cache;
+use super::{Cache, Mappings};
 use crate::base::process;
 use crate::memory::pool::Holder;
 use crate::memory::pool::retention::Retention;
-use crate::memory::pool::space::Growth;
+use crate::memory::pool::space::{Growth, PageRun};
 use crate::track::deferred::{When, defer};
 use crate::track::{Position, Stamp, Timeline};
 
 const CALL: &str = "MemoryPool";
+
+/// Unused memory up to this much, or up to this share of the cache, is taken for the gaps between a
+/// step's buffers. It is not [retired](Cache::retire), since the next step would map it again.
+const GAP_BYTES: usize = 64 << 20;
+const GAP_SHARE: usize = 8;
+
+/// Pages that have left a shard, and are still mapped.
+pub(super) struct Retired {
+    shard: usize,
+    run: PageRun,
+}
 
 fn is_known_reached(timeline: &Arc<Timeline>, stamp: Stamp) -> bool {
     timeline.progress().completed() >= stamp
@@ -47,23 +58,51 @@ impl Cache {
     }
 
     /// Unmaps idle pages until they come to `bytes`, or none is left. Returns how many bytes that was.
+    /// Retired pages whose last use has ended go besides.
     fn release(&self, bytes: usize) -> usize {
         let mut mappings = self.mappings.lock();
+        for Retired { shard, run } in self.retired.take_due(usize::MAX, is_known_reached) {
+            self.unmap(&mut mappings, shard, run);
+        }
         let mut released = 0;
         for (index, shard) in self.shards_in_use().enumerate() {
             let runs = shard.lock().space.take_idle_pages(bytes.saturating_sub(released));
             for run in runs {
-                let mut address = run.addresses.start;
-                while address < run.addresses.end
-                    && let Some(page) = mappings.pages.remove(&address)
-                {
-                    address += page.bytes() as u64;
-                }
                 released += run.bytes();
-                self.add_unmapped(&mut mappings, index, run);
+                self.unmap(&mut mappings, index, run);
             }
         }
         released
+    }
+
+    fn unmap(&self, mappings: &mut Mappings, shard: usize, run: PageRun) {
+        let mut address = run.addresses.start;
+        while address < run.addresses.end
+            && let Some(page) = mappings.pages.remove(&address)
+        {
+            address += page.bytes() as u64;
+        }
+        self.add_unmapped(mappings, shard, run);
+    }
+
+    /// Takes about `bytes` out of the free blocks of streams that go on freeing. Returns how many that was.
+    ///
+    /// A dropped buffer joins the free memory beside it, which then has that buffer's last use. So beside a
+    /// stream that always has work, memory that lies unused would never be found idle.
+    fn retire(&self, bytes: usize) -> usize {
+        let mut retired = 0;
+        for (index, shard) in self.shards_in_use().enumerate() {
+            let owners = shard.lock().take_active_owners();
+            for owner in owners {
+                let taken = shard.lock().take_pages_of(owner, bytes.saturating_sub(retired));
+                let Some((end, runs)) = taken else { continue };
+                for run in runs {
+                    retired += run.bytes();
+                    self.retired.push(&end.timeline, end.stamp, Retired { shard: index, run });
+                }
+            }
+        }
+        retired
     }
 
     /// Asks the device which freed memory is idle by now.
@@ -134,10 +173,11 @@ impl Cache {
                 .min(self.shards_in_use().map(|shard| shard.lock().space.idle_page_bytes()).sum());
         }
         let unused = self.change_retention(|retention| retention.tick(least_free));
-        if unused > 0 {
-            let released = self.release(unused);
-            self.change_retention(|retention| retention.note_aged_out(released));
-        }
+        let released = self.release(unused);
+        let overdue = unused.saturating_sub(released);
+        let gaps = GAP_BYTES.max(self.ledger.held_by(Holder::Cache) / GAP_SHARE);
+        let retired = self.retire(if overdue > gaps { overdue } else { 0 });
+        self.change_retention(|retention| retention.note_aged_out(released + retired));
         self.release_excess();
     }
 

@@ -231,16 +231,21 @@ impl Space {
     /// How many bytes [`Self::take_idle_pages`] could give.
     pub(super) fn idle_page_bytes(&self) -> usize {
         let is_idle = |&(id, _): &(BlockId, _)| self.small.owner_of(id) == Some(NO_OWNER);
-        let in_regions = self.regions.iter().flat_map(Region::idle_pages);
+        let in_regions = self.regions.iter().flat_map(|region| region.free_pages(NO_OWNER));
         let all = in_regions.chain(self.small.unused().filter(is_idle));
         all.map(|(_, pages)| (pages.end - pages.start) as usize).sum()
     }
 
     /// Takes out pages that hold no buffer and that no work uses, until they come to `bytes`.
-    pub(super) fn take_idle_pages(&mut self, mut bytes: usize) -> Vec<PageRun> {
+    pub(super) fn take_idle_pages(&mut self, bytes: usize) -> Vec<PageRun> {
+        self.take_free_pages(NO_OWNER, bytes)
+    }
+
+    /// Takes out pages within the free blocks of `owner`, until they come to `bytes`.
+    pub(super) fn take_free_pages(&mut self, owner: u64, mut bytes: usize) -> Vec<PageRun> {
         let mut runs = Vec::new();
         for (index, region) in self.regions.iter_mut().enumerate().rev() {
-            for (id, pages) in Vec::from_iter(region.idle_pages()) {
+            for (id, pages) in Vec::from_iter(region.free_pages(owner)) {
                 if bytes == 0 {
                     return runs;
                 }
@@ -255,7 +260,7 @@ impl Space {
         }
         for (id, addresses) in Vec::from_iter(self.small.unused()) {
             if bytes > 0
-                && self.small.owner_of(id) == Some(NO_OWNER)
+                && self.small.owner_of(id) == Some(owner)
                 && let Some(page) = self.small_pages.remove(&addresses.start)
             {
                 self.small.remove_unused(id);

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::memory::heap::{BlockId, Heap, LastUse, NO_OWNER};
+use crate::memory::heap::{BlockId, Heap, LastUse};
 
 /// How many of the largest gaps are compared, besides the smallest one that fits.
 const GAPS_TO_COMPARE: usize = 8;
@@ -102,11 +102,11 @@ impl Region {
         Some(start)
     }
 
-    /// Each block that no work uses and that holds whole pages, with their addresses. The largest come first.
-    pub(super) fn idle_pages(&self) -> impl Iterator<Item = (BlockId, Range<u64>)> {
+    /// Each free block of `owner` that holds whole pages, with their addresses. The largest come first.
+    pub(super) fn free_pages(&self, owner: u64) -> impl Iterator<Item = (BlockId, Range<u64>)> {
         let page = self.page_bytes as u64;
         let may_hold_a_page = |&id: &BlockId| self.heap.block(id).bytes >= self.page_bytes;
-        self.heap.free_blocks(NO_OWNER).take_while(may_hold_a_page).filter_map(move |id| {
+        self.heap.free_blocks(owner).take_while(may_hold_a_page).filter_map(move |id| {
             let block = self.heap.block(id);
             // A range need not start at a multiple of the page size.
             let (origin, _) = self.range_of(block.address);
