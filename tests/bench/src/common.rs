@@ -143,7 +143,8 @@ fn loans(all: &All) -> Vec<Contender<'_>> {
     let with_cudarc = move || {
         let (stream, [c, a, b]) = theirs.parts();
         let seconds = time(BURST, || {
-            black_box([c.device_ptr_mut(stream), a.device_ptr(stream), b.device_ptr(stream)]);
+            let guards = [c.device_ptr_mut(stream), a.device_ptr(stream), b.device_ptr(stream)];
+            drop(black_box(guards));
         });
         stream.synchronize().unwrap();
         seconds / 3.0
