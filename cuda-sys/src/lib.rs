@@ -20,7 +20,8 @@
 //! `nvfatbin`, `nvml`, `cufile`, `cupti` and `opencl` each add the module of that name. So do `gl` and
 //! `egl` for the driver's interop calls, and `gl_runtime` and `egl_runtime` for the runtime's.
 //!
-//! `toolkit` links an installed toolkit's libcudart. `find-toolkit` adds `Toolkit`, for build scripts.
+//! `toolkit` links an installed toolkit's libcudart. For build scripts, `find-toolkit` adds `Toolkit`,
+//! and `nvcc` adds `Nvcc`, which compiles `.cu` files.
 //!
 //! # Names
 //!
@@ -73,7 +74,11 @@ mod macros;
 mod batch_layout;
 mod call;
 mod library;
+#[cfg(feature = "nvcc")]
+mod nvcc;
 mod opaque;
+#[doc(hidden)]
+pub mod signatures;
 mod status;
 #[cfg(feature = "find-toolkit")]
 mod toolkit;
@@ -81,6 +86,8 @@ mod unaligned;
 mod unavailable;
 
 pub use library::{Library, LoadError, Loaded, SkipReason, Skipped, Version, include_dirs};
+#[cfg(feature = "nvcc")]
+pub use nvcc::{Nvcc, NvccError};
 pub use status::StatusError;
 #[cfg(feature = "find-toolkit")]
 pub use toolkit::{Toolkit, ToolkitError};

@@ -33,6 +33,7 @@ mod image {
 }
 mod kernel {
     pub mod both;
+    pub mod standin;
 }
 mod graph {
     pub mod both;
@@ -102,6 +103,7 @@ fn main() -> std::process::ExitCode {
         image::standin::cases(),
         kernel::both::arguments::cases(),
         kernel::both::typed::cases().into_iter().map(with_nvrtc).collect(),
+        kernel::standin::cases(),
         graph::both::cases(),
         graph::standin::cases(),
         interop::both::cases(),

@@ -11,6 +11,7 @@ pub mod exit;
 pub mod guards;
 pub mod libraries;
 pub mod manual;
+pub mod nvcc;
 mod nvrtc;
 pub mod raw;
 pub mod rig;

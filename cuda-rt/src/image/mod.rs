@@ -17,7 +17,7 @@ use std::ffi::c_void;
 use std::path::Path;
 use std::sync::Arc;
 
-use cuda_sys::{Library, Loaded};
+use cuda_sys::{Library, Loaded, signatures};
 pub(crate) use symbols::Symbols;
 
 use crate::base::error::{Error, ErrorKind, Result};
@@ -138,40 +138,39 @@ impl Image {
         if bytes.len() > LIMIT {
             return Err(text::over(LIMIT));
         }
-        match Format::of(bytes) {
+        let (bytes, trailer) = signatures::split(bytes).unwrap_or((bytes, ""));
+        let (image, symbols) = match Format::of(bytes) {
             Format::Cubin => {
-                let mut image = Self::copy(bytes, None, Symbols::default())?;
+                let mut image = Self::copy(bytes, None)?;
                 if cubin::lacks_last_zero(bytes) {
                     // The NUL after the copy stands in for the missing byte.
                     image.len += 1;
                 }
-                let whole = &bytemuck::cast_slice(&image.words)[..image.len];
-                image.symbols = Arc::new(cubin::check(whole)?);
-                Ok(image)
+                let symbols = cubin::check(&bytemuck::cast_slice(&image.words)[..image.len])?;
+                (image, symbols)
             }
             Format::Fatbin => {
                 let fatbin::Summary { newest_ptx, is_lto_only } = fatbin::check(bytes)?;
-                Ok(Self { is_lto_only, ..Self::copy(bytes, newest_ptx, Symbols::default())? })
+                (Self { is_lto_only, ..Self::copy(bytes, newest_ptx)? }, Symbols::default())
             }
             Format::TileIr => {
                 let driver = Library::Driver.load().ok().and_then(Loaded::version);
                 tile_ir::check(bytes, driver)?;
-                Self::copy(bytes, None, Symbols::default())
+                (Self::copy(bytes, None)?, Symbols::default())
             }
             Format::Ptx => {
                 let foreign = |why| format!("{}: {why}", ptx::FOREIGN);
                 let mut text = text::clean(bytes).map_err(foreign)?;
                 let (version, symbols) = ptx::prepare(&mut text)?;
-                Self::copy(&text, Some(version), symbols)
+                (Self::copy(&text, Some(version))?, symbols)
             }
-        }
+        };
+        let symbols = Symbols { signatures: trailer.to_owned(), ..symbols };
+        Ok(Self { symbols: Arc::new(symbols), ..image })
     }
 
-    fn copy(
-        bytes: &[u8],
-        ptx_version: Option<(u32, u32)>,
-        symbols: Symbols,
-    ) -> Result<Self, String> {
+    /// An image with no symbols yet.
+    fn copy(bytes: &[u8], ptx_version: Option<(u32, u32)>) -> Result<Self, String> {
         // Rounding down and adding a word leaves room for at least one NUL.
         let len = bytes.len() / size_of::<u64>() + 1;
         let mut words = Vec::new();
@@ -182,7 +181,7 @@ impl Image {
             words,
             len: bytes.len(),
             ptx_version,
-            symbols: Arc::new(symbols),
+            symbols: Arc::default(),
             is_lto_only: false,
         })
     }

@@ -9,6 +9,8 @@ pub(crate) struct Symbols {
     pub(crate) undefined: Names,
     /// The names that a cubin or PTX defines for others, and not weakly.
     pub(crate) exported: Names,
+    /// The trailer that followed the image, for `cuda_sys::signatures::find`. Empty if none did.
+    pub(crate) signatures: String,
 }
 
 impl Symbols {

@@ -12,7 +12,7 @@ impl Kernel {
     /// Whether the arguments have the right number and sizes, as far as the driver can tell.
     #[inline(always)]
     pub(super) fn takes(&self, arguments: &[Argument<'_>]) -> bool {
-        self.0.params.as_deref().is_none_or(|sizes| {
+        self.parameter_sizes().is_none_or(|sizes| {
             sizes.len() == arguments.len()
                 && arguments.iter().zip(sizes).all(|(argument, &size)| argument.size == size)
         })
@@ -87,7 +87,7 @@ impl Kernel {
     #[cold]
     fn wrong_arguments(&self, call: &'static str, arguments: &[Argument<'_>]) -> Error {
         let name = self.name();
-        let sizes = self.0.params.as_deref().unwrap_or_default();
+        let sizes = self.parameter_sizes().unwrap_or_default();
         let wrong = sizes.iter().zip(arguments).position(|(&size, argument)| size != argument.size);
         let why = match wrong {
             Some(index) if sizes.len() == arguments.len() => format!(

@@ -113,6 +113,14 @@ impl Kernel {
         &self.0.name
     }
 
+    /// The size in bytes of each parameter, which a launch checks its arguments against. `None`
+    /// before CUDA 12.4, whose driver cannot tell.
+    #[doc(alias = "cuFuncGetParamInfo")]
+    #[inline(always)]
+    pub fn parameter_sizes(&self) -> Option<&[usize]> {
+        self.0.params.as_deref()
+    }
+
     /// The device that it is loaded on.
     #[inline]
     pub fn device(&self) -> &Device {

@@ -20,7 +20,7 @@ use crate::device::{Device, Resource, ResourceKind};
 use crate::driver::Context;
 use crate::image::{Image, Symbols};
 use crate::memory::DeviceBuffer;
-use crate::nvrtc::Origin;
+use crate::nvrtc::Origins;
 use crate::track::blocker::DeviceWait;
 use crate::track::deferred;
 
@@ -43,7 +43,7 @@ pub struct Module {
     /// The kernels that have been loaded, under each name that they were looked up by.
     kernels: Arc<Mutex<HashMap<String, Kernel>>>,
     pub(super) symbols: Arc<Symbols>,
-    pub(super) origin: Option<Arc<Origin>>,
+    pub(super) origins: Origins,
 }
 
 /// The driver's module. Unlike a `Module` it holds no `Device`, so a device can keep one.
@@ -114,7 +114,7 @@ impl Module {
     pub fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
         let bytes = image.as_ref();
         let module = Self::from_image(device, "Module::load", &Image::parse(bytes)?)?;
-        Ok(Self { origin: Origin::of(bytes), ..module })
+        Ok(Self { origins: Origins::of(bytes), ..module })
     }
 
     /// Like [`Module::load`], from a file.
@@ -135,7 +135,7 @@ impl Module {
         let symbols = loaded.symbols.clone();
         let resource = Resource::owning(device, 0, loaded).with_kind(ResourceKind::Module);
         let kernels = Arc::new(Mutex::new(Rank::Leaf, HashMap::new()));
-        Self { raw, resource: Arc::new(resource), kernels, symbols, origin: None }
+        Self { raw, resource: Arc::new(resource), kernels, symbols, origins: Origins::default() }
     }
 
     /// A kernel by its symbol, or by a C++ name that only one kernel of the module has, such as

@@ -5,6 +5,8 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use cuda_sys::signatures;
+
 use super::args::{ArgsFor, Declared, Passing, Signature, TypedArgs};
 use super::mangled::Demangled;
 use super::signature::{Verdict, compare};
@@ -74,10 +76,12 @@ struct Actual {
 impl Module {
     /// Like [`Module::kernel`], and checks the kernel's parameters against the [`Signature`] `S`.
     ///
-    /// Their types come from the symbol if it is mangled. For an `extern "C"` kernel they come from
-    /// the compiler, if the module was loaded straight from a [`Compiled`](crate::nvrtc::Compiled):
-    /// the first such lookup parses the source again, or takes the answer from the cache. Otherwise
-    /// only their sizes are known, as [`TypedKernel::unchecked`] then says.
+    /// Their types come from the symbol if it is mangled. Those of an `extern "C"` kernel come with
+    /// the image, if that was made by `cuda_sys::Nvcc` or
+    /// [`Compiled::to_bytes`](crate::nvrtc::Compiled::to_bytes). If the module was loaded with the
+    /// bytes of a live [`Compiled`](crate::nvrtc::Compiled), the first such lookup parses the source
+    /// again, or takes the answer from the cache. Otherwise only their sizes are known, as
+    /// [`TypedKernel::unchecked`] then says.
     ///
     /// # Errors
     /// Those of [`Module::kernel`], and [`InvalidInput`](crate::ErrorKind::InvalidInput), with both
@@ -96,13 +100,23 @@ impl Module {
             let types = demangled.parameters.ok_or(UNREADABLE)?;
             return Ok(Actual { types, pointee_sizes: Vec::new() });
         }
-        let origin = self.origin.as_ref().ok_or(
-            "it is `extern \"C\"`, and its module was not loaded straight from an `nvrtc::Compiled`",
-        )?;
-        let probe = Demangled::new(&origin.probe_symbol(symbol)?).ok_or(UNREADABLE)?;
+        let probe = Demangled::new(&self.probe_symbol(symbol)?).ok_or(UNREADABLE)?;
         let (types, name) = probe.last_function.zip(probe.name).ok_or(UNREADABLE)?;
         let sizes = name.rsplit('<').next().unwrap_or_default().trim_end_matches('>').split(", ");
         Ok(Actual { types, pointee_sizes: sizes.filter_map(|size| size.parse().ok()).collect() })
+    }
+
+    /// The mangled name that spells out the type of an `extern "C"` kernel, or why there is none.
+    fn probe_symbol(&self, kernel: &str) -> Result<String, String> {
+        if let Some(answer) = signatures::find(&self.symbols.signatures, kernel) {
+            return answer;
+        }
+        if self.origins.is_empty() {
+            let why = "it is `extern \"C\"`, and its image has no signatures; \
+                       make the image with `cuda_sys::Nvcc` or `Compiled::to_bytes`";
+            return Err(why.into());
+        }
+        self.origins.probe_symbol(kernel)
     }
 }
 
@@ -114,7 +128,7 @@ fn check(
     actual: Result<Actual, String>,
 ) -> Result<Vec<String>> {
     let name = kernel.name();
-    let sizes = kernel.0.params.as_deref();
+    let sizes = kernel.parameter_sizes();
     let refusal = |why: String| {
         let real = match &actual {
             Ok(actual) => format!("takes `({})`", actual.types.join(", ")),

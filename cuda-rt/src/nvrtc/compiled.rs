@@ -5,12 +5,12 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::origin::{Origin, Part};
+use super::origin::{Origin, Origins, Part, unmangled_kernels};
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// A cubin or PTX, with the compiler's log.
 ///
-/// `as_ref` gives the bytes, to load as a module or to save in a file.
+/// `as_ref` gives the bytes, to load as a module. To save them in a file, prefer [`Self::to_bytes`].
 #[derive(Clone)]
 #[doc(alias = "nvrtcGetCUBIN", alias = "nvrtcGetPTX")]
 pub struct Compiled {
@@ -65,6 +65,23 @@ impl Compiled {
             Error::new(ErrorKind::NotFound, "Compiled::lowered_name", message)
         })?;
         Ok(name)
+    }
+
+    /// The image, followed by the signatures of its `extern "C"` kernels. A
+    /// [typed kernel](crate::Module::typed_kernel) from these bytes is fully checked in any process,
+    /// with no compiler.
+    ///
+    /// Learning the signatures parses the source again, unless a lookup or the cache has them.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let origins = Origins::of(&self.image);
+        let mut answers = Vec::new();
+        for kernel in unmangled_kernels(&self.image).unwrap_or_default() {
+            let answer = origins.probe_symbol(&kernel);
+            answers.push((kernel, answer));
+        }
+        let mut bytes = self.image.to_vec();
+        cuda_sys::signatures::append(&mut bytes, answers);
+        bytes
     }
 
     /// The compiler's warnings and remarks. Usually empty.

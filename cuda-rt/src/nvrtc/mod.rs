@@ -40,7 +40,7 @@ mod target;
 pub use compiled::Compiled;
 #[cfg(feature = "link")]
 pub use link::Linker;
-pub(crate) use origin::Origin;
+pub(crate) use origin::Origins;
 pub use program::Program;
 pub use target::Target;
 

@@ -1,12 +1,14 @@
 //! The programs behind an image, so that the compiler can be asked for a kernel's signature.
 //!
 //! The symbol of an `extern "C"` kernel tells nothing of its parameters. So the program is parsed
-//! again with a *probe*: a template that is instantiated with the kernel's type, and whose mangled
-//! name therefore spells it out. That is left until a typed kernel is asked for.
+//! again with a *probe*, as `cuda_sys::signatures` describes. That is left until a typed kernel is
+//! asked for, or until the image is saved with its signatures.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
+
+use cuda_sys::signatures::{Answer, PROBE};
 
 use super::Compiled;
 use super::includes::Probe;
@@ -14,28 +16,21 @@ use super::job::{Job, Output};
 use crate::base::sync::{self, Mutex, Rank};
 use crate::image::Image;
 
-/// The probe. Its second argument lists the size of what each parameter points to, or 0. The names are unlikely
-/// to be a program's macros.
-const PROBE: &str = "
+/// Every [`Origin`]. `Module::load` is given nothing but the bytes, and finds their programs here.
+static LIVE: Mutex<BTreeMap<Key, Weak<Origin>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
 
-template <class, class = void> struct cuda_rt_pointee { static const int cuda_rt_size = 0; };
-template <class cuda_rt_T> struct cuda_rt_pointee<cuda_rt_T *, decltype(void(sizeof(cuda_rt_T)))> {
-    static const int cuda_rt_size = sizeof(cuda_rt_T);
-};
-template <int...> struct cuda_rt_sizes;
-template <class> struct cuda_rt_pointees;
-template <class... cuda_rt_P> struct cuda_rt_pointees<void(cuda_rt_P...)> {
-    typedef cuda_rt_sizes<cuda_rt_pointee<cuda_rt_P>::cuda_rt_size...> cuda_rt_type;
-};
-template <class cuda_rt_F, class = typename cuda_rt_pointees<cuda_rt_F>::cuda_rt_type>
-__global__ void cuda_rt_probe() {}
-";
+/// Where an image lies. Sorting by length first puts the images that may be equal side by side.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    len: usize,
+    address: usize,
+}
 
-/// Every [`Origin`], by the address of its image. `Module::load` is given nothing but the bytes.
-static LIVE: Mutex<BTreeMap<usize, Weak<Origin>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
-
-/// The probe's symbol, or why there is none.
-type Answer = Result<String, String>;
+impl Key {
+    fn of(image: &[u8]) -> Self {
+        Self { len: image.len(), address: image.as_ptr().addr() }
+    }
+}
 
 /// A program that went into an image.
 pub(super) struct Part {
@@ -49,7 +44,7 @@ pub(super) struct Part {
 }
 
 /// The programs that one image was made of.
-pub(crate) struct Origin {
+pub(super) struct Origin {
     image: Arc<[u8]>,
     parts: Vec<Part>,
 }
@@ -57,24 +52,47 @@ pub(crate) struct Origin {
 impl Origin {
     pub(super) fn new(image: &Arc<[u8]>, parts: Vec<Part>) -> Arc<Self> {
         let origin = Arc::new(Self { image: image.clone(), parts });
-        LIVE.lock().insert(image.as_ptr().addr(), Arc::downgrade(&origin));
+        LIVE.lock().insert(Key::of(image), Arc::downgrade(&origin));
         origin
     }
+}
 
-    /// `None` unless `bytes` are those of a `Compiled`, and no copy of them.
-    pub(crate) fn of(bytes: &[u8]) -> Option<Arc<Self>> {
-        let origin = LIVE.lock().get(&bytes.as_ptr().addr()).and_then(Weak::upgrade);
-        origin.filter(|origin| origin.image.len() == bytes.len())
+/// The programs, in this process, that compiled to certain bytes.
+#[derive(Clone, Default)]
+pub(crate) struct Origins(Vec<Arc<Origin>>);
+
+impl Origins {
+    /// Those of each `Compiled` that has these bytes, or of a module that was loaded from one.
+    ///
+    /// Kernels of different types can compile to the same code. So where `bytes` are no copy, but a
+    /// `Compiled`'s own, the others are left out.
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        let key = Key::of(bytes);
+        let own = LIVE.lock().get(&key).and_then(Weak::upgrade);
+        if let Some(own) = own {
+            return Self(vec![own]);
+        }
+        let same_length = Key { address: 0, ..key }..=Key { address: usize::MAX, ..key };
+        // Dropping an `Origin` takes the lock, so the bytes are compared after its release.
+        let mut origins: Vec<_> =
+            LIVE.lock().range(same_length).filter_map(|(_, origin)| origin.upgrade()).collect();
+        origins.retain(|origin| *origin.image == *bytes);
+        Self(origins)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// The mangled name of the probe for an `extern "C"` kernel, or why there is none.
-    pub(crate) fn probe_symbol(&self, kernel: &str) -> Result<String, String> {
+    pub(crate) fn probe_symbol(&self, kernel: &str) -> Answer {
+        let parts = self.0.iter().flat_map(|origin| &origin.parts);
         let mut best: Option<Answer> = None;
-        for answer in self.parts.iter().filter_map(|part| part.probe_symbol(kernel)) {
+        for answer in parts.filter_map(|part| part.probe_symbol(kernel)) {
             match (&best, &answer) {
                 // Of LTO-IR we cannot tell whether it defines the kernel, or only declares it.
                 (Some(Ok(first)), Ok(symbol)) if first != symbol => {
-                    return Err("the linked programs disagree on its signature".into());
+                    return Err("the programs that gave this code disagree on its signature".into());
                 }
                 (None, _) | (Some(Err(_)), Ok(_)) => best = Some(answer),
                 _ => {}
@@ -126,7 +144,7 @@ impl Part {
             return Err(format!("{} has changed since it was compiled", path.display()));
         }
         let expressions = |kernel: &String| {
-            [format!("&::{kernel}"), format!("cuda_rt_probe<decltype(::{kernel})>")]
+            [format!("&::{kernel}"), format!("cuda_rt_probe<0, decltype(::{kernel})>")]
         };
         let job = Job {
             source: [&self.job.source, PROBE.as_bytes()].concat(),
@@ -149,7 +167,7 @@ impl Part {
 }
 
 /// `None` for an image whose kernels cannot be listed, such as LTO-IR.
-fn unmangled_kernels(image: &[u8]) -> Option<Vec<String>> {
+pub(super) fn unmangled_kernels(image: &[u8]) -> Option<Vec<String>> {
     let symbols = Image::parse(image).ok()?.symbols();
     let names = symbols.kernels.as_ref()?.iter().filter(|name| !name.starts_with("_Z"));
     Some(names.map(String::from).collect())
@@ -157,6 +175,6 @@ fn unmangled_kernels(image: &[u8]) -> Option<Vec<String>> {
 
 impl Drop for Origin {
     fn drop(&mut self) {
-        LIVE.lock().remove(&self.image.as_ptr().addr());
+        LIVE.lock().remove(&Key::of(&self.image));
     }
 }

@@ -5,6 +5,7 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Instant;
 
+use cuda_rt::args::ArgList;
 use cuda_rt::{LaunchConfig, Loan, PinnedBuffer};
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
@@ -156,10 +157,30 @@ fn loans(all: &All) -> Vec<Contender<'_>> {
     ]
 }
 
+/// The list is built anew for each launch.
+fn list_launch(ours: &Ours) -> Contender<'_> {
+    let mut bench = Bench::<_, 3>::new(ours, THREADS);
+    let round = move || {
+        let (stream, [c, a, b]) = bench.parts();
+        let seconds = time(BURST, || {
+            let mut args = ArgList::new();
+            args.push(&mut *c).push(&*a).push(&*b).push(2.0f32);
+            let config = LaunchConfig::new(1, THREADS);
+            // SAFETY: each buffer has an element for each thread.
+            unsafe { stream.launch(&ours.axpy, config, black_box(&args)) }.unwrap();
+        });
+        ours.synchronize(stream);
+        seconds
+    };
+    ("cuda-rt, list", Box::new(round))
+}
+
 pub fn calls(all: &All) {
     let mut launches = each!(all, launch());
     launches.push(typed_launch(&all.ours));
     compare("launch", 301, None, launches);
+    let tuple_and_list = vec![launch(&all.ours), list_launch(&all.ours)];
+    compare("launch with a tuple, and with a run-time list", 301, None, tuple_and_list);
     compare("launch from 8 threads", 21, None, each!(all, launch_from_threads(8)));
     compare("lend a buffer", 301, None, loans(all));
     compare("allocate and drop 1 MiB", 201, None, each!(all, allocate(MIB, false)));

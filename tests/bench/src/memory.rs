@@ -170,7 +170,9 @@ fn many_threads(all: &All) {
             };
             let slowest = std::thread::scope(|scope| {
                 let client = &client;
-                let handles = Vec::from_iter((0..threads as u64).map(|seed| scope.spawn(move || client(seed))));
+                let handles = Vec::from_iter(
+                    (0..threads as u64).map(|seed| scope.spawn(move || client(seed))),
+                );
                 handles.into_iter().map(|handle| handle.join().unwrap()).fold(0.0, f64::max)
             });
             slowest / threads as f64

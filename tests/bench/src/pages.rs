@@ -139,7 +139,9 @@ fn pytorch_peaks(name: &str, trace: &str) -> Option<[usize; 2]> {
         String::from_utf8(python.output().ok()?.stdout).ok()?.trim().parse().ok()
     };
     let peaks = std::thread::scope(|scope| {
-        ["False", "True"].map(|setting| scope.spawn(move || peak(setting))).map(|thread| thread.join().unwrap())
+        ["False", "True"]
+            .map(|setting| scope.spawn(move || peak(setting)))
+            .map(|thread| thread.join().unwrap())
     });
     std::fs::remove_file(file).ok()?;
     Some([peaks[0]?, peaks[1]?])
@@ -164,7 +166,13 @@ fn traces(ours: &Ours, stream: &Stream) -> Result<()> {
 }
 
 /// Fills a new buffer on one stream, and uses it on another after a kernel of `delay`.
-fn pass_on(ours: &Ours, producer: &Stream, consumer: &Stream, bytes: usize, delay: Duration) -> Result<()> {
+fn pass_on(
+    ours: &Ours,
+    producer: &Stream,
+    consumer: &Stream,
+    bytes: usize,
+    delay: Duration,
+) -> Result<()> {
     let mut batch = producer.zeros::<u8>(bytes)?;
     ours.spin(consumer, delay);
     consumer.fill(&mut batch, 1)
@@ -179,7 +187,8 @@ fn threads_near_the_limit(ours: &Ours, stream: &Stream) -> Result<()> {
     let client = || {
         let streams = [ours.stream(), ours.stream()];
         while start.elapsed() < Duration::from_secs(2) {
-            let outcome = pass_on(ours, &streams[0], &streams[1], 512 * MIB, Duration::from_millis(1));
+            let outcome =
+                pass_on(ours, &streams[0], &streams[1], 512 * MIB, Duration::from_millis(1));
             calls.fetch_add(1, Relaxed);
             failures.fetch_add(usize::from(outcome.is_err()), Relaxed);
         }
@@ -195,7 +204,10 @@ fn slow_consumer_and_then_idle(ours: &Ours, stream: &Stream) -> Result<()> {
     for _ in 0..300 {
         pass_on(ours, stream, &consumer, 32 * MIB, Duration::from_millis(5))?;
     }
-    println!("one live 32 MiB buffer behind a slow consumer | {} MiB", pool.usage()?.peak_reserved / MIB);
+    println!(
+        "one live 32 MiB buffer behind a slow consumer | {} MiB",
+        pool.usage()?.peak_reserved / MIB
+    );
     consumer.synchronize()?;
     for _ in 0..3 {
         drop(stream.zeros::<u8>(4 * GIB)?);
@@ -204,7 +216,10 @@ fn slow_consumer_and_then_idle(ours: &Ours, stream: &Stream) -> Result<()> {
     let unused = || pool.usage().map(|usage| (usage.reserved - usage.used) / MIB);
     let at_first = unused()?;
     std::thread::sleep(Duration::from_secs(10));
-    println!("reserved beyond what is used | {at_first} MiB after the last work | {} MiB 10 s later", unused()?);
+    println!(
+        "reserved beyond what is used | {at_first} MiB after the last work | {} MiB 10 s later",
+        unused()?
+    );
     Ok(())
 }
 
@@ -218,7 +233,8 @@ fn measure(ours: &Ours) -> Result<()> {
     for (count, bytes) in [(1, 32 * GIB), (64, 128 * MIB), (128, 16 * MIB)] {
         first_allocation(ours, &stream, count, bytes);
     }
-    let sizes = [(2 * MIB, 24 * MIB), (5 * MIB / 2, 7 * MIB), (17 * MIB, 200 * MIB), (64 << 10, MIB)];
+    let sizes =
+        [(2 * MIB, 24 * MIB), (5 * MIB / 2, 7 * MIB), (17 * MIB, 200 * MIB), (64 << 10, MIB)];
     for (kept_bytes, dropped_bytes) in sizes {
         survivors(ours, &stream, kept_bytes, dropped_bytes)?;
     }

@@ -1,7 +1,8 @@
-//! Depending on the crates from outside: by git, twice over, and with the `toolkit` feature.
+//! Depending on the crates from outside: by git, twice over, and with the `toolkit` and `nvcc` features.
 //!
 //! `xtask/tests/package.rs` does so from a registry.
 
+mod prebuilt;
 mod project;
 
 use std::collections::BTreeSet;
@@ -35,7 +36,7 @@ pub fn cases() -> Vec<Case> {
             .needs_file(cache().join("cuda/13.0/lib/libcudart.so.13")),
     ];
     let refine = |case: Case| case.limit(Duration::from_secs(400)).needs_program("cc");
-    cases.into_iter().map(refine).collect()
+    cases.into_iter().chain(prebuilt::cases()).map(refine).collect()
 }
 
 /// Cargo has no offline mode that still clones a local repository.

@@ -124,16 +124,14 @@ fn the_device_runtime_is_found_for_a_kernel_that_launches_kernels() -> Outcome {
 fn bad_inputs_are_refused() -> Outcome {
     let good = Linker::new().program(Program::new(CALLEE));
     let cubin = Program::new(CALLEE).option("-rdc=true").compile("sm_120")?;
+    let mut changed = Vec::from(cubin.as_ref());
+    // This byte of the ELF header is padding, which no check reads.
+    changed[15] ^= 1;
     let whole = Program::new(CALLEE).compile("sm_90")?;
     let library = std::fs::read(cache().join("cuda/13.0/lib/libcudadevrt.a"))?;
     for (linker, target, kind, words) in [
         (Linker::new().image(whole), "sm_90", ErrorKind::InvalidImage, "-rdc=true"),
-        (
-            good.clone().image(Vec::from(cubin.as_ref())),
-            "sm_120",
-            ErrorKind::InvalidInput,
-            "trusted_image",
-        ),
+        (good.clone().image(changed), "sm_120", ErrorKind::InvalidInput, "trusted_image"),
         (good.clone().image(&library[..300_000]), "sm_90", ErrorKind::InvalidImage, "truncated"),
         (Linker::new().image(&cubin), "sm_250", ErrorKind::InvalidInput, "the target"),
         (Linker::new(), "sm_90", ErrorKind::InvalidInput, "nothing to link"),

@@ -150,7 +150,7 @@ fn read_names(table: &Section, strings: &[u8], budget: &mut Budget) -> Result<Sy
             undefined.push(name)?;
         }
     }
-    Ok(Symbols { kernels: Some(kernels), undefined, exported })
+    Ok(Symbols { kernels: Some(kernels), undefined, exported, ..Symbols::default() })
 }
 
 fn is_built_in(name: &[u8]) -> bool {

@@ -1,21 +1,19 @@
 //! All the arguments of a launch.
 
 use std::ffi::c_void;
-use std::fmt;
-use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::{Argument, AsArgument, for_each_tuple};
-use crate::memory::{KeptLoan, Loan};
+use crate::memory::Loan;
 
 /// A list that is built at run time needs no heap up to this length.
 const INLINE: usize = 32;
 
-type Short<T> = SmallVec<[T; INLINE]>;
+pub(super) type Short<T> = SmallVec<[T; INLINE]>;
 
-/// The arguments of a launch: a tuple of up to 24 [`Arg`](AsArgument)s, a reference to an [`ArgList`] or to a
+/// The arguments of a launch: a tuple of up to 24 [`Arg`](AsArgument)s, a reference to an [`ArgList`](super::ArgList) or to a
 /// slice, array or `Vec` of `&dyn Arg`, or [`Reaching`] of any of those.
 pub trait Args: sealed::Args {}
 
@@ -48,12 +46,18 @@ macro_rules! tuple {
 for_each_tuple!(tuple);
 
 /// [`sealed::Args::with`], for a list whose length is known only at run time.
-fn with_list<'a, R>(
-    arguments: impl Iterator<Item = Argument<'a>>,
+#[inline]
+pub(super) fn with_list<'a, R>(
+    source: impl Iterator<Item = Argument<'a>>,
     f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R,
 ) -> R {
-    let arguments: Short<_> = arguments.collect();
-    let mut pointers: Short<_> = smallvec![null_mut(); arguments.len()];
+    // Both are filled in place. Moving a `Short`, as `collect` does, copies all its unused room too.
+    let mut arguments = Short::new();
+    let mut pointers = Short::new();
+    for argument in source {
+        arguments.push(argument);
+        pointers.push(null_mut());
+    }
     f(&arguments, &mut pointers)
 }
 
@@ -72,79 +76,6 @@ impl<const N: usize> sealed::Args for &[&dyn AsArgument; N] {
 impl sealed::Args for &Vec<&dyn AsArgument> {
     fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
         self.as_slice().with(f)
-    }
-}
-
-/// Arguments that are gathered at run time. It copies values and holds views, so both may be
-/// temporaries. Up to 32 arguments of 512 bytes in all need no heap allocation.
-///
-/// ```no_run
-/// # use cuda_rt::{args::ArgList, *};
-/// # fn demo(stream: &Stream, sum: &Kernel, parts: &[DeviceBuffer<f32>], total: &mut DeviceBuffer<f32>) -> Result<()> {
-/// let n = total.len();
-/// let mut args = ArgList::new();
-/// args.push(total).push(n);
-/// for part in parts {
-///     args.push(part.slice(..n)?);
-/// }
-/// // SAFETY: `sum` was generated for this many parts, and stays below `n`.
-/// unsafe { stream.launch(sum, LaunchConfig::for_elements(n), &args) }
-/// # }
-/// ```
-#[derive(Default)]
-pub struct ArgList<'a> {
-    entries: Short<Entry>,
-    /// Each value starts a word, which is aligned for any type that a kernel takes by value.
-    words: Short<u128>,
-    _borrows: PhantomData<&'a ()>,
-}
-
-/// An [`Argument`] whose value has been copied into [`ArgList::words`].
-struct Entry {
-    first_word: usize,
-    size: usize,
-    loan: Option<KeptLoan>,
-    is_signal: bool,
-}
-
-impl<'a> ArgList<'a> {
-    /// An empty list.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds the next argument.
-    pub fn push(&mut self, arg: impl AsArgument + 'a) -> &mut Self {
-        self.push_argument(arg.as_argument());
-        self
-    }
-
-    fn push_argument(&mut self, argument: Argument<'_>) {
-        let Argument { size, loan, is_signal, .. } = argument;
-        // SAFETY: an argument borrows its value, or holds its address, and neither has padding.
-        let bytes = unsafe { std::slice::from_raw_parts(argument.location().cast::<u8>(), size) };
-        let first_word = self.words.len();
-        self.words.resize(first_word + size.div_ceil(size_of::<u128>()), 0);
-        bytemuck::cast_slice_mut(&mut self.words[first_word..])[..size].copy_from_slice(bytes);
-        self.entries.push(Entry { first_word, size, loan: loan.map(Loan::keep), is_signal });
-    }
-}
-
-impl sealed::Args for &ArgList<'_> {
-    fn with<R>(&self, f: impl FnOnce(&[Argument<'_>], &mut [*mut c_void]) -> R) -> R {
-        let arguments = self.entries.iter().map(|entry| Argument {
-            value: self.words[entry.first_word..].as_ptr().cast(),
-            size: entry.size,
-            loan: entry.loan.as_ref().map(KeptLoan::as_loan),
-            is_signal: entry.is_signal,
-        });
-        with_list(arguments, f)
-    }
-}
-
-impl fmt::Debug for ArgList<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ArgList").field("len", &self.entries.len()).finish_non_exhaustive()
     }
 }
 
@@ -181,5 +112,3 @@ impl<A: Args> sealed::Args for Reaching<'_, A> {
         args.with(|arguments, pointers| with_loans(arguments, loans, |all| f(all, pointers)))
     }
 }
-
-static_assertions::assert_impl_all!(ArgList<'static>: Send, Sync);

@@ -8,14 +8,17 @@
 //! | declare buffers that the kernel finds through a struct or a table | [`Reaching`] |
 //! | pass a whole cache to a kernel that touches only its own pages | [`Unordered`] |
 
+mod arg_list;
 mod argument;
 mod lists;
 mod typed;
 mod unordered;
 
+pub use arg_list::ArgList;
 pub use argument::Argument;
 use bytemuck::{NoUninit, Pod};
-pub use lists::{ArgList, Args, Reaching};
+pub use lists::{Args, Reaching};
+pub(crate) use private::Private;
 pub use typed::{ArgFor, ArgsFor, ByValue, Parameter, Signature};
 pub(crate) use typed::{Declared, Passing, SealedParameter, TypedArgs, parameter};
 pub use unordered::Unordered;
@@ -67,12 +70,31 @@ use crate::signal::{HostSignal, Signal, SignalWord};
 pub trait AsArgument {
     /// What the kernel gets.
     fn as_argument(&self) -> Argument<'_>;
+
+    /// Whether the argument's loan stays valid for as long as the type `Self` does, even once `self`
+    /// is gone. [`ArgList`] trusts the answer, so only this crate can give one.
+    #[doc(hidden)]
+    #[inline]
+    fn borrows_from_elsewhere(&self, _: Private) -> bool {
+        false
+    }
+}
+
+mod private {
+    /// Other crates cannot name this type, and so cannot override a method that takes it.
+    #[derive(Debug)]
+    pub struct Private;
 }
 
 impl AsArgument for Argument<'_> {
     #[inline]
     fn as_argument(&self) -> Argument<'_> {
         *self
+    }
+
+    #[inline]
+    fn borrows_from_elsewhere(&self, _: Private) -> bool {
+        true
     }
 }
 
@@ -94,9 +116,16 @@ impl<A: AsArgument> AsArgument for OrNull<A> {
     fn as_argument(&self) -> Argument<'_> {
         self.0.as_ref().map_or(Argument::NULL, A::as_argument)
     }
+
+    #[inline]
+    fn borrows_from_elsewhere(&self, _: Private) -> bool {
+        self.0.as_ref().is_none_or(|arg| arg.borrows_from_elsewhere(Private))
+    }
 }
 
 /// Each type is an [`AsArgument`], and an [`ArgFor`] each of the parameters after the arrow.
+///
+/// Each must be a reference or a view, whose loan borrows from what it refers to.
 macro_rules! pointers {
     ($(<$generic:ident: $bound:ident> $type:ty, |$this:ident| $argument:expr => $($parameter:ty),+;)*) => {$(
         #[diagnostic::do_not_recommend]
@@ -105,6 +134,11 @@ macro_rules! pointers {
             fn as_argument(&self) -> Argument<'_> {
                 let $this = self;
                 $argument
+            }
+
+            #[inline]
+            fn borrows_from_elsewhere(&self, _: $crate::kernel::args::Private) -> bool {
+                true
             }
         }
         $(

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{ArgFor, Argument, AsArgument};
+use super::{ArgFor, Argument, AsArgument, Private};
 use crate::device::Use;
 use crate::memory::{Loan, View};
 use crate::track::{Access, ByteRange};
@@ -42,6 +42,11 @@ impl<T: Pod> AsArgument for Unordered<'_, T> {
         let region = self.0.region();
         let uses = Use { range: ByteRange::NO_PART, ..Use::whole(region.resource, Access::Read) };
         Argument::lending(Loan::new(region.address, uses))
+    }
+
+    #[inline]
+    fn borrows_from_elsewhere(&self, _: Private) -> bool {
+        true
     }
 }
 

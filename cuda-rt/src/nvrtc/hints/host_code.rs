@@ -5,8 +5,8 @@ use crate::nvrtc::log::Diagnostic;
 use crate::nvrtc::options;
 
 /// The cure for any file that NVRTC cannot compile.
-pub(super) const USE_NVCC: &str =
-    "build it with `nvcc -cubin` or `-fatbin`, and give the result to `Module::load_file`";
+pub(super) const USE_NVCC: &str = "build it with `cuda_sys::Nvcc` in a build script, or with `nvcc -cubin` or `-fatbin`, and give \
+     the result to `Module::load_file`";
 
 /// Standard and system headers with nothing for device code.
 const HOST_HEADERS: &str = "any cctype cerrno clocale codecvt condition_variable csignal ctype.h \

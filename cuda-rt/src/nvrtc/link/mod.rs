@@ -13,7 +13,7 @@ use raw::Input;
 use rustc_hash::FxHashMap;
 
 use super::job::Output;
-use super::origin::{Origin, Part};
+use super::origin::{Origins, Part};
 use super::{Compiled, Program, Target, options};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::image::{Format, Image, LIBRARY_MAGIC, LTO_IR_MAGIC};
@@ -70,13 +70,13 @@ impl Linker {
         self
     }
 
-    /// Adds PTX, or a [`Compiled`] (not a copy of its bytes) whose program had the option `-rdc=true`.
+    /// Adds PTX, or the bytes of a live [`Compiled`] whose program had the option `-rdc=true`.
     ///
     /// Any other code goes to [`trusted_image`](Self::trusted_image).
     pub fn image(mut self, image: impl AsRef<[u8]>) -> Self {
         let bytes = image.as_ref();
         self.images
-            .push(AddedImage { bytes: bytes.into(), is_trusted: Origin::of(bytes).is_some() });
+            .push(AddedImage { bytes: bytes.into(), is_trusted: !Origins::of(bytes).is_empty() });
         self
     }
 

@@ -13,6 +13,7 @@ const LEN: usize = 64;
 pub fn cases() -> Vec<Case> {
     let mut cases = cases![
         a_list_keeps_temporaries_and_is_checked_like_a_tuple,
+        a_list_keeps_a_buffer_that_its_argument_owned,
         own_types_and_options_are_arguments,
         a_captures_closure_fails_with_its_own_error,
     ];
@@ -64,6 +65,29 @@ impl AsArgument for &mut Tensor {
     fn as_argument(&self) -> Argument<'_> {
         Argument::write(&self.0)
     }
+}
+
+impl AsArgument for Tensor {
+    fn as_argument(&self) -> Argument<'_> {
+        Argument::read(&self.0)
+    }
+}
+
+fn a_list_keeps_a_buffer_that_its_argument_owned() -> Outcome {
+    let ([a, _], kernels) = rig()?;
+    let mut out = a.alloc::<u32>(LEN)?;
+    let mut list = ArgList::new();
+    list.push(&mut out);
+    list.push(Tensor(a.upload(&[1; LEN])?));
+    list.push(OrNull(Some(Tensor(a.upload(&[2; LEN])?))));
+    list.push(0u32).push(LEN as u32);
+    // These would take the tensors' memory, had that been freed.
+    let _others = [a.upload(&[9u32; LEN])?, a.upload(&[9; LEN])?];
+    // SAFETY: the arguments have the kernel's types, and it stays below `LEN`.
+    unsafe { a.launch(&kernels.module.kernel("mix")?, config(), &list) }?;
+    // The list's borrow of `out` has ended, though the list has not been dropped.
+    assert_eq!(a.download(&out)?, [5; LEN]);
+    Ok(())
 }
 
 impl ArgFor<*const u32> for &Tensor {

@@ -19,14 +19,17 @@ const SOURCE: &str = r#"
     namespace inner { extern "C" __global__ void dawdle(float cycles) {} }
     // The source ends in a comment."#;
 
-type Mix = fn(*mut f64, *const f64, *mut f64, f32, u32);
+pub type Mix = fn(*mut f64, *const f64, *mut f64, f32, u32);
 
 pub fn cases() -> Vec<Case> {
     cases![
         a_wrong_declaration_is_shown_beside_the_right_one,
         what_cannot_be_compared_is_said,
         a_changed_header_or_name_is_not_taken_for_the_kernel,
-        a_copy_of_the_bytes_has_only_its_sizes_checked,
+        a_copy_of_live_bytes_is_fully_checked,
+        programs_with_the_same_code_keep_their_own_signatures,
+        saved_bytes_are_fully_checked_with_no_program,
+        an_image_with_no_program_and_no_signatures_has_only_its_sizes_checked,
         a_second_lookup_takes_the_signatures_from_the_cache.env("CUDA_RT_CACHE", "cache"),
     ]
 }
@@ -45,7 +48,7 @@ fn load() -> Result<Module> {
 }
 
 #[track_caller]
-fn assert_refused<S: Signature>(module: &Module, name: &str, words: &[&str]) {
+pub fn assert_refused<S: Signature>(module: &Module, name: &str, words: &[&str]) {
     let error = module.typed_kernel::<S>(name).expect_err("the signatures differ");
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
     for words in words.iter().chain([&std::any::type_name::<S>()]) {
@@ -109,7 +112,46 @@ fn a_changed_header_or_name_is_not_taken_for_the_kernel() -> Outcome {
     Ok(())
 }
 
-fn a_copy_of_the_bytes_has_only_its_sizes_checked() -> Outcome {
+fn a_copy_of_live_bytes_is_fully_checked() -> Outcome {
+    let device = Device::new(0)?;
+    let compiled = compile(&device, &Program::new(SOURCE))?;
+    let module = Module::load(&device, Vec::from(compiled.as_ref()))?;
+    drop(compiled);
+    assert!(module.typed_kernel::<Mix>("mix")?.unchecked().is_empty());
+    Ok(())
+}
+
+fn programs_with_the_same_code_keep_their_own_signatures() -> Outcome {
+    let device = Device::new(0)?;
+    let ptx = |element: &str| {
+        let source = format!("extern \"C\" __global__ void stir({element} *, int, int) {{}}");
+        Program::new(&source).compile("compute_80")
+    };
+    let floats = ptx("float")?;
+    let integers = ptx("int")?;
+    assert_eq!(floats.as_ref(), integers.as_ref());
+    type Floats = fn(*mut f32, i32, i32);
+    let stir = Module::load(&device, &floats)?.typed_kernel::<Floats>("stir")?;
+    assert!(stir.unchecked().is_empty(), "{stir:?}");
+    assert_refused::<Floats>(&Module::load(&device, &integers)?, "stir", &["int*"]);
+    let stir = Module::load(&device, Vec::from(floats.as_ref()))?.typed_kernel::<Floats>("stir")?;
+    assert!(stir.unchecked().concat().contains("disagree"), "{stir:?}");
+    Ok(())
+}
+
+fn saved_bytes_are_fully_checked_with_no_program() -> Outcome {
+    let device = Device::new(0)?;
+    let bytes = compile(&device, &Program::new(SOURCE))?.to_bytes();
+    let module = Module::load(&device, bytes)?;
+    let mix = module.typed_kernel::<Mix>("mix")?;
+    assert!(mix.unchecked().is_empty(), "{mix:?}");
+    assert_eq!(mix.untyped().parameter_sizes(), Some(&[8, 8, 8, 4, 4][..]));
+    assert_eq!(module.kernel("crash")?.parameter_sizes(), Some(&[][..]));
+    assert_refused::<fn(*mut f64, u32, i32)>(&module, "stir", &["Body*", "sizes differ"]);
+    Ok(())
+}
+
+fn an_image_with_no_program_and_no_signatures_has_only_its_sizes_checked() -> Outcome {
     let device = Device::new(0)?;
     let bytes = Vec::from(compile(&device, &Program::new(SOURCE))?.as_ref());
     let module = Module::load(&device, bytes)?;

@@ -185,17 +185,31 @@ fn a_warm_loan_makes_no_heap_allocation_and_no_driver_call() -> Outcome {
 }
 
 fn a_short_list_of_arguments_makes_no_heap_allocation() -> Outcome {
-    let (_device, [a, _, _], kernels) = rig()?;
-    let (stir, mut data) = (kernels.module.kernel("stir")?, a.zeros::<u32>(1)?);
-    let mut allocations = || {
-        let (before, mut list) = (ALLOCATIONS.get(), cuda_rt::args::ArgList::new());
-        list.push(data.view_mut()).push(1u32).push(1u32);
+    let (_device, [a, b, _], kernels) = rig()?;
+    let mix = kernels.module.kernel("mix")?;
+    let mut out = a.zeros::<u32>(1)?;
+    let inputs = [a.zeros::<u32>(1)?, b.zeros(1)?];
+    let mut launch = || {
+        let mut list = cuda_rt::args::ArgList::new();
+        list.push(out.view_mut());
+        for input in &inputs {
+            list.push(input);
+        }
+        list.push(1u32).push(1u32);
         // SAFETY: the arguments have the kernel's types, and it uses one element.
-        unsafe { a.launch(&stir, LaunchConfig::new(1, 1), &list) }
-            .map(|()| ALLOCATIONS.get() - before)
+        unsafe { a.launch(&mix, LaunchConfig::new(1, 1), &list) }
     };
-    assert!(allocations()? > 0, "the first launch should show that they are counted");
-    assert_eq!(allocations()?, 0);
+    let before = ALLOCATIONS.get();
+    launch()?;
+    assert!(ALLOCATIONS.get() > before, "the first launch should show that they are counted");
+    let calls_before = driver::calls("");
+    let before = ALLOCATIONS.get();
+    for _ in 0..100 {
+        launch()?;
+    }
+    assert_eq!(ALLOCATIONS.get() - before, 0);
+    // As with a tuple, each is `cuCtxGetCurrent` and `cuLaunchKernel`.
+    assert_eq!(driver::calls("") - calls_before, 200);
     Ok(())
 }
 

@@ -33,8 +33,9 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
                             CUjit_option *options, void **values) {
     ENTER_CONTEXT();
     const char *version = strstr(image, ".version ");
-    if (!version) return UNMODELLED("an image that is not PTX");
-    if (atoi(version + strlen(".version ")) > NEWEST_PTX_MAJOR) {
+    bool is_fatbin = !strncmp(image, "\x50\xed\x55\xba", 4);
+    if (!version && !is_fatbin) return UNMODELLED("an image that is neither PTX nor a fatbin");
+    if (version && atoi(version + strlen(".version ")) > NEWEST_PTX_MAJOR) {
         write_log("the stand-in cannot read this .version", count, options, values);
         return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
     }
