@@ -4,12 +4,14 @@
 //! until [`Heap::transfer`] says that another, or every stream, is ordered after that use.
 
 mod classes;
+mod in_use;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
 use classes::{Classes, class_of};
+use in_use::Hull;
 use rustc_hash::FxHashMap;
 
 use crate::track::Stamp;
@@ -56,6 +58,8 @@ pub(crate) struct Block {
     pub(crate) after: Option<BlockId>,
     /// `None` unless it is free.
     last_use: Option<LastUse>,
+    /// While it is free: the addresses that its last use may touch. They can reach beyond the block.
+    in_use: Hull,
     /// While it is free: its neighbours in the list of its owner and size class.
     previous_free: Option<BlockId>,
     next_free: Option<BlockId>,
@@ -107,6 +111,7 @@ impl Heap {
     /// Adds a free segment, whose size is a multiple of [`GRANULE`].
     pub(crate) fn add_segment(&mut self, address: u64, bytes: usize, last_use: LastUse) -> BlockId {
         let id = self.create(Block { address, bytes, ..Block::default() });
+        self.blocks[id].in_use = Hull::of(&self.blocks[id], last_use);
         self.list(id, last_use);
         id
     }
@@ -214,17 +219,21 @@ impl Heap {
     #[inline]
     pub(crate) fn free(&mut self, mut id: BlockId, mut last_use: LastUse) -> BlockId {
         let Block { before, after, .. } = self.blocks[id];
+        let mut in_use = Hull::of(&self.blocks[id], last_use);
         if let Some(after) = after.filter(|&after| self.blocks[after].is_free_for(last_use.owner)) {
             last_use.stamp = last_use.stamp.max(self.unlist(after).stamp);
+            in_use.add(&self.blocks[after]);
             self.join(id, after);
         }
         if let Some(before) =
             before.filter(|&before| self.blocks[before].is_free_for(last_use.owner))
         {
             last_use.stamp = last_use.stamp.max(self.unlist(before).stamp);
+            in_use.add(&self.blocks[before]);
             self.join(before, id);
             id = before;
         }
+        self.blocks[id].in_use = in_use;
         self.list(id, last_use);
         id
     }
@@ -288,6 +297,7 @@ impl Heap {
             bytes: whole.bytes - bytes,
             before: Some(id),
             after: whole.after,
+            in_use: whole.in_use,
             ..Block::default()
         });
         if let Some(after) = whole.after {

@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         a_producer_gets_its_blocks_back_from_a_consumer_that_never_catches_up,
         a_producer_goes_on_behind_its_own_gate.alone(),
         the_hard_limit_holds_and_its_error_says_where_the_memory_is,
+        a_buffer_behind_a_gate_does_not_trap_the_idle_memory_beside_it,
         the_hard_limit_comes_from_a_variable.env("CUDA_RT_HARD_LIMIT", "8388608"),
         threads_near_the_limit_never_run_out,
         threads_that_only_allocate_get_memory_of_their_own,
@@ -209,6 +210,22 @@ fn the_hard_limit_holds_and_its_error_says_where_the_memory_is() -> Outcome {
     assert!(pool.usage()?.peak_reserved <= 64 * MIB);
     pool.set_hard_limit(None)?;
     stream.alloc::<u8>(100 * MIB)?;
+    Ok(())
+}
+
+fn a_buffer_behind_a_gate_does_not_trap_the_idle_memory_beside_it() -> Outcome {
+    let (device, [held, other], _) = rig()?;
+    device.pool().set_hard_limit(Some(104 * MIB))?;
+    drop(held.alloc::<u8>(96 * MIB)?);
+    let mut copy = held.alloc::<u8>(4)?;
+    let gate = held.gate()?;
+    let mut buffer = held.alloc::<u8>(16 * MIB)?;
+    held.fill(&mut buffer, 7)?;
+    held.copy(&mut copy, buffer.slice(16 * MIB - 4..)?)?;
+    drop(buffer);
+    let _large = other.zeros::<u8>(80 * MIB)?;
+    gate.open();
+    assert_eq!(held.download(&copy)?, [7; 4]);
     Ok(())
 }
 

@@ -116,16 +116,24 @@ impl Cache {
         self.settle();
     }
 
+    /// Like [`Self::refresh`], when memory is short. It also finds what has joined a held stream's blocks.
+    fn find_all_idle(&self) {
+        self.refresh();
+        for shard in self.shards_in_use() {
+            shard.lock().space.disown_idle_parts();
+        }
+    }
+
     /// Makes room for the pages of one buffer.
     pub(super) fn release_for(&self, buffer_bytes: usize) {
-        self.refresh();
+        self.find_all_idle();
         self.release(
             Growth::options(buffer_bytes).map(Growth::least_range_bytes).max().unwrap_or(0),
         );
     }
 
     pub(in crate::memory::pool) fn release_all(&self) {
-        self.refresh();
+        self.find_all_idle();
         let released = self.release(usize::MAX);
         self.change_retention(|retention| retention.note_aged_out(released));
     }

@@ -195,6 +195,13 @@ impl Space {
         has_none
     }
 
+    /// See [`Heap::disown_idle_parts`].
+    pub(super) fn disown_idle_parts(&mut self) {
+        for heap in self.heaps() {
+            heap.disown_idle_parts();
+        }
+    }
+
     pub(super) fn add_range(&mut self, growth: Growth, start: u64, bytes: usize) {
         self.regions[growth.region].add_range(growth.lane, start, bytes);
     }

@@ -145,7 +145,12 @@ fn no_byte_is_shared_and_no_page_is_reused_or_unmapped_too_early() {
                     let run = model.plan(Growth::options(bytes).last().unwrap(), owner);
                     let _ = model.space.add_unmapped(run);
                 }
-                17 => model.release(bytes),
+                17 => {
+                    if random.bool() {
+                        model.space.disown_idle_parts();
+                    }
+                    model.release(bytes);
+                }
                 _ => model.complete(LastUse { owner, stamp: random.u64(..=stamps[stream]) }),
             }
         }
