@@ -359,6 +359,8 @@ impl Stream {
             count: 1 + params.len() / PER_OPERATION,
             // A driver that batches its work must send a write on at once, since a peer may wait for it.
             may_wait: needs & WAITS != 0 || device.holds_work_back(),
+            // Signals are only read, so a search for overlaps would be wasted.
+            may_overlap: true,
             graph: version,
             wants_checkpoint: needs & TELLS_HOST != 0,
             ..Operation::new(call)
