@@ -1,10 +1,10 @@
 //! The operating system's handles, and who closes them.
 //!
-//! The driver takes a file descriptor over if the import succeeds, and only then. It never takes a
-//! Windows handle over.
+//! The driver takes a file descriptor over if the import succeeds. After a failure CUDA does not say who
+//! has it, and drivers close it for some errors. It never takes a Windows handle over.
 
 #[cfg(unix)]
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
 #[cfg(windows)]
 use std::os::windows::io::{AsRawHandle, OwnedHandle, RawHandle};
 
@@ -13,6 +13,10 @@ use cuda_sys::driver::{
     CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC, CUexternalMemoryHandleType as MemoryType,
     CUexternalSemaphoreHandleType as SemaphoreType,
 };
+
+use crate::base::error::Result;
+#[cfg(unix)]
+use crate::base::error::{Error, ErrorKind};
 
 /// A handle of memory that another API has exported. An import uses it up, even one that fails.
 ///
@@ -46,12 +50,26 @@ pub enum MemoryHandle {
 }
 
 impl MemoryHandle {
-    /// The driver's description of the memory. It is valid while `self` lives.
-    pub(super) fn describe(
-        &self,
+    /// Calls `import` with the driver's description of the memory.
+    #[cfg_attr(windows, allow(unused_variables))]
+    pub(super) fn hand_over(
+        self,
+        call: &'static str,
         bytes: usize,
         is_dedicated: bool,
-    ) -> CUDA_EXTERNAL_MEMORY_HANDLE_DESC {
+        import: impl FnOnce(&CUDA_EXTERNAL_MEMORY_HANDLE_DESC) -> Result<()>,
+    ) -> Result<()> {
+        let description = self.describe(bytes, is_dedicated);
+        match self {
+            #[cfg(unix)]
+            Self::OpaqueFd(fd) => hand_over_fd(call, fd, || import(&description)),
+            #[cfg(windows)]
+            _ => import(&description),
+        }
+    }
+
+    /// It is valid while the handle is open.
+    fn describe(&self, bytes: usize, is_dedicated: bool) -> CUDA_EXTERNAL_MEMORY_HANDLE_DESC {
         let mut raw = CUDA_EXTERNAL_MEMORY_HANDLE_DESC { size: bytes as _, ..Default::default() };
         if is_dedicated {
             raw.flags = CUDA_EXTERNAL_MEMORY_DEDICATED;
@@ -140,8 +158,26 @@ impl SemaphoreHandle {
         return matches!(self, Self::BinaryWin32(_) | Self::BinaryWin32Kmt(_));
     }
 
-    /// The driver's description of the semaphore. It is valid while `self` lives.
-    pub(super) fn describe(&self) -> CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC {
+    /// Calls `import` with the driver's description of the semaphore.
+    #[cfg_attr(windows, allow(unused_variables))]
+    pub(super) fn hand_over(
+        self,
+        call: &'static str,
+        import: impl FnOnce(&CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC) -> Result<()>,
+    ) -> Result<()> {
+        let description = self.describe();
+        match self {
+            #[cfg(unix)]
+            Self::BinaryFd(fd) | Self::TimelineFd(fd) => {
+                hand_over_fd(call, fd, || import(&description))
+            }
+            #[cfg(windows)]
+            _ => import(&description),
+        }
+    }
+
+    /// It is valid while the handle is open.
+    fn describe(&self) -> CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC {
         let mut raw = CUDA_EXTERNAL_SEMAPHORE_HANDLE_DESC::default();
         match self {
             #[cfg(unix)]
@@ -185,12 +221,74 @@ impl SemaphoreHandle {
     }
 }
 
-/// Lets go of a handle that the driver has imported.
-pub(super) fn release_imported<Handle>(handle: Handle) {
-    if cfg!(unix) {
-        // The driver closes the file descriptor.
-        std::mem::forget(handle);
-    } else {
-        drop(handle);
+/// Runs `import`, which passes `fd` to the driver. After a failure it closes `fd`, unless the driver has.
+#[cfg(unix)]
+fn hand_over_fd(
+    call: &'static str,
+    fd: OwnedFd,
+    import: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let copy = fd.try_clone().map_err(|error| {
+        Error::new(ErrorKind::Io, call, format!("cannot duplicate the file descriptor: {error}"))
+    })?;
+    let number = fd.into_raw_fd();
+    let outcome = import();
+    if outcome.is_err() && is_same_open_file(number, &copy) {
+        // SAFETY: the driver has left it open, so it is still ours.
+        unsafe { libc::close(number) };
+    }
+    outcome
+}
+
+/// Whether `number` is still a duplicate of `copy`. If it was closed, another thread may have been given it.
+///
+/// Comparing inodes would not do, since all of a driver's exports have the same. But only duplicates
+/// share their status flags.
+#[cfg(unix)]
+fn is_same_open_file(number: RawFd, copy: &OwnedFd) -> bool {
+    // SAFETY: these calls take no pointer. They only read from `number`, and put the flags of `copy` back.
+    unsafe {
+        let flags = libc::fcntl(copy.as_raw_fd(), libc::F_GETFL);
+        let changed = flags ^ libc::O_NONBLOCK;
+        libc::fcntl(copy.as_raw_fd(), libc::F_SETFL, changed);
+        let has_followed = libc::fcntl(number, libc::F_GETFL) == changed;
+        libc::fcntl(copy.as_raw_fd(), libc::F_SETFL, flags);
+        has_followed && libc::fcntl(number, libc::F_GETFL) == flags
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::base::time::LONG_PATIENCE;
+
+    fn refusal() -> Result<()> {
+        Err(Error::invalid("import", "refused"))
+    }
+
+    #[test]
+    fn a_descriptor_that_the_driver_leaves_open_is_closed() {
+        let (mut reader, writer) = UnixStream::pair().unwrap();
+        reader.set_read_timeout(Some(LONG_PATIENCE)).unwrap();
+        hand_over_fd("import", writer.into(), refusal).unwrap_err();
+        assert_eq!(reader.read(&mut [0]).unwrap(), 0, "no writer should be left");
+    }
+
+    #[test]
+    fn a_number_that_has_gone_to_another_file_is_left_alone() {
+        let open = || OwnedFd::from(std::fs::File::open("/dev/null").unwrap());
+        let (handed, other) = (open(), open());
+        let number = handed.as_raw_fd();
+        let close_and_reuse = || {
+            // SAFETY: `number` has been handed over to this closure.
+            assert_eq!(unsafe { libc::dup2(other.as_raw_fd(), number) }, number);
+            refusal()
+        };
+        hand_over_fd("import", handed, close_and_reuse).unwrap_err();
+        // SAFETY: the duplicate is this test's.
+        assert_eq!(unsafe { libc::close(number) }, 0);
     }
 }

@@ -12,7 +12,7 @@ use cuda_sys::driver::{
     CUDA_EXTERNAL_MEMORY_MIPMAPPED_ARRAY_DESC, CUdeviceptr, CUexternalMemory, CUmipmappedArray,
 };
 
-use super::handle::{MemoryHandle, release_imported};
+use super::handle::MemoryHandle;
 use crate::base::error::{Error, Result, driver};
 use crate::base::process::Raw;
 use crate::device::{Device, Resource, with_reclaim};
@@ -120,11 +120,13 @@ impl Import {
         let Memory { handle, bytes, is_dedicated } = memory;
         let mut raw = null_mut();
         // SAFETY: the caller's promise, and `raw` is writable.
-        unsafe { driver!(cuImportExternalMemory(&mut raw, &handle.describe(bytes, is_dedicated))) }
-            .map_err(|error| {
-                error.with_detail("check the handle's type, the size, and that the GPU is the same")
-            })?;
-        release_imported(handle);
+        let imported =
+            handle.hand_over("cuImportExternalMemory", bytes, is_dedicated, |description| unsafe {
+                driver!(cuImportExternalMemory(&mut raw, description))
+            });
+        imported.map_err(|error| {
+            error.with_detail("check the handle's type, the size, and that the GPU is the same")
+        })?;
         let context = device.context().clone();
         Ok(Self { context, raw: Raw::new(raw), mapped: Mapped::Nothing, bytes })
     }

@@ -14,7 +14,7 @@ use cuda_sys::driver::{
     CUexternalSemaphore, CUstream,
 };
 
-use super::handle::{SemaphoreHandle, release_imported};
+use super::handle::SemaphoreHandle;
 use crate::base::error::{Error, Result, driver};
 use crate::base::process::Raw;
 use crate::device::{Device, Resource, Use};
@@ -77,10 +77,12 @@ impl Semaphore {
         let is_binary = handle.is_binary();
         let mut raw = null_mut();
         // SAFETY: the caller's promise, and `raw` is writable.
-        unsafe { driver!(cuImportExternalSemaphore(&mut raw, &handle.describe())) }.map_err(
-            |error| error.with_detail("check the handle's type, and that the GPU is the same"),
-        )?;
-        release_imported(handle);
+        let imported = handle.hand_over("Semaphore::import", |description| unsafe {
+            driver!(cuImportExternalSemaphore(&mut raw, description))
+        });
+        imported.map_err(|error| {
+            error.with_detail("check the handle's type, and that the GPU is the same")
+        })?;
         let raw = Raw::new(raw);
         let import = Import { context: device.context().clone(), raw };
         Ok(Self { resource: Arc::new(Resource::owning(device, 0, import)), raw, is_binary })

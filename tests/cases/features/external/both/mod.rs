@@ -4,15 +4,12 @@ pub mod files;
 pub mod peer;
 pub mod vulkan;
 
-use std::os::fd::AsRawFd;
-
 use cuda_rt::external::{Memory, MemoryHandle, import_buffer};
 use cuda_rt::texture::{Part, Sampler, Surface, Texture};
 use cuda_rt::{Device, ErrorKind, LaunchConfig, Loan, Module, Result, Stream, nvrtc};
-use cuda_sys::driver::{CUDA_EXTERNAL_MEMORY_HANDLE_DESC, CUexternalMemoryHandleType, CUresult};
 use cuda_tests::rig::{A_WHILE, finish, is_held, rig};
 use cuda_tests::sequence::Kernels;
-use cuda_tests::{Case, Outcome, cases, raw};
+use cuda_tests::{Case, Outcome, cases};
 use peer::Which::{BinaryFromCuda, BinaryToCuda, Timeline};
 use peer::{Peer, Storage, WIDTH, frame_len, height, peer};
 
@@ -246,19 +243,6 @@ fn file_descriptors_are_closed_once() -> Outcome {
         unsafe { import_buffer::<u8>(&device, no_memory, 0, BYTES) }.unwrap_err();
         device.synchronize()
     };
-
-    // `cuda-rt` closes a file descriptor that the driver has refused, so the driver must not.
-    let refused = files::zeroed_file(0);
-    let mut description = CUDA_EXTERNAL_MEMORY_HANDLE_DESC {
-        type_: CUexternalMemoryHandleType::CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD,
-        size: BYTES as _,
-        ..Default::default()
-    };
-    description.handle.fd = refused.as_raw_fd();
-    let mut import = std::ptr::null_mut();
-    let code = device.with_context(|| raw!(cuImportExternalMemory(&mut import, &description)))?;
-    assert_ne!(code, CUresult::CUDA_SUCCESS, "the driver has imported an empty file");
-    refused.metadata().expect("a refused file descriptor stays open");
 
     // The drivers may open files of their own at the first import.
     import_each()?;
