@@ -14,7 +14,7 @@ const SANITIZER_SLOWDOWN: u32 = 4;
 /// The cases of one test binary.
 ///
 /// It takes the arguments of `cargo test`, and:
-/// - `--require-gpu`: a missing GPU is a failure;
+/// - `--require-gpu`: a missing GPU is a failure, and each failure is also printed at once;
 /// - `--sanitize`: run each case under compute-sanitizer;
 /// - `--in-process NAME`: run one case here, with no time limit and none of its variables set.
 #[derive(Debug)]
@@ -32,6 +32,8 @@ struct Run {
     require_software: bool,
     sanitize: bool,
     show_output: bool,
+    /// A run that is stopped early never gets to its list of failures.
+    reports_at_once: bool,
     /// Written by a case that must run alone, and read by the others.
     machine: RwLock<()>,
 }
@@ -87,6 +89,7 @@ impl Suite {
             no_gpu,
             require_software: std::env::var_os("CUDA_TESTS_REQUIRE").is_some_and(|v| v == "1"),
             sanitize,
+            reports_at_once: require_gpu,
             show_output: arguments.nocapture || arguments.show_output,
             machine: RwLock::new(()),
         });
@@ -124,7 +127,13 @@ impl Run {
             true => (Some(self.machine.write().unwrap_or_else(PoisonError::into_inner)), None),
             false => (None, Some(self.machine.read().unwrap_or_else(PoisonError::into_inner))),
         };
-        let output = child::run(case, limit, self.sanitize)?;
+        let outcome = child::run(case, limit, self.sanitize);
+        if let Err(failure) = &outcome
+            && self.reports_at_once
+        {
+            eprintln!("---- {} ----\n{failure}", case.name);
+        }
+        let output = outcome?;
         if self.show_output && !output.is_empty() {
             println!("---- {} ----\n{output}", case.name);
         }

@@ -174,8 +174,11 @@ impl Contents {
             map_pages(device, call, Holder::Graphs, &range, offsets, page_bytes_at)
         };
         // A whole page may not fit where the missing bytes do.
-        let pages = match map(missing.max(page_bytes_at(start))) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => map(missing),
+        let wanted = missing.max(page_bytes_at(start));
+        let pages = match map(wanted) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && missing < wanted => {
+                map(missing)
+            }
             outcome => outcome,
         }?;
         for page in pages {

@@ -3,6 +3,7 @@
 mod bodies;
 mod captures;
 mod guards;
+mod nesting;
 pub mod set_launch;
 mod set_up;
 mod survivors;
@@ -13,5 +14,6 @@ use cuda_tests::Case;
 pub fn cases() -> Vec<Case> {
     let cached = [bodies::cases(), captures::cases(), guards::cases(), set_up::cases()].concat();
     let cached = cached.into_iter().map(Case::cached).collect();
-    [cached, set_launch::cases(), survivors::cases(), unreplayed::cases()].concat()
+    [cached, set_launch::cases(), nesting::cases(), survivors::cases(), unreplayed::cases()]
+        .concat()
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;
 
-use cuda_rt::{ErrorKind, Graph, GraphUpdate, HostSignal, Loan, MemOp, Result, Stream};
+use cuda_rt::{ErrorKind, Graph, GraphUpdate, HostSignal, Loan, MemOp, Stream};
 use cuda_tests::{Case, Outcome, cases, raw_ok};
 
 use super::{Rig, mixed, stirred_by};
@@ -16,7 +16,6 @@ pub fn cases() -> Vec<Case> {
         a_callback_runs_in_its_place_at_each_replay,
         a_graph_keeps_its_callback_through_panics_until_its_last_replay,
         an_inner_graph_is_copied_ordered_and_kept,
-        threads_nest_and_replay_one_graph,
         graphs_nest_up_to_a_limit,
         a_full_queue_of_callback_graphs_and_nested_ones_is_refused.unsanitized(),
         an_upload_runs_nothing_and_waits_for_no_buffer.unsanitized(),
@@ -101,38 +100,6 @@ fn an_inner_graph_is_copied_ordered_and_kept() -> Outcome {
     stream.replay(&outer)?;
     fork.replay(&outer)?;
     assert_eq!(rig.new_stream()?.download(&data)?, [round(round(1)); 4]);
-    Ok(())
-}
-
-fn threads_nest_and_replay_one_graph() -> Outcome {
-    let rig = Rig::new()?;
-    let (mut data, calls) = (rig.stream.zeros::<u32>(4)?, Arc::new(AtomicU32::new(0)));
-    let counted = calls.clone();
-    let (inner, ()) = rig.stream.capture(|stream| {
-        rig.stir(stream, data.view_mut(), 1)?;
-        stream.repeatable_callback(move || _ = counted.fetch_add(1, SeqCst))
-    })?;
-    let serve = || -> Result<()> {
-        let stream = rig.new_stream()?;
-        for _ in 0..20 {
-            let (outer, ()) =
-                stream.capture(|stream| (0..2).try_for_each(|_| stream.replay(&inner)))?;
-            stream.upload_graph(&inner)?;
-            stream.replay(&outer)?;
-            stream.replay(&inner)?;
-        }
-        stream.synchronize()
-    };
-    thread::scope(|scope| {
-        [(); 6]
-            .map(|()| scope.spawn(serve))
-            .into_iter()
-            .try_for_each(|thread| thread.join().expect("no panic"))
-    })?;
-    assert_eq!(
-        (rig.stream.download(&data)?, calls.load(SeqCst)),
-        (vec![stirred_by(0, [1; 360]); 4], 360)
-    );
     Ok(())
 }
 

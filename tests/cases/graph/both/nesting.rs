@@ -1,0 +1,42 @@
+//! One graph inside others, from several threads.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use cuda_rt::{Result, Stream};
+use cuda_tests::rig::rig;
+use cuda_tests::{Case, Outcome, cases};
+
+pub fn cases() -> Vec<Case> {
+    cases![threads_nest_and_replay_one_graph]
+}
+
+fn threads_nest_and_replay_one_graph() -> Outcome {
+    let (device, [first, _], kernels) = rig()?;
+    let mut sums = first.zeros::<u32>(4)?;
+    let calls = Arc::new(AtomicU32::new(0));
+    let counted = calls.clone();
+    let (inner, ()) = first.capture(|stream| {
+        kernels.add(stream, sums.view_mut(), 1)?;
+        stream.repeatable_callback(move || _ = counted.fetch_add(1, SeqCst))
+    })?;
+    let serve = || -> Result<()> {
+        let stream = Stream::new(&device)?;
+        for _ in 0..20 {
+            let (outer, ()) = stream.capture(|stream| {
+                stream.replay(&inner)?;
+                stream.replay(&inner)
+            })?;
+            stream.upload_graph(&inner)?;
+            stream.replay(&outer)?;
+            stream.replay(&inner)?;
+        }
+        stream.synchronize()
+    };
+    std::thread::scope(|scope| {
+        let threads = [(); 6].map(|()| scope.spawn(serve));
+        threads.into_iter().try_for_each(|thread| thread.join().expect("no panic"))
+    })?;
+    assert_eq!((first.download(&sums)?, calls.load(SeqCst)), (vec![360; 4], 360));
+    Ok(())
+}
