@@ -1,6 +1,7 @@
 //! Somebody else's crate, in a folder outside the checkout.
 
 use std::error::Error;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::{env, fs};
@@ -27,8 +28,10 @@ impl Project {
     /// A program that aborts on a panic. `manifest` continues its `[dependencies]`.
     pub fn new(manifest: &str, main: &str) -> Result<Self, Box<dyn Error>> {
         let project = Self(TempDir::new()?);
+        // In a shared target folder, Cargo would take one program for another of the same version.
+        let patch = BuildHasherDefault::<DefaultHasher>::new().hash_one((manifest, main));
         let manifest = format!(
-            "[package]\nname = 'user'\nedition = '2024'\n[workspace]\n\
+            "[package]\nname = 'user'\nversion = '0.0.{patch}'\nedition = '2024'\n[workspace]\n\
              [profile.dev]\npanic = 'abort'\ndebug = false\nincremental = false\n\
              [dependencies]\n{manifest}"
         );
