@@ -5,6 +5,9 @@
 mod library {
     #[allow(dead_code, reason = "the loader uses the rest")]
     pub(crate) mod places;
+    mod version;
+
+    pub(crate) use version::Version;
 }
 #[cfg(feature = "toolkit")]
 #[path = "src/toolkit.rs"]
@@ -37,7 +40,7 @@ fn link() -> Result<(), Box<dyn std::error::Error>> {
         // In a folder of its own libcudart has the plain name that wheels lack, `cargo run` and
         // `cargo test` find it, and the linker sees none of a conda prefix's other libraries.
         let folder = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-        for name in ["libcudart.so".to_owned(), format!("libcudart.so.{}", version / 1000)] {
+        for name in ["libcudart.so".to_owned(), format!("libcudart.so.{}", version.major)] {
             fs::read(&cudart)
                 .and_then(|bytes| fs::write(folder.join(name), bytes))
                 .map_err(|error| format!("cannot copy {}: {error}", cudart.display()))?;

@@ -1,8 +1,8 @@
 //! Safe CUDA: devices, streams, memory, kernels, signals and graphs.
 //!
 //! It needs only the display driver, which it finds at run time, and builds with no toolkit.
-//! [`nvrtc`] needs libnvrtc too. Only launching a kernel, adopting or importing a foreign handle and
-//! resetting a device are `unsafe`.
+//! [`nvrtc`] needs libnvrtc too. A call is `unsafe` only where it trusts your device code, or a foreign
+//! handle or binary, and to reset a device.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/quickstart.rs")]

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
+use crate::library::Version;
 use crate::library::places::{self, Machine, Place};
 
 const OVERRIDE: &str = "CUDA_SYS_RUNTIME";
@@ -28,8 +29,8 @@ const WATCHED: [&str; 5] =
 pub struct Toolkit {
     /// Its top folder.
     pub root: PathBuf,
-    /// Its version, as in `CUDA_VERSION`, where 12040 is 12.4.
-    pub version: u32,
+    /// The version of its headers.
+    pub version: Version,
     /// Its header folders.
     pub include: Vec<PathBuf>,
     /// The runtime's file to link against.
@@ -127,8 +128,8 @@ fn examine(machine: &Machine, place: &Place) -> Result<Toolkit, String> {
     }
     let include = machine.headers_of(place);
     let version = include.iter().find_map(|folder| places::header_version(folder));
-    let version = version.ok_or("has no CUDA headers")?;
-    let major = version / 1000;
+    let version = Version::decode(version.ok_or("has no CUDA headers")?);
+    let major = version.major;
     if !matches!(major, 12 | 13) {
         return Err(format!("is CUDA {major}, and only CUDA 12 and 13 are supported"));
     }

@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::metadata=root={}", root.display());
     println!("cargo::metadata=include={}", env::join_paths(include)?.display());
     println!("cargo::metadata=lib={}", cudart.parent().unwrap_or(&root).display());
-    println!("cargo::metadata=version={}.{}", version / 1000, version % 1000 / 10);
+    println!("cargo::metadata=version={version}");
     if let Some(nvcc) = nvcc {
         println!("cargo::metadata=nvcc={}", nvcc.display());
     }

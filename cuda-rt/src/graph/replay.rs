@@ -71,6 +71,7 @@ impl Stream {
     /// result of another graph that has never run, and from the second replay on if its capture
     /// replaced a buffer from outside with a new one, as `x = f(x)` does.
     #[doc(alias = "cuGraphLaunch", alias = "cudaGraphLaunch", alias = "cuGraphAddChildGraphNode")]
+    #[doc(alias = "cudaGraphAddChildGraphNode")]
     #[inline]
     #[track_caller]
     pub fn replay(&self, graph: &Graph) -> Result<()> {

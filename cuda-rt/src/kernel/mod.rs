@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub(crate) use args::Argument;
-pub use args::{Args, AsArgument as Arg};
+pub use args::{Arg, Args};
 pub(crate) use config::Shape;
 pub use config::{Dims, LaunchConfig};
 use cuda_sys::Library;

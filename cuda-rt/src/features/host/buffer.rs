@@ -35,6 +35,7 @@ use crate::memory::{Mapping, PinnedBuffer, View, buffer_methods, device_address}
 /// [`Stream::copy`]: crate::Stream::copy
 /// [`Stream::copy_2d`]: crate::Stream::copy_2d
 #[doc(alias = "cuMemHostGetDevicePointer", alias = "cudaHostAllocMapped", alias = "zero-copy")]
+#[doc(alias = "cudaHostGetDevicePointer")]
 pub struct HostBuffer<T>(pub(super) Pinned<T>);
 
 impl<T: Pod> HostBuffer<T> {

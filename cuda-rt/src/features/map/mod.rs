@@ -54,6 +54,12 @@ pub struct Map<S> {
     _signature: PhantomData<S>,
 }
 
+impl<S> Clone for Map<S> {
+    fn clone(&self) -> Self {
+        Self { kernel: self.kernel.clone(), names: self.names.clone(), ..*self }
+    }
+}
+
 impl<S: Signature> Map<S> {
     /// Compiles `line`, or takes it from the [kernel cache](Program::cached), and loads it as
     /// [`Module::load`] does. `names` are what the line calls the parameters of `S`.

@@ -23,6 +23,7 @@ pub use typed::{ArgFor, ArgsFor, ByValue, Parameter, Signature};
 pub(crate) use typed::{Declared, Passing, SealedParameter, TypedArgs, parameter};
 pub use unordered::Unordered;
 
+pub use self::AsArgument as Arg;
 use crate::memory::{DeviceBuffer, ManagedBuffer, SharedBuffer, View, ViewMut};
 use crate::signal::{HostSignal, Signal, SignalWord};
 
@@ -40,7 +41,7 @@ use crate::signal::{HostSignal, Signal, SignalWord};
 /// | `&TensorMap`, `&mut TensorMap` (feature `tensor-map`) | `const __grid_constant__ CUtensorMap` |
 /// | [`OrNull`] of one of those pointers | that pointer, or null |
 ///
-/// The crate's root has this trait as `Arg`. Implement it to pass a type of your own:
+/// `Arg` is its short name. Implement it to pass a type of your own:
 ///
 /// ```no_run
 /// use cuda_rt::args::{Argument, AsArgument};

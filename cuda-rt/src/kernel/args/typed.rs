@@ -34,6 +34,8 @@ pub trait Signature: sealed::Signature {}
 pub trait Parameter: sealed::Parameter {}
 
 /// A [`Parameter`] that is passed by value, and is no number or `bool`.
+///
+/// It stands only in a [`Signature`]. The launch takes the plain `T`.
 #[derive(Debug)]
 pub struct ByValue<T>(PhantomData<T>);
 

@@ -62,7 +62,7 @@ impl<'a> MemoryPool<'a> {
     ///
     /// # Errors
     /// As for [`retained_limit`](Self::retained_limit).
-    #[doc(alias = "cuMemPoolTrimTo", alias = "empty_cache")]
+    #[doc(alias = "cuMemPoolTrimTo", alias = "cudaMemPoolTrimTo", alias = "empty_cache")]
     #[track_caller]
     pub fn trim(self) -> Result<()> {
         let _line = SourceLine::enter();
@@ -90,6 +90,7 @@ impl<'a> MemoryPool<'a> {
     /// # Errors
     /// As for [`retained_limit`](Self::retained_limit).
     #[doc(alias = "cuMemPoolSetAttribute", alias = "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD")]
+    #[doc(alias = "cudaMemPoolSetAttribute")]
     pub fn set_retained_limit(self, bytes: usize) -> Result<()> {
         self.open("MemoryPool::set_retained_limit")?.cache.set_retained_limit(bytes);
         Ok(())
