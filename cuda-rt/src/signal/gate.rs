@@ -35,6 +35,7 @@ use crate::track::deferred::{self, Collect};
 /// |---|---|
 /// | A launch, a copy, a fill, a memory operation or a timed event | 1. A launch counts once more for each 4 KiB of arguments |
 /// | A callback or a prefetch | 16. A callback right after another counts as 1 |
+/// | A semaphore's wait or signal | 4 |
 /// | A replay | 4, and what its nodes count as |
 /// | A call of a library | The most kernels that it launches |
 /// | An allocation, an event, or a wait for one | 0 |
