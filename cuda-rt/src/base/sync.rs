@@ -45,8 +45,11 @@ impl<T> Mutex<T> {
 
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        Counted::assert_all(|taken| {
-            taken < self.rank || (taken == self.rank && taken == Rank::Resource)
+        // Only resources are locked several at a time.
+        Counted::assert_none_from(if self.rank == Rank::Resource {
+            Rank::Timeline
+        } else {
+            self.rank
         });
         let inner = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
         MutexGuard { inner, _counted: Counted::new(self.rank) }
@@ -115,7 +118,7 @@ impl<T> SpinLock<T> {
 
     #[inline]
     pub(crate) fn lock(&self) -> SpinGuard<'_, T> {
-        Counted::assert_all(|taken| taken < self.rank);
+        Counted::assert_none_from(self.rank);
         SpinGuard { inner: self.inner.lock(), _counted: Counted::new(self.rank) }
     }
 }
@@ -170,7 +173,7 @@ impl Turn {
 #[inline]
 #[track_caller]
 pub(crate) fn assert_unlocked() {
-    Counted::assert_all(|_| false);
+    Counted::assert_none_from(Rank::Stream);
 }
 
 /// Counts a lock among those that this thread has taken, in a debug build.
@@ -186,11 +189,12 @@ impl Counted {
         Self(rank)
     }
 
+    /// Panics if this thread holds a lock of the rank `first`, or of a later one.
     #[track_caller]
-    fn assert_all(is_allowed: impl Fn(Rank) -> bool) {
-        for rank in RANKS {
+    fn assert_none_from(first: Rank) {
+        for &rank in &RANKS[first as usize..] {
             let is_taken = LOCKS_TAKEN.with(|counts| counts[rank as usize].get() > 0);
-            assert!(!is_taken || is_allowed(rank), "a lock of rank {rank:?} must not be held here");
+            assert!(!is_taken, "a lock of rank {rank:?} must not be held here");
         }
     }
 }
@@ -210,7 +214,7 @@ impl Counted {
     }
 
     #[inline]
-    fn assert_all(_: impl Fn(Rank) -> bool) {}
+    fn assert_none_from(_: Rank) {}
 }
 
 #[cfg(all(test, debug_assertions))]

@@ -92,17 +92,21 @@ pub(crate) fn poll<T>(limit: Duration, mut look: impl FnMut(Duration) -> Option<
     let start = Instant::now();
     let mut waited = Duration::ZERO;
     while waited < limit {
-        if waited < SPIN {
-            std::hint::spin_loop();
-        } else {
-            std::thread::sleep((waited / SLEEP_DIVISOR).min(LONGEST_SLEEP).min(limit - waited));
-        }
+        pause(waited, limit);
         waited = start.elapsed();
         if let Some(value) = look(waited) {
             return Some(value);
         }
     }
     None
+}
+
+fn pause(waited: Duration, limit: Duration) {
+    if waited < SPIN {
+        std::hint::spin_loop();
+    } else {
+        std::thread::sleep((waited / SLEEP_DIVISOR).min(LONGEST_SLEEP).min(limit - waited));
+    }
 }
 
 /// Like [`poll`], for a condition. False if `limit` passed first.

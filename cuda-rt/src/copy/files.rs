@@ -214,7 +214,7 @@ impl<'a> Runs<'a> {
     /// All extents, sorted by file and then by offset.
     fn extents_by_file(&self) -> Vec<&Extent<'a>> {
         let mut extents = Vec::from_iter(self.0.iter().flat_map(|run| &run.extents));
-        extents.sort_by_key(|extent| (ptr::from_ref(extent.file), extent.file_offset));
+        extents.sort_unstable_by_key(|extent| (ptr::from_ref(extent.file), extent.file_offset));
         extents
     }
 
@@ -264,7 +264,7 @@ impl<'a> Runs<'a> {
         }
         let _current = stream.device().context().enter(call)?;
         let writes = Vec::from_iter(self.0.iter().map(|run| run.on_device.write()));
-        overlap::check_uses(call, writes.iter().copied())?;
+        overlap::check_uses(call, &writes)?;
         self.check_readable(call)?;
         // The copy's workers cannot see this thread's gates.
         wait_for_turn(stream, call, &writes)?;

@@ -1,6 +1,5 @@
 //! Which lines of the user's source hold a device's memory, while tracing or checking.
 
-use std::collections::BTreeMap;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -107,7 +106,7 @@ impl Device {
             return None;
         }
         let allocations = Vec::from_iter(self.shared().allocations.0.lock().values().cloned());
-        let mut by_line = BTreeMap::new();
+        let mut by_line = FxHashMap::default();
         for allocation in allocations.iter().filter(|allocation| allocation.bytes > 0) {
             let location = allocation.line.0;
             let empty = MemoryHolder { location, bytes: 0, allocations: 0, names: Vec::new() };
@@ -118,10 +117,10 @@ impl Device {
         }
         let mut holders = Vec::from_iter(by_line.into_values());
         for holder in &mut holders {
-            holder.names.sort();
+            holder.names.sort_unstable();
             holder.names.dedup();
         }
-        holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+        holders.sort_unstable_by_key(|holder| (std::cmp::Reverse(holder.bytes), holder.location));
         Some(holders)
     }
 

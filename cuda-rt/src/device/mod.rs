@@ -13,7 +13,6 @@ mod version;
 mod waits;
 mod watched;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
@@ -31,6 +30,7 @@ pub(crate) use reclaim::{WhenHeld, with_reclaim};
 pub(crate) use resource::{
     Backing, KeptUse, MOST_RANGES, Resource, ResourceKind, StaysMapped, Touch, Use, merge_uses,
 };
+use rustc_hash::{FxBuildHasher, FxHashMap};
 pub(crate) use version::Version;
 pub(crate) use waits::{Waited, synchronize};
 pub(crate) use watched::{PADDING, QuietSince, Watched};
@@ -71,7 +71,8 @@ pub struct Device {
 struct Counter(Arc<Shared>);
 
 /// The open devices, by ordinal.
-static OPEN: Mutex<BTreeMap<usize, Weak<Shared>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+static OPEN: Mutex<FxHashMap<usize, Weak<Shared>>> =
+    Mutex::new(Rank::Leaf, FxHashMap::with_hasher(FxBuildHasher));
 
 struct Shared {
     context: Context,

@@ -1,6 +1,5 @@
 //! A retained primary context, making it current, and the events and streams that it keeps for reuse.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -8,6 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use cuda_sys::driver::{self as sys, CUcontext, CUdevice, CUevent, CUevent_flags, CUresult};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Green, StreamSource};
 use crate::base::error::log::Listener;
@@ -18,7 +18,8 @@ use crate::base::thread::RelaxedCaptureMode;
 use crate::base::{later, time};
 
 /// What we are doing with each device's primary context, by its ordinal.
-static CLAIMS: Mutex<BTreeMap<usize, Claims>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+static CLAIMS: Mutex<FxHashMap<usize, Claims>> =
+    Mutex::new(Rank::Leaf, FxHashMap::with_hasher(FxBuildHasher));
 
 #[derive(Default)]
 struct Claims {

@@ -3,11 +3,11 @@
 //! Making a stream may wait for the whole device, which never ends behind a gate. So a program
 //! that holds streams keeps some spare ones, and takes those first.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::ptr::null_mut;
 
 use cuda_sys::driver::{CUgreenCtx, CUstream, CUstream_flags};
+use rustc_hash::FxHashMap;
 
 use crate::base::error::{Result, driver};
 use crate::base::process::Raw;
@@ -28,7 +28,7 @@ pub(crate) struct StreamSource {
     /// CUDA lets one thread at a time use a green context.
     pub(super) green_turn: Turn,
     /// Idle streams, by their priority.
-    spares: Mutex<BTreeMap<i32, Vec<Raw<CUstream>>>>,
+    spares: Mutex<FxHashMap<i32, Vec<Raw<CUstream>>>>,
 }
 
 fn most_spares(priority: i32) -> usize {
@@ -37,7 +37,11 @@ fn most_spares(priority: i32) -> usize {
 
 impl StreamSource {
     pub(super) fn new(green: Option<Raw<CUgreenCtx>>) -> Self {
-        Self { green, green_turn: Turn::new(), spares: Mutex::new(Rank::Leaf, BTreeMap::new()) }
+        Self {
+            green,
+            green_turn: Turn::new(),
+            spares: Mutex::new(Rank::Leaf, FxHashMap::default()),
+        }
     }
 
     /// A new stream. This may wait for the whole device.

@@ -6,8 +6,9 @@
 //!
 //! Limit: unused slabs beyond [`RETAINED`] stay until the device is idle. Meanwhile they are reused.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::Pages;
 use super::slabs::{Part, Slabs};
@@ -26,7 +27,7 @@ struct PinnedPool(Mutex<Bands>);
 #[derive(Default)]
 struct Bands {
     /// By the binary logarithm of their slabs' size.
-    slabs: BTreeMap<u32, Slabs<Slab>>,
+    slabs: FxHashMap<u32, Slabs<Slab>>,
     /// Counts the parts that have come back.
     clock: u64,
     /// A deferred job will unpin what is over [`RETAINED`].

@@ -3,8 +3,6 @@
 //! Pinned buffers, staging memory and signals all cut their memory from slabs. A part is freed only
 //! once the host has seen its last use end, so the heap's record of streams is not needed.
 
-use std::collections::BTreeMap;
-
 use super::heap::{BlockId, GRANULE, Heap, LastUse};
 
 /// Every part starts on a cache line of its slab, and shares no line with another.
@@ -17,9 +15,16 @@ const SCALE: usize = GRANULE / CACHE_LINE;
 #[derive(Debug)]
 pub(crate) struct Slabs<S> {
     heap: Heap,
-    /// By their addresses in the heap.
-    slabs: BTreeMap<u64, S>,
+    /// In the order of their addresses.
+    slabs: Vec<Placed<S>>,
     next_address: u64,
+}
+
+#[derive(Debug)]
+struct Placed<S> {
+    /// In the heap.
+    address: u64,
+    slab: S,
 }
 
 /// Some bytes of a slab. Unless they are [freed](Slabs::free), the slab stays in use.
@@ -40,7 +45,7 @@ pub(crate) struct UnusedSlab {
 
 impl<S> Default for Slabs<S> {
     fn default() -> Self {
-        Self { heap: Heap::default(), slabs: BTreeMap::new(), next_address: 0 }
+        Self { heap: Heap::default(), slabs: Vec::new(), next_address: 0 }
     }
 }
 
@@ -59,7 +64,7 @@ impl<S> Slabs<S> {
         debug_assert!(slab_bytes.is_multiple_of(CACHE_LINE) && (1..=slab_bytes).contains(&bytes));
         let slab_address = self.next_address;
         self.next_address += (slab_bytes * SCALE) as u64;
-        self.slabs.insert(slab_address, slab);
+        self.slabs.push(Placed { address: slab_address, slab });
         let whole = self.heap.add_segment(slab_address, slab_bytes * SCALE, LastUse::NONE);
         let block = self.heap.take_from(whole, bytes * SCALE).id;
         Part { block, slab_address, offset: 0 }
@@ -68,9 +73,14 @@ impl<S> Slabs<S> {
     /// A part of `bytes`, which are not 0, and the slab that it lies in.
     pub(crate) fn take(&mut self, bytes: usize) -> Option<(Part, &S)> {
         let taken = self.heap.take(LastUse::NONE.owner, bytes.checked_mul(SCALE)?)?;
-        let (&slab_address, slab) = self.slabs.range(..=taken.address).next_back()?;
-        let offset = (taken.address - slab_address) as usize / SCALE;
-        Some((Part { block: taken.id, slab_address, offset }, slab))
+        let placed = &self.slabs[self.index_of(taken.address)?];
+        let offset = (taken.address - placed.address) as usize / SCALE;
+        Some((Part { block: taken.id, slab_address: placed.address, offset }, &placed.slab))
+    }
+
+    /// The index of the slab in which an address of the heap lies.
+    fn index_of(&self, address: u64) -> Option<usize> {
+        self.slabs.partition_point(|placed| placed.address <= address).checked_sub(1)
     }
 
     /// Takes back a part that came from here. Each part is freed only once.
@@ -79,19 +89,21 @@ impl<S> Slabs<S> {
     }
 
     pub(crate) fn slab_of(&mut self, part: Part) -> Option<&mut S> {
-        self.slabs.get_mut(&part.slab_address)
+        let index = self.index_of(part.slab_address)?;
+        Some(&mut self.slabs[index].slab)
     }
 
     pub(crate) fn unused(&self) -> impl Iterator<Item = (UnusedSlab, &S)> {
         self.heap.unused().filter_map(|(block, addresses)| {
             let address = addresses.start;
-            Some((UnusedSlab { block, address }, self.slabs.get(&address)?))
+            Some((UnusedSlab { block, address }, &self.slabs[self.index_of(address)?].slab))
         })
     }
 
     pub(crate) fn remove(&mut self, unused: UnusedSlab) -> Option<S> {
         self.heap.remove_unused(unused.block);
-        self.slabs.remove(&unused.address)
+        let index = self.index_of(unused.address)?;
+        Some(self.slabs.remove(index).slab)
     }
 
     pub(crate) fn remove_any_unused(&mut self) -> Option<S> {

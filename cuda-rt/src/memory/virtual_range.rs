@@ -3,7 +3,6 @@
 //! None of these calls waits for the device, not even `cuMemUnmap`: work that still uses the memory
 //! faults. So a [`Piece`] is dropped only after the host has seen its last use end.
 
-use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use cuda_sys::driver::{
     CUmemAllocationProp, CUmemAllocationType, CUmemGenericAllocationHandle, CUmemLocation,
     CUmemLocationType,
 };
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::base::error::{Error, ErrorKind, Result, driver};
 use crate::base::sync::{Mutex, Rank};
@@ -19,12 +19,14 @@ use crate::device::{Device, DeviceAttribute};
 use crate::driver::Context;
 
 /// `cuCtxEnablePeerAccess` does not cover mapped memory, so [`allow_peer`] has to find it all.
-static MAPPINGS: Mutex<Mappings> =
-    Mutex::new(Rank::Leaf, Mappings { pieces: BTreeMap::new(), peers: Vec::new() });
+static MAPPINGS: Mutex<Mappings> = Mutex::new(
+    Rank::Leaf,
+    Mappings { pieces: FxHashMap::with_hasher(FxBuildHasher), peers: Vec::new() },
+);
 
 struct Mappings {
     /// By address.
-    pieces: BTreeMap<CUdeviceptr, Mapped>,
+    pieces: FxHashMap<CUdeviceptr, Mapped>,
     peers: Vec<Peering>,
 }
 

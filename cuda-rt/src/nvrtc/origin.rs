@@ -4,7 +4,7 @@
 //! again with a *probe*, as `cuda_sys::signatures` describes. That is left until a typed kernel is
 //! asked for, or until the image is saved with its signatures.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
@@ -40,7 +40,7 @@ pub(super) struct Part {
     /// Where headers were sought, and what was there.
     stamps: Vec<(PathBuf, Option<Vec<u8>>)>,
     /// By the kernel's name.
-    answers: Mutex<BTreeMap<String, Answer>>,
+    answers: Mutex<HashMap<String, Answer>>,
 }
 
 /// The programs that one image was made of.
@@ -107,7 +107,7 @@ impl Part {
     pub(super) fn new(job: Job, compiled: &mut Compiled) -> Self {
         let stamp = |path: PathBuf| (path.clone(), Probe::Stamp.ask(&path));
         let stamps = std::mem::take(&mut compiled.header_paths).into_iter().map(stamp).collect();
-        let answers = Mutex::new(Rank::Leaf, BTreeMap::new());
+        let answers = Mutex::new(Rank::Leaf, HashMap::new());
         Self { job, image: compiled.image.clone(), stamps, answers }
     }
 
@@ -137,7 +137,7 @@ impl Part {
     }
 
     /// Compiles a probe for each of `kernels`, of which there is at least one.
-    fn ask(&self, kernels: &[String]) -> Result<BTreeMap<String, Answer>, String> {
+    fn ask(&self, kernels: &[String]) -> Result<Vec<(String, Answer)>, String> {
         sync::assert_unlocked();
         let changed = self.stamps.iter().find(|(path, stamp)| Probe::Stamp.ask(path) != *stamp);
         if let Some((path, _)) = changed {

@@ -1,28 +1,30 @@
 //! Making a stream wait for the work that conflicts with its next operation.
 
-use super::submit::Uses;
 use super::{Operation, traced};
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::device::Use;
+use crate::device::{Use, merge_uses};
 use crate::trace;
-use crate::track::{self, Access, Dependency, StreamGuard};
+use crate::track::{self, Access, Dependency, Stamper, StreamGuard};
 
 /// Like [`order`], for buffers that pass whole from one writing stream to the next, which needs no
 /// list. `None` if the stream still lacks the right to some use.
-#[inline]
-pub(super) fn try_take_over<'u>(
+fn try_take_over(
     guard: &mut StreamGuard<'_>,
     call: &'static str,
-    uses: impl Iterator<Item = Use<'u>> + Clone,
+    uses: &[Use<'_>],
 ) -> Result<Option<bool>> {
     let mut has_taken = false;
-    for used in uses.clone() {
+    for &used in uses {
         has_taken |= take_over(guard, call, used)?;
     }
     if !has_taken {
         return Ok(None);
     }
-    Ok(guard.try_repeat(|stamper| uses.into_iter().all(|used| used.request().try_repeat(stamper))))
+    Ok(guard.try_repeat(|stamper| try_repeat_all(stamper, uses)))
+}
+
+fn try_repeat_all(stamper: &mut Stamper<'_>, uses: &[Use<'_>]) -> bool {
+    uses.iter().all(|used| used.request().try_repeat(stamper))
 }
 
 /// Makes the stream the owner, by a write that queues nothing but a wait for the last owner. False if
@@ -64,22 +66,22 @@ fn take_over_write(
 pub(super) fn order(
     guard: &mut StreamGuard<'_>,
     operation: &Operation,
-    uses: &dyn Uses<'_>,
+    uses: &[Use<'_>],
 ) -> Result<bool> {
     let mut repeated = guard.try_repeat(|stamper| match operation.graph {
         Some(version) => stamper.try_replay(version),
-        None => uses.try_repeat(stamper),
+        None => try_repeat_all(stamper, uses),
     });
     // The trace needs the list of what is waited for.
     let may_take_over =
         operation.graph.is_none() && !operation.is_awaited && !trace::is_recording();
     if repeated.is_none() && may_take_over {
-        repeated = uses.try_take_over(guard, operation.call)?;
+        repeated = try_take_over(guard, operation.call, uses)?;
     }
     if let Some(wants_checkpoint) = repeated {
         return Ok(wants_checkpoint);
     }
-    let uses = uses.merged();
+    let uses = merge_uses(uses.to_vec());
     let requests: Vec<_> = uses.iter().map(|used| used.request()).collect();
     let timeline = guard.timeline();
     let Some(mut acquired) =

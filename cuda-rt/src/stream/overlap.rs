@@ -152,11 +152,8 @@ fn check_against(
 }
 
 /// Like [`check`], for the uses of one operation.
-pub(crate) fn check_uses<'u>(
-    call: &'static str,
-    uses: impl Iterator<Item = Use<'u>>,
-) -> Result<()> {
-    let mut uses = SmallVec::<[Use<'_>; 8]>::from_iter(uses);
+pub(crate) fn check_uses(call: &'static str, uses: &[Use<'_>]) -> Result<()> {
+    let mut uses = SmallVec::<[Use<'_>; 16]>::from_slice(uses);
     uses.sort_unstable_by_key(|used| Arc::as_ptr(used.resource));
     let by_resource = uses.chunk_by(|a, b| Arc::ptr_eq(a.resource, b.resource));
     for uses_of_one in by_resource.filter(|uses| uses.len() > 1) {

@@ -13,15 +13,20 @@
 //! Only a warm launch, replay, allocation, small upload or batch of memory operations goes round this,
 //! through `Queue::lock_if_warm`.
 
-use super::order::{order, try_take_over};
+use smallvec::SmallVec;
+
+use super::order::order;
 use super::traced::{self, OpenSlice, UnlockedSlice};
 use super::{Effect, Operation, Stream, capture, overlap, taints, throttle};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::process;
-use crate::device::{Device, Use, check_reach, merge_uses};
+use crate::device::{Use, check_reach, merge_uses};
 use crate::trace;
 use crate::track::blocker::{Blocker, Kind};
-use crate::track::{CaptureBlock, Position, Stamper, StreamGuard, taint};
+use crate::track::{CaptureBlock, Position, StreamGuard, taint};
+
+/// An operation's uses. Those of most launches fit with no allocation.
+type Uses<'u> = SmallVec<[Use<'u>; 16]>;
 
 /// Calls `work` to queue an operation, after all that conflicts with its `uses`.
 ///
@@ -30,7 +35,7 @@ use crate::track::{CaptureBlock, Position, Stamper, StreamGuard, taint};
 pub(crate) fn submit<'u, T>(
     stream: &Stream,
     operation: Operation,
-    uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
+    uses: impl IntoIterator<Item = Use<'u>>,
     work: impl FnOnce(&mut StreamGuard<'_>) -> Result<T>,
 ) -> Result<T> {
     submit_named(stream, operation, operation.call, uses, work)
@@ -42,10 +47,10 @@ pub(crate) fn submit_named<'u, T>(
     stream: &Stream,
     operation: Operation,
     name: &str,
-    uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
+    uses: impl IntoIterator<Item = Use<'u>>,
     work: impl FnOnce(&mut StreamGuard<'_>) -> Result<T>,
 ) -> Result<T> {
-    let uses = UseIter(uses.into_iter());
+    let uses = Uses::from_iter(uses);
     let mut submission = Submission::begin(stream, &operation, &uses)?;
     let branch = capture::branch_off(stream, &operation)?;
     let slice = submission.begin_slice(&operation, name, false);
@@ -54,15 +59,7 @@ pub(crate) fn submit_named<'u, T>(
         slice.end(&submission.guard, &uses);
     }
     drop(branch);
-    if taint::any_can_fail() {
-        let is_unwritten = result.is_err() && operation.effect == Effect::Replaces;
-        let effect = if is_unwritten { Effect::WritesPart } else { operation.effect };
-        uses.spread_taints(stream, &submission.guard, effect);
-    }
-    if operation.may_wait && stream.device().holds_work_back() {
-        submission.guard.flush();
-    }
-    drop(submission);
+    submission.end(stream, &operation, &uses, result.is_err());
     result.map_err(|error| {
         give_back_after(&error, stream, &operation);
         add_names(error, stream, &uses)
@@ -79,16 +76,16 @@ fn give_back_after(error: &Error, stream: &Stream, operation: &Operation) {
 
 /// Adds the names of the stream and the buffers to an error, where they have any.
 #[cold]
-fn add_names(error: Error, stream: &Stream, uses: &dyn Uses<'_>) -> Error {
+fn add_names(error: Error, stream: &Stream, uses: &[Use<'_>]) -> Error {
     let error = stream.name_in(error);
     let mut names = Vec::new();
-    for name in uses.merged().iter().filter_map(|used| used.resource.name.get()) {
+    for name in uses.iter().filter_map(|used| used.resource.name.get()) {
         names.push(format!("{name:?}"));
     }
     if names.is_empty() {
         return error;
     }
-    names.sort();
+    names.sort_unstable();
     names.dedup();
     error.with_detail(format_args!("using {}", names.join(", ")))
 }
@@ -97,14 +94,14 @@ fn add_names(error: Error, stream: &Stream, uses: &dyn Uses<'_>) -> Error {
 pub(crate) fn submit_unlocked<'s, 'u>(
     stream: &'s Stream,
     operation: Operation,
-    uses: impl IntoIterator<Item = Use<'u>, IntoIter: Clone>,
+    uses: impl IntoIterator<Item = Use<'u>>,
 ) -> Result<Unlocked<'s>> {
-    let uses = UseIter(uses.into_iter());
+    let uses = Uses::from_iter(uses);
     let submission = Submission::begin(stream, &operation, &uses)?;
     let slice = submission.begin_slice(&operation, operation.call, true);
     let Submission { guard, _blocker } = submission;
     if taint::any_can_fail() {
-        uses.spread_taints(stream, &guard, operation.effect);
+        spread_taints(stream, &guard, operation.effect, &uses);
     }
     Ok(Unlocked {
         _slice: slice.and_then(|slice| slice.until_drop(stream, &uses)),
@@ -126,74 +123,10 @@ impl Unlocked<'_> {
     }
 }
 
-/// An operation's uses. This keeps [`Submission::begin`] from being compiled for each caller.
-pub(super) trait Uses<'u> {
-    fn check_reach(&self, call: &'static str, device: &Device) -> Result<()>;
-    fn check_overlap(&self, call: &'static str) -> Result<()>;
-    fn check_taints(&self, effect: Effect) -> Result<()>;
-    fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect);
-    fn check_against_captures(&self, operation: &Operation) -> Result<()>;
-    fn note_real_uses(&self, guard: &StreamGuard<'_>);
-    fn try_take_over(
-        &self,
-        guard: &mut StreamGuard<'_>,
-        call: &'static str,
-    ) -> Result<Option<bool>>;
-    fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool;
-    fn merged(&self) -> Vec<Use<'u>>;
-}
-
-/// Each method runs over a fresh clone of the iterator.
-struct UseIter<I>(I);
-
-impl<'u, I: Iterator<Item = Use<'u>> + Clone> Uses<'u> for UseIter<I> {
-    fn check_reach(&self, call: &'static str, device: &Device) -> Result<()> {
-        self.0.clone().try_for_each(|used| check_reach(call, device, &used.resource.device))
-    }
-
-    fn check_against_captures(&self, operation: &Operation) -> Result<()> {
-        self.0.clone().try_for_each(|used| capture::check_real_use(operation, used))
-    }
-
-    fn note_real_uses(&self, guard: &StreamGuard<'_>) {
-        for used in self.0.clone() {
-            capture::note_real_use(used);
-            if let Some(watched) = &used.resource.watched {
-                watched.note_use(guard, used.range, used.access);
-            }
-        }
-    }
-
-    fn check_overlap(&self, call: &'static str) -> Result<()> {
-        overlap::check_uses(call, self.0.clone())
-    }
-
-    fn check_taints(&self, effect: Effect) -> Result<()> {
-        taints::check(effect, self.0.clone())
-    }
-
-    #[inline(never)]
-    fn spread_taints(&self, stream: &Stream, guard: &StreamGuard<'_>, effect: Effect) {
-        // Captured work spreads its taints at each replay.
-        if effect != Effect::Nothing && !guard.is_captured() {
-            taints::spread(stream.device(), &guard.position(), effect, self.0.clone());
-        }
-    }
-
-    fn try_take_over(
-        &self,
-        guard: &mut StreamGuard<'_>,
-        call: &'static str,
-    ) -> Result<Option<bool>> {
-        try_take_over(guard, call, self.0.clone())
-    }
-
-    fn try_repeat(&self, stamper: &mut Stamper<'_>) -> bool {
-        self.0.clone().all(|used| used.request().try_repeat(stamper))
-    }
-
-    fn merged(&self) -> Vec<Use<'u>> {
-        merge_uses(self.0.clone().collect())
+fn spread_taints(stream: &Stream, guard: &StreamGuard<'_>, effect: Effect, uses: &[Use<'_>]) {
+    // Captured work spreads its taints at each replay.
+    if effect != Effect::Nothing && !guard.is_captured() {
+        taints::spread(stream.device(), &guard.position(), effect, uses);
     }
 }
 
@@ -216,7 +149,7 @@ impl Drop for QueuedBlocker {
 }
 
 impl<'s> Submission<'s> {
-    fn begin(stream: &'s Stream, operation: &Operation, uses: &dyn Uses<'_>) -> Result<Self> {
+    fn begin(stream: &'s Stream, operation: &Operation, uses: &[Use<'_>]) -> Result<Self> {
         let _line = operation.line.make_current();
         Self::try_begin(stream, operation, uses).map_err(|error| add_names(error, stream, uses))
     }
@@ -229,26 +162,42 @@ impl<'s> Submission<'s> {
         traced::begin(&self.guard, operation, name, is_loan)
     }
 
-    fn try_begin(stream: &'s Stream, operation: &Operation, uses: &dyn Uses<'_>) -> Result<Self> {
+    /// Unlocks the stream, after the work has been queued or has failed.
+    fn end(self, stream: &Stream, operation: &Operation, uses: &[Use<'_>], has_failed: bool) {
+        if taint::any_can_fail() {
+            let is_unwritten = has_failed && operation.effect == Effect::Replaces;
+            let effect = if is_unwritten { Effect::WritesPart } else { operation.effect };
+            spread_taints(stream, &self.guard, effect, uses);
+        }
+        if operation.may_wait && stream.device().holds_work_back() {
+            self.guard.flush();
+        }
+    }
+
+    fn try_begin(stream: &'s Stream, operation: &Operation, uses: &[Use<'_>]) -> Result<Self> {
         let call = operation.call;
         let device = stream.device();
         if !operation.reaches_any_device {
-            uses.check_reach(call, device)?;
+            for used in uses {
+                check_reach(call, device, &used.resource.device)?;
+            }
         }
         if !operation.may_overlap {
-            uses.check_overlap(call)?;
+            overlap::check_uses(call, uses)?;
         }
         if capture::is_active() {
             if let Some(advice) = operation.instead_of_capture {
                 capture::refuse(call, advice)?;
             }
-            let guard = capture::order(stream, operation, uses.merged())?;
+            let guard = capture::order(stream, operation, merge_uses(uses.to_vec()))?;
             return Ok(Self { guard, _blocker: None });
         }
-        uses.check_against_captures(operation)?;
+        for &used in uses {
+            capture::check_real_use(operation, used)?;
+        }
         if taint::any_can_fail() && operation.effect != Effect::Nothing && !operation.is_queued {
             process::check(call)?;
-            uses.check_taints(operation.effect)?;
+            taints::check(operation.effect, uses)?;
         }
         if trace::is_recording() {
             traced::make_room(stream, operation);
@@ -258,7 +207,12 @@ impl<'s> Submission<'s> {
             blocker = Some(Blocker::raise(device.context(), call, Kind::Wait)?);
         }
         let guard = lock_and_order(stream, operation, uses)?;
-        uses.note_real_uses(&guard);
+        for &used in uses {
+            capture::note_real_use(used);
+            if let Some(watched) = &used.resource.watched {
+                watched.note_use(&guard, used.range, used.access);
+            }
+        }
         let queued = blocker.map(|blocker| QueuedBlocker(Some((blocker, guard.position()))));
         Ok(Self { guard, _blocker: queued })
     }
@@ -267,7 +221,7 @@ impl<'s> Submission<'s> {
 fn lock_and_order<'s>(
     stream: &'s Stream,
     operation: &Operation,
-    uses: &dyn Uses<'_>,
+    uses: &[Use<'_>],
 ) -> Result<StreamGuard<'s>> {
     let call = operation.call;
     let is_work = operation.count > 0;

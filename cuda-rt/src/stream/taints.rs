@@ -52,23 +52,23 @@ impl<'a> DataUse<'a> {
 
 /// The taints of the bytes that a use covers.
 pub(crate) fn of(used: Use<'_>) -> Taints {
-    if any_can_fail() { of_inputs(Effect::Updates, [used]) } else { Taints::default() }
+    if any_can_fail() { of_inputs(Effect::Updates, &[used]) } else { Taints::default() }
 }
 
-fn of_inputs<'u>(effect: Effect, uses: impl IntoIterator<Item = Use<'u>>) -> Taints {
+fn of_inputs(effect: Effect, uses: &[Use<'_>]) -> Taints {
     let mut taints = Taints::default();
-    for data in uses.into_iter().filter_map(|used| DataUse::new(used, effect)) {
+    for data in uses.iter().filter_map(|&used| DataUse::new(used, effect)) {
         data.collect(&mut taints);
     }
     taints
 }
 
 /// Refuses work that would read what failed work wrote, or that needs a source which has failed.
-pub(crate) fn check<'u>(effect: Effect, uses: impl Iterator<Item = Use<'u>> + Clone) -> Result<()> {
+pub(crate) fn check(effect: Effect, uses: &[Use<'_>]) -> Result<()> {
     if !any_has_failed() {
         return Ok(());
     }
-    for source in uses.clone().filter_map(|used| used.resource.taints.source()) {
+    for source in uses.iter().filter_map(|used| used.resource.taints.source()) {
         source.check()?;
     }
     of_inputs(effect, uses).check_data()
@@ -76,21 +76,16 @@ pub(crate) fn check<'u>(effect: Effect, uses: impl Iterator<Item = Use<'u>> + Cl
 
 /// Passes the taints of the inputs on to the outputs, the stream and the device, for work that ends at
 /// `end`. The work gets a new taint for each source that it uses.
-pub(crate) fn spread<'u>(
-    device: &Device,
-    end: &Position,
-    effect: Effect,
-    uses: impl Iterator<Item = Use<'u>> + Clone,
-) {
-    let mut taints = of_inputs(effect, uses.clone());
-    let sources = uses.clone().filter_map(|used| used.resource.taints.source());
+pub(crate) fn spread(device: &Device, end: &Position, effect: Effect, uses: &[Use<'_>]) {
+    let mut taints = of_inputs(effect, uses);
+    let sources = uses.iter().filter_map(|used| used.resource.taints.source());
     for source in sources.clone() {
         taints.insert(source.add_work(end.clone()));
     }
     for source in sources {
         taints.note_sent_through(source);
     }
-    for data in uses.filter_map(|used| DataUse::new(used, effect)) {
+    for data in uses.iter().filter_map(|&used| DataUse::new(used, effect)) {
         let marks = &data.resource.taints;
         if data.is_launch {
             marks.add(data.range, &taints, Certainty::Possible);

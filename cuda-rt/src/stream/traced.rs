@@ -13,11 +13,10 @@
 
 use std::sync::Arc;
 
-use super::submit::Uses;
 use super::{Effect, Operation, Stream};
 use crate::base::source_line::SourceLine;
 use crate::base::time::{self, SHORT_PATIENCE};
-use crate::device::{ResourceKind, Use};
+use crate::device::{ResourceKind, Use, merge_uses};
 use crate::driver::RawEvent;
 use crate::trace::{self, Row, RowId, Rows, Submitted, Timing, Touched, Wait, Work, with_rows};
 use crate::track::blocker::{self, Scope};
@@ -152,13 +151,13 @@ pub(super) fn begin(
 impl OpenSlice {
     /// Ends the slice after its work has been queued.
     #[cold]
-    pub(super) fn end(mut self, guard: &StreamGuard<'_>, uses: &dyn Uses<'_>) {
+    pub(super) fn end(mut self, guard: &StreamGuard<'_>, uses: &[Use<'_>]) {
         let timing = self.record_end(Some(guard));
         if self.waits_for_host_signal {
             let hold = guard.record_for_trace(false);
             with_row(guard.timeline(), |row| row.hold = hold);
         }
-        if self.note_uses(guard.timeline(), &uses.merged()) {
+        if self.note_uses(guard.timeline(), &merge_uses(uses.to_vec())) {
             with_row(guard.timeline(), |row| row.add(self.work, timing));
         }
     }
@@ -168,9 +167,9 @@ impl OpenSlice {
     pub(super) fn until_drop<'s>(
         mut self,
         stream: &'s Stream,
-        uses: &dyn Uses<'_>,
+        uses: &[Use<'_>],
     ) -> Option<UnlockedSlice<'s>> {
-        let has_own_slice = self.note_uses(stream.queue().timeline(), &uses.merged());
+        let has_own_slice = self.note_uses(stream.queue().timeline(), &merge_uses(uses.to_vec()));
         has_own_slice.then(|| UnlockedSlice { stream, slice: Some(self) })
     }
 

@@ -184,7 +184,7 @@ pub(crate) fn close_device(ordinal: usize) {
 /// Writes all work of the devices whose ordinals pass the test, after a short wait for it to end.
 fn write_all(is_meant: impl Fn(usize) -> bool) {
     let has_all_ended = |writer: &mut writer::Writer| {
-        writer.pass(|_| false);
+        writer.pass(&|_| false);
         !writer.has_pending(&is_meant)
     };
     if process::may_call() {

@@ -90,13 +90,13 @@ pub(super) fn with_writer<T>(work: impl FnOnce(&mut Writer) -> T) -> Option<T> {
 
 /// Writes all that is known by now. No lock may be held.
 pub(super) fn write_ended() {
-    with_writer(|writer| writer.pass(|_| false));
+    with_writer(|writer| writer.pass(&|_| false));
 }
 
 impl Writer {
     /// Writes the notes, and the work that has ended. Where `is_last_chance` holds for a device's ordinal,
     /// its unfinished work is written too, and all its events are dropped.
-    pub(super) fn pass(&mut self, is_last_chance: impl Fn(usize) -> bool) {
+    pub(super) fn pass(&mut self, is_last_chance: &dyn Fn(usize) -> bool) {
         self.take_notes();
         let mut ended = Vec::new();
         loop {

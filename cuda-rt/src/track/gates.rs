@@ -6,11 +6,10 @@
 //!
 //! Limit: a stream that waits for a signal is not known to be behind the gate of the signal's writer.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{Stamp, Timeline, room};
 use crate::base::error::{Error, ErrorKind, Result};
@@ -19,7 +18,8 @@ use crate::base::thread::{OWN_GATES, this_thread};
 use crate::driver::settings::{MAX_CONNECTIONS, SCALE_LAUNCH_QUEUES, SETTINGS};
 
 /// Every closed gate, by its serial number.
-static CLOSED: Mutex<BTreeMap<u64, GateState>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+static CLOSED: Mutex<FxHashMap<u64, GateState>> =
+    Mutex::new(Rank::Leaf, FxHashMap::with_hasher(FxBuildHasher));
 
 /// Whether a gate is closed, and who can open it. A clone is the same gate.
 #[derive(Clone, Debug)]

@@ -1,11 +1,11 @@
 //! The driver's stream: from its creation, through its last handle, to the end of its work.
 
-use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use cuda_sys::driver::{CU_STREAM_PER_THREAD, CUstream};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::blocker::{self, DeviceWait};
 use super::default_streams::{self, BoundThread};
@@ -18,7 +18,8 @@ use crate::base::sync::{Mutex, Rank};
 use crate::driver::{Context, Green, StreamSource};
 
 /// The streams that have handles or unfinished work, by their timelines' ids.
-static LIVE: Mutex<BTreeMap<u64, Weak<Queue>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
+static LIVE: Mutex<FxHashMap<u64, Weak<Queue>>> =
+    Mutex::new(Rank::Leaf, FxHashMap::with_hasher(FxBuildHasher));
 
 /// The streams of one device, or of all, that have handles or unfinished work.
 pub(crate) fn live_queues(ordinal: Option<usize>) -> Vec<Arc<Queue>> {

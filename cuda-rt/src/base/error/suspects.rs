@@ -8,7 +8,6 @@
 //!
 //! Limits: a ring holds [`RING`] entries. Copies, library calls and foreign work are not in it.
 
-use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 use std::panic::Location;
 use std::ptr::{from_ref, null_mut};
@@ -17,6 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use cuda_sys::driver::{self as sys, CUcontext};
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use crate::base::modes::{self, CHECK_VARIABLE};
 use crate::base::process;
@@ -34,7 +34,8 @@ pub(crate) struct Label(&'static String);
 
 impl Label {
     pub(crate) fn new(text: String) -> Self {
-        static KNOWN: Mutex<BTreeSet<&'static String>> = Mutex::new(Rank::Leaf, BTreeSet::new());
+        static KNOWN: Mutex<FxHashSet<&'static String>> =
+            Mutex::new(Rank::Leaf, FxHashSet::with_hasher(FxBuildHasher));
         let mut known = KNOWN.lock();
         if let Some(kept) = known.get(&text) {
             return Self(kept);

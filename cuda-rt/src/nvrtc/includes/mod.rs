@@ -15,7 +15,7 @@ mod macros;
 mod scan;
 mod walk;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 pub(super) use files::{Files, Probe};
@@ -127,9 +127,9 @@ fn hand_over(walk: &Walk) -> Sources {
 /// A name that comes from a macro or an `-include` option cannot be rewritten. If its file is handed
 /// over, the name gets a header of its own that leads to the full path. These are the names, each
 /// with its file's node.
-fn aliases<'a>(walk: &'a Walk, is_handed: &[bool]) -> BTreeMap<&'a str, usize> {
+fn aliases<'a>(walk: &'a Walk, is_handed: &[bool]) -> Vec<(&'a str, usize)> {
     let computed = walk.computed.iter().map(|(name, target)| (name.as_str(), *target));
-    let mut aliases: BTreeMap<_, _> = computed.clone().collect();
+    let mut aliases: HashMap<_, _> = computed.clone().collect();
     // An alias wins everywhere, so a name that means different files in different places gets none.
     let links = walk.nodes.iter().flat_map(|node| &node.links);
     let plain = links.map(|link| (link.name.header.text.as_str(), link.target));
@@ -140,5 +140,7 @@ fn aliases<'a>(walk: &'a Walk, is_handed: &[bool]) -> BTreeMap<&'a str, usize> {
     }
     aliases.extend(walk.pre_includes.iter().copied());
     aliases.retain(|name, target| is_handed[*target] && *name != walk.nodes[*target].name);
+    let mut aliases = Vec::from_iter(aliases);
+    aliases.sort_unstable();
     aliases
 }

@@ -2,7 +2,7 @@
 //!
 //! Invariant: a permit and a blocker within its scope never exist at the same time.
 
-use std::collections::BTreeMap;
+use rustc_hash::FxHashMap;
 
 use crate::base::sync::{Mutex, MutexGuard, Rank};
 
@@ -69,10 +69,10 @@ pub(crate) struct Table<E>(Mutex<Lists<E>>);
 
 struct Lists<E> {
     /// The blockers that a thread still owns, by their serial numbers.
-    raised: BTreeMap<u64, Raised>,
+    raised: FxHashMap<u64, Raised>,
     last_serial: u64,
     /// Those that stand until the device has passed them: the last of each stream, by its id.
-    queued: BTreeMap<u64, E>,
+    queued: FxHashMap<u64, E>,
     /// The length of `queued` at which passed entries are next removed.
     prune_at: usize,
     permits: Vec<Scope>,
@@ -81,9 +81,9 @@ struct Lists<E> {
 impl<E: WaitEnd> Table<E> {
     pub(crate) fn new() -> Self {
         let lists = Lists {
-            raised: BTreeMap::new(),
+            raised: FxHashMap::default(),
             last_serial: 0,
-            queued: BTreeMap::new(),
+            queued: FxHashMap::default(),
             prune_at: 0,
             permits: Vec::new(),
         };

@@ -2,8 +2,10 @@
 //!
 //! Only the head of a queue is looked at, so the time does not grow with the number of jobs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use crate::base::sync::{Mutex, Rank};
 use crate::track::{Progress, Stamp};
@@ -12,30 +14,36 @@ pub(crate) struct Queues<T, J>(Mutex<Lists<T, J>>);
 
 struct Lists<T, J> {
     /// By the timeline's id. None is empty.
-    queues: BTreeMap<u64, JobList<T, J>>,
+    queues: BTreeMap<u64, JobList<T>>,
+    /// By their serial numbers. They are kept apart, so that the sorted maps are compiled only once.
+    jobs: FxHashMap<u64, J>,
     /// How many jobs have ever been pushed.
     serial: u64,
     /// The id of the timeline that was polled last, so that each gets its turn.
     cursor: u64,
 }
 
-struct JobList<T, J> {
+struct JobList<T> {
     timeline: Arc<T>,
-    /// By stamp, and then by order of arrival.
-    jobs: BTreeMap<(Stamp, u64), J>,
+    /// Each job's stamp and serial number.
+    keys: BTreeSet<(Stamp, u64)>,
 }
 
 impl<T: AsRef<Progress>, J> Queues<T, J> {
     pub(crate) fn new() -> Self {
-        Self(Mutex::new(Rank::Leaf, Lists { queues: BTreeMap::new(), serial: 0, cursor: 0 }))
+        let lists =
+            Lists { queues: BTreeMap::new(), jobs: FxHashMap::default(), serial: 0, cursor: 0 };
+        Self(Mutex::new(Rank::Leaf, lists))
     }
 
     pub(crate) fn push(&self, timeline: &Arc<T>, stamp: Stamp, job: J) {
         let mut lists = self.0.lock();
         lists.serial += 1;
-        let key = (stamp, lists.serial);
-        let new = || JobList { timeline: timeline.clone(), jobs: BTreeMap::new() };
-        lists.queues.entry((**timeline).as_ref().id).or_insert_with(new).jobs.insert(key, job);
+        let serial = lists.serial;
+        lists.jobs.insert(serial, job);
+        let new = || JobList { timeline: timeline.clone(), keys: BTreeSet::new() };
+        let queue = lists.queues.entry((**timeline).as_ref().id).or_insert_with(new);
+        queue.keys.insert((stamp, serial));
     }
 
     /// Takes the jobs whose stamps are complete. It stops after `most_unfinished` timelines that
@@ -77,21 +85,21 @@ impl<T: AsRef<Progress>, J> Queues<T, J> {
         let lists = &mut *self.0.lock();
         let (&next, queue) = lists.queues.range(id + 1..).chain(&lists.queues).next()?;
         lists.cursor = next;
-        let &(stamp, _) = queue.jobs.keys().next()?;
+        let &(stamp, _) = queue.keys.first()?;
         Some((queue.timeline.clone(), stamp))
     }
 
     /// Moves a timeline's completed jobs to `due`. Returns the stamp of the first job that is left.
     fn take_completed(&self, id: u64, due: &mut Vec<J>) -> Option<Stamp> {
-        let mut lists = self.0.lock();
+        let lists = &mut *self.0.lock();
         let queue = lists.queues.get_mut(&id)?;
         let completed = (*queue.timeline).as_ref().completed();
-        while let Some(first) = queue.jobs.first_entry() {
-            let &(stamp, _) = first.key();
+        while let Some(&(stamp, serial)) = queue.keys.first() {
             if stamp > completed {
                 return Some(stamp);
             }
-            due.push(first.remove());
+            queue.keys.pop_first();
+            due.extend(lists.jobs.remove(&serial));
         }
         lists.queues.remove(&id);
         None
@@ -100,20 +108,20 @@ impl<T: AsRef<Progress>, J> Queues<T, J> {
     /// Takes a timeline's last job, whether or not it is due.
     pub(crate) fn pop_last(&self, timeline: &Arc<T>) -> Option<(Stamp, J)> {
         let id = (**timeline).as_ref().id;
-        let mut lists = self.0.lock();
+        let lists = &mut *self.0.lock();
         let queue = lists.queues.get_mut(&id)?;
-        let ((stamp, _), job) = queue.jobs.pop_last()?;
-        if queue.jobs.is_empty() {
+        let (stamp, serial) = queue.keys.pop_last()?;
+        if queue.keys.is_empty() {
             lists.queues.remove(&id);
         }
-        Some((stamp, job))
+        Some((stamp, lists.jobs.remove(&serial)?))
     }
 
     /// Each timeline that has jobs, with the stamp of its last one.
     pub(crate) fn tails(&self) -> Vec<(Arc<T>, Stamp)> {
         let mut tails = Vec::new();
         for queue in self.0.lock().queues.values() {
-            if let Some(&(stamp, _)) = queue.jobs.keys().next_back() {
+            if let Some(&(stamp, _)) = queue.keys.last() {
                 tails.push((queue.timeline.clone(), stamp));
             }
         }

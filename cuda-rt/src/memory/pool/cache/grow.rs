@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_sys::driver::CUdeviceptr;
+use rustc_hash::FxHashMap;
 
 use super::Cache;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -28,7 +29,7 @@ const STREAMS_TO_ASK: usize = 8;
 /// The driver's side of what the shards' spaces describe. Both maps are by address.
 #[derive(Default)]
 pub(super) struct Mappings {
-    pub(super) pages: BTreeMap<CUdeviceptr, Page>,
+    pub(super) pages: FxHashMap<CUdeviceptr, Page>,
     pub(super) ranges: BTreeMap<CUdeviceptr, Arc<VirtualRange>>,
 }
 
