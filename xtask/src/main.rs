@@ -32,7 +32,7 @@ enum Command {
     Fetch,
     /// Make packages that can be published, under names with a prefix. Publishes nothing
     Package(package::Options),
-    /// Run the README's program, and get NVRTC for it. With no GPU, run `verify` instead
+    /// Run the README's program, and get NVRTC for it. With no GPU, prove the layouts instead
     Quickstart,
     /// Generate cuda-sys's bindings from the headers
     Regen(regen::Options),

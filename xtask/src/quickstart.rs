@@ -27,7 +27,7 @@ pub fn run() -> Result<()> {
             cfg!(target_os = "linux"),
             "there is no NVRTC; `pip install nvidia-cuda-nvrtc-cu12`"
         );
-        quickstart = quickstart.env("CUDA_SYS_NVRTC", fetch::nvrtc()?);
+        quickstart = quickstart.env("CUDA_SYS_NVRTC", fetch::nvrtc::fetch()?);
     }
     Ok(quickstart.run()?)
 }
@@ -45,9 +45,13 @@ fn run_without_gpu(report: &str) -> Result<()> {
     if let Some(problem) = problems.find(is_about_gpu) {
         println!("{problem}\n");
     }
-    println!(
-        "`cargo run --example doctor` says more. With no GPU, the crates still build, kernels"
-    );
-    println!("compile, and `ci/test` passes. So does the proof of the bindings' layouts:\n");
+    println!("`cargo run --example doctor` says more.\n");
+    println!("With no GPU, kernels still compile and `ci/test` passes. The crates have just been");
+    println!("built, and that asserted the size, alignment and offsets of each C type.\n");
+    if !fetch::has_pip() {
+        println!("With pip, `cargo xtask verify` proves those against NVIDIA's own headers.");
+        return Ok(());
+    }
+    println!("This proves those against NVIDIA's own headers:\n");
     verify::run(&verify::Options::default())
 }

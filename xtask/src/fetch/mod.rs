@@ -1,6 +1,7 @@
 //! Downloads the wheels that `xtask/wheels.txt` pins, with pip, and unpacks them into `.cache`.
 
 pub mod headers;
+pub mod nvrtc;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -46,15 +47,6 @@ pub fn pins() -> Result<Vec<Pin>> {
 /// Makes sure that every wheel with one of `purposes` is unpacked. Once it is, this runs nothing.
 pub fn fetch(purposes: &[Purpose]) -> Result<()> {
     fetch_where(|pin| purposes.contains(&pin.purpose))
-}
-
-/// Fetches an NVRTC that serves every supported driver and GPU, and returns its path.
-pub fn nvrtc() -> Result<PathBuf> {
-    const VERSION: Version = Version { major: 12, minor: 9 };
-    fetch_where(|pin| {
-        pin.purpose == Purpose::Libraries && pin.package.contains("nvrtc") && pin.version == VERSION
-    })?;
-    Ok(toolkit_folder(VERSION).join("lib/libnvrtc.so.12"))
 }
 
 fn fetch_where(is_wanted: impl Fn(&Pin) -> bool) -> Result<()> {
@@ -252,6 +244,10 @@ impl Pin {
 
 fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub fn has_pip() -> bool {
+    python().is_ok()
 }
 
 /// The path of a Python that has pip.
