@@ -169,8 +169,7 @@ impl<'a> MemOp<'a> {
         op
     }
 
-    /// Combines `value` with the signal, atomically. It needs CUDA 13.1, and has not been tried on
-    /// hardware.
+    /// Combines `value` with the signal, atomically. It needs CUDA 13.1.
     #[doc(alias = "CU_STREAM_MEM_OP_ATOMIC_REDUCTION")]
     pub fn reduce<W: SignalWord>(signal: &'a Signal<W>, reduction: Reduction, value: W) -> Self {
         let mut op = Self::on(signal, [Type::CU_STREAM_MEM_OP_ATOMIC_REDUCTION; 2], REDUCTION);
