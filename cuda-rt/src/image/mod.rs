@@ -139,6 +139,7 @@ impl Image {
             return Err(text::over(LIMIT));
         }
         let (bytes, trailer) = signatures::split(bytes).unwrap_or((bytes, ""));
+        let mut trailer = trailer.to_owned();
         let (image, symbols) = match Format::of(bytes) {
             Format::Cubin => {
                 let mut image = Self::copy(bytes, None)?;
@@ -161,11 +162,17 @@ impl Image {
             Format::Ptx => {
                 let foreign = |why| format!("{}: {why}", ptx::FOREIGN);
                 let mut text = text::clean(bytes).map_err(foreign)?;
+                // In PTX that was saved with other line ends, or as UTF-16, the trailer shows only now.
+                if trailer.is_empty()
+                    && let Some((_, found)) = signatures::split(&text)
+                {
+                    trailer = found.to_owned();
+                }
                 let (version, symbols) = ptx::prepare(&mut text)?;
                 (Self::copy(&text, Some(version))?, symbols)
             }
         };
-        let symbols = Symbols { signatures: trailer.to_owned(), ..symbols };
+        let symbols = Symbols { signatures: trailer, ..symbols };
         Ok(Self { symbols: Arc::new(symbols), ..image })
     }
 

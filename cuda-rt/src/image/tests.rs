@@ -108,6 +108,20 @@ fn the_ptx_version_is_reported() {
 }
 
 #[test]
+fn ptx_keeps_its_signatures_in_every_saved_form() {
+    let mut bytes = PTX.as_bytes().to_vec();
+    signatures::append(&mut bytes, [("k".to_owned(), Ok("_Z1p".to_owned()))]);
+    let text = String::from_utf8(bytes).unwrap();
+    let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let with_crlf = text.replace('\n', "\r\n").into_bytes();
+    let with_nul = format!("{text}\0").into_bytes();
+    for saved in [text.into_bytes(), with_crlf, with_nul, utf16] {
+        let symbols = Image::parse(&saved).unwrap().symbols();
+        assert_eq!(signatures::find(&symbols.signatures, "k"), Some(Ok("_Z1p".into())));
+    }
+}
+
+#[test]
 fn accents_in_ptx_comments_are_hidden_from_the_driver() {
     let image = Image::parse(format!("// é\n{PTX}/* ü */").as_bytes()).unwrap();
     assert!(contents(&image).starts_with(format!("// ??\n{PTX}/* ?? */\0").as_bytes()));
