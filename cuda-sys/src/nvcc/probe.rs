@@ -56,9 +56,10 @@ fn unmangled_kernels(folder: &Path, unit: &str, architecture: &str) -> Result<Ve
     }
     let ptx = read(&folder.join(format!("{stem}.ptx")))?;
     let stub = read(&folder.join(format!("{stem}.cudafe1.stub.c"))).unwrap_or_default();
+    let names = registered_names(&stub);
     let mut kernels = Vec::new();
     for symbol in entries(&ptx).filter(|symbol| !symbol.starts_with("_Z")) {
-        let cpp_name = registered_name(&stub, symbol).unwrap_or(symbol);
+        let cpp_name = names.get(symbol).unwrap_or(&symbol);
         // The stub has a name for an anonymous namespace, whose members need none.
         let cpp_name = cpp_name.replace("_NV_ANON_NAMESPACE::", "");
         kernels.push(Kernel { symbol: symbol.to_owned(), cpp_name });
@@ -72,13 +73,28 @@ fn entries(ptx: &str) -> impl Iterator<Item = &str> {
     directives.filter_map(|line| line.split_once(".entry ")?.1.split('(').next())
 }
 
-/// The `math::add` of `__cudaRegisterEntry(handle, ((void ( *)(float *))math::add), add, (-1));`.
-/// Only the host's stub tells which namespace an `extern "C"` kernel is in.
-fn registered_name<'a>(stub: &'a str, symbol: &str) -> Option<&'a str> {
-    let (before, _) = stub.split_once(&format!("{symbol}), {symbol}, "))?;
+/// The C++ names in the host's stub, by symbol. Only that file tells which namespace an `extern "C"`
+/// kernel is in: `__cudaRegisterEntry(handle, ((void ( *)(float *))math::add), add, (-1));`.
+fn registered_names(stub: &str) -> BTreeMap<&str, &str> {
     let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || "_:".contains(letter);
-    let start = before.trim_end_matches(is_in_name).len();
-    Some(stub[start..before.len() + symbol.len()].trim_start_matches("::"))
+    let mut names = BTreeMap::new();
+    for call in stub.split(';').filter(|statement| statement.contains("__cudaRegisterEntry(")) {
+        if let Some((function, rest)) = call.rsplit_once("), ")
+            && let Some((symbol, _)) = rest.split_once(", ")
+            && function.ends_with(symbol)
+        {
+            let start = function.trim_end_matches(is_in_name).len();
+            names.insert(symbol, function[start..].trim_start_matches("::"));
+        }
+    }
+    names
+}
+
+/// The symbols of the probes in `ptx`, by their numbers.
+fn probes(ptx: &str) -> BTreeMap<usize, &str> {
+    let number_of =
+        |symbol: &str| symbol.split_once(PROBE_SYMBOL)?.1.split('E').next()?.parse().ok();
+    entries(ptx).filter_map(|symbol| Some((number_of(symbol)?, symbol))).collect()
 }
 
 /// Compiles a probe for each of `kernels`. One that cannot be named, such as one that shares its name
@@ -98,9 +114,9 @@ fn ask(
         let Run { has_succeeded, log } = session.run(unit, &code, &arguments)?;
         if has_succeeded {
             let ptx = read(&session.folder.join(&output))?;
+            let probes = probes(&ptx);
             for (number, kernel) in kernels.into_iter().enumerate() {
-                let start = format!("{PROBE_SYMBOL}{number}E");
-                let probe = entries(&ptx).find(|symbol| symbol.contains(&start));
+                let probe = probes.get(&number).copied();
                 let answer = probe.map(String::from).ok_or("nvcc left out its probe".into());
                 answers.insert(kernel.symbol, answer);
             }
@@ -138,4 +154,17 @@ fn place_of(kernel: &Kernel) -> String {
 fn read(path: &Path) -> Result<String> {
     let bytes = fs::read(path).map_err(cannot("read", path))?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stub_gives_each_kernels_namespaces() {
+        let stub = "{__cudaRegisterEntry(h, ((void ( *)(void (*)(int), int))a::b::add), add, (-1));\
+                    __cudaRegisterEntry(h, ((void ( *)(int))::dd), dd, 128); \
+                    __cudaRegisterEntry(h, ((void ( *)(int))t<int> ), _Z1tIiEvT_, (-1));}";
+        assert_eq!(registered_names(stub), BTreeMap::from([("add", "a::b::add"), ("dd", "dd")]));
+    }
 }
