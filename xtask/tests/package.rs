@@ -3,6 +3,7 @@
 //! A local registry in a temporary folder stands in for the public one.
 #![cfg(target_os = "linux")]
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
@@ -97,32 +98,35 @@ fn a_dependant_packages_and_builds_against_a_local_registry() -> Result<()> {
         "user/.cargo/config.toml",
         "source.crates-io.replace-with = 'local'\nsource.local.local-registry = '../registry'\n",
     )?;
+    let sys_features = &features["acme-cuda-sys"];
+    let rt_features = &features["acme-cuda-rt"];
     sh.write_file(
         "user/Cargo.toml",
         format!(
             "[package]\nname = 'user'\nversion = '1.0.0'\nedition = '2024'\n[workspace]\n\
              [profile.dev]\ndebug = false\nincremental = false\n[dependencies]\n\
-             acme-cuda-sys = '{VERSION}'\n\
-             acme-cuda-rt = {{ version = '{VERSION}', features = {features:?} }}\n"
+             acme-cuda-sys = {{ version = '{VERSION}', features = {sys_features:?} }}\n\
+             acme-cuda-sys-toolkit = '{VERSION}'\n\
+             acme-cuda-rt = {{ version = '{VERSION}', features = {rt_features:?} }}\n"
         ),
     )?;
     sh.write_file("user/src/main.rs", PROGRAM)?;
     sh.change_dir("user");
-    // This builds what it has packaged.
-    cmd!(sh, "{CARGO} package --offline --quiet").run()?;
+    // This builds what it has packaged. DOCS_RS keeps the `toolkit` feature from seeking a toolkit.
+    cmd!(sh, "{CARGO} package --offline --quiet").env("DOCS_RS", "1").run()?;
     let program = folder.path().join("target/debug/user");
     Ok(cmd!(sh, "{program}").run()?)
 }
 
-/// Puts our packages and all that they depend on in the folder `registry`. Gives cuda-rt's features,
-/// except `half`, which has no file of its own to leave out and is slow to build.
-fn fill_registry(sh: &Shell) -> Result<Vec<String>> {
+/// Puts our packages and all that they depend on in the folder `registry`. Gives the features of
+/// each, except `half`, which has no file of its own to leave out and is slow to build.
+fn fill_registry(sh: &Shell) -> Result<BTreeMap<String, Vec<String>>> {
     let metadata = cmd!(
         sh,
         "{CARGO} metadata --format-version 1 --all-features --manifest-path out/Cargo.toml"
     );
     let metadata: Value = serde_json::from_str(&metadata.read()?)?;
-    let mut features = Vec::new();
+    let mut features = BTreeMap::new();
     for package in metadata["packages"].as_array().context("no packages")? {
         let text = |key: &str| package[key].as_str().with_context(|| format!("no {key}"));
         let name = text("name")?;
@@ -152,13 +156,12 @@ fn fill_registry(sh: &Shell) -> Result<Vec<String>> {
         let earlier = sh.read_file(&index).unwrap_or_default();
         sh.write_file(index, format!("{earlier}{entry}\n"))?;
 
-        if name == "acme-cuda-rt" {
-            features
-                .extend(package["features"].as_object().context("no features")?.keys().cloned());
-        }
+        let all = package["features"].as_object().context("no features")?.keys();
+        let wanted: Vec<_> = all.filter(|feature| *feature != "half").cloned().collect();
+        features.insert(name.to_owned(), wanted);
     }
-    features.retain(|feature| feature != "half");
-    assert!(features.iter().any(|feature| feature == "nccl"), "{features:?}");
+    assert!(features["acme-cuda-sys"].iter().any(|feature| feature == "nvcc"), "{features:?}");
+    assert!(features["acme-cuda-rt"].iter().any(|feature| feature == "nccl"), "{features:?}");
     Ok(features)
 }
 
