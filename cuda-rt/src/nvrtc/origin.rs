@@ -10,11 +10,15 @@ use std::sync::{Arc, Weak};
 
 use cuda_sys::signatures::{Answer, PROBE};
 
-use super::Compiled;
 use super::includes::Probe;
 use super::job::{Job, Output};
+use super::{Compiled, log};
+use crate::base::error::Error;
 use crate::base::sync::{self, Mutex, Rank};
 use crate::image::Image;
+
+/// The file that NVRTC's log gives as the place of an error in a name expression.
+const NAME_EXPRESSIONS_FILE: &str = "__nv_name_map";
 
 /// Every [`Origin`]. `Module::load` is given nothing but the bytes, and finds their programs here.
 static LIVE: Mutex<BTreeMap<Key, Weak<Origin>>> = Mutex::new(Rank::Leaf, BTreeMap::new());
@@ -118,31 +122,57 @@ impl Part {
         if let Some(answer) = self.answers.lock().get(kernel) {
             return Some(answer.clone());
         }
-        let alone = vec![kernel.to_owned()];
-        let all = unmangled_kernels(&self.image).unwrap_or_else(|| alone.clone());
-        if !all.iter().any(|name| name == kernel) {
+        let mut kernels = unmangled_kernels(&self.image).unwrap_or_else(|| vec![kernel.into()]);
+        if !kernels.iter().any(|name| name == kernel) {
             return None;
         }
-        let mut found = self.ask(&all);
-        // One kernel that cannot be named, such as one in a namespace, fails the whole parse.
-        if found.is_err() && all != alone {
-            found = self.ask(&alone);
-        }
+        kernels.retain(|name| name == kernel || !self.answers.lock().contains_key(name));
+        let found = self.ask(kernel, kernels);
         let mut answers = self.answers.lock();
-        match found {
-            Ok(found) => answers.extend(found),
-            Err(why) => _ = answers.entry(kernel.to_owned()).or_insert(Err(why)),
+        for (name, answer) in found {
+            answers.entry(name).or_insert(answer);
         }
         answers.get(kernel).cloned()
     }
 
-    /// Compiles a probe for each of `kernels`, of which there is at least one.
-    fn ask(&self, kernels: &[String]) -> Result<Vec<(String, Answer)>, String> {
+    /// The answer for `wanted`, which is among `kernels`, and those that were learnt on the way.
+    ///
+    /// One kernel that cannot be named, such as one in a namespace, fails the whole parse. So the
+    /// parse is repeated without the kernels that the log blames, or else with `wanted` alone.
+    fn ask(&self, wanted: &str, mut kernels: Vec<String>) -> HashMap<String, Answer> {
         sync::assert_unlocked();
+        let mut answers = HashMap::new();
         let changed = self.stamps.iter().find(|(path, stamp)| Probe::Stamp.ask(path) != *stamp);
         if let Some((path, _)) = changed {
-            return Err(format!("{} has changed since it was compiled", path.display()));
+            let why = format!("{} has changed since it was compiled", path.display());
+            answers.insert(wanted.into(), Err(why));
         }
+        while !answers.contains_key(wanted) {
+            let error = match self.compile_probes(&kernels) {
+                Ok(found) => {
+                    answers.extend(found);
+                    break;
+                }
+                Err(error) => error,
+            };
+            let log = error.log().unwrap_or_default();
+            let blamed = blamed_kernels(log, &kernels);
+            if !blamed.is_empty() {
+                kernels.retain(|kernel| !blamed.contains_key(kernel));
+                answers.extend(blamed);
+            } else if kernels.len() > 1 {
+                kernels = vec![wanted.into()];
+            } else {
+                let first = log.lines().find(|line| line.contains("error"));
+                let reason = first.map_or_else(|| error.to_string(), String::from);
+                answers.insert(wanted.into(), not_named(wanted, &reason));
+            }
+        }
+        answers
+    }
+
+    /// Parses the program with a probe for each of `kernels`.
+    fn compile_probes(&self, kernels: &[String]) -> Result<HashMap<String, Answer>, Error> {
         let expressions = |kernel: &String| {
             [format!("&::{kernel}"), format!("cuda_rt_probe<0, decltype(::{kernel})>")]
         };
@@ -152,11 +182,7 @@ impl Part {
             output: Output::Names,
             ..self.job.clone()
         };
-        let compiled = job.compile().map_err(|error| {
-            let first = error.log().and_then(|log| log.lines().find(|line| line.contains("error")));
-            let reason = first.map_or_else(|| error.to_string(), String::from);
-            format!("the compiler could not name `::{}` ({reason})", kernels[0])
-        })?;
+        let compiled = job.compile()?;
         let answer =
             |kernel: &String| match expressions(kernel).map(|name| compiled.names.get(&name)) {
                 [Some(own), Some(probe)] if own == kernel => Ok(probe.clone()),
@@ -164,6 +190,23 @@ impl Part {
             };
         Ok(kernels.iter().map(|kernel| (kernel.clone(), answer(kernel))).collect())
     }
+}
+
+/// Those of `kernels` that an error in a name expression quotes, as in `the global scope has no "add"`.
+fn blamed_kernels(log: &str, kernels: &[String]) -> HashMap<String, Answer> {
+    let mut blamed = HashMap::new();
+    for error in log::errors(log).filter(|error| error.file == NAME_EXPRESSIONS_FILE) {
+        if let Some(name) = error.message.split('"').nth(1)
+            && kernels.iter().any(|kernel| kernel == name)
+        {
+            blamed.entry(name.into()).or_insert_with(|| not_named(name, error.message));
+        }
+    }
+    blamed
+}
+
+fn not_named(kernel: &str, reason: &str) -> Answer {
+    Err(format!("the compiler could not name `::{kernel}` ({reason})"))
 }
 
 /// `None` for an image whose kernels cannot be listed, such as LTO-IR.
