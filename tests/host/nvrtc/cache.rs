@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use std::{env, io, thread};
 
 use cuda_rt::nvrtc::{Compiled, Program};
+use cuda_sys::signatures;
 use cuda_tests::{Case, Outcome, again, cases, role, with_each_nvrtc};
 use tempfile::TempDir;
 
@@ -25,6 +26,7 @@ pub fn cases() -> Vec<Case> {
         the_entries_used_longest_ago_make_room,
         the_folder_is_the_users_own,
         processes_may_race,
+        kernels_that_cannot_be_named_leave_the_rest_one_parse,
     ])
 }
 
@@ -41,7 +43,7 @@ pub fn entries() -> io::Result<Vec<PathBuf>> {
     fs::read_dir("cache")?.map(|entry| Ok(entry?.path())).collect()
 }
 
-fn storing(value: i64) -> Program {
+pub fn storing(value: i64) -> Program {
     Program::new(STORE).option(format!("-DVALUE={value}"))
 }
 
@@ -192,6 +194,8 @@ fn what_cannot_be_known_is_not_cached() -> Outcome {
         for program in [
             including("\"by_architecture.h\""),
             Program::new(&format!("#inc\\\nlude \"a.h\"{STORE}")),
+            Program::new(&format!("??=include \"a.h\"{STORE}")).option("--std=c++14"),
+            Program::new(&format!("#define QUOTE(x) %:x\n#include QUOTE(a.h){STORE}")),
             including("\"a.h\"\n#define HAS(name) __has_include(<lib/name>)"),
             including("\"a.h\"\n__device__ char built[] = __TIME__;"),
             including("\"a.h\"").option("-DHAS=__has_include(<b.h>)"),
@@ -332,6 +336,32 @@ fn processes_may_race() -> Outcome {
     }
     for entry in entries()? {
         assert!(entry.extension().is_some_and(|it| it == "kernel"), "{entry:?} was left behind");
+    }
+    Ok(())
+}
+
+/// Each parse that succeeds leaves an entry, so the entries count them.
+fn kernels_that_cannot_be_named_leave_the_rest_one_parse() -> Outcome {
+    let _folder = scratch()?;
+    let mut source = String::new();
+    // More errors than one compilation reports.
+    for number in 0..60 {
+        source += &format!(
+            "extern \"C\" __global__ void outer_{number}(float *) {{}}
+             namespace n {{ extern \"C\" __global__ void inner_{number}() {{}} }}\n"
+        );
+    }
+    source += "extern \"C\" __global__ void twin(int) {}\n__global__ void twin(float) {}";
+    let bytes = compile(&Program::new(&source), "compute_80", "stored").to_bytes();
+    assert_eq!(entries()?.len(), 2, "one for the code, and one for all its signatures");
+
+    let (_, trailer) = signatures::split(&bytes).ok_or("there are no signatures")?;
+    let answer = |kernel: &str| signatures::find(trailer, kernel).expect(kernel);
+    assert!(answer("twin").unwrap_err().contains("overloaded"));
+    for number in 0..60 {
+        assert!(answer(&format!("outer_{number}"))?.contains("vPfE"), "{trailer}");
+        let inner = format!("inner_{number}");
+        assert!(answer(&inner).unwrap_err().contains(&format!("no \"{inner}\"")), "{trailer}");
     }
     Ok(())
 }

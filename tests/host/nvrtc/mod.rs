@@ -3,6 +3,7 @@
 mod advice;
 mod cache;
 mod cache_inputs;
+mod cache_versions;
 mod link;
 mod parity;
 mod standard;
@@ -42,6 +43,7 @@ pub fn cases() -> Vec<Case> {
         advice::cases(),
         cache::cases(),
         cache_inputs::cases(),
+        cache_versions::cases(),
         link::cases(),
         parity::cases(),
         standard::cases(),

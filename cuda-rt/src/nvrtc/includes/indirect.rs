@@ -16,7 +16,7 @@ const WRAPPER_LIMIT: usize = 16;
 struct Site {
     node: usize,
     directive: Directive,
-    /// `None` if the operand is too long to read.
+    /// `None` if the operand cannot be read.
     operand: Option<Vec<Token>>,
     followed: BTreeSet<HeaderName>,
     /// Whether the last expansion may have missed a name.

@@ -36,7 +36,7 @@ struct Definition {
 #[derive(Default)]
 pub(super) struct Macros {
     definitions: HashMap<String, HashSet<Definition>>,
-    /// The macros that have a definition which is too long to read.
+    /// The macros that have a definition which is too long to read, or has a digraph.
     unreadable: HashSet<String>,
 }
 
@@ -232,7 +232,7 @@ fn spell(tokens: &[Token]) -> String {
     text
 }
 
-/// The tokens of the directive that `text` starts in. `None` if there are too many.
+/// The tokens of the directive that `text` starts in. `None` if not all can be read.
 pub(super) fn operand(text: &str) -> Option<Vec<Token>> {
     let (tokens, is_whole) = tokenize(text);
     is_whole.then_some(tokens)
@@ -250,7 +250,8 @@ fn tokenize(text: &str) -> (Vec<Token>, bool) {
         if first == '\n' || rest.starts_with("//") {
             return (tokens, true);
         }
-        if tokens.len() == TOKEN_LIMIT {
+        // The digraph `%:` is another spelling of `#`, which is not followed here.
+        if tokens.len() == TOKEN_LIMIT || rest.starts_with("%:") {
             return (tokens, false);
         }
         let is_comment = rest.starts_with("/*");

@@ -14,6 +14,9 @@ use crate::nvrtc::{splice, standard};
 /// Macros that differ from one compilation to the next.
 const CLOCK_MACROS: [&str; 3] = ["__DATE__", "__TIME__", "__TIMESTAMP__"];
 
+/// Before C++17 these trigraphs stand for `#` and `\`, so either can hide a directive.
+const TRIGRAPHS: [&str; 2] = ["??=", "??/"];
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Provider {
     /// The source itself, or a header from `Program::header`.
@@ -165,7 +168,8 @@ impl<'a> Walk<'a> {
             let text = &self.nodes[index].text;
             let spliced = scan::spliced(text);
             let is_hidden_by_splice = plain_names(spliced.as_bytes()) != plain_names(text);
-            if is_hidden_by_splice {
+            let has_trigraph = TRIGRAPHS.iter().any(|trigraph| spliced.contains(trigraph));
+            if is_hidden_by_splice || has_trigraph {
                 self.note_unknown_header(index);
             }
             self.check_clock(&spliced);
