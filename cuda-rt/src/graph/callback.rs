@@ -82,18 +82,18 @@ impl Stream {
     #[track_caller]
     pub fn repeatable_callback(&self, callback: impl FnMut() + Send + 'static) -> Result<()> {
         let _line = SourceLine::enter();
-        self.repeatable_callback_on(Box::new(callback), None, "Stream::repeatable_callback")
+        self.repeatable_callback_on(Box::new(callback), &[], "Stream::repeatable_callback")
     }
 
-    /// [`Stream::repeatable_callback`], for a closure that may read `input`.
+    /// [`Stream::repeatable_callback`], for a closure that makes these `uses`.
     pub(crate) fn repeatable_callback_on(
         &self,
         closure: Box<dyn FnMut() + Send>,
-        input: Option<Use<'_>>,
+        uses: &[Use<'_>],
         call: &'static str,
     ) -> Result<()> {
         if !capture::is_active() {
-            return self.boxed_callback(Box::new(closure), input);
+            return self.boxed_callback(Box::new(closure), uses);
         }
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(1);
         process::check(call)?;
@@ -109,7 +109,7 @@ impl Stream {
         let kept = Arc::new(Resource::owning(self.device(), 0, Owner::new(Registered(key))));
         let operation = Operation { may_wait: true, ..Operation::new(call) };
         // The use is a write, so that graphs that nest this one take turns at the flag.
-        let uses = [Use::whole(&kept, Access::Write)].into_iter().chain(input);
+        let uses = [Use::whole(&kept, Access::Write)].into_iter().chain(uses.iter().copied());
         // SAFETY: the stream is alive, the graph keeps the flag, and `run` takes any number.
         submit(self, operation, uses, |guard| unsafe {
             callback.is_due.queue_write(guard.raw(), 1)?;

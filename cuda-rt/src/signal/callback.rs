@@ -129,14 +129,14 @@ impl Stream {
     #[track_caller]
     pub fn callback(&self, callback: impl FnOnce() + Send + 'static) -> Result<()> {
         let _line = SourceLine::enter();
-        self.boxed_callback(Box::new(callback), None)
+        self.boxed_callback(Box::new(callback), &[])
     }
 
-    /// [`Stream::callback`], for a closure that may read `input`.
+    /// [`Stream::callback`], for a closure that makes these `uses`.
     pub(crate) fn boxed_callback(
         &self,
         closure: Box<dyn FnOnce() + Send>,
-        input: Option<Use<'_>>,
+        uses: &[Use<'_>],
     ) -> Result<()> {
         let advice =
             "it runs once, so add one after each replay, or use `Stream::repeatable_callback`";
@@ -150,10 +150,10 @@ impl Stream {
         };
         // An input may come from work on another stream, which could fault.
         let shared =
-            if input.is_none() { self.with_last_callbacks_flag(&mut queue_with)? } else { None };
+            if uses.is_empty() { self.with_last_callbacks_flag(&mut queue_with)? } else { None };
         let attempt = match shared {
             Some(attempt) => attempt,
-            None => self.with_new_flag(input, queue_with)?,
+            None => self.with_new_flag(uses, queue_with)?,
         };
         give_up_after(attempt.end, pending);
         attempt.outcome
@@ -179,12 +179,13 @@ impl Stream {
     /// Submits a fill that sets a new flag, and then `queue`, which must keep the flag until its work ends.
     fn with_new_flag(
         &self,
-        input: Option<Use<'_>>,
+        uses: &[Use<'_>],
         queue: impl FnOnce(&StreamGuard<'_>, Arc<Flag>) -> Attempt,
     ) -> Result<Attempt> {
         let flag = Arc::new(Flag::new(self.device(), CALL)?);
-        let effect = if input.is_some() { Effect::Updates } else { Effect::Nothing };
-        submit(self, Operation { effect, ..operation(HOST_OPERATIONS) }, input, |guard| {
+        let effect = if uses.is_empty() { Effect::Nothing } else { Effect::Updates };
+        let operation = Operation { effect, ..operation(HOST_OPERATIONS) };
+        submit(self, operation, uses.iter().copied(), |guard| {
             guard.refuse_foreign_capture(CALL)?;
             // SAFETY: the guard has the stream, and `queue` keeps the flag until the work ends.
             unsafe { flag.queue_write(guard.raw(), 1) }?;

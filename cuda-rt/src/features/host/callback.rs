@@ -7,13 +7,21 @@
 //!   the memory itself while it reads.
 //! - Another thread's replay may overlap a library's work on the buffer. So the user's closure gets a
 //!   copy, which nothing changes while it is borrowed.
+//!
+//! The closure must not get what an aborted collective wrote. When it runs, the buffer's taints are those
+//! of the last *queued* write, which may be a later one. So the callback also counts as writing a resource
+//! with no memory, which gathers the taints of its input and which nothing else overwrites.
+
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::HostBuffer;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::source_line::SourceLine;
+use crate::device::{Resource, ResourceKind, Use};
 use crate::stream::Stream;
+use crate::track::Access;
 
 impl Stream {
     /// Like [`Stream::repeatable_callback`], and `callback` gets a copy of the elements of `buffer`. It is ordered
@@ -21,6 +29,9 @@ impl Stream {
     ///
     /// In a capture it runs at each replay. So a graph can hand each step's result to the host, while
     /// further replays are queued behind it.
+    ///
+    /// It is skipped after a device fault, and if the elements come from a collective that has lost a peer.
+    /// A wait for the stream then gives the error.
     ///
     /// ```no_run
     /// # use cuda_rt::{host::HostBuffer, *};
@@ -58,14 +69,21 @@ impl Stream {
             return Err(Error::new(ErrorKind::OutOfMemory, CALL, why));
         }
         copy.resize(len, T::zeroed());
+        let result = Resource::new(self.device(), 0, None, None);
+        let result = Arc::new(result.with_kind(ResourceKind::HostMemory));
+        // Unlike the resource, these do not keep the device open.
+        let taints = result.taints.share();
         let read = move || {
+            if taints.any_has_failed() {
+                return;
+            }
             let Some(memory) = memory.upgrade() else { return };
             // SAFETY: `memory` keeps the elements valid, `copy` is as long, and any bytes are a `T`.
             unsafe { start.get().copy_to_nonoverlapping(copy.as_mut_ptr(), len) };
             drop(memory);
             callback(&copy);
         };
-        let input = buffer.view().region().read();
-        self.repeatable_callback_on(Box::new(read), Some(input), CALL)
+        let uses = [buffer.view().region().read(), Use::whole(&result, Access::Write)];
+        self.repeatable_callback_on(Box::new(read), &uses, CALL)
     }
 }

@@ -14,7 +14,7 @@ const FEWEST_TO_PRUNE: usize = 16;
 pub(crate) struct ResourceTaints {
     /// Set if work that uses the resource can fail silently.
     source: OnceLock<Arc<TaintSource>>,
-    marks: OnceLock<Box<Mutex<Marks>>>,
+    marks: OnceLock<Arc<Mutex<Marks>>>,
 }
 
 #[derive(Debug, Default)]
@@ -96,6 +96,24 @@ impl ResourceTaints {
         self.source.get()
     }
 
+    fn marks_or_new(&self) -> &Arc<Mutex<Marks>> {
+        self.marks.get_or_init(|| Arc::new(Mutex::new(Rank::Resource, Marks::default())))
+    }
+
+    /// A second handle to the taints of the bytes, which sees later ones too.
+    #[allow(dead_code, reason = "not every build has a use for it")]
+    pub(crate) fn share(&self) -> Self {
+        Self { source: OnceLock::new(), marks: OnceLock::from(self.marks_or_new().clone()) }
+    }
+
+    /// Whether work that was lost has written any of the bytes. This tells no thread of the failure.
+    #[allow(dead_code, reason = "not every build has a use for it")]
+    pub(crate) fn any_has_failed(&self) -> bool {
+        let mut taints = Taints::default();
+        self.collect(ByteRange::ALL, Certainty::Possible, &mut taints);
+        taints.iter().any(Taint::has_failed)
+    }
+
     /// Adds to `into` the taints of `range` that are at least so certain.
     pub(crate) fn collect(&self, range: ByteRange, least: Certainty, into: &mut Taints) {
         let Some(marks) = self.marks.get() else { return };
@@ -110,8 +128,7 @@ impl ResourceTaints {
         if taints.is_empty() {
             return;
         }
-        let new = || Box::new(Mutex::new(Rank::Resource, Marks::default()));
-        let mut marks = self.marks.get_or_init(new).lock();
+        let mut marks = self.marks_or_new().lock();
         for taint in taints.iter() {
             let mut is_absorbed = false;
             marks.visit(range, |marked, mark| {

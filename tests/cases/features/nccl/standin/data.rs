@@ -1,7 +1,10 @@
 //! Which bytes a lost peer spoils, and what makes them good again.
 
+use std::sync::mpsc;
+
 use cuda_rt::ErrorKind::PeerLost;
 use cuda_rt::args::Unordered;
+use cuda_rt::host::HostBuffer;
 use cuda_rt::nccl::{Op, Reduce};
 use cuda_rt::scatter::Piece;
 use cuda_rt::vmm::GrowableBuffer;
@@ -26,6 +29,8 @@ pub fn cases() -> Vec<Case> {
         an_empty_collective_keeps_a_survivor,
         a_buffer_cut_back_to_its_good_part_can_be_read,
         rows_between_spoiled_rows_stay_good,
+        a_callback_gets_no_lost_data,
+        a_graphs_callback_gets_no_lost_data,
     ]
 }
 
@@ -245,5 +250,48 @@ fn an_empty_collective_keeps_a_survivor() -> Outcome {
         a.replay(&graph)?;
         assert_eq!(a.download(&count)?, [11, 11]);
     }
+    Ok(())
+}
+
+fn a_callback_gets_no_lost_data() -> Outcome {
+    let (device, [a, _, _], _) = rig()?;
+    let mut on_host = HostBuffer::<u32>::zeros(&device, 4)?;
+    let mut data = a.upload(&[1; 4])?;
+    let good = a.upload(&[2; 4])?;
+    let world = abandoned(&a)?;
+    sum(&world, &a, &mut data)?;
+    let (sender, received) = mpsc::channel();
+    // By the time of the failure, the buffer's last queued write is a good one.
+    for source in [&data, &good] {
+        a.copy(&mut on_host, source)?;
+        let sender = sender.clone();
+        a.read_in_callback(&on_host, move |values| _ = sender.send(values[0]))?;
+    }
+    give_up(world);
+    failure(PeerLost, a.synchronize());
+    assert_eq!(Vec::from_iter(received.try_iter()), [2]);
+    Ok(())
+}
+
+fn a_graphs_callback_gets_no_lost_data() -> Outcome {
+    let (device, [a, _, _], _) = rig()?;
+    let mut on_host = HostBuffer::<u32>::zeros(&device, 4)?;
+    let mut data = a.upload(&[1; 4])?;
+    let world = join(&a)?;
+    let (sender, received) = mpsc::channel();
+    let (step, ()) = a.capture(|a| {
+        sum(&world, a, &mut data)?;
+        a.copy(&mut on_host, &data)?;
+        a.read_in_callback(&on_host, move |values| _ = sender.send(values.to_vec()))
+    })?;
+    a.replay(&step)?;
+    let first_result = a.download(&data)?;
+
+    driver::nccl_peers(false);
+    a.replay(&step)?;
+    a.fill(&mut on_host, 0)?;
+    world.set_timeout(LIMIT);
+    failure(PeerLost, a.synchronize());
+    assert_eq!(Vec::from_iter(received.try_iter()), [first_result]);
     Ok(())
 }
