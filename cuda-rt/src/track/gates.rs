@@ -4,7 +4,8 @@
 //! also share a few hardware queues, in a way that CUDA does not document. So once a thread's gates
 //! hold as many streams as there are queues, all other work of that thread counts as behind them too.
 //!
-//! Limit: a stream that waits for a signal is not known to be behind the gate of the signal's writer.
+//! Limits: a stream that waits for a signal is not known to be behind the gate of the signal's writer. And
+//! a wait is checked when it begins, so it misses a gate that another thread's work brings in just then.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -196,6 +197,14 @@ impl PendingGates {
         }
         let presume = |state| PendingGate { state, since: 0, is_presumed: true };
         Self(gates_that_may_hold_all(ordinal).into_iter().map(presume).collect())
+    }
+
+    /// The gates before an event that this thread records now, on a stream that has these. An event may
+    /// share a gate's hardware queue even if all of the stream's work came before that gate.
+    pub(super) fn for_new_event(&self, ordinal: usize) -> Self {
+        let mut gates = self.clone();
+        gates.0.extend(Self::presumed(ordinal).0);
+        gates
     }
 
     pub(super) fn forget_open(&mut self) {

@@ -1,11 +1,12 @@
 //! Nothing blocks behind a closed wait. The stand-in objects to any call that would.
 
+use cuda_rt::host::HostBuffer;
 use cuda_rt::{Device, ErrorKind, HostSignal, MemOp, PinnedBuffer, Stream, Until};
 use cuda_tests::sequence::Kernels;
 use cuda_tests::{Case, Outcome, cases};
 
 use crate::driver::{self, Live};
-use crate::rig::{every_handle, failure, rig};
+use crate::rig::{assert_mentions, every_handle, failure, rig};
 
 pub fn cases() -> Vec<Case> {
     cases![
@@ -18,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         drops_behind_a_replayed_signal_wait_return_at_once,
         the_last_handle_drops_behind_a_signal_wait,
         calls_that_would_deadlock_are_refused,
+        a_wait_through_a_late_checkpoint_is_refused.env("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
         a_reader_behind_a_gate_does_not_hold_the_stream_that_frees,
         a_first_launch_behind_a_gate_completes,
         a_dropped_or_forgotten_transfer_keeps_its_pages,
@@ -149,5 +151,26 @@ fn a_device_wait_behind_another_devices_gate_is_refused() -> Outcome {
     let _gate = far.gate()?;
     a.wait_for(&far.record()?)?;
     failure(ErrorKind::WouldDeadlock, device.synchronize());
+    Ok(())
+}
+
+/// The fills come before the gate, but the events that would show their end come after it.
+fn a_wait_through_a_late_checkpoint_is_refused() -> Outcome {
+    driver::pace(driver::Pace::OnDemand);
+    let (device, [held, untouched, used_again], _) = rig()?;
+    let mut buffers = [HostBuffer::<u32>::zeros(&device, 1)?, HostBuffer::zeros(&device, 1)?];
+    let mut other = used_again.alloc::<u32>(1)?;
+    untouched.fill(&mut buffers[0], 7)?;
+    used_again.fill(&mut buffers[1], 7)?;
+    let gate = held.gate()?;
+    used_again.fill(&mut other, 1)?;
+    for buffer in &mut buffers {
+        let error = failure(ErrorKind::WouldDeadlock, buffer.map());
+        assert_mentions(&error, &["CUDA_DEVICE_MAX_CONNECTIONS"]);
+    }
+    gate.open();
+    for buffer in &mut buffers {
+        assert_eq!(*buffer.map()?, [7]);
+    }
     Ok(())
 }

@@ -18,7 +18,7 @@ impl StreamGuard<'_> {
     pub(crate) fn record_event(&self, is_timed: bool) -> Result<TrackedEvent> {
         // SAFETY: the stream is alive, and its context is current.
         let raw = unsafe { RawEvent::record(self.queue.context(), self.raw(), is_timed) }?;
-        let gates = self.state.gates.clone();
+        let gates = self.state.gates.for_new_event(self.timeline().ordinal());
         Ok(TrackedEvent::new(raw, gates, self.state.last_wait, self.may_be_held()))
     }
 
