@@ -156,6 +156,9 @@ impl Upkeep {
         let in_pool = survivor.addresses.start;
         let bytes = resource.bytes();
         let own = allocate_own(stream.device(), call, bytes, survivor.state.for_new_place())?;
+        if let Some(name) = resource.name.get() {
+            own.resource.name.set(&name);
+        }
         // SAFETY: the new allocation has `bytes`.
         let to = ViewMut::new(unsafe { View::<u8>::new(&own.resource, own.address, bytes) });
         // SAFETY: these are all the bytes of the survivor's resource.

@@ -163,9 +163,11 @@ impl<'a> LentStream<'a> {
     fn take_back(&self, loans: &[Loan<'_>]) {
         // The closure may have begun a capture on another stream.
         let _paused = (!self.is_captured && capture::is_active()).then(Paused::new);
-        if let Err(error) = declare_again(self.stream, &self.operation, loans)
-            && !error.is_fatal()
-        {
+        let Err(error) = declare_again(self.stream, &self.operation, loans) else { return };
+        if self.is_captured {
+            // The graph may lack an edge. None of the work has been queued, so the memory is not at risk.
+            capture::spoil(self.operation.call);
+        } else if !error.is_fatal() {
             // The foreign work has no stamp, so a free could overtake it. Leak the memory instead.
             for used in loans.iter().flat_map(Loan::all_uses) {
                 std::mem::forget(used.keep_mapped());

@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_rt::vmm::GrowableBuffer;
 use cuda_rt::{
-    Device, DeviceAttribute, ErrorKind, GraphUpdate, LaunchConfig, ManagedBuffer, PinnedBuffer,
-    Stream,
+    Device, DeviceAttribute, ErrorKind, GraphPool, GraphUpdate, LaunchConfig, Loan, ManagedBuffer,
+    PinnedBuffer, Stream,
 };
 use cuda_sys::driver::CUresult;
 use cuda_tests::sequence::Kernels;
@@ -21,6 +21,8 @@ pub fn cases() -> Vec<Case> {
     cases![
         a_graph_outlives_its_buffers_module_and_stream,
         a_graph_holds_only_the_nodes_asked_for,
+        a_capture_that_fails_in_a_loan_leaks_nothing,
+        a_result_keeps_its_name_when_it_leaves_a_pool,
         blocking_calls_are_refused_and_the_capture_survives,
         drops_on_any_thread_leave_a_capture_intact,
         drops_on_any_thread_leave_a_capture_intact
@@ -335,5 +337,34 @@ fn a_parallel_capture_fails_if_its_edges_cannot_be_set() -> Outcome {
         assert_eq!(capture.finish().unwrap_err().kind(), ErrorKind::Capture);
     }
     assert_eq!(stream.download(&data)?, [0]);
+    Ok(())
+}
+
+fn a_capture_that_fails_in_a_loan_leaks_nothing() -> Outcome {
+    let (device, streams, kernels) = rig()?;
+    let mut data = streams[0].upload(&[1_u32, 2])?;
+    let captured = streams[0].capture(|stream| {
+        stream.lend([Loan::write(data.slice_mut(1..)?)], |_, _| {
+            // The loan ends with an event, since it is for a part of the buffer.
+            driver::fail("cuEventRecord", 1, CUresult::CUDA_ERROR_INVALID_VALUE);
+        })
+    });
+    assert!(driver::stop_failing().is_some());
+    let error = captured.err();
+    assert_eq!(streams[1].download(&data)?, [1, 2]);
+    drop((data, device, streams, kernels));
+    assert_eq!(driver::live(), Live::default());
+    assert_eq!(error.map(|error| error.kind()), Some(ErrorKind::Capture));
+    Ok(())
+}
+
+fn a_result_keeps_its_name_when_it_leaves_a_pool() -> Outcome {
+    let (device, [a, _, _], _) = rig()?;
+    let (_graph, result) = GraphPool::new(&device).capture(&a, |a| {
+        let result = a.zeros::<u32>(4)?;
+        result.set_name("logits");
+        Ok(result)
+    })?;
+    assert_eq!(result.name().as_deref(), Some("logits"));
     Ok(())
 }
