@@ -81,11 +81,11 @@ impl std::error::Error for ToolkitError {}
 
 fn find(machine: &Machine) -> Result<Toolkit, String> {
     if let Some(file) = machine.value(OVERRIDE) {
-        let root = match file.is_absolute() && file.is_file() {
-            true => Ok(places::toolkit_around(&file)),
-            false => Err("is not the full path of a file".into()),
+        let toolkit = if file.is_absolute() && file.is_file() {
+            examine(machine, &Place::new(OVERRIDE, places::toolkit_around(&file)))
+        } else {
+            Err("is not the full path of a file".into())
         };
-        let toolkit = root.and_then(|root| examine(machine, &Place::new(OVERRIDE, root)));
         return toolkit.map_err(|why| format!("{OVERRIDE} is {}, which {why}", file.display()));
     }
 

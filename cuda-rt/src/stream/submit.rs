@@ -10,8 +10,8 @@
 //! 6. It records a checkpoint that is due, orders the uses, and counts the work against closed gates.
 //! 7. It queues the work, between timing events if there is a trace, and spreads taints.
 //!
-//! Only a warm launch, replay, allocation, small upload or batch of memory operations goes round this,
-//! through `Queue::lock_if_warm`.
+//! Only a warm launch, replay, small upload or batch of memory operations goes round this, through
+//! `Queue::lock_if_warm`. Allocations and loans have warm paths of their own.
 
 use smallvec::SmallVec;
 

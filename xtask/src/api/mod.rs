@@ -333,10 +333,10 @@ impl fmt::Display for Type {
                 if **returns != Self::Unit {
                     function = format!("{function} -> {returns}");
                 }
-                match f.alternate() {
-                    true => f.write_str(&function),
-                    false => write!(f, "Option<unsafe extern \"C\" {function}>"),
+                if f.alternate() {
+                    return f.write_str(&function);
                 }
+                write!(f, "Option<unsafe extern \"C\" {function}>")
             }
             Self::Unit => f.write_str("()"),
         }

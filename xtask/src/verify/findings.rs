@@ -155,19 +155,25 @@ impl Findings {
         let version = header.version;
         for (name, function) in &api.functions {
             let (since, until) = (function.since, function.until.unwrap_or(version));
-            let problem = match questions.declared.contains(name) {
-                true if version < since => format!("in C already, but marked as since {since}"),
-                true if version > until => format!("still in C, but marked as until {until}"),
-                false if version == since => format!("not in C yet, but marked as since {since}"),
-                false if function.until == Some(version) => {
-                    format!("not in C, but marked as until {until}")
+            let problem = if questions.declared.contains(name) {
+                if version < since {
+                    format!("in C already, but marked as since {since}")
+                } else if version > until {
+                    format!("still in C, but marked as until {until}")
+                } else {
+                    continue;
                 }
+            } else if version == since {
+                format!("not in C yet, but marked as since {since}")
+            } else if function.until == Some(version) {
+                format!("not in C, but marked as until {until}")
+            } else if header.role == Role::Between {
                 // A release between two sources may lack a function for a while. Its docs say so.
-                false if header.role == Role::Between => continue,
-                false if header.library.is_separate() && (since..=until).contains(&version) => {
-                    format!("not in C, but marked as in {since} to {until}")
-                }
-                _ => continue,
+                continue;
+            } else if header.library.is_separate() && (since..=until).contains(&version) {
+                format!("not in C, but marked as in {since} to {until}")
+            } else {
+                continue;
             };
             self.object(format!("{name}: {problem}"), place);
         }

@@ -220,19 +220,17 @@ impl Machine {
 
     /// The existing folders of a place that may hold shared libraries.
     pub(crate) fn library_dirs(&self, place: &Place) -> Vec<PathBuf> {
-        let mut folders = match (place.flat, self.windows) {
-            (true, _) => Vec::new(),
-            (false, true) => {
-                let arch = if self.arch == "aarch64" { "arm64" } else { "x64" };
-                let bin = place.root.join("bin");
-                vec![bin.join(arch), bin.join(&self.arch), bin]
-            }
-            (false, false) => {
-                let multiarch = format!("lib/{}-linux-gnu", self.arch);
-                let plain = [&multiarch, "lib64", "lib"].map(|it| place.root.join(it));
-                let targets = self.targets(&place.root).map(|it| it.join("lib"));
-                plain.into_iter().chain(targets).collect()
-            }
+        let mut folders = if place.flat {
+            Vec::new()
+        } else if self.windows {
+            let arch = if self.arch == "aarch64" { "arm64" } else { "x64" };
+            let bin = place.root.join("bin");
+            vec![bin.join(arch), bin.join(&self.arch), bin]
+        } else {
+            let multiarch = format!("lib/{}-linux-gnu", self.arch);
+            let plain = [&multiarch, "lib64", "lib"].map(|it| place.root.join(it));
+            let targets = self.targets(&place.root).map(|it| it.join("lib"));
+            plain.into_iter().chain(targets).collect()
         };
         folders.push(place.root.clone());
         if !place.flat {
