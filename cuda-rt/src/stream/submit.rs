@@ -8,7 +8,7 @@
 //! 4. It raises a blocker, if the work may wait for the host or a peer.
 //! 5. It makes the context current, and locks the stream once that has room.
 //! 6. It records a checkpoint that is due, orders the uses, and counts the work against closed gates.
-//! 7. It queues the work, between timing events if there is a trace, and spreads taints.
+//! 7. It spreads taints, and queues the work, between timing events if there is a trace.
 //!
 //! Only a warm launch, replay, small upload or batch of memory operations goes round this, through
 //! `Queue::lock_if_warm`. Allocations and loans have warm paths of their own.
@@ -52,6 +52,7 @@ pub(crate) fn submit_named<'u, T>(
 ) -> Result<T> {
     let uses = Uses::from_iter(uses);
     let mut submission = Submission::begin(stream, &operation, &uses)?;
+    submission.spread_taints_before_work(stream, &operation, &uses);
     let branch = capture::branch_off(stream, &operation)?;
     let slice = submission.begin_slice(&operation, name, false);
     let result = work(&mut submission.guard);
@@ -162,11 +163,18 @@ impl<'s> Submission<'s> {
         traced::begin(&self.guard, operation, name, is_loan)
     }
 
+    /// A callback looks at its taints, and may run before the call that queues it has returned. Only work
+    /// that replaces bytes is left to [`Self::end`], since their old taints stay if queueing it fails.
+    fn spread_taints_before_work(&self, stream: &Stream, operation: &Operation, uses: &[Use<'_>]) {
+        if taint::any_can_fail() && operation.effect != Effect::Replaces {
+            spread_taints(stream, &self.guard, operation.effect, uses);
+        }
+    }
+
     /// Unlocks the stream, after the work has been queued or has failed.
     fn end(self, stream: &Stream, operation: &Operation, uses: &[Use<'_>], has_failed: bool) {
-        if taint::any_can_fail() {
-            let is_unwritten = has_failed && operation.effect == Effect::Replaces;
-            let effect = if is_unwritten { Effect::WritesPart } else { operation.effect };
+        if taint::any_can_fail() && operation.effect == Effect::Replaces {
+            let effect = if has_failed { Effect::WritesPart } else { Effect::Replaces };
             spread_taints(stream, &self.guard, effect, uses);
         }
         if operation.may_wait && stream.device().holds_work_back() {

@@ -202,6 +202,11 @@ pub fn late_pageable_copies() {
     control!(standin_late_pageable_copies());
 }
 
+/// Has each host function run before the call that queues it returns, as if the caller were preempted.
+pub fn early_host_functions() {
+    control!(standin_early_host_functions());
+}
+
 /// Honours the next `after` waits for events, and then ignores `count` of them.
 pub fn ignore_waits(after: u64, count: u64) {
     control!(standin_ignore_waits(after => u64, count => u64));

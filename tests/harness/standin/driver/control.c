@@ -154,6 +154,11 @@ void standin_late_pageable_copies(void) {
     settings.late_pageable_copies = true;
 }
 
+void standin_early_host_functions(void) {
+    LOCKED();
+    settings.early_host_functions = true;
+}
+
 void standin_ignore_waits(uint64_t after, uint64_t count) {
     LOCKED();
     settings.waits_before_ignoring = after;

@@ -70,6 +70,7 @@ Op *enqueue(CUstream stream, Op op) {
     else stream->head = queued;
     stream->tail = queued;
     if (device_thread_is_idle) notify();
+    if (op.kind == HOST_FUNCTION && settings.early_host_functions) synchronize(queued);
     return queued;
 }
 

@@ -31,6 +31,7 @@ pub fn cases() -> Vec<Case> {
         rows_between_spoiled_rows_stay_good,
         a_callback_gets_no_lost_data,
         a_graphs_callback_gets_no_lost_data,
+        a_callback_that_runs_before_its_call_returns_gets_no_lost_data,
     ]
 }
 
@@ -293,5 +294,29 @@ fn a_graphs_callback_gets_no_lost_data() -> Outcome {
     world.set_timeout(LIMIT);
     failure(PeerLost, a.synchronize());
     assert_eq!(Vec::from_iter(received.try_iter()), [first_result]);
+    Ok(())
+}
+
+fn a_callback_that_runs_before_its_call_returns_gets_no_lost_data() -> Outcome {
+    let (device, [a, b, _], _) = rig()?;
+    driver::early_host_functions();
+    for is_replayed in [false, true] {
+        let mut on_host = HostBuffer::<u32>::zeros(&device, 4)?;
+        let mut data = a.upload(&[1; 4])?;
+        let (sender, received) = mpsc::channel();
+        let read = |on_host: &HostBuffer<u32>| {
+            let sender = sender.clone();
+            b.read_in_callback(on_host, move |values| _ = sender.send(values[0]))
+        };
+        let (graph, ()) = b.capture(|_| read(&on_host))?;
+        let world = abandoned(&a)?;
+        sum(&world, &a, &mut data)?;
+        a.copy(&mut on_host, &data)?;
+        give_up(world);
+        // On a slow machine the failure comes first, and the call is refused.
+        let queued = if is_replayed { b.replay(&graph) } else { read(&on_host) };
+        failure(PeerLost, queued.and_then(|()| b.synchronize()));
+        assert_eq!(received.try_recv().ok(), None, "replayed: {is_replayed}");
+    }
     Ok(())
 }
