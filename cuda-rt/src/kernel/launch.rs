@@ -188,7 +188,8 @@ fn note_captured(
     mode: Mode,
     operations: usize,
 ) -> Result<()> {
-    let nodes = capture::frontier(guard)?.nodes;
+    // The node cannot be taken back, so another try would put the launch into the graph twice.
+    let nodes = capture::frontier(guard).inspect_err(|_| capture::spoil(CALL))?.nodes;
     let node = Raw::new(nodes.last().copied().unwrap_or(null_mut()));
     capture::with(CALL, |session| {
         session.uses.note_launch();

@@ -37,6 +37,7 @@ pub fn cases() -> Vec<Case> {
         a_programmatic_launch_keeps_its_place,
         parallel_launches_that_hide_a_buffer_race,
         a_parallel_capture_fails_if_its_edges_cannot_be_set,
+        a_launch_that_fails_after_its_node_is_made_does_not_run_twice,
         capturing_and_dropping_keeps_nothing.counts_memory(),
         graphs_leave_addresses_where_those_are_scarce,
         a_buffer_grows_into_memory_that_the_system_gives_up,
@@ -366,5 +367,19 @@ fn a_result_keeps_its_name_when_it_leaves_a_pool() -> Outcome {
         Ok(result)
     })?;
     assert_eq!(result.name().as_deref(), Some("logits"));
+    Ok(())
+}
+
+fn a_launch_that_fails_after_its_node_is_made_does_not_run_twice() -> Outcome {
+    let (_device, [a, _, _], kernels) = rig()?;
+    let mut data = a.upload(&[1])?;
+    let (mut graph, ()) = a.capture(|a| kernels.stir(a, data.view_mut(), 1))?;
+    let updated = graph.update(&a, |a| {
+        driver::fail("cuStreamGetCaptureInfo_v3", 1, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+        kernels.stir(a, data.view_mut(), 2)
+    });
+    failure(ErrorKind::Capture, updated);
+    a.replay(&graph)?;
+    assert_eq!(a.download(&data)?, [6]);
     Ok(())
 }
