@@ -61,6 +61,9 @@ impl Graph {
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind a gate of this thread, if the driver
     /// has to make the graph anew.
     ///
+    /// A change that fails those checks of its input leaves the graph as it was. After any other error,
+    /// set that launch again, since a change to another launch may bring this one in.
+    ///
     /// # Safety
     /// As for [`Stream::launch`](crate::Stream::launch). The graph's edges stay as they are, so the
     /// launch must not write a buffer that a parallel branch uses, nor read one that such a branch
