@@ -21,7 +21,7 @@ pub(crate) const CLEANUP_SPIN: Duration = Duration::from_micros(50);
 pub(crate) const HEALTH_IS_FRESH: Duration = Duration::from_millis(1);
 
 /// How long the abort of a communicator, which waits for the whole device, is put off for closed gates.
-/// With [`ABORT_HEAD_START`] and the abort itself, it must fit into [`PATIENCE`].
+/// With [`SHORT_PATIENCE`], [`ABORT_HEAD_START`] and the abort itself, it must fit into [`PATIENCE`].
 #[allow(dead_code, reason = "only for collectives")]
 pub(crate) const ABORT_YIELDS_TO_GATES: Duration = Duration::from_secs(1);
 /// How long that abort is put off for other communicators, which would pass its lost data on.

@@ -207,6 +207,11 @@ pub fn early_host_functions() {
     control!(standin_early_host_functions());
 }
 
+/// Blocks every call of the driver until a communicator is aborted, as a free may that waits for its collective.
+pub fn stall_calls_until_an_abort() {
+    control!(standin_stall_calls(true => bool));
+}
+
 /// Honours the next `after` waits for events, and then ignores `count` of them.
 pub fn ignore_waits(after: u64, count: u64) {
     control!(standin_ignore_waits(after => u64, count => u64));

@@ -4,7 +4,8 @@
 //! is called on it only during [`Handle::turn`], or after [`Handle::take`] has taken it out.
 //!
 //! The communicator is non-blocking: a call returns at once, and goes on in a thread of NCCL's. The
-//! caller polls until that has ended, and so can give up on a peer.
+//! caller polls until that has ended, and so can give up on a peer. Between two polls it leaves the turn
+//! to the watchdog, since it may block in the driver there.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -30,6 +31,8 @@ pub(super) struct Handle {
     raw: AtomicPtr<ncclComm>,
     /// The right to use or change `raw`.
     turn: Turn,
+    /// The right to start a call of NCCL. It is kept until that call has ended in the background.
+    calling: Turn,
     timeout: Mutex<Duration>,
     /// What a call that we gave up on may touch, until the abort has stopped that call.
     kept: Mutex<Vec<Box<dyn Send>>>,
@@ -47,6 +50,7 @@ impl Handle {
         Ok(Self {
             raw: AtomicPtr::new(null_mut()),
             turn: Turn::new(),
+            calling: Turn::new(),
             timeout: Mutex::new(Rank::Leaf, timeout),
             kept: Mutex::new(Rank::Leaf, Vec::new()),
             context: device.context().clone(),
@@ -64,7 +68,7 @@ impl Handle {
         self.raw.store(raw, SeqCst);
     }
 
-    /// Waits for the call in progress, and takes the communicator out to close it.
+    /// Waits until no thread is in NCCL, and takes the communicator out to close it.
     pub(super) fn take(&self) -> Option<ncclComm_t> {
         let _turn = self.turn.take();
         let raw = self.raw.swap(null_mut(), SeqCst);
@@ -97,14 +101,26 @@ impl Handle {
 
     /// Gives the error that NCCL has met in the background, if any. It does not wait.
     pub(super) fn check_background(&self) -> Result<()> {
-        // A thread that has the turn asks NCCL itself.
-        let Some(_turn) = self.turn.try_take() else { return Ok(()) };
+        // A thread that is in a call asks NCCL itself.
+        let Some(_calling) = self.calling.try_take() else { return Ok(()) };
+        self.progress().map(drop)
+    }
+
+    /// Gives `work` the communicator, during a turn. With no communicator, nothing is left to do.
+    fn in_turn(&self, work: impl FnOnce(ncclComm_t) -> Result<Progress>) -> Result<Progress> {
+        let _turn = self.turn.take();
         let raw = self.raw.load(SeqCst);
-        if !raw.is_null() {
-            // SAFETY: it is this thread's turn.
-            unsafe { status::progress(raw) }?;
+        if raw.is_null() {
+            // The watchdog takes it only after a failure, or when no `Communicator` is left.
+            self.source.check()?;
+            return Ok(Progress::Done);
         }
-        Ok(())
+        work(raw)
+    }
+
+    fn progress(&self) -> Result<Progress> {
+        // SAFETY: the communicator is live, and it is this thread's turn.
+        self.in_turn(|raw| unsafe { status::progress(raw) })
     }
 
     /// Gives `work` the communicator for one call of NCCL, and waits for the part of that call which runs
@@ -124,17 +140,11 @@ impl Handle {
         work: impl FnOnce(ncclComm_t) -> ncclResult_t,
         keep: impl FnOnce() -> Box<dyn Send>,
     ) -> Result<()> {
-        let _turn = self.turn.take();
+        let _calling = self.calling.take();
         self.source.check()?;
-        let raw = self.raw.load(SeqCst);
-        if raw.is_null() {
-            // The watchdog takes it only after a failure, or when no `Communicator` is left.
-            return self.source.check();
-        }
+        let started = self.in_turn(|raw| status::call(call, || work(raw)));
         // Even after a success: `ncclCommSplit` returns that while it is still in progress.
-        // SAFETY: it is this thread's turn.
-        let await_end = |_| unsafe { self.await_background(call, raw) };
-        if let Err(error) = status::call(call, || work(raw)).and_then(await_end) {
+        if let Err(error) = started.and_then(|_| self.await_background(call)) {
             let kept = keep();
             self.kept.lock().push(kept);
             self.fail(error);
@@ -143,15 +153,11 @@ impl Handle {
     }
 
     /// Waits until NCCL has finished the last call on the host, for at most the time limit.
-    ///
-    /// # Safety
-    /// `raw` is this communicator, and it is this thread's turn.
-    unsafe fn await_background(&self, call: &'static str, raw: ncclComm_t) -> Result<()> {
+    fn await_background(&self, call: &'static str) -> Result<()> {
         let mut waits_for_peers_since = Instant::now();
         let mut own_work = None;
         let mut has_ended = |waited| {
-            // SAFETY: the caller's promise.
-            if unsafe { status::progress(raw) }? == Progress::Done {
+            if self.progress()? == Progress::Done {
                 return Ok(true);
             }
             self.source.check()?;

@@ -4,9 +4,14 @@
 //! had succeeded. So the failure is published first, in [`Handle::source`], whose taints carry it to all
 //! that depends on the lost work. Aborting and destroying can each block without limit, on a graph or a
 //! peer, so no other thread does either.
+//!
+//! A thread that waits for the whole device, as in any library's `cudaFree`, waits for such a collective.
+//! Meanwhile other threads' calls of the driver may block. So the watchdog makes none before the abort,
+//! and a second thread, the *follower*, asks the device how far the work has come.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -15,7 +20,9 @@ use cuda_sys::nccl::{self as sys, ncclComm_t};
 use super::handle::Handle;
 use super::status;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::time::{self, ABORT_HEAD_START, ABORT_YIELDS_TO_GATES, PATIENCE, WATCHDOG_TICK};
+use crate::base::time::{
+    self, ABORT_HEAD_START, ABORT_YIELDS_TO_GATES, PATIENCE, SHORT_PATIENCE, WATCHDOG_TICK,
+};
 use crate::device::{Device, Resource};
 use crate::features::library;
 use crate::track::blocker::{Permit, Scope};
@@ -28,13 +35,16 @@ pub(super) fn start(
     timeout: Duration,
 ) -> Result<(Arc<Handle>, Arc<Resource>)> {
     let handle = Arc::new(Handle::new(device, call, timeout)?);
+    let (failures, to_publish) = mpsc::channel();
+    let followed = handle.clone();
+    let follower = spawn(call, move || follow(&followed, &to_publish))?;
     let watched = handle.clone();
-    let watchdog = thread::Builder::new().name("cuda-rt-nccl".into()).spawn(move || {
-        watch(&watched);
+    let watchdog = spawn(call, move || {
+        let _current = watched.context.enter("drop");
+        watch(&watched, failures);
         close(&watched);
-    });
-    let watchdog =
-        watchdog.map_err(|why| Error::new(ErrorKind::Other, call, format!("no thread: {why}")))?;
+        let _ = follower.join();
+    })?;
     let released = handle.clone();
     let resource = library::resource(device, move || {
         release(&released, watchdog);
@@ -44,26 +54,48 @@ pub(super) fn start(
     Ok((handle, resource))
 }
 
-/// Returns when the communicator has failed, or is released.
-fn watch(handle: &Handle) {
-    let mut last_progress = Instant::now();
-    while !handle.source.has_failed() && !handle.is_released.load(SeqCst) {
-        handle.source.refresh();
-        if !handle.beacon.is_in_same_collective() {
-            last_progress = Instant::now();
-        } else if last_progress.elapsed() > handle.timeout() {
-            handle.fail(handle.timed_out("Communicator::run"));
+fn spawn(call: &'static str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let spawned = thread::Builder::new().name("cuda-rt-nccl".into()).spawn(work);
+    spawned.map_err(|why| Error::new(ErrorKind::Other, call, format!("no thread: {why}")))
+}
+
+/// Notes which work has ended well, until the watchdog reports a failure or stops watching.
+fn follow(handle: &Handle, failures: &Receiver<Error>) {
+    loop {
+        match failures.recv_timeout(WATCHDOG_TICK) {
+            Ok(error) => return handle.fail(error),
+            Err(RecvTimeoutError::Timeout) => handle.source.refresh(),
+            Err(RecvTimeoutError::Disconnected) => return,
         }
-        if let Err(error) = handle.check_background() {
-            handle.fail(error);
-        }
-        thread::park_timeout(WATCHDOG_TICK);
     }
 }
 
-/// Aborts the communicator if it has failed, and destroys it otherwise.
+/// Returns when the communicator has failed, or is released.
+fn watch(handle: &Handle, follower: Sender<Error>) {
+    let Err(error) = await_failure(handle) else { return };
+    let _ = follower.send(error.clone());
+    if !time::poll_until(SHORT_PATIENCE, || handle.source.has_failed()) {
+        handle.source.fail_without_asking(error);
+    }
+}
+
+/// Gives a failure that is yet to be published. `Ok` if the communicator has failed already, or is released.
+fn await_failure(handle: &Handle) -> Result<()> {
+    let mut last_progress = Instant::now();
+    while !handle.source.has_failed() && !handle.is_released.load(SeqCst) {
+        if !handle.beacon.is_in_same_collective() {
+            last_progress = Instant::now();
+        } else if last_progress.elapsed() > handle.timeout() {
+            return Err(handle.timed_out("Communicator::run"));
+        }
+        handle.check_background()?;
+        thread::park_timeout(WATCHDOG_TICK);
+    }
+    Ok(())
+}
+
+/// Aborts the communicator if it has failed, and destroys it otherwise. Its context must be current.
 fn close(handle: &Handle) {
-    let _current = handle.context.enter("drop");
     let raw = handle.take();
     if handle.source.close_well() {
         if let Some(raw) = raw {

@@ -120,6 +120,15 @@ impl TaintSource {
     /// Taints do not reach other ranks. So a source that is about to send them lost data fails too.
     pub(crate) fn fail(&self, error: Error) {
         self.refresh();
+        for sender in self.senders_of_lost_data() {
+            sender.refresh();
+        }
+        self.fail_without_asking(error);
+    }
+
+    /// Like [`Self::fail`], with no call of the driver. Work that has ended since the last
+    /// [`Self::refresh`] counts as lost too.
+    pub(crate) fn fail_without_asking(&self, error: Error) {
         let mut log = self.log.lock();
         if self.has_failed() || log.has_closed_well {
             return;
@@ -131,7 +140,8 @@ impl TaintSource {
         drop(log);
         drop(pending);
         for sender in self.senders_of_lost_data() {
-            sender.fail(error.clone().with_detail("another communicator was to send its results"));
+            let why = "another communicator was to send its results";
+            sender.fail_without_asking(error.clone().with_detail(why));
         }
     }
 

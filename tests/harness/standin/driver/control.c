@@ -82,6 +82,7 @@ static bool cleans_up(const char *name) {
 
 CUresult enter(const char *name) {
     lock();
+    while (settings.stalls_calls) pause_for(0);
     this_call = name;
     size_t i = 0;
     while (calls[i].name && calls[i].name != name) i++;
@@ -157,6 +158,12 @@ void standin_late_pageable_copies(void) {
 void standin_early_host_functions(void) {
     LOCKED();
     settings.early_host_functions = true;
+}
+
+void standin_stall_calls(bool stalls) {
+    LOCKED();
+    settings.stalls_calls = stalls;
+    notify();
 }
 
 void standin_ignore_waits(uint64_t after, uint64_t count) {

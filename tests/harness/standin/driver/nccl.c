@@ -69,9 +69,12 @@ int ncclCommGetAsyncError(Communicator *communicator, int *error) {
 
 int ncclCommDestroy(Communicator *communicator) { return SUCCESS; }
 
+void standin_stall_calls(bool stalls);
+
 /* As with the real library, the aborted work then ends as if it had succeeded. */
 int ncclCommAbort(Communicator *communicator) {
     *communicator->peers_are_there = 1;
+    standin_stall_calls(false);
     return SUCCESS;
 }
 

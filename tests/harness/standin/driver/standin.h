@@ -27,7 +27,7 @@ typedef enum { RUNNING, ON_DEMAND, HELD } Pace;
 typedef struct {
     Pace pace;
     int version;
-    bool late_pageable_copies, early_host_functions;
+    bool late_pageable_copies, early_host_functions, stalls_calls;
     uint64_t waits_to_ignore, waits_before_ignoring;
     uint64_t device_waits;
     struct { bool set; int value; } attributes[CU_DEVICE_ATTRIBUTE_MAX];

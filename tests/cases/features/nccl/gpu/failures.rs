@@ -6,6 +6,7 @@ use cuda_rt::ErrorKind::PeerLost;
 use cuda_rt::nccl::{Communicator, Op, Reduce, UniqueId};
 use cuda_rt::partition::Partition;
 use cuda_rt::{Error, ManagedBuffer, PinnedBuffer, Result, Stream};
+use cuda_sys::driver::{cuMemHostRegister_v2, cuMemHostUnregister};
 use cuda_tests::{Case, Outcome, block_on, case, cases};
 
 use super::{PATIENCE, Rank, await_release, blocking, meet};
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         connecting_to_an_idle_peer_ends_in_time,
         a_late_peer_fails_every_wait_until_the_drop,
         no_drop_blocks_behind_a_pending_collective,
+        a_foreign_free_does_not_keep_the_abort_away,
         a_lost_sum_is_refused_whoever_waits_first,
         lost_data_does_not_reach_the_peers_of_another_communicator,
         own_work_before_a_collective_is_not_a_late_peer,
@@ -219,6 +221,29 @@ fn no_drop_blocks_behind_a_pending_collective() -> Outcome {
     } else {
         std::thread::sleep(TIMEOUT);
     }
+    peers.finish()
+}
+
+/// Unpinning waits for the stuck collective, and other threads' calls of the driver block meanwhile.
+fn a_foreign_free_does_not_keep_the_abort_away() -> Outcome {
+    let (Rank { world, stream }, peers) = Rank::join(2)?;
+    meet(&world, &stream)?;
+    if world.rank() > 0 {
+        await_release();
+        return Ok(());
+    }
+    let mut data = stream.upload(&[1_u32])?;
+    let mut foreign = vec![0_u8; 1 << 20];
+    let pages = foreign.as_mut_ptr().cast();
+    let other = Stream::new(stream.device())?;
+    // SAFETY: the vector has these bytes, and outlives their registration.
+    other.lend([], |_, []| unsafe { cuMemHostRegister_v2(pages, foreign.len(), 0) }.result())??;
+    world.set_timeout(TIMEOUT);
+    world.run(&stream, [Op::all_reduce_in_place(&mut data, Reduce::Sum)])?;
+    // SAFETY: the pages are registered, and no work uses them.
+    other.lend([], |_, []| unsafe { cuMemHostUnregister(pages) }.result())??;
+    assert_lost(|| stream.download(&data));
+    drop(world);
     peers.finish()
 }
 

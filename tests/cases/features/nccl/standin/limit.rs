@@ -2,12 +2,13 @@
 
 use std::thread;
 
+use cuda_rt::ErrorKind::PeerLost;
 use cuda_rt::{HostSignal, MemOp, Until};
 use cuda_tests::rig::busy;
 use cuda_tests::{Case, Outcome, cases};
 
 use crate::driver::{self};
-use crate::rig::rig;
+use crate::rig::{failure, rig};
 
 use super::{LIMIT, abandoned, join, sum};
 
@@ -16,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         own_work_before_a_collective_is_not_a_late_peer,
         a_panic_in_a_loan_is_not_a_lost_peer,
         each_run_of_a_nested_collective_has_its_own_limit,
+        the_limit_holds_while_every_call_of_the_driver_blocks,
     ]
 }
 
@@ -70,5 +72,20 @@ fn each_run_of_a_nested_collective_has_its_own_limit() -> Outcome {
     while end.wait_timeout(LIMIT * 3).is_err() && !end.is_complete()? {
         driver::nccl_peers(true);
     }
+    Ok(())
+}
+
+fn the_limit_holds_while_every_call_of_the_driver_blocks() -> Outcome {
+    let (_device, [a, b, _], _) = rig()?;
+    let world = abandoned(&a)?;
+    let unrelated = b.upload(&[7_u32])?;
+    let mut data = a.zeros(4)?;
+    sum(&world, &a, &mut data)?;
+    driver::stall_calls_until_an_abort();
+    // Whoever asks the device how far it has come is stuck before the time runs out.
+    thread::sleep(LIMIT);
+    world.set_timeout(LIMIT);
+    failure(PeerLost, a.download(&data));
+    assert_eq!(b.download(&unrelated)?, [7]);
     Ok(())
 }
