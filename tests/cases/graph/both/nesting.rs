@@ -8,7 +8,11 @@ use cuda_tests::rig::rig;
 use cuda_tests::{Case, Outcome, cases};
 
 pub fn cases() -> Vec<Case> {
-    cases![threads_nest_and_replay_one_graph, graphs_are_dropped_while_other_threads_clean_up]
+    // Beside other processes, each of the first case's callbacks would wait for a time slice of the GPU.
+    cases![
+        threads_nest_and_replay_one_graph.alone(),
+        graphs_are_dropped_while_other_threads_clean_up
+    ]
 }
 
 /// Each thread's outer graphs are destroyed while the other threads copy the inner one. A race there
