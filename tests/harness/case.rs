@@ -219,6 +219,13 @@ impl Case {
         self
     }
 
+    /// Waits for the GPU thousands of times. Beside other processes each wait can take a time slice,
+    /// so no other case runs meanwhile.
+    pub fn waits_often(mut self) -> Self {
+        self.alone = true;
+        self
+    }
+
     /// Fails if the process prints anything, up to and including its exit.
     pub fn silent(mut self) -> Self {
         self.silent = true;

@@ -8,10 +8,9 @@ use cuda_tests::rig::rig;
 use cuda_tests::{Case, Outcome, cases};
 
 pub fn cases() -> Vec<Case> {
-    // Beside other processes, each callback and each checked replay would wait for a time slice of the GPU.
     cases![
-        threads_nest_and_replay_one_graph.alone(),
-        graphs_are_dropped_while_other_threads_clean_up.alone(),
+        threads_nest_and_replay_one_graph.waits_often(),
+        graphs_are_dropped_while_other_threads_clean_up.waits_often(),
     ]
 }
 
