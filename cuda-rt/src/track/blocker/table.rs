@@ -2,6 +2,8 @@
 //!
 //! Invariant: a permit and a blocker within its scope never exist at the same time.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
 use crate::base::sync::{Mutex, MutexGuard, Rank};
@@ -72,7 +74,8 @@ struct Lists<E> {
     raised: FxHashMap<u64, Raised>,
     last_serial: u64,
     /// Those that stand until the device has passed them: the last of each stream, by its id.
-    queued: FxHashMap<u64, E>,
+    /// `lock_if_none_queued` removes the first entry again and again, which is quadratic in a hash map.
+    queued: BTreeMap<u64, E>,
     /// The length of `queued` at which passed entries are next removed.
     prune_at: usize,
     permits: Vec<Scope>,
@@ -83,7 +86,7 @@ impl<E: WaitEnd> Table<E> {
         let lists = Lists {
             raised: FxHashMap::default(),
             last_serial: 0,
-            queued: FxHashMap::default(),
+            queued: BTreeMap::new(),
             prune_at: 0,
             permits: Vec::new(),
         };
