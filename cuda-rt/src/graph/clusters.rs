@@ -7,8 +7,7 @@ use cuda_sys::driver::{
     CUgraphNode, CUgraphNodeType as Type, CUlaunchAttributeID, CUlaunchAttributeValue,
 };
 
-use super::Captured;
-use super::inspect::context_of;
+use super::{Captured, node_params};
 use crate::base::error::{Result, driver};
 use crate::device::DeviceAttribute;
 
@@ -36,14 +35,14 @@ pub(super) fn clusters_of(captured: &Captured) -> Result<Vec<Clustered>> {
             return Ok(());
         }
         // SAFETY: `visit_nodes` keeps other threads off the node.
-        let Ok(context) = (unsafe { context_of(node) }) else {
+        let Ok(params) = (unsafe { node_params::of(node) }) else {
             // A node whose parameters the driver does not give is left out.
             return Ok(());
         };
         // SAFETY: as above, and it is a kernel node.
         let size = unsafe { cluster_size(node) }?;
         if size != [0; 3] {
-            clusters.push(Clustered { place, size, context: context.addr() });
+            clusters.push(Clustered { place, size, context: params.ctx.addr() });
         }
         Ok(())
     })?;

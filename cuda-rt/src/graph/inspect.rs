@@ -4,9 +4,7 @@ use std::ffi::CString;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use cuda_sys::driver::{
-    CUDA_KERNEL_NODE_PARAMS, CUcontext, CUgraph, CUgraphExec, CUgraphNode, CUgraphNodeType as Type,
-};
+use cuda_sys::driver::{CUgraph, CUgraphExec, CUgraphNode, CUgraphNodeType as Type};
 
 use super::{Captured, Graph};
 use crate::base::error::{Error, ErrorKind, Result, driver};
@@ -85,17 +83,6 @@ impl Captured {
             Ok(())
         })
     }
-}
-
-/// The context of a kernel node, which tells its partition.
-///
-/// # Safety
-/// `node` is alive, and no other thread uses its graph.
-pub(super) unsafe fn context_of(node: CUgraphNode) -> Result<CUcontext> {
-    let mut params = CUDA_KERNEL_NODE_PARAMS::default();
-    // SAFETY: the caller's promise, and `params` is writable.
-    unsafe { driver!(cuGraphKernelNodeGetParams_v2(node, &mut params)) }?;
-    Ok(params.ctx)
 }
 
 impl Graph {

@@ -18,6 +18,7 @@ mod conditional_node;
 mod executable;
 mod guard;
 mod inspect;
+mod node_params;
 mod pool;
 mod replay;
 mod set_launch;

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use cuda_sys::driver::{CUDA_KERNEL_NODE_PARAMS, CUgraphNode};
 
 use super::executable::{Executable, Route};
-use super::inspect::context_of;
-use super::{Captured, Graph};
+use super::{Captured, Graph, node_params};
 use crate::base::error::{Error, Result, driver};
 use crate::device::{KeptUse, Use, merge_uses};
 use crate::driver::Green;
 use crate::driver::settings::SETTINGS;
-use crate::kernel::{Args, Argument, Kernel, LaunchConfig, Shape};
+use crate::kernel::{Args, Argument, Kernel, LaunchConfig};
 
 const CALL: &str = "Graph::set_launch";
 
@@ -61,8 +60,7 @@ impl Graph {
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind a gate of this thread, if the driver
     /// has to make the graph anew.
     ///
-    /// A change that fails those checks of its input leaves the graph as it was. After any other error,
-    /// set that launch again, since a change to another launch may bring this one in.
+    /// On an error the graph is unchanged.
     ///
     /// # Safety
     /// As for [`Stream::launch`](crate::Stream::launch). The graph's edges stay as they are, so the
@@ -80,40 +78,39 @@ impl Graph {
         args.with(|arguments, pointers| {
             let change = self.captured.check_change(index, &config, arguments, pointers)?;
             // SAFETY: the arguments are still borrowed, and the caller vouches for them.
-            unsafe { self.make_change(index, change) }
+            unsafe { self.make_change(index, change, &arguments[..pointers.len()]) }
         })
     }
 
     /// # Safety
-    /// `change` was checked for the launch at `index`. The arguments that it points to are alive, and
-    /// keep the promises of [`Graph::set_launch`].
-    unsafe fn make_change(&mut self, index: usize, change: Change) -> Result<()> {
+    /// `change` was checked for the launch at `index`. It points to `arguments`, which keep the promises
+    /// of [`Graph::set_launch`].
+    unsafe fn make_change(
+        &mut self,
+        index: usize,
+        change: Change,
+        arguments: &[Argument<'_>],
+    ) -> Result<()> {
         self.captured.may_wait |= change.takes_signal;
-        let source = &self.captured.source;
-        let in_turn =
-            |set: &dyn Fn() -> Result<()>| source.in_turn(|_| change.in_nodes_context(set));
-        // SAFETY: the caller's promise, and it is this thread's turn at the source.
-        in_turn(&|| unsafe {
-            driver!(cuGraphKernelNodeSetParams_v2(change.node, &change.params))
-        })?;
-        let executable = self.executable.raw.get();
-        let applied = match self.executable.route {
-            // SAFETY: the caller's promise, and the executable was instantiated from the node's graph.
-            Route::Node => in_turn(&|| unsafe {
-                driver!(cuGraphExecKernelNodeSetParams_v2(executable, change.node, &change.params))
-            }),
-            Route::SourceNow => self.apply_source(),
-            Route::SourceLater => {
-                self.executable.fall_behind();
-                self.end_warm_replays();
-                Ok(())
+        // SAFETY: it is this thread's turn at the source, and the node's kernel takes these arguments.
+        let save = |_| unsafe { node_params::Saved::read(change.node, arguments) };
+        let saved = self.captured.source.in_turn(save)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.set_in_source(&change, &change.params) }?;
+        // SAFETY: the caller's promise.
+        let applied = unsafe { self.pass_to_executable(&change) };
+        if applied.is_err() {
+            // SAFETY: the node had these parameters, and the graph still has their buffers.
+            let undone = saved.restore(|params| unsafe { self.set_in_source(&change, params) });
+            if undone.is_ok() {
+                return applied;
             }
-        };
+        }
 
         let kept = &mut self.captured.launches[index].uses;
         let has_same_uses =
             kept.iter().map(KeptUse::as_use).eq(change.uses.iter().map(KeptUse::as_use));
-        // After a failure the source has the new buffers and the executable the old, so keep both.
+        // If even the undoing has failed, the source has the new buffers and the executable the old.
         if applied.is_ok() {
             kept.clear();
         }
@@ -122,6 +119,43 @@ impl Graph {
             self.note_changed_uses();
         }
         applied
+    }
+
+    /// Gives `params` to the node of `change`.
+    ///
+    /// # Safety
+    /// They are valid for that node.
+    unsafe fn set_in_source(
+        &self,
+        change: &Change,
+        params: &CUDA_KERNEL_NODE_PARAMS,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, and this is called in this thread's turn at the source.
+        let set = || unsafe { driver!(cuGraphKernelNodeSetParams_v2(change.node, params)) };
+        self.captured.source.in_turn(|_| change.in_nodes_context(&set))
+    }
+
+    /// Sends a change that the source has along the executable's [`Route`].
+    ///
+    /// # Safety
+    /// As for [`Self::make_change`].
+    unsafe fn pass_to_executable(&mut self, change: &Change) -> Result<()> {
+        match self.executable.route {
+            Route::Node => {
+                let raw = self.executable.raw.get();
+                // SAFETY: the caller's promise, and the executable was instantiated from the node's graph.
+                let set = || unsafe {
+                    driver!(cuGraphExecKernelNodeSetParams_v2(raw, change.node, &change.params))
+                };
+                self.captured.source.in_turn(|_| change.in_nodes_context(&set))
+            }
+            Route::SourceNow => self.apply_source(),
+            Route::SourceLater => {
+                self.executable.fall_behind();
+                self.end_warm_replays();
+                Ok(())
+            }
+        }
     }
 
     /// Brings the executable up to the source now: in place if the driver can, or else by making it anew.
@@ -176,7 +210,7 @@ impl Captured {
         let uses = merge_uses(kernel.uses(arguments).collect());
         Ok(Change {
             node,
-            params: node_params(kernel, &shape, pointers),
+            params: node_params::new(kernel, &shape, pointers),
             partition,
             uses: uses.into_iter().map(Use::keep_mapped).collect(),
             takes_signal,
@@ -190,27 +224,7 @@ impl Captured {
             return Ok(None);
         }
         // SAFETY: the caller's promise.
-        let context = unsafe { context_of(node) }?;
+        let context = unsafe { node_params::of(node) }?.ctx;
         Ok(self.partitions.iter().find(|partition| partition.context.get() == context).cloned())
-    }
-}
-
-/// The result points to `pointers`.
-fn node_params(
-    kernel: &Kernel,
-    shape: &Shape,
-    pointers: &mut [*mut c_void],
-) -> CUDA_KERNEL_NODE_PARAMS {
-    CUDA_KERNEL_NODE_PARAMS {
-        func: kernel.as_raw(),
-        gridDimX: shape.grid[0],
-        gridDimY: shape.grid[1],
-        gridDimZ: shape.grid[2],
-        blockDimX: shape.block[0],
-        blockDimY: shape.block[1],
-        blockDimZ: shape.block[2],
-        sharedMemBytes: shape.shared_bytes,
-        kernelParams: pointers.as_mut_ptr(),
-        ..Default::default()
     }
 }

@@ -34,6 +34,7 @@ pub fn cases() -> Vec<Case> {
         changing_every_launch_applies_the_source_once,
         a_graph_whose_changes_the_driver_refuses_does_not_run,
         a_driver_that_never_updates_in_place_gets_each_change_at_once,
+        a_change_that_fails_is_not_brought_in_later,
         a_programmatic_launch_keeps_its_place,
         parallel_launches_that_hide_a_buffer_race,
         a_parallel_capture_fails_if_its_edges_cannot_be_set,
@@ -249,6 +250,39 @@ fn a_driver_that_never_updates_in_place_gets_each_change_at_once() -> Outcome {
     a.replay(&graph)?;
     gate.open();
     assert_eq!(a.download(&data)?, eager_result(&a, &kernels, &[1])?);
+    Ok(())
+}
+
+fn a_change_that_fails_is_not_brought_in_later() -> Outcome {
+    let (_device, [a, _, _], kernels) = rig()?;
+    let config = LaunchConfig::new(1, 1);
+    let (mut data, mut other) = (a.zeros(1)?, a.zeros::<u32>(1)?);
+    for kind in KINDS {
+        a.fill(&mut data, 0)?;
+        let mut graph = stirring(kind, &a, &kernels, &mut data)?;
+        // The graph has to be made anew, which is refused behind a gate.
+        driver::fail(UPDATE, 1, REFUSAL);
+        let gate = a.gate()?;
+        // SAFETY: `stir` stays below the length, which is 1, and the graph has one branch.
+        let refused = unsafe { graph.set_launch(0, config, (&mut other, 5_u32, 1_u32)) };
+        failure(ErrorKind::WouldDeadlock, refused);
+        gate.open();
+        // SAFETY: as above.
+        unsafe { graph.set_launch(1, config, (&mut data, 0_u32, 1_u32)) }?;
+        a.replay(&graph)?;
+        assert_eq!(a.download(&other)?, [0], "{kind:?}");
+        assert_eq!(a.download(&data)?, eager_result(&a, &kernels, &[0])?, "{kind:?}");
+    }
+
+    // A replay in another graph's capture copies the source.
+    let (mut graph, ()) = a.capture(|a| kernels.stir(a, data.view_mut(), 0))?;
+    driver::fail("cuGraphExecKernelNodeSetParams_v2", 1, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    // SAFETY: as above.
+    let refused = unsafe { graph.set_launch(0, config, (&mut other, 5_u32, 1_u32)) };
+    failure(ErrorKind::OutOfMemory, refused);
+    let (outer, ()) = a.capture(|a| a.replay(&graph))?;
+    a.replay(&outer)?;
+    assert_eq!(a.download(&other)?, [0]);
     Ok(())
 }
 

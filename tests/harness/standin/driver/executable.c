@@ -112,6 +112,27 @@ static CUresult set_kernel(Op *node, const CUDA_KERNEL_NODE_PARAMS *p) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuGraphKernelNodeGetParams_v2(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS *p) {
+    static _Thread_local void *pointers[MAX_PARAMETERS];
+    ENTER();
+    TRY(check(graph_of(node), GRAPH));
+    Op *op = &graph_of(node)->nodes[index_of(node)];
+    REQUIRE(op->kind == KERNEL);
+    for (size_t i = 0; i < MAX_PARAMETERS; i++) pointers[i] = &op->kernel.arguments[i];
+    /* A node keeps only its number of threads, so each counts as a block. */
+    *p = (CUDA_KERNEL_NODE_PARAMS){op->kernel.function, op->kernel.threads, 1, 1, 1, 1, 1, .kernelParams = pointers};
+    return CUDA_SUCCESS;
+}
+
+/* No kernel here runs in clusters. */
+CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUkernelNodeAttrID which, CUkernelNodeAttrValue *value) {
+    ENTER();
+    TRY(check(graph_of(node), GRAPH));
+    if (which != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return UNMODELLED("this attribute of a node");
+    memset(&value->clusterDim, 0, sizeof value->clusterDim);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGraphKernelNodeSetParams_v2(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *p) {
     ENTER();
     TRY(check(graph_of(node), GRAPH));
