@@ -3,6 +3,7 @@
 //! `CUDA_TESTS_SOAK_SECONDS` sets how long each seed runs.
 
 mod descriptors;
+mod flatness;
 mod foreign;
 mod guards;
 mod libraries;
@@ -57,6 +58,7 @@ pub fn cases(check_closed: fn()) -> Vec<Case> {
     healthy
         .chain([case("every_thread_gets_a_fault", 4, length.min(Duration::from_secs(3)), true)
             .places_faults()])
+        .chain(flatness::cases())
         .collect()
 }
 
@@ -163,7 +165,7 @@ fn run(seed: u64, length: Duration, ends_in_fault: bool) -> Outcome {
     println!("{captures} foreign captures, {replays} replays of the shared graph");
     assert!(captures > 0 && replays > 0);
     assert_eq!(crash_stream.download(&server.counter)?, [replays]);
-    monitor::assert_flat(&samples);
+    flatness::assert_flat(&samples);
 
     let device = server.device.clone();
     drop(Arc::into_inner(server).expect("every client has ended"));

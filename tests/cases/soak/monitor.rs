@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use cuda_rt::Result;
 
 use super::Server;
+use super::flatness::Sample;
 use super::requests::KINDS;
 
 /// A client that serves no request for this long hangs.
@@ -13,22 +14,6 @@ pub(super) const LONGEST_STALL: Duration = Duration::from_secs(15);
 const TICK: Duration = Duration::from_millis(100);
 /// A shorter run ends before the pools have filled.
 const SHORTEST_FLAT_RUN: Duration = Duration::from_secs(30);
-const MIB: usize = 1 << 20;
-
-/// In MiB.
-#[derive(Clone, Copy)]
-pub(super) struct Sample {
-    host: usize,
-    device: usize,
-}
-
-fn sample(server: &Server) -> Result<Sample> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-    let host = resident.and_then(|kib| kib.trim().parse().ok()).unwrap_or(0) / 1024;
-    let memory = server.device.memory()?;
-    Ok(Sample { host, device: (memory.total - memory.free) / MIB })
-}
 
 /// Ends the process, since the clients that hang cannot be joined.
 fn report_hang(server: &Server, has_ended: &dyn Fn(usize) -> bool) -> ! {
@@ -61,14 +46,14 @@ pub(super) fn watch(
                 report_hang(server, has_ended);
             }
         }
-        let now = sample(server)?;
+        let now = Sample::take(&server.device)?;
         samples.push(now);
         if start.elapsed() >= length * (reports + 1) / 6 {
             reports += 1;
             let served: u64 = last_seen.iter().map(|&(served, _)| served).sum();
-            let Sample { host, device } = now;
+            let Sample { host, pool, other } = now;
             println!(
-                "{:.0?}: {served} requests, host {host} MiB, device {device} MiB",
+                "{:.0?}: {served} requests, host {host} MiB, pool {pool} MiB, other {other} MiB",
                 start.elapsed()
             );
         }
@@ -87,24 +72,5 @@ pub(super) fn await_end(server: &Server, has_ended: &dyn Fn(usize) -> bool) {
             report_hang(server, has_ended);
         }
         std::thread::sleep(TICK / 10);
-    }
-}
-
-/// Compares the medians of the last two thirds. A run that is too short to tell has no samples.
-pub(super) fn assert_flat(samples: &[Sample]) {
-    let third = samples.len() / 3;
-    if third == 0 {
-        return println!("memory is judged only on a GPU, after {SHORTEST_FLAT_RUN:?}");
-    }
-    for (name, of) in [
-        ("host", (|sample| sample.host) as fn(&Sample) -> usize),
-        ("device", |sample| sample.device),
-    ] {
-        let [middle, last] = [1, 2].map(|part| {
-            let mut values = Vec::from_iter(samples[part * third..][..third].iter().map(of));
-            *values.select_nth_unstable(third / 2).1
-        });
-        println!("{name} memory: {middle} MiB in the second third, {last} MiB in the last");
-        assert!(last <= middle + 64, "{name} memory grows");
     }
 }
