@@ -39,12 +39,16 @@ pub(super) fn start(
     let followed = handle.clone();
     let follower = spawn(call, move || follow(&followed, &to_publish))?;
     let watched = handle.clone();
+    let (entered, has_entered) = mpsc::channel();
     let watchdog = spawn(call, move || {
         let _current = watched.context.enter("drop");
+        let _ = entered.send(());
         watch(&watched, failures);
         close(&watched);
         let _ = follower.join();
     })?;
+    // Entering the context calls the driver, so that must be over before any collective can be stuck.
+    let _ = has_entered.recv();
     let released = handle.clone();
     let resource = library::resource(device, move || {
         release(&released, watchdog);

@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Case> {
         a_panic_in_a_loan_is_not_a_lost_peer,
         each_run_of_a_nested_collective_has_its_own_limit,
         the_limit_holds_while_every_call_of_the_driver_blocks,
+        a_new_communicators_watchdog_has_its_context_already,
     ]
 }
 
@@ -87,5 +88,16 @@ fn the_limit_holds_while_every_call_of_the_driver_blocks() -> Outcome {
     world.set_timeout(LIMIT);
     failure(PeerLost, a.download(&data));
     assert_eq!(b.download(&unrelated)?, [7]);
+    Ok(())
+}
+
+/// A watchdog that entered its context later could block in that call, and never abort.
+fn a_new_communicators_watchdog_has_its_context_already() -> Outcome {
+    let (_device, [a, _, _], _) = rig()?;
+    for _ in 0..20 {
+        let before = driver::calls("cuCtxSetCurrent");
+        let _world = join(&a)?;
+        assert!(driver::calls("cuCtxSetCurrent") > before);
+    }
     Ok(())
 }
