@@ -60,7 +60,7 @@ impl Graph {
     /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) behind a gate of this thread, if the driver
     /// has to make the graph anew.
     ///
-    /// On an error the graph is unchanged.
+    /// On an error the graph is unchanged, unless the driver also fails to take the old parameters back.
     ///
     /// # Safety
     /// As for [`Stream::launch`](crate::Stream::launch). The graph's edges stay as they are, so the
