@@ -17,6 +17,8 @@ pub fn cases() -> Vec<Case> {
         a_thread_exits_while_others_compile.silent(),
         a_call_that_never_returns_keeps_the_status_and_the_programs_handlers,
         a_later_handler_can_join_a_thread_that_compiles.silent(),
+        calls_stop_before_the_newest_handler_when_main_returns.silent(),
+        calls_stop_before_the_newest_handler_when_another_thread_exits.silent(),
     ])
 }
 
@@ -85,4 +87,26 @@ fn a_later_handler_can_join_a_thread_that_compiles() -> Outcome {
     });
     *WORKER.lock().unwrap() = Some(worker);
     Ok(receiver.recv()?)
+}
+
+/// Registers a handler after all our calls, as a library does in the middle of a later one.
+fn register_the_newest_handler() -> Outcome {
+    extern "C" fn tear_down() {
+        let compiled = thread::spawn(compile).join().unwrap();
+        let error = compiled.expect_err("a call got into a library that is being torn down");
+        assert!(error.to_string().contains("the process is exiting"), "{error}");
+    }
+
+    compile()?;
+    at_exit(tear_down);
+    Ok(())
+}
+
+fn calls_stop_before_the_newest_handler_when_main_returns() -> Outcome {
+    register_the_newest_handler()
+}
+
+fn calls_stop_before_the_newest_handler_when_another_thread_exits() -> Outcome {
+    register_the_newest_handler()?;
+    exit_from_another_thread()
 }

@@ -85,7 +85,7 @@ static BEFORE_EXIT: OnceLock<fn()> = OnceLock::new();
 /// Has `last_words` run at the exit, while all threads can still call the driver. Only the first counts.
 pub(crate) fn before_exit(last_words: fn()) {
     let _ = BEFORE_EXIT.set(last_words);
-    os::register_handler();
+    handler::register();
 }
 
 // These have no destructor, so they serve in the destructors of other thread-locals too.
@@ -136,7 +136,7 @@ impl Drop for CallGuard {
         // a function first runs.
         if !self.has_run.load(Relaxed) {
             self.has_run.store(true, Relaxed);
-            os::register_handler();
+            handler::register();
         }
         if self.is_outermost
             && let Some(counter) = COUNTED_IN.take()
@@ -187,72 +187,11 @@ fn stop_other_threads() -> bool {
 }
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
-mod os {
-    use std::ffi::{c_int, c_void};
-    use std::ptr::null_mut;
-
-    // `libc` lacks these three.
-    unsafe extern "C" {
-        /// Identifies the executable or shared object that this crate is linked into.
-        static __dso_handle: *mut c_void;
-
-        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-        fn __cxa_finalize(object: *mut c_void);
-    }
-
-    /// Makes our handler the first to run, until another is registered.
-    #[cold]
-    pub(super) fn register_handler() {
-        // SAFETY: the handler may run at any time, on any thread.
-        unsafe { libc::atexit(handler) };
-    }
-
-    extern "C" fn handler() {
-        if !super::stop_other_threads() {
-            // SAFETY: the argument is not used. A handler that is registered now is the next to run,
-            // and only this kind is told the exit status.
-            unsafe { on_exit(exit_without_the_libraries, null_mut()) };
-        }
-    }
-
-    /// Runs the program's own exit handlers, flushes C's streams, and ends the process.
-    extern "C" fn exit_without_the_libraries(status: c_int, _: *mut c_void) {
-        // SAFETY: `exit` would take these steps too. A null handle would stand for all objects.
-        unsafe {
-            if !__dso_handle.is_null() {
-                __cxa_finalize(__dso_handle);
-            }
-            libc::fflush(null_mut());
-            libc::_exit(status);
-        }
-    }
-
-    /// A library may register a handler in any call, even one that is under way at the exit. But
-    /// `exit` drops its thread's thread-locals before it runs any handler. So the main thread has one
-    /// of these, which puts our handler first at the last moment.
-    struct RegisterOnDrop;
-
-    impl Drop for RegisterOnDrop {
-        fn drop(&mut self) {
-            register_handler();
-        }
-    }
-
-    /// The loader calls this on the main thread, which may never call us otherwise.
-    #[used]
-    #[unsafe(link_section = ".init_array")]
-    static AT_START: extern "C" fn() = {
-        extern "C" fn at_start() {
-            thread_local!(static ON_MAIN_THREAD: RegisterOnDrop = const { RegisterOnDrop });
-            ON_MAIN_THREAD.with(|_| ());
-        }
-        at_start
-    };
-}
+mod handler;
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-mod os {
-    pub(super) fn register_handler() {}
+mod handler {
+    pub(super) fn register() {}
 }
 
 #[cfg(test)]
