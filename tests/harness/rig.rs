@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cuda_rt::{Device, HostSignal, Result, Stream};
-use cuda_sys::driver::{CUresult, CUstream};
+use cuda_rt::{Device, DeviceBuffer, HostSignal, Result, Stream};
+use cuda_sys::driver::{CUresult, CUstream, cuMemAlloc_v2};
 
 use crate::Case;
 use crate::sequence::Kernels;
@@ -58,6 +58,21 @@ pub fn finish(stream: &Stream) -> Result<()> {
 pub fn is_held(stream: &Stream) -> Result<bool> {
     std::thread::sleep(A_WHILE);
     Ok(!stream.is_idle()?)
+}
+
+/// Allocates buffers until the device has no room for another.
+pub fn fill_the_device(stream: &Stream) -> Result<Vec<DeviceBuffer<u8>>> {
+    const MIB: usize = 1 << 20;
+    let device = stream.device();
+    let mut buffers = Vec::new();
+    for bytes in [device.memory()?.total / 16, 32 * MIB, 2 * MIB] {
+        buffers.extend(std::iter::from_fn(|| stream.alloc(bytes).ok()));
+    }
+    // CUDA may report memory as free that it cannot allocate, so only an attempt can tell.
+    // SAFETY: the output is writable.
+    let attempt = device.with_context(|| unsafe { cuMemAlloc_v2(&mut 0, 16 * MIB) })?;
+    assert_eq!(attempt, CUresult::CUDA_ERROR_OUT_OF_MEMORY, "{:?}", device.memory());
+    Ok(buffers)
 }
 
 /// Makes the stand-in wait for the device each time that a stream or a graph is made, as a real

@@ -3,8 +3,9 @@
 use cuda_rt::cublas::{Blas, Layout, Matrix, MatrixMut, Precision, Product};
 use cuda_rt::cufft::{Complex, Direction, Fft};
 use cuda_rt::curand::Generator;
-use cuda_rt::{DeviceBuffer, Result, Stream};
+use cuda_rt::{Result, Stream};
 use cuda_sys::Library::{Cublas, Cufft, Curand};
+use cuda_tests::rig::fill_the_device;
 use cuda_tests::{Case, Outcome, cases};
 
 use crate::checks::{stream, using};
@@ -22,12 +23,10 @@ pub fn cases() -> Vec<Case> {
 /// Runs `call` while the cache has 960 MiB, and live buffers have all the rest.
 fn with_only_the_cache_free<T>(stream: &Stream, call: impl FnOnce() -> Result<T>) -> Result<T> {
     let cached = stream.alloc::<u8>(960 * MIB)?;
-    let mut live: Vec<DeviceBuffer<u8>> = Vec::new();
-    for bytes in [1024 * MIB, 32 * MIB, 2 * MIB] {
-        live.extend(std::iter::from_fn(|| stream.alloc(bytes).ok()));
-    }
+    let _live = fill_the_device(stream)?;
     drop(cached);
-    assert!(stream.device().memory()?.free < 16 * MIB);
+    let usage = stream.device().pool().usage()?;
+    assert!(usage.reserved - usage.used >= 960 * MIB, "{usage:?}");
     let value = call()?;
     stream.synchronize()?;
     Ok(value)

@@ -7,7 +7,7 @@ use cuda_rt::dlpack::{DataType, Tensor};
 use cuda_rt::{DeviceBuffer, ErrorKind, HostSignal, MemOp, Result, Stream, Until};
 use cuda_sys::driver::{CUdeviceptr, CUstream};
 
-use cuda_tests::rig::{A_WHILE, PATIENCE, busy, finish, is_held, rig};
+use cuda_tests::rig::{A_WHILE, PATIENCE, busy, fill_the_device, finish, is_held, rig};
 use cuda_tests::{Case, Outcome, block_on, cases, raw_ok};
 
 const MIB: usize = 1 << 20;
@@ -191,14 +191,7 @@ fn freed_memory_is_found_beside_captures_and_held_streams() -> Outcome {
 fn a_full_device_is_emptied_for_streams_modules_and_graphs() -> Outcome {
     let (device, [a, _], kernels) = rig()?;
     device.pool().set_retained_limit(usize::MAX)?;
-    let fill_and_drop = || {
-        let mut all = Vec::new();
-        for size in [device.memory()?.total / 16, 32 * MIB, 2 * MIB] {
-            all.extend(std::iter::from_fn(|| a.alloc::<u8>(size).ok()));
-        }
-        assert!(device.memory()?.free < 64 * MIB);
-        Ok::<_, cuda_rt::Error>(())
-    };
+    let fill_and_drop = || fill_the_device(&a).map(drop);
     fill_and_drop()?;
     let count = if cuda_tests::is_on_stand_in() { 10 } else { 200 };
     let streams = (0..count).map(|_| Stream::new(&device)).collect::<Result<Vec<_>>>()?;
