@@ -1,6 +1,8 @@
-//! Exiting while other threads are in the real NVRTC.
+//! Exiting while other threads are in the real NVRTC, or in the loader.
 
-use std::ffi::c_int;
+use std::ffi::{CString, c_int};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
@@ -12,14 +14,16 @@ use cuda_tests::exit::{exit_from_another_thread, keep_busy};
 use cuda_tests::{Case, Outcome, again, cases, role, with_each_nvrtc};
 
 pub fn cases() -> Vec<Case> {
-    with_each_nvrtc(cases![
+    let mut all = with_each_nvrtc(cases![
         main_returns_while_threads_compile.silent(),
         a_thread_exits_while_others_compile.silent(),
         a_call_that_never_returns_keeps_the_status_and_the_programs_handlers,
         a_later_handler_can_join_a_thread_that_compiles.silent(),
         calls_stop_before_the_newest_handler_when_main_returns.silent(),
         calls_stop_before_the_newest_handler_when_another_thread_exits.silent(),
-    ])
+    ]);
+    all.extend(cases![handlers_run_while_a_thread_loads_a_library]);
+    all
 }
 
 fn compile() -> cuda_rt::Result<()> {
@@ -109,4 +113,26 @@ fn calls_stop_before_the_newest_handler_when_main_returns() -> Outcome {
 fn calls_stop_before_the_newest_handler_when_another_thread_exits() -> Outcome {
     register_the_newest_handler()?;
     exit_from_another_thread()
+}
+
+fn handlers_run_while_a_thread_loads_a_library() -> Outcome {
+    /// The rest of the exit would wait for the loader.
+    extern "C" fn pass() {
+        // SAFETY: takes no pointer.
+        unsafe { libc::_exit(0) }
+    }
+
+    // The loader keeps its lock while it waits for the first bytes of this pipe.
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("libendless.so");
+    let c_path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the path is a C string.
+    assert_eq!(unsafe { libc::mkfifo(c_path.as_ptr(), 0o600) }, 0);
+    // SAFETY: as above, and no code is ever loaded.
+    thread::spawn(move || _ = unsafe { libc::dlopen(c_path.as_ptr(), libc::RTLD_NOW) });
+    let _writer = File::options().write(true).open(&path)?;
+    folder.close()?;
+
+    at_exit(pass);
+    std::process::exit(1)
 }

@@ -1,18 +1,22 @@
 //! Our exit handler under glibc, and keeping it ahead of the libraries'.
 //!
-//! Handlers run newest first, and a library may register one in any call, as cuBLAS does in some products
-//! of a new size. So ours is registered once more when the exit has begun:
+//! Handlers run newest first, and a library may register one in any call, as cuBLAS does when a matrix
+//! product needs new kernels. So ours is registered once more when the exit has begun:
 //!
-//! | The process ends because | Our handler is registered by |
+//! | The exit begins | Our handler is registered by |
 //! |---|---|
-//! | `main` returns | the destructor of a thread-local, since `exit` drops those before it runs any handler |
-//! | any thread calls `exit` | our wrapper of `exit` |
+//! | on the thread that loaded this crate, usually the main one | a thread-local, since `exit` drops those before it runs any handler |
+//! | with `std::process::exit`, on any thread | our wrapper of `exit` |
 //!
-//! Limit: where this crate is in a shared library, the wrapper sees only that library's calls of `exit`.
-//! For the others there is the thread-local, and the registration after each first call of a function.
+//! Limit: another thread's exit misses the wrapper if it begins inside glibc, or in another executable or
+//! shared library than this crate's. Our handler is then only as new as [`CallGuard`](super::CallGuard) has
+//! made it.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use libc::{RTLD_LAZY, RTLD_NEXT, RTLD_NOLOAD};
 
 // `libc` lacks these three.
 unsafe extern "C" {
@@ -38,7 +42,7 @@ extern "C" fn handler() {
     }
 }
 
-/// Runs the program's own exit handlers, flushes C's streams, and ends the process.
+/// Runs the exit handlers of this executable or shared object, flushes C's streams, and ends the process.
 extern "C" fn exit_without_the_libraries(status: c_int, _: *mut c_void) {
     // SAFETY: `exit` would take these steps too. A null handle would stand for all objects.
     unsafe {
@@ -50,6 +54,7 @@ extern "C" fn exit_without_the_libraries(status: c_int, _: *mut c_void) {
     }
 }
 
+/// Registers our handler when its thread's thread-locals are dropped.
 struct RegisterOnDrop;
 
 impl Drop for RegisterOnDrop {
@@ -58,33 +63,48 @@ impl Drop for RegisterOnDrop {
     }
 }
 
-/// The loader calls this on the main thread, which may never call us otherwise.
+/// The loader calls this on the thread that loads this crate, which may never call us otherwise.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_START: extern "C" fn() = {
     extern "C" fn at_start() {
-        thread_local!(static ON_MAIN_THREAD: RegisterOnDrop = const { RegisterOnDrop });
-        ON_MAIN_THREAD.with(|_| ());
+        thread_local!(static ON_THIS_THREAD: RegisterOnDrop = const { RegisterOnDrop });
+        ON_THIS_THREAD.with(|_| ());
+        // At the exit, the search would wait for any thread that is loading a library.
+        REAL_EXIT.get_or_init(find_real_exit);
     }
     at_start
 };
+
+type Exit = unsafe extern "C" fn(c_int) -> !;
+
+static REAL_EXIT: OnceLock<Exit> = OnceLock::new();
 
 // Makes `exit` a second name of the wrapper. The name is weak, so that the program may have its own
 // `exit`, or a second copy of this crate. LTO joins such copies in one file, hence the `.ifndef`.
 std::arch::global_asm!(".ifndef exit", ".weak exit", ".set exit, {}", ".endif", sym wrap_exit);
 
+/// Registers our handler, and then exits.
 extern "C" fn wrap_exit(status: c_int) -> ! {
-    // If no object after this one has `exit`, the C library was loaded before it.
-    let real_exit = find_exit(libc::RTLD_NEXT).or_else(|| find_exit(libc::RTLD_DEFAULT));
-    // This comes last, since the search waits for a thread that is loading a library.
+    let real_exit = REAL_EXIT.get_or_init(find_real_exit);
     register();
-    // SAFETY: neither function takes a pointer.
-    unsafe { real_exit.unwrap_or(libc::_exit)(status) }
+    // SAFETY: it is an `exit` other than this one, and the caller has asked for that.
+    unsafe { real_exit(status) }
 }
 
-fn find_exit(scope: *mut c_void) -> Option<unsafe extern "C" fn(c_int) -> !> {
-    // SAFETY: the name is a C string.
-    let address = unsafe { libc::dlsym(scope, c"exit".as_ptr()) };
-    // SAFETY: the address is null, or that of a function with the signature of `exit`.
-    unsafe { std::mem::transmute(address) }
+/// The next `exit` in the loader's order of search, which is glibc's or a tool's wrapper of it.
+fn find_real_exit() -> Exit {
+    let find = |scope| {
+        // SAFETY: the scope is `RTLD_NEXT` or a library's handle, and the name is a C string.
+        let address = unsafe { libc::dlsym(scope, c"exit".as_ptr()) };
+        // SAFETY: the address is null, or that of a function with the signature of `exit`.
+        unsafe { std::mem::transmute::<*mut c_void, Option<Exit>>(address) }
+    };
+    // In a shared library, glibc can come earlier in that order.
+    let find_in_glibc = || {
+        // SAFETY: the name is a C string, and this loads nothing.
+        let glibc = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), RTLD_LAZY | RTLD_NOLOAD) };
+        if glibc.is_null() { None } else { find(glibc) }
+    };
+    find(RTLD_NEXT).or_else(find_in_glibc).unwrap_or(libc::_exit)
 }

@@ -82,7 +82,7 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static IS_EXIT_SLOW: AtomicBool = AtomicBool::new(false);
 static BEFORE_EXIT: OnceLock<fn()> = OnceLock::new();
 
-/// Has `last_words` run at the exit, while all threads can still call the driver. Only the first counts.
+/// Has `last_words` run at the exit, while all threads can still call the driver. Only the first call counts.
 pub(crate) fn before_exit(last_words: fn()) {
     let _ = BEFORE_EXIT.set(last_words);
     handler::register();
@@ -132,8 +132,8 @@ impl CallGuard {
 impl Drop for CallGuard {
     #[inline]
     fn drop(&mut self) {
-        // Exit handlers run newest first, and a library registers its own when it is loaded and when
-        // a function first runs.
+        // For an exit that `handler` does not see begin. Exit handlers run newest first, and a library
+        // registers most of its own when it is loaded and when a function first runs.
         if !self.has_run.load(Relaxed) {
             self.has_run.store(true, Relaxed);
             handler::register();
