@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use cuda_rt::{Device, DeviceBuffer, HostSignal, Result, Stream};
-use cuda_sys::driver::{CUresult, CUstream, cuMemAlloc_v2};
+use cuda_rt::{Device, DeviceBuffer, ErrorCode, HostSignal, Result, Stream};
+use cuda_sys::driver::{CUresult, CUstream};
 
 use crate::Case;
 use crate::sequence::Kernels;
@@ -60,18 +60,24 @@ pub fn is_held(stream: &Stream) -> Result<bool> {
     Ok(!stream.is_idle()?)
 }
 
-/// Allocates buffers until the device has no room for another.
+/// Allocates buffers until the driver refuses a single page.
+///
+/// That refusal is the only sure sign of a full device. CUDA may report memory as free that it cannot
+/// allocate, and `cuMemAlloc` can find more by shrinking the driver's own tables.
 pub fn fill_the_device(stream: &Stream) -> Result<Vec<DeviceBuffer<u8>>> {
-    const MIB: usize = 1 << 20;
-    let device = stream.device();
+    const PAGE: usize = 2 << 20;
     let mut buffers = Vec::new();
-    for bytes in [device.memory()?.total / 16, 32 * MIB, 2 * MIB] {
+    for bytes in [stream.device().memory()?.total / 16, 16 * PAGE] {
         buffers.extend(std::iter::from_fn(|| stream.alloc(bytes).ok()));
     }
-    // CUDA may report memory as free that it cannot allocate, so only an attempt can tell.
-    // SAFETY: the output is writable.
-    let attempt = device.with_context(|| unsafe { cuMemAlloc_v2(&mut 0, 16 * MIB) })?;
-    assert_eq!(attempt, CUresult::CUDA_ERROR_OUT_OF_MEMORY, "{:?}", device.memory());
+    let refusal = loop {
+        match stream.alloc(PAGE) {
+            Ok(buffer) => buffers.push(buffer),
+            Err(error) => break error,
+        }
+    };
+    let out_of_memory = ErrorCode::Driver(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    assert_eq!(refusal.code(), Some(out_of_memory), "{refusal}");
     Ok(buffers)
 }
 
