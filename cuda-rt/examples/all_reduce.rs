@@ -10,7 +10,7 @@ use cuda_rt::{Device, Result, Stream};
 fn take_part(id: UniqueId, rank: usize, ranks: usize) -> Result<()> {
     let device = Device::new(rank)?;
     let stream = Stream::new(&device)?;
-    let world = Communicator::new(&device, id, rank, ranks, Duration::from_secs(60))?;
+    let world = Communicator::new(&device, id, rank, ranks, Duration::from_secs(120))?;
     let mut data = stream.upload(&[1.0_f32, 2.0])?;
     world.run(&stream, [Op::all_reduce_in_place(&mut data, Reduce::Sum)])?;
     assert_eq!(stream.download(&data)?, [ranks as f32, 2.0 * ranks as f32]);

@@ -17,6 +17,8 @@ const SANITIZER_ARGUMENTS: [&str; 5] = [
     "--error-exitcode=99",
 ];
 
+/// Tells a case [`Tool::slowdown`].
+const SLOWDOWN: &str = "CUDA_TESTS_SLOWDOWN";
 const CHECK: &str = "CUDA_RT_CHECK";
 pub(crate) const RETAINED_LIMIT: &str = "CUDA_RT_RETAINED_LIMIT";
 
@@ -26,6 +28,19 @@ pub(crate) enum Tool {
     None,
     Sanitizer,
     CheckedMode,
+}
+
+impl Tool {
+    /// How many times as long a case may take with this tool.
+    pub(crate) fn slowdown(self) -> u32 {
+        if self == Self::None { 1 } else { 4 }
+    }
+}
+
+/// Stretches a timeout within a case by as much as the suite has stretched the case's time limit.
+pub fn stretched(timeout: Duration) -> Duration {
+    let slowdown = std::env::var(SLOWDOWN).map_or(Ok(1), |text| text.parse());
+    timeout * slowdown.expect("the suite sets it to a number")
 }
 
 /// Returns what a passing case printed, or why it failed followed by what it printed.
@@ -56,6 +71,7 @@ fn execute(case: &Case, limit: Duration, tool: Tool) -> io::Result<(Option<ExitS
     let suite = std::env::current_exe()?;
     let mut command = if sanitize { sanitizer(suite) } else { Command::new(suite) };
     command.args([FLAG, &case.name]);
+    command.env(SLOWDOWN, tool.slowdown().to_string());
     if sanitize || case.sets("CUDA_TESTS_STAND_IN") {
         command.env(RETAINED_LIMIT, "0");
     }

@@ -23,7 +23,7 @@ mod suite;
 use std::path::{Path, PathBuf};
 
 pub use case::Case;
-pub use child::{again, role};
+pub use child::{again, role, stretched};
 pub use executor::block_on;
 pub use nvrtc::with_each_nvrtc;
 pub use saved::saved_forms;

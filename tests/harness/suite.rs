@@ -9,9 +9,6 @@ use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use crate::Case;
 use crate::child::{self, Tool};
 
-/// How much longer a case may take under compute-sanitizer, or in the checked mode.
-const TOOL_SLOWDOWN: u32 = 4;
-
 /// The cases of one test binary.
 ///
 /// It takes the arguments of `cargo test`, and:
@@ -132,8 +129,7 @@ impl Run {
             return Ok(Completion::ignored_with(format!("not run: {reason}")));
         }
         case.preparations.iter().try_for_each(|step| step())?;
-        let slowdown = if self.tool == Tool::None { 1 } else { TOOL_SLOWDOWN };
-        let limit = case.limit.unwrap_or(self.limit) * slowdown;
+        let limit = case.limit.unwrap_or(self.limit) * self.tool.slowdown();
         let _turn = match case.alone {
             true => (Some(self.machine.write().unwrap_or_else(PoisonError::into_inner)), None),
             false => (None, Some(self.machine.read().unwrap_or_else(PoisonError::into_inner))),

@@ -8,7 +8,7 @@ use cuda_rt::{ErrorKind, Graph, Result, Stream};
 use cuda_sys::nccl::ncclResult_t;
 use cuda_tests::{Case, Outcome, cases};
 
-use super::{PATIENCE, Rank};
+use super::{Rank, patience};
 use crate::support::{Gpu, refused};
 
 /// On a busy machine, closing can outlast the 2 s that a drop waits.
@@ -55,7 +55,7 @@ fn newest_watchdog() -> Option<PathBuf> {
 pub fn await_closing() {
     let start = Instant::now();
     while newest_watchdog().is_some() {
-        assert!(start.elapsed() < PATIENCE, "a communicator is still open");
+        assert!(start.elapsed() < patience(), "a communicator is still open");
         std::thread::sleep(Duration::from_millis(10));
     }
     println!("closing went on for {:?}", start.elapsed());

@@ -9,7 +9,7 @@ use cuda_rt::{Error, ManagedBuffer, PinnedBuffer, Result, Stream};
 use cuda_sys::driver::{cuMemHostRegister_v2, cuMemHostUnregister};
 use cuda_tests::{Case, Outcome, block_on, case, cases};
 
-use super::{PATIENCE, Rank, await_release, blocking, meet};
+use super::{Rank, await_release, blocking, meet, patience};
 use crate::support::{Gpu, load, refused};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -46,12 +46,12 @@ fn assert_lost<T>(work: impl FnOnce() -> Result<T, Error>) {
 
 /// The device works, and can have another communicator.
 fn assert_recovered(stream: &Stream) -> Result<()> {
-    meet(&Communicator::new(stream.device(), UniqueId::new()?, 0, 1, PATIENCE)?, stream)
+    meet(&Communicator::new(stream.device(), UniqueId::new()?, 0, 1, patience())?, stream)
 }
 
 fn set_up_with_an_absent_peer_ends_in_time() -> Outcome {
     let stream = crate::checks::stream()?;
-    let alone = |on: &Stream| Communicator::new(on.device(), UniqueId::new()?, 0, 1, PATIENCE);
+    let alone = |on: &Stream| Communicator::new(on.device(), UniqueId::new()?, 0, 1, patience());
     meet(&stream.capture(alone)?.1, &Partition::split(stream.device(), &[8])?[0].stream()?)?;
     assert_lost(|| Communicator::new(stream.device(), UniqueId::new()?, 0, 2, TIMEOUT));
     Ok(assert_recovered(&stream)?)
@@ -188,7 +188,7 @@ fn no_drop_blocks_behind_a_pending_collective() -> Outcome {
         ManagedBuffer::<u8>::zeros(device, 1)?,
         PinnedBuffer::<u8>::zeros(device, 257 << 20)?,
         cuda_rt::curand::Generator::new(device, 1)?,
-        Communicator::new(device, UniqueId::new()?, 0, 1, PATIENCE)?,
+        Communicator::new(device, UniqueId::new()?, 0, 1, patience())?,
     );
     meet(&world, &stream)?;
     let (input, mut sum, mut never) = (stream.upload(&[3])?, stream.alloc(1)?, stream.alloc(1)?);

@@ -10,10 +10,8 @@ use std::time::Duration;
 
 use cuda_rt::nccl::{Communicator, Op, Reduce, UniqueId};
 use cuda_rt::{Result, Stream};
-use cuda_tests::{Case, Outcome, again, role};
+use cuda_tests::{Case, Outcome, again, role, stretched};
 
-/// For setting up, on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(40);
 /// NCCL's variable that overrides our choice of its non-blocking mode.
 const BLOCKING: &str = "NCCL_COMM_BLOCKING";
 
@@ -23,6 +21,11 @@ pub fn cases() -> Vec<Case> {
         .map(|case| cuda_tests::libraries::on_loopback(case).env("NCCL_HOSTID", "rank0"))
         .collect();
     cases.into_iter().map(|case| crate::checks::using(cuda_sys::Library::Nccl, case)).collect()
+}
+
+/// For setting up, on a busy machine. Under the sanitizer, NCCL needs over half a minute on an idle one.
+fn patience() -> Duration {
+    stretched(Duration::from_secs(40))
 }
 
 fn blocking(case: Case) -> Case {
@@ -55,7 +58,7 @@ impl Rank {
             std::io::stdin().read_exact(&mut bytes)?;
         }
         let (stream, id) = (crate::checks::stream()?, UniqueId::from_bytes(bytes));
-        let world = Communicator::new(stream.device(), id, rank, ranks, PATIENCE)?;
+        let world = Communicator::new(stream.device(), id, rank, ranks, patience())?;
         assert_eq!((world.rank(), world.ranks()), (rank, ranks));
         Ok((Self { world, stream }, peers))
     }

@@ -11,7 +11,7 @@ use cuda_sys::nccl::{ncclAllReduce, ncclDataType_t, ncclRedOp_t, ncclResult_t};
 use cuda_tests::{Case, Outcome, cases};
 
 use super::closing::await_closing;
-use super::{BLOCKING, PATIENCE, Rank, await_release, blocking, meet};
+use super::{BLOCKING, Rank, await_release, blocking, meet, patience};
 use crate::checks::{beside_a_foreign_capture, fill_behind_a_gate, on_threads};
 use crate::support::{assert_same, refused};
 
@@ -200,8 +200,8 @@ fn bad_lengths_and_ranks_are_refused() -> Outcome {
     let (front, back) = (shared.slice(..4)?, shared.slice(1..)?);
     refuse(Op::all_reduce(back.view_mut(), &front, Reduce::Sum), &["overlap"]);
     let blank = UniqueId::from_bytes([0; 128]);
-    refused(Communicator::new(stream.device(), blank, 2, 2, PATIENCE), InvalidInput, &["rank 2"]);
-    assert!(Communicator::new(stream.device(), blank, 0, 2, PATIENCE).is_err());
+    refused(Communicator::new(stream.device(), blank, 2, 2, patience()), InvalidInput, &["rank 2"]);
+    assert!(Communicator::new(stream.device(), blank, 0, 2, patience()).is_err());
     meet(world, stream)?;
     peers.finish()
 }
@@ -211,7 +211,7 @@ fn several_communicators_work_from_threads_that_come_and_go() -> Outcome {
     let mut id = stream.upload(&UniqueId::new()?.to_bytes())?;
     world.run(&stream, [Op::broadcast_in_place(&mut id, 0)])?;
     let id = UniqueId::from_bytes(stream.download(&id)?.try_into().expect("128 bytes"));
-    let second = Communicator::new(stream.device(), id, world.rank(), 2, PATIENCE)?;
+    let second = Communicator::new(stream.device(), id, world.rank(), 2, patience())?;
     let split = world.split(Some(0), 0)?.expect("it has a color");
     for communicator in [&world, &second, &split, &world, &split, &second] {
         on_threads(1, |_| meet(communicator, &stream))?;
